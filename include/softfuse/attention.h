@@ -1,0 +1,56 @@
+// Attention over dense or packed sequences. docs/api.md has the score formula and the limits.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "softfuse/context.h"
+#include "softfuse/export.h"
+#include "softfuse/tensor.h"
+
+namespace softfuse {
+
+// A query at position p keeps the keys from p - left to p + right. -1 is unbounded.
+struct Window {
+  int64_t left = -1;
+  int64_t right = -1;
+};
+
+// The least precision that products of float32 inputs may have.
+enum class Precision : uint8_t { kFp32, kTf32 };
+
+struct AttentionInputs {
+  Tensor q;  // [B, Sq, Hq, D], or packed [Tq, Hq, D]
+  Tensor k;  // [B, Sk, Hkv, D], or packed [Tk, Hkv, D]
+  Tensor v;  // [B, Sk, Hkv, Dv], or packed [Tk, Hkv, Dv]
+
+  bool causal = false;
+  std::optional<double> scale{};  // D^-0.5 if unset
+  Window window{};
+  std::optional<double> softcap{};
+  std::optional<Tensor> alibi_slopes{};  // [Hq] or [B, Hq]
+  std::optional<Tensor> sinks{};         // [Hq]
+  std::optional<Tensor> bias{};  // Float or bool; broadcasts to [B, Hq, Sq, Sk]. Dense only.
+
+  std::optional<Tensor> cu_seqlens_q{};  // [B + 1]; these two select the packed form
+  std::optional<Tensor> cu_seqlens_k{};
+  std::optional<int64_t> max_seqlen_q{};
+  std::optional<int64_t> max_seqlen_k{};
+
+  std::optional<Precision> precision{};  // float32 inputs only; kFp32 if unset
+  std::optional<Backend> backend{};      // The fastest that fits if unset
+};
+
+struct AttentionOutputs {
+  Tensor out;                   // q's shape and type, with Dv in place of D
+  std::optional<Tensor> lse{};  // float32 [B, Hq, Sq], or packed [Hq, Tq]
+};
+
+SOFTFUSE_API void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                            const Context& context = {});
+
+// These two check the inputs and run nothing. They look at shapes, strides and alignment only.
+SOFTFUSE_API size_t workspace_bytes(const AttentionInputs& inputs);
+SOFTFUSE_API Explanation explain(const AttentionInputs& inputs);
+
+}  // namespace softfuse

@@ -1,0 +1,3 @@
+#pragma once
+
+#define SOFTFUSE_API __attribute__((visibility("default")))

@@ -1,0 +1,25 @@
+// Joins the results of attention over two disjoint sets of keys.
+#pragma once
+
+#include "softfuse/attention.h"
+#include "softfuse/context.h"
+#include "softfuse/export.h"
+#include "softfuse/tensor.h"
+
+namespace softfuse {
+
+// Both sides are in the layout of AttentionOutputs, dense or packed.
+struct MergeInputs {
+  Tensor out_a;
+  Tensor lse_a;
+  Tensor out_b;
+  Tensor lse_b;
+};
+
+// Needs no workspace.
+SOFTFUSE_API void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
+                                  const Context& context = {});
+
+SOFTFUSE_API Explanation explain(const MergeInputs& inputs);
+
+}  // namespace softfuse

@@ -1,0 +1,7 @@
+// The whole C++ interface.
+#pragma once
+
+#include "softfuse/attention.h"
+#include "softfuse/context.h"
+#include "softfuse/merge.h"
+#include "softfuse/tensor.h"

@@ -1,0 +1,39 @@
+#include "attention/results.h"
+
+#include "core/argument.h"
+
+namespace softfuse {
+
+View<3> check_lse(const Argument& lse, const Argument& out) {
+  lse.has_type({DType::kFloat32}).is_beside(out);
+  const Dims& shape = out->shape;
+  if (out.rank() == 4) {
+    lse.has_shape({shape[0], shape[2], shape[1]}, "[B, Hq, Sq]");
+  } else {
+    lse.has_shape({shape[1], shape[0]}, "[Hq, Tq]");
+  }
+  return lse.view<3>();
+}
+
+AttentionResults check_results(const AttentionOutputs& outputs, const Dims& shape,
+                               const Argument& like) {
+  const Argument out("out", outputs.out);
+  out.has_type_of(like).is_beside(like);
+  out.has_shape(shape, shape.rank() == 4 ? "[B, Sq, Hq, Dv]" : "[Tq, Hq, Dv]").is_writable();
+  AttentionResults results{out.view<4>(), {}};
+  if (outputs.lse) {
+    const Argument lse("lse", *outputs.lse);
+    results.lse = check_lse(lse, out);
+    lse.is_writable().is_apart_from("out", outputs.out);
+  }
+  return results;
+}
+
+void check_apart(const AttentionOutputs& outputs, const char* name,
+                 const std::optional<Tensor>& input) {
+  if (!input) return;
+  Argument("out", outputs.out).is_apart_from(name, input);
+  if (outputs.lse) Argument("lse", *outputs.lse).is_apart_from(name, input);
+}
+
+}  // namespace softfuse

@@ -1,0 +1,26 @@
+// The out and lse of attention, which the merge reads and writes too.
+#pragma once
+
+#include "math/view.h"
+#include "softfuse/attention.h"
+
+namespace softfuse {
+
+class Argument;
+
+struct AttentionResults {
+  View<4> out;  // [sequence, token, head, column]
+  View<3> lse;  // [sequence, head, token]; optional
+};
+
+// Checks that `lse` goes with `out`, in the dense or the packed layout.
+View<3> check_lse(const Argument& lse, const Argument& out);
+
+// Checks that both can be written, and that out has this shape, and the type and device of `like`.
+AttentionResults check_results(const AttentionOutputs& outputs, const Dims& shape,
+                               const Argument& like);
+
+void check_apart(const AttentionOutputs& outputs, const char* name,
+                 const std::optional<Tensor>& input);
+
+}  // namespace softfuse

@@ -1,0 +1,198 @@
+// A consumer: one warpgroup that takes 64 rows of every tile through both products and the softmax.
+//
+// It sees one stream of key blocks, across tiles. On its turn it starts the value product of one
+// block and the score product of the next, then takes that block's softmax while the other
+// consumers have the tensor cores. Where the next block opens a new tile, the old tile's rows are
+// stored while the new scores are computed.
+//
+// What lies between the end of the scores and the next turn decides whether the tensor cores idle.
+// So all that can be done sooner is done while the products run.
+#pragma once
+
+#include "attention/sm90/params.h"
+#include "attention/sm90/rows.cuh"
+#include "attention/sm90/shared_storage.cuh"
+#include "cuda/tile/online_softmax.cuh"
+#include "cuda/tile/product.cuh"
+
+namespace softfuse::sm90 {
+
+template <class Config>
+class Consumer {
+ public:
+  // `warp` counts among the consumers' warps.
+  SOFTFUSE_DEVICE Consumer(const ForwardParams& params, SharedStorage<Config>& shared, int warp)
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        turns_(warpgroup()),
+        softmax_(Config::kScores == Scores::kPlain ? params.problem.rule.scale : 1) {}
+
+  SOFTFUSE_DEVICE void run() {
+    if (!has_tile()) return;
+    await_queries();
+    shared_.key_ring.wait(cursors_.keys);
+    turns_.take();
+    tile::prepare(scores_);
+    start_scores();
+    turns_.pass();
+
+    bool has_values;
+    tile::Cursor<Config::kWorkSlots> closing;
+    while (true) {
+      open_tile();
+      take_softmax(/*is_first=*/true);
+      for (has_values = false; block_ > 0; has_values = true) {
+        --block_;
+        start_values_and_scores(has_values);
+        take_softmax(/*is_first=*/false);
+      }
+
+      closing = cursors_.work;
+      cursors_.work.advance();
+      if (!next_block_is_ready_ && !has_tile()) break;
+      await_queries();
+      start_values_and_scores(has_values);
+      close_tile(closing);
+    }
+
+    shared_.value_ring.wait(cursors_.values);
+    turns_.take();
+    tile::prepare(weighted_);
+    start_values(has_values);
+    turns_.pass();
+    finish_values<0>();
+    close_tile(closing);
+    Config::Staging::wait_until_sent();
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr ForwardShape kShape = Config::kShape;
+  static constexpr int kBlockKeys = Config::kBlockKeys;
+
+  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
+
+  SOFTFUSE_DEVICE WarpRows rows_at(tile::Cursor<Config::kWorkSlots> place) const {
+    return {params_, shared_.work[place.slot], hw::opaque(warp_) * kWarpRows};
+  }
+
+  SOFTFUSE_DEVICE bool has_tile() {
+    shared_.work_ring.wait(cursors_.work);
+    return shared_.work[cursors_.work.slot].blocks > 0;
+  }
+
+  SOFTFUSE_DEVICE void open_tile() {
+    shared_.work_ring.wait(cursors_.work);
+    const Work& work = shared_.work[cursors_.work.slot];
+    // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
+    block_ = work.blocks - 1;
+    unmasked_blocks_ = work.unmasked_blocks;
+    if constexpr (kShape.queries_in_registers) release_queries();
+    if constexpr (Config::kScores != Scores::kPlain) slopes_ = rows_at(cursors_.work).load_slopes();
+    softmax_.reset();
+  }
+
+  SOFTFUSE_DEVICE void close_tile(tile::Cursor<Config::kWorkSlots> place) {
+    rows_at(place).store(weighted_, softmax_, shared_.staging[warp_]);
+    __syncwarp();
+    shared_.work_ring.release(place);
+  }
+
+  SOFTFUSE_DEVICE const auto& query_tile() const {
+    return shared_.queries[warpgroup()][cursors_.queries.slot];
+  }
+
+  SOFTFUSE_DEVICE void await_queries() {
+    shared_.query_rings[warpgroup()].wait(cursors_.queries);
+    if constexpr (kShape.queries_in_registers) {
+      queries_.load(query_tile(), warp_ % hw::kWarpgroupWarps * kWarpRows);
+    }
+  }
+
+  SOFTFUSE_DEVICE void release_queries() {
+    shared_.query_rings[warpgroup()].release(cursors_.queries);
+    cursors_.queries.advance();
+  }
+
+  SOFTFUSE_DEVICE void start_scores() {
+    const auto& keys = shared_.keys[cursors_.keys.slot];
+    if constexpr (kShape.queries_in_registers) {
+      tile::start_product_transposed(scores_, queries_, keys);
+    } else {
+      tile::start_product_transposed(scores_, query_tile(), keys);
+    }
+  }
+
+  SOFTFUSE_DEVICE void start_values(bool add) {
+    tile::start_product(weighted_, weights_, shared_.values[cursors_.values.slot], add);
+  }
+
+  template <int kStartedSince>
+  SOFTFUSE_DEVICE void finish_values() {
+    tile::finish<kStartedSince>(weighted_);
+    shared_.value_ring.release(cursors_.values);
+    cursors_.values.advance();
+  }
+
+  // Returns with the values done and the scores under way.
+  SOFTFUSE_DEVICE void start_values_and_scores(bool add) {
+    if (!next_block_is_ready_) {
+      shared_.value_ring.wait(cursors_.values);
+      shared_.key_ring.wait(cursors_.keys);
+    }
+    turns_.take();
+    tile::prepare(weighted_, scores_);
+    start_values(add);
+    start_scores();
+    turns_.pass();
+    finish_values<1>();
+  }
+
+  SOFTFUSE_DEVICE void take_softmax(bool is_first) {
+    const auto keys_in_use = cursors_.keys;
+    cursors_.keys.advance();
+    const bool is_masked = block_ < unmasked_blocks_.begin || block_ >= unmasked_blocks_.end;
+    tile::ColumnMask mask;
+    if (is_masked) mask = rows_at(cursors_.work).template mask<kBlockKeys>(block_);
+#ifdef X_NOPROBE
+    next_block_is_ready_ = false;
+#else
+    next_block_is_ready_ = __all_sync(hw::kAllLanes, shared_.value_ring.is_filled(cursors_.values) &
+                                                         shared_.key_ring.is_filled(cursors_.keys));
+#endif
+
+    tile::finish<0>(scores_);
+    shared_.key_ring.release(keys_in_use);
+    if (!kShape.queries_in_registers && block_ == 0) release_queries();
+
+    if constexpr (Config::kScores != Scores::kPlain) {
+      rows_at(cursors_.work)
+          .template modify<Config::kScores == Scores::kBiased>(scores_, block_, slopes_);
+    }
+    if (is_masked) scores_.keep(mask, -kInfinity);
+    softmax_.absorb(scores_, weights_, [&](const float(&factors)[tile::kThreadRows]) {
+      if (!is_first)
+        weighted_.update([&](float value, int row, int) { return value * factors[row]; });
+    });
+  }
+
+  const ForwardParams& params_;
+  SharedStorage<Config>& shared_;
+  int warp_;
+  tile::Turns<Config::kConsumers> turns_;
+  Cursors<Config> cursors_;
+
+  int block_;
+  Range unmasked_blocks_;
+  bool next_block_is_ready_;  // Its keys and this block's values; after a last block, of a next
+                              // tile.
+  WarpRows::Slopes slopes_;
+  tile::OnlineSoftmax<Element> softmax_;
+  tile::Operand<Element, kShape.dim> queries_;  // Only with `queries_in_registers`
+  tile::Accumulator<kBlockKeys> scores_;
+  tile::Operand<Element, kBlockKeys> weights_;
+  tile::Accumulator<kShape.dim_v> weighted_;
+};
+
+}  // namespace softfuse::sm90

@@ -1,0 +1,88 @@
+// The loader: one thread that keeps the rings of queries, keys and values full through TMA.
+#pragma once
+
+#include "attention/sm90/params.h"
+#include "attention/sm90/shared_storage.cuh"
+
+namespace softfuse::sm90 {
+
+template <class Config>
+class Loader {
+ public:
+  SOFTFUSE_DEVICE Loader(const ForwardParams& params, SharedStorage<Config>& shared)
+      : params_(params), shared_(shared) {}
+
+  SOFTFUSE_DEVICE void run() {
+    hw::prefetch_map(params_.queries);
+    hw::prefetch_map(params_.keys);
+    hw::prefetch_map(params_.values);
+    for (;; cursors_.work.advance()) {
+      shared_.work_ring.wait(cursors_.work);
+      const Assignment& work = shared_.work[cursors_.work.slot];
+      if (work.blocks == 0) return;
+      load_tile(work);
+      shared_.work_ring.release_alone(cursors_.work);
+    }
+  }
+
+ private:
+  SOFTFUSE_DEVICE void load_tile(const Assignment& work) {
+    // Queries come from memory, and a lone slot is free only just before they are needed.
+    if constexpr (!Config::kShape.queries_in_registers && Config::kShape.query_stages == 1) {
+      for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+        tile::prefetch_rows<typename Config::QueryTile>(params_.queries, query_run(work, consumer));
+      }
+    }
+    const int first = work.blocks - 1;
+    for (int block = first; block >= 0; --block) {
+      // Two blocks ahead hides the scheduler's latency.
+      if (block == lesser(first, 1)) shared_.wants_work.arrive();
+      const tile::RowRun run = key_run(work, block);
+      load_next(shared_.keys, shared_.key_ring, cursors_.keys, params_.keys, run);
+      if (block == first) load_queries(work);
+      load_next(shared_.values, shared_.value_ring, cursors_.values, params_.values, run);
+    }
+  }
+
+  SOFTFUSE_DEVICE tile::RowRun query_run(const Work& work, int consumer) const {
+    const int first = work.sequence.queries.begin;
+    const int rows_from_end = (Config::kConsumers - consumer) * hw::kMmaRows;
+    return {params_.problem.batch.outer_index(work.sequence),
+            {first + work.queries.begin, first + work.queries.end},
+            work.first_head,
+            rows_from_end >> params_.schedule.tiling.shape.heads_log2};
+  }
+
+  SOFTFUSE_DEVICE tile::RowRun key_run(const Assignment& work, int block) const {
+    const Range keys = block_of(work.keys, block, Config::kBlockKeys);
+    const int first = work.sequence.keys.begin;
+    return {params_.problem.batch.outer_index(work.sequence),
+            {first + keys.begin, first + keys.end},
+            work.kv_head,
+            Config::kBlockKeys};
+  }
+
+  SOFTFUSE_DEVICE void load_queries(const Work& work) {
+#pragma unroll 1
+    for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+      tile::load_rows<hw::Reuse::kOnce>(shared_.queries[consumer][cursors_.queries.slot],
+                                        params_.queries, query_run(work, consumer),
+                                        shared_.query_rings[consumer].claim(cursors_.queries));
+    }
+    cursors_.queries.advance();
+  }
+
+  template <class Tile, int kSlots>
+  static SOFTFUSE_DEVICE void load_next(Tile (&tiles)[kSlots], tile::Ring<kSlots>& ring,
+                                        tile::Cursor<kSlots>& cursor, const CUtensorMap& map,
+                                        tile::RowRun run) {
+    tile::load_rows<hw::Reuse::kOften>(tiles[cursor.slot], map, run, ring.claim(cursor));
+    cursor.advance();
+  }
+
+  const ForwardParams& params_;
+  SharedStorage<Config>& shared_;
+  Cursors<Config> cursors_;
+};
+
+}  // namespace softfuse::sm90

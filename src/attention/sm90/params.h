@@ -1,0 +1,26 @@
+// What the host hands to a forward kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "attention/problem.h"
+#include "attention/sm90/schedule.h"
+
+namespace softfuse::sm90 {
+
+struct ForwardParams {
+  CUtensorMap queries;
+  CUtensorMap keys;
+  CUtensorMap values;
+  CUtensorMap out;  // If `out_takes_tma`
+  AttentionProblem problem;
+  AttentionResults results;
+  Schedule schedule;
+  bool out_takes_tma;
+};
+
+// For entry `kShape` of the table. Each is compiled in a file of its own.
+template <int kShape>
+void launch_forward(const ForwardParams& params, void* stream);
+
+}  // namespace softfuse::sm90

@@ -1,0 +1,36 @@
+#include "core/backend.h"
+
+#include "core/errors.h"
+#include "cuda/device.h"
+
+namespace softfuse {
+
+const char* name(Backend backend) {
+  if (backend == Backend::kCpu) return "cpu";
+  return backend == Backend::kSm80 ? "sm80" : "sm90";
+}
+
+Hardware choose_backend(Device device, std::optional<Backend> forced) {
+  const bool on_cpu = device.kind == Device::Kind::kCpu;
+  if (forced && (*forced == Backend::kCpu) != on_cpu) {
+    reject("backend is \"", name(*forced), "\", which needs ", on_cpu ? "CUDA" : "CPU",
+           " tensors; these are on ", device);
+  }
+  if (on_cpu) return {};
+  if (forced == Backend::kSm80)
+    fail("backend \"sm80\" is not built yet; \"sm90\" serves Hopper GPUs");
+
+  if constexpr (kWithCuda) {
+    const cuda::DeviceFacts facts = cuda::facts_of(device.index);
+    if (facts.major != 9) {
+      fail(device, " has compute capability ", facts.major, '.', facts.minor,
+           "; the only GPU back end built so far, \"sm90\", needs 9.0 (H100, H200)");
+    }
+    return {Backend::kSm90, facts.multiprocessors};
+  }
+  fail("the tensors are on ", device,
+       ", but this build has no CUDA kernels; build it again with "
+       "nvcc on the PATH");
+}
+
+}  // namespace softfuse

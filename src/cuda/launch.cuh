@@ -1,0 +1,58 @@
+// The one way to launch a kernel.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "cuda/status.h"
+#include "math/portable.h"
+
+namespace softfuse::cuda {
+
+struct Launch {
+  // For a kernel that loops over `items` with `for_each_item`.
+  static Launch over(int64_t items, void* stream) {
+    constexpr int kThreads = 256;
+    return {static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20)),
+            kThreads, stream};
+  }
+
+  int blocks;
+  int threads;
+  void* stream;
+  int shared_bytes = 0;
+  // Starts once the previous kernel calls `hw::let_next_kernel_start`, and must then call
+  // `hw::wait_for_previous_kernel` before it reads what that one wrote.
+  bool overlaps_previous = false;
+};
+
+template <class Params>
+void launch(void (*kernel)(Params), const Launch& shape, const Params& params) {
+  if (shape.shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shape.shared_bytes),
+          "reserve shared memory");
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(shape.blocks),
+                                  dim3(shape.threads),
+                                  static_cast<size_t>(shape.shared_bytes),
+                                  static_cast<cudaStream_t>(shape.stream),
+                                  &overlap,
+                                  shape.overlaps_previous ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
+}
+
+template <class Body>
+__device__ void for_each_item(int64_t items, Body body) {
+  const int64_t stride = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t item = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; item < items;
+       item += stride) {
+    body(item);
+  }
+}
+
+}  // namespace softfuse::cuda

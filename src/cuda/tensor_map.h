@@ -1,0 +1,28 @@
+// Describes [sequence, token, head, column] tensors to the TMA unit.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+
+#include "math/view.h"
+
+namespace softfuse::cuda {
+
+inline constexpr int kTmaAlignmentBytes = 16;
+
+bool tma_can_address(const View<4>& view);
+
+// One copy brings a panel of `tokens` x `heads` rows, out of a frame of `frame_tokens`.
+struct RowBox {
+  int heads;
+  int tokens;
+  int frame_tokens;
+};
+
+// The map has the token axis twice: once for a run's first token, and once for the distance from
+// it. Negative distances are out of bounds, and TMA fills them with zeros. So a copy can take any
+// run of tokens and no others, and dead rows never reach shared memory: see `tile::load_rows`.
+CUtensorMap make_row_map(const View<4>& view, const std::array<int, 4>& shape, const RowBox& box);
+
+}  // namespace softfuse::cuda

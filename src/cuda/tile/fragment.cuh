@@ -1,0 +1,73 @@
+// A warp's 16 rows of a tile, in registers. math/fragment_map.h says which thread holds what.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/hw/warp.cuh"
+#include "math/fragment_map.h"
+
+namespace softfuse::tile {
+
+inline constexpr int kThreadRows = 2;
+
+// From `columns_as_bits`.
+struct ColumnMask {
+  uint32_t bits[kThreadRows];
+};
+
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kCount = kColumns / 2;
+
+  // value = change(value, thread row, columns past the thread's first)
+  template <class Change>
+  SOFTFUSE_DEVICE void update(Change change) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = change(values[i], element_row(i), element_column(i));
+    }
+  }
+
+  // It selects, so whatever was outside, NaN included, is gone.
+  SOFTFUSE_DEVICE void keep(const ColumnMask& kept, float elsewhere) {
+    static_assert(kColumns <= 128, "a row's bits must fit one register");
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (element_row(i) == row && (kept.bits[row] & 1U << element_rank(i)) == 0)
+          values[i] = elsewhere;
+      }
+    }
+  }
+
+  float values[kCount];
+};
+
+// The left operand of a product. Pair i holds what an accumulator has in elements 2i and 2i + 1.
+template <class Element, int kColumns>
+struct Operand {
+  static constexpr int kPairs = kColumns / 4;
+
+  SOFTFUSE_DEVICE const Operand& operand() const { return *this; }
+  SOFTFUSE_DEVICE const uint32_t* columns_from(int first) const { return pairs + first / 4; }
+
+  template <class Tile>
+  SOFTFUSE_DEVICE void load(const Tile& tile, int first_row) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      hw::load_matrices(pairs + column / 4, tile.matrix_address(first_row, column));
+    }
+  }
+
+  uint32_t pairs[kPairs];
+};
+
+// Over the four lanes that share a row.
+template <class Combine>
+SOFTFUSE_DEVICE float reduce_row(float value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(hw::kAllLanes, value, 1));
+  return combine(value, __shfl_xor_sync(hw::kAllLanes, value, 2));
+}
+
+}  // namespace softfuse::tile

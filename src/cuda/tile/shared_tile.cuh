@@ -1,0 +1,78 @@
+// A swizzled tile in shared memory, and how TMA fills it.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/hw/tma.cuh"
+#include "cuda/hw/wgmma.cuh"
+#include "math/fragment_map.h"
+#include "math/key_range.h"
+
+namespace softfuse::tile {
+
+template <class Element, int kRows, int kColumns>
+struct alignas(kSwizzleAtomBytes) SharedTile {
+  static constexpr int kPanelColumns = kPanelRowBytes / sizeof(Element);
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+  static_assert(kColumns % kPanelColumns == 0 && kPanelBytes % kSwizzleAtomBytes == 0);
+
+  SOFTFUSE_DEVICE uint32_t address() const { return hw::shared_address(bytes); }
+
+  // This lane's part in moving the 16 x 16 square at (row, column) to or from a warp's registers.
+  SOFTFUSE_DEVICE uint32_t matrix_address(int row, int column) const {
+    const int byte = (column + hw::lane() / 16 * 8) * sizeof(Element);
+    return address() + swizzled_offset(kRows, row + hw::lane() % 16, byte);
+  }
+
+  // The tile as an operand of wgmma, which takes 16 of its columns or of its rows at a time.
+  struct Described {
+    SOFTFUSE_DEVICE hw::Descriptor columns_from(int first) const {
+      return origin + swizzled_offset(kRows, 0, first * sizeof(Element));
+    }
+    SOFTFUSE_DEVICE hw::Descriptor rows_from(int first) const {
+      return origin + swizzled_offset(kRows, first, 0);
+    }
+
+    hw::Descriptor origin;
+  };
+
+  SOFTFUSE_DEVICE Described operand() const { return {{address(), kPanelBytes}}; }
+
+  std::byte bytes[kPanels * kPanelBytes];
+};
+
+// A box of a map from `cuda::make_row_map`. The run of tokens lies at the end of the map's frame,
+// with zeros before it; the box starts `box_from_end` tokens before that end.
+struct RowRun {
+  SOFTFUSE_DEVICE hw::BoxOrigin origin(int column) const {
+    return {{column, head, tokens.size() - box_from_end, tokens.begin, sequence}};
+  }
+
+  int sequence;
+  Range tokens;
+  int head;
+  int box_from_end;
+};
+
+// Columns past the tensor's last are zeros too.
+template <hw::Reuse kReuse, class Tile>
+SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run,
+                               hw::Barrier& filled) {
+  filled.arrive_and_expect(sizeof(tile));
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    hw::load_box<kReuse>(map, run.origin(panel * Tile::kPanelColumns),
+                         tile.address() + panel * Tile::kPanelBytes, filled);
+  }
+}
+
+template <class Tile>
+SOFTFUSE_DEVICE void prefetch_rows(const CUtensorMap& map, RowRun run) {
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    hw::prefetch_box(map, run.origin(panel * Tile::kPanelColumns));
+  }
+}
+
+}  // namespace softfuse::tile

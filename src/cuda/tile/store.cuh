@@ -1,0 +1,91 @@
+// A warp's way from an accumulator to global memory, through a shared tile of its own.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/shared_tile.cuh"
+
+namespace softfuse::tile {
+
+// All calls are made by the whole warp.
+template <class Element, int kColumns>
+class Staging {
+ public:
+  using Tile = SharedTile<Element, kWarpRows, kColumns>;
+
+  // Takes `kColumns` columns from `first`, and multiplies each row by its factor.
+  template <int kWidth>
+  SOFTFUSE_DEVICE void fill(const Accumulator<kWidth>& source, int first,
+                            const float (&factors)[kThreadRows]) {
+    wait_until_sent();
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const int i = (first + column) / 2 + 2 * pair;
+        const float factor = factors[element_row(i)];
+        pairs[pair] = hw::pack<Element>(source.values[i] * factor, source.values[i + 1] * factor);
+      }
+      hw::store_matrices(tile_.matrix_address(0, column), pairs);
+    }
+  }
+
+  // Writes all 16 rows in the background. Columns past the tensor's last are dropped.
+  SOFTFUSE_DEVICE void send(const CUtensorMap& map, RowRun run, int first) {
+    hw::publish_shared_writes();
+    __syncwarp();
+    if (hw::elect_lane()) {
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        hw::store_box(map, run.origin(first + panel * Tile::kPanelColumns),
+                      tile_.address() + panel * Tile::kPanelBytes);
+      }
+      hw::commit_stores();
+    }
+  }
+
+  // Where TMA cannot serve: writes the rows from `first_row`, to any strides. `row_address(row)` is
+  // where the row's first staged column belongs.
+  template <class RowAddress>
+  SOFTFUSE_DEVICE void copy(int first_row, int columns, bool takes_vectors, int64_t stride_bytes,
+                            RowAddress row_address) const {
+    constexpr int kPieceColumns = sizeof(uint4) / sizeof(Element);
+    constexpr int kRowPieces = kColumns / kPieceColumns;
+    const int column = hw::lane() % kRowPieces * kPieceColumns;
+    __syncwarp();
+    // All lanes take every step: after a divergent loop, the compiler would no longer trust the
+    // main loop's values to be uniform.
+#pragma unroll 1
+    for (int step = first_row; step < kWarpRows; step += hw::kWarpThreads / kRowPieces) {
+      const int row = step + hw::lane() / kRowPieces;
+      const int count = row < kWarpRows ? columns - column : 0;
+      const std::byte* piece =
+          tile_.bytes + swizzled_offset(kWarpRows, row % kWarpRows, column * sizeof(Element));
+      std::byte* address = row_address(row) + column * stride_bytes;
+      if (takes_vectors) {
+        const uint4 values = *reinterpret_cast<const uint4*>(piece);
+        if (count > 0) __stcs(reinterpret_cast<uint4*>(address), values);
+        continue;
+      }
+#pragma unroll 1
+      for (int i = 0; i < kPieceColumns; ++i) {
+        const uint16_t value = reinterpret_cast<const uint16_t*>(piece)[i];
+        if (i < count) __stcs(reinterpret_cast<uint16_t*>(address + i * stride_bytes), value);
+      }
+    }
+  }
+
+  // Before the tile is refilled, and before the block ends.
+  static SOFTFUSE_DEVICE void wait_until_sent() {
+    hw::wait_for_stores_to_read();
+    __syncwarp();
+  }
+
+ private:
+  Tile tile_;
+};
+
+}  // namespace softfuse::tile

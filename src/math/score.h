@@ -1,0 +1,68 @@
+// The score formula, from a dot product to the argument of the softmax. Every back end calls it.
+#pragma once
+
+#include <cstddef>
+
+#include "math/element.h"
+#include "math/key_range.h"
+#include "math/portable.h"
+#include "math/view.h"
+
+namespace softfuse {
+
+struct ScoreRule {
+  // Plain scores are the dot products times a positive number, which a kernel may fold into the
+  // exponential. Masks and sinks leave them plain.
+  SOFTFUSE_INLINE bool is_plain() const {
+    return softcap == 0 && !slopes && !bias && scale > 1e-30F && scale < 1e30F;
+  }
+
+  float scale = 1;
+  float softcap = 0;  // 0 for none
+  float scale_over_softcap = 0;
+  Band band;
+  View<2> slopes;  // [sequence, head]
+  View<4> bias;    // [sequence, head, query, key]
+  View<1> sinks;   // [head]
+};
+
+// Turns a tile of dot products into scores, in place. The band is left to the caller, who knows
+// which tiles it cuts. Each option is one pass, so that the tests on options stay out of the loops.
+//
+// A tile holds values that are floats or vectors of floats, and provides:
+//   update(f)                           value = f(value, row, column) for each value
+//   tanh(value), abs(value)
+//   slope(row), distance(row, column)   the distance is query position minus key, as a float
+//   bias(row, column, load)             load(address) of that element of the rule's bias
+template <bool kMayHaveBias = true, class Tile>
+SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, Tile& tile) {
+  if (rule.softcap > 0) {
+    tile.update([&](auto dot, int, int) {
+      return rule.softcap * tile.tanh(dot * rule.scale_over_softcap);
+    });
+  } else {
+    tile.update([&](auto dot, int, int) { return dot * rule.scale; });
+  }
+
+  if (rule.slopes) {
+    tile.update([&](auto score, int row, int column) {
+      return score - tile.slope(row) * tile.abs(tile.distance(row, column));
+    });
+  }
+
+  if (!kMayHaveBias || !rule.bias) return;
+  if (rule.bias.dtype == DType::kBool) {
+    const auto load = [](const std::byte* flag) { return *flag == std::byte{0} ? 0.0F : 1.0F; };
+    tile.update([&](auto score, int row, int column) {
+      return tile.bias(row, column, load) != 0 ? score : -kInfinity;
+    });
+  } else {
+    with_float_type(rule.bias.dtype, [&](auto type) {
+      const auto load = [](const std::byte* term) { return load_as_float<decltype(type)>(term); };
+      tile.update(
+          [&](auto score, int row, int column) { return score + tile.bias(row, column, load); });
+    });
+  }
+}
+
+}  // namespace softfuse

@@ -1,0 +1,35 @@
+// A row's softmax over some of its keys, as a value that can be joined with another.
+#pragma once
+
+#include "math/portable.h"
+
+namespace softfuse {
+
+// Stands for sum * exp(reference). The default is the state of a row without keys.
+struct SoftmaxState {
+  // One term: a sink, or a finished part with this log-sum-exp.
+  SOFTFUSE_INLINE static SoftmaxState of_term(float exponent) { return {exponent, 1}; }
+
+  float reference = -kInfinity;
+  float sum = 0;
+};
+
+struct JoinedSoftmax {
+  // What to multiply each side's weighted values by.
+  float factor_a;
+  float factor_b;
+  float lse;
+};
+
+// Two empty sides give factors of 0 and an lse of -inf. NaN on either side gives NaN throughout.
+SOFTFUSE_INLINE JoinedSoftmax join(SoftmaxState a, SoftmaxState b) {
+  const float top = greater(a.reference, b.reference);
+  const float base = top == -kInfinity ? 0 : top;
+  const float weight_a = std::exp(a.reference - base);
+  const float weight_b = std::exp(b.reference - base);
+  const float total = a.sum * weight_a + b.sum * weight_b;
+  const float inverse = total == 0 ? 0 : 1 / total;
+  return {weight_a * inverse, weight_b * inverse, base + std::log(total)};
+}
+
+}  // namespace softfuse
