@@ -155,12 +155,8 @@ class Consumer {
     const bool is_masked = block_ < unmasked_blocks_.begin || block_ >= unmasked_blocks_.end;
     tile::ColumnMask mask;
     if (is_masked) mask = rows_at(cursors_.work).template mask<kBlockKeys>(block_);
-#ifdef X_NOPROBE
-    next_block_is_ready_ = false;
-#else
     next_block_is_ready_ = __all_sync(hw::kAllLanes, shared_.value_ring.is_filled(cursors_.values) &
                                                          shared_.key_ring.is_filled(cursors_.keys));
-#endif
 
     tile::finish<0>(scores_);
     shared_.key_ring.release(keys_in_use);

@@ -86,12 +86,10 @@ class WarpRows {
 #pragma unroll
     for (int first = 0; first < kColumns; first += kStagedColumns) {
       staging.fill(weighted, first, factors);
-#ifndef X_NOTMA
       if (params_.out_takes_tma && missing_rows <= 0) {
         staging.send(params_.out, {sequence, {token(0), token(0)}, head(0), 0}, first);
         continue;
       }
-#endif
       staging.copy(greater(missing_rows, 0), params_.problem.dim_v - first, params_.out_takes_tma,
                    out.stride_bytes[3],
                    [&](int row) { return out.at(sequence, token(row), head(row), first); });
