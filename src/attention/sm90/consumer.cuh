@@ -97,6 +97,8 @@ class Consumer {
     rows_at(place).store(weighted_, softmax_, shared_.staging[warp_]);
     __syncwarp();
     shared_.work_ring.release(place);
+    // Or the releasing lane gets a way of its own round the loop, and nothing in it is uniform.
+    __syncwarp();
   }
 
   SOFTFUSE_DEVICE const auto& query_tile() const {
