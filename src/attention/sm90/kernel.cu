@@ -26,7 +26,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
   const int warp = hw::warp();
   if (warp < hw::kWarpgroupWarps) {
     hw::shrink_registers<Config::kProducerRegisters>();
-    if (warp == 0 && hw::elect_lane()) Loader<Config>(params, shared).run();
+    if (warp == 0) Loader<Config>(params, shared).run();
     if (warp == 1 && hw::elect_lane()) run_scheduler(params, shared);
   } else {
     hw::grow_registers<Config::kConsumerRegisters>();

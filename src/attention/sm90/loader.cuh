@@ -1,4 +1,5 @@
-// The loader: one thread that keeps the rings of queries, keys and values full through TMA.
+// The loader: one warp that keeps the rings of queries, keys and values full through TMA.
+// One lane would do, but a whole warp can keep its state in uniform registers.
 #pragma once
 
 #include "attention/sm90/params.h"
@@ -21,7 +22,8 @@ class Loader {
       const Assignment& work = shared_.work[cursors_.work.slot];
       if (work.blocks == 0) return;
       load_tile(work);
-      shared_.work_ring.release_alone(cursors_.work);
+      shared_.work_ring.release(cursors_.work);
+      __syncwarp();
     }
   }
 
@@ -36,7 +38,7 @@ class Loader {
     const int first = work.blocks - 1;
     for (int block = first; block >= 0; --block) {
       // Two blocks ahead hides the scheduler's latency.
-      if (block == lesser(first, 1)) shared_.wants_work.arrive();
+      if (block == lesser(first, 1) && hw::elect_lane()) shared_.wants_work.arrive();
       const tile::RowRun run = key_run(work, block);
       load_next(shared_.keys, shared_.key_ring, cursors_.keys, params_.keys, run);
       if (block == first) load_queries(work);

@@ -1,4 +1,4 @@
-// Slots in shared memory that one producer thread fills and consumer warps read, round and round.
+// Slots in shared memory that one producer fills and consumer warps read, round and round.
 #pragma once
 
 #include <cstdint>
@@ -50,11 +50,8 @@ class Ring {
 
   // By a whole warp, once all its lanes are done with the slot.
   SOFTFUSE_DEVICE void release(Place place) {
-    if (hw::elect_lane()) release_alone(place);
+    if (hw::elect_lane()) emptied_[place.slot].arrive();
   }
-
-  // By a thread that stands for its warp.
-  SOFTFUSE_DEVICE void release_alone(Place place) { emptied_[place.slot].arrive(); }
 
  private:
   hw::Barrier filled_[kSlots];

@@ -55,24 +55,30 @@ struct RowRun {
   int box_from_end;
 };
 
-// Columns past the tensor's last are zeros too.
+// By a whole warp. Columns past the tensor's last are zeros too.
 template <hw::Reuse kReuse, class Tile>
 SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run,
                                hw::Barrier& filled) {
-  filled.arrive_and_expect(sizeof(tile));
+  if (hw::elect_lane()) {
+    filled.arrive_and_expect(sizeof(tile));
 #pragma unroll
-  for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    hw::load_box<kReuse>(map, run.origin(panel * Tile::kPanelColumns),
-                         tile.address() + panel * Tile::kPanelBytes, filled);
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      hw::load_box<kReuse>(map, run.origin(panel * Tile::kPanelColumns),
+                           tile.address() + panel * Tile::kPanelBytes, filled);
+    }
   }
+  __syncwarp();
 }
 
 template <class Tile>
 SOFTFUSE_DEVICE void prefetch_rows(const CUtensorMap& map, RowRun run) {
+  if (hw::elect_lane()) {
 #pragma unroll
-  for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    hw::prefetch_box(map, run.origin(panel * Tile::kPanelColumns));
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      hw::prefetch_box(map, run.origin(panel * Tile::kPanelColumns));
+    }
   }
+  __syncwarp();
 }
 
 }  // namespace softfuse::tile
