@@ -17,8 +17,9 @@ Hardware choose_backend(Device device, std::optional<Backend> forced) {
            " tensors; these are on ", device);
   }
   if (on_cpu) return {};
-  if (forced == Backend::kSm80)
-    fail("backend \"sm80\" is not built yet; \"sm90\" serves Hopper GPUs");
+  if (forced == Backend::kSm80) {
+    fail(R"(backend "sm80" is not built yet; "sm90" serves Hopper GPUs)");
+  }
 
   if constexpr (kWithCuda) {
     const cuda::DeviceFacts facts = cuda::facts_of(device.index);
@@ -29,8 +30,7 @@ Hardware choose_backend(Device device, std::optional<Backend> forced) {
     return {Backend::kSm90, facts.multiprocessors};
   }
   fail("the tensors are on ", device,
-       ", but this build has no CUDA kernels; build it again with "
-       "nvcc on the PATH");
+       ", but this build has no CUDA kernels; build it again with nvcc on the PATH");
 }
 
 }  // namespace softfuse

@@ -183,8 +183,8 @@ class Consumer {
 
   int block_;
   Range unmasked_blocks_;
-  bool next_block_is_ready_;  // Its keys and this block's values; after a last block, of a next
-                              // tile.
+  // This block's values and the next one's keys have come. The next may be of another tile.
+  bool next_block_is_ready_;
   WarpRows::Slopes slopes_;
   tile::OnlineSoftmax<Element> softmax_;
   tile::Operand<Element, kShape.dim> queries_;  // Only with `queries_in_registers`

@@ -39,7 +39,9 @@ std::array<int, 4> key_shape(const AttentionProblem& problem, int columns) {
 
 template <size_t... kShape>
 constexpr auto make_launchers(std::index_sequence<kShape...> /*shapes*/) {
-  return std::array{&launch_forward<kShape>...};
+  return std::array{std::array{&launch_forward<kShape, Scores::kPlain>,
+                               &launch_forward<kShape, Scores::kModified>,
+                               &launch_forward<kShape, Scores::kBiased>}...};
 }
 
 constexpr auto kLaunchers = make_launchers(std::make_index_sequence<kForwardShapes.size()>());
@@ -57,25 +59,14 @@ ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int mul
   const Batch& batch = problem.batch;
   const TileShape tile =
       TileShape::packing(shape.rows(), problem.group(), shape.rows() / shape.consumers);
-  schedule_.tiling = {tile, shape.block_keys};
-  schedule_.strips = problem.heads / tile.heads();
-
-  // Each packed sequence, and the padding after the last, may end in a short tile.
-  const int64_t tiles = ceil_div(batch.queries.tokens, tile.tokens);
-  const int64_t slots = batch.is_packed() ? tiles + batch.size() : tiles * batch.size();
-  const int64_t tickets = slots * schedule_.strips;
-  if (tickets > INT32_MAX - multiprocessors) {
-    fail("this call has up to ", tickets, " tiles of queries; the limit is ",
-         INT32_MAX - multiprocessors);
-  }
-  schedule_.ticket_limit = static_cast<int>(tickets);
-  schedule_.workers = std::min(schedule_.ticket_limit, multiprocessors);
+  schedule_ = make_schedule(problem, {tile, shape.block_keys}, multiprocessors);
 
   const Band band = problem.rule.band;
   const bool tiles_differ = band.left != Band::kUnbounded || band.right != Band::kUnbounded;
-  is_dynamic_ = batch.is_packed() || (tiles_differ && tiles > 1 && tickets > multiprocessors);
+  is_dynamic_ = batch.is_packed() || (tiles_differ && batch.queries.tokens > tile.tokens &&
+                                      schedule_.ticket_limit > multiprocessors);
   if (is_dynamic_) header_offset_ = workspace_.reserve(sizeof(ScheduleHeader));
-  if (batch.is_packed()) slots_offset_ = workspace_.reserve(slots * sizeof(Slot));
+  if (batch.is_packed()) slots_offset_ = workspace_.reserve(schedule_.slot_limit() * sizeof(Slot));
 }
 
 Explanation ForwardPlan::explain() const {
@@ -139,7 +130,7 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
     params.schedule.slots = reinterpret_cast<Slot*>(workspace + slots_offset_);
     prepare_schedule(params.schedule, problem_.batch, context.stream);
   }
-  kLaunchers[shape_index_](params, context.stream);
+  kLaunchers[shape_index_][static_cast<int>(scores_of(problem_.rule))](params, context.stream);
 }
 
 }  // namespace softfuse::sm90

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "attention/problem.h"
-#include "attention/sm90/schedule.h"
+#include "attention/schedule.h"
 #include "core/workspace.h"
 #include "cuda/repack.h"
 #include "softfuse/context.h"

@@ -6,7 +6,7 @@
 //   scheduler.cuh        its warp 1
 //   consumer.cuh         the other two or three warpgroups
 //
-// The build compiles this file once for each shape in the table, as SOFTFUSE_SHAPE.
+// The build compiles this file once for each SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
 #include "attention/sm90/consumer.cuh"
 #include "attention/sm90/loader.cuh"
 #include "attention/sm90/scheduler.cuh"
@@ -46,29 +46,17 @@ void launch_config(const ForwardParams& params, void* stream) {
                params);
 }
 
-template <class Element, int kShape>
-void launch_element(const ForwardParams& params, void* stream) {
-  switch (scores_of(params.problem.rule)) {
-    case Scores::kPlain:
-      return launch_config<ForwardConfig<Element, kShape, Scores::kPlain>>(params, stream);
-    case Scores::kModified:
-      return launch_config<ForwardConfig<Element, kShape, Scores::kModified>>(params, stream);
-    case Scores::kBiased:
-      return launch_config<ForwardConfig<Element, kShape, Scores::kBiased>>(params, stream);
-  }
-}
-
 }  // namespace
 
-template <int kShape>
+template <int kShape, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream) {
   if (params.problem.q.dtype == DType::kBFloat16) {
-    launch_element<BFloat16, kShape>(params, stream);
+    launch_config<ForwardConfig<BFloat16, kShape, kScores>>(params, stream);
   } else {
-    launch_element<Float16, kShape>(params, stream);
+    launch_config<ForwardConfig<Float16, kShape, kScores>>(params, stream);
   }
 }
 
-template void launch_forward<SOFTFUSE_SHAPE>(const ForwardParams&, void*);
+template void launch_forward<SOFTFUSE_SHAPE, Scores::SOFTFUSE_SCORES>(const ForwardParams&, void*);
 
 }  // namespace softfuse::sm90

@@ -1,5 +1,5 @@
 // One block reads the real lengths, so a captured graph stays balanced when they change.
-#include "attention/sm90/schedule.h"
+#include "attention/sm90/params.h"
 #include "cuda/hw/barrier.cuh"
 #include "cuda/launch.cuh"
 

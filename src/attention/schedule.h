@@ -1,11 +1,11 @@
-// Numbers a call's tiles, longest first. Each block starts on the ticket of its own index.
+// Numbers a call's tiles, longest first. Each worker starts on the ticket of its own index.
 #pragma once
 
 #include "attention/problem.h"
 #include "attention/work.h"
 #include "math/portable.h"
 
-namespace softfuse::sm90 {
+namespace softfuse {
 
 // A packed batch has a slot for each tile along each sequence. A slot stands for `strips` tickets,
 // so a ticket leads to its sequence without a search.
@@ -36,17 +36,19 @@ struct Schedule {
     return tiling.work(slot.sequence, place.strip % strips, place.tile, problem.rule.band);
   }
 
+  int slot_limit() const { return strips == 0 ? 0 : ticket_limit / strips; }
+
   Tiling tiling;
   int strips = 0;        // In each sequence
   int ticket_limit = 0;  // Exact for a dense batch
   int workers = 0;
 
-  // In the workspace. Without a header, each block takes every `workers`th ticket.
+  // A packed batch needs both. Without a header, each worker takes every `workers`th ticket.
   ScheduleHeader* header = nullptr;
   Slot* slots = nullptr;
 };
 
-// Fills in the header and the slots on the device. The kernel launched next may overlap it.
-void prepare_schedule(const Schedule& schedule, const Batch& batch, void* stream);
+// Without its header and slots. Throws if there are too many tiles to number.
+Schedule make_schedule(const AttentionProblem& problem, Tiling tiling, int most_workers);
 
-}  // namespace softfuse::sm90
+}  // namespace softfuse

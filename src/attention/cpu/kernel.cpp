@@ -1,0 +1,206 @@
+// The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
+#include "attention/cpu/kernel.h"
+
+#include "cpu/product.h"
+#include "cpu/simd.h"
+#include "math/softmax.h"
+
+namespace softfuse::cpu {
+namespace {
+
+constexpr int kTileVectors = kTileRows / kLanes;
+using Vectors = Floats[kTileVectors];
+
+template <class Element>
+void widen(const std::byte* source, int64_t stride_bytes, int count, float* widened) {
+  if (stride_bytes == sizeof(Element)) {
+    const auto* elements = reinterpret_cast<const Element*>(source);
+    for (int i = 0; i < count; ++i) widened[i] = static_cast<float>(elements[i]);
+  } else {
+    for (int i = 0; i < count; ++i) widened[i] = load_as_float<Element>(source + i * stride_bytes);
+  }
+}
+
+class Tile {
+ public:
+  explicit Tile(const TileTask& task)
+      : task_(task),
+        problem_(task.problem),
+        sequence_(task.work.sequence),
+        rows_(task.work.queries.size() << task.shape.heads_log2),
+        vectors_(ceil_div(rows_, kLanes)),
+        queries_(reinterpret_cast<Vectors*>(task.scratch.queries)),
+        weighted_(reinterpret_cast<Vectors*>(task.scratch.weighted)) {}
+
+  void run() {
+    const Work& work = task_.work;
+    open();
+    for (int block = 0; block < work.blocks; ++block) {
+      keys_ = block_of(work.keys, block, kBlockKeys);
+      compute_scores();
+      apply_score_rule(problem_.rule, *this);
+      if (block < work.unmasked_blocks.begin || block >= work.unmasked_blocks.end) mask();
+      take_softmax();
+      add_values();
+    }
+    store();
+  }
+
+  // What `apply_score_rule` asks of a tile. Its rows are vectors.
+  template <class Change>
+  void update(Change change) {
+    for (int column = 0; column < keys_.size(); ++column) {
+      for (int vector = 0; vector < vectors_; ++vector) {
+        scores_[column][vector] = change(scores_[column][vector], vector, column);
+      }
+    }
+  }
+  static Floats tanh(Floats x) { return cpu::tanh(x); }
+  static Floats abs(Floats x) { return cpu::abs(x); }
+  Floats slope(int vector) const { return slopes_[vector]; }
+  Floats distance(int vector, int column) const {
+    const int64_t of_first_row = int64_t{sequence_.position(query(0))} - keys_.begin - column;
+    return static_cast<float>(of_first_row) + tokens_from_first_[vector];
+  }
+  template <class Load>
+  Floats bias(int vector, int column, Load load) const {
+    const int64_t offset = problem_.rule.bias.offset(0, 0, 0, keys_.begin + column);
+    Floats terms{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      terms[lane] = load(bias_rows_[vector][lane] + offset);
+    }
+    return terms;
+  }
+
+ private:
+  int head(int row) const { return task_.work.first_head + (row & (task_.shape.heads() - 1)); }
+  int query(int row) const { return task_.work.queries.begin + (row >> task_.shape.heads_log2); }
+  int token(int row) const { return sequence_.queries.begin + query(row); }
+  int outer_index() const { return problem_.batch.outer_index(sequence_); }
+
+  void read_row(const View<4>& tensor, const std::byte* row, int count, float* widened) const {
+    with_operand_type(tensor.dtype, [&](auto type) {
+      widen<decltype(type)>(row, tensor.stride_bytes[3], count, widened);
+    });
+  }
+
+  // Spare lanes of the last vector repeat the last row, and are not stored.
+  void open() {
+    const ScoreRule& rule = problem_.rule;
+    for (int place = 0; place < vectors_ * kLanes; ++place) {
+      const int row = lesser(place, rows_ - 1);
+      const int vector = place / kLanes;
+      const int lane = place % kLanes;
+      float* const widened = task_.scratch.block;
+      read_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
+               widened);
+      for (int i = 0; i < problem_.dim; ++i) queries_[i][vector][lane] = widened[i];
+
+      const Range visible = rule.band.visible(sequence_.position(query(row)), sequence_.keys.size());
+      first_visible_[vector][lane] = visible.begin;
+      end_visible_[vector][lane] = visible.end;
+      tokens_from_first_[vector][lane] = static_cast<float>(query(row) - query(0));
+      if (rule.slopes) slopes_[vector][lane] = rule.slopes.load_float(sequence_.index, head(row));
+      if (rule.bias) bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
+    }
+    for (int vector = 0; vector < vectors_; ++vector) {
+      maximum_[vector] = splat(-kInfinity);
+      for (int i = 0; i < problem_.dim_v; ++i) weighted_[i][vector] = Floats{};
+    }
+  }
+
+  void read_block(const View<4>& tensor, ptrdiff_t columns) const {
+    const int kv_head = task_.work.first_head / problem_.group();
+    for (int i = 0; i < keys_.size(); ++i) {
+      read_row(tensor, tensor.at(outer_index(), sequence_.keys.begin + keys_.begin + i, kv_head),
+               static_cast<int>(columns), task_.scratch.block + i * columns);
+    }
+  }
+
+  void compute_scores() {
+    read_block(problem_.k, problem_.dim);
+    multiply({task_.scratch.block, problem_.dim, 1}, queries_,
+             {keys_.size(), problem_.dim, vectors_},
+             [&](int column, int vector, Floats dots) { scores_[column][vector] = dots; });
+  }
+
+  void mask() {
+    update([&](Floats scores, int vector, int column) {
+      const int key = keys_.begin + column;
+      return (key >= first_visible_[vector]) & (key < end_visible_[vector]) ? scores : -kInfinity;
+    });
+  }
+
+  void take_softmax() {
+    for (int vector = 0; vector < vectors_; ++vector) {
+      Floats top = maximum_[vector];
+      for (int column = 0; column < keys_.size(); ++column) top = max(scores_[column][vector], top);
+      const Floats base = top == -kInfinity ? Floats{} : top;
+      Floats sum{};
+      for (int column = 0; column < keys_.size(); ++column) {
+        scores_[column][vector] = exp(scores_[column][vector] - base);
+        sum += scores_[column][vector];
+      }
+      rescale_[vector] = exp(maximum_[vector] - base);
+      sum_[vector] = sum_[vector] * rescale_[vector] + sum;
+      maximum_[vector] = top;
+    }
+  }
+
+  void add_values() {
+    read_block(problem_.v, problem_.dim_v);
+    multiply({task_.scratch.block, 1, problem_.dim_v}, scores_,
+             {problem_.dim_v, keys_.size(), vectors_}, [&](int i, int vector, Floats added) {
+               weighted_[i][vector] = weighted_[i][vector] * rescale_[vector] + added;
+             });
+  }
+
+  void store() const {
+    const auto& [out, lse] = task_.results;
+    for (int row = 0; row < rows_; ++row) {
+      const int vector = row / kLanes;
+      const int lane = row % kLanes;
+      const JoinedSoftmax total =
+          join({maximum_[vector][lane], sum_[vector][lane]},
+               SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
+      if (lse) lse.element<float>(sequence_.index, head(row), token(row)) = total.lse;
+      std::byte* const first = out.at(outer_index(), token(row), head(row));
+      with_operand_type(out.dtype, [&, stride = out.stride_bytes[3]](auto type) {
+        using Element = decltype(type);
+        for (int i = 0; i < problem_.dim_v; ++i) {
+          *reinterpret_cast<Element*>(first + i * stride) =
+              Element(weighted_[i][vector][lane] * total.factor_a);
+        }
+      });
+    }
+  }
+
+  Vectors scores_[kBlockKeys];
+  Vectors maximum_{};
+  Vectors sum_{};
+  Vectors rescale_{};
+  Vectors slopes_{};
+  Vectors tokens_from_first_{};
+  Ints first_visible_[kTileVectors]{};
+  Ints end_visible_[kTileVectors]{};
+  const std::byte* bias_rows_[kTileVectors][kLanes]{};
+
+  const TileTask& task_;
+  const AttentionProblem& problem_;
+  const Sequence& sequence_;
+  int rows_;
+  int vectors_;
+  Vectors* queries_;
+  Vectors* weighted_;
+  Range keys_;  // Of the block in hand
+};
+
+}  // namespace
+
+// Flattened, so that no inline function shared with other files is emitted with these instructions.
+template <>
+[[gnu::flatten]] void attend_tile<Isa::SOFTFUSE_ISA>(const TileTask& task) {
+  Tile(task).run();
+}
+
+}  // namespace softfuse::cpu

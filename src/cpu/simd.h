@@ -1,0 +1,58 @@
+// Vectors of floats, as wide as the instruction set that this file is being compiled for.
+#pragma once
+
+#include <cstdint>
+
+#include "math/element.h"
+#include "math/portable.h"
+
+// Each instruction set has a namespace, so that the linker never takes one's code for another's.
+namespace softfuse::cpu {
+inline namespace SOFTFUSE_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8;
+#else
+inline constexpr int kLanes = 4;
+#endif
+
+using Floats [[gnu::vector_size(kLanes * sizeof(float)), gnu::may_alias]] = float;
+using Ints [[gnu::vector_size(kLanes * sizeof(int32_t)), gnu::may_alias]] = int32_t;
+
+SOFTFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
+SOFTFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+SOFTFUSE_INLINE Floats abs(Floats x) { return bits_as<Floats>(bits_as<Ints>(x) & INT32_MAX); }
+
+// For x <= 0, to about an ulp. What would be subnormal is 0, and NaN stays NaN.
+SOFTFUSE_INLINE Floats exp(Floats x) {
+  // Adding this leaves the nearest integer in the low bits.
+  constexpr float kRounder = 0x1.8p23F;
+  // The first part is short enough for its multiples to be exact.
+  constexpr float kLn2High = 0x1.62E4p-1F;
+  constexpr float kLn2Low = 0x1.7F7D1Cp-20F;
+  const Floats rounded = x * kLog2E + kRounder;
+  const Floats twos = rounded - kRounder;
+  const Floats rest = x - twos * kLn2High - twos * kLn2Low;
+  Floats series = splat(1.0F / 5040);
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = series * rest + term;
+  }
+  const auto power = bits_as<Floats>(((bits_as<Ints>(rounded) + 127) & 0xFF) << 23);
+  return x < -87.0F ? Floats{} : series * power;
+}
+
+SOFTFUSE_INLINE Floats tanh(Floats x) {
+  const Floats decay = exp(-2.0F * abs(x));
+  const Floats size = (1.0F - decay) / (1.0F + decay);
+  // Near 0 that difference cancels, and a wide softcap would magnify the error.
+  Floats series = splat(62.0F / 2835);
+  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
+    series = series * (x * x) + term;
+  }
+  return abs(x) < 0.3F ? x * series : (x < 0 ? -size : size);
+}
+
+}  // namespace SOFTFUSE_ISA
+}  // namespace softfuse::cpu

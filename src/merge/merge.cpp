@@ -1,0 +1,70 @@
+#include "softfuse/merge.h"
+
+#include <algorithm>
+
+#include "core/argument.h"
+#include "core/backend.h"
+#include "core/errors.h"
+#include "cpu/parallel.h"
+#include "cuda/device.h"
+#include "merge/problem.h"
+
+namespace softfuse {
+namespace {
+
+MergeProblem check_inputs(const MergeInputs& inputs) {
+  const Argument a("out_a", inputs.out_a);
+  const Argument b("out_b", inputs.out_b);
+  a.has_type(kOperandTypes);
+  if (a.rank() != 3) a.has_rank(4, "[B, Sq, Hq, Dv] or [Tq, Hq, Dv]");
+  b.has_type_of(a).is_beside(a).has_shape(a->shape, "that of out_a");
+  return {.a = {a.view<4>(), check_lse(Argument("lse_a", inputs.lse_a), a)},
+          .b = {b.view<4>(), check_lse(Argument("lse_b", inputs.lse_b), b)},
+          .joined = {},
+          .sequences = a.rank() == 4 ? a.count(0, "batch size") : 1,
+          .tokens = a.count(-3, "token count"),
+          .heads = a.count(-2, "head count"),
+          .dim = a.count(-1, "head size", 1, kMaxHeadSize)};
+}
+
+void merge_on_cpu(const MergeProblem& problem, const Context& context) {
+  constexpr int64_t kTaskRows = 256;
+  const int64_t rows = problem.rows();
+  const int workers = cpu::count_workers(context, 4 * static_cast<double>(rows) * problem.dim);
+  problem.with_pieces([&](auto element, auto width) {
+    cpu::run_tasks(context, workers, ceil_div(rows, kTaskRows), [&](int, int64_t task) {
+      for (int64_t row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
+        problem.merge<decltype(element), decltype(width)::value>(row, 0, problem.dim / width());
+      }
+    });
+  });
+}
+
+}  // namespace
+
+void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
+                     const Context& context) {
+  MergeProblem problem = check_inputs(inputs);
+  problem.joined = check_results(outputs, inputs.out_a.shape, Argument("out_a", inputs.out_a));
+  check_apart(outputs, "out_a", inputs.out_a);
+  check_apart(outputs, "lse_a", inputs.lse_a);
+  check_apart(outputs, "out_b", inputs.out_b);
+  check_apart(outputs, "lse_b", inputs.lse_b);
+
+  const Device device = inputs.out_a.device;
+  const Backend backend = choose_backend(device, std::nullopt).backend;
+  if (problem.rows() == 0) return;
+  if (backend == Backend::kCpu) return merge_on_cpu(problem, context);
+  if constexpr (kWithCuda) {
+    const cuda::DeviceGuard guard(device.index);
+    merge_on_gpu(problem, context.stream);
+  }
+}
+
+Explanation explain(const MergeInputs& inputs) {
+  check_inputs(inputs);
+  return {choose_backend(inputs.out_a.device, std::nullopt).backend,
+          text("merge_", inputs.out_a.dtype), 0, "One pass over both sides."};
+}
+
+}  // namespace softfuse
