@@ -16,10 +16,11 @@ struct MergeInputs {
   Tensor lse_b;
 };
 
-// Needs no workspace.
 SOFTFUSE_API void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
                                   const Context& context = {});
 
+// These two check the inputs and run nothing.
+SOFTFUSE_API size_t workspace_bytes(const MergeInputs& inputs);
 SOFTFUSE_API Explanation explain(const MergeInputs& inputs);
 
 }  // namespace softfuse

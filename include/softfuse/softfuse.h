@@ -3,5 +3,6 @@
 
 #include "softfuse/attention.h"
 #include "softfuse/context.h"
+#include "softfuse/library.h"
 #include "softfuse/merge.h"
 #include "softfuse/tensor.h"

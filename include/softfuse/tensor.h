@@ -23,6 +23,7 @@ enum class DType : uint8_t {
   kBFloat16,
   kFloat32,
   kFloat64,
+  kOther,  // Lets a binding pass on any tensor, to be refused by name.
 };
 
 struct Device {

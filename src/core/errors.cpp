@@ -9,7 +9,7 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
                                            "int32",   "int64",    "float8_e4m3fn", "float8_e5m2",
                                            "float16", "bfloat16", "float32",       "float64"};
   const auto index = static_cast<size_t>(dtype);
-  return stream << (index < std::size(kNames) ? kNames[index] : "an unknown type");
+  return stream << (index < std::size(kNames) ? kNames[index] : "of another type");
 }
 
 std::ostream& operator<<(std::ostream& stream, Device device) {

@@ -61,6 +61,11 @@ void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
   }
 }
 
+size_t workspace_bytes(const MergeInputs& inputs) {
+  check_inputs(inputs);
+  return 0;
+}
+
 Explanation explain(const MergeInputs& inputs) {
   check_inputs(inputs);
   return {choose_backend(inputs.out_a.device, std::nullopt).backend,

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+JOBS ?= $(shell nproc)
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test build lint bench gpu-test sanitize clean
+
+# Without a GPU there is no reason to wait for nvcc.
+demo: $(VENV)/ready
+	$(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())' && cuda=OFF || cuda=ON; \
+	$(BIN)/pip install --quiet --no-build-isolation . \
+	  -C build-dir=build/demo -C cmake.define.SOFTFUSE_CUDA=$$cuda
+	$(BIN)/python examples/demo.py
+
+test: build
+	ctest --test-dir build/dev --output-on-failure --parallel $(JOBS) --no-tests=error
+	$(BIN)/python -m pytest -q -rs
+
+# Leaves the libraries in python/softfuse/lib, where the tests and the benchmark find them.
+build: build/dev/build.ninja
+	cmake --build build/dev --parallel $(JOBS)
+	cmake --install build/dev --component python --prefix python
+
+SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+lint: build/dev/build.ninja
+	clang-format --dry-run -Werror $(SOURCES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	echo $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy -p build/dev --quiet
+
+# These three use the tree as `make build` left it, here or on another machine, and install nothing.
+bench:
+	PYTHONPATH=python $(PYTHON) -m bench $(ARGS)
+
+gpu-test:
+	$(PYTHON) -m pytest -q -m 'gpu and not slow' -n 6 --require-gpu $(ARGS)
+
+TOOL ?= memcheck
+sanitize:
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
+	  --kernel-name kns=softfuse $(PYTHON) -m pytest -q -m 'gpu and tiny' --require-gpu $(ARGS)
+
+clean:
+	rm -rf build python/softfuse/lib
+
+$(VENV)/ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+build/dev/build.ninja: | $(VENV)/ready
+	cmake -S . -B build/dev -G Ninja -DSOFTFUSE_TORCH=ON -DSOFTFUSE_TESTS=ON -DSOFTFUSE_WERROR=ON \
+	  -DPython_EXECUTABLE=$(abspath $(BIN))/python

@@ -1,0 +1,14 @@
+# How every .cu file is compiled.
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.8 REQUIRED)
+
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/refuse_slow_code.sh)
+# The standard is a flag, since CMake before 3.25.2 does not know that nvcc has it.
+set(nvcc_flags -std=c++20 --use_fast_math --expt-relaxed-constexpr -Xfatbin=-compress-all)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
+
+# For tuned kernels. refuse_slow_code.sh turns the warning into an error.
+set(SOFTFUSE_NO_SPILLS "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills>")

@@ -1,0 +1,94 @@
+"""Attention over dense or packed sequences."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse import _arguments
+from softfuse._arguments import BACKENDS, PRECISIONS, Backend, Precision
+from softfuse._library import ops
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    precision: Precision | None = None,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Any:
+    """softmax(scale * q k^T) v, without storing the scores.
+
+    Args:
+        q: `[B, Sq, Hq, D]`, or packed `[Tq, Hq, D]`.
+        k: `[B, Sk, Hkv, D]`, or packed `[Tk, Hkv, D]`. Hkv divides Hq.
+        v: Like k, with its own head size Dv.
+        causal: Drop the keys after a query's position. The last query sits at the last key.
+        scale: D^-0.5 by default.
+        window: `(left, right)` keeps the keys that far from a query's position; -1 is unbounded.
+        softcap: Turns each scaled score s into `softcap * tanh(s / softcap)`.
+        alibi_slopes: `[Hq]` or `[B, Hq]`. Subtracts the slope times the distance to the key.
+        sinks: `[Hq]`. One more score for every row, which has no value.
+        bias: Broadcasts to `[B, Hq, Sq, Sk]`. A float is added; False drops the key. Dense only.
+        cu_seqlens_q, cu_seqlens_k: `[B + 1]` offsets, which select the packed form.
+        max_seqlen_q, max_seqlen_k: Optional bounds on the packed lengths. They are only checked.
+        precision: The least precision that products of float32 inputs may have.
+        deterministic: For the backward pass. The forward pass always repeats bit for bit.
+        return_lse: Also return each row's log-sum-exp, float32 `[B, Hq, Sq]` or `[Hq, Tq]`.
+        out: Where to write the result, with any strides.
+        backend: Forces one; by default, the fastest that fits.
+
+    Returns:
+        out, in q's type and shape with Dv in place of D; or `(out, lse)`.
+    """
+    if deterministic not in (None, False, True):
+        raise ValueError(f"softfuse: deterministic is {deterministic!r}; it must be None or a bool")
+    if dtype := _arguments.autocast_type(q):
+        dtype = torch.float32 if precision else getattr(out, "dtype", dtype)
+        q, k, v = (_arguments.autocast(tensor, dtype) for tensor in (q, k, v))
+    arguments = (
+        *(q, k, v, causal, scale, *_arguments.window_sides(window), softcap, alibi_slopes, sinks),
+        *(bias, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
+        _arguments.choice("precision", precision, PRECISIONS),
+        _arguments.choice("backend", backend, BACKENDS),
+        return_lse,
+    )
+    needs_gradient = _arguments.needs_gradient(q, k, v, alibi_slopes, sinks, bias, out)
+    if out is None:
+        operator = ops.attention if needs_gradient else ops.attention_no_grad
+        out, lse = operator.default(*arguments)
+    elif needs_gradient:
+        raise ValueError("softfuse: out is given, but a tensor needs a gradient; leave out unset")
+    else:
+        lse = ops.attention_into.default(*arguments, out)
+        _arguments.mark_written(out)
+    return (out, lse) if return_lse else out
+
+
+@torch.library.register_fake("softfuse::attention")
+@torch.library.register_fake("softfuse::attention_no_grad")
+def _fake(q: Tensor, _: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    return _arguments.empty_out(q, v), _arguments.empty_lse(q, is_wanted=options[-1])
+
+
+@torch.library.register_fake("softfuse::attention_into")
+def _fake_into(q: Tensor, *rest: Any) -> Tensor:
+    return _arguments.empty_lse(q, is_wanted=rest[-2])
+
+
+torch.library.register_autograd("softfuse::attention", _arguments.unbuilt_backward("attention"))

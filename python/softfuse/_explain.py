@@ -1,0 +1,47 @@
+"""Reports what a call would run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from softfuse._library import ops
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The host's choice for a call."""
+
+    backend: str
+    kernel: str
+    workspace_bytes: int
+    reason: str
+
+
+class _Explained(Exception):
+    """Ends the call in place of its operator, with the explanation as its argument."""
+
+
+class _Interception(TorchFunctionMode):
+    """Lets the function prepare its arguments as always, so that no signature is written twice."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "namespace", None) != "softfuse":
+            return func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__.removesuffix("_no_grad")
+        if name.endswith("_into"):
+            name, args = name.removesuffix("_into"), args[:-1]
+        raise _Explained(Explanation(*getattr(ops, f"explain_{name}")(*args)))
+
+
+def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """What `function(*args, **kwargs)` would run. It checks the inputs, and runs no kernel."""
+    if getattr(function, "__module__", "").startswith("softfuse._"):
+        try:
+            with _Interception():
+                function(*args, **kwargs)
+        except _Explained as explained:
+            explanation: Explanation = explained.args[0]
+            return explanation
+    raise ValueError(f"softfuse: function is {function!r}; it must be an operator of softfuse")

@@ -1,0 +1,125 @@
+"""Each operator in plain PyTorch, with the same arguments: slow, and easy to check by eye.
+
+Results are float64. `compute_dtype` shows what plain PyTorch would give in a narrower type.
+Arguments that only choose how a kernel runs are accepted and have no effect.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _Formula:
+    """The score formula, for a batch of sequences with the same lengths."""
+
+    causal: bool
+    scale: float | None
+    window: tuple[int, int] | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    dtype: torch.dtype
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, sequences: slice, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        (_, queries, heads, dim), keys = q.shape, k.shape[1]
+        positions = torch.arange(queries, device=q.device) + keys - queries
+        behind = positions[:, None] - torch.arange(keys, device=q.device)
+        kept = self._band(behind)
+
+        def by_query_head(tensor: Tensor) -> Tensor:
+            alive = torch.where(kept.any(0)[:, None, None], tensor.to(self.dtype), 0)
+            return alive.repeat_interleave(heads // k.shape[2], dim=2).transpose(1, 2)
+
+        scores = q.to(self.dtype).transpose(1, 2) @ by_query_head(k).mT
+        scores = scores * (dim**-0.5 if self.scale is None else self.scale)
+        if self.softcap is not None:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        if (slopes := self.alibi_slopes) is not None:
+            slopes = slopes[sequences] if slopes.dim() == 2 else slopes
+            scores = scores - (slopes.double()[..., None, None] * behind.abs()).to(self.dtype)
+        if bias is not None and bias.dtype == torch.bool:
+            kept = kept & bias
+        elif bias is not None:
+            scores = scores + bias.to(self.dtype)
+
+        sinks = q.new_full((heads,), -math.inf) if self.sinks is None else self.sinks
+        sink_column = sinks.to(self.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+        scores = torch.cat([torch.where(kept, scores, -math.inf), sink_column], dim=-1)
+        is_empty = scores.isneginf().all(dim=-1, keepdim=True)
+        scores = torch.where(is_empty, 0, scores)
+        weights = torch.where(is_empty, 0, scores.softmax(dim=-1))[..., :-1]
+        lse = torch.where(is_empty[..., 0], -math.inf, scores.logsumexp(dim=-1))
+        return (weights @ by_query_head(v)).transpose(1, 2), lse
+
+    def _band(self, behind: Tensor) -> Tensor:
+        left, right = self.window or (-1, -1)
+        kept = (behind >= 0) | (not self.causal)
+        return kept & ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
+
+
+def _packed(parts: list[tuple[Tensor, Tensor]], q: Tensor, no_rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Lays the sequences' results end to end, and pads them to the length of q."""
+    out = torch.cat([no_rows, *(out[0] for out, _ in parts)])
+    lse = torch.cat([no_rows.new_empty(q.shape[1], 0), *(lse[0] for _, lse in parts)], dim=1)
+    padding = len(q) - len(out)
+    pad = torch.nn.functional.pad
+    return pad(out, (0, 0, 0, 0, 0, padding)), pad(lse, (0, padding), value=-math.inf)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    precision: str | None = None,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+    compute_dtype: torch.dtype = torch.float64,
+) -> Any:
+    """See `softfuse.attention`."""
+    formula = _Formula(causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype)
+    if cu_seqlens_q is None and cu_seqlens_k is None:
+        result, lse = formula(q, k, v, slice(None), bias)
+    elif cu_seqlens_q is None or cu_seqlens_k is None or bias is not None:
+        raise ValueError("softfuse: the packed form needs both cu_seqlens, and takes no bias")
+    else:
+        spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
+        parts = [
+            formula(q[None, a:b], k[None, c:d], v[None, c:d], slice(i, i + 1))
+            for i, ((a, b), (c, d)) in enumerate(spans)
+        ]
+        result, lse = _packed(parts, q, q.new_empty(0, q.shape[1], v.shape[2], dtype=compute_dtype))
+    result = result if out is None else out.copy_(result)
+    return (result, lse) if return_lse else result
+
+
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """See `softfuse.merge_attention`."""
+    lses = torch.stack([lse_a, lse_b]).double()
+    is_empty = lses.isneginf().all(dim=0)
+    lses = torch.where(is_empty, 0, lses)
+    weights = torch.where(is_empty, 0, lses.softmax(dim=0)).mT[..., None]
+    outs = torch.where(weights == 0, 0, torch.stack([out_a, out_b]).double())
+    return (weights * outs).sum(dim=0), torch.where(is_empty, -math.inf, lses.logsumexp(dim=0))

@@ -1,0 +1,75 @@
+add_library(softfuse_internals INTERFACE)
+target_include_directories(softfuse_internals INTERFACE . ../include)
+target_compile_definitions(softfuse_internals INTERFACE SOFTFUSE_WITH_CUDA=$<BOOL:${SOFTFUSE_CUDA}>)
+find_package(Threads REQUIRED)
+target_link_libraries(softfuse_internals INTERFACE Threads::Threads)
+
+# Every object of the library. The tests link these directly, to reach what it does not export.
+add_library(softfuse_objects INTERFACE)
+target_link_libraries(softfuse_objects INTERFACE softfuse_internals)
+
+# Each part is a target, so that one kernel can be built alone.
+function(add_part name)
+  cmake_parse_arguments(PARSE_ARGV 1 part "" "" "SOURCES;DEFINE;OPTIONS")
+  add_library(${name} OBJECT ${part_SOURCES})
+  target_link_libraries(${name} PRIVATE softfuse_internals)
+  target_compile_definitions(${name} PRIVATE ${part_DEFINE})
+  target_compile_options(${name} PRIVATE ${part_OPTIONS})
+  target_link_libraries(softfuse_objects INTERFACE $<TARGET_OBJECTS:${name}>)
+  add_dependencies(softfuse_objects ${name})
+endfunction()
+
+add_part(host SOURCES
+  attention/attention.cpp
+  attention/cpu/forward.cpp
+  attention/problem.cpp
+  attention/results.cpp
+  attention/schedule.cpp
+  core/argument.cpp
+  core/backend.cpp
+  core/errors.cpp
+  core/offset_check.cpp
+  core/overlap.cpp
+  core/tensor.cpp
+  cpu/parallel.cpp
+  merge/merge.cpp)
+
+function(add_cpu_kernels isa)
+  string(TOLOWER ${isa} suffix)
+  add_part(cpu_${suffix} SOURCES attention/cpu/kernel.cpp DEFINE SOFTFUSE_ISA=k${isa}
+           OPTIONS -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
+endfunction()
+add_cpu_kernels(Baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
+  add_cpu_kernels(Avx2 -mavx2 -mfma)
+  add_cpu_kernels(Avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma)
+endif()
+
+if(SOFTFUSE_CUDA)
+  target_link_libraries(softfuse_internals INTERFACE CUDA::cudart_static)
+  add_part(gpu SOURCES
+    attention/sm90/forward.cpp
+    attention/sm90/prepare.cu
+    cuda/device.cpp
+    cuda/repack.cu
+    cuda/tensor_map.cpp
+    merge/kernel.cu)
+
+  # The entries of kForwardShapes. Kernels that read a bias are not tuned, and may spill.
+  foreach(shape RANGE 3)
+    foreach(scores Plain Modified Biased)
+      string(TOLOWER sm90_forward_${shape}_${scores} name)
+      add_part(${name} SOURCES attention/sm90/kernel.cu
+               DEFINE SOFTFUSE_SHAPE=${shape} SOFTFUSE_SCORES=k${scores}
+               OPTIONS $<$<NOT:$<STREQUAL:${scores},Biased>>:${SOFTFUSE_NO_SPILLS}>)
+    endforeach()
+  endforeach()
+endif()
+
+add_library(softfuse SHARED core/library.cpp)
+add_library(softfuse::softfuse ALIAS softfuse)
+target_link_libraries(softfuse PRIVATE softfuse_objects)
+target_include_directories(softfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(softfuse PUBLIC cxx_std_20)
+# Keeps the static CUDA runtime private, apart from the one that the caller may have.
+target_link_options(softfuse PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

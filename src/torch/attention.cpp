@@ -1,0 +1,62 @@
+#include "call.h"
+#include "results.h"
+
+namespace softfuse::binding {
+namespace {
+
+const std::string kArguments =
+    "(Tensor q, Tensor k, Tensor v, bool causal, float? scale, int window_left, int window_right, "
+    "float? softcap, Tensor? alibi_slopes, Tensor? sinks, Tensor? bias, Tensor? cu_seqlens_q, "
+    "Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, int? precision, "
+    "int? backend, bool return_lse";
+
+AttentionInputs take_inputs(Call& call) {
+  return {.q = call.take_tensor("q"),
+          .k = call.take_tensor("k"),
+          .v = call.take_tensor("v"),
+          .causal = call.take<bool>(),
+          .scale = call.take<std::optional<double>>(),
+          .window = {call.take<int64_t>(), call.take<int64_t>()},
+          .softcap = call.take<std::optional<double>>(),
+          .alibi_slopes = call.take_optional_tensor("alibi_slopes"),
+          .sinks = call.take_optional_tensor("sinks"),
+          .bias = call.take_optional_tensor("bias"),
+          .cu_seqlens_q = call.take_optional_tensor("cu_seqlens_q"),
+          .cu_seqlens_k = call.take_optional_tensor("cu_seqlens_k"),
+          .max_seqlen_q = call.take<std::optional<int64_t>>(),
+          .max_seqlen_k = call.take<std::optional<int64_t>>(),
+          .precision = call.take_choice<Precision>(),
+          .backend = call.take_choice<Backend>()};
+}
+
+template <bool kTakesOut>
+void run(Call& call) {
+  const AttentionInputs inputs = take_inputs(call);
+  const bool return_lse = call.take<bool>();
+  AttentionOutputs outputs;
+  if (kTakesOut) outputs.out = call.take_tensor("out");
+  call.check_arguments();
+
+  const size_t scratch_bytes = workspace_bytes(inputs);
+  if (!kTakesOut) outputs.out = add_out(call, inputs.q, inputs.v);
+  outputs.lse = add_lse(call, inputs.q, return_lse);
+  call.run(inputs.q.device, scratch_bytes,
+           [&](const Context& context) { attention(inputs, outputs, context); });
+}
+
+void describe(Call& call) {
+  const AttentionInputs inputs = take_inputs(call);
+  call.check_arguments();
+  call.give(explain(inputs));
+}
+
+const Operator kOperators[] = {
+    {"attention", kArguments + ") -> (Tensor, Tensor)", boxed<run<false>>},
+    // The same without an autograd rule, which is in Python and costs more than the launch.
+    {"attention_no_grad", kArguments + ") -> (Tensor, Tensor)", boxed<run<false>>},
+    {"attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run<true>>},
+    {"explain_attention", kArguments + ") -> " + kExplanationSchema, boxed<describe>},
+};
+
+}  // namespace
+}  // namespace softfuse::binding

@@ -1,0 +1,140 @@
+#include "call.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+namespace softfuse::binding {
+namespace {
+
+struct TypePair {
+  DType ours;
+  int32_t theirs;
+};
+
+const std::array kTypes = {
+    TypePair{DType::kBFloat16, aoti_torch_dtype_bfloat16()},
+    TypePair{DType::kFloat16, aoti_torch_dtype_float16()},
+    TypePair{DType::kFloat32, aoti_torch_dtype_float32()},
+    TypePair{DType::kFloat64, aoti_torch_dtype_float64()},
+    TypePair{DType::kFloat8E4M3, aoti_torch_dtype_float8_e4m3fn()},
+    TypePair{DType::kFloat8E5M2, aoti_torch_dtype_float8_e5m2()},
+    TypePair{DType::kBool, aoti_torch_dtype_bool()},
+    TypePair{DType::kUInt8, aoti_torch_dtype_uint8()},
+    TypePair{DType::kInt8, aoti_torch_dtype_int8()},
+    TypePair{DType::kInt16, aoti_torch_dtype_int16()},
+    TypePair{DType::kInt32, aoti_torch_dtype_int32()},
+    TypePair{DType::kInt64, aoti_torch_dtype_int64()},
+};
+
+TorchTensor allocate(const Tensor& layout) {
+  const bool on_cpu = layout.device.kind == Device::Kind::kCpu;
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+      layout.shape.rank(), layout.shape.begin(), layout.strides.begin(),
+      std::ranges::find(kTypes, layout.dtype, &TypePair::ours)->theirs,
+      on_cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), layout.device.index,
+      &handle));
+  return TorchTensor(handle);
+}
+
+// Looked up at the first CUDA call, since a CPU-only PyTorch lacks this library.
+void* current_stream(int device) {
+  static const auto query = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(
+      dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD),
+            "aoti_torch_get_current_cuda_stream"));
+  STD_TORCH_CHECK(query != nullptr, "softfuse: this PyTorch has no CUDA streams; is it for ROCm?");
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(query(device, &stream));
+  return stream;
+}
+
+void run_on_torch_threads(int count, const std::function<void()>& worker) {
+  torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    for (; begin < end; ++begin) worker();
+  });
+}
+
+}  // namespace
+
+std::optional<Tensor> Call::take_optional_tensor(const char* name) {
+  const auto tensor = take<std::optional<TorchTensor>>();
+  return tensor ? std::optional(view(name, *tensor)) : std::nullopt;
+}
+
+Tensor Call::view(const char* name, const TorchTensor& tensor) {
+  kept_alive_.push_back(tensor);
+  const auto refuse = [&](const std::string& why) {
+    if (complaint_.empty()) complaint_ = "softfuse: " + (name + why);
+    return Tensor{};
+  };
+  const bool on_gpu = tensor.is_cuda();
+  if (!on_gpu && !tensor.is_cpu()) return refuse(" must be on the CPU or on a CUDA device");
+  const auto rank = static_cast<size_t>(tensor.dim());
+  if (rank > Dims::kMaxRank) {
+    return refuse(" has " + std::to_string(rank) + " axes; no argument has more than " +
+                  std::to_string(Dims::kMaxRank));
+  }
+  int32_t torch_type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &torch_type));
+  const auto* type = std::ranges::find(kTypes, torch_type, &TypePair::theirs);
+  return {tensor.data_ptr(), type == kTypes.end() ? DType::kOther : type->ours,
+          Dims(std::span(tensor.sizes().data(), rank)),
+          Dims(std::span(tensor.strides().data(), rank)),
+          on_gpu ? Device::cuda(tensor.get_device_index()) : Device::cpu()};
+}
+
+void Call::check_arguments() const {
+  if (!complaint_.empty()) throw std::invalid_argument(complaint_);
+}
+
+Tensor Call::add_result(const Dims& shape, DType dtype, Device device) {
+  Tensor result = Tensor::contiguous(nullptr, dtype, shape, device);
+  result.data = pending_results_.emplace_back(allocate(result)).data_ptr();
+  return result;
+}
+
+Context Call::context(Device device, size_t scratch_bytes) {
+  Context context{.workspace_bytes = scratch_bytes};
+  if (scratch_bytes > 0) {
+    const Dims shape{static_cast<int64_t>(scratch_bytes)};
+    const Tensor layout = Tensor::contiguous(nullptr, DType::kUInt8, shape, device);
+    context.workspace = kept_alive_.emplace_back(allocate(layout)).data_ptr();
+  }
+  if (device.kind == Device::Kind::kCuda) {
+    context.stream = current_stream(device.index);
+  } else {
+    context.threads = static_cast<int>(torch::stable::get_num_threads());
+    context.thread_pool = run_on_torch_threads;
+  }
+  return context;
+}
+
+void Call::give(const Explanation& explanation) {
+  give(std::string(name(explanation.backend)));
+  give(explanation.kernel);
+  give(static_cast<int64_t>(explanation.workspace_bytes));
+  give(explanation.reason);
+}
+
+using Library = torch::stable::detail::StableLibrary;
+
+Operator::Operator(const std::string& name, const std::string& signature, Kernel kernel)
+    : schema_(Library::Kind::FRAGMENT, "softfuse", nullptr, __FILE__, __LINE__),
+      cpu_(Library::Kind::IMPL, "softfuse", "CPU", __FILE__, __LINE__),
+      cuda_(Library::Kind::IMPL, "softfuse", "CUDA", __FILE__, __LINE__) {
+  schema_.def((name + signature).c_str());
+  cpu_.impl(name.c_str(), kernel);
+  cuda_.impl(name.c_str(), kernel);
+}
+
+}  // namespace softfuse::binding
+
+STABLE_TORCH_LIBRARY(softfuse, library) { library.def("built_with_cuda() -> bool"); }
+
+STABLE_TORCH_LIBRARY_IMPL(softfuse, CompositeExplicitAutograd, library) {
+  library.impl("built_with_cuda", TORCH_BOX(&softfuse::built_with_cuda));
+}

@@ -1,0 +1,87 @@
+// One call of a PyTorch operator: its arguments as views, its results, and where it runs.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "softfuse/softfuse.h"
+
+namespace softfuse::binding {
+
+using TorchTensor = torch::stable::Tensor;
+
+class Call {
+ public:
+  explicit Call(StableIValue* stack) : next_(stack), results_(stack) {}
+
+  // These take the arguments in the order of the schema. None throws, since arguments that are
+  // never taken would leak; `check_arguments` does so afterwards.
+  template <class T>
+  T take() {
+    return torch::stable::detail::to<T>(*next_++);
+  }
+  template <class Enum>
+  std::optional<Enum> take_choice() {
+    const auto number = take<std::optional<int64_t>>();
+    return number ? std::optional(static_cast<Enum>(*number)) : std::nullopt;
+  }
+  Tensor take_tensor(const char* name) { return view(name, take<TorchTensor>()); }
+  std::optional<Tensor> take_optional_tensor(const char* name);
+  void check_arguments() const;
+
+  // Allocates the next result, which goes back to PyTorch when `run` has succeeded.
+  Tensor add_result(const Dims& shape, DType dtype, Device device);
+
+  // Calls `work(context)` with scratch, and with PyTorch's current stream or its threads.
+  template <class Work>
+  void run(Device device, size_t scratch_bytes, Work work) {
+    work(context(device, scratch_bytes));
+    for (const TorchTensor& result : pending_results_) give(result);
+  }
+
+  void give(const Explanation& explanation);
+
+ private:
+  template <class T>
+  void give(const T& result) {
+    *results_++ = torch::stable::detail::from(result);
+  }
+  Tensor view(const char* name, const TorchTensor& tensor);
+  Context context(Device device, size_t scratch_bytes);
+
+  StableIValue* next_;
+  StableIValue* results_;
+  std::vector<TorchTensor> kept_alive_;
+  std::vector<TorchTensor> pending_results_;
+  std::string complaint_;
+};
+
+// Registers an operator for CPU and CUDA tensors, for as long as it lives.
+class Operator {
+ public:
+  using Kernel = void (*)(StableIValue*, uint64_t, uint64_t);
+
+  Operator(const std::string& name, const std::string& signature, Kernel kernel);
+
+ private:
+  torch::stable::detail::StableLibrary schema_;
+  torch::stable::detail::StableLibrary cpu_;
+  torch::stable::detail::StableLibrary cuda_;
+};
+
+template <void (*kBody)(Call&)>
+void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  Call call(stack);
+  kBody(call);
+}
+
+// What `Call::give` makes of an explanation.
+inline constexpr const char* kExplanationSchema =
+    "(str backend, str kernel, int workspace_bytes, str reason)";
+
+}  // namespace softfuse::binding

@@ -1,0 +1,33 @@
+#include "call.h"
+#include "results.h"
+
+namespace softfuse::binding {
+namespace {
+
+const std::string kArguments = "(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b)";
+
+MergeInputs take_inputs(Call& call) {
+  const MergeInputs inputs{call.take_tensor("out_a"), call.take_tensor("lse_a"),
+                           call.take_tensor("out_b"), call.take_tensor("lse_b")};
+  call.check_arguments();
+  return inputs;
+}
+
+void run(Call& call) {
+  const MergeInputs inputs = take_inputs(call);
+  const size_t scratch_bytes = workspace_bytes(inputs);
+  const AttentionOutputs outputs{add_out(call, inputs.out_a, inputs.out_a),
+                                 add_lse(call, inputs.out_a, true)};
+  call.run(inputs.out_a.device, scratch_bytes,
+           [&](const Context& context) { merge_attention(inputs, outputs, context); });
+}
+
+void describe(Call& call) { call.give(explain(take_inputs(call))); }
+
+const Operator kOperators[] = {
+    {"merge_attention", kArguments + " -> (Tensor, Tensor)", boxed<run>},
+    {"explain_merge_attention", kArguments + " -> " + kExplanationSchema, boxed<describe>},
+};
+
+}  // namespace
+}  // namespace softfuse::binding
