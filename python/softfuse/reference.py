@@ -32,9 +32,10 @@ class _Formula:
         positions = torch.arange(queries, device=q.device) + keys - queries
         behind = positions[:, None] - torch.arange(keys, device=q.device)
         kept = self._band(behind)
+        is_alive = kept.any(dim=0)[:, None, None]
 
         def by_query_head(tensor: Tensor) -> Tensor:
-            alive = torch.where(kept.any(0)[:, None, None], tensor.to(self.dtype), 0)
+            alive = torch.where(is_alive, tensor.to(self.dtype), 0)
             return alive.repeat_interleave(heads // k.shape[2], dim=2).transpose(1, 2)
 
         scores = q.to(self.dtype).transpose(1, 2) @ by_query_head(k).mT
@@ -64,7 +65,9 @@ class _Formula:
         return kept & ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
 
 
-def _packed(parts: list[tuple[Tensor, Tensor]], q: Tensor, no_rows: Tensor) -> tuple[Tensor, Tensor]:
+def _packed(
+    parts: list[tuple[Tensor, Tensor]], q: Tensor, no_rows: Tensor
+) -> tuple[Tensor, Tensor]:
     """Lays the sequences' results end to end, and pads them to the length of q."""
     out = torch.cat([no_rows, *(out[0] for out, _ in parts)])
     lse = torch.cat([no_rows.new_empty(q.shape[1], 0), *(lse[0] for _, lse in parts)], dim=1)

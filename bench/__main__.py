@@ -1,0 +1,64 @@
+"""Checks and times softfuse beside each installed peer, on one GPU. Times are microseconds."""
+
+import argparse
+import json
+from dataclasses import asdict
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import dense, report
+from bench.timing import host_microseconds
+
+SUITES = {"dense": dense.build, "dense-options": dense.build}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="as in 'dense/causal-*' or host")
+    parser.add_argument("--rounds", type=int, default=9, help="bursts for each contender")
+    parser.add_argument("--json", type=Path, default=Path("results/bench.json"))
+    options = parser.parse_args()
+
+    def is_chosen(name: str) -> bool:
+        return any(fnmatch(name, pattern) for pattern in options.patterns)
+
+    workloads = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    chosen = {
+        suite: matches
+        for suite, shapes in workloads.items()
+        if (matches := [shape for shape in shapes if is_chosen(f"{suite}/{shape['name']}")])
+    }
+    if not chosen and not is_chosen("host"):
+        parser.error(f"no shape matches; the suites are {', '.join(workloads)} and host")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a GPU")
+
+    torch.manual_seed(0)
+    record: dict[str, Any] = {
+        "device": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+    }
+    print(", ".join(f"{key} {value}" for key, value in record.items()))
+    for suite, shapes in chosen.items():
+        results = [SUITES[suite](shape).measure(options.rounds) for shape in shapes]
+        record[suite] = [asdict(result) for result in results]
+        print(f"\n## {suite}\n\n{report.table(results)}", flush=True)
+    if is_chosen("host"):
+        calls = dense.small_calls()
+        record["host"] = {name: host_microseconds(calls[name], options.rounds) for name in calls}
+        print(
+            "\n## host\n", *(f"{name}: {us:.1f}" for name, us in record["host"].items()), sep="\n"
+        )
+
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    options.json.write_text(json.dumps(record, indent=1))
+
+
+if __name__ == "__main__":
+    main()

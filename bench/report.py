@@ -1,0 +1,35 @@
+"""Results as a Markdown table."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+
+from bench.case import OURS, Result
+
+
+def _time(microseconds: float | None) -> str:
+    if microseconds is None:
+        return ""
+    return f"{microseconds:.1f}" if microseconds < 100 else f"{microseconds:,.0f}"
+
+
+def table(results: Sequence[Result]) -> str:
+    names = list(dict.fromkeys(name for result in results for name in result.microseconds))
+    rows = [["Shape", *names, "Target", "TFLOP/s", "TB/s", "Share of floor"]]
+    rows.append(["---", *["--:"] * (len(rows[0]) - 1)])
+    for result in results:
+        ours = result.microseconds[OURS]
+        times = [*map(result.microseconds.get, names), result.target_us]
+        rates = [f"{result.flop / ours / 1e6:.0f}", f"{result.bytes_moved / ours / 1e6:.2f}"]
+        rows.append([result.name, *map(_time, times), *rates, f"{result.floor_us / ours:.0%}"])
+
+    lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
+    for peer in names[1:]:
+        times_of = [result.microseconds for result in results if peer in result.microseconds]
+        ratios = [times[peer] / times[OURS] for times in times_of]
+        lines.append(
+            f"Speed over {peer} on {len(ratios)} shapes: {geometric_mean(ratios):.2f}x as a "
+            f"geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x."
+        )
+    for result in results:
+        lines += [f"{peer} left {result.name}: {why}" for peer, why in result.refusals.items()]
+    return "\n".join(lines)

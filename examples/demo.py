@@ -1,0 +1,66 @@
+"""Runs each operator at a model's shape: its error against float64, and its speed beside PyTorch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.benchmark import Timer
+
+import softfuse
+
+ON_GPU = torch.cuda.is_available()
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+# The attention of Llama 3 8B.
+HEADS, KV_HEADS, DIM = 32, 8, 128
+TOKENS = 4096 if ON_GPU else 512
+
+
+def compare(
+    name: str, ours: Callable[[], Tensor], theirs: Callable[[], Tensor], exact: Tensor
+) -> None:
+    print(name)
+    for who, call in (("softfuse", ours), ("PyTorch", theirs)):
+        error = (call() - exact).norm() / exact.norm()
+        timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
+        seconds = timer.blocked_autorange(min_run_time=0.3).median
+        print(f"  {who:9}{1e3 * seconds:9.3f} ms   relative error {error:.1e}")
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(
+        *(t.transpose(1, 2) for t in (q, k, v)), is_causal=causal, enable_gqa=True
+    ).transpose(1, 2)
+
+
+def show_attention() -> None:
+    q = torch.randn(1, TOKENS, HEADS, DIM, dtype=DTYPE)
+    k, v = torch.randn(2, 1, TOKENS, KV_HEADS, DIM, dtype=DTYPE)
+    # Head by head, since the reference stores every score.
+    groups = zip(q.chunk(KV_HEADS, 2), k.split(1, 2), v.split(1, 2), strict=True)
+    exact = torch.cat([softfuse.reference.attention(*group, causal=True) for group in groups], 2)
+    compare(
+        f"attention: {TOKENS} tokens, causal",
+        lambda: softfuse.attention(q, k, v, causal=True),
+        lambda: sdpa(q, k, v, causal=True),
+        exact,
+    )
+
+
+def show_merge() -> None:
+    out_a, out_b = torch.randn(2, 1, TOKENS, HEADS, DIM, dtype=DTYPE)
+    lse_a, lse_b = torch.randn(2, 1, HEADS, TOKENS)
+    compare(
+        f"merge_attention: {TOKENS} tokens",
+        lambda: softfuse.merge_attention(out_a, lse_a, out_b, lse_b)[0],
+        lambda: out_a.lerp(out_b, (lse_b - lse_a).sigmoid().mT[..., None].to(DTYPE)),
+        softfuse.reference.merge_attention(out_a, lse_a, out_b, lse_b)[0],
+    )
+
+
+if __name__ == "__main__":
+    torch.set_default_device("cuda" if ON_GPU else "cpu")
+    torch.manual_seed(0)
+    place = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{place}; {DTYPE}; {HEADS} heads of {DIM} over {KV_HEADS} KV heads")
+    show_attention()
+    show_merge()

@@ -1,0 +1,86 @@
+"""How results are judged.
+
+Against float64, a 16-bit result may have twice the largest and 1.5 times the mean error of plain
+PyTorch in the same type, plus one rounding step. A float32 result has a relative L2 error under
+2e-5. Each sequence is judged alone.
+"""
+
+import contextlib
+import math
+from itertools import pairwise
+
+import torch
+
+import softfuse
+
+GUARD = 64
+
+
+@contextlib.contextmanager
+def poisoned_allocations():
+    """In this mode PyTorch fills new GPU tensors, scratch included, with NaN or with 0xFF."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def run_guarded(function, q, k, v, *rest, **options):
+    """(out, lse), with out written over NaN and between guards that must stay as they are."""
+    shape = (*q.shape[:-1], v.shape[-1])
+    buffer = q.new_full((math.prod(shape) + 2 * GUARD,), 7)
+    out = buffer[GUARD:-GUARD].view(shape).fill_(torch.nan)
+    with poisoned_allocations():
+        _, lse = function(q, k, v, *rest, out=out, return_lse=True, **options)
+    assert (buffer[:GUARD] == 7).all()
+    assert (buffer[-GUARD:] == 7).all()
+    return out, lse
+
+
+def assert_accurate(actual, exact, plain):
+    if actual.numel() == 0:
+        return
+    error = (actual.double() - exact).abs()
+    if actual.dtype == torch.float32:
+        assert error.norm().item() <= 2e-5 * exact.norm().item()
+        return
+    plain_error = (plain.double() - exact).abs()
+    step = torch.finfo(actual.dtype).eps * exact.abs()
+    assert error.max().item() <= (2 * plain_error.max() + step.max()).item()
+    assert error.mean().item() <= (1.5 * plain_error.mean() + step.mean() / 2).item()
+
+
+def assert_lse(actual, exact, *, is_capped=False):
+    # The GPU's tanh instruction has a relative error of 2^-11.
+    tolerance = 2**-10 if is_capped and actual.is_cuda else 2e-5
+    assert actual.dtype == torch.float32
+    torch.testing.assert_close(actual.double(), exact, rtol=tolerance, atol=tolerance)
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def judge(out, lse, reference, args, options, cu_seqlens_q=None):
+    exact, exact_lse = reference(*args, **options, return_lse=True)
+    plain = reference(*args, **options, compute_dtype=args[0].dtype)
+    cuts = range(len(out) + 1) if cu_seqlens_q is None else [*cu_seqlens_q.tolist(), len(out)]
+    for begin, end in pairwise(cuts):
+        assert_accurate(out[begin:end], exact[begin:end], plain[begin:end])
+    assert_lse(lse, exact_lse, is_capped="softcap" in options)
+
+
+def check_attention(q, k, v, **options):
+    out, lse = run_guarded(softfuse.attention, q, k, v, **options)
+    judge(out, lse, softfuse.reference.attention, (q, k, v), options, options.get("cu_seqlens_q"))
+    return out, lse
+
+
+def capture(call):
+    """A CUDA graph of the call, and the results that its replays fill."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+    return graph, results

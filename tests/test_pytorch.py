@@ -1,0 +1,132 @@
+"""The operators as citizens of PyTorch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import softfuse
+from tests import inputs
+from tests.checks import assert_same_bits
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "softfuse":
+            self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))
+
+
+def every_form(q, k, v, offsets):
+    a = softfuse.attention(q, k, v, causal=True, window=(9, 0), return_lse=True)
+    b = softfuse.attention(q, k, v, softcap=5.0, return_lse=True, out=torch.empty_like(q))
+    packed = softfuse.attention(
+        q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=q.shape[1]
+    )
+    return *softfuse.merge_attention(*a, *b), packed
+
+
+def arguments(length):
+    return *inputs.dense(length, length, batch=2, heads=(4, 2)), inputs.offsets([3, length - 3])
+
+
+@pytest.mark.slow
+def test_opcheck(device):
+    with Recorder() as recorder:
+        every_form(*arguments(20))
+    assert len(recorder.calls) == 4
+    recorder.calls.append((torch.ops.softfuse.attention.default, recorder.calls[0][1]))
+    for operator, args in recorder.calls:
+        assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+def test_one_compiled_graph_serves_every_length(device):
+    torch.compiler.reset()
+    compiled = torch.compile(every_form, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (20, 150):
+            args = arguments(length)
+            assert_same_bits(compiled(*args), every_form(*args))
+
+
+@pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
+def test_autocast(device, dtype):
+    q, k, v = inputs.dense(9, 9, dtype=torch.float32)
+    sinks = torch.tensor([1.001])
+    with torch.autocast(device, dtype):
+        out = softfuse.attention(q, k.to(dtype), v, sinks=sinks)
+    assert_same_bits(out, softfuse.attention(q.to(dtype), k.to(dtype), v.to(dtype), sinks=sinks))
+
+
+def test_a_stated_precision_overrules_autocast():
+    tensors = inputs.dense(9, 9, dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = softfuse.attention(*tensors, precision="fp32")
+    assert_same_bits(out, softfuse.attention(*tensors))
+
+
+def test_autograd_notices_that_out_was_overwritten(device):
+    q, k, v = inputs.dense(4, 4)
+    out = torch.ones_like(q)
+    product = torch.ones_like(q, requires_grad=True) * out
+    softfuse.attention(q, k, v, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_inference_mode(device):
+    tensors = inputs.dense(4, 4)
+    with torch.inference_mode():
+        out = softfuse.attention(*tensors, out=torch.empty_like(tensors[0]))
+    assert_same_bits(out, softfuse.attention(*tensors))
+
+
+def test_a_tensor_without_plain_storage_is_refused():
+    q, k, v = inputs.dense(4, 4)
+    with pytest.raises(NotImplementedError, match="SparseCPU"):
+        softfuse.attention(q.to_sparse(), k, v)
+
+
+def test_explain_runs_nothing(device):
+    q, k, v = inputs.dense(4, 4)
+    out = torch.zeros_like(q)
+    choice = softfuse.explain(softfuse.attention, q, k, v, causal=True, out=out)
+    assert choice.backend == {"cpu": "cpu", "cuda": "sm90"}[device]
+    assert choice.kernel.startswith("attention_forward")
+    assert choice.workspace_bytes == 0
+    assert (out == 0).all()
+    lse = torch.zeros(1, 1, 4)
+    assert softfuse.explain(softfuse.merge_attention, q, lse, q, lse).kernel == "merge_bfloat16"
+
+
+def test_explain_reports_a_copy(gpu):
+    q, k, v = inputs.dense(4, 400)
+    choice = softfuse.explain(softfuse.attention, q, inputs.relaid(k, "offset"), v)
+    assert "k is copied first" in choice.reason
+    assert k.nbytes <= choice.workspace_bytes <= k.nbytes + 512
+
+
+def test_explain_checks_its_arguments():
+    with pytest.raises(ValueError, match="softcap is -1"):
+        softfuse.explain(softfuse.attention, *inputs.dense(4, 4), softcap=-1.0)
+    with pytest.raises(ValueError, match="it must be an operator of softfuse"):
+        softfuse.explain(softfuse.reference.attention, *inputs.dense(4, 4))
+
+
+def test_import_needs_no_gpu_and_no_compiler():
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": ""}
+    program = "import softfuse, torch; print(softfuse.attention(*torch.ones(3, 1, 1, 1, 1)).item())"
+    package_parent = Path(softfuse.__file__).parent.parent
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=package_parent, env=environment
+    )
+    assert output == b"1.0\n"
