@@ -21,18 +21,22 @@ endfunction()
 
 add_part(host SOURCES
   attention/attention.cpp
+  attention/checks.cpp
   attention/cpu/forward.cpp
-  attention/problem.cpp
+  attention/index_check.cpp
   attention/results.cpp
-  attention/schedule.cpp
+  attention/schedule_layout.cpp
   core/argument.cpp
   core/backend.cpp
   core/errors.cpp
-  core/offset_check.cpp
+  core/host_reader.cpp
   core/overlap.cpp
   core/tensor.cpp
   cpu/parallel.cpp
-  merge/merge.cpp)
+  merge/merge.cpp
+  paged/attention.cpp
+  paged/checks.cpp
+  paged/write.cpp)
 
 function(add_cpu_kernels isa)
   string(TOLOWER ${isa} suffix)
@@ -48,20 +52,24 @@ endif()
 if(SOFTFUSE_CUDA)
   target_link_libraries(softfuse_internals INTERFACE CUDA::cudart_static)
   add_part(gpu SOURCES
+    attention/sm90/finish.cu
     attention/sm90/forward.cpp
-    attention/sm90/prepare.cu
+    attention/sm90/plan.cu
     cuda/device.cpp
     cuda/repack.cu
     cuda/tensor_map.cpp
-    merge/kernel.cu)
+    merge/kernel.cu
+    paged/write_kernel.cu)
 
-  # The entries of kForwardShapes. Kernels that read a bias are not tuned, and may spill.
-  foreach(shape RANGE 3)
-    foreach(scores Plain Modified Biased)
-      string(TOLOWER sm90_forward_${shape}_${scores} name)
-      add_part(${name} SOURCES attention/sm90/kernel.cu
-               DEFINE SOFTFUSE_SHAPE=${shape} SOFTFUSE_SCORES=k${scores}
-               OPTIONS $<$<NOT:$<STREQUAL:${scores},Biased>>:${SOFTFUSE_NO_SPILLS}>)
+  # The variants of attention/sm90/config.h. Those that read a bias are not tuned, and may spill.
+  foreach(source Tensor Pages Fp8Pages)
+    foreach(shape RANGE 3)
+      foreach(scores Plain Modified Biased)
+        string(TOLOWER sm90_${source}_${shape}_${scores} name)
+        add_part(${name} SOURCES attention/sm90/kernel.cu
+                 DEFINE SOFTFUSE_SOURCE=k${source} SOFTFUSE_SHAPE=${shape} SOFTFUSE_SCORES=k${scores}
+                 OPTIONS $<$<NOT:$<STREQUAL:${scores},Biased>>:${SOFTFUSE_NO_SPILLS}>)
+      endforeach()
     endforeach()
   endforeach()
 endif()

@@ -5,4 +5,5 @@
 #include "softfuse/context.h"
 #include "softfuse/library.h"
 #include "softfuse/merge.h"
+#include "softfuse/paged.h"
 #include "softfuse/tensor.h"

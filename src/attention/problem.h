@@ -1,13 +1,17 @@
 // A checked call, in the one form that every back end reads. Kernels take it by value.
 #pragma once
 
-#include "attention/results.h"
+#include "math/pages.h"
 #include "math/score.h"
 #include "math/sequence.h"
 #include "math/view.h"
-#include "softfuse/attention.h"
 
 namespace softfuse {
+
+struct Splitting {
+  int forced = 0;  // 0 leaves it to the planner.
+  bool is_batch_invariant = false;
+};
 
 struct AttentionProblem {
   SOFTFUSE_INLINE int group() const { return heads / kv_heads; }
@@ -21,21 +25,26 @@ struct AttentionProblem {
     return rule.sinks && kind == Sequence::Kind::kValid ? rule.sinks.load_float(head) : -kInfinity;
   }
 
-  // [sequence, token, head, column]. In the packed form the first stride is 0.
+  SOFTFUSE_INLINE float out_factor(int kv_head) const {
+    return value_scale.of(kv_head) / out_scale.of(kv_head);
+  }
+
+  // [sequence, token, head, column]. In the packed form the first stride is 0. Paged, k and v are
+  // [page, slot, head, column].
   View<4> q;
   View<4> k;
   View<4> v;
   Batch batch;
   ScoreRule rule;
+  PageTable pages;
+  HeadScale key_scale;
+  HeadScale value_scale;
+  HeadScale out_scale;
+  Splitting splitting;
   int heads = 0;
   int kv_heads = 0;
   int dim = 0;
   int dim_v = 0;
 };
-
-AttentionProblem check_inputs(const AttentionInputs& inputs);
-
-// For inputs that have passed their check.
-AttentionResults check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs);
 
 }  // namespace softfuse

@@ -15,10 +15,11 @@ View<3> check_lse(const Argument& lse, const Argument& out) {
   return lse.view<3>();
 }
 
-AttentionResults check_results(const AttentionOutputs& outputs, const Dims& shape,
-                               const Argument& like) {
+AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim) {
   const Argument out("out", outputs.out);
-  out.has_type_of(like).is_beside(like);
+  Dims shape = like->shape;
+  shape[-1] = dim;
+  out.is_beside(like);
   out.has_shape(shape, shape.rank() == 4 ? "[B, Sq, Hq, Dv]" : "[Tq, Hq, Dv]").is_writable();
   AttentionResults results{out.view<4>(), {}};
   if (outputs.lse) {

@@ -1,54 +1,116 @@
-// Numbers a call's tiles, longest first. Each worker starts on the ticket of its own index.
+// Numbers a call's work, longest first. Each worker starts on the ticket of its own index.
+//
+// A dense batch with enough tiles needs nothing but arithmetic. Any other is planned from its real
+// lengths by planner.h, into two queues: decodes, which are bound by memory, and prefills, which
+// are bound by arithmetic. Tickets alternate between them, so that both run at once.
 #pragma once
 
+#include <cstdint>
+
+#include "attention/partials.h"
 #include "attention/problem.h"
 #include "attention/work.h"
 #include "math/portable.h"
 
 namespace softfuse {
 
-// A packed batch has a slot for each tile along each sequence. A slot stands for `strips` tickets,
+// A decode is a sequence whose queries fit one tile together with their whole group of heads.
+enum Queue : uint8_t { kPrefills, kDecodes, kQueues };
+
+// One tile along a sequence, for one piece of its keys. A slot stands for a ticket in each strip,
 // so a ticket leads to its sequence without a search.
 struct alignas(16) Slot {
   Sequence sequence;
-  int sequence_first_slot;
+  int first_slot;  // Of this piece, within the queue
+  int piece;
+  int pieces;
+  int first_partial_row;
 };
 
-struct ScheduleHeader {
+struct alignas(16) Plan {
+  int tickets[kQueues];
+  int first_decode_slot;
+  int split_queries;
+  // These two change while the work is done.
+  int has_bad_pages;
   int next_ticket;
-  int slot_count;
 };
+
+struct QueuePlace {
+  Queue queue;
+  int ticket;
+};
+
+// Spreads the prefills evenly among the decodes, but for the last of those: being short, they even
+// out the finish.
+SOFTFUSE_INLINE QueuePlace interleave(int ticket, int prefills, int decodes) {
+  if (decodes == 0) return {kPrefills, ticket};
+  const int mixed = prefills + (decodes - decodes / 8);
+  if (prefills == 0 || ticket >= mixed) return {kDecodes, ticket - prefills};
+  const int64_t scaled = int64_t{ticket} * prefills;
+  const auto prefills_before = static_cast<int>(scaled / mixed);
+  if (scaled + prefills >= int64_t{prefills_before + 1} * mixed) return {kPrefills, prefills_before};
+  return {kDecodes, ticket - prefills_before};
+}
 
 struct Schedule {
-  SOFTFUSE_INLINE bool has(const AttentionProblem& problem, int ticket) const {
-    return ticket < (problem.batch.is_packed() ? header->slot_count * strips : ticket_limit);
+  // Has no blocks if the ticket is past the last. A kernel passes its constant for the block size.
+  SOFTFUSE_INLINE Work work(const AttentionProblem& problem, int ticket, int keys_per_block) const {
+    Slot slot{problem.batch.dense_sequence(0), 0, 0, 1, 0};
+    QueuePlace place{kPrefills, ticket};
+    if (is_planned) {
+      const int prefills = plan->tickets[kPrefills];
+      const int decodes = plan->tickets[kDecodes];
+      const int first_decode_slot = plan->first_decode_slot;
+      if (ticket >= prefills + decodes) return {};
+      place = interleave(ticket, prefills, decodes);
+      const int first = place.queue == kDecodes ? first_decode_slot : 0;
+      slot = slots[first + place.ticket / tilings[place.queue].strips];
+    } else if (ticket >= ticket_limit) {
+      return {};
+    }
+
+    const Tiling& tiling = tilings[place.queue];
+    const Band band = problem.rule.band;
+    TilePlace tile{place.ticket - slot.first_slot * tiling.strips, 0};
+    if (place.queue == kPrefills) {
+      // Dense sequences are all alike, so their strips are ordered together.
+      const int strips = tiling.strips * (is_planned ? 1 : problem.batch.size());
+      tile = TileOrder(slot.sequence, band, tiling.shape.tokens, strips, workers)[tile.strip];
+      if (!is_planned) {
+        slot.sequence.index = tile.strip / tiling.strips;
+        tile.strip %= tiling.strips;
+      }
+    }
+
+    Work work = tiling.work(slot.sequence, tile);
+    work.take_keys(
+        band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size()),
+        slot.piece, slot.pieces, band, keys_per_block);
+    if (slot.pieces > 1) {
+      // Rows lie as [query, piece, head].
+      const int run = work.queries.begin * slot.pieces + slot.piece;
+      work.is_partial = true;
+      work.partial = {slot.first_partial_row + run * problem.heads + work.first_head,
+                      slot.pieces * problem.heads};
+    }
+    return work;
   }
 
-  SOFTFUSE_INLINE Work work(const AttentionProblem& problem, int ticket) const {
-    const bool packed = problem.batch.is_packed();
-    // Dense sequences are all alike, so their strips are ordered together.
-    Slot slot{problem.batch.dense_sequence(0), 0};
-    if (packed) slot = slots[ticket / strips];
-    const TileOrder order(slot.sequence, problem.rule.band, tiling.shape.tokens,
-                          packed ? strips : strips * problem.batch.size(), workers);
-    const TilePlace place = order[ticket - slot.sequence_first_slot * strips];
-    slot.sequence.index += place.strip / strips;
-    return tiling.work(slot.sequence, place.strip % strips, place.tile, problem.rule.band);
-  }
-
-  int slot_limit() const { return strips == 0 ? 0 : ticket_limit / strips; }
-
-  Tiling tiling;
-  int strips = 0;        // In each sequence
-  int ticket_limit = 0;  // Exact for a dense batch
+  Tiling tilings[kQueues];
+  int block_keys = 0;
   int workers = 0;
+  int ticket_limit = 0;  // Exact without a plan
+  bool is_planned = false;
+  int slot_limit = 0;
+  int split_row_limit = 0;  // 0 if keys are never split
 
-  // A packed batch needs both. Without a header, each worker takes every `workers`th ticket.
-  ScheduleHeader* header = nullptr;
+  // In the workspace. Without a plan, each worker takes every `workers`th ticket.
+  Plan* plan = nullptr;
   Slot* slots = nullptr;
+  SplitQuery* split_queries = nullptr;
+  int* has_bad_page = nullptr;  // For each sequence of a paged batch
+  Partials partials;
 };
-
-// Without its header and slots. Throws if there are too many tiles to number.
-Schedule make_schedule(const AttentionProblem& problem, Tiling tiling, int most_workers);
 
 }  // namespace softfuse

@@ -1,6 +1,8 @@
 // One tile of queries and the keys it walks through: what a worker takes at a time.
 #pragma once
 
+#include <cstdint>
+
 #include "math/key_range.h"
 #include "math/portable.h"
 #include "math/sequence.h"
@@ -8,37 +10,67 @@
 
 namespace softfuse {
 
+// Where a tile's rows lie among the unfinished ones of partials.h.
+struct PartialPlace {
+  // Both count from the tile's first.
+  SOFTFUSE_INLINE int row(int query, int head) const { return first_row + query * pitch + head; }
+
+  int first_row = 0;
+  int pitch = 0;
+};
+
 // Queries and keys count from the sequence's first.
 struct Work {
+  // Takes these keys, or some of them. Pieces end at the ends of blocks, and may be empty.
+  SOFTFUSE_INLINE void take_keys(Range all, int piece, int pieces, Band band, int block_keys) {
+    keys = pieces == 1 ? all : piece_of(all, piece, pieces, block_keys);
+    blocks = count_blocks(keys, block_keys);
+    const Range common = band.visible_to_all(sequence.positions(queries), sequence.keys.size());
+    unmasked_blocks = blocks_inside(keys, common, block_keys);
+  }
+
   Sequence sequence;
+  TileShape shape;
+  int kv_head = 0;
   int first_head = 0;
+  int heads = 0;  // Fewer than the shape's where it is wider than what is left of the group
   Range queries;
   Range keys;
   Range unmasked_blocks;
-  int blocks = 0;  // 0 only when there is no more work
+  int blocks = 0;          // 0 only when there is no more work
+  bool is_partial = false;  // Other keys of these rows are still to be added.
+  PartialPlace partial;
 };
 
 struct Tiling {
+  Tiling() = default;
+  Tiling(TileShape tile_shape, int kv_heads, int group_heads)
+      : shape(tile_shape),
+        group(group_heads),
+        group_strips(ceil_div(group, shape.heads())),
+        strips(kv_heads * group_strips) {}
+
   SOFTFUSE_INLINE int tiles_along(const Sequence& sequence) const {
     return ceil_div(sequence.queries.size(), shape.tokens);
   }
 
-  // `strip` counts runs of heads within the sequence.
-  SOFTFUSE_INLINE Work work(const Sequence& sequence, int strip, int tile, Band band) const {
-    const Range queries = block_of({0, sequence.queries.size()}, tile, shape.tokens);
-    const Range positions = sequence.positions(queries);
-    const Range keys = band.visible_to_any(positions, sequence.keys.size());
-    const Range common = band.visible_to_all(positions, sequence.keys.size());
-    return {sequence,
-            strip << shape.heads_log2,
-            queries,
-            keys,
-            blocks_inside(keys, common, block_keys),
-            count_blocks(keys, block_keys)};
+  // Still without keys.
+  SOFTFUSE_INLINE Work work(const Sequence& sequence, TilePlace place) const {
+    Work work;
+    work.sequence = sequence;
+    work.shape = shape;
+    work.kv_head = group_strips == 1 ? place.strip : place.strip / group_strips;
+    const int heads_before = (place.strip - work.kv_head * group_strips) << shape.heads_log2;
+    work.first_head = work.kv_head * group + heads_before;
+    work.heads = lesser(shape.heads(), group - heads_before);
+    work.queries = block_of({0, sequence.queries.size()}, place.tile, shape.tokens);
+    return work;
   }
 
   TileShape shape;
-  int block_keys = 0;
+  int group = 0;
+  int group_strips = 0;
+  int strips = 0;  // In each sequence
 };
 
 }  // namespace softfuse

@@ -20,6 +20,9 @@ inline constexpr std::initializer_list<DType> kFloatTypes = {DType::kBFloat16, D
                                                              DType::kFloat32, DType::kFloat64};
 inline constexpr std::initializer_list<DType> kIndexTypes = {DType::kInt32, DType::kInt64};
 
+// For a bound, where anything past the limit means the same.
+inline int saturate(int64_t count) { return static_cast<int>(lesser(count, kMaxTokens)); }
+
 class Argument {
  public:
   // Checks that the tensor describes memory at all.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 
+#include "math/portable.h"
 #include "softfuse/context.h"
 
 namespace softfuse::cpu {
@@ -14,5 +15,16 @@ int count_workers(const Context& context, double operations);
 // Calls `run(worker, task)` for each task, in rising order as workers come free. It must not throw.
 void run_tasks(const Context& context, int workers, int64_t tasks,
                const std::function<void(int, int64_t)>& run);
+
+// Calls `body(row)` for rows that each take about `row_operations`.
+template <class Body>
+void for_each_row(const Context& context, int64_t rows, int row_operations, Body body) {
+  constexpr int64_t kTaskRows = 64;
+  const int workers = count_workers(context, static_cast<double>(rows) * row_operations);
+  run_tasks(context, workers, ceil_div(rows, kTaskRows), [&](int /*worker*/, int64_t task) {
+    const int64_t end = lesser(rows, (task + 1) * kTaskRows);
+    for (int64_t row = task * kTaskRows; row < end; ++row) body(row);
+  });
+}
 
 }  // namespace softfuse::cpu

@@ -33,21 +33,13 @@ bool is_capturing(void* stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-View<1> download(View<1> values, int count, std::vector<std::byte>& storage, void* stream) {
-  const size_t element_bytes = size_of(values.dtype);
-  const int64_t stride = values.stride_bytes[0];
-  const size_t distinct = stride == 0 ? 1 : count;
-  storage.resize(distinct * element_bytes);
+std::vector<std::byte> download(const std::byte* bytes, size_t count, void* stream) {
+  std::vector<std::byte> copy(count);
   auto* const queue = static_cast<cudaStream_t>(stream);
-  check(cudaMemcpy2DAsync(storage.data(), element_bytes,
-                          stride < 0 ? values.at(count - 1) : values.data,
-                          stride == 0 ? element_bytes : std::abs(stride), element_bytes, distinct,
-                          cudaMemcpyDeviceToHost, queue),
+  check(cudaMemcpyAsync(copy.data(), bytes, count, cudaMemcpyDeviceToHost, queue),
         "copy indices to the host");
   check(cudaStreamSynchronize(queue), "finish the stream's work");
-  values.data = storage.data() + (stride < 0 ? storage.size() - element_bytes : 0);
-  values.stride_bytes[0] = clamped<int64_t>(stride, -1, 1) * static_cast<int64_t>(element_bytes);
-  return values;
+  return copy;
 }
 
 }  // namespace softfuse::cuda

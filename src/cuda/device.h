@@ -4,8 +4,6 @@
 #include <cstddef>
 #include <vector>
 
-#include "math/view.h"
-
 namespace softfuse::cuda {
 
 struct DeviceFacts {
@@ -31,7 +29,7 @@ class DeviceGuard {
 
 bool is_capturing(void* stream);
 
-// Waits for the stream, and returns a view of a copy in `storage`.
-View<1> download(View<1> values, int count, std::vector<std::byte>& storage, void* stream);
+// Waits for the stream.
+std::vector<std::byte> download(const std::byte* bytes, size_t count, void* stream);
 
 }  // namespace softfuse::cuda

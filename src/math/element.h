@@ -3,20 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
+#include "math/float8.h"
 #include "math/portable.h"
 #include "softfuse/tensor.h"
 
 namespace softfuse {
-
-template <class To, class From>
-SOFTFUSE_INLINE To bits_as(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
 
 // The host's conversions select instead of branching, so that loops over them are vectorised.
 struct BFloat16 {
@@ -103,6 +95,18 @@ SOFTFUSE_INLINE auto with_operand_type(DType dtype, Use use) {
 template <class Use>
 SOFTFUSE_INLINE auto with_float_type(DType dtype, Use use) {
   if (dtype == DType::kFloat64) return use(double{});
+  return with_operand_type(dtype, use);
+}
+
+SOFTFUSE_INLINE constexpr bool is_float8(DType dtype) {
+  return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
+}
+
+// The same for caches and outputs, which may be FP8 as well.
+template <class Use>
+SOFTFUSE_INLINE auto with_stored_type(DType dtype, Use use) {
+  if (dtype == DType::kFloat8E4M3) return use(Float8E4M3{});
+  if (dtype == DType::kFloat8E5M2) return use(Float8E5M2{});
   return with_operand_type(dtype, use);
 }
 

@@ -18,11 +18,11 @@ struct Range {
 struct Band {
   static constexpr int kUnbounded = INT32_MAX;
 
-  // A position is negative where a sequence has more queries than keys. No sum here overflows.
+  // A position is negative where a sequence has more queries than keys. No sum here overflows, not
+  // even on a branch that is not taken: the GPU compiler has been seen to use those.
   SOFTFUSE_INLINE Range visible(int position, int keys) const {
-    const int begin = position > left ? position - left : 0;
-    const int end = position < keys - right ? greater(position + right + 1, 0) : keys;
-    return {begin, end};
+    return {greater(position, left) - left,
+            greater(lesser(position, keys - 1 - right) + right + 1, 0)};
   }
 
   // The keys that at least one of the positions sees.
@@ -50,9 +50,21 @@ SOFTFUSE_INLINE Range block_of(Range range, int block, int block_size) {
   return {begin, begin + lesser(block_size, range.end - begin)};
 }
 
+// One of `pieces` runs of blocks, as even as can be.
+SOFTFUSE_INLINE Range piece_of(Range range, int piece, int pieces, int block_size) {
+  const int blocks = ceil_div(range.size(), block_size);
+  const int each = blocks / pieces;
+  const auto start = [&, longer = blocks - each * pieces](int index) {
+    const int block = index * each + lesser(index, longer);
+    return block == blocks ? range.end : range.begin + block * block_size;
+  };
+  return {start(piece), start(piece + 1)};
+}
+
 // The blocks of `range` that are full and lie inside `inner`: those that need no mask.
 SOFTFUSE_INLINE Range blocks_inside(Range range, Range inner, int block_size) {
-  return {ceil_div(inner.begin - range.begin, block_size), (inner.end - range.begin) / block_size};
+  return {ceil_div(greater(inner.begin - range.begin, 0), block_size),
+          (lesser(inner.end, range.end) - range.begin) / block_size};
 }
 
 }  // namespace softfuse

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 #define SOFTFUSE_INLINE __host__ __device__ __forceinline__
@@ -10,11 +11,43 @@
 #define SOFTFUSE_INLINE [[gnu::always_inline]] inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define SOFTFUSE_UNROLL _Pragma("unroll")
+#else
+#define SOFTFUSE_UNROLL
+#endif
+
 namespace softfuse {
 
 inline constexpr float kInfinity = INFINITY;
 inline constexpr float kNaN = NAN;
 inline constexpr float kLog2E = 1.4426950408889634F;
+
+template <class To, class From>
+SOFTFUSE_INLINE To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Of a positive number.
+SOFTFUSE_INLINE int leading_zeros(int value) {
+#ifdef __CUDA_ARCH__
+  return __clz(value);
+#else
+  return __builtin_clz(value);
+#endif
+}
+
+// Correctly rounded, which `/` is not in the kernels.
+SOFTFUSE_INLINE float divide_exactly(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdiv_rn(a, b);
+#else
+  return a / b;
+#endif
+}
 
 // For counts, which are never negative. Unlike the usual formula, it cannot overflow.
 template <class Int>

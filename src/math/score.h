@@ -6,6 +6,7 @@
 #include "math/element.h"
 #include "math/key_range.h"
 #include "math/portable.h"
+#include "math/sequence.h"
 #include "math/view.h"
 
 namespace softfuse {
@@ -17,6 +18,14 @@ struct ScoreRule {
     return softcap == 0 && !slopes && !bias && scale > 1e-30F && scale < 1e30F;
   }
 
+  // The key under the bias's first column.
+  SOFTFUSE_INLINE int first_biased_key(const Sequence& sequence) const {
+    return bias_is_between_queries ? sequence.position(0) : 0;
+  }
+  SOFTFUSE_INLINE bool has_bias_at(int query, int column) const {
+    return query < bias_rows && 0 <= column && column < bias_columns;
+  }
+
   float scale = 1;
   float softcap = 0;  // 0 for none
   float scale_over_softcap = 0;
@@ -24,6 +33,11 @@ struct ScoreRule {
   View<2> slopes;  // [sequence, head]
   View<4> bias;    // [sequence, head, query, key]
   View<1> sinks;   // [head]
+
+  // A bias between queries starts at the first query's own key, and may end anywhere.
+  bool bias_is_between_queries = false;
+  int bias_rows = INT32_MAX;
+  int bias_columns = INT32_MAX;
 };
 
 // Turns a tile of dot products into scores, in place. The band is left to the caller, who knows
@@ -31,18 +45,16 @@ struct ScoreRule {
 //
 // A tile holds values that are floats or vectors of floats, and provides:
 //   update(f)                           value = f(value, row, column) for each value
-//   tanh(value), abs(value)
-//   slope(row), distance(row, column)   the distance is query position minus key, as a float
-//   bias(row, column, load)             load(address) of that element of the rule's bias
+//   take_tanh(factor)                   value = factor * tanh(value) for each value
+//   abs(value), slope(row)
+//   distance(row, column)               query position minus key, as a float
+//   meets_bias()                        false only if no value has one
+//   bias(row, column, load)             load(address) of that element of the bias; 0 outside it
 template <bool kMayHaveBias = true, class Tile>
-SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, Tile& tile) {
-  if (rule.softcap > 0) {
-    tile.update([&](auto dot, int, int) {
-      return rule.softcap * tile.tanh(dot * rule.scale_over_softcap);
-    });
-  } else {
-    tile.update([&](auto dot, int, int) { return dot * rule.scale; });
-  }
+SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, float key_scale, Tile& tile) {
+  const float scale = key_scale * (rule.softcap > 0 ? rule.scale_over_softcap : rule.scale);
+  tile.update([&](auto dot, int, int) { return dot * scale; });
+  if (rule.softcap > 0) tile.take_tanh(rule.softcap);
 
   if (rule.slopes) {
     tile.update([&](auto score, int row, int column) {
@@ -50,7 +62,7 @@ SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, Tile& tile) {
     });
   }
 
-  if (!kMayHaveBias || !rule.bias) return;
+  if (!kMayHaveBias || !rule.bias || !tile.meets_bias()) return;
   if (rule.bias.dtype == DType::kBool) {
     const auto load = [](const std::byte* flag) { return *flag == std::byte{0} ? 0.0F : 1.0F; };
     tile.update([&](auto score, int row, int column) {

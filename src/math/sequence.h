@@ -45,16 +45,20 @@ struct Offsets {
     return {static_cast<int>((*this)[sequence]), static_cast<int>((*this)[sequence + 1])};
   }
 
-  View<1> values;  // No data in the dense form
+  SOFTFUSE_INLINE int longest() const { return lesser(tokens, max_length); }
+
+  View<1> values;  // No data in the dense form, nor for paged keys
   int sequences = 0;
-  int tokens = 0;  // The size of the token axis
+  int tokens = 0;  // The size of the token axis, or what a row of the page table can hold
   int max_length = INT32_MAX;
 };
 
-// The sequences of a call, dense or packed.
+// The sequences of a call, dense, packed or paged. The queries of a paged call are packed.
 struct Batch {
   SOFTFUSE_INLINE bool is_packed() const { return static_cast<bool>(queries.values); }
   SOFTFUSE_INLINE int size() const { return queries.sequences; }
+
+  SOFTFUSE_INLINE int query_count() const { return queries.tokens * (is_packed() ? 1 : size()); }
 
   // Where a sequence lies along its tensors' first axis, which the packed form lacks.
   SOFTFUSE_INLINE int outer_index(const Sequence& sequence) const {
@@ -68,23 +72,29 @@ struct Batch {
   // The query offsets before `trusted` are not suspect; with sound offsets that is size() + 1 of
   // them. For each index up to size() this gives rows of q, and together they cover q exactly once:
   // the trusted sequences, then all the remaining rows as padding or, after a bad offset, invalid.
-  SOFTFUSE_INLINE Sequence packed_sequence(int index, int64_t trusted) const {
-    const auto rest = static_cast<int>(greater<int64_t>(trusted - 1, 0));
+  SOFTFUSE_INLINE Sequence sequence(int index, int trusted) const {
+    if (!is_packed()) return dense_sequence(index);
+    const int rest = greater(trusted - 1, 0);
     if (index > rest) return {};
     if (index == rest) {
       const Range rows{trusted > 0 ? static_cast<int>(queries[rest]) : 0, queries.tokens};
       return {0, rows, {}, trusted > size() ? Sequence::Kind::kPadding : Sequence::Kind::kInvalid};
     }
     const Range rows = queries.span(index);
-    if (keys.is_suspect(index) || keys.is_suspect(index + 1) || rows.size() > queries.max_length ||
-        keys.span(index).size() > keys.max_length) {
-      return {index, rows, {}, Sequence::Kind::kInvalid};
+    const Sequence invalid{index, rows, {}, Sequence::Kind::kInvalid};
+    if (rows.size() > queries.max_length) return invalid;
+    if (key_lengths) {
+      const int64_t length = key_lengths.load_index(index);
+      if (length < 0 || length > keys.longest()) return invalid;
+      return {index, rows, {0, static_cast<int>(length)}};
     }
-    return {index, rows, keys.span(index)};
+    if (keys.is_suspect(index) || keys.is_suspect(index + 1)) return invalid;
+    return keys.span(index).size() > keys.max_length ? invalid : Sequence{index, rows, keys.span(index)};
   }
 
   Offsets queries;
   Offsets keys;
+  View<1> key_lengths;  // Paged only
 };
 
 }  // namespace softfuse

@@ -17,6 +17,13 @@ struct TileShape {
     return {rows >> heads_log2, heads_log2};
   }
 
+  // The whole group, up to the limit, even if that leaves rows unused.
+  SOFTFUSE_INLINE static TileShape covering(int rows, int group, int head_limit) {
+    int heads_log2 = 0;
+    while ((1 << heads_log2) < lesser(group, head_limit)) ++heads_log2;
+    return {rows >> heads_log2, heads_log2};
+  }
+
   SOFTFUSE_INLINE int heads() const { return 1 << heads_log2; }
 
   int tokens = 0;

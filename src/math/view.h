@@ -9,6 +9,12 @@
 
 namespace softfuse {
 
+// Neighbouring elements that move as one.
+template <class Element, int kWidth>
+struct alignas(sizeof(Element) * kWidth) Piece {
+  Element values[kWidth];
+};
+
 template <int kRank>
 struct View {
   // An optional argument that was not given has no data.
@@ -39,6 +45,14 @@ struct View {
     const std::byte* address = at(index...);
     return with_float_type(dtype,
                            [=](auto type) { return load_as_float<decltype(type)>(address); });
+  }
+
+  template <class... Index>
+  SOFTFUSE_INLINE void store_float(float value, Index... index) const {
+    std::byte* address = at(index...);
+    with_stored_type(dtype, [=](auto type) {
+      *reinterpret_cast<decltype(type)*>(address) = static_cast<decltype(type)>(value);
+    });
   }
 
   template <class... Index>

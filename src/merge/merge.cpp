@@ -1,7 +1,5 @@
 #include "softfuse/merge.h"
 
-#include <algorithm>
-
 #include "core/argument.h"
 #include "core/backend.h"
 #include "core/errors.h"
@@ -28,14 +26,9 @@ MergeProblem check_inputs(const MergeInputs& inputs) {
 }
 
 void merge_on_cpu(const MergeProblem& problem, const Context& context) {
-  constexpr int64_t kTaskRows = 256;
-  const int64_t rows = problem.rows();
-  const int workers = cpu::count_workers(context, 4 * static_cast<double>(rows) * problem.dim);
   problem.with_pieces([&](auto element, auto width) {
-    cpu::run_tasks(context, workers, ceil_div(rows, kTaskRows), [&](int, int64_t task) {
-      for (int64_t row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
-        problem.merge<decltype(element), decltype(width)::value>(row, 0, problem.dim / width());
-      }
+    cpu::for_each_row(context, problem.rows(), 4 * problem.dim, [&](int64_t row) {
+      problem.merge<decltype(element), decltype(width)::value>(row, 0, problem.dim / width());
     });
   });
 }
@@ -45,7 +38,9 @@ void merge_on_cpu(const MergeProblem& problem, const Context& context) {
 void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
                      const Context& context) {
   MergeProblem problem = check_inputs(inputs);
-  problem.joined = check_results(outputs, inputs.out_a.shape, Argument("out_a", inputs.out_a));
+  const Argument like("out_a", inputs.out_a);
+  Argument("out", outputs.out).has_type_of(like);
+  problem.joined = check_results(outputs, like, problem.dim);
   check_apart(outputs, "out_a", inputs.out_a);
   check_apart(outputs, "lse_a", inputs.lse_a);
   check_apart(outputs, "out_b", inputs.out_b);

@@ -17,9 +17,7 @@ struct MergeProblem {
   // Merges `count` pieces of a row, each `kWidth` elements that can be moved as one.
   template <class Element, int kWidth>
   SOFTFUSE_INLINE void merge(int64_t row, int first_piece, int count) const {
-    struct alignas(sizeof(Element) * kWidth) Piece {
-      Element values[kWidth];
-    };
+    using Values = Piece<Element, kWidth>;
     const int64_t head = row % heads;
     const int64_t token = row / heads % tokens;
     const int64_t sequence = row / heads / tokens;
@@ -33,13 +31,13 @@ struct MergeProblem {
       return factor == 0 ? 0 : factor * static_cast<float>(value);
     };
     for (int piece = first_piece; piece < first_piece + count; ++piece) {
-      Piece sum = a.out.element<Piece>(sequence, token, head, piece * kWidth);
-      const Piece other = b.out.element<Piece>(sequence, token, head, piece * kWidth);
+      Values sum = a.out.element<Values>(sequence, token, head, piece * kWidth);
+      const Values other = b.out.element<Values>(sequence, token, head, piece * kWidth);
       for (int i = 0; i < kWidth; ++i) {
         sum.values[i] =
             Element(share(sum.values[i], total.factor_a) + share(other.values[i], total.factor_b));
       }
-      joined.out.element<Piece>(sequence, token, head, piece * kWidth) = sum;
+      joined.out.element<Values>(sequence, token, head, piece * kWidth) = sum;
     }
   }
 

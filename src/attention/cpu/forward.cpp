@@ -4,12 +4,15 @@
 #include <vector>
 
 #include "attention/cpu/kernel.h"
-#include "attention/schedule.h"
+#include "attention/planner.h"
 #include "core/errors.h"
 #include "cpu/parallel.h"
 
 namespace softfuse::cpu {
 namespace {
+
+// Keys are split as if for this many threads, so that the real number changes no bit of a result.
+constexpr int kPlannedWorkers = 32;
 
 auto* kernel_for(Isa isa) {
   if constexpr (kHasX86Kernels) {
@@ -19,55 +22,58 @@ auto* kernel_for(Isa isa) {
   return &attend_tile<Isa::kBaseline>;
 }
 
-// The offsets have been checked.
-std::vector<Slot> list_slots(const Batch& batch, const Tiling& tiling) {
-  std::vector<Slot> slots;
-  for (int index = 0; batch.is_packed() && index <= batch.size(); ++index) {
-    const Sequence sequence = batch.packed_sequence(index, batch.size() + 1);
-    slots.insert(slots.end(), tiling.tiles_along(sequence),
-                 {sequence, static_cast<int>(slots.size())});
-  }
-  return slots;
+Workforce workforce_for(const AttentionProblem& problem) {
+  return {kPlannedWorkers, kTileRows, kTileRows, kBlockKeys,
+          round_up(problem.dim_v, Partials::kQuadColumns)};
 }
 
 }  // namespace
 
 ForwardPlan::ForwardPlan(const AttentionProblem& problem, Isa isa)
-    : problem_(problem),
-      isa_(isa),
-      shape_(TileShape::packing(kTileRows, problem.group(), kTileRows)) {}
+    : problem_(problem), isa_(isa), layout_(problem, workforce_for(problem), 0, workspace_) {}
 
 Explanation ForwardPlan::explain() const {
   return {Backend::kCpu, text("attention_forward_", name(isa_)), workspace_bytes(),
-          text("CPU tensors, and the widest vectors that this processor has. A tile is ",
-               shape_.tokens, " queries of ", shape_.heads(), " heads by ", kBlockKeys, " keys.")};
+          "CPU tensors, and the widest vectors that this processor has. " +
+              layout_.describe(problem_)};
 }
 
 void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
-  const Batch& batch = problem_.batch;
-  const double rows = 1.0 * batch.queries.tokens * problem_.heads *
-                      (batch.is_packed() ? 1 : batch.size());
-  const double operations = rows * (batch.keys.tokens + 1.0) * (problem_.dim + problem_.dim_v);
-  Schedule schedule =
-      make_schedule(problem_, {shape_, kBlockKeys}, count_workers(context, operations));
-  std::vector<Slot> slots = list_slots(batch, schedule.tiling);
-  schedule.slots = slots.data();
-  const int64_t tickets =
-      batch.is_packed() ? std::ssize(slots) * schedule.strips : schedule.ticket_limit;
+  const Schedule schedule = layout_.place_in(workspace_.base_in(context));
+  int tickets = schedule.ticket_limit;
+  if (schedule.is_planned) {
+    SerialTeam team;
+    PlannerState state{};
+    make_plan(team, state, schedule, problem_);
+    tickets = schedule.plan->tickets[kPrefills] + schedule.plan->tickets[kDecodes];
+  }
 
   const ptrdiff_t columns = problem_.dim + problem_.dim_v;
+  const double scores =
+      1.0 * problem_.batch.query_count() * problem_.heads * (problem_.batch.keys.longest() + 1.0);
+  const int workers = std::min(count_workers(context, scores * static_cast<double>(columns)), tickets);
   const ptrdiff_t block_floats = ptrdiff_t{kBlockKeys} * std::max(problem_.dim, problem_.dim_v);
-  std::vector<TileColumn> tiles(schedule.workers * columns);
-  std::vector<float> blocks(schedule.workers * block_floats);
+  std::vector<TileColumn> tiles(workers * columns);
+  std::vector<float> blocks(workers * block_floats);
 
   auto* const kernel = kernel_for(isa_);
-  run_tasks(context, schedule.workers, tickets, [&](int worker, int64_t ticket) {
+  run_tasks(context, workers, tickets, [&](int worker, int64_t ticket) {
     TileColumn* const own = &tiles[worker * columns];
     kernel({problem_,
             results,
-            shape_,
-            schedule.work(problem_, static_cast<int>(ticket)),
+            schedule.partials,
+            schedule.work(problem_, static_cast<int>(ticket), kBlockKeys),
             {own, own + problem_.dim, &blocks[worker * block_floats]}});
+  });
+
+  if (schedule.split_row_limit == 0) return;
+  const int64_t split_rows = int64_t{schedule.plan->split_queries} * problem_.heads;
+  for_each_row(context, split_rows, 32 * problem_.dim_v, [&](int64_t row) {
+    for (int column = 0; column < problem_.dim_v; column += Partials::kQuadColumns) {
+      finish_split_row(problem_, results, schedule.partials,
+                       schedule.split_queries[row / problem_.heads],
+                       static_cast<int>(row % problem_.heads), column);
+    }
   });
 }
 

@@ -4,8 +4,9 @@
 #include <cstddef>
 
 #include "attention/problem.h"
+#include "attention/results.h"
+#include "attention/schedule_layout.h"
 #include "cpu/isa.h"
-#include "math/tile_order.h"
 #include "softfuse/context.h"
 
 namespace softfuse::cpu {
@@ -15,15 +16,16 @@ class ForwardPlan {
   // The problem must outlive the plan.
   explicit ForwardPlan(const AttentionProblem& problem, Isa isa = best_isa());
 
-  // Scratch depends on the number of threads, so it comes from the heap.
-  static size_t workspace_bytes() { return 0; }
+  // Each thread's own tile is not counted: it comes from the heap.
+  size_t workspace_bytes() const { return workspace_.bytes(); }
   Explanation explain() const;
   void run(const AttentionResults& results, const Context& context) const;
 
  private:
   const AttentionProblem& problem_;
   Isa isa_;
-  TileShape shape_;
+  WorkspaceLayout workspace_;
+  ScheduleLayout layout_;
 };
 
 }  // namespace softfuse::cpu

@@ -27,7 +27,7 @@ class Tile {
       : task_(task),
         problem_(task.problem),
         sequence_(task.work.sequence),
-        rows_(task.work.queries.size() << task.shape.heads_log2),
+        rows_(task.work.queries.size() * task.work.heads),
         vectors_(ceil_div(rows_, kLanes)),
         queries_(reinterpret_cast<Vectors*>(task.scratch.queries)),
         weighted_(reinterpret_cast<Vectors*>(task.scratch.weighted)) {}
@@ -38,12 +38,12 @@ class Tile {
     for (int block = 0; block < work.blocks; ++block) {
       keys_ = block_of(work.keys, block, kBlockKeys);
       compute_scores();
-      apply_score_rule(problem_.rule, *this);
+      apply_score_rule(problem_.rule, problem_.key_scale.of(work.kv_head), *this);
       if (block < work.unmasked_blocks.begin || block >= work.unmasked_blocks.end) mask();
       take_softmax();
       add_values();
     }
-    store();
+    work.is_partial ? store_partial() : store();
   }
 
   // What `apply_score_rule` asks of a tile. Its rows are vectors.
@@ -55,31 +55,37 @@ class Tile {
       }
     }
   }
-  static Floats tanh(Floats x) { return cpu::tanh(x); }
+  void take_tanh(float factor) {
+    update([=](Floats x, int, int) { return factor * tanh(x); });
+  }
   static Floats abs(Floats x) { return cpu::abs(x); }
   Floats slope(int vector) const { return slopes_[vector]; }
   Floats distance(int vector, int column) const {
     const int64_t of_first_row = int64_t{sequence_.position(query(0))} - keys_.begin - column;
     return static_cast<float>(of_first_row) + tokens_from_first_[vector];
   }
+  bool meets_bias() const { return keys_.end > problem_.rule.first_biased_key(sequence_); }
   template <class Load>
   Floats bias(int vector, int column, Load load) const {
-    const int64_t offset = problem_.rule.bias.offset(0, 0, 0, keys_.begin + column);
+    const ScoreRule& rule = problem_.rule;
+    const int bias_column = keys_.begin + column - rule.first_biased_key(sequence_);
     Floats terms{};
+    if (!rule.has_bias_at(0, bias_column)) return terms;
+    const int64_t offset = rule.bias.offset(0, 0, 0, bias_column);
     for (int lane = 0; lane < kLanes; ++lane) {
-      terms[lane] = load(bias_rows_[vector][lane] + offset);
+      if (const std::byte* row = bias_rows_[vector][lane]) terms[lane] = load(row + offset);
     }
     return terms;
   }
 
  private:
-  int head(int row) const { return task_.work.first_head + (row & (task_.shape.heads() - 1)); }
-  int query(int row) const { return task_.work.queries.begin + (row >> task_.shape.heads_log2); }
+  int head(int row) const { return task_.work.first_head + row % task_.work.heads; }
+  int query(int row) const { return task_.work.queries.begin + row / task_.work.heads; }
   int token(int row) const { return sequence_.queries.begin + query(row); }
   int outer_index() const { return problem_.batch.outer_index(sequence_); }
 
   void read_row(const View<4>& tensor, const std::byte* row, int count, float* widened) const {
-    with_operand_type(tensor.dtype, [&](auto type) {
+    with_stored_type(tensor.dtype, [&](auto type) {
       widen<decltype(type)>(row, tensor.stride_bytes[3], count, widened);
     });
   }
@@ -101,7 +107,9 @@ class Tile {
       end_visible_[vector][lane] = visible.end;
       tokens_from_first_[vector][lane] = static_cast<float>(query(row) - query(0));
       if (rule.slopes) slopes_[vector][lane] = rule.slopes.load_float(sequence_.index, head(row));
-      if (rule.bias) bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
+      if (rule.bias && query(row) < rule.bias_rows) {
+ bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
+}
     }
     for (int vector = 0; vector < vectors_; ++vector) {
       maximum_[vector] = splat(-kInfinity);
@@ -109,11 +117,18 @@ class Tile {
     }
   }
 
+  // Page ids have been checked.
+  const std::byte* key_row(const View<4>& tensor, int key) const {
+    const int kv_head = task_.work.kv_head;
+    if (!problem_.pages) return tensor.at(outer_index(), sequence_.keys.begin + key, kv_head);
+    const KeyPlace place = problem_.pages.find(sequence_.index, key);
+    return tensor.at(place.page, place.slot, kv_head);
+  }
+
   void read_block(const View<4>& tensor, ptrdiff_t columns) const {
-    const int kv_head = task_.work.first_head / problem_.group();
     for (int i = 0; i < keys_.size(); ++i) {
-      read_row(tensor, tensor.at(outer_index(), sequence_.keys.begin + keys_.begin + i, kv_head),
-               static_cast<int>(columns), task_.scratch.block + i * columns);
+      read_row(tensor, key_row(tensor, keys_.begin + i), static_cast<int>(columns),
+               task_.scratch.block + i * columns);
     }
   }
 
@@ -155,6 +170,20 @@ class Tile {
              });
   }
 
+  void store_partial() const {
+    const Work& work = task_.work;
+    for (int row = 0; row < rows_; ++row) {
+      const int vector = row / kLanes;
+      const int lane = row % kLanes;
+      const int place = work.partial.row(row / work.heads, row % work.heads);
+      task_.partials.states[place] = {maximum_[vector][lane], sum_[vector][lane]};
+      float* const weighted = task_.partials.weighted_row(place);
+      for (int i = 0; i < task_.partials.columns; ++i) {
+        weighted[i] = i < problem_.dim_v ? weighted_[i][vector][lane] : 0;
+      }
+    }
+  }
+
   void store() const {
     const auto& [out, lse] = task_.results;
     for (int row = 0; row < rows_; ++row) {
@@ -165,11 +194,12 @@ class Tile {
                SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
       if (lse) lse.element<float>(sequence_.index, head(row), token(row)) = total.lse;
       std::byte* const first = out.at(outer_index(), token(row), head(row));
-      with_operand_type(out.dtype, [&, stride = out.stride_bytes[3]](auto type) {
+      const float factor = total.factor_a * problem_.out_factor(task_.work.kv_head);
+      with_stored_type(out.dtype, [&, stride = out.stride_bytes[3]](auto type) {
         using Element = decltype(type);
         for (int i = 0; i < problem_.dim_v; ++i) {
           *reinterpret_cast<Element*>(first + i * stride) =
-              Element(weighted_[i][vector][lane] * total.factor_a);
+              Element(weighted_[i][vector][lane] * factor);
         }
       });
     }

@@ -1,6 +1,7 @@
 // What one CPU thread does with one tile of queries.
 #pragma once
 
+#include "attention/partials.h"
 #include "attention/problem.h"
 #include "attention/work.h"
 #include "cpu/isa.h"
@@ -26,7 +27,7 @@ struct TileScratch {
 struct TileTask {
   const AttentionProblem& problem;
   const AttentionResults& results;
-  TileShape shape;
+  const Partials& partials;
   Work work;
   TileScratch scratch;
 };

@@ -1,0 +1,64 @@
+#include "attention/index_check.h"
+
+#include "core/errors.h"
+#include "core/host_reader.h"
+
+namespace softfuse {
+namespace {
+
+// `side` is 'q' or 'k'.
+void check_max(int64_t length, const Offsets& offsets, char side, int sequence) {
+  require(length <= offsets.max_length, "max_seqlen_", side, " is ", offsets.max_length,
+          "; it must be at least ", length, ", the length of sequence ", sequence);
+}
+
+void check_offsets(const Offsets& offsets, char side) {
+  require(offsets[0] == 0, "cu_seqlens_", side, "[0] is ", offsets[0], "; it must be 0");
+  for (int i = 0; i < offsets.sequences; ++i) {
+    const int64_t begin = offsets[i];
+    const int64_t end = offsets[i + 1];
+    require(begin <= end && end <= offsets.tokens, "cu_seqlens_", side, '[', i + 1, "] is ", end,
+            "; it must be from the offset before it, ", begin, ", to the ", offsets.tokens,
+            " tokens of ", side);
+    check_max(end - begin, offsets, side, i);
+  }
+}
+
+void check_pages(const Batch& batch, const PageTable& pages, Band band) {
+  for (int i = 0; i < batch.size(); ++i) {
+    const int64_t length = batch.key_lengths.load_index(i);
+    require(batch.keys.in_range(length), "seqlens_k[", i, "] is ", length,
+            "; it must be from 0 to ", batch.keys.tokens, ", which a row of block_table holds");
+    check_max(length, batch.keys, 'k', i);
+
+    const Sequence sequence = batch.sequence(i, batch.size() + 1);
+    if (sequence.queries.size() == 0 || length == 0) continue;
+    const int first_live = band.visible(sequence.position(0), sequence.keys.size()).begin;
+    for (int entry = first_live / pages.page_size; entry <= (length - 1) / pages.page_size; ++entry) {
+      const int64_t page = pages.ids.load_index(i, entry);
+      require(0 <= page && page < pages.page_count, "block_table[", i, ", ", entry, "] is ", page,
+              "; it must be one of the cache's ", pages.page_count, " pages");
+    }
+  }
+}
+
+}  // namespace
+
+void check_indices(const AttentionProblem& problem, Device device, const Context& context) {
+  HostReader reader(device, context);
+  if (!problem.batch.is_packed() || !reader.may_read()) return;
+
+  Batch batch = problem.batch;
+  batch.queries.values = reader.read(batch.queries.values, {batch.size() + 1});
+  check_offsets(batch.queries, 'q');
+  if (PageTable pages = problem.pages) {
+    batch.key_lengths = reader.read(batch.key_lengths, {batch.size()});
+    pages.ids = reader.read(pages.ids, {batch.size(), ceil_div(batch.keys.tokens, pages.page_size)});
+    check_pages(batch, pages, problem.rule.band);
+  } else {
+    batch.keys.values = reader.read(batch.keys.values, {batch.size() + 1});
+    check_offsets(batch.keys, 'k');
+  }
+}
+
+}  // namespace softfuse

@@ -1,0 +1,139 @@
+#include "attention/schedule_layout.h"
+
+#include <algorithm>
+
+#include "attention/split_rule.h"
+#include "core/errors.h"
+
+namespace softfuse {
+namespace {
+
+constexpr int64_t kMostSplitBytes = int64_t{480} << 20;
+
+// Upper bounds on what splitting adds.
+struct SplitRoom {
+  int64_t slots = 0;
+  int64_t rows = 0;
+};
+
+SplitRoom automatic_room(const AttentionProblem& problem, const Workforce& workforce,
+                         const Schedule& schedule, int64_t slots) {
+  const Batch& batch = problem.batch;
+  const Tiling& decode = schedule.tilings[kDecodes];
+  // Unless it is paged, a call pays for the join only where it has many keys for few queries.
+  const bool has_few_queries = slots * decode.strips < int64_t{4} * workforce.workers &&
+                               batch.keys.tokens / 2 >= batch.queries.tokens;
+  if (!problem.pages && !has_few_queries) return {};
+
+  const int64_t usual_queries = ceil_div<int64_t>(batch.query_count(), std::max(batch.size(), 1));
+  const int64_t worker_rows = std::min<int64_t>(
+      int64_t{2} * workforce.tile_rows, kMostPiecesPerWorker * usual_queries * decode.shape.heads());
+  return {ceil_div(kQueues * kMostPiecesPerWorker * workforce.workers, decode.strips),
+          workforce.workers * worker_rows};
+}
+
+SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce,
+                     const Schedule& schedule, int64_t slots) {
+  const Batch& batch = problem.batch;
+  const Splitting splitting = problem.splitting;
+  const int blocks = count_blocks({0, batch.keys.longest()}, workforce.block_keys);
+  if (problem.is_empty()) return {};
+  if (splitting.forced == 0 && !splitting.is_batch_invariant) {
+    return blocks < 2 * kLeastDecodeBlocks ? SplitRoom{}
+                                           : automatic_room(problem, workforce, schedule, slots);
+  }
+
+  const bool is_forced = splitting.forced > 0;
+  const int64_t pieces = is_forced ? std::min(splitting.forced, blocks)
+                                   : std::min(kMostInvariantPieces, blocks / kLeastPrefillBlocks);
+  if (pieces <= 1) return {};
+  const int64_t queries =
+      is_forced ? batch.query_count() : std::min<int64_t>(batch.query_count(), batch.size());
+  const int64_t row_bytes = workforce.partial_columns * sizeof(float) + sizeof(SoftmaxState);
+  const int64_t most_pieces = kMostSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
+  require(pieces <= most_pieces, is_forced ? "num_splits" : "batch_invariant", " would split ",
+          queries, " queries ", pieces, " ways, in more than ", kMostSplitBytes >> 20,
+          " MiB; for this batch num_splits must be given, and at most ", std::max<int64_t>(most_pieces, 1));
+  return {pieces * (is_forced ? slots : queries), pieces * queries * problem.heads};
+}
+
+}  // namespace
+
+ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce& workforce,
+                               int extra_partial_rows, WorkspaceLayout& workspace)
+    : is_paged_(static_cast<bool>(problem.pages)) {
+  const Batch& batch = problem.batch;
+  const int group = std::max(problem.group(), 1);
+  const int rows = workforce.tile_rows;
+  const Tiling prefill(TileShape::packing(rows, group, workforce.most_tile_heads), problem.kv_heads, group);
+  const Tiling decode(TileShape::covering(rows, group, workforce.most_tile_heads), problem.kv_heads, group);
+  schedule_.tilings[kPrefills] = prefill;
+  schedule_.tilings[kDecodes] = decode;
+  schedule_.block_keys = workforce.block_keys;
+
+  // Each packed sequence, and the padding after the last, may end in a short tile.
+  const int64_t tiles = ceil_div(batch.queries.tokens, prefill.shape.tokens);
+  const int64_t whole_slots = batch.is_packed() ? tiles + batch.size() : tiles * batch.size();
+  const SplitRoom room = split_room(problem, workforce, schedule_, whole_slots);
+  const int64_t slots = whole_slots + room.slots;
+  // Every worker draws one ticket past the last.
+  const int limit = INT32_MAX - workforce.workers;
+  if (slots > limit / prefill.strips) {
+    fail("this call has up to ", slots, " tiles of queries for each of ", prefill.strips,
+         " runs of heads; the limit for their product is ", limit);
+  }
+  schedule_.ticket_limit = static_cast<int>(slots * prefill.strips);
+  schedule_.workers = std::min(schedule_.ticket_limit, workforce.workers);
+  schedule_.split_row_limit = static_cast<int>(room.rows);
+  schedule_.is_planned = batch.is_packed() || room.rows > 0 ||
+                         (batch.queries.tokens <= decode.shape.tokens && decode.strips < prefill.strips);
+
+  const Band band = problem.rule.band;
+  const bool tiles_differ =
+      (band.left != Band::kUnbounded || band.right != Band::kUnbounded) && tiles > 1;
+  is_dynamic_ = schedule_.is_planned || (tiles_differ && schedule_.ticket_limit > schedule_.workers);
+  if (is_dynamic_) plan_offset_ = workspace.reserve(sizeof(Plan));
+  if (schedule_.is_planned) {
+    schedule_.slot_limit = static_cast<int>(slots);
+    slots_offset_ = workspace.reserve(slots * sizeof(Slot));
+  }
+  if (is_paged_) bad_pages_offset_ = workspace.reserve((batch.size() + size_t{1}) * sizeof(int));
+  if (room.rows > 0) {
+    split_queries_offset_ = workspace.reserve(room.rows / (2 * int64_t{problem.heads}) * sizeof(SplitQuery));
+  }
+  const size_t partial_rows = room.rows + extra_partial_rows;
+  schedule_.partials.columns = workforce.partial_columns;
+  states_offset_ = workspace.reserve(partial_rows * sizeof(SoftmaxState));
+  weighted_offset_ = workspace.reserve(partial_rows * workforce.partial_columns * sizeof(float));
+}
+
+std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
+  const TileShape prefill = schedule_.tilings[kPrefills].shape;
+  std::string description = text("A tile is ", prefill.tokens, " queries of ", prefill.heads(),
+                                 " heads by ", schedule_.block_keys, " keys, taken ",
+                                 is_dynamic_ ? "longest first." : "in a fixed order.");
+  if (schedule_.is_planned) {
+    description += text(" Sequences of up to ", schedule_.tilings[kDecodes].shape.tokens,
+                        " queries take their whole group of heads at once.");
+  }
+  if (schedule_.split_row_limit == 0) return description + " Keys are not split.";
+  if (problem.splitting.forced > 0) {
+    return text(description, " Keys are split up to ", problem.splitting.forced, " ways.");
+  }
+  return text(description, " Keys are split as ",
+              problem.splitting.is_batch_invariant ? "each sequence's own length" : "the load",
+              " calls for.");
+}
+
+Schedule ScheduleLayout::place_in(std::byte* workspace) const {
+  Schedule schedule = schedule_;
+  if (is_dynamic_) schedule.plan = reinterpret_cast<Plan*>(workspace + plan_offset_);
+  if (is_paged_) schedule.has_bad_page = reinterpret_cast<int*>(workspace + bad_pages_offset_);
+  schedule.slots = reinterpret_cast<Slot*>(workspace + slots_offset_);
+  schedule.split_queries = reinterpret_cast<SplitQuery*>(workspace + split_queries_offset_);
+  schedule.partials.states = reinterpret_cast<SoftmaxState*>(workspace + states_offset_);
+  schedule.partials.weighted = reinterpret_cast<float*>(workspace + weighted_offset_);
+  return schedule;
+}
+
+}  // namespace softfuse

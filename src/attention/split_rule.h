@@ -1,0 +1,87 @@
+// Into how many pieces a sequence's keys are split, so that few sequences can fill many workers.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/schedule.h"
+#include "math/portable.h"
+
+namespace softfuse {
+
+// What a sequence asks of the workers.
+struct Demand {
+  SOFTFUSE_INLINE Demand(const Sequence& sequence, const Schedule& schedule, Band band)
+      : queries(sequence.queries.size()),
+        queue(queries <= schedule.tilings[kDecodes].shape.tokens ? kDecodes : kPrefills) {
+    const Tiling& tiling = schedule.tilings[queue];
+    const int tokens = lesser(queries, tiling.shape.tokens);
+    tiles = tiling.tiles_along(sequence);
+    strips = tiling.strips;
+    tile_rows = tokens << tiling.shape.heads_log2;
+    const int64_t widest = int64_t{band.left} + band.right + tokens;
+    const int keys = static_cast<int>(lesser<int64_t>(sequence.keys.size(), widest));
+    blocks = count_blocks({0, keys}, schedule.block_keys);
+  }
+
+  int queries;
+  Queue queue;
+  int tiles;
+  int strips;
+  int tile_rows;
+  int blocks;  // No tile has more.
+};
+
+// What a batch asks of them. These are integers, so the order of summing changes nothing.
+struct Load {
+  SOFTFUSE_INLINE void add(const Demand& demand) {
+    const int64_t tiles = int64_t{demand.tiles} * demand.strips;
+    const bool is_decode = demand.queue == kDecodes;
+    (is_decode ? decode_blocks : prefill_blocks) += tiles * demand.blocks;
+    decode_tiles += is_decode ? tiles : 0;
+  }
+
+  int64_t prefill_blocks = 0;
+  int64_t decode_blocks = 0;
+  int64_t decode_tiles = 0;
+};
+
+// Left to itself, the rule makes at most this many pieces for each worker and queue.
+inline constexpr int kMostPiecesPerWorker = 8;
+inline constexpr int kMostInvariantPieces = 16;
+// Shorter pieces cost more to store and join than they save.
+inline constexpr int kLeastDecodeBlocks = 2;
+inline constexpr int kLeastPrefillBlocks = 4;
+
+SOFTFUSE_INLINE int count_pieces(const Demand& demand, const Load& load, const Schedule& schedule,
+                                 Splitting splitting) {
+  if (schedule.split_row_limit == 0 || demand.queries == 0) return 1;
+  if (splitting.forced > 0) return lesser(splitting.forced, demand.blocks);
+  if (splitting.is_batch_invariant) {
+    const int most = demand.queries == 1 ? kMostInvariantPieces : 1;
+    return clamped(demand.blocks / kLeastPrefillBlocks, 1, most);
+  }
+
+  // A share is one worker's part of the load. Decodes must fill the memory system by themselves.
+  const bool is_decode = demand.queue == kDecodes;
+  const auto workers = static_cast<float>(schedule.workers);
+  const float share =
+      static_cast<float>(load.decode_blocks + (is_decode ? 0 : load.prefill_blocks)) / workers;
+  const float shares = static_cast<float>(demand.blocks) / share;
+
+  // Few decodes are cut so that each worker gets one piece. Many cannot be cut that evenly, so they
+  // are cut finer, and the last few pieces keep the other workers waiting for less time.
+  float pieces_per_share = shares > 1.25F ? 2 : 0;
+  if (is_decode) {
+    const bool are_few = 2 * load.decode_tiles <= schedule.workers;
+    pieces_per_share = are_few ? 1 : clamped(floorf(share / 6), 1.0F, 1.0F * kMostPiecesPerWorker);
+  }
+  const int queues = load.decode_blocks > 0 && load.prefill_blocks > 0 ? 2 : 1;
+  const float room = static_cast<float>(schedule.split_row_limit) /
+                     (workers * static_cast<float>(queues * demand.tile_rows));
+  const auto pieces = static_cast<int>(shares * lesser(pieces_per_share, room));
+  const int most =
+      is_decode ? demand.blocks / kLeastDecodeBlocks : demand.blocks / kLeastPrefillBlocks;
+  return greater(lesser(pieces, most), 1);
+}
+
+}  // namespace softfuse

@@ -1,0 +1,93 @@
+// The entry points of the cache write.
+#include "core/backend.h"
+#include "core/errors.h"
+#include "core/host_reader.h"
+#include "cpu/parallel.h"
+#include "cuda/device.h"
+#include "paged/checks.h"
+#include "paged/write_problem.h"
+#include "softfuse/paged.h"
+
+namespace softfuse {
+namespace {
+
+WriteProblem check_inputs(const CacheWrite& write) {
+  const Argument k("k", write.k);
+  const Argument v("v", write.v);
+  const Argument k_cache("k_cache", write.k_cache);
+  const Argument v_cache("v_cache", write.v_cache);
+  const Argument slots("slots", write.slots);
+  k.has_type(kHalfTypes).has_rank(3, "[T, Hkv, D]");
+  v.has_type_of(k).is_beside(k).has_rank(3, "[T, Hkv, Dv]");
+  check_caches(k_cache, v_cache, k);
+
+  const int tokens = k.count(0, "token count");
+  const int heads = k.count(1, "head count", 1);
+  const int dim = k.count(2, "head size", 1, kMaxHeadSize);
+  const int dim_v = v.count(2, "head size", 1, kMaxHeadSize);
+  const int64_t pages = k_cache->shape[0];
+  const int64_t page_size = k_cache->shape[1];
+  v.has_shape({tokens, heads, dim_v}, "[T, Hkv, Dv]");
+  k_cache.has_shape({pages, page_size, heads, dim}, kKeyCacheAxes);
+  v_cache.has_shape({pages, page_size, heads, dim_v}, kValueCacheAxes);
+  slots.has_type(kIndexTypes).is_beside(k).has_shape({tokens}, "[T]");
+  check_takes_scale("k_scale", write.k_scale, k_cache);
+  check_takes_scale("v_scale", write.v_scale, v_cache);
+
+  k_cache.is_apart_from("v_cache", write.v_cache);
+  for (const Argument& cache : {k_cache, v_cache}) {
+    cache.is_writable()
+        .is_apart_from("k", write.k)
+        .is_apart_from("v", write.v)
+        .is_apart_from("slots", write.slots)
+        .is_apart_from("k_scale", tensor_of(write.k_scale))
+        .is_apart_from("v_scale", tensor_of(write.v_scale));
+  }
+  return {{k.view<3>(), k_cache.view<4>(), check_scale("k_scale", write.k_scale, k_cache), dim},
+          {v.view<3>(), v_cache.view<4>(), check_scale("v_scale", write.v_scale, v_cache), dim_v},
+          slots.view<1>(),
+          pages * page_size,
+          static_cast<int>(page_size),
+          tokens,
+          heads};
+}
+
+void check_slots(const WriteProblem& problem, Device device, const Context& context) {
+  HostReader reader(device, context);
+  if (!reader.may_read()) return;
+  const View<1> slots = reader.read(problem.slots, {problem.tokens});
+  for (int token = 0; token < problem.tokens; ++token) {
+    require(slots.load_index(token) < problem.slot_count, "slots[", token, "] is ",
+            slots.load_index(token), "; it must be under the cache's ", problem.slot_count,
+            " slots, or negative");
+  }
+}
+
+}  // namespace
+
+void write_kv_cache(const CacheWrite& write, const Context& context) {
+  const WriteProblem problem = check_inputs(write);
+  const Device device = write.k.device;
+  const Backend backend = choose_backend(device, std::nullopt).backend;
+  check_slots(problem, device, context);
+  if (problem.rows() == 0) return;
+  if (backend == Backend::kCpu) {
+    problem.with_pieces([&](auto element, auto stored, auto width) {
+      cpu::for_each_row(context, problem.rows(), 2 * problem.widest(), [&](int64_t row) {
+        problem.write<decltype(element), decltype(stored), decltype(width)::value>(
+            row, 0, problem.widest() / width());
+      });
+    });
+  } else if constexpr (kWithCuda) {
+    const cuda::DeviceGuard guard(device.index);
+    write_on_gpu(problem, context.stream);
+  }
+}
+
+Explanation explain(const CacheWrite& write) {
+  check_inputs(write);
+  return {choose_backend(write.k.device, std::nullopt).backend,
+          text("write_cache_", write.k_cache.dtype), 0, "One pass over the new tokens."};
+}
+
+}  // namespace softfuse

@@ -1,0 +1,24 @@
+#include "cuda/launch.cuh"
+#include "paged/write_problem.h"
+
+namespace softfuse {
+namespace {
+
+template <class Element, class Stored, int kWidth>
+__global__ void write_cache_kernel(const __grid_constant__ WriteProblem problem) {
+  const int pieces = problem.widest() / kWidth;
+  cuda::for_each_item(problem.rows() * pieces, [&](int64_t item) {
+    problem.write<Element, Stored, kWidth>(item / pieces, static_cast<int>(item % pieces), 1);
+  });
+}
+
+}  // namespace
+
+void write_on_gpu(const WriteProblem& problem, void* stream) {
+  problem.with_pieces([&](auto element, auto stored, auto width) {
+    cuda::launch(write_cache_kernel<decltype(element), decltype(stored), width()>,
+                 cuda::Launch::over(problem.rows() * (problem.widest() / width()), stream), problem);
+  });
+}
+
+}  // namespace softfuse
