@@ -30,10 +30,11 @@ struct alignas(16) SplitQuery {
   int pieces;
 };
 
-// Joins the pieces in a fixed order, and stores four columns of one row.
-SOFTFUSE_INLINE void finish_split_row(const AttentionProblem& problem,
-                                      const AttentionResults& results, const Partials& partials,
-                                      SplitQuery query, int head, int first_column) {
+// Four columns of such a query's row.
+struct SplitRow {
+  // In a fixed order.
+  SOFTFUSE_INLINE static SplitRow join_pieces(const AttentionProblem& problem,
+                                      const Partials& partials, SplitQuery query, int head, int first_column) {
   using Quad = Partials::Quad;
   // As many as are loaded at once.
   constexpr int kRun = 16;
@@ -63,7 +64,11 @@ SOFTFUSE_INLINE void finish_split_row(const AttentionProblem& problem,
       for (int c = 0; c < Partials::kQuadColumns; ++c) sum.values[c] += weight * quads[i].values[c];
     }
   }
+  return {state, sum};
+  }
 
+  SOFTFUSE_INLINE void store(const AttentionProblem& problem, const AttentionResults& results,
+                             SplitQuery query, int head, int first_column) const {
   const JoinedSoftmax total =
       join(state, SoftmaxState::of_term(problem.sink(Sequence::Kind::kValid, head)));
   const float factor = total.factor_a * problem.out_factor(head / problem.group());
@@ -78,5 +83,9 @@ SOFTFUSE_INLINE void finish_split_row(const AttentionProblem& problem,
     results.lse.element<float>(query.sequence, head, query.token) = total.lse;
   }
 }
+
+  SoftmaxState state;
+  Partials::Quad sum;
+};
 
 }  // namespace softfuse

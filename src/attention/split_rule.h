@@ -35,9 +35,14 @@ struct Demand {
 struct Load {
   SOFTFUSE_INLINE void add(const Demand& demand) {
     const int64_t tiles = int64_t{demand.tiles} * demand.strips;
-    const bool is_decode = demand.queue == kDecodes;
-    (is_decode ? decode_blocks : prefill_blocks) += tiles * demand.blocks;
-    decode_tiles += is_decode ? tiles : 0;
+    const int64_t blocks = tiles * demand.blocks;
+    *this += demand.queue == kDecodes ? Load{0, blocks, tiles} : Load{blocks, 0, 0};
+  }
+
+  SOFTFUSE_INLINE void operator+=(const Load& other) {
+    prefill_blocks += other.prefill_blocks;
+    decode_blocks += other.decode_blocks;
+    decode_tiles += other.decode_tiles;
   }
 
   int64_t prefill_blocks = 0;

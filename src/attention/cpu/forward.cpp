@@ -69,10 +69,11 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   if (schedule.split_row_limit == 0) return;
   const int64_t split_rows = int64_t{schedule.plan->split_queries} * problem_.heads;
   for_each_row(context, split_rows, 32 * problem_.dim_v, [&](int64_t row) {
+    const SplitQuery query = schedule.split_queries[row / problem_.heads];
+    const auto head = static_cast<int>(row % problem_.heads);
     for (int column = 0; column < problem_.dim_v; column += Partials::kQuadColumns) {
-      finish_split_row(problem_, results, schedule.partials,
-                       schedule.split_queries[row / problem_.heads],
-                       static_cast<int>(row % problem_.heads), column);
+      SplitRow::join_pieces(problem_, schedule.partials, query, head, column)
+          .store(problem_, results, query, head, column);
     }
   });
 }

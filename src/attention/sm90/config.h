@@ -2,10 +2,26 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 
-#include "math/score.h"
+#include "attention/problem.h"
 
 namespace softfuse::sm90 {
+
+// Each of these has kernels of its own, so that a call pays in neither instructions nor registers
+// for what it does not use.
+enum class Source : uint8_t { kTensor, kPages, kFp8Pages };
+enum class Scores : uint8_t { kPlain, kModified, kBiased };
+
+inline Source source_of(const AttentionProblem& problem) {
+  if (!problem.pages) return Source::kTensor;
+  return is_float8(problem.k.dtype) ? Source::kFp8Pages : Source::kPages;
+}
+
+inline Scores scores_of(const ScoreRule& rule) {
+  if (rule.is_plain()) return Scores::kPlain;
+  return rule.bias ? Scores::kBiased : Scores::kModified;
+}
 
 struct ForwardShape {
   constexpr int rows() const { return 64 * consumers; }
@@ -22,55 +38,34 @@ struct ForwardShape {
   int staged_columns;  // How much of an output row is on its way to memory at a time
   // Saves a third of the score product's reads of shared memory, and frees the query slot at once.
   bool queries_in_registers;
+  int fp8_runs = 0;  // Runs of 32 keys, and as many of values, that wait to be widened
 };
 
 // The first that fits is the fastest.
-inline constexpr std::array kForwardShapes = {
-    ForwardShape{.dim = 64,
-                 .dim_v = 64,
-                 .consumers = 3,
-                 .block_keys = 128,
-                 .key_stages = 4,
-                 .value_stages = 4,
-                 .query_stages = 2,
-                 .staged_columns = 64,
-                 .queries_in_registers = false},
-    ForwardShape{.dim = 128,
-                 .dim_v = 128,
-                 .consumers = 2,
-                 .block_keys = 128,
-                 .key_stages = 3,
-                 .value_stages = 2,
-                 .query_stages = 1,
-                 .staged_columns = 128,
-                 .queries_in_registers = true},
-    ForwardShape{.dim = 192,
-                 .dim_v = 128,
-                 .consumers = 2,
-                 .block_keys = 128,
-                 .key_stages = 2,
-                 .value_stages = 2,
-                 .query_stages = 1,
-                 .staged_columns = 64,
-                 .queries_in_registers = false},
-    ForwardShape{.dim = 256,
-                 .dim_v = 256,
-                 .consumers = 2,
-                 .block_keys = 64,
-                 .key_stages = 2,
-                 .value_stages = 2,
-                 .query_stages = 1,
-                 .staged_columns = 128,
-                 .queries_in_registers = false},
+// clang-format off
+inline constexpr std::array kHalfShapes = {
+    //                              block     stages    staged   queries in
+    //           dim  dim_v  WGs    keys     K  V  Q    columns  registers
+    ForwardShape{ 64,    64,   3,    128,    4, 4, 2,      64,   false},
+    ForwardShape{128,   128,   2,    128,    3, 2, 1,     128,   true},
+    ForwardShape{192,   128,   2,    128,    2, 2, 1,      64,   false},
+    ForwardShape{256,   256,   2,     64,    2, 2, 1,     128,   false},
 };
+// These give up stages to make room for the runs.
+inline constexpr std::array kFp8Shapes = {
+    ForwardShape{ 64,    64,   3,    128,    3, 3, 2,      64,   false,   8},
+    ForwardShape{128,   128,   2,    128,    2, 2, 1,      64,   true,    6},
+    ForwardShape{192,   128,   2,     64,    2, 2, 1,     128,   false,   4},
+    ForwardShape{256,   256,   2,     64,    2, 1, 1,      64,   false,   3},
+};
+// clang-format on
 
-// Each has kernels of its own, so that a call pays in neither instructions nor registers for what
-// it does not use.
-enum class Scores { kPlain, kModified, kBiased };
-
-inline Scores scores_of(const ScoreRule& rule) {
-  if (rule.is_plain()) return Scores::kPlain;
-  return rule.bias ? Scores::kBiased : Scores::kModified;
+constexpr const auto& shapes_for(Source source) {
+  return source == Source::kFp8Pages ? kFp8Shapes : kHalfShapes;
 }
+
+// Tensor cores truncate as they add, which costs a sum of n terms of one sign n * 2^-27 of its
+// value. So no sum stays in them for more keys than this: it is set aside, and the next added to it.
+inline constexpr int kMostSummedKeys = 16384;
 
 }  // namespace softfuse::sm90

@@ -5,10 +5,14 @@
 // consumers have the tensor cores. Where the next block opens a new tile, the old tile's rows are
 // stored while the new scores are computed.
 //
+// A short tile may leave it no rows. It then ends its stream and sits the tile out, which is what
+// makes a decode cheap enough to be bound by memory alone.
+//
 // What lies between the end of the scores and the next turn decides whether the tensor cores idle.
 // So all that can be done sooner is done while the products run.
 #pragma once
 
+#include "attention/sm90/epilogue.cuh"
 #include "attention/sm90/params.h"
 #include "attention/sm90/rows.cuh"
 #include "attention/sm90/shared_storage.cuh"
@@ -25,11 +29,20 @@ class Consumer {
       : params_(params),
         shared_(shared),
         warp_(warp),
-        turns_(warpgroup()),
-        softmax_(Config::kScores == Scores::kPlain ? params.problem.rule.scale : 1) {}
+        turns_(warpgroup()) {}
 
   SOFTFUSE_DEVICE void run() {
-    if (!has_tile()) return;
+    while (next_tile().blocks > 0) has_rows(next_tile()) ? run_stream() : sit_out();
+    Config::Staging::wait_until_sent();
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Rows = WarpRows<Config>;
+  static constexpr ForwardShape kShape = Config::kShape;
+  static constexpr int kBlockKeys = Config::kBlockKeys;
+
+  SOFTFUSE_DEVICE void run_stream() {
     await_queries();
     shared_.key_ring.wait(cursors_.keys);
     turns_.take();
@@ -50,51 +63,64 @@ class Consumer {
 
       closing = cursors_.work;
       cursors_.work.advance();
-      if (!next_block_is_ready_ && !has_tile()) break;
+      if (!has_rows(next_tile())) break;
       await_queries();
       start_values_and_scores(has_values);
       close_tile(closing);
     }
 
+    // Out of turn: every consumer takes one turn for each block, wherever its streams end.
     shared_.value_ring.wait(cursors_.values);
-    turns_.take();
     tile::prepare(weighted_);
     start_values(has_values);
-    turns_.pass();
     finish_values<0>();
     close_tile(closing);
-    Config::Staging::wait_until_sent();
   }
 
- private:
-  using Element = typename Config::Element;
-  static constexpr ForwardShape kShape = Config::kShape;
-  static constexpr int kBlockKeys = Config::kBlockKeys;
+  SOFTFUSE_DEVICE void sit_out() {
+    shared_.query_rings[warpgroup()].wait(cursors_.queries);
+    release_queries();
+    for (int blocks = hw::uniform(next_tile().blocks); blocks > 0; --blocks) {
+      turns_.take();
+      turns_.pass();
+      shared_.key_ring.skip(cursors_.keys);
+      shared_.value_ring.skip(cursors_.values);
+    }
+    release_work(cursors_.work);
+    cursors_.work.advance();
+  }
 
   SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
 
-  SOFTFUSE_DEVICE WarpRows rows_at(tile::Cursor<Config::kWorkSlots> place) const {
+  SOFTFUSE_DEVICE Rows rows_at(tile::Cursor<Config::kWorkSlots> place) const {
     return {params_, shared_.work[place.slot], hw::opaque(warp_) * kWarpRows};
   }
 
-  SOFTFUSE_DEVICE bool has_tile() {
+  SOFTFUSE_DEVICE const Assignment& next_tile() {
     shared_.work_ring.wait(cursors_.work);
-    return shared_.work[cursors_.work.slot].blocks > 0;
+    return shared_.work[cursors_.work.slot];
+  }
+
+  SOFTFUSE_DEVICE bool has_rows(const Assignment& work) const {
+    return (work.blocks > 0) & (work.missing_rows < (warpgroup() + 1) * hw::kMmaRows);
   }
 
   SOFTFUSE_DEVICE void open_tile() {
-    shared_.work_ring.wait(cursors_.work);
     const Work& work = shared_.work[cursors_.work.slot];
     // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
     block_ = work.blocks - 1;
     unmasked_blocks_ = work.unmasked_blocks;
     if constexpr (kShape.queries_in_registers) release_queries();
     if constexpr (Config::kScores != Scores::kPlain) slopes_ = rows_at(cursors_.work).load_slopes();
-    softmax_.reset();
+    softmax_.reset(rows_at(cursors_.work).softmax_scale());
   }
 
   SOFTFUSE_DEVICE void close_tile(tile::Cursor<Config::kWorkSlots> place) {
-    rows_at(place).store(weighted_, softmax_, shared_.staging[warp_]);
+    Epilogue<Config>(rows_at(place)).store(weighted_, softmax_, shared_.staging[warp_]);
+    release_work(place);
+  }
+
+  SOFTFUSE_DEVICE void release_work(tile::Cursor<Config::kWorkSlots> place) {
     __syncwarp();
     shared_.work_ring.release(place);
     // Or the releasing lane gets a way of its own round the loop, and nothing in it is uniform.
@@ -156,7 +182,7 @@ class Consumer {
     cursors_.keys.advance();
     const bool is_masked = block_ < unmasked_blocks_.begin || block_ >= unmasked_blocks_.end;
     tile::ColumnMask mask;
-    if (is_masked) mask = rows_at(cursors_.work).template mask<kBlockKeys>(block_);
+    if (is_masked) mask = rows_at(cursors_.work).mask(block_);
     next_block_is_ready_ = __all_sync(hw::kAllLanes, shared_.value_ring.is_filled(cursors_.values) &
                                                          shared_.key_ring.is_filled(cursors_.keys));
 
@@ -165,13 +191,12 @@ class Consumer {
     if (!kShape.queries_in_registers && block_ == 0) release_queries();
 
     if constexpr (Config::kScores != Scores::kPlain) {
-      rows_at(cursors_.work)
-          .template modify<Config::kScores == Scores::kBiased>(scores_, block_, slopes_);
+      rows_at(cursors_.work).modify(scores_, block_, slopes_);
     }
     if (is_masked) scores_.keep(mask, -kInfinity);
     softmax_.absorb(scores_, weights_, [&](const float(&factors)[tile::kThreadRows]) {
-      if (!is_first)
-        weighted_.update([&](float value, int row, int) { return value * factors[row]; });
+      if (is_first) return;
+      weighted_.update([&](float value, int row, int) { return value * factors[row]; });
     });
   }
 
@@ -185,7 +210,7 @@ class Consumer {
   Range unmasked_blocks_;
   // This block's values and the next one's keys have come. The next may be of another tile.
   bool next_block_is_ready_;
-  WarpRows::Slopes slopes_;
+  typename Rows::Slopes slopes_;
   tile::OnlineSoftmax<Element> softmax_;
   tile::Operand<Element, kShape.dim> queries_;  // Only with `queries_in_registers`
   tile::Accumulator<kBlockKeys> scores_;

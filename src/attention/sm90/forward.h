@@ -2,14 +2,19 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "attention/problem.h"
-#include "attention/schedule.h"
+#include "attention/results.h"
+#include "attention/schedule_layout.h"
+#include "attention/sm90/config.h"
 #include "core/workspace.h"
 #include "cuda/repack.h"
 #include "softfuse/context.h"
 
 namespace softfuse::sm90 {
+
+struct ForwardParams;
 
 // Depends on shapes, strides and options, never on what a tensor holds.
 class ForwardPlan {
@@ -22,17 +27,22 @@ class ForwardPlan {
   void run(const AttentionResults& results, const Context& context) const;
 
  private:
+  const ForwardShape& shape() const { return shapes_for(source_)[shape_index_]; }
+  int rows_to_set_aside() const;
+  bool pages_take_vectors() const;
+  void map_inputs(ForwardParams& params, std::byte* workspace, void* stream) const;
+  void map_out(ForwardParams& params) const;
+
   const AttentionProblem& problem_;
   Device device_;
+  int multiprocessors_;
+  Source source_;
   int shape_index_;
   WorkspaceLayout workspace_;
+  ScheduleLayout layout_;
   cuda::Repack q_;
   cuda::Repack k_;
   cuda::Repack v_;
-  Schedule schedule_;
-  bool is_dynamic_ = false;
-  size_t header_offset_ = 0;
-  size_t slots_offset_ = 0;
 };
 
 }  // namespace softfuse::sm90

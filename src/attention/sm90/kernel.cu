@@ -2,12 +2,14 @@
 //
 //   config.h             tile shapes and stage counts
 //   shared_storage.cuh   the memory budget, and who fills and releases each ring
-//   loader.cuh           warp 0 of the producer warpgroup
-//   scheduler.cuh        its warp 1
+//   gatherer.cuh         warps 0 and 1 of the producer warpgroup, for paged keys and values
+//   loader.cuh           its warp 2
+//   scheduler.cuh        its warp 3
 //   consumer.cuh         the other two or three warpgroups
 //
-// The build compiles this file once for each SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
+// The build compiles this file once for each SOFTFUSE_SOURCE, SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
 #include "attention/sm90/consumer.cuh"
+#include "attention/sm90/gatherer.cuh"
 #include "attention/sm90/loader.cuh"
 #include "attention/sm90/scheduler.cuh"
 #include "cuda/launch.cuh"
@@ -26,8 +28,12 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
   const int warp = hw::warp();
   if (warp < hw::kWarpgroupWarps) {
     hw::shrink_registers<Config::kProducerRegisters>();
-    if (warp == 0) Loader<Config>(params, shared).run();
-    if (warp == 1 && hw::elect_lane()) run_scheduler(params, shared);
+    if constexpr (Config::kIsPaged) {
+      if (warp == 0) Gatherer<Config, true>(params, shared).run();
+      if (warp == 1) Gatherer<Config, false>(params, shared).run();
+    }
+    if (warp == 2) Loader<Config>(params, shared).run();
+    if (warp == 3 && hw::elect_lane()) Scheduler<Config>(params, shared).run();
   } else {
     hw::grow_registers<Config::kConsumerRegisters>();
     Consumer<Config>(params, shared, warp - hw::kWarpgroupWarps).run();
@@ -42,21 +48,21 @@ void launch_config(const ForwardParams& params, void* stream) {
                 .threads = Config::kThreads,
                 .stream = stream,
                 .shared_bytes = sizeof(SharedStorage<Config>),
-                .overlaps_previous = params.schedule.header != nullptr},
+                .overlaps_previous = true},
                params);
 }
 
 }  // namespace
 
-template <int kShape, Scores kScores>
+template <Source kSource, int kShape, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream) {
   if (params.problem.q.dtype == DType::kBFloat16) {
-    launch_config<ForwardConfig<BFloat16, kShape, kScores>>(params, stream);
+    launch_config<ForwardConfig<BFloat16, kSource, kShape, kScores>>(params, stream);
   } else {
-    launch_config<ForwardConfig<Float16, kShape, kScores>>(params, stream);
+    launch_config<ForwardConfig<Float16, kSource, kShape, kScores>>(params, stream);
   }
 }
 
-template void launch_forward<SOFTFUSE_SHAPE, Scores::SOFTFUSE_SCORES>(const ForwardParams&, void*);
+template void launch_forward<Source::SOFTFUSE_SOURCE, SOFTFUSE_SHAPE, Scores::SOFTFUSE_SCORES>(const ForwardParams&, void*);
 
 }  // namespace softfuse::sm90

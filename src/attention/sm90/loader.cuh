@@ -1,5 +1,5 @@
-// The loader: one warp that keeps the rings of queries, keys and values full through TMA.
-// One lane would do, but a whole warp can keep its state in uniform registers.
+// The loader: one warp that keeps the rings of queries, and of keys and values unless they are
+// paged, full through TMA. One lane would do, but a whole warp can keep its state in uniform registers.
 #pragma once
 
 #include "attention/sm90/params.h"
@@ -14,9 +14,11 @@ class Loader {
       : params_(params), shared_(shared) {}
 
   SOFTFUSE_DEVICE void run() {
-    hw::prefetch_map(params_.queries);
-    hw::prefetch_map(params_.keys);
-    hw::prefetch_map(params_.values);
+    hw::prefetch_map(params_.prefill_queries);
+    if constexpr (!Config::kIsPaged) {
+      hw::prefetch_map(params_.keys);
+      hw::prefetch_map(params_.values);
+    }
     for (;; cursors_.work.advance()) {
       shared_.work_ring.wait(cursors_.work);
       const Assignment& work = shared_.work[cursors_.work.slot];
@@ -32,9 +34,13 @@ class Loader {
     // Queries come from memory, and a lone slot is free only just before they are needed.
     if constexpr (!Config::kShape.queries_in_registers && Config::kShape.query_stages == 1) {
       for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-        tile::prefetch_rows<typename Config::QueryTile>(params_.queries, query_run(work, consumer));
+        tile::prefetch_rows<typename Config::QueryTile>(query_map(work), query_run(work, consumer));
       }
     }
+    Config::kIsPaged ? load_queries(work) : load_blocks(work);
+  }
+
+  SOFTFUSE_DEVICE void load_blocks(const Assignment& work) {
     const int first = work.blocks - 1;
     for (int block = first; block >= 0; --block) {
       // Two blocks ahead hides the scheduler's latency.
@@ -46,13 +52,17 @@ class Loader {
     }
   }
 
+  SOFTFUSE_DEVICE const CUtensorMap& query_map(const Assignment& work) const {
+    return work.has_prefill_shape ? params_.prefill_queries : params_.decode_queries;
+  }
+
   SOFTFUSE_DEVICE tile::RowRun query_run(const Work& work, int consumer) const {
     const int first = work.sequence.queries.begin;
     const int rows_from_end = (Config::kConsumers - consumer) * hw::kMmaRows;
     return {params_.problem.batch.outer_index(work.sequence),
             {first + work.queries.begin, first + work.queries.end},
             work.first_head,
-            rows_from_end >> params_.schedule.tiling.shape.heads_log2};
+            rows_from_end >> work.shape.heads_log2};
   }
 
   SOFTFUSE_DEVICE tile::RowRun key_run(const Assignment& work, int block) const {
@@ -64,11 +74,11 @@ class Loader {
             Config::kBlockKeys};
   }
 
-  SOFTFUSE_DEVICE void load_queries(const Work& work) {
+  SOFTFUSE_DEVICE void load_queries(const Assignment& work) {
 #pragma unroll 1
     for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
       tile::load_rows<hw::Reuse::kOnce>(shared_.queries[consumer][cursors_.queries.slot],
-                                        params_.queries, query_run(work, consumer),
+                                        query_map(work), query_run(work, consumer),
                                         shared_.query_rings[consumer].claim(cursors_.queries));
     }
     cursors_.queries.advance();

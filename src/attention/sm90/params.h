@@ -1,30 +1,41 @@
-// What the host hands to a forward kernel.
+// What the host hands to the kernels of a forward call: plan, attend, finish.
 #pragma once
 
 #include <cuda.h>
 
 #include "attention/problem.h"
+#include "attention/results.h"
 #include "attention/schedule.h"
 #include "attention/sm90/config.h"
 
 namespace softfuse::sm90 {
 
-struct ForwardParams {
-  CUtensorMap queries;
-  CUtensorMap keys;
-  CUtensorMap values;
-  CUtensorMap out;  // If `out_takes_tma`
+struct Job {
   AttentionProblem problem;
   AttentionResults results;
   Schedule schedule;
-  bool out_takes_tma;
 };
 
-// Fills in the header and the slots on the device. The kernel launched next may overlap it.
-void prepare_schedule(const Schedule& schedule, const Batch& batch, void* stream);
+struct ForwardParams : Job {
+  CUtensorMap prefill_queries;
+  CUtensorMap decode_queries;  // If their tiles have another shape
+  CUtensorMap keys;            // These two are for keys that are not paged.
+  CUtensorMap values;
+  CUtensorMap out;  // If `out_takes_tma`
+  bool out_takes_tma;
+  bool pages_take_vectors;
+  Widening widening;  // For FP8 pages
+  // Sums are set aside in partial rows after those of the splits: one for each row of out or, if
+  // those are fewer, one for each row of a block's tile.
+  bool sets_aside_by_block;
+};
 
-// For entry `kShape` of the table. Each is compiled in a file of its own.
-template <int kShape, Scores kScores>
+// Each may start while the kernel before it runs, and waits for that one itself.
+void launch_plan(const Job& job, void* stream);
+void launch_finish(const Job& job, void* stream);
+
+// Each is compiled in a file of its own.
+template <Source kSource, int kShape, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream);
 
 }  // namespace softfuse::sm90

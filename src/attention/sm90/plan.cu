@@ -1,74 +1,85 @@
-// One block reads the real lengths, so a captured graph stays balanced when they change.
+// The planner's team on a GPU: one block.
+#include "attention/planner.h"
 #include "attention/sm90/params.h"
 #include "cuda/hw/barrier.cuh"
+#include "cuda/hw/copy.cuh"
 #include "cuda/launch.cuh"
 
 namespace softfuse::sm90 {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 512;
+constexpr int kLeastThreads = kQueues * hw::kWarpThreads;
 
-struct ScheduleParams {
-  Schedule schedule;
-  Batch batch;
-};
-
-// Sequences go longest first, to within a factor of two. Their order inside a class is left to
-// chance, which changes no result.
-constexpr int kLengthClasses = hw::kWarpThreads;
-SOFTFUSE_DEVICE int length_class(const Sequence& sequence) {
-  return __clz(sequence.keys.size() | 1);
-}
-
-__global__ __launch_bounds__(kMostThreads) void schedule_kernel(
-    const __grid_constant__ ScheduleParams params) {
-  hw::let_next_kernel_start();
-  const auto& [schedule, batch] = params;
-  if (threadIdx.x == 0) schedule.header->next_ticket = schedule.workers;
-  if (!batch.is_packed()) return;
-
-  __shared__ int trusted_offsets;
-  __shared__ int class_slots[kLengthClasses];
-  if (threadIdx.x == 0) trusted_offsets = batch.size() + 1;
-  if (threadIdx.x < kLengthClasses) class_slots[threadIdx.x] = 0;
-  const auto for_each_index = [&](auto body) {
-    __syncthreads();
-    cuda::for_each_item(batch.size() + 1, body);
-  };
-
-  for_each_index([&](int index) {
-    if (batch.queries.is_suspect(index)) atomicMin(&trusted_offsets, index);
-  });
-  for_each_index([&](int index) {
-    const Sequence sequence = batch.packed_sequence(index, trusted_offsets);
-    atomicAdd(&class_slots[length_class(sequence)], schedule.tiling.tiles_along(sequence));
-  });
-
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    int total = 0;
-    for (int& slots : class_slots) {
-      const int first = total;
-      total += slots;
-      slots = first;
+struct BlockTeam {
+  template <class Body>
+  SOFTFUSE_DEVICE static void for_each(int count, Body body) {
+    for (unsigned index = threadIdx.x; index < static_cast<unsigned>(count); index += blockDim.x) {
+      body(index);
     }
-    schedule.header->slot_count = total;
+    __syncthreads();
   }
 
-  for_each_index([&](int index) {
-    const Sequence sequence = batch.packed_sequence(index, trusted_offsets);
-    const int tiles = schedule.tiling.tiles_along(sequence);
-    const int first = atomicAdd(&class_slots[length_class(sequence)], tiles);
-    for (int tile = 0; tile < tiles; ++tile) schedule.slots[first + tile] = {sequence, first};
-  });
+  template <class Body>
+  SOFTFUSE_DEVICE static Load gather_load(int count, Body body) {
+    __shared__ alignas(Load) std::byte memory[kMostThreads / hw::kWarpThreads * sizeof(Load)];
+    auto* const warp_loads = reinterpret_cast<Load*>(memory);
+    Load load;
+    for_each(count, [&](int index) { body(index, load); });
+    for (int distance = 1; distance < hw::kWarpThreads; distance *= 2) {
+      load += {__shfl_xor_sync(hw::kAllLanes, load.prefill_blocks, distance),
+               __shfl_xor_sync(hw::kAllLanes, load.decode_blocks, distance),
+               __shfl_xor_sync(hw::kAllLanes, load.decode_tiles, distance)};
+    }
+    if (hw::lane() == 0) warp_loads[threadIdx.x / hw::kWarpThreads] = load;
+    __syncthreads();
+    Load total;
+    for (int warp = 0; warp < blockDim.x / hw::kWarpThreads; ++warp) total += warp_loads[warp];
+    return total;
+  }
+
+  SOFTFUSE_DEVICE static int add(int& total, int value) { return atomicAdd(&total, value); }
+  SOFTFUSE_DEVICE static void lower(int& least, int value) { atomicMin(&least, value); }
+
+  // A warp for each queue, and a lane for each class.
+  SOFTFUSE_DEVICE static void start_offsets(int (&counts)[kQueues][hw::kWarpThreads],
+                                            int (&sums)[kQueues]) {
+    for_each(kLeastThreads, [&](int thread) {
+      int& count = counts[thread / hw::kWarpThreads][hw::lane()];
+      int through = count;
+      for (int distance = 1; distance < hw::kWarpThreads; distance *= 2) {
+        const int before = __shfl_up_sync(hw::kAllLanes, through, distance);
+        if (hw::lane() >= distance) through += before;
+      }
+      count = through - count;
+      if (hw::lane() == hw::kWarpThreads - 1) sums[thread / hw::kWarpThreads] = through;
+    });
+  }
+};
+
+__global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constant__ Job job) {
+  hw::let_next_kernel_start();
+  hw::wait_for_previous_kernel();
+  if (!job.schedule.is_planned) {
+    if (threadIdx.x == 0) job.schedule.plan->next_ticket = job.schedule.workers;
+    return;
+  }
+  // The lengths then come from memory while the offsets do.
+  const Batch& batch = job.problem.batch;
+  if (batch.key_lengths && threadIdx.x < batch.size()) hw::prefetch(batch.key_lengths.at(threadIdx.x));
+
+  __shared__ PlannerState state;
+  BlockTeam team;
+  make_plan(team, state, job.schedule, job.problem);
 }
 
 }  // namespace
 
-void prepare_schedule(const Schedule& schedule, const Batch& batch, void* stream) {
-  const int indices = batch.is_packed() ? lesser(batch.size() + 1, kMostThreads) : 1;
-  cuda::launch(schedule_kernel, {1, round_up(indices, hw::kWarpThreads), stream},
-               ScheduleParams{schedule, batch});
+void launch_plan(const Job& job, void* stream) {
+  const int sequences = job.schedule.is_planned ? job.problem.batch.size() + 1 : 0;
+  const int threads = round_up(clamped(sequences, kLeastThreads, kMostThreads), hw::kWarpThreads);
+  cuda::launch(plan_kernel,
+               {.blocks = 1, .threads = threads, .stream = stream, .overlaps_previous = true}, job);
 }
 
 }  // namespace softfuse::sm90

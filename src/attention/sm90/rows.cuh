@@ -1,20 +1,23 @@
-// All that depends on which queries a warp holds: modifiers, masks and the final store.
+// All that depends on which queries a warp holds: its rows' places, modifiers and masks.
 #pragma once
+
+#include <cfloat>
 
 #include "attention/sm90/params.h"
 #include "attention/sm90/shared_storage.cuh"
 #include "cuda/tile/fragment.cuh"
-#include "cuda/tile/store.cuh"
 #include "math/score.h"
-#include "math/softmax.h"
 
 namespace softfuse::sm90 {
 
 // A warp's 16 rows of a tile. Facts about them are derived from the work when needed, since most
 // blocks need none and registers are scarce. As `tile::load_rows` leaves them, a short tile lies at
 // the end of its rows, and a short block at the end of its columns.
+template <class Config>
 class WarpRows {
  public:
+  using BlockScores = tile::Accumulator<Config::kBlockKeys>;
+
   SOFTFUSE_DEVICE WarpRows(const ForwardParams& params, const Assignment& work, int first_row)
       : params_(params), work_(work), first_row_(first_row) {}
 
@@ -28,15 +31,17 @@ class WarpRows {
             rule().slopes.load_float(work_.sequence.index, head(own(1)))};
   }
 
-  template <bool kWithBias, int kKeys>
-  SOFTFUSE_DEVICE void modify(tile::Accumulator<kKeys>& scores, int block, Slopes slopes) const {
-    const int first_key =
-        block_of(work_.keys, block, kKeys).end - kKeys + fragment_first_column(hw::lane());
-    ScoreTile<kKeys> view{*this, scores, slopes, first_key};
-    apply_score_rule<kWithBias>(rule(), view);
+  // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
+  SOFTFUSE_DEVICE float softmax_scale() const {
+    if constexpr (Config::kScores != Scores::kPlain) return 1;
+    return kHasKeyScale ? greater(rule().scale * key_scale(), FLT_MIN) : rule().scale;
   }
 
-  template <int kKeys>
+  SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, Slopes slopes) const {
+    ScoreTile view{*this, scores, slopes, block_of(work_.keys, block, kKeys).end};
+    apply_score_rule<Config::kScores == Scores::kBiased>(rule(), key_scale(), view);
+  }
+
   SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
     const Range keys = block_of(work_.keys, block, kKeys);
     const auto column = [&](int key) {
@@ -51,98 +56,77 @@ class WarpRows {
     return kept;
   }
 
-  template <int kColumns, class Softmax, class Element, int kStagedColumns>
-  SOFTFUSE_DEVICE void store(const tile::Accumulator<kColumns>& weighted, const Softmax& softmax,
-                             tile::Staging<Element, kStagedColumns>& staging) const {
-    const SoftmaxState states[] = {softmax.state(0), softmax.state(1)};
-    float sinks[] = {-kInfinity, -kInfinity};
-    if (rule().sinks || work_.sequence.kind == Sequence::Kind::kInvalid) {
-      sinks[0] = params_.problem.sink(work_.sequence.kind, head(own(0)));
-      sinks[1] = params_.problem.sink(work_.sequence.kind, head(own(1)));
-    }
-    const JoinedSoftmax totals[] = {join(states[0], SoftmaxState::of_term(sinks[0])),
-                                    join(states[1], SoftmaxState::of_term(sinks[1]))};
-    store_out(weighted, {totals[0].factor_a, totals[1].factor_a}, staging);
-
-    // Last, since the fence before a TMA store would wait for it. Each row's four lanes know both
-    // results, so two of them store one each.
-    if (const View<3>& lse = params_.results.lse) {
-      const int row = own(hw::lane() & 1);
-      float* address = &lse.element<float>(work_.sequence.index, head(row), token(row));
-      if ((hw::lane() & 2) == 0 && first_row_ + row >= work_.missing_rows) {
-        __stcs(address, (hw::lane() & 1) == 0 ? totals[0].lse : totals[1].lse);
-      }
-    }
-  }
-
- private:
-  template <int kColumns, class Element, int kStagedColumns>
-  SOFTFUSE_DEVICE void store_out(const tile::Accumulator<kColumns>& weighted,
-                                 const float (&factors)[tile::kThreadRows],
-                                 tile::Staging<Element, kStagedColumns>& staging) const {
-    const View<4>& out = params_.results.out;
-    const int sequence = params_.problem.batch.outer_index(work_.sequence);
-    const int missing_rows = work_.missing_rows - first_row_;
-#pragma unroll
-    for (int first = 0; first < kColumns; first += kStagedColumns) {
-      staging.fill(weighted, first, factors);
-      if (params_.out_takes_tma && missing_rows <= 0) {
-        staging.send(params_.out, {sequence, {token(0), token(0)}, head(0), 0}, first);
-        continue;
-      }
-      staging.copy(greater(missing_rows, 0), params_.problem.dim_v - first, params_.out_takes_tma,
-                   out.stride_bytes[3],
-                   [&](int row) { return out.at(sequence, token(row), head(row), first); });
-    }
-  }
-
-  // The tile that `apply_score_rule` asks for. Its rows are the thread's own two.
-  template <int kKeys>
-  struct ScoreTile {
-    template <class Change>
-    SOFTFUSE_DEVICE void update(Change change) {
-      scores.update(change);
-    }
-    static SOFTFUSE_DEVICE float tanh(float x) { return hw::tanh(x); }
-    static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
-
-    SOFTFUSE_DEVICE float slope(int row) const { return slopes.of_row[row]; }
-    SOFTFUSE_DEVICE float distance(int row, int column) const {
-      return static_cast<float>(int64_t{rows.position(own(row))} - first_key) -
-             static_cast<float>(column);
-    }
-    // Columns before the first key are masked afterwards.
-    template <class Load>
-    SOFTFUSE_DEVICE float bias(int row, int column, Load load) const {
-      return load(rows.rule().bias.at(rows.work_.sequence.index, rows.head(own(row)),
-                                      rows.query(own(row)), greater(first_key + column, 0)));
-    }
-
-    const WarpRows& rows;
-    tile::Accumulator<kKeys>& scores;
-    Slopes slopes;
-    int first_key;
-  };
-
-  SOFTFUSE_DEVICE const ScoreRule& rule() const { return params_.problem.rule; }
-  SOFTFUSE_DEVICE TileShape shape() const { return params_.schedule.tiling.shape; }
-
+ protected:
   // The rest take a row of the warp.
   static SOFTFUSE_DEVICE int own(int thread_row) { return fragment_row(hw::lane(), thread_row); }
 
-  SOFTFUSE_DEVICE int head(int row) const {
-    return work_.first_head + ((first_row_ + row) & (shape().heads() - 1));
+  SOFTFUSE_DEVICE int missing_rows() const { return work_.missing_rows - first_row_; }
+  SOFTFUSE_DEVICE bool is_real(int row) const {
+    return row >= missing_rows() && head_slot(row) < work_.heads;
   }
-  // A missing row stands in for the tile's first query, and is not stored.
-  SOFTFUSE_DEVICE int query(int row) const {
-    return work_.queries.begin +
-           (greater(first_row_ + row - work_.missing_rows, 0) >> shape().heads_log2);
+
+  // Any other row stands in for a real one, and is not stored.
+  SOFTFUSE_DEVICE int head_in_tile(int row) const { return lesser(head_slot(row), work_.heads - 1); }
+  SOFTFUSE_DEVICE int query_in_tile(int row) const {
+    return greater(row - missing_rows(), 0) >> work_.shape.heads_log2;
   }
+  SOFTFUSE_DEVICE int head(int row) const { return work_.first_head + head_in_tile(row); }
+  SOFTFUSE_DEVICE int query(int row) const { return work_.queries.begin + query_in_tile(row); }
   SOFTFUSE_DEVICE int position(int row) const { return work_.sequence.position(query(row)); }
   SOFTFUSE_DEVICE int token(int row) const { return work_.sequence.queries.begin + query(row); }
 
   const ForwardParams& params_;
   const Assignment& work_;
+
+ private:
+  static constexpr int kKeys = Config::kBlockKeys;
+  static constexpr bool kHasKeyScale = Config::kSource == Source::kFp8Pages;
+
+  // The tile that `apply_score_rule` asks for. Its rows are the thread's own two.
+  struct ScoreTile {
+    template <class Change>
+    SOFTFUSE_DEVICE void update(Change change) {
+      scores.update(change);
+    }
+    SOFTFUSE_DEVICE void take_tanh(float factor) { tile::take_tanh(scores, factor); }
+    static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
+
+    SOFTFUSE_DEVICE float slope(int row) const { return slopes.of_row[row]; }
+    SOFTFUSE_DEVICE float distance(int row, int column) const {
+      return static_cast<float>(int64_t{rows.position(own(row))} - first_key()) -
+             static_cast<float>(column);
+    }
+
+    SOFTFUSE_DEVICE bool meets_bias() const { return end_key > first_biased_key(); }
+    template <class Load>
+    SOFTFUSE_DEVICE float bias(int row, int column, Load load) const {
+      const int query = rows.query(own(row));
+      const int bias_column = first_key() - first_biased_key() + column;
+      const std::byte* address =
+          rows.rule().bias.at(rows.work_.sequence.index, rows.head(own(row)), query, bias_column);
+      return rows.rule().has_bias_at(query, bias_column) ? load(address) : 0;
+    }
+
+    SOFTFUSE_DEVICE int first_key() const {
+      return end_key - kKeys + fragment_first_column(hw::lane());
+    }
+    SOFTFUSE_DEVICE int first_biased_key() const {
+      return rows.rule().first_biased_key(rows.work_.sequence);
+    }
+
+    const WarpRows& rows;
+    BlockScores& scores;
+    Slopes slopes;
+    int end_key;
+  };
+
+  SOFTFUSE_DEVICE const ScoreRule& rule() const { return params_.problem.rule; }
+  // Its sign went into the keys as they were widened.
+  SOFTFUSE_DEVICE float key_scale() const { return kHasKeyScale ? fabsf(work_.key_scale) : 1; }
+  SOFTFUSE_DEVICE int head_slot(int row) const {
+    return (first_row_ + row) & (work_.shape.heads() - 1);
+  }
+
   int first_row_;
 };
 

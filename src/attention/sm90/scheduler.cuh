@@ -7,42 +7,96 @@
 namespace softfuse::sm90 {
 
 template <class Config>
-SOFTFUSE_DEVICE void run_scheduler(const ForwardParams& params, SharedStorage<Config>& shared) {
-  const Schedule& schedule = params.schedule;
-  if (params.problem.batch.is_packed()) hw::wait_for_previous_kernel();
+class Scheduler {
+ public:
+  SOFTFUSE_DEVICE Scheduler(const ForwardParams& params, SharedStorage<Config>& shared)
+      : params_(params), shared_(shared) {}
 
-  tile::Cursor<Config::kWorkSlots> cursor;
-  uint32_t parity = 0;
-  for (int ticket = blockIdx.x;; parity ^= 1) {
-    hw::Barrier& filled = shared.work_ring.claim(cursor);
-    Assignment& work = shared.work[cursor.slot];
-    cursor.advance();
-    if (!schedule.has(params.problem, ticket)) {
-      work.blocks = 0;
-      filled.arrive();
-      break;
+  SOFTFUSE_DEVICE void run() {
+    const Schedule& schedule = params_.schedule;
+    // No other warp touches global memory before it has work.
+    hw::wait_for_previous_kernel();
+    hw::let_next_kernel_start();
+
+    for (int ticket = blockIdx.x;;) {
+      Assignment& work = claim();
+      static_cast<Work&>(work) = schedule.work(params_.problem, ticket, Config::kBlockKeys);
+      if (work.blocks == 0) break;
+      complete(work);
+      work.blocks <= kMostBlocks ? announce() : announce_in_segments(work);
+      ticket = schedule.plan == nullptr ? ticket + schedule.workers
+                                        : atomicAdd(&schedule.plan->next_ticket, 1);
     }
-    static_cast<Work&>(work) = schedule.work(params.problem, ticket);
-    const TileShape shape = schedule.tiling.shape;
-    work.missing_rows = (shape.tokens - work.queries.size()) << shape.heads_log2;
-    work.kv_head = work.first_head / params.problem.group();
-    filled.arrive();
+    publish();
 
-    // A tile drawn early could wait here while other blocks have nothing to do.
-    shared.wants_work.wait(parity);
-    if (schedule.header == nullptr) {
-      ticket += schedule.workers;
-    } else {
-      hw::wait_for_previous_kernel();
-      ticket = atomicAdd(&schedule.header->next_ticket, 1);
+    // Stay until the last rows are stored, so that the time limit on waits covers them too.
+    for (int slot = 1; slot < Config::kWorkSlots; ++slot) {
+      claim();
+      cursor_.advance();
     }
   }
 
-  // Stay until the last rows are stored, so that the time limit on waits covers them too.
-  for (int slot = 1; slot < Config::kWorkSlots; ++slot) {
-    shared.work_ring.claim(cursor);
-    cursor.advance();
+ private:
+  static constexpr int kMostBlocks = kMostSummedKeys / Config::kBlockKeys;
+
+  SOFTFUSE_DEVICE Assignment& claim() {
+    shared_.work_ring.claim(cursor_);
+    return shared_.work[cursor_.slot];
   }
-}
+
+  SOFTFUSE_DEVICE void publish() {
+    shared_.work_ring.filled(cursor_).arrive();
+    cursor_.advance();
+  }
+
+  // A tile drawn early could wait here while other blocks have nothing to do.
+  SOFTFUSE_DEVICE void announce() {
+    publish();
+    shared_.wants_work.wait(parity_);
+    parity_ ^= 1;
+  }
+
+  SOFTFUSE_DEVICE void complete(Assignment& work) const {
+    work.missing_rows = (work.shape.tokens - work.queries.size()) << work.shape.heads_log2;
+    work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
+    work.resumes = false;
+    if constexpr (Config::kSource == Source::kFp8Pages) {
+      work.key_scale = params_.problem.key_scale.of(work.kv_head);
+    }
+    if constexpr (Config::kIsPaged) work.out_factor = params_.problem.out_factor(work.kv_head);
+  }
+
+  // Each segment but the last sets its sums aside, and each but the first takes them up.
+  SOFTFUSE_DEVICE void announce_in_segments(Assignment& whole) {
+    const Range keys = whole.keys;
+    const int segments = ceil_div(whole.blocks, kMostBlocks);
+    const bool is_partial = whole.is_partial;
+    if (!is_partial) whole.partial = own_rows(whole);
+    Assignment* work = &whole;
+    for (int segment = 0; segment < segments; ++segment) {
+      if (segment > 0) work = &(claim() = *work);
+      work->take_keys(keys, segment, segments, params_.problem.rule.band, Config::kBlockKeys);
+      work->resumes = segment > 0;
+      work->is_partial = is_partial || segment + 1 < segments;
+      announce();
+    }
+  }
+
+  SOFTFUSE_DEVICE PartialPlace own_rows(const Work& work) const {
+    const int first = params_.schedule.split_row_limit;
+    if (params_.sets_aside_by_block) {
+      return {first + static_cast<int>(blockIdx.x) * Config::kShape.rows(), work.shape.heads()};
+    }
+    const Batch& batch = params_.problem.batch;
+    const int query = batch.outer_index(work.sequence) * batch.queries.tokens +
+                      work.sequence.queries.begin + work.queries.begin;
+    return {first + query * params_.problem.heads + work.first_head, params_.problem.heads};
+  }
+
+  const ForwardParams& params_;
+  SharedStorage<Config>& shared_;
+  tile::Cursor<Config::kWorkSlots> cursor_;
+  uint32_t parity_ = 0;
+};
 
 }  // namespace softfuse::sm90

@@ -3,16 +3,19 @@
 
 #include "attention/sm90/config.h"
 #include "attention/work.h"
+#include "cuda/tile/gather.cuh"
 #include "cuda/tile/ring.cuh"
 #include "cuda/tile/shared_tile.cuh"
 #include "cuda/tile/store.cuh"
 
 namespace softfuse::sm90 {
 
-template <class Element_, int kShapeIndex, Scores kScores_>
+template <class Element_, Source kSource_, int kShapeIndex, Scores kScores_>
 struct ForwardConfig {
   using Element = Element_;
-  static constexpr ForwardShape kShape = kForwardShapes[kShapeIndex];
+  static constexpr Source kSource = kSource_;
+  static constexpr bool kIsPaged = kSource != Source::kTensor;
+  static constexpr ForwardShape kShape = shapes_for(kSource)[kShapeIndex];
   static constexpr Scores kScores = kScores_;
 
   static constexpr int kConsumers = kShape.consumers;
@@ -35,19 +38,31 @@ struct ForwardConfig {
 
 // Work, with what the scheduler has time to compute and the others have not.
 struct Assignment : Work {
-  int kv_head;
   int missing_rows;  // Before the first query of a short tile
+  bool has_prefill_shape;
+  bool resumes;  // Its partial rows hold the sums over earlier keys.
+  float key_scale;   // For FP8 pages
+  float out_factor;  // For any pages
 };
 
-// The scheduler fills the work ring when the loader wants work, and the loader fills the others.
-// Every consumer warp releases work, keys and values; each warpgroup has its own ring of queries.
+template <class Config, int kRuns = Config::kShape.fp8_runs>
+struct NarrowRuns {
+  tile::NarrowRun<Config::kShape.dim> keys[kRuns];
+  tile::NarrowRun<Config::kShape.dim_v> values[kRuns];
+};
+template <class Config>
+struct NarrowRuns<Config, 0> {};
+
+// The scheduler fills the work ring when whoever brings the keys wants work. The loader fills the
+// rings of queries, one for each warpgroup; it or the gatherers fill those of keys and values.
+// Every consumer warp releases keys and values, and every warp but the scheduler releases work.
 template <class Config>
 struct SharedStorage {
   static constexpr ForwardShape kShape = Config::kShape;
 
   SOFTFUSE_DEVICE void init_barriers() {
     constexpr int kConsumerWarps = Config::kConsumers * hw::kWarpgroupWarps;
-    work_ring.init(kConsumerWarps + 1);
+    work_ring.init(kConsumerWarps + (Config::kIsPaged ? 3 : 1));
     wants_work.init(1);
     key_ring.init(kConsumerWarps);
     value_ring.init(kConsumerWarps);
@@ -59,6 +74,7 @@ struct SharedStorage {
   typename Config::KeyTile keys[kShape.key_stages];
   typename Config::ValueTile values[kShape.value_stages];
   typename Config::Staging staging[Config::kConsumers * hw::kWarpgroupWarps];
+  NarrowRuns<Config> narrow;
   Assignment work[Config::kWorkSlots];
 
   tile::Ring<kShape.query_stages> query_rings[Config::kConsumers];

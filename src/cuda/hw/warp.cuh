@@ -81,6 +81,41 @@ SOFTFUSE_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// Saturates. The other format is e5m2.
+SOFTFUSE_DEVICE uint32_t pack_fp8(bool is_e4m3, float low, float high) {
+  uint16_t pair;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0;\n"
+      "@p cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;\n"
+      "@!p cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2; }"
+      : "=h"(pair)
+      : "f"(high), "f"(low), "r"(uint32_t{is_e4m3}));
+  return pair;
+}
+
+// Without a branch.
+SOFTFUSE_DEVICE void store_byte_if(bool condition, std::byte* address, uint32_t low_byte) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b8 [%0], %1; }" ::"l"(address),
+               "r"(low_byte), "r"(uint32_t{condition}));
+}
+
+template <class Element>
+SOFTFUSE_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+// Bytes `kFirst` and `kFirst + 1` of the word, each with its sign extended to 16 bits.
+template <int kFirst>
+SOFTFUSE_DEVICE uint32_t extend_bytes(uint32_t word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(0x9180 + kFirst * 0x1111));
+  return word;
+}
+
 SOFTFUSE_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -17,9 +17,8 @@ template <class Element>
 class OnlineSoftmax {
  public:
   // Scores are multiplied by `scale`, which is positive, on their way into the exponential.
-  SOFTFUSE_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) { reset(); }
-
-  SOFTFUSE_DEVICE void reset() {
+  SOFTFUSE_DEVICE void reset(float scale) {
+    scale_ = scale;
     is_settled_ = false;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {

@@ -38,8 +38,10 @@ class Ring {
   // Stuck consumers leave it waiting too, so its time limit serves for theirs.
   SOFTFUSE_DEVICE hw::Barrier& claim(Place place) {
     emptied_[place.slot].wait_or_trap(place.lap_parity ^ 1);
-    return filled_[place.slot];
+    return filled(place);
   }
+
+  SOFTFUSE_DEVICE hw::Barrier& filled(Place place) { return filled_[place.slot]; }
 
   SOFTFUSE_DEVICE void wait(Place place) { filled_[place.slot].wait(place.lap_parity); }
 
@@ -51,6 +53,14 @@ class Ring {
   // By a whole warp, once all its lanes are done with the slot.
   SOFTFUSE_DEVICE void release(Place place) {
     if (hw::elect_lane()) emptied_[place.slot].arrive();
+  }
+
+  // For a warp that has no use for the slot.
+  SOFTFUSE_DEVICE void skip(Place& place) {
+    wait(place);
+    release(place);
+    __syncwarp();
+    place.advance();
   }
 
  private:

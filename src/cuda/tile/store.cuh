@@ -48,7 +48,7 @@ class Staging {
   }
 
   // Where TMA cannot serve: writes the rows from `first_row`, to any strides. `row_address(row)` is
-  // where the row's first staged column belongs.
+  // where the row's first staged column belongs, or null to skip it.
   template <class RowAddress>
   SOFTFUSE_DEVICE void copy(int first_row, int columns, bool takes_vectors, int64_t stride_bytes,
                             RowAddress row_address) const {
@@ -61,10 +61,11 @@ class Staging {
 #pragma unroll 1
     for (int step = first_row; step < kWarpRows; step += hw::kWarpThreads / kRowPieces) {
       const int row = step + hw::lane() / kRowPieces;
-      const int count = row < kWarpRows ? columns - column : 0;
+      std::byte* const first = row_address(row);
+      const int count = row < kWarpRows && first != nullptr ? columns - column : 0;
       const std::byte* piece =
           tile_.bytes + swizzled_offset(kWarpRows, row % kWarpRows, column * sizeof(Element));
-      std::byte* address = row_address(row) + column * stride_bytes;
+      std::byte* address = first + column * stride_bytes;
       if (takes_vectors) {
         const uint4 values = *reinterpret_cast<const uint4*>(piece);
         if (count > 0) __stcs(reinterpret_cast<uint4*>(address), values);

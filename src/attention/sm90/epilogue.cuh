@@ -1,0 +1,145 @@
+// What becomes of a warp's rows when their keys run out: a result, or partial rows.
+#pragma once
+
+#include "attention/sm90/rows.cuh"
+#include "cuda/tile/online_softmax.cuh"
+#include "cuda/tile/store.cuh"
+#include "math/softmax.h"
+
+namespace softfuse::sm90 {
+
+template <class Config>
+class Epilogue : WarpRows<Config> {
+ public:
+  using Weighted = tile::Accumulator<Config::kShape.dim_v>;
+  using Staging = typename Config::Staging;
+
+  SOFTFUSE_DEVICE explicit Epilogue(const WarpRows<Config>& rows) : WarpRows<Config>(rows) {}
+
+  SOFTFUSE_DEVICE void store(Weighted& weighted,
+                             const tile::OnlineSoftmax<typename Config::Element>& softmax,
+                             Staging& staging) const {
+    if (missing_rows() >= kWarpRows) return;
+    States states = {softmax.state(0), softmax.state(1)};
+    if (work_.resumes) take_up(weighted, states);
+    work_.is_partial ? set_aside(weighted, states) : finish(weighted, states, staging);
+  }
+
+ private:
+  using Rows = WarpRows<Config>;
+  using Rows::head, Rows::is_real, Rows::missing_rows, Rows::own, Rows::token;
+  using Rows::params_, Rows::work_;
+  using States = SoftmaxState[tile::kThreadRows];
+  using Factors = float[tile::kThreadRows];
+
+  SOFTFUSE_DEVICE const Partials& partials() const { return params_.schedule.partials; }
+  SOFTFUSE_DEVICE int partial_row(int row) const {
+    return work_.partial.row(Rows::query_in_tile(own(row)), Rows::head_in_tile(own(row)));
+  }
+
+  // Calls `use(pair in memory, index of its first element)` along one of the thread's rows.
+  template <class Use>
+  SOFTFUSE_DEVICE void for_each_partial_pair(int row, Use use) const {
+    float* const first = partials().weighted_row(partial_row(row)) + fragment_first_column(hw::lane());
+#pragma unroll
+    for (int i = 2 * row; i < Weighted::kCount; i += 4) {
+      use(reinterpret_cast<float2*>(first + element_column(i)), i);
+    }
+  }
+
+  SOFTFUSE_DEVICE void set_aside(const Weighted& weighted, const States& states) const {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      if (!is_real(own(row))) continue;
+      if (fragment_first_column(hw::lane()) == 0) partials().states[partial_row(row)] = states[row];
+      for_each_partial_pair(row, [&](float2* pair, int i) {
+        *pair = {weighted.values[i], weighted.values[i + 1]};
+      });
+    }
+  }
+
+  // The same warp set them aside.
+  SOFTFUSE_DEVICE void take_up(Weighted& weighted, States& states) const {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const bool is_there = is_real(own(row));
+      const SoftmaxState earlier = is_there ? partials().states[partial_row(row)] : SoftmaxState{};
+      const float top = greater(states[row].reference, earlier.reference);
+      const float own_weight = states[row].weight_at(top);
+      const float earlier_weight = earlier.weight_at(top);
+      states[row] = {top, states[row].sum * own_weight + earlier.sum * earlier_weight};
+      for_each_partial_pair(row, [&](const float2* pair, int i) {
+        const float2 sums = is_there ? *pair : float2{};
+        weighted.values[i] = weighted.values[i] * own_weight + sums.x * earlier_weight;
+        weighted.values[i + 1] = weighted.values[i + 1] * own_weight + sums.y * earlier_weight;
+      });
+    }
+    __syncwarp();
+  }
+
+  SOFTFUSE_DEVICE void finish(const Weighted& weighted, const States& states, Staging& staging) const {
+    const AttentionProblem& problem = params_.problem;
+    float sinks[] = {-kInfinity, -kInfinity};
+    if (problem.rule.sinks || work_.sequence.kind == Sequence::Kind::kInvalid) {
+      sinks[0] = problem.sink(work_.sequence.kind, head(own(0)));
+      sinks[1] = problem.sink(work_.sequence.kind, head(own(1)));
+    }
+    const JoinedSoftmax totals[] = {join(states[0], SoftmaxState::of_term(sinks[0])),
+                                    join(states[1], SoftmaxState::of_term(sinks[1]))};
+    const float out_factor = Config::kIsPaged ? work_.out_factor : 1;
+    const Factors factors = {totals[0].factor_a * out_factor, totals[1].factor_a * out_factor};
+    if (Config::kIsPaged && is_float8(params_.results.out.dtype)) {
+      store_fp8(weighted, factors);
+    } else {
+      store_halves(weighted, factors, staging);
+    }
+
+    // Last, since the fence before a TMA store would wait for it. Each row's four lanes know both
+    // results, so two of them store one each.
+    if (const View<3>& lse = params_.results.lse) {
+      const int row = own(hw::lane() & 1);
+      float* address = &lse.template element<float>(work_.sequence.index, head(row), token(row));
+      if ((hw::lane() & 2) == 0 && is_real(row)) {
+        __stcs(address, (hw::lane() & 1) == 0 ? totals[0].lse : totals[1].lse);
+      }
+    }
+  }
+
+  SOFTFUSE_DEVICE void store_halves(const Weighted& weighted, const Factors& factors,
+                                    Staging& staging) const {
+    const View<4>& out = params_.results.out;
+    const int sequence = params_.problem.batch.outer_index(work_.sequence);
+#pragma unroll
+    for (int first = 0; first < Config::kShape.dim_v; first += Config::kShape.staged_columns) {
+      staging.fill(weighted, first, factors);
+      if (params_.out_takes_tma && work_.has_prefill_shape && missing_rows() <= 0) {
+        staging.send(params_.out, {sequence, {token(0), token(0)}, head(0), 0}, first);
+        continue;
+      }
+      staging.copy(greater(missing_rows(), 0), params_.problem.dim_v - first, params_.out_takes_tma,
+                   out.stride_bytes[3], [&](int row) {
+                     return is_real(row) ? out.at(sequence, token(row), head(row), first) : nullptr;
+                   });
+    }
+  }
+
+  // Straight from float32, so that it is rounded once.
+  SOFTFUSE_DEVICE void store_fp8(const Weighted& weighted, const Factors& factors) const {
+    const View<4>& out = params_.results.out;
+    const int first = fragment_first_column(hw::lane());
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const int columns = is_real(own(row)) ? params_.problem.dim_v - first : 0;
+      std::byte* address = out.at(0, token(own(row)), head(own(row)), first);
+#pragma unroll
+      for (int i = 2 * row; i < Weighted::kCount; i += 4, address += 8 * out.stride_bytes[3]) {
+        const uint32_t pair = hw::pack_fp8(out.dtype == DType::kFloat8E4M3, weighted.values[i] * factors[row],
+                                           weighted.values[i + 1] * factors[row]);
+        hw::store_byte_if(element_column(i) < columns, address, pair);
+        hw::store_byte_if(element_column(i + 1) < columns, address + out.stride_bytes[3], pair >> 8);
+      }
+    }
+  }
+};
+
+}  // namespace softfuse::sm90

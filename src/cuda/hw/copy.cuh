@@ -1,0 +1,50 @@
+// Shared memory 16 bytes at a time, and each thread's asynchronous copies into it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/hw/warp.cuh"
+
+namespace softfuse::hw {
+
+inline constexpr int kCopyBytes = 16;
+
+// If not `is_live`, it writes zeros and reads nothing.
+SOFTFUSE_DEVICE void start_copy(uint32_t destination, const std::byte* source, bool is_live) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(destination),
+      "l"(source), "r"(uint32_t{is_live})
+      : "memory");
+}
+
+SOFTFUSE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Committed groups finish in order.
+template <int kStillRunning>
+SOFTFUSE_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+}
+
+SOFTFUSE_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+SOFTFUSE_DEVICE uint4 load_shared(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+SOFTFUSE_DEVICE void store_shared(uint32_t address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+SOFTFUSE_DEVICE void prefetch(const std::byte* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+}  // namespace softfuse::hw
