@@ -5,6 +5,7 @@ from softfuse._attention import attention
 from softfuse._explain import Explanation, explain
 from softfuse._library import built_with_cuda
 from softfuse._merge import merge_attention
+from softfuse._paged import paged_attention, write_kv_cache
 
 __all__ = [
     "Explanation",
@@ -12,5 +13,7 @@ __all__ = [
     "built_with_cuda",
     "explain",
     "merge_attention",
+    "paged_attention",
     "reference",
+    "write_kv_cache",
 ]

@@ -70,3 +70,8 @@ def empty_out(q: Tensor, v: Tensor) -> Tensor:
 def empty_lse(q: Tensor, is_wanted: bool) -> Tensor:
     shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if is_wanted else (0,)
     return q.new_empty(shape, dtype=torch.float32)
+
+
+def fake_into(q: Tensor, *rest: Any) -> Tensor:
+    """The fake kernel of an operator whose last arguments are return_lse and out."""
+    return empty_lse(q, is_wanted=rest[-2])

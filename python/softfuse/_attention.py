@@ -86,9 +86,5 @@ def _fake(q: Tensor, _: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tenso
     return _arguments.empty_out(q, v), _arguments.empty_lse(q, is_wanted=options[-1])
 
 
-@torch.library.register_fake("softfuse::attention_into")
-def _fake_into(q: Tensor, *rest: Any) -> Tensor:
-    return _arguments.empty_lse(q, is_wanted=rest[-2])
-
-
+torch.library.register_fake("softfuse::attention_into", _arguments.fake_into)
 torch.library.register_autograd("softfuse::attention", _arguments.unbuilt_backward("attention"))

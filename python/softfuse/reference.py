@@ -116,6 +116,88 @@ def attention(
     return (result, lse) if return_lse else result
 
 
+def _real(stored: Tensor, scale: float | Tensor | None) -> Tensor:
+    factor = torch.as_tensor(1 if scale is None else scale, dtype=torch.float32)
+    return stored.double() * factor.to(stored.device).reshape(-1, 1)
+
+
+def _stored(real: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Tensor:
+    if dtype.itemsize > 1:
+        return real.to(dtype)
+    factor = torch.as_tensor(1 if scale is None else scale, dtype=torch.float32).to(real.device)
+    factor = factor.flatten().repeat_interleave(real.shape[1] // factor.numel())[:, None]
+    largest = torch.finfo(dtype).max
+    return (real / factor).clamp(-largest, largest).to(dtype)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    seqlens_k: Tensor,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    qq_bias: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    out_scale: float | Tensor | None = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+    compute_dtype: torch.dtype = torch.float64,
+) -> Any:
+    """See `softfuse.paged_attention`."""
+    formula = _Formula(causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype)
+    pages, page_size = k_cache.shape[:2]
+    parts = []
+    spans = zip(pairwise(cu_seqlens_q.tolist()), seqlens_k.tolist(), strict=True)
+    for i, ((begin, end), length) in enumerate(spans):
+        keys = torch.arange(length, device=q.device)
+        # The entries of dead pages may hold anything.
+        places = block_table[i, keys // page_size].clamp(0, pages - 1), keys % page_size
+        k, v = _real(k_cache[places], k_scale), _real(v_cache[places], v_scale)
+        bias, queries = None, end - begin
+        if qq_bias is not None:
+            corner = qq_bias[:queries, :queries]
+            bias = qq_bias.new_zeros(queries, length + queries)
+            bias[: corner.shape[0], length : length + corner.shape[1]] = corner
+            bias = bias[:, queries:]
+        parts.append(formula(q[None, begin:end], k[None], v[None], slice(i, i + 1), bias))
+
+    no_rows = q.new_empty(0, q.shape[1], v_cache.shape[3], dtype=compute_dtype)
+    result, lse = _packed(parts, q, no_rows)
+    result = result if out is None else out.copy_(_stored(result, out_scale, out.dtype))
+    return (result, lse) if return_lse else result
+
+
+def write_kv_cache(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+) -> None:
+    """See `softfuse.write_kv_cache`. FP8 values are divided by their scale in float32."""
+    kept = slots >= 0
+    places = slots[kept] // k_cache.shape[1], slots[kept] % k_cache.shape[1]
+    k_cache[places] = _stored(k[kept], k_scale, k_cache.dtype)
+    v_cache[places] = _stored(v[kept], v_scale, v_cache.dtype)
+
+
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
 ) -> tuple[Tensor, Tensor]:

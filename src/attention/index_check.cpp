@@ -34,7 +34,8 @@ void check_pages(const Batch& batch, const PageTable& pages, Band band) {
     const Sequence sequence = batch.sequence(i, batch.size() + 1);
     if (sequence.queries.size() == 0 || length == 0) continue;
     const int first_live = band.visible(sequence.position(0), sequence.keys.size()).begin;
-    for (int entry = first_live / pages.page_size; entry <= (length - 1) / pages.page_size; ++entry) {
+    for (int entry = first_live / pages.page_size; entry <= (length - 1) / pages.page_size;
+         ++entry) {
       const int64_t page = pages.ids.load_index(i, entry);
       require(0 <= page && page < pages.page_count, "block_table[", i, ", ", entry, "] is ", page,
               "; it must be one of the cache's ", pages.page_count, " pages");
@@ -53,7 +54,8 @@ void check_indices(const AttentionProblem& problem, Device device, const Context
   check_offsets(batch.queries, 'q');
   if (PageTable pages = problem.pages) {
     batch.key_lengths = reader.read(batch.key_lengths, {batch.size()});
-    pages.ids = reader.read(pages.ids, {batch.size(), ceil_div(batch.keys.tokens, pages.page_size)});
+    pages.ids =
+        reader.read(pages.ids, {batch.size(), ceil_div(batch.keys.tokens, pages.page_size)});
     check_pages(batch, pages, problem.rule.band);
   } else {
     batch.keys.values = reader.read(batch.keys.values, {batch.size() + 1});

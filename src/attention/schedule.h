@@ -49,25 +49,28 @@ SOFTFUSE_INLINE QueuePlace interleave(int ticket, int prefills, int decodes) {
   if (prefills == 0 || ticket >= mixed) return {kDecodes, ticket - prefills};
   const int64_t scaled = int64_t{ticket} * prefills;
   const auto prefills_before = static_cast<int>(scaled / mixed);
-  if (scaled + prefills >= int64_t{prefills_before + 1} * mixed) return {kPrefills, prefills_before};
+  if (scaled + prefills >= int64_t{prefills_before + 1} * mixed)
+    return {kPrefills, prefills_before};
   return {kDecodes, ticket - prefills_before};
 }
 
 struct Schedule {
-  // Has no blocks if the ticket is past the last. A kernel passes its constant for the block size.
-  SOFTFUSE_INLINE Work work(const AttentionProblem& problem, int ticket, int keys_per_block) const {
+  // False if the ticket is past the last. It writes in place, since a kernel's scheduler has too
+  // few registers to hold a Work. A kernel passes its constant for the block size.
+  SOFTFUSE_INLINE bool find_work(const AttentionProblem& problem, int ticket, int keys_per_block,
+                                 Work& work) const {
     Slot slot{problem.batch.dense_sequence(0), 0, 0, 1, 0};
     QueuePlace place{kPrefills, ticket};
     if (is_planned) {
       const int prefills = plan->tickets[kPrefills];
       const int decodes = plan->tickets[kDecodes];
       const int first_decode_slot = plan->first_decode_slot;
-      if (ticket >= prefills + decodes) return {};
+      if (ticket >= prefills + decodes) return false;
       place = interleave(ticket, prefills, decodes);
       const int first = place.queue == kDecodes ? first_decode_slot : 0;
       slot = slots[first + place.ticket / tilings[place.queue].strips];
     } else if (ticket >= ticket_limit) {
-      return {};
+      return false;
     }
 
     const Tiling& tiling = tilings[place.queue];
@@ -83,18 +86,18 @@ struct Schedule {
       }
     }
 
-    Work work = tiling.work(slot.sequence, tile);
-    work.take_keys(
-        band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size()),
-        slot.piece, slot.pieces, band, keys_per_block);
-    if (slot.pieces > 1) {
-      // Rows lie as [query, piece, head].
+    tiling.place_rows(work, slot.sequence, tile);
+    // Partial rows lie as [query, piece, head].
+    work.is_partial = slot.pieces > 1;
+    if (work.is_partial) {
       const int run = work.queries.begin * slot.pieces + slot.piece;
-      work.is_partial = true;
       work.partial = {slot.first_partial_row + run * problem.heads + work.first_head,
                       slot.pieces * problem.heads};
     }
-    return work;
+    work.take_keys(
+        band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size()),
+        slot.piece, slot.pieces, band, keys_per_block);
+    return true;
   }
 
   Tiling tilings[kQueues];

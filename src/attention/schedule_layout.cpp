@@ -26,8 +26,9 @@ SplitRoom automatic_room(const AttentionProblem& problem, const Workforce& workf
   if (!problem.pages && !has_few_queries) return {};
 
   const int64_t usual_queries = ceil_div<int64_t>(batch.query_count(), std::max(batch.size(), 1));
-  const int64_t worker_rows = std::min<int64_t>(
-      int64_t{2} * workforce.tile_rows, kMostPiecesPerWorker * usual_queries * decode.shape.heads());
+  const int64_t worker_rows =
+      std::min<int64_t>(int64_t{2} * workforce.tile_rows,
+                        kMostPiecesPerWorker * usual_queries * decode.shape.heads());
   return {ceil_div(kQueues * kMostPiecesPerWorker * workforce.workers, decode.strips),
           workforce.workers * worker_rows};
 }
@@ -50,10 +51,12 @@ SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce
   const int64_t queries =
       is_forced ? batch.query_count() : std::min<int64_t>(batch.query_count(), batch.size());
   const int64_t row_bytes = workforce.partial_columns * sizeof(float) + sizeof(SoftmaxState);
-  const int64_t most_pieces = kMostSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
+  const int64_t most_pieces =
+      kMostSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
   require(pieces <= most_pieces, is_forced ? "num_splits" : "batch_invariant", " would split ",
           queries, " queries ", pieces, " ways, in more than ", kMostSplitBytes >> 20,
-          " MiB; for this batch num_splits must be given, and at most ", std::max<int64_t>(most_pieces, 1));
+          " MiB; for this batch num_splits must be given, and at most ",
+          std::max<int64_t>(most_pieces, 1));
   return {pieces * (is_forced ? slots : queries), pieces * queries * problem.heads};
 }
 
@@ -65,8 +68,10 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
   const Batch& batch = problem.batch;
   const int group = std::max(problem.group(), 1);
   const int rows = workforce.tile_rows;
-  const Tiling prefill(TileShape::packing(rows, group, workforce.most_tile_heads), problem.kv_heads, group);
-  const Tiling decode(TileShape::covering(rows, group, workforce.most_tile_heads), problem.kv_heads, group);
+  const Tiling prefill(TileShape::packing(rows, group, workforce.most_tile_heads), problem.kv_heads,
+                       group);
+  const Tiling decode(TileShape::covering(rows, group, workforce.most_tile_heads), problem.kv_heads,
+                      group);
   schedule_.tilings[kPrefills] = prefill;
   schedule_.tilings[kDecodes] = decode;
   schedule_.block_keys = workforce.block_keys;
@@ -85,13 +90,15 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
   schedule_.ticket_limit = static_cast<int>(slots * prefill.strips);
   schedule_.workers = std::min(schedule_.ticket_limit, workforce.workers);
   schedule_.split_row_limit = static_cast<int>(room.rows);
-  schedule_.is_planned = batch.is_packed() || room.rows > 0 ||
-                         (batch.queries.tokens <= decode.shape.tokens && decode.strips < prefill.strips);
+  schedule_.is_planned =
+      batch.is_packed() || room.rows > 0 ||
+      (batch.queries.tokens <= decode.shape.tokens && decode.strips < prefill.strips);
 
   const Band band = problem.rule.band;
   const bool tiles_differ =
       (band.left != Band::kUnbounded || band.right != Band::kUnbounded) && tiles > 1;
-  is_dynamic_ = schedule_.is_planned || (tiles_differ && schedule_.ticket_limit > schedule_.workers);
+  is_dynamic_ =
+      schedule_.is_planned || (tiles_differ && schedule_.ticket_limit > schedule_.workers);
   if (is_dynamic_) plan_offset_ = workspace.reserve(sizeof(Plan));
   if (schedule_.is_planned) {
     schedule_.slot_limit = static_cast<int>(slots);
@@ -99,7 +106,8 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
   }
   if (is_paged_) bad_pages_offset_ = workspace.reserve((batch.size() + size_t{1}) * sizeof(int));
   if (room.rows > 0) {
-    split_queries_offset_ = workspace.reserve(room.rows / (2 * int64_t{problem.heads}) * sizeof(SplitQuery));
+    split_queries_offset_ =
+        workspace.reserve(room.rows / (2 * int64_t{problem.heads}) * sizeof(SplitQuery));
   }
   const size_t partial_rows = room.rows + extra_partial_rows;
   schedule_.partials.columns = workforce.partial_columns;

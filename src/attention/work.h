@@ -37,7 +37,7 @@ struct Work {
   Range queries;
   Range keys;
   Range unmasked_blocks;
-  int blocks = 0;          // 0 only when there is no more work
+  int blocks = 0;           // 0 only when there is no more work
   bool is_partial = false;  // Other keys of these rows are still to be added.
   PartialPlace partial;
 };
@@ -54,9 +54,7 @@ struct Tiling {
     return ceil_div(sequence.queries.size(), shape.tokens);
   }
 
-  // Still without keys.
-  SOFTFUSE_INLINE Work work(const Sequence& sequence, TilePlace place) const {
-    Work work;
+  SOFTFUSE_INLINE void place_rows(Work& work, const Sequence& sequence, TilePlace place) const {
     work.sequence = sequence;
     work.shape = shape;
     work.kv_head = group_strips == 1 ? place.strip : place.strip / group_strips;
@@ -64,7 +62,6 @@ struct Tiling {
     work.first_head = work.kv_head * group + heads_before;
     work.heads = lesser(shape.heads(), group - heads_before);
     work.queries = block_of({0, sequence.queries.size()}, place.tile, shape.tokens);
-    return work;
   }
 
   TileShape shape;

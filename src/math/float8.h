@@ -41,8 +41,10 @@ struct Float8 {
     const uint32_t size = bits & 0x7FU;
     const uint32_t special = kExponentBits == 5 && size == 0x7C ? 0x7F800000 : 0x7FC00000;
     const uint32_t normal = size > kLargestCode ? special : (size << kDropped) + kRebias;
-    const auto subnormal = bits_as<uint32_t>(static_cast<float>(static_cast<int>(size)) * kSubnormalStep);
-    return bits_as<float>(((bits & 0x80U) << 24) | (size >> kMantissaBits == 0 ? subnormal : normal));
+    const auto subnormal =
+        bits_as<uint32_t>(static_cast<float>(static_cast<int>(size)) * kSubnormalStep);
+    return bits_as<float>(((bits & 0x80U) << 24) |
+                          (size >> kMantissaBits == 0 ? subnormal : normal));
   }
 
   uint8_t bits;
@@ -66,12 +68,15 @@ struct Widening {
     const int wide_bias = (1 << (wide_exponent_bits - 1)) - 1;
     const int narrow_bias = (1 << (narrow_exponent_bits - 1)) - 1;
     constexpr uint32_t kBothHalves = 0x10001;
-    return {1U << shift, (0x8000 | 0x7FU << shift) * kBothHalves,
-            (static_cast<uint32_t>(2 * wide_bias - narrow_bias) << wide_mantissa_bits) * kBothHalves};
+    return {
+        1U << shift, (0x8000 | 0x7FU << shift) * kBothHalves,
+        (static_cast<uint32_t>(2 * wide_bias - narrow_bias) << wide_mantissa_bits) * kBothHalves};
   }
 
   // Shifts by multiplying, which a GPU does on a pipe that is less busy.
-  SOFTFUSE_INLINE uint32_t align(uint32_t extended_pair) const { return extended_pair * shifter & mask; }
+  SOFTFUSE_INLINE uint32_t align(uint32_t extended_pair) const {
+    return extended_pair * shifter & mask;
+  }
 
   uint32_t shifter;
   uint32_t mask;

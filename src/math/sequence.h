@@ -89,7 +89,8 @@ struct Batch {
       return {index, rows, {0, static_cast<int>(length)}};
     }
     if (keys.is_suspect(index) || keys.is_suspect(index + 1)) return invalid;
-    return keys.span(index).size() > keys.max_length ? invalid : Sequence{index, rows, keys.span(index)};
+    return keys.span(index).size() > keys.max_length ? invalid
+                                                     : Sequence{index, rows, keys.span(index)};
   }
 
   Offsets queries;

@@ -24,7 +24,8 @@ struct MergeProblem {
     const JoinedSoftmax total =
         join(SoftmaxState::of_term(a.lse.element<float>(sequence, head, token)),
              SoftmaxState::of_term(b.lse.element<float>(sequence, head, token)));
-    if (joined.lse && first_piece == 0) joined.lse.element<float>(sequence, head, token) = total.lse;
+    if (joined.lse && first_piece == 0)
+      joined.lse.element<float>(sequence, head, token) = total.lse;
 
     // A side without weight may hold anything.
     const auto share = [](Element value, float factor) {

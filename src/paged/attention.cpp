@@ -11,8 +11,9 @@ namespace {
 
 void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
                      AttentionProblem& problem) {
-  const Offsets queries = check_offset_tensor(Argument("cu_seqlens_q", inputs.cu_seqlens_q), q,
-                                              check_max_length("max_seqlen_q", inputs.max_seqlen_q));
+  const Offsets queries =
+      check_offset_tensor(Argument("cu_seqlens_q", inputs.cu_seqlens_q), q,
+                          check_max_length("max_seqlen_q", inputs.max_seqlen_q));
   const Argument lengths("seqlens_k", inputs.seqlens_k);
   lengths.has_type(kIndexTypes).is_beside(q).has_shape({queries.sequences}, "[B]");
   const Argument table("block_table", inputs.block_table);
@@ -22,7 +23,9 @@ void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
 
   const Dims& cache = inputs.k_cache.shape;
   problem.pages = {table.view<2>(), static_cast<int>(cache[1]), static_cast<int>(cache[0])};
-  const Offsets keys{{}, queries.sequences, saturate(entries * cache[1]),
+  const Offsets keys{{},
+                     queries.sequences,
+                     saturate(entries * cache[1]),
                      check_max_length("max_seqlen_k", inputs.max_seqlen_k)};
   problem.batch = {queries, keys, lengths.view<1>()};
 }
@@ -58,7 +61,8 @@ AttentionProblem check_inputs(const PagedAttentionInputs& inputs) {
   return problem;
 }
 
-AttentionResults check_outputs(const PagedAttentionInputs& inputs, const AttentionOutputs& outputs) {
+AttentionResults check_outputs(const PagedAttentionInputs& inputs,
+                               const AttentionOutputs& outputs) {
   const Argument out("out", outputs.out);
   out.has_type({inputs.q.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
   check_takes_scale("out_scale", inputs.out_scale, out);

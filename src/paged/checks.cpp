@@ -28,7 +28,8 @@ HeadScale check_scale(const char* name, const std::optional<Scale>& scale, const
   return {tensor.view<1>()};
 }
 
-void check_takes_scale(const char* name, const std::optional<Scale>& scale, const Argument& scaled) {
+void check_takes_scale(const char* name, const std::optional<Scale>& scale,
+                       const Argument& scaled) {
   require(!scale || is_float8(scaled->dtype), name, " is given, but ", scaled.name(), " is ",
           scaled->dtype, "; scales apply to FP8 only");
 }

@@ -17,7 +17,8 @@ __global__ void write_cache_kernel(const __grid_constant__ WriteProblem problem)
 void write_on_gpu(const WriteProblem& problem, void* stream) {
   problem.with_pieces([&](auto element, auto stored, auto width) {
     cuda::launch(write_cache_kernel<decltype(element), decltype(stored), width()>,
-                 cuda::Launch::over(problem.rows() * (problem.widest() / width()), stream), problem);
+                 cuda::Launch::over(problem.rows() * (problem.widest() / width()), stream),
+                 problem);
   });
 }
 

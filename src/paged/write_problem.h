@@ -35,8 +35,10 @@ struct WriteProblem {
       const float scale = side.scale.of(head);
       const int end = lesser((first_piece + count) * kWidth, side.dim);
       for (int column = first_piece * kWidth; column < end; column += kWidth) {
-        side.cache.element<Piece<Stored, kWidth>>(slot / page_size, slot % page_size, head, column) =
-            store_as<Stored>(side.source.element<Piece<Element, kWidth>>(token, head, column), scale);
+        side.cache.element<Piece<Stored, kWidth>>(slot / page_size, slot % page_size, head,
+                                                  column) =
+            store_as<Stored>(side.source.element<Piece<Element, kWidth>>(token, head, column),
+                             scale);
       }
     };
     write_side(keys);

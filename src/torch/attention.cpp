@@ -32,22 +32,7 @@ AttentionInputs take_inputs(Call& call) {
 template <bool kTakesOut>
 void run(Call& call) {
   const AttentionInputs inputs = take_inputs(call);
-  const bool return_lse = call.take<bool>();
-  AttentionOutputs outputs;
-  if (kTakesOut) outputs.out = call.take_tensor("out");
-  call.check_arguments();
-
-  const size_t scratch_bytes = workspace_bytes(inputs);
-  if (!kTakesOut) outputs.out = add_out(call, inputs.q, inputs.v);
-  outputs.lse = add_lse(call, inputs.q, return_lse);
-  call.run(inputs.q.device, scratch_bytes,
-           [&](const Context& context) { attention(inputs, outputs, context); });
-}
-
-void describe(Call& call) {
-  const AttentionInputs inputs = take_inputs(call);
-  call.check_arguments();
-  call.give(explain(inputs));
+  run_attention<kTakesOut>(call, inputs, inputs.v, attention);
 }
 
 const Operator kOperators[] = {
@@ -55,7 +40,7 @@ const Operator kOperators[] = {
     // The same without an autograd rule, which is in Python and costs more than the launch.
     {"attention_no_grad", kArguments + ") -> (Tensor, Tensor)", boxed<run<false>>},
     {"attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run<true>>},
-    {"explain_attention", kArguments + ") -> " + kExplanationSchema, boxed<describe>},
+    {"explain_attention", kArguments + ") -> " + kExplanationSchema, boxed<describe<take_inputs>>},
 };
 
 }  // namespace

@@ -43,9 +43,8 @@ TorchTensor allocate(const Tensor& layout) {
 
 // Looked up at the first CUDA call, since a CPU-only PyTorch lacks this library.
 void* current_stream(int device) {
-  static const auto query = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(
-      dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD),
-            "aoti_torch_get_current_cuda_stream"));
+  static const auto query = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(dlsym(
+      dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
   STD_TORCH_CHECK(query != nullptr, "softfuse: this PyTorch has no CUDA streams; is it for ROCm?");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(query(device, &stream));

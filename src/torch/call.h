@@ -80,7 +80,14 @@ void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   kBody(call);
 }
 
-// What `Call::give` makes of an explanation.
+template <auto kTakeInputs>
+void describe(Call& call) {
+  const auto inputs = kTakeInputs(call);
+  call.check_arguments();
+  call.give(explain(inputs));
+}
+
+// The results of `describe`.
 inline constexpr const char* kExplanationSchema =
     "(str backend, str kernel, int workspace_bytes, str reason)";
 

@@ -7,14 +7,13 @@ namespace {
 const std::string kArguments = "(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b)";
 
 MergeInputs take_inputs(Call& call) {
-  const MergeInputs inputs{call.take_tensor("out_a"), call.take_tensor("lse_a"),
-                           call.take_tensor("out_b"), call.take_tensor("lse_b")};
-  call.check_arguments();
-  return inputs;
+  return {call.take_tensor("out_a"), call.take_tensor("lse_a"), call.take_tensor("out_b"),
+          call.take_tensor("lse_b")};
 }
 
 void run(Call& call) {
   const MergeInputs inputs = take_inputs(call);
+  call.check_arguments();
   const size_t scratch_bytes = workspace_bytes(inputs);
   const AttentionOutputs outputs{add_out(call, inputs.out_a, inputs.out_a),
                                  add_lse(call, inputs.out_a, true)};
@@ -22,11 +21,10 @@ void run(Call& call) {
            [&](const Context& context) { merge_attention(inputs, outputs, context); });
 }
 
-void describe(Call& call) { call.give(explain(take_inputs(call))); }
-
 const Operator kOperators[] = {
     {"merge_attention", kArguments + " -> (Tensor, Tensor)", boxed<run>},
-    {"explain_merge_attention", kArguments + " -> " + kExplanationSchema, boxed<describe>},
+    {"explain_merge_attention", kArguments + " -> " + kExplanationSchema,
+     boxed<describe<take_inputs>>},
 };
 
 }  // namespace

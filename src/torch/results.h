@@ -22,4 +22,20 @@ inline Tensor add_out(Call& call, const Tensor& q, const Tensor& v) {
   return call.add_result(shape, q.dtype, q.device);
 }
 
+// Runs `attend` on inputs that have been taken from the call. `return_lse` follows them, and then
+// perhaps an out.
+template <bool kTakesOut, class Inputs, class Attend>
+void run_attention(Call& call, const Inputs& inputs, const Tensor& v, Attend attend) {
+  const bool return_lse = call.take<bool>();
+  AttentionOutputs outputs;
+  if (kTakesOut) outputs.out = call.take_tensor("out");
+  call.check_arguments();
+
+  const size_t scratch_bytes = workspace_bytes(inputs);
+  if (!kTakesOut) outputs.out = add_out(call, inputs.q, v);
+  outputs.lse = add_lse(call, inputs.q, return_lse);
+  call.run(inputs.q.device, scratch_bytes,
+           [&](const Context& context) { attend(inputs, outputs, context); });
+}
+
 }  // namespace softfuse::binding

@@ -33,9 +33,9 @@ ForwardPlan::ForwardPlan(const AttentionProblem& problem, Isa isa)
     : problem_(problem), isa_(isa), layout_(problem, workforce_for(problem), 0, workspace_) {}
 
 Explanation ForwardPlan::explain() const {
-  return {Backend::kCpu, text("attention_forward_", name(isa_)), workspace_bytes(),
-          "CPU tensors, and the widest vectors that this processor has. " +
-              layout_.describe(problem_)};
+  return {
+      Backend::kCpu, text("attention_forward_", name(isa_)), workspace_bytes(),
+      "CPU tensors, and the widest vectors that this processor has. " + layout_.describe(problem_)};
 }
 
 void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
@@ -51,7 +51,8 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   const ptrdiff_t columns = problem_.dim + problem_.dim_v;
   const double scores =
       1.0 * problem_.batch.query_count() * problem_.heads * (problem_.batch.keys.longest() + 1.0);
-  const int workers = std::min(count_workers(context, scores * static_cast<double>(columns)), tickets);
+  const int workers =
+      std::min(count_workers(context, scores * static_cast<double>(columns)), tickets);
   const ptrdiff_t block_floats = ptrdiff_t{kBlockKeys} * std::max(problem_.dim, problem_.dim_v);
   std::vector<TileColumn> tiles(workers * columns);
   std::vector<float> blocks(workers * block_floats);
@@ -59,10 +60,12 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   auto* const kernel = kernel_for(isa_);
   run_tasks(context, workers, tickets, [&](int worker, int64_t ticket) {
     TileColumn* const own = &tiles[worker * columns];
+    Work work;
+    schedule.find_work(problem_, static_cast<int>(ticket), kBlockKeys, work);
     kernel({problem_,
             results,
             schedule.partials,
-            schedule.work(problem_, static_cast<int>(ticket), kBlockKeys),
+            work,
             {own, own + problem_.dim, &blocks[worker * block_floats]}});
   });
 

@@ -102,14 +102,15 @@ class Tile {
                widened);
       for (int i = 0; i < problem_.dim; ++i) queries_[i][vector][lane] = widened[i];
 
-      const Range visible = rule.band.visible(sequence_.position(query(row)), sequence_.keys.size());
+      const Range visible =
+          rule.band.visible(sequence_.position(query(row)), sequence_.keys.size());
       first_visible_[vector][lane] = visible.begin;
       end_visible_[vector][lane] = visible.end;
       tokens_from_first_[vector][lane] = static_cast<float>(query(row) - query(0));
       if (rule.slopes) slopes_[vector][lane] = rule.slopes.load_float(sequence_.index, head(row));
       if (rule.bias && query(row) < rule.bias_rows) {
- bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
-}
+        bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
+      }
     }
     for (int vector = 0; vector < vectors_; ++vector) {
       maximum_[vector] = splat(-kInfinity);

@@ -65,7 +65,8 @@ constexpr const auto& shapes_for(Source source) {
 }
 
 // Tensor cores truncate as they add, which costs a sum of n terms of one sign n * 2^-27 of its
-// value. So no sum stays in them for more keys than this: it is set aside, and the next added to it.
+// value. So no sum stays in them for more keys than this: it is set aside, and the next added to
+// it.
 inline constexpr int kMostSummedKeys = 16384;
 
 }  // namespace softfuse::sm90

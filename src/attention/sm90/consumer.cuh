@@ -26,10 +26,7 @@ class Consumer {
  public:
   // `warp` counts among the consumers' warps.
   SOFTFUSE_DEVICE Consumer(const ForwardParams& params, SharedStorage<Config>& shared, int warp)
-      : params_(params),
-        shared_(shared),
-        warp_(warp),
-        turns_(warpgroup()) {}
+      : params_(params), shared_(shared), warp_(warp), turns_(warpgroup()) {}
 
   SOFTFUSE_DEVICE void run() {
     while (next_tile().blocks > 0) has_rows(next_tile()) ? run_stream() : sit_out();

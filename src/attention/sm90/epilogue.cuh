@@ -40,7 +40,8 @@ class Epilogue : WarpRows<Config> {
   // Calls `use(pair in memory, index of its first element)` along one of the thread's rows.
   template <class Use>
   SOFTFUSE_DEVICE void for_each_partial_pair(int row, Use use) const {
-    float* const first = partials().weighted_row(partial_row(row)) + fragment_first_column(hw::lane());
+    float* const first =
+        partials().weighted_row(partial_row(row)) + fragment_first_column(hw::lane());
 #pragma unroll
     for (int i = 2 * row; i < Weighted::kCount; i += 4) {
       use(reinterpret_cast<float2*>(first + element_column(i)), i);
@@ -77,7 +78,8 @@ class Epilogue : WarpRows<Config> {
     __syncwarp();
   }
 
-  SOFTFUSE_DEVICE void finish(const Weighted& weighted, const States& states, Staging& staging) const {
+  SOFTFUSE_DEVICE void finish(const Weighted& weighted, const States& states,
+                              Staging& staging) const {
     const AttentionProblem& problem = params_.problem;
     float sinks[] = {-kInfinity, -kInfinity};
     if (problem.rule.sinks || work_.sequence.kind == Sequence::Kind::kInvalid) {
@@ -88,11 +90,7 @@ class Epilogue : WarpRows<Config> {
                                     join(states[1], SoftmaxState::of_term(sinks[1]))};
     const float out_factor = Config::kIsPaged ? work_.out_factor : 1;
     const Factors factors = {totals[0].factor_a * out_factor, totals[1].factor_a * out_factor};
-    if (Config::kIsPaged && is_float8(params_.results.out.dtype)) {
-      store_fp8(weighted, factors);
-    } else {
-      store_halves(weighted, factors, staging);
-    }
+    store_out(weighted, factors, staging);
 
     // Last, since the fence before a TMA store would wait for it. Each row's four lanes know both
     // results, so two of them store one each.
@@ -105,39 +103,30 @@ class Epilogue : WarpRows<Config> {
     }
   }
 
-  SOFTFUSE_DEVICE void store_halves(const Weighted& weighted, const Factors& factors,
-                                    Staging& staging) const {
+  SOFTFUSE_DEVICE void store_out(const Weighted& weighted, const Factors& factors,
+                                 Staging& staging) const {
     const View<4>& out = params_.results.out;
     const int sequence = params_.problem.batch.outer_index(work_.sequence);
+    const bool is_fp8 = Config::kIsPaged && is_float8(out.dtype);
 #pragma unroll
     for (int first = 0; first < Config::kShape.dim_v; first += Config::kShape.staged_columns) {
-      staging.fill(weighted, first, factors);
+      if (is_fp8) {
+        staging.fill(weighted, first, factors, [&](float low, float high) {
+          return hw::pack_fp8(out.dtype == DType::kFloat8E4M3, low, high);
+        });
+      } else {
+        staging.fill(weighted, first, factors, [](float low, float high) {
+          return hw::pack<typename Config::Element>(low, high);
+        });
+      }
       if (params_.out_takes_tma && work_.has_prefill_shape && missing_rows() <= 0) {
         staging.send(params_.out, {sequence, {token(0), token(0)}, head(0), 0}, first);
         continue;
       }
-      staging.copy(greater(missing_rows(), 0), params_.problem.dim_v - first, params_.out_takes_tma,
-                   out.stride_bytes[3], [&](int row) {
+      staging.copy(greater(missing_rows(), 0), params_.problem.dim_v - first, is_fp8,
+                   params_.out_takes_vectors, out.stride_bytes[3], [&](int row) {
                      return is_real(row) ? out.at(sequence, token(row), head(row), first) : nullptr;
                    });
-    }
-  }
-
-  // Straight from float32, so that it is rounded once.
-  SOFTFUSE_DEVICE void store_fp8(const Weighted& weighted, const Factors& factors) const {
-    const View<4>& out = params_.results.out;
-    const int first = fragment_first_column(hw::lane());
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const int columns = is_real(own(row)) ? params_.problem.dim_v - first : 0;
-      std::byte* address = out.at(0, token(own(row)), head(own(row)), first);
-#pragma unroll
-      for (int i = 2 * row; i < Weighted::kCount; i += 4, address += 8 * out.stride_bytes[3]) {
-        const uint32_t pair = hw::pack_fp8(out.dtype == DType::kFloat8E4M3, weighted.values[i] * factors[row],
-                                           weighted.values[i + 1] * factors[row]);
-        hw::store_byte_if(element_column(i) < columns, address, pair);
-        hw::store_byte_if(element_column(i + 1) < columns, address + out.stride_bytes[3], pair >> 8);
-      }
     }
   }
 };

@@ -27,8 +27,8 @@ __device__ __noinline__ void spoil_bad_sequences(const Job& job) {
   }
 }
 
-__global__ __launch_bounds__(kThreads, kBlocksPerWorker) void finish_kernel(
-    const __grid_constant__ Job job) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocksPerWorker) void finish_kernel(const __grid_constant__ Job job) {
   const auto& [problem, results, schedule] = job;
   hw::let_next_kernel_start();
 
@@ -36,7 +36,8 @@ __global__ __launch_bounds__(kThreads, kBlocksPerWorker) void finish_kernel(
   const unsigned quads = count_quads(job);
   const unsigned query_items = quads * problem.heads;
   const unsigned items = schedule.plan->split_queries * query_items;
-  for (unsigned item = blockIdx.x * kThreads + threadIdx.x; item < items; item += gridDim.x * kThreads) {
+  for (unsigned item = blockIdx.x * kThreads + threadIdx.x; item < items;
+       item += gridDim.x * kThreads) {
     const SplitQuery query = schedule.split_queries[item / query_items];
     const int head = item % query_items / quads;
     const int column = item % quads * Partials::kQuadColumns;

@@ -91,7 +91,8 @@ Explanation ForwardPlan::explain() const {
     if (repack->is_needed()) reason += text(' ', name, " is copied first, since its", kAwkward);
   }
   if (problem_.pages && !pages_take_vectors()) {
-    reason += text(" The caches are read an element at a time, which is slow, since their", kAwkward);
+    reason +=
+        text(" The caches are read an element at a time, which is slow, since their", kAwkward);
   }
   return {Backend::kSm90,
           text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
@@ -108,7 +109,8 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
   const TileShape prefill = layout_->tilings[kPrefills].shape;
   const TileShape decode = layout_->tilings[kDecodes].shape;
   params.prefill_queries = query_map(prefill);
-  if (layout_->is_planned && decode.tokens != prefill.tokens) params.decode_queries = query_map(decode);
+  if (layout_->is_planned && decode.tokens != prefill.tokens)
+    params.decode_queries = query_map(decode);
 
   if (problem_.pages) {
     params.pages_take_vectors = pages_take_vectors();
@@ -130,8 +132,9 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
 
 void ForwardPlan::map_out(ForwardParams& params) const {
   const View<4>& out = params.results.out;
-  params.out_takes_tma = !is_float8(out.dtype) && cuda::tma_can_address(out) &&
-                         problem_.dim_v * size_of(out.dtype) % cuda::kTmaAlignmentBytes == 0;
+  params.out_takes_vectors = problem_.dim_v % 8 == 0 && out.rows_aligned_to(8 * size_of(out.dtype));
+  params.out_takes_tma =
+      params.out_takes_vectors && !is_float8(out.dtype) && cuda::tma_can_address(out);
   if (!params.out_takes_tma) return;
   // Each warp stores its own rows.
   const TileShape box =

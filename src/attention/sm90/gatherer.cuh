@@ -112,10 +112,12 @@ class Gatherer {
         widen_oldest();
         --waiting_runs_;
       }
-      const int newest = oldest_run_ + waiting_runs_ - (oldest_run_ + waiting_runs_ < kShape.fp8_runs ? 0 : kShape.fp8_runs);
+      const int newest = oldest_run_ + waiting_runs_ -
+                         (oldest_run_ + waiting_runs_ < kShape.fp8_runs ? 0 : kShape.fp8_runs);
       narrow_run(newest).start_gather(source(work, place));
       // The softmax takes only the scale's size.
-      if (kForKeys) negated_runs_ = (negated_runs_ & ~(1U << newest)) | uint32_t{work.key_scale < 0} << newest;
+      if (kForKeys)
+        negated_runs_ = (negated_runs_ & ~(1U << newest)) | uint32_t{work.key_scale < 0} << newest;
       ++waiting_runs_;
     } else {
       fill_run([&](Tile& tile) { tile::start_gather(tile, filled_rows_, source(work, place)); });
@@ -124,7 +126,9 @@ class Gatherer {
 
   SOFTFUSE_DEVICE void widen_oldest() {
     fill_run([&](Tile& tile) {
-      narrow_run(oldest_run_).widen(tile, filled_rows_, params_.widening, kForKeys && (negated_runs_ >> oldest_run_ & 1) != 0);
+      narrow_run(oldest_run_)
+          .widen(tile, filled_rows_, params_.widening,
+                 kForKeys && (negated_runs_ >> oldest_run_ & 1) != 0);
     });
     if (++oldest_run_ == kShape.fp8_runs) oldest_run_ = 0;
   }

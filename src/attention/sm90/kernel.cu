@@ -63,6 +63,7 @@ void launch_forward(const ForwardParams& params, void* stream) {
   }
 }
 
-template void launch_forward<Source::SOFTFUSE_SOURCE, SOFTFUSE_SHAPE, Scores::SOFTFUSE_SCORES>(const ForwardParams&, void*);
+template void launch_forward<Source::SOFTFUSE_SOURCE, SOFTFUSE_SHAPE, Scores::SOFTFUSE_SCORES>(
+    const ForwardParams&, void*);
 
 }  // namespace softfuse::sm90

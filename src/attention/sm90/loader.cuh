@@ -1,5 +1,6 @@
 // The loader: one warp that keeps the rings of queries, and of keys and values unless they are
-// paged, full through TMA. One lane would do, but a whole warp can keep its state in uniform registers.
+// paged, full through TMA. One lane would do, but a whole warp can keep its state in uniform
+// registers.
 #pragma once
 
 #include "attention/sm90/params.h"

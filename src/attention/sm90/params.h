@@ -23,6 +23,7 @@ struct ForwardParams : Job {
   CUtensorMap values;
   CUtensorMap out;  // If `out_takes_tma`
   bool out_takes_tma;
+  bool out_takes_vectors;  // Of eight elements
   bool pages_take_vectors;
   Widening widening;  // For FP8 pages
   // Sums are set aside in partial rows after those of the splits: one for each row of out or, if

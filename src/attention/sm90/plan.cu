@@ -66,7 +66,8 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
   }
   // The lengths then come from memory while the offsets do.
   const Batch& batch = job.problem.batch;
-  if (batch.key_lengths && threadIdx.x < batch.size()) hw::prefetch(batch.key_lengths.at(threadIdx.x));
+  if (batch.key_lengths && threadIdx.x < batch.size())
+    hw::prefetch(batch.key_lengths.at(threadIdx.x));
 
   __shared__ PlannerState state;
   BlockTeam team;

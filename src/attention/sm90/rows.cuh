@@ -66,7 +66,9 @@ class WarpRows {
   }
 
   // Any other row stands in for a real one, and is not stored.
-  SOFTFUSE_DEVICE int head_in_tile(int row) const { return lesser(head_slot(row), work_.heads - 1); }
+  SOFTFUSE_DEVICE int head_in_tile(int row) const {
+    return lesser(head_slot(row), work_.heads - 1);
+  }
   SOFTFUSE_DEVICE int query_in_tile(int row) const {
     return greater(row - missing_rows(), 0) >> work_.shape.heads_log2;
   }

@@ -18,15 +18,22 @@ class Scheduler {
     hw::wait_for_previous_kernel();
     hw::let_next_kernel_start();
 
+    int segment = 0;
     for (int ticket = blockIdx.x;;) {
       Assignment& work = claim();
-      static_cast<Work&>(work) = schedule.work(params_.problem, ticket, Config::kBlockKeys);
-      if (work.blocks == 0) break;
+      if (!schedule.find_work(params_.problem, ticket, Config::kBlockKeys, work)) break;
       complete(work);
-      work.blocks <= kMostBlocks ? announce() : announce_in_segments(work);
+      if (work.blocks > kMostBlocks) segment = take_segment(work, segment);
+      publish();
+
+      // A tile drawn early could wait here while other blocks have nothing to do.
+      shared_.wants_work.wait(parity_);
+      parity_ ^= 1;
+      if (segment > 0) continue;
       ticket = schedule.plan == nullptr ? ticket + schedule.workers
                                         : atomicAdd(&schedule.plan->next_ticket, 1);
     }
+    shared_.work[cursor_.slot].blocks = 0;
     publish();
 
     // Stay until the last rows are stored, so that the time limit on waits covers them too.
@@ -49,13 +56,6 @@ class Scheduler {
     cursor_.advance();
   }
 
-  // A tile drawn early could wait here while other blocks have nothing to do.
-  SOFTFUSE_DEVICE void announce() {
-    publish();
-    shared_.wants_work.wait(parity_);
-    parity_ ^= 1;
-  }
-
   SOFTFUSE_DEVICE void complete(Assignment& work) const {
     work.missing_rows = (work.shape.tokens - work.queries.size()) << work.shape.heads_log2;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
@@ -66,20 +66,16 @@ class Scheduler {
     if constexpr (Config::kIsPaged) work.out_factor = params_.problem.out_factor(work.kv_head);
   }
 
-  // Each segment but the last sets its sums aside, and each but the first takes them up.
-  SOFTFUSE_DEVICE void announce_in_segments(Assignment& whole) {
-    const Range keys = whole.keys;
-    const int segments = ceil_div(whole.blocks, kMostBlocks);
-    const bool is_partial = whole.is_partial;
-    if (!is_partial) whole.partial = own_rows(whole);
-    Assignment* work = &whole;
-    for (int segment = 0; segment < segments; ++segment) {
-      if (segment > 0) work = &(claim() = *work);
-      work->take_keys(keys, segment, segments, params_.problem.rule.band, Config::kBlockKeys);
-      work->resumes = segment > 0;
-      work->is_partial = is_partial || segment + 1 < segments;
-      announce();
-    }
+  // Narrows the work to one segment of its keys, and returns the next, or 0 after the last. Each
+  // but the last sets its sums aside, and each but the first takes them up.
+  SOFTFUSE_DEVICE int take_segment(Assignment& work, int segment) const {
+    const int segments = ceil_div(work.blocks, kMostBlocks);
+    const int next = segment + 1 < segments ? segment + 1 : 0;
+    if (!work.is_partial) work.partial = own_rows(work);
+    work.is_partial |= next > 0;
+    work.resumes = segment > 0;
+    work.take_keys(work.keys, segment, segments, params_.problem.rule.band, Config::kBlockKeys);
+    return next;
   }
 
   SOFTFUSE_DEVICE PartialPlace own_rows(const Work& work) const {

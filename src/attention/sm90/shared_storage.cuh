@@ -40,7 +40,7 @@ struct ForwardConfig {
 struct Assignment : Work {
   int missing_rows;  // Before the first query of a short tile
   bool has_prefill_shape;
-  bool resumes;  // Its partial rows hold the sums over earlier keys.
+  bool resumes;      // Its partial rows hold the sums over earlier keys.
   float key_scale;   // For FP8 pages
   float out_factor;  // For any pages
 };

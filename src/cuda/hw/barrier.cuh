@@ -23,8 +23,8 @@ class Barrier {
                  : "memory");
   }
 
-  // The phase does not end before this thread's asynchronous copies so far have landed. It is not an
-  // arrival. As in NVIDIA's own kernels, wgmma then reads them with no fence in between.
+  // The phase does not end before this thread's asynchronous copies so far have landed. It is not
+  // an arrival. As in NVIDIA's own kernels, wgmma then reads them with no fence in between.
   SOFTFUSE_DEVICE void also_wait_for_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
   }

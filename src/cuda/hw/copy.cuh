@@ -13,7 +13,8 @@ inline constexpr int kCopyBytes = 16;
 // If not `is_live`, it writes zeros and reads nothing.
 SOFTFUSE_DEVICE void start_copy(uint32_t destination, const std::byte* source, bool is_live) {
   asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(destination),
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
+      "}" ::"r"(destination),
       "l"(source), "r"(uint32_t{is_live})
       : "memory");
 }

@@ -81,22 +81,13 @@ SOFTFUSE_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
-// Saturates. The other format is e5m2.
+// Each in the low byte of a half. It saturates; the other format is e5m2.
 SOFTFUSE_DEVICE uint32_t pack_fp8(bool is_e4m3, float low, float high) {
-  uint16_t pair;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0;\n"
-      "@p cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;\n"
-      "@!p cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2; }"
-      : "=h"(pair)
-      : "f"(high), "f"(low), "r"(uint32_t{is_e4m3}));
-  return pair;
-}
-
-// Without a branch.
-SOFTFUSE_DEVICE void store_byte_if(bool condition, std::byte* address, uint32_t low_byte) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b8 [%0], %1; }" ::"l"(address),
-               "r"(low_byte), "r"(uint32_t{condition}));
+  uint16_t e4m3;
+  uint16_t e5m2;
+  asm volatile("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(e4m3) : "f"(high), "f"(low));
+  asm volatile("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(e5m2) : "f"(high), "f"(low));
+  return __byte_perm(e4m3, e5m2, is_e4m3 ? 0x1100 : 0x5544);
 }
 
 template <class Element>

@@ -54,20 +54,25 @@ SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, float factor) {
 #endif
   float largest[2] = {};
 #pragma unroll
-  for (int i = 0; i < tile.kCount; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(tile.values[i]));
-  if (TANH == 0 || !__all_sync(hw::kAllLanes, fmaxf(largest[0], largest[1]) <= (TANH == 1 ? 0.5F : 0.75F))) {
+  for (int i = 0; i < tile.kCount; ++i)
+    largest[i % 2] = fmaxf(largest[i % 2], fabsf(tile.values[i]));
+  if (TANH == 0 ||
+      !__all_sync(hw::kAllLanes, fmaxf(largest[0], largest[1]) <= (TANH == 1 ? 0.5F : 0.75F))) {
     return tile.update([=](float x, int, int) { return factor * hw::tanh(x); });
   }
   if (TANH == 1) {
-  // Within 3e-5 of the value.
-  const float third = -0.33206903F * factor;
-  const float fifth = 0.1164398F * factor;
-  tile.update([=](float x, int, int) { return x * fmaf(fmaf(fifth, x * x, third), x * x, factor); });
+    // Within 3e-5 of the value.
+    const float third = -0.33206903F * factor;
+    const float fifth = 0.1164398F * factor;
+    tile.update(
+        [=](float x, int, int) { return x * fmaf(fmaf(fifth, x * x, third), x * x, factor); });
   } else {
-  const float third = -0.3328611F * factor;
-  const float fifth = 0.12802207F * factor;
-  const float seventh = -0.0360628F * factor;
-  tile.update([=](float x, int, int) { return x * fmaf(fmaf(fmaf(seventh, x*x, fifth), x * x, third), x * x, factor); });
+    const float third = -0.3328611F * factor;
+    const float fifth = 0.12802207F * factor;
+    const float seventh = -0.0360628F * factor;
+    tile.update([=](float x, int, int) {
+      return x * fmaf(fmaf(fmaf(seventh, x * x, fifth), x * x, third), x * x, factor);
+    });
   }
 }
 

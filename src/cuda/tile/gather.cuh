@@ -85,7 +85,8 @@ template <class Element, int kRows, int kColumns>
 SOFTFUSE_DEVICE void start_gather(SharedTile<Element, kRows, kColumns>& tile, int first_row,
                                   const RowSource& source) {
   using Walk = RunWalk<kColumns * sizeof(Element), kPanelRowBytes / hw::kCopyBytes>;
-  const uint32_t even = tile.address() + first_row * kPanelRowBytes + swizzled_offset(kRows, Walk::row(0), Walk::byte(0));
+  const uint32_t even = tile.address() + first_row * kPanelRowBytes +
+                        swizzled_offset(kRows, Walk::row(0), Walk::byte(0));
   // Every other step is half an atom further on, where the swizzle swaps the halves of a row.
   const uint32_t odd = (even ^ kPanelRowBytes / 2) + kSwizzleAtomBytes / 2;
   Walk::template start_copies<uint16_t>(source, [&](int step, int lap) {
@@ -93,14 +94,15 @@ SOFTFUSE_DEVICE void start_gather(SharedTile<Element, kRows, kColumns>& tile, in
   });
 }
 
-// FP8 rows on their way into a 16-bit tile. Each lane widens the pieces that it copied, so the lanes
-// need not wait for each other.
+// FP8 rows on their way into a 16-bit tile. Each lane widens the pieces that it copied, so the
+// lanes need not wait for each other.
 template <int kColumns>
 class alignas(kPanelRowBytes) NarrowRun {
  public:
   // The copies are one group.
   SOFTFUSE_DEVICE void start_gather(const RowSource& source) {
-    Walk::template start_copies<uint8_t>(source, [&](int step, int lap) { return piece(step, lap); });
+    Walk::template start_copies<uint8_t>(source,
+                                         [&](int step, int lap) { return piece(step, lap); });
     hw::commit_copies();
   }
 
@@ -115,7 +117,8 @@ class alignas(kPanelRowBytes) NarrowRun {
       return uint4{pair(hw::extend_bytes<0>(first)), pair(hw::extend_bytes<2>(first)),
                    pair(hw::extend_bytes<0>(second)), pair(hw::extend_bytes<2>(second))};
     };
-    const uint32_t left = tile.address() + first_row * kPanelRowBytes + swizzled_offset(kRows, Walk::row(0), 2 * Walk::byte(0));
+    const uint32_t left = tile.address() + first_row * kPanelRowBytes +
+                          swizzled_offset(kRows, Walk::row(0), 2 * Walk::byte(0));
     const uint32_t right = left ^ hw::kCopyBytes;
 
     // Each load is a piece ahead, since the compiler may not move it past a store.
@@ -136,7 +139,8 @@ class alignas(kPanelRowBytes) NarrowRun {
   using Walk = RunWalk<kColumns, 4>;
 
   SOFTFUSE_DEVICE uint32_t piece(int step, int lap) const {
-    return hw::shared_address(bytes_) + ((step * Walk::kLaps + lap) * hw::kWarpThreads + hw::lane()) * hw::kCopyBytes;
+    return hw::shared_address(bytes_) +
+           ((step * Walk::kLaps + lap) * hw::kWarpThreads + hw::lane()) * hw::kCopyBytes;
   }
 
   std::byte bytes_[kRunRows * kColumns];

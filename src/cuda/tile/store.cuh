@@ -15,10 +15,11 @@ class Staging {
  public:
   using Tile = SharedTile<Element, kWarpRows, kColumns>;
 
-  // Takes `kColumns` columns from `first`, and multiplies each row by its factor.
-  template <int kWidth>
+  // Takes `kColumns` columns from `first`, and multiplies each row by its factor. `pack` narrows
+  // two values to the halves of a word.
+  template <int kWidth, class Pack>
   SOFTFUSE_DEVICE void fill(const Accumulator<kWidth>& source, int first,
-                            const float (&factors)[kThreadRows]) {
+                            const float (&factors)[kThreadRows], Pack pack) {
     wait_until_sent();
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
@@ -27,7 +28,7 @@ class Staging {
       for (int pair = 0; pair < 4; ++pair) {
         const int i = (first + column) / 2 + 2 * pair;
         const float factor = factors[element_row(i)];
-        pairs[pair] = hw::pack<Element>(source.values[i] * factor, source.values[i + 1] * factor);
+        pairs[pair] = pack(source.values[i] * factor, source.values[i + 1] * factor);
       }
       hw::store_matrices(tile_.matrix_address(0, column), pairs);
     }
@@ -48,10 +49,11 @@ class Staging {
   }
 
   // Where TMA cannot serve: writes the rows from `first_row`, to any strides. `row_address(row)` is
-  // where the row's first staged column belongs, or null to skip it.
+  // where the row's first staged column belongs, or null to skip it. With `is_fp8`, only the low
+  // byte of each half is written.
   template <class RowAddress>
-  SOFTFUSE_DEVICE void copy(int first_row, int columns, bool takes_vectors, int64_t stride_bytes,
-                            RowAddress row_address) const {
+  SOFTFUSE_DEVICE void copy(int first_row, int columns, bool is_fp8, bool takes_vectors,
+                            int64_t stride_bytes, RowAddress row_address) const {
     constexpr int kPieceColumns = sizeof(uint4) / sizeof(Element);
     constexpr int kRowPieces = kColumns / kPieceColumns;
     const int column = hw::lane() % kRowPieces * kPieceColumns;
@@ -68,13 +70,19 @@ class Staging {
       std::byte* address = first + column * stride_bytes;
       if (takes_vectors) {
         const uint4 values = *reinterpret_cast<const uint4*>(piece);
-        if (count > 0) __stcs(reinterpret_cast<uint4*>(address), values);
+        const uint2 bytes{__byte_perm(values.x, values.y, 0x6420),
+                          __byte_perm(values.z, values.w, 0x6420)};
+        if (count > 0 && !is_fp8) __stcs(reinterpret_cast<uint4*>(address), values);
+        if (count > 0 && is_fp8) __stcs(reinterpret_cast<uint2*>(address), bytes);
         continue;
       }
 #pragma unroll 1
       for (int i = 0; i < kPieceColumns; ++i) {
         const uint16_t value = reinterpret_cast<const uint16_t*>(piece)[i];
-        if (i < count) __stcs(reinterpret_cast<uint16_t*>(address + i * stride_bytes), value);
+        std::byte* const place = address + i * stride_bytes;
+        if (i < count && !is_fp8) __stcs(reinterpret_cast<uint16_t*>(place), value);
+        if (i < count && is_fp8)
+          __stcs(reinterpret_cast<uint8_t*>(place), static_cast<uint8_t>(value));
       }
     }
   }

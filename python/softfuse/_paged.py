@@ -1,0 +1,124 @@
+"""Attention over a paged KV cache, and the writing of that cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse import _arguments
+from softfuse._arguments import BACKENDS, Backend
+from softfuse._library import ops
+
+Scale = float | Tensor | None
+
+
+def _tensor_or_number(scale: Scale) -> tuple[Tensor | None, float | None]:
+    return (scale, None) if isinstance(scale, Tensor) else (None, scale)
+
+
+def _autocast(tensor: Tensor, cache: Tensor) -> Tensor:
+    """A cache is never cast, so its type overrules autocast's unless it is FP8."""
+    dtype = _arguments.autocast_type(tensor)
+    if dtype is None:
+        return tensor
+    return _arguments.autocast(tensor, cache.dtype if cache.itemsize == 2 else dtype)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    seqlens_k: Tensor,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    qq_bias: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    out_scale: Scale = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Any:
+    """Attention for any mix of decodes, drafts and prefill chunks. It has no gradient.
+
+    Options that are not listed here mean what they do in `softfuse.attention`.
+
+    Args:
+        q: `[Tq, Hq, D]`, bfloat16 or float16.
+        k_cache: `[pages, page_size, Hkv, D]`, of q's type or FP8. It is read in place.
+        v_cache: Like k_cache, with its own head size Dv.
+        block_table: `[B, max_pages]`: each sequence's pages, in order.
+        cu_seqlens_q: `[B + 1]` offsets into q.
+        seqlens_k: `[B]`. It counts the new tokens, which must already be in the cache.
+        qq_bias: A float matrix. Element `[i, j]` is added to the score of a sequence's query i for
+            the key of its query j; -inf drops that key, as a tree of drafts needs.
+        k_scale, v_scale, out_scale: For FP8 tensors: real = stored * scale. A number, or float32
+            `[1]` or `[Hkv]`.
+        num_splits: How many ways to split each sequence's keys. By default the device decides.
+        batch_invariant: A sequence's bits do not depend on the rest of the batch.
+        out: Where to write the result. It may be FP8.
+
+    Returns:
+        out `[Tq, Hq, Dv]`; or `(out, lse)`, with lse `[Hq, Tq]`.
+    """
+    arguments = (
+        *(_autocast(q, k_cache), k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k),
+        *(max_seqlen_q, max_seqlen_k, causal, scale, *_arguments.window_sides(window), softcap),
+        *(alibi_slopes, sinks, qq_bias),
+        *(*_tensor_or_number(k_scale), *_tensor_or_number(v_scale), *_tensor_or_number(out_scale)),
+        *(num_splits, batch_invariant, _arguments.choice("backend", backend, BACKENDS), return_lse),
+    )
+    with torch.no_grad():
+        if out is None:
+            out, lse = ops.paged_attention.default(*arguments)
+        else:
+            lse = ops.paged_attention_into.default(*arguments, out)
+            _arguments.mark_written(out)
+    return (out, lse) if return_lse else out
+
+
+def write_kv_cache(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+) -> None:
+    """Puts token t of k and v, `[T, Hkv, D or Dv]`, at page `slots[t] // page_size` of the caches.
+
+    A negative slot skips its token. For an FP8 cache, values are divided by the scale and saturate.
+    """
+    with torch.no_grad():
+        ops.write_kv_cache.default(
+            *(_autocast(k, k_cache), _autocast(v, v_cache), k_cache, v_cache, slots),
+            *(*_tensor_or_number(k_scale), *_tensor_or_number(v_scale)),
+        )
+    _arguments.mark_written(k_cache)
+    _arguments.mark_written(v_cache)
+
+
+@torch.library.register_fake("softfuse::paged_attention")
+def _fake(q: Tensor, _: Tensor, v_cache: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    return _arguments.empty_out(q, v_cache), _arguments.empty_lse(q, is_wanted=options[-1])
+
+
+@torch.library.register_fake("softfuse::write_kv_cache")
+def _fake_write(*_: Any) -> None:
+    return None
+
+
+torch.library.register_fake("softfuse::paged_attention_into", _arguments.fake_into)

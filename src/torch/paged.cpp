@@ -1,0 +1,84 @@
+#include "call.h"
+#include "results.h"
+
+namespace softfuse::binding {
+namespace {
+
+// A scale is two arguments, of which at most one is given.
+const std::string kCacheScales =
+    "Tensor? k_scale, float? k_scale_number, Tensor? v_scale, float? v_scale_number";
+
+std::optional<Scale> take_scale(Call& call, const char* name) {
+  const auto tensor = call.take_optional_tensor(name);
+  const auto number = call.take<std::optional<double>>();
+  if (tensor) return *tensor;
+  return number ? std::optional<Scale>(*number) : std::nullopt;
+}
+
+const std::string kArguments =
+    "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor cu_seqlens_q, "
+    "Tensor seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, bool causal, float? scale, "
+    "int window_left, int window_right, float? softcap, Tensor? alibi_slopes, Tensor? sinks, "
+    "Tensor? qq_bias, " +
+    kCacheScales +
+    ", Tensor? out_scale, float? out_scale_number, int? num_splits, bool batch_invariant, "
+    "int? backend, bool return_lse";
+
+PagedAttentionInputs take_inputs(Call& call) {
+  return {.q = call.take_tensor("q"),
+          .k_cache = call.take_tensor("k_cache"),
+          .v_cache = call.take_tensor("v_cache"),
+          .block_table = call.take_tensor("block_table"),
+          .cu_seqlens_q = call.take_tensor("cu_seqlens_q"),
+          .seqlens_k = call.take_tensor("seqlens_k"),
+          .max_seqlen_q = call.take<std::optional<int64_t>>(),
+          .max_seqlen_k = call.take<std::optional<int64_t>>(),
+          .causal = call.take<bool>(),
+          .scale = call.take<std::optional<double>>(),
+          .window = {call.take<int64_t>(), call.take<int64_t>()},
+          .softcap = call.take<std::optional<double>>(),
+          .alibi_slopes = call.take_optional_tensor("alibi_slopes"),
+          .sinks = call.take_optional_tensor("sinks"),
+          .qq_bias = call.take_optional_tensor("qq_bias"),
+          .k_scale = take_scale(call, "k_scale"),
+          .v_scale = take_scale(call, "v_scale"),
+          .out_scale = take_scale(call, "out_scale"),
+          .num_splits = call.take<std::optional<int64_t>>(),
+          .batch_invariant = call.take<bool>(),
+          .backend = call.take_choice<Backend>()};
+}
+
+template <bool kTakesOut>
+void run(Call& call) {
+  const PagedAttentionInputs inputs = take_inputs(call);
+  run_attention<kTakesOut>(call, inputs, inputs.v_cache, paged_attention);
+}
+
+const std::string kWriteArguments =
+    "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, " + kCacheScales +
+    ")";
+
+CacheWrite take_write(Call& call) {
+  return {call.take_tensor("k"),       call.take_tensor("v"),     call.take_tensor("k_cache"),
+          call.take_tensor("v_cache"), call.take_tensor("slots"), take_scale(call, "k_scale"),
+          take_scale(call, "v_scale")};
+}
+
+void run_write(Call& call) {
+  const CacheWrite write = take_write(call);
+  call.check_arguments();
+  call.run(write.k.device, 0, [&](const Context& context) { write_kv_cache(write, context); });
+}
+
+const Operator kOperators[] = {
+    {"paged_attention", kArguments + ") -> (Tensor, Tensor)", boxed<run<false>>},
+    {"paged_attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run<true>>},
+    {"explain_paged_attention", kArguments + ") -> " + kExplanationSchema,
+     boxed<describe<take_inputs>>},
+    {"write_kv_cache", kWriteArguments + " -> ()", boxed<run_write>},
+    {"explain_write_kv_cache", kWriteArguments + " -> " + kExplanationSchema,
+     boxed<describe<take_write>>},
+};
+
+}  // namespace
+}  // namespace softfuse::binding
