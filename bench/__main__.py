@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from bench import dense, report
+from bench import dense, paged, report
 from bench.timing import host_microseconds
 
-SUITES = {"dense": dense.build, "dense-options": dense.build}
+SUITES = {"dense": dense.build, "dense-options": dense.build, "paged": paged.build}
 
 
 def main() -> None:
@@ -50,7 +50,7 @@ def main() -> None:
         record[suite] = [asdict(result) for result in results]
         print(f"\n## {suite}\n\n{report.table(results)}", flush=True)
     if is_chosen("host"):
-        calls = dense.small_calls()
+        calls = dense.small_calls() | paged.small_calls()
         record["host"] = {name: host_microseconds(calls[name], options.rounds) for name in calls}
         print(
             "\n## host\n", *(f"{name}: {us:.1f}" for name, us in record["host"].items()), sep="\n"

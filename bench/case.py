@@ -41,12 +41,15 @@ class Case:
     # The part of a result that is checked, and its float64 value.
     sample: Callable[[Tensor], Tensor]
     exact: Tensor
+    exact_for_peers: Tensor
 
     def measure(self, rounds: int) -> Result:
         errors, refusals = {}, {}
         for name, cycle in self.contenders.items():
             try:
-                errors[name] = self._check(cycle[0]())
+                errors[name] = self._check(
+                    cycle[0](), self.exact if name == OURS else self.exact_for_peers
+                )
             except RuntimeError as refusal:
                 if name == OURS:
                     raise
@@ -56,8 +59,8 @@ class Case:
         figures = (self.flop, self.bytes_moved, floor, self.shape.get("target_us"))
         return Result(self.shape["name"], times, errors, refusals, *figures)
 
-    def _check(self, out: Tensor) -> float:
-        error = float((self.sample(out) - self.exact).norm() / self.exact.norm())
+    def _check(self, out: Tensor, exact: Tensor) -> float:
+        error = float((self.sample(out) - exact).norm() / exact.norm())
         if not error <= LARGEST_ERROR:
             raise RuntimeError(f"wrong result on {self.shape['name']}: relative error {error:.3g}")
         return error

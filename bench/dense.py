@@ -67,7 +67,7 @@ def build(shape: dict[str, Any]) -> Case:
     flop = 2 * batch * heads * length**2 * (dim + dim_v) / (2 if shape["causal"] else 1)
     bytes_moved = q.nbytes * (1 + dim_v / dim) + k.nbytes + v.nbytes
     exact = softfuse.reference.attention(sample(q), k[-1:], v[-1:], **options)
-    return Case(shape, flop, bytes_moved, contenders, sample, exact)
+    return Case(shape, flop, bytes_moved, contenders, sample, exact, exact)
 
 
 def small_calls() -> dict[str, Call]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import softfuse
 from tests import inputs
-from tests.checks import assert_same_bits, check_attention
+from tests.checks import assert_same_bits, check_attention, judge
 
 each_kernel_shape = pytest.mark.parametrize("dims", inputs.TUNED_HEADS, ids=str)
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
@@ -142,11 +142,38 @@ def test_more_tiles_than_workers(gpu, dims, options):
 
 
 @each_half
-def test_error_does_not_grow_with_length(device, dtype):
-    q, k, v = inputs.harden("same_sign", *inputs.dense(3, 131072, dtype=dtype))
-    exact = softfuse.reference.attention(q, k, v)
-    error = (softfuse.attention(q, k, v) - exact).abs() / exact
-    assert error.max() <= torch.finfo(dtype).eps
+@pytest.mark.parametrize(("queries", "keys"), [(3, 131072), (30000, 60000)])
+def test_error_does_not_grow_with_length(device, dtype, queries, keys):
+    if device == "cpu" and queries > 3:
+        queries = 100
+    q, k, v = inputs.harden("same_sign", *inputs.dense(queries, keys, dtype=dtype))
+    exact = softfuse.reference.attention(q[:, -100:], k, v)
+    error = (softfuse.attention(q, k, v)[:, -100:] - exact).abs() / exact
+    assert error.max() <= torch.finfo(dtype).eps * 0.75
+
+
+@pytest.mark.tiny
+@each_kernel_shape
+def test_few_queries_for_many_keys(device, dims):
+    for queries in (1, 5, 70):
+        tensors = inputs.dense(queries, 1500, batch=2, heads=(6, 2), dims=dims)
+        assert "Keys are split" in softfuse.explain(softfuse.attention, *tensors).reason
+        check_attention(*tensors, causal=True, sinks=torch.ones(6))
+
+
+@each_kernel_shape
+@pytest.mark.parametrize("kind", ["normal", "late_maximum", "early_maximum"])
+@pytest.mark.parametrize("queries", [9000, 20000])
+def test_long_sums_are_set_aside_and_taken_up(gpu, dims, kind, queries):
+    q, k, v = inputs.harden(kind, *inputs.dense(queries, 17000, dims=dims))
+    out, lse = softfuse.attention(q, k, v, return_lse=True)
+    judge(out[:, ::97], lse[..., ::97], softfuse.reference.attention, (q[:, ::97], k, v), {})
+
+
+@pytest.mark.parametrize("spread", [0.05, 0.12, 0.3])
+def test_a_softcap_on_either_side_of_its_polynomial(device, spread):
+    q, k, v = inputs.dense(64, 600, dtype=torch.float16)
+    check_attention(q * (30 * spread), k, v, softcap=30.0)
 
 
 @settings(max_examples=60)

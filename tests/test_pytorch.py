@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import softfuse
 from tests import inputs
 from tests.checks import assert_same_bits
+from tests.paging import paged
 
 
 class Recorder(TorchDispatchMode):
@@ -31,7 +32,12 @@ def every_form(q, k, v, offsets):
     packed = softfuse.attention(
         q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=q.shape[1]
     )
-    return *softfuse.merge_attention(*a, *b), packed
+    caches = k.new_zeros(2, 2, *k.shape[1:]).unbind()
+    softfuse.write_kv_cache(k[0], v[0], *caches, torch.arange(k.shape[1], device=k.device))
+    batch = q[0], *caches, offsets[:1].expand(2, 1), offsets, offsets.diff()
+    served = softfuse.paged_attention(*batch, max_seqlen_k=k.shape[1], return_lse=True)
+    into = softfuse.paged_attention(*batch, out=torch.empty_like(q[0]))
+    return *softfuse.merge_attention(*a, *b), packed, *served, into
 
 
 def arguments(length):
@@ -42,7 +48,7 @@ def arguments(length):
 def test_opcheck(device):
     with Recorder() as recorder:
         every_form(*arguments(20))
-    assert len(recorder.calls) == 4
+    assert len(recorder.calls) == 7
     recorder.calls.append((torch.ops.softfuse.attention.default, recorder.calls[0][1]))
     for operator, args in recorder.calls:
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
@@ -65,6 +71,14 @@ def test_autocast(device, dtype):
     with torch.autocast(device, dtype):
         out = softfuse.attention(q, k.to(dtype), v, sinks=sinks)
     assert_same_bits(out, softfuse.attention(q.to(dtype), k.to(dtype), v.to(dtype), sinks=sinks))
+
+
+def test_autocast_follows_the_cache(device):
+    q, *rest = paged([(2, 9)], dtype=torch.float16)
+    with torch.autocast(device, torch.bfloat16):
+        out = softfuse.paged_attention(q.float().requires_grad_(), *rest)
+    assert not out.requires_grad
+    assert_same_bits(out, softfuse.paged_attention(q, *rest))
 
 
 def test_a_stated_precision_overrules_autocast():

@@ -1,0 +1,131 @@
+"""Paged attention, planning included, beside FlashAttention-3 and FlashInfer."""
+
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import softfuse
+from bench.case import OURS, Case, Cycle
+from bench.timing import Call
+
+# Calls cycle through this much of distinct caches, so that L2 holds none of the next one.
+CYCLE_BYTES = 400e6
+MOST_CACHES = 24
+SAMPLED_QUERIES = 64
+
+
+def _int32(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+class Batch:
+    def __init__(self, shape: dict[str, Any]) -> None:
+        self.shape, page = shape, shape["page"]
+        self.queries = [queries for count, queries, _ in shape["seqs"] for _ in range(count)]
+        self.keys = [keys for count, _, keys in shape["seqs"] for _ in range(count)]
+        self.offsets, self.lengths = _int32([0, *accumulate(self.queries)]), _int32(self.keys)
+        self.page_counts = [-(-keys // page) for keys in self.keys]
+        self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device="cuda")
+        rows = list(self.page_ids.split(self.page_counts))
+        self.table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+        normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+        self.q = normal(sum(self.queries), shape["heads"], shape["dim"])
+        dtype = torch.float8_e4m3fn if shape.get("fp8") else torch.bfloat16
+        size = torch.Size((2, len(self.page_ids), page, shape["kv_heads"], shape["dim"]))
+        self.window = shape.get("window", max(self.keys))
+        live_keys = sum(
+            min(k, self.window + q - 1) for q, k in zip(self.queries, self.keys, strict=True)
+        )
+        self.live_bytes = live_keys * 2 * shape["kv_heads"] * shape["dim"] * dtype.itemsize
+        count = min(MOST_CACHES, int(-(-CYCLE_BYTES // self.live_bytes)))
+        self.caches = [normal(size).to(dtype).unbind() for _ in range(count)]
+        self.options: dict[str, Any] = {
+            "window": (self.window - 1, 0) if "window" in shape else None,
+            "sinks": normal(shape["heads"]).float() if shape.get("sinks") else None,
+        }
+
+    def count_scores(self) -> int:
+        spans = zip(self.queries, self.keys, strict=True)
+        return sum(min(seen, self.window) for q, k in spans for seen in range(k - q + 1, k + 1))
+
+    def ours(self) -> Cycle:
+        indices = self.table, self.offsets, self.lengths
+        call = partial(softfuse.paged_attention, **self.options)
+        return [partial(call, self.q, *caches, *indices) for caches in self.caches]
+
+    def flash_attention_3(self, num_splits: int) -> Cycle:
+        flash = import_module("flash_attn_interface")
+        heads, dim = self.q.shape[1:]
+        shared = {
+            "cache_seqlens": self.lengths,
+            "cu_seqlens_q": self.offsets,
+            "max_seqlen_q": max(self.queries),
+            "causal": True,
+            "window_size": self.options["window"] or (-1, -1),
+            "num_splits": num_splits,
+        }
+        plan = flash.get_scheduler_metadata(
+            batch_size=len(self.keys),
+            max_seqlen_k=self.table.shape[1] * self.shape["page"],
+            num_heads_q=heads,
+            num_heads_kv=self.shape["kv_heads"],
+            headdim=dim,
+            page_size=self.shape["page"],
+            **shared,
+        )
+        call = partial(
+            flash.flash_attn_with_kvcache, page_table=self.table, scheduler_metadata=plan
+        )
+        return [partial(call, self.q, *caches, **shared) for caches in self.caches]
+
+    def flashinfer(self) -> Cycle:
+        page, module = self.shape["page"], import_module("flashinfer")
+        workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+        wrapper = module.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD")
+        wrapper.plan(
+            *(self.offsets, _int32([0, *accumulate(self.page_counts)]), self.page_ids),
+            (self.lengths - 1) % page + 1,
+            *(self.shape["heads"], self.shape["kv_heads"], self.shape["dim"], page),
+            causal=True,
+            window_left=(self.options["window"] or (-1,))[0],
+            q_data_type=self.q.dtype,
+            kv_data_type=self.caches[0][0].dtype,
+        )
+        return [partial(wrapper.run, self.q, caches) for caches in self.caches]
+
+
+def build(shape: dict[str, Any]) -> Case:
+    batch = Batch(shape)
+    contenders = {OURS: batch.ours()}
+    # The peers' plans are made ahead and not timed. Neither is given sinks.
+    if find_spec("flash_attn_interface") and not shape.get("fp8"):
+        contenders |= {"FA3": batch.flash_attention_3(0), "FA3 unsplit": batch.flash_attention_3(1)}
+    if find_spec("flashinfer"):
+        contenders["FlashInfer"] = batch.flashinfer()
+
+    # The first sequence's last query, and the last queries of the last sequence.
+    ends, tail = batch.offsets[[1, -1]].tolist(), min(batch.queries[-1], SAMPLED_QUERIES)
+
+    def sample(out: Tensor) -> Tensor:
+        return out[[ends[0] - 1, *range(ends[1] - tail, ends[1])]]
+
+    indices = batch.table[[0, -1]], _int32([0, 1, 1 + tail]), batch.lengths[[0, -1]]
+    exact = partial(softfuse.reference.paged_attention, sample(batch.q), *batch.caches[0], *indices)
+    flop = 4 * batch.count_scores() * shape["heads"] * shape["dim"]
+    return Case(
+        *(shape, flop, batch.live_bytes + 2 * batch.q.nbytes, contenders, sample),
+        exact=exact(**batch.options),
+        exact_for_peers=exact(window=batch.options["window"]),
+    )
+
+
+def small_calls() -> dict[str, Call]:
+    """Calls whose cost is all on the host."""
+    batch = Batch({"heads": 32, "kv_heads": 8, "dim": 128, "page": 16, "seqs": [[2, 1, 1024]]})
+    return {"paged_attention": batch.ours()[0]}
