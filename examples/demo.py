@@ -46,6 +46,29 @@ def show_attention() -> None:
     )
 
 
+def show_paged() -> None:
+    batch, page_size = 16, 16
+    pages = batch * TOKENS // page_size
+    q = torch.randn(batch, HEADS, DIM, dtype=torch.bfloat16)
+    k, v = torch.randn(2, batch * TOKENS, KV_HEADS, DIM, dtype=torch.bfloat16)
+    k_cache, v_cache = q.new_empty(2, pages, page_size, KV_HEADS, DIM)
+    table = torch.randperm(pages).view(batch, -1)
+    slots = (table[..., None] * page_size + torch.arange(page_size)).flatten()
+    softfuse.write_kv_cache(k, v, k_cache, v_cache, slots)
+    arguments = q, k_cache, v_cache, table, torch.arange(batch + 1), torch.full((batch,), TOKENS)
+
+    def gather_and_attend() -> Tensor:
+        keys, values = (cache[table].flatten(1, 2) for cache in (k_cache, v_cache))
+        return sdpa(q[:, None], keys, values, causal=False)[:, 0]
+
+    compare(
+        f"write_kv_cache, then paged_attention: {batch} decodes over {TOKENS} keys, bfloat16",
+        lambda: softfuse.paged_attention(*arguments),
+        gather_and_attend,
+        softfuse.reference.paged_attention(*arguments),
+    )
+
+
 def show_merge() -> None:
     out_a, out_b = torch.randn(2, 1, TOKENS, HEADS, DIM, dtype=DTYPE)
     lse_a, lse_b = torch.randn(2, 1, HEADS, TOKENS)
@@ -58,9 +81,10 @@ def show_merge() -> None:
 
 
 if __name__ == "__main__":
-    torch.set_default_device("cuda" if ON_GPU else "cpu")
     torch.manual_seed(0)
     place = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
     print(f"{place}; {DTYPE}; {HEADS} heads of {DIM} over {KV_HEADS} KV heads")
-    show_attention()
-    show_merge()
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        show_attention()
+        show_paged()
+        show_merge()

@@ -1,0 +1,125 @@
+// What only a C++ caller can do: bring a workspace and threads, and use negative strides.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "attention/checks.h"
+#include "attention/cpu/forward.h"
+#include "random.h"
+#include "softfuse/softfuse.h"
+
+namespace softfuse {
+namespace {
+
+using testing::FloatNear;
+using testing::HasSubstr;
+using testing::Pointwise;
+using testing::ThrowsMessage;
+
+class Interface : public testing::Test {
+ protected:
+  static constexpr int64_t kQueries = 21;
+  static constexpr int64_t kKeys = 1000;
+  static constexpr int64_t kDim = 19;
+
+  Interface() {
+    Random random(4);
+    for (auto* values : {&q_, &k_, &v_}) {
+      std::ranges::generate(*values, [&] { return static_cast<float>(random.between(-99, 99)) / 50; });
+    }
+  }
+
+  static Tensor rows(std::vector<float>& values) {
+    return Tensor::contiguous(values.data(), DType::kFloat32, {1, std::ssize(values) / kDim, 1, kDim});
+  }
+
+  std::vector<float> expected() const {
+    std::vector<float> out;
+    for (int64_t query = 0; query < kQueries; ++query) {
+      std::vector<double> weighted(kDim);
+      double sum = 0;
+      for (int64_t key = 0; key < kKeys; ++key) {
+        double dot = 0;
+        for (int i = 0; i < kDim; ++i) dot += q_[query * kDim + i] * k_[key * kDim + i];
+        const double weight = std::exp(dot / std::sqrt(kDim));
+        sum += weight;
+        for (int i = 0; i < kDim; ++i) weighted[i] += weight * v_[key * kDim + i];
+      }
+      for (const double value : weighted) out.push_back(static_cast<float>(value / sum));
+    }
+    return out;
+  }
+
+  // Dirty, and off every alignment.
+  Context context_with(size_t bytes) {
+    workspace_.assign(bytes + 1, std::byte{0xFF});
+    return {&workspace_[1], bytes};
+  }
+
+  std::vector<float> q_ = std::vector<float>(kQueries * kDim);
+  std::vector<float> k_ = std::vector<float>(kKeys * kDim);
+  std::vector<float> v_ = k_;
+  std::vector<float> out_ = q_;
+  std::vector<std::byte> workspace_;
+  AttentionInputs inputs_{rows(q_), rows(k_), rows(v_)};
+};
+
+TEST_F(Interface, EveryInstructionSetOfThisProcessorIsRight) {
+  const Argument q("q", inputs_.q);
+  AttentionProblem problem = check_operands(q, {"k", inputs_.k}, "", {"v", inputs_.v}, "", 1);
+  problem.batch = {{{}, 1, kQueries}, {{}, 1, kKeys}, {}};
+  problem.rule = check_score_options(ScoreOptions(inputs_), q, 1);
+  for (const cpu::Isa isa : {cpu::Isa::kBaseline, cpu::Isa::kAvx2, cpu::Isa::kAvx512}) {
+    if (isa > cpu::best_isa()) break;
+    std::ranges::fill(out_, kNaN);
+    const cpu::ForwardPlan plan(problem, isa);
+    plan.run(check_results({rows(out_)}, q, kDim), context_with(plan.workspace_bytes()));
+    EXPECT_THAT(out_, Pointwise(FloatNear(1e-6F), expected())) << name(isa);
+  }
+}
+
+TEST_F(Interface, StridesMayBeNegative) {
+  for (Tensor* tensor : {&inputs_.k, &inputs_.v}) {
+    tensor->data = static_cast<float*>(tensor->data) + (kKeys - 1) * kDim;
+    tensor->strides[1] = -kDim;
+  }
+  attention(inputs_, {rows(out_)}, context_with(workspace_bytes(inputs_)));
+  EXPECT_THAT(out_, Pointwise(FloatNear(1e-6F), expected()));
+}
+
+TEST_F(Interface, UsesTheCallersThreads) {
+  Context context = context_with(workspace_bytes(inputs_));
+  int most_workers = 0;
+  context.threads = 2;
+  context.thread_pool = [&](int count, const std::function<void()>& worker) {
+    most_workers = std::max(most_workers, count);
+    while (count-- > 0) worker();
+  };
+  attention(inputs_, {rows(out_)}, context);
+  EXPECT_EQ(most_workers, 2);
+  EXPECT_THAT(out_, Pointwise(FloatNear(1e-6F), expected()));
+}
+
+TEST_F(Interface, RefusesASmallWorkspace) {
+  const Context context = context_with(explain(inputs_).workspace_bytes - 1);
+  EXPECT_THAT([&] { attention(inputs_, {rows(out_)}, context); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("this call needs")));
+}
+
+TEST_F(Interface, RefusesTensorsThatDescribeNoMemory) {
+  const auto expect_refusal = [&](auto spoil, const char* message) {
+    AttentionInputs spoiled = inputs_;
+    spoil(spoiled.k);
+    EXPECT_THAT([&] { explain(spoiled); }, ThrowsMessage<std::invalid_argument>(HasSubstr(message)));
+  };
+  expect_refusal([](Tensor& k) { k.data = nullptr; }, "but no data");
+  expect_refusal([](Tensor& k) { k.data = static_cast<char*>(k.data) + 1; }, "must be aligned");
+  expect_refusal([](Tensor& k) { k.strides = {1}; }, "one stride for each axis");
+  expect_refusal([](Tensor& k) { k.shape[1] = -1; }, "no size may be negative");
+}
+
+}  // namespace
+}  // namespace softfuse
