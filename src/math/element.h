@@ -118,9 +118,10 @@ SOFTFUSE_INLINE float load_as_float(const std::byte* address) {
 // A finite float64 stays finite, so that its most negative value does not turn into a mask.
 template <>
 SOFTFUSE_INLINE float load_as_float<double>(const std::byte* address) {
-  constexpr double kLargest = 0x1.FFFFFEp127;
+  constexpr float kLargest = 0x1.FFFFFEp127F;
   const double value = *reinterpret_cast<const double*>(address);
-  return static_cast<float>(fabs(value) == kInfinity ? value : clamped(value, -kLargest, kLargest));
+  const auto narrow = static_cast<float>(value);
+  return fabs(value) < kInfinity ? fmaxf(fminf(narrow, kLargest), -kLargest) : narrow;
 }
 
 }  // namespace softfuse

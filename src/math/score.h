@@ -22,9 +22,6 @@ struct ScoreRule {
   SOFTFUSE_INLINE int first_biased_key(const Sequence& sequence) const {
     return bias_is_between_queries ? sequence.position(0) : 0;
   }
-  SOFTFUSE_INLINE bool has_bias_at(int query, int column) const {
-    return query < bias_rows && 0 <= column && column < bias_columns;
-  }
 
   float scale = 1;
   float softcap = 0;  // 0 for none
@@ -49,7 +46,7 @@ struct ScoreRule {
 //   abs(value), slope(row)
 //   distance(row, column)               query position minus key, as a float
 //   meets_bias()                        false only if no value has one
-//   bias(row, column, load)             load(address) of that element of the bias; 0 outside it
+//   bias()(row, column, load)           load(address) of that element of the bias; 0 outside it
 template <bool kMayHaveBias = true, class Tile>
 SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, float key_scale, Tile& tile) {
   const float scale = key_scale * (rule.softcap > 0 ? rule.scale_over_softcap : rule.scale);
@@ -63,16 +60,16 @@ SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, float key_scale, Ti
   }
 
   if (!kMayHaveBias || !rule.bias || !tile.meets_bias()) return;
+  const auto bias = tile.bias();
   if (rule.bias.dtype == DType::kBool) {
     const auto load = [](const std::byte* flag) { return *flag == std::byte{0} ? 0.0F : 1.0F; };
     tile.update([&](auto score, int row, int column) {
-      return tile.bias(row, column, load) != 0 ? score : -kInfinity;
+      return bias(row, column, load) != 0 ? score : -kInfinity;
     });
   } else {
     with_float_type(rule.bias.dtype, [&](auto type) {
       const auto load = [](const std::byte* term) { return load_as_float<decltype(type)>(term); };
-      tile.update(
-          [&](auto score, int row, int column) { return score + tile.bias(row, column, load); });
+      tile.update([&](auto score, int row, int column) { return score + bias(row, column, load); });
     });
   }
 }

@@ -32,6 +32,7 @@ void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
 
 void check_query_bias(const Argument& bias, const Argument& q, ScoreRule& rule) {
   bias.has_type(kFloatTypes).is_beside(q).has_rank(2, "[queries, new keys]");
+  if (bias.is_empty()) return;
   rule.bias = bias.view<4>();
   rule.bias_is_between_queries = true;
   rule.bias_rows = bias.count(0, "height");

@@ -28,12 +28,14 @@ class Interface : public testing::Test {
   Interface() {
     Random random(4);
     for (auto* values : {&q_, &k_, &v_}) {
-      std::ranges::generate(*values, [&] { return static_cast<float>(random.between(-99, 99)) / 50; });
+      std::ranges::generate(*values,
+                            [&] { return static_cast<float>(random.between(-99, 99)) / 50; });
     }
   }
 
   static Tensor rows(std::vector<float>& values) {
-    return Tensor::contiguous(values.data(), DType::kFloat32, {1, std::ssize(values) / kDim, 1, kDim});
+    return Tensor::contiguous(values.data(), DType::kFloat32,
+                              {1, std::ssize(values) / kDim, 1, kDim});
   }
 
   std::vector<float> expected() const {
@@ -113,7 +115,8 @@ TEST_F(Interface, RefusesTensorsThatDescribeNoMemory) {
   const auto expect_refusal = [&](auto spoil, const char* message) {
     AttentionInputs spoiled = inputs_;
     spoil(spoiled.k);
-    EXPECT_THAT([&] { explain(spoiled); }, ThrowsMessage<std::invalid_argument>(HasSubstr(message)));
+    EXPECT_THAT([&] { explain(spoiled); },
+                ThrowsMessage<std::invalid_argument>(HasSubstr(message)));
   };
   expect_refusal([](Tensor& k) { k.data = nullptr; }, "but no data");
   expect_refusal([](Tensor& k) { k.data = static_cast<char*>(k.data) + 1; }, "must be aligned");

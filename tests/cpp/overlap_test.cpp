@@ -21,7 +21,8 @@ std::set<const float*> elements_of(const Tensor& tensor) {
   std::set<const float*> elements;
   for (int i = 0; i < tensor.shape[0]; ++i) {
     for (int j = 0; j < tensor.shape[1]; ++j) {
-      elements.insert(static_cast<float*>(tensor.data) + i * tensor.strides[0] + j * tensor.strides[1]);
+      elements.insert(static_cast<float*>(tensor.data) + i * tensor.strides[0] +
+                      j * tensor.strides[1]);
     }
   }
   return elements;

@@ -61,7 +61,8 @@ TEST(Fragment, AWarpHoldsEachElementOnce) {
   std::set<int> held;
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 64; ++i) {
-      held.insert(128 * fragment_row(lane, element_row(i)) + fragment_first_column(lane) + element_column(i));
+      held.insert(128 * fragment_row(lane, element_row(i)) + fragment_first_column(lane) +
+                  element_column(i));
     }
   }
   EXPECT_EQ(held.size(), 128 * kWarpRows);

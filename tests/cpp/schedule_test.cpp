@@ -44,7 +44,9 @@ class Case {
       longest = greater(longest, keys);
     }
     const auto size = static_cast<int>(sequences.size());
-    problem.batch = {{view_of(offsets), size, offsets.back() + padding}, {{}, size, longest}, view_of(key_lengths_)};
+    problem.batch = {{view_of(offsets), size, offsets.back() + padding},
+                     {{}, size, longest},
+                     view_of(key_lengths_)};
     problem.pages.page_size = 1;
   }
 
@@ -59,7 +61,8 @@ class Case {
       make_plan(team, state, schedule, problem);
     }
     std::vector<Work> list;
-    for (Work work; schedule.find_work(problem, static_cast<int>(list.size()), workforce.block_keys, work);) {
+    for (Work work;
+         schedule.find_work(problem, static_cast<int>(list.size()), workforce.block_keys, work);) {
       list.push_back(work);
     }
     return list;
@@ -89,7 +92,8 @@ void expect_exact_cover(Case& tested, const Workforce& workforce) {
   const Schedule& schedule = tested.schedule;
   ASSERT_LE(std::ssize(list), schedule.ticket_limit);
   ASSERT_LE(tested.state.split_rows, schedule.split_row_limit);
-  ASSERT_LE(tested.state.queue_slots[kPrefills] + tested.state.queue_slots[kDecodes], schedule.slot_limit);
+  ASSERT_LE(tested.state.queue_slots[kPrefills] + tested.state.queue_slots[kDecodes],
+            schedule.slot_limit);
 
   struct Row {
     int visible = -1;
@@ -107,10 +111,12 @@ void expect_exact_cover(Case& tested, const Workforce& workforce) {
     const Sequence& sequence = work.sequence;
     ASSERT_LE(work.queries.size() << work.shape.heads_log2, workforce.tile_rows);
     ASSERT_EQ(work.blocks, count_blocks(work.keys, workforce.block_keys));
-    ASSERT_GE(work.keys.begin, problem.rule.band.visible(sequence.position(0), sequence.keys.size()).begin);
+    ASSERT_GE(work.keys.begin,
+              problem.rule.band.visible(sequence.position(0), sequence.keys.size()).begin);
     ASSERT_LE(work.keys.end, sequence.keys.size());
     for (int query = work.queries.begin; query < work.queries.end; ++query) {
-      const Range visible = problem.rule.band.visible(sequence.position(query), sequence.keys.size());
+      const Range visible =
+          problem.rule.band.visible(sequence.position(query), sequence.keys.size());
       expect_unmasked_blocks_to_need_no_mask(work, visible, workforce.block_keys);
       const Range seen{greater(visible.begin, work.keys.begin), lesser(visible.end, work.keys.end)};
       for (int head = 0; head < work.heads; ++head) {
@@ -120,7 +126,8 @@ void expect_exact_cover(Case& tested, const Workforce& workforce) {
         row.seen += greater(seen.size(), 0);
         ++row.visits;
         ASSERT_TRUE(seen.size() <= 0 || row.starts.insert(seen.begin).second);
-        if (work.is_partial) row.partial_rows.push_back(work.partial.row(query - work.queries.begin, head));
+        if (work.is_partial)
+          row.partial_rows.push_back(work.partial.row(query - work.queries.begin, head));
       }
     }
   }
@@ -149,7 +156,9 @@ TEST(Schedule, CoversEveryRowAndKeyOnce) {
   for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
-    const auto reach = [&] { return random.among({0, random.between(0, 900), Band::kUnbounded, Band::kUnbounded}); };
+    const auto reach = [&] {
+      return random.among({0, random.between(0, 900), Band::kUnbounded, Band::kUnbounded});
+    };
     const auto lengths = [&] {
       return Lengths{random.among({1, random.between(0, 9), random.between(0, 250)}),
                      random.among({random.between(0, 300), random.between(0, 40000)})};
@@ -163,7 +172,8 @@ TEST(Schedule, CoversEveryRowAndKeyOnce) {
       tested.make_paged(sequences, random.among({0, 0, 70}));
       tested.problem.splitting = {random.among({0, 0, 1, 5}), random.one_in(4)};
     }
-    expect_exact_cover(tested, {random.among({1, 7, 132}), random.among({64, 128, 192}), 64, random.among({64, 96, 128}), 4});
+    expect_exact_cover(tested, {random.among({1, 7, 132}), random.among({64, 128, 192}), 64,
+                                random.among({64, 96, 128}), 4});
   }
 }
 
@@ -199,7 +209,8 @@ double imbalance(const std::vector<Lengths>& sequences) {
   tested.make_paged(sequences, 0);
   std::vector<int> busy(kHopper.workers);
   for (const Work& work : tested.list_work(kHopper)) *std::ranges::min_element(busy) += work.blocks;
-  return 1.0 * std::ranges::max(busy) * kHopper.workers / std::accumulate(busy.begin(), busy.end(), 0);
+  return 1.0 * std::ranges::max(busy) * kHopper.workers /
+         std::accumulate(busy.begin(), busy.end(), 0);
 }
 
 TEST(Schedule, KeepsEveryWorkerBusy) {

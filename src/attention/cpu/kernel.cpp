@@ -65,17 +65,18 @@ class Tile {
     return static_cast<float>(of_first_row) + tokens_from_first_[vector];
   }
   bool meets_bias() const { return keys_.end > problem_.rule.first_biased_key(sequence_); }
-  template <class Load>
-  Floats bias(int vector, int column, Load load) const {
+  auto bias() const {
     const ScoreRule& rule = problem_.rule;
-    const int bias_column = keys_.begin + column - rule.first_biased_key(sequence_);
-    Floats terms{};
-    if (!rule.has_bias_at(0, bias_column)) return terms;
-    const int64_t offset = rule.bias.offset(0, 0, 0, bias_column);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (const std::byte* row = bias_rows_[vector][lane]) terms[lane] = load(row + offset);
-    }
-    return terms;
+    return [&, first = keys_.begin - rule.first_biased_key(sequence_)](int vector, int column,
+                                                                       auto load) {
+      Floats terms{};
+      if (first + column < 0 || first + column >= rule.bias_columns) return terms;
+      const int64_t offset = rule.bias.offset(0, 0, 0, first + column);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (const std::byte* row = bias_rows_[vector][lane]) terms[lane] = load(row + offset);
+      }
+      return terms;
+    };
   }
 
  private:

@@ -63,14 +63,14 @@ class Epilogue : WarpRows<Config> {
   SOFTFUSE_DEVICE void take_up(Weighted& weighted, States& states) const {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      const bool is_there = is_real(own(row));
-      const SoftmaxState earlier = is_there ? partials().states[partial_row(row)] : SoftmaxState{};
+      if (!is_real(own(row))) continue;
+      const SoftmaxState earlier = partials().states[partial_row(row)];
       const float top = greater(states[row].reference, earlier.reference);
       const float own_weight = states[row].weight_at(top);
       const float earlier_weight = earlier.weight_at(top);
       states[row] = {top, states[row].sum * own_weight + earlier.sum * earlier_weight};
       for_each_partial_pair(row, [&](const float2* pair, int i) {
-        const float2 sums = is_there ? *pair : float2{};
+        const float2 sums = *pair;
         weighted.values[i] = weighted.values[i] * own_weight + sums.x * earlier_weight;
         weighted.values[i + 1] = weighted.values[i + 1] * own_weight + sums.y * earlier_weight;
       });

@@ -84,6 +84,24 @@ class WarpRows {
   static constexpr int kKeys = Config::kBlockKeys;
   static constexpr bool kHasKeyScale = Config::kSource == Source::kFp8Pages;
 
+  // Loads from the nearest element and then selects, since branches would keep the loads apart. A
+  // dense bias covers all but the columns before the first key, which are masked afterwards.
+  struct BiasRows {
+    template <class Load>
+    SOFTFUSE_DEVICE float operator()(int row, int column, Load load) const {
+      const int wanted = first_column + column;
+      const int nearest = Config::kIsPaged ? clamped(wanted, 0, last_column) : greater(wanted, 0);
+      const float term = load(starts[row] + nearest * stride_bytes);
+      return !Config::kIsPaged || (is_inside[row] & (nearest == wanted)) ? term : 0;
+    }
+
+    int64_t stride_bytes;
+    int first_column;
+    int last_column;
+    const std::byte* starts[tile::kThreadRows];
+    bool is_inside[tile::kThreadRows];
+  };
+
   // The tile that `apply_score_rule` asks for. Its rows are the thread's own two.
   struct ScoreTile {
     template <class Change>
@@ -100,13 +118,19 @@ class WarpRows {
     }
 
     SOFTFUSE_DEVICE bool meets_bias() const { return end_key > first_biased_key(); }
-    template <class Load>
-    SOFTFUSE_DEVICE float bias(int row, int column, Load load) const {
-      const int query = rows.query(own(row));
-      const int bias_column = first_key() - first_biased_key() + column;
-      const std::byte* address =
-          rows.rule().bias.at(rows.work_.sequence.index, rows.head(own(row)), query, bias_column);
-      return rows.rule().has_bias_at(query, bias_column) ? load(address) : 0;
+    SOFTFUSE_DEVICE auto bias() const {
+      const ScoreRule& rule = rows.rule();
+      BiasRows bias{.stride_bytes = rule.bias.stride_bytes[3],
+                    .first_column = first_key() - first_biased_key(),
+                    .last_column = rule.bias_columns - 1};
+#pragma unroll
+      for (int row = 0; row < tile::kThreadRows; ++row) {
+        const int query = rows.query(own(row));
+        bias.is_inside[row] = query < rule.bias_rows;
+        bias.starts[row] = rule.bias.at(rows.work_.sequence.index, rows.head(own(row)),
+                                        lesser(query, rule.bias_rows - 1));
+      }
+      return bias;
     }
 
     SOFTFUSE_DEVICE int first_key() const {
