@@ -94,14 +94,16 @@ struct Schedule {
       work.partial = {slot.first_partial_row + run * problem.heads + work.first_head,
                       slot.pieces * problem.heads};
     }
-    work.take_keys(
-        band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size()),
-        slot.piece, slot.pieces, band, keys_per_block);
+    Range keys = band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size());
+    keys.begin &= -key_alignment;
+    work.take_keys(keys, slot.piece, slot.pieces, band, keys_per_block);
     return true;
   }
 
   Tiling tilings[kQueues];
   int block_keys = 0;
+  int key_alignment = 1;
+  int debug = 0;
   int workers = 0;
   int ticket_limit = 0;  // Exact without a plan
   bool is_planned = false;

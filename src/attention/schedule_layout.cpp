@@ -74,6 +74,8 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
                       group);
   schedule_.tilings[kPrefills] = prefill;
   schedule_.tilings[kDecodes] = decode;
+  schedule_.debug = getenv("DBG") ? atoi(getenv("DBG")) : 0;
+  schedule_.key_alignment = workforce.key_alignment;
   schedule_.block_keys = workforce.block_keys;
 
   // Each packed sequence, and the padding after the last, may end in a short tile.

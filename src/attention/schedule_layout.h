@@ -17,6 +17,7 @@ struct Workforce {
   int most_tile_heads;  // A power of two that divides the rows
   int block_keys;
   int partial_columns;
+  int key_alignment = 1;  // A power of two. Blocks start at its multiples, even before a window.
 };
 
 class ScheduleLayout {

@@ -19,6 +19,36 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+// Innermost axis first. It has no stride, since its elements are neighbours.
+struct Axis {
+  int size;
+  int64_t stride_bytes;
+  int box_size;
+};
+
+CUtensorMap encode_map(const View<4>& view, const std::array<Axis, 5>& axes) {
+  static const auto encode = find_encoder();
+  cuuint64_t sizes[5];
+  cuuint64_t strides[5];
+  cuuint32_t box_sizes[5];
+  for (size_t i = 0; i < axes.size(); ++i) {
+    sizes[i] = axes[i].size;
+    strides[i] = axes[i].stride_bytes;
+    box_sizes[i] = axes[i].box_size;
+  }
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const bool is_fp8 = is_float8(view.dtype);
+
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, is_fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
+             view.data, sizes, strides + 1, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             is_fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+             getenv("PROMO") ? (CUtensorMapL2promotion)atoi(getenv("PROMO")) : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) fail("CUDA could not encode a tensor map: driver error ", status);
+  return map;
+}
+
 }  // namespace
 
 bool tma_can_address(const View<4>& view) {
@@ -29,25 +59,25 @@ bool tma_can_address(const View<4>& view) {
 }
 
 CUtensorMap make_row_map(const View<4>& view, const std::array<int, 4>& shape, const RowBox& box) {
-  static const auto encode = find_encoder();
-  const auto size = [](int count) { return static_cast<cuuint32_t>(count); };
-  const auto stride = [&](int axis) { return static_cast<cuuint64_t>(view.stride_bytes[axis]); };
-
   const auto [sequences, tokens, heads, columns] = shape;
-  const cuuint64_t sizes[] = {size(columns), size(heads), size(box.frame_tokens), size(tokens),
-                              size(sequences)};
-  const cuuint64_t strides[] = {stride(2), stride(1), stride(1), stride(0)};
-  const cuuint32_t box_sizes[] = {size(kPanelRowBytes / size_of(view.dtype)), size(box.heads),
-                                  size(box.tokens), 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const auto& strides = view.stride_bytes;
+  return encode_map(view, {{{columns, 0, kPanelRowBytes / size_of(view.dtype)},
+                            {heads, strides[2], box.heads},
+                            {box.frame_tokens, strides[1], box.tokens},
+                            {tokens, strides[1], 1},
+                            {sequences, strides[0], 1}}});
+}
 
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, view.data, sizes, strides, box_sizes, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) fail("CUDA could not encode a tensor map: driver error ", status);
-  return map;
+CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape, int slots,
+                          int fp8_columns) {
+  const auto [pages, page_size, heads, columns] = shape;
+  const auto& strides = cache.stride_bytes;
+  const int box_columns = is_float8(cache.dtype) ? fp8_columns : kPanelRowBytes / size_of(cache.dtype);
+  return encode_map(cache, {{{columns, 0, box_columns},
+                             {page_size, strides[1], slots},
+                             {heads, strides[2], 1},
+                             {pages, strides[0], 1},
+                             {1, 0, 1}}});
 }
 
 }  // namespace softfuse::cuda

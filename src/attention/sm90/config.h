@@ -38,9 +38,14 @@ struct ForwardShape {
   int staged_columns;  // How much of an output row is on its way to memory at a time
   // Saves a third of the score product's reads of shared memory, and frees the query slot at once.
   bool queries_in_registers;
-  int fp8_runs = 0;  // Runs of 32 keys, and as many of values, that wait to be widened
+  // FP8 keys, and as many values, wait to be widened in a queue of this many chunks of this size.
+  int fp8_stages = 0;
+  int fp8_keys = 0;
 };
 
+#ifndef FP8Q
+#define FP8Q 3, 64
+#endif
 // The first that fits is the fastest.
 // clang-format off
 inline constexpr std::array kHalfShapes = {
@@ -51,18 +56,21 @@ inline constexpr std::array kHalfShapes = {
     ForwardShape{192,   128,   2,    128,    2, 2, 1,      64,   false},
     ForwardShape{256,   256,   2,     64,    2, 2, 1,     128,   false},
 };
-// These give up stages to make room for the runs.
+// These give up stages to make room for the queue.
 inline constexpr std::array kFp8Shapes = {
-    ForwardShape{ 64,    64,   3,    128,    3, 3, 2,      64,   false,   8},
-    ForwardShape{128,   128,   2,    128,    2, 2, 1,      64,   true,    6},
-    ForwardShape{192,   128,   2,     64,    2, 2, 1,     128,   false,   4},
-    ForwardShape{256,   256,   2,     64,    2, 1, 1,      64,   false,   3},
+    ForwardShape{ 64,    64,   3,    128,    3, 3, 2,      64,   false,   4, 64},
+    ForwardShape{128,   128,   2,    128,    2, 2, 1,      64,   true,    FP8Q},
+    ForwardShape{192,   128,   2,     64,    2, 2, 1,     128,   false,   4, 32},
+    ForwardShape{256,   256,   2,     64,    2, 1, 1,      64,   false,   3, 32},
 };
 // clang-format on
 
 constexpr const auto& shapes_for(Source source) {
   return source == Source::kFp8Pages ? kFp8Shapes : kHalfShapes;
 }
+
+// Pages whose size is a multiple of this are read by TMA, this many keys at a time.
+inline constexpr int kSpanKeys = 16;
 
 // Tensor cores truncate as they add, which costs a sum of n terms of one sign n * 2^-27 of its
 // value. So no sum stays in them for more keys than this: it is set aside, and the next added to

@@ -31,6 +31,7 @@ class Consumer {
   SOFTFUSE_DEVICE void run() {
     while (next_tile().blocks > 0) has_rows(next_tile()) ? run_stream() : sit_out();
     Config::Staging::wait_until_sent();
+    if (hw::lane() == 0) TRACE(params_, 9);
   }
 
  private:
@@ -42,6 +43,7 @@ class Consumer {
   SOFTFUSE_DEVICE void run_stream() {
     await_queries();
     shared_.key_ring.wait(cursors_.keys);
+    TRACE_ONCE(params_, 6);
     turns_.take();
     tile::prepare(scores_);
     start_scores();
@@ -68,6 +70,10 @@ class Consumer {
 
     // Out of turn: every consumer takes one turn for each block, wherever its streams end.
     shared_.value_ring.wait(cursors_.values);
+#ifdef TRACING
+    if (hw::lane() == 0) TRACE(params_, 8);
+    __syncwarp();
+#endif
     tile::prepare(weighted_);
     start_values(has_values);
     finish_values<0>();

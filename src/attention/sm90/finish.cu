@@ -42,12 +42,14 @@ __global__ __launch_bounds__(kThreads,
     const int head = item % query_items / quads;
     const int column = item % quads * Partials::kQuadColumns;
     hw::wait_for_previous_kernel();
+    if (threadIdx.x == 0) TRACE(job, 10);
     const bool is_spoiled = problem.pages && schedule.has_bad_page[query.sequence] != 0;
     const SplitRow row = SplitRow::join_pieces(problem, schedule.partials, query, head, column);
     if (!is_spoiled) row.store(problem, results, query, head, column);
   }
   hw::wait_for_previous_kernel();
   if (schedule.plan->has_bad_pages != 0) spoil_bad_sequences(job);
+  if (threadIdx.x == 0) TRACE(job, 11);
 }
 
 }  // namespace

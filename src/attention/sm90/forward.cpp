@@ -61,7 +61,7 @@ ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int mul
       shape_index_(choose_shape(problem)),
       layout_(problem,
               {multiprocessors, shape().rows(), shape().rows() / shape().consumers,
-               shape().block_keys, shape().dim_v},
+               shape().block_keys, shape().dim_v, problem.pages ? kSpanKeys : 1},
               rows_to_set_aside(), workspace_),
       q_(problem.q, query_shape(problem, problem.dim), workspace_),
       k_(problem.k, key_shape(problem, problem.dim), workspace_),
@@ -71,6 +71,11 @@ int ForwardPlan::rows_to_set_aside() const {
   if (problem_.batch.keys.longest() <= kMostSummedKeys) return 0;
   const int64_t rows = int64_t{problem_.batch.query_count()} * problem_.heads;
   return static_cast<int>(std::min(rows, int64_t{multiprocessors_} * shape().rows()));
+}
+
+bool ForwardPlan::pages_take_boxes() const {
+  return problem_.pages.page_size % kSpanKeys == 0 && problem_.pages.page_count > 0 &&
+         cuda::tma_can_address(problem_.k) && cuda::tma_can_address(problem_.v);
 }
 
 bool ForwardPlan::pages_take_vectors() const {
@@ -90,9 +95,10 @@ Explanation ForwardPlan::explain() const {
        {std::pair{&q_, 'q'}, std::pair{&k_, 'k'}, std::pair{&v_, 'v'}}) {
     if (repack->is_needed()) reason += text(' ', name, " is copied first, since its", kAwkward);
   }
-  if (problem_.pages && !pages_take_vectors()) {
-    reason +=
-        text(" The caches are read an element at a time, which is slow, since their", kAwkward);
+  if (problem_.pages && !pages_take_boxes()) {
+    reason += pages_take_vectors()
+                  ? text(" Pages are gathered row by row, which is slower than TMA: that needs a page size that is a multiple of ", kSpanKeys, '.')
+                  : text(" The caches are read an element at a time, which is slow, since their", kAwkward);
   }
   return {Backend::kSm90,
           text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
@@ -116,6 +122,14 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
     params.pages_take_vectors = pages_take_vectors();
     params.widening = Widening::between(problem_.k.dtype == DType::kFloat8E4M3 ? 4 : 5,
                                         problem_.q.dtype == DType::kBFloat16 ? 8 : 5);
+    params.pages_take_boxes = pages_take_boxes();
+    if (!params.pages_take_boxes) return;
+    const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {
+      const PageTable& pages = problem_.pages;
+      return cuda::make_page_map(cache, {pages.page_count, pages.page_size, problem_.kv_heads, columns}, kSpanKeys, tile_columns);
+    };
+    params.keys = page_map(problem_.k, problem_.dim, shape().dim);
+    params.values = page_map(problem_.v, problem_.dim_v, shape().dim_v);
     return;
   }
   const auto key_map = [&](const cuda::Repack& input, int columns) {

@@ -29,6 +29,7 @@ class ForwardPlan {
  private:
   const ForwardShape& shape() const { return shapes_for(source_)[shape_index_]; }
   int rows_to_set_aside() const;
+  bool pages_take_boxes() const;
   bool pages_take_vectors() const;
   void map_inputs(ForwardParams& params, std::byte* workspace, void* stream) const;
   void map_out(ForwardParams& params) const;

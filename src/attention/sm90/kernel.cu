@@ -2,15 +2,15 @@
 //
 //   config.h             tile shapes and stage counts
 //   shared_storage.cuh   the memory budget, and who fills and releases each ring
-//   gatherer.cuh         warps 0 and 1 of the producer warpgroup, for paged keys and values
+//   page_loader.cuh      warps 0 and 1 of the producer warpgroup, for paged keys and values
 //   loader.cuh           its warp 2
 //   scheduler.cuh        its warp 3
 //   consumer.cuh         the other two or three warpgroups
 //
 // The build compiles this file once for each SOFTFUSE_SOURCE, SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
 #include "attention/sm90/consumer.cuh"
-#include "attention/sm90/gatherer.cuh"
 #include "attention/sm90/loader.cuh"
+#include "attention/sm90/page_loader.cuh"
 #include "attention/sm90/scheduler.cuh"
 #include "cuda/launch.cuh"
 
@@ -29,8 +29,8 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
   if (warp < hw::kWarpgroupWarps) {
     hw::shrink_registers<Config::kProducerRegisters>();
     if constexpr (Config::kIsPaged) {
-      if (warp == 0) Gatherer<Config, true>(params, shared).run();
-      if (warp == 1) Gatherer<Config, false>(params, shared).run();
+      if (warp == 0) PageLoader<Config, true>(params, shared).run();
+      if (warp == 1) PageLoader<Config, false>(params, shared).run();
     }
     if (warp == 2) Loader<Config>(params, shared).run();
     if (warp == 3 && hw::elect_lane()) Scheduler<Config>(params, shared).run();

@@ -44,12 +44,11 @@ class Loader {
   SOFTFUSE_DEVICE void load_blocks(const Assignment& work) {
     const int first = work.blocks - 1;
     for (int block = first; block >= 0; --block) {
-      // Two blocks ahead hides the scheduler's latency.
-      if (block == lesser(first, 1) && hw::elect_lane()) shared_.wants_work.arrive();
+      if (block == lesser(first, Config::kBlocksAhead - 1) && hw::elect_lane()) shared_.wants_work.arrive();
       const tile::RowRun run = key_run(work, block);
-      load_next(shared_.keys, shared_.key_ring, cursors_.keys, params_.keys, run);
+      load_next(shared_.keys, shared_.key_ring, cursors_.keys, params_.keys, run, work.key_reuse);
       if (block == first) load_queries(work);
-      load_next(shared_.values, shared_.value_ring, cursors_.values, params_.values, run);
+      load_next(shared_.values, shared_.value_ring, cursors_.values, params_.values, run, work.key_reuse);
     }
   }
 
@@ -78,9 +77,9 @@ class Loader {
   SOFTFUSE_DEVICE void load_queries(const Assignment& work) {
 #pragma unroll 1
     for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-      tile::load_rows<hw::Reuse::kOnce>(shared_.queries[consumer][cursors_.queries.slot],
+      tile::load_rows(shared_.queries[consumer][cursors_.queries.slot],
                                         query_map(work), query_run(work, consumer),
-                                        shared_.query_rings[consumer].claim(cursors_.queries));
+                                        shared_.query_rings[consumer].claim(cursors_.queries), hw::Reuse::kOnce);
     }
     cursors_.queries.advance();
   }
@@ -88,8 +87,8 @@ class Loader {
   template <class Tile, int kSlots>
   static SOFTFUSE_DEVICE void load_next(Tile (&tiles)[kSlots], tile::Ring<kSlots>& ring,
                                         tile::Cursor<kSlots>& cursor, const CUtensorMap& map,
-                                        tile::RowRun run) {
-    tile::load_rows<hw::Reuse::kOften>(tiles[cursor.slot], map, run, ring.claim(cursor));
+                                        tile::RowRun run, hw::Reuse reuse) {
+    tile::load_rows(tiles[cursor.slot], map, run, ring.claim(cursor), reuse);
     cursor.advance();
   }
 

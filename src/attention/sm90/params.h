@@ -7,6 +7,9 @@
 #include "attention/results.h"
 #include "attention/schedule.h"
 #include "attention/sm90/config.h"
+#ifdef __CUDACC__
+#include "trace.cuh"
+#endif
 
 namespace softfuse::sm90 {
 
@@ -19,11 +22,12 @@ struct Job {
 struct ForwardParams : Job {
   CUtensorMap prefill_queries;
   CUtensorMap decode_queries;  // If their tiles have another shape
-  CUtensorMap keys;            // These two are for keys that are not paged.
+  CUtensorMap keys;  // For pages, these two only if `pages_take_boxes`
   CUtensorMap values;
   CUtensorMap out;  // If `out_takes_tma`
   bool out_takes_tma;
   bool out_takes_vectors;  // Of eight elements
+  bool pages_take_boxes;
   bool pages_take_vectors;
   Widening widening;  // For FP8 pages
   // Sums are set aside in partial rows after those of the splits: one for each row of out or, if

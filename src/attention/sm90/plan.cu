@@ -60,6 +60,7 @@ struct BlockTeam {
 __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constant__ Job job) {
   hw::let_next_kernel_start();
   hw::wait_for_previous_kernel();
+  if (threadIdx.x == 0) TRACE(job, 0);
   if (!job.schedule.is_planned) {
     if (threadIdx.x == 0) job.schedule.plan->next_ticket = job.schedule.workers;
     return;
@@ -72,6 +73,7 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
   __shared__ PlannerState state;
   BlockTeam team;
   make_plan(team, state, job.schedule, job.problem);
+  if (threadIdx.x == 0) TRACE(job, 1);
 }
 
 }  // namespace

@@ -38,14 +38,14 @@ class WarpRows {
   }
 
   SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, Slopes slopes) const {
-    ScoreTile view{*this, scores, slopes, block_of(work_.keys, block, kKeys).end};
+    ScoreTile view{*this, scores, slopes, Config::first_key_of(block_of(work_.keys, block, kKeys))};
     apply_score_rule<Config::kScores == Scores::kBiased>(rule(), key_scale(), view);
   }
 
   SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
     const Range keys = block_of(work_.keys, block, kKeys);
     const auto column = [&](int key) {
-      return clamped(key, keys.begin, keys.end) - keys.end + kKeys;
+      return clamped(key, keys.begin, keys.end) - Config::first_key_of(keys);
     };
     tile::ColumnMask kept;
 #pragma unroll
@@ -117,7 +117,7 @@ class WarpRows {
              static_cast<float>(column);
     }
 
-    SOFTFUSE_DEVICE bool meets_bias() const { return end_key > first_biased_key(); }
+    SOFTFUSE_DEVICE bool meets_bias() const { return block_start > first_biased_key() - kKeys; }
     SOFTFUSE_DEVICE auto bias() const {
       const ScoreRule& rule = rows.rule();
       BiasRows bias{.stride_bytes = rule.bias.stride_bytes[3],
@@ -134,7 +134,7 @@ class WarpRows {
     }
 
     SOFTFUSE_DEVICE int first_key() const {
-      return end_key - kKeys + fragment_first_column(hw::lane());
+      return block_start + fragment_first_column(hw::lane());
     }
     SOFTFUSE_DEVICE int first_biased_key() const {
       return rows.rule().first_biased_key(rows.work_.sequence);
@@ -143,7 +143,7 @@ class WarpRows {
     const WarpRows& rows;
     BlockScores& scores;
     Slopes slopes;
-    int end_key;
+    int block_start;
   };
 
   SOFTFUSE_DEVICE const ScoreRule& rule() const { return params_.problem.rule; }

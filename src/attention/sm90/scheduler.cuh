@@ -15,7 +15,9 @@ class Scheduler {
   SOFTFUSE_DEVICE void run() {
     const Schedule& schedule = params_.schedule;
     // No other warp touches global memory before it has work.
+    TRACE(params_, 2);
     hw::wait_for_previous_kernel();
+    TRACE(params_, 3);
     hw::let_next_kernel_start();
 
     int segment = 0;
@@ -25,6 +27,8 @@ class Scheduler {
       complete(work);
       if (work.blocks > kMostBlocks) segment = take_segment(work, segment);
       publish();
+      if (ticket == blockIdx.x) TRACE(params_, 4);
+      TRACE(params_, 7);
 
       // A tile drawn early could wait here while other blocks have nothing to do.
       shared_.wants_work.wait(parity_);
@@ -60,10 +64,15 @@ class Scheduler {
     work.missing_rows = (work.shape.tokens - work.queries.size()) << work.shape.heads_log2;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     work.resumes = false;
+    const bool is_alone = work.queries.size() == work.sequence.queries.size() && params_.schedule.tilings[kDecodes].group == work.heads;
+    work.key_reuse = is_alone && !(params_.schedule.debug & 1) ? hw::Reuse::kOnce : hw::Reuse::kOften;
     if constexpr (Config::kSource == Source::kFp8Pages) {
       work.key_scale = params_.problem.key_scale.of(work.kv_head);
     }
-    if constexpr (Config::kIsPaged) work.out_factor = params_.problem.out_factor(work.kv_head);
+    if constexpr (Config::kIsPaged) {
+      work.out_factor = params_.problem.out_factor(work.kv_head);
+      work.first_live_key = params_.problem.rule.band.visible(work.sequence.position(0), 0).begin;
+    }
   }
 
   // Narrows the work to one segment of its keys, and returns the next, or 0 after the last. Each

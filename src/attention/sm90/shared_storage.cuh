@@ -3,7 +3,7 @@
 
 #include "attention/sm90/config.h"
 #include "attention/work.h"
-#include "cuda/tile/gather.cuh"
+#include "cuda/tile/narrow_tile.cuh"
 #include "cuda/tile/ring.cuh"
 #include "cuda/tile/shared_tile.cuh"
 #include "cuda/tile/store.cuh"
@@ -34,27 +34,49 @@ struct ForwardConfig {
 
   // A tile's work is read until its rows are stored, by when the next two may have been announced.
   static constexpr int kWorkSlots = 4;
+  // The next tile is drawn when this many blocks are left to load, which hides the latency.
+  static constexpr int kBlocksAhead = 2;
+
+  // The key in a block's first column, whether or not the block is that long. It ends in the last
+  // column or, if it is paged, with a whole span there.
+  static SOFTFUSE_DEVICE int first_key_of(Range block) {
+    return block.end - kBlockKeys + (kIsPaged ? -block.end & (kSpanKeys - 1) : 0);
+  }
 };
 
 // Work, with what the scheduler has time to compute and the others have not.
 struct Assignment : Work {
   int missing_rows;  // Before the first query of a short tile
+  hw::Reuse key_reuse;
   bool has_prefill_shape;
   bool resumes;      // Its partial rows hold the sums over earlier keys.
   float key_scale;   // For FP8 pages
-  float out_factor;  // For any pages
+  float out_factor;  // These two for any pages
+  int first_live_key;
 };
 
-template <class Config, int kRuns = Config::kShape.fp8_runs>
-struct NarrowRuns {
-  tile::NarrowRun<Config::kShape.dim> keys[kRuns];
-  tile::NarrowRun<Config::kShape.dim_v> values[kRuns];
+// A warp fills and empties its own queue, so it needs no barrier for free slots.
+template <class Config, int kStages = Config::kShape.fp8_stages>
+struct NarrowQueues {
+  static constexpr ForwardShape kShape = Config::kShape;
+
+  SOFTFUSE_DEVICE void init_barriers() {
+    for (auto& queue : filled) {
+      for (hw::Barrier& barrier : queue) barrier.init(1);
+    }
+  }
+
+  tile::NarrowTile<kShape.fp8_keys, kShape.dim> keys[kStages];
+  tile::NarrowTile<kShape.fp8_keys, kShape.dim_v> values[kStages];
+  hw::Barrier filled[2][kStages];
 };
 template <class Config>
-struct NarrowRuns<Config, 0> {};
+struct NarrowQueues<Config, 0> {
+  SOFTFUSE_DEVICE void init_barriers() {}
+};
 
 // The scheduler fills the work ring when whoever brings the keys wants work. The loader fills the
-// rings of queries, one for each warpgroup; it or the gatherers fill those of keys and values.
+// rings of queries, one for each warpgroup; it or the page loaders fill those of keys and values.
 // Every consumer warp releases keys and values, and every warp but the scheduler releases work.
 template <class Config>
 struct SharedStorage {
@@ -67,6 +89,7 @@ struct SharedStorage {
     key_ring.init(kConsumerWarps);
     value_ring.init(kConsumerWarps);
     for (auto& ring : query_rings) ring.init(hw::kWarpgroupWarps);
+    narrow.init_barriers();
     hw::publish_barriers();
   }
 
@@ -74,7 +97,7 @@ struct SharedStorage {
   typename Config::KeyTile keys[kShape.key_stages];
   typename Config::ValueTile values[kShape.value_stages];
   typename Config::Staging staging[Config::kConsumers * hw::kWarpgroupWarps];
-  NarrowRuns<Config> narrow;
+  NarrowQueues<Config> narrow;
   Assignment work[Config::kWorkSlots];
 
   tile::Ring<kShape.query_stages> query_rings[Config::kConsumers];

@@ -19,14 +19,6 @@ SOFTFUSE_DEVICE void start_copy(uint32_t destination, const std::byte* source, b
       : "memory");
 }
 
-SOFTFUSE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Committed groups finish in order.
-template <int kStillRunning>
-SOFTFUSE_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
-}
-
 SOFTFUSE_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 SOFTFUSE_DEVICE uint4 load_shared(uint32_t address) {

@@ -14,27 +14,23 @@ struct BoxOrigin {
 };
 
 // How long L2 should keep what a copy reads.
-enum class Reuse { kOnce, kOften };
+enum class Reuse : uint8_t { kOnce, kOften };
 
-template <Reuse kReuse>
-SOFTFUSE_DEVICE uint64_t cache_policy() {
-  uint64_t policy;
-  if constexpr (kReuse == Reuse::kOnce) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
-  }
-  return policy;
+SOFTFUSE_DEVICE uint64_t cache_policy(Reuse reuse) {
+  uint64_t once;
+  uint64_t often;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(often));
+  return reuse == Reuse::kOnce ? once : often;
 }
 
-template <Reuse kReuse>
 SOFTFUSE_DEVICE void load_box(const CUtensorMap& map, BoxOrigin box, uint32_t destination,
-                              Barrier& arrived) {
+                              Barrier& arrived, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
       "l"(&map), "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]),
-      "r"(arrived.address()), "l"(cache_policy<kReuse>())
+      "r"(arrived.address()), "l"(policy)
       : "memory");
 }
 
@@ -54,7 +50,7 @@ SOFTFUSE_DEVICE void store_box(const CUtensorMap& map, BoxOrigin box, uint32_t s
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint "
       "[%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(&map),
       "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]), "r"(source),
-      "l"(cache_policy<Reuse::kOnce>())
+      "l"(cache_policy(Reuse::kOnce))
       : "memory");
 }
 

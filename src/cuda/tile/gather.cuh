@@ -3,11 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "cuda/hw/copy.cuh"
+#include "cuda/tile/narrow_tile.cuh"
 #include "cuda/tile/shared_tile.cuh"
-#include "math/float8.h"
 
 namespace softfuse::tile {
 
@@ -85,7 +84,7 @@ template <class Element, int kRows, int kColumns>
 SOFTFUSE_DEVICE void start_gather(SharedTile<Element, kRows, kColumns>& tile, int first_row,
                                   const RowSource& source) {
   using Walk = RunWalk<kColumns * sizeof(Element), kPanelRowBytes / hw::kCopyBytes>;
-  const uint32_t even = tile.address() + first_row * kPanelRowBytes +
+  const uint32_t even = tile.panel_address(0, first_row) +
                         swizzled_offset(kRows, Walk::row(0), Walk::byte(0));
   // Every other step is half an atom further on, where the swizzle swaps the halves of a row.
   const uint32_t odd = (even ^ kPanelRowBytes / 2) + kSwizzleAtomBytes / 2;
@@ -94,56 +93,14 @@ SOFTFUSE_DEVICE void start_gather(SharedTile<Element, kRows, kColumns>& tile, in
   });
 }
 
-// FP8 rows on their way into a 16-bit tile. Each lane widens the pieces that it copied, so the
-// lanes need not wait for each other.
-template <int kColumns>
-class alignas(kPanelRowBytes) NarrowRun {
- public:
-  // The copies are one group.
-  SOFTFUSE_DEVICE void start_gather(const RowSource& source) {
-    Walk::template start_copies<uint8_t>(source,
-                                         [&](int step, int lap) { return piece(step, lap); });
-    hw::commit_copies();
-  }
-
-  template <class Element, int kRows>
-  SOFTFUSE_DEVICE void widen(SharedTile<Element, kRows, kColumns>& tile, int first_row,
-                             Widening widening, bool negate) const {
-    const uint32_t factors = widening.factors ^ (negate ? 0x80008000 : 0);
-    const auto widen_words = [&](uint32_t first, uint32_t second) {
-      const auto pair = [&](uint32_t extended) {
-        return hw::multiply_pairs<Element>(widening.align(extended), factors);
-      };
-      return uint4{pair(hw::extend_bytes<0>(first)), pair(hw::extend_bytes<2>(first)),
-                   pair(hw::extend_bytes<0>(second)), pair(hw::extend_bytes<2>(second))};
-    };
-    const uint32_t left = tile.address() + first_row * kPanelRowBytes +
-                          swizzled_offset(kRows, Walk::row(0), 2 * Walk::byte(0));
-    const uint32_t right = left ^ hw::kCopyBytes;
-
-    // Each load is a piece ahead, since the compiler may not move it past a store.
-    constexpr int kPieces = Walk::kSteps * Walk::kLaps;
-    uint4 next = hw::load_shared(piece(0, 0));
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      const uint4 words = next;
-      if (i + 1 < kPieces) next = hw::load_shared(piece(0, i + 1));
-      const int offset = i / Walk::kLaps * kSwizzleAtomBytes + i % Walk::kLaps * tile.kPanelBytes;
-      hw::store_shared(left + offset, widen_words(words.x, words.y));
-      hw::store_shared(right + offset, widen_words(words.z, words.w));
-    }
-  }
-
- private:
-  // A lap becomes a panel and a step an atom, and neighbouring rows store to different banks.
+template <int kRows, int kColumns>
+SOFTFUSE_DEVICE void start_gather(NarrowTile<kRows, kColumns>& tile, int first_row,
+                                  const RowSource& source) {
   using Walk = RunWalk<kColumns, 4>;
-
-  SOFTFUSE_DEVICE uint32_t piece(int step, int lap) const {
-    return hw::shared_address(bytes_) +
-           ((step * Walk::kLaps + lap) * hw::kWarpThreads + hw::lane()) * hw::kCopyBytes;
-  }
-
-  std::byte bytes_[kRunRows * kColumns];
-};
+  const uint32_t first = tile.panel_address(0, first_row + Walk::row(0)) + Walk::byte(0);
+  Walk::template start_copies<uint8_t>(source, [&](int step, int lap) {
+    return first + step * Walk::kStepRows * kColumns + lap * Walk::kLapBytes;
+  });
+}
 
 }  // namespace softfuse::tile

@@ -12,12 +12,17 @@ namespace softfuse::tile {
 
 template <class Element, int kRows, int kColumns>
 struct alignas(kSwizzleAtomBytes) SharedTile {
+  static constexpr int kRowCount = kRows;
   static constexpr int kPanelColumns = kPanelRowBytes / sizeof(Element);
   static constexpr int kPanels = kColumns / kPanelColumns;
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
   static_assert(kColumns % kPanelColumns == 0 && kPanelBytes % kSwizzleAtomBytes == 0);
 
   SOFTFUSE_DEVICE uint32_t address() const { return hw::shared_address(bytes); }
+  // `row` is a multiple of 8.
+  SOFTFUSE_DEVICE uint32_t panel_address(int panel, int row) const {
+    return address() + panel * kPanelBytes + row * kPanelRowBytes;
+  }
 
   // This lane's part in moving the 16 x 16 square at (row, column) to or from a warp's registers.
   SOFTFUSE_DEVICE uint32_t matrix_address(int row, int column) const {
@@ -56,15 +61,14 @@ struct RowRun {
 };
 
 // By a whole warp. Columns past the tensor's last are zeros too.
-template <hw::Reuse kReuse, class Tile>
-SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run,
-                               hw::Barrier& filled) {
+template <class Tile>
+SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run, hw::Barrier& filled,
+                               hw::Reuse reuse) {
   if (hw::elect_lane()) {
     filled.arrive_and_expect(sizeof(tile));
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      hw::load_box<kReuse>(map, run.origin(panel * Tile::kPanelColumns),
-                           tile.address() + panel * Tile::kPanelBytes, filled);
+      hw::load_box(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0), filled, hw::cache_policy(reuse));
     }
   }
   __syncwarp();
