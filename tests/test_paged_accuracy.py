@@ -66,7 +66,7 @@ def test_hard_values(device, dtype, kind, num_splits):
     check_paged(*paged([(4, 2500)], heads=(4, 1), dtype=dtype, kind=kind), num_splits=num_splits)
 
 
-@pytest.mark.parametrize("pair", combinations([*inputs.features(1), "qq_bias"], 2), ids="+".join)
+@pytest.mark.parametrize("pair", [*combinations([*inputs.features(1), "qq_bias"], 2)], ids="+".join)
 @pytest.mark.parametrize(
     ("num_splits", "cache_dtype"), [(1, None), (3, None), (2, FP8[0])], ids=str
 )
@@ -111,6 +111,15 @@ def test_cache_scales(device, cache_dtype, options, scales):
     k_scale, v_scale = (torch.tensor(s) if isinstance(s, list) else s for s in scales)
     tensors = paged(MIXED, heads=(6, 3), cache_dtype=cache_dtype)
     check_paged(*tensors, k_scale=k_scale, v_scale=v_scale, **options)
+
+
+@each_kernel_shape
+@pytest.mark.parametrize("options", [{}, {"softcap": 9.0}], ids=str)
+def test_an_fp8_cache_takes_queries_beyond_float16(device, dims, options):
+    q, *rest = paged([(1, 600), (20, 300)], heads=(4, 1), dims=dims, cache_dtype=FP8[0])
+    for power in (-40, 40):
+        check_paged(q * 2.0**power, *rest, k_scale=2.0**-power, **options)
+    check_paged(q * torch.tensor([0, 2**-30, 1, 4]).to(q.dtype)[:, None], *rest, **options)
 
 
 @pytest.mark.tiny

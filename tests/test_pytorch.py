@@ -32,7 +32,7 @@ def every_form(q, k, v, offsets):
     packed = softfuse.attention(
         q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=q.shape[1]
     )
-    caches = k.new_zeros(2, 2, *k.shape[1:]).unbind()
+    caches = k.clone(), v.clone()
     softfuse.write_kv_cache(k[0], v[0], *caches, torch.arange(k.shape[1], device=k.device))
     batch = q[0], *caches, offsets[:1].expand(2, 1), offsets, offsets.diff()
     served = softfuse.paged_attention(*batch, max_seqlen_k=k.shape[1], return_lse=True)
@@ -123,7 +123,7 @@ def test_explain_runs_nothing(device):
 
 
 def test_explain_reports_a_copy(gpu):
-    q, k, v = inputs.dense(4, 400)
+    q, k, v = inputs.dense(400, 400)
     choice = softfuse.explain(softfuse.attention, q, inputs.relaid(k, "offset"), v)
     assert "k is copied first" in choice.reason
     assert k.nbytes <= choice.workspace_bytes <= k.nbytes + 512

@@ -30,64 +30,87 @@ struct alignas(16) SplitQuery {
   int pieces;
 };
 
-// Four columns of such a query's row.
-struct SplitRow {
+// Four columns of such a query's row. Everything waits for the join, so what does not depend on the
+// pieces is done ahead, in the constructor.
+class SplitRow {
+ public:
+  SOFTFUSE_INLINE SplitRow(const AttentionProblem& problem, const AttentionResults& results,
+                           const Partials& partials, SplitQuery query, int head, int first_column)
+      : states_(partials.states + query.first_row + head),
+        weighted_(partials.weighted_row(query.first_row + head) + first_column),
+        state_pitch_(problem.heads),
+        weighted_pitch_(problem.heads * partials.columns),
+        pieces_(query.pieces),
+        columns_(problem.dim_v - first_column),
+        sink_(problem.sink(Sequence::Kind::kValid, head)),
+        out_factor_(problem.out_factor(head / problem.group())),
+        out_{results.out.at(query.sequence, query.token, head, first_column), {results.out.stride_bytes[3]}, results.out.dtype},
+        lse_(results.lse && first_column == 0 ? &results.lse.element<float>(query.sequence, head, query.token) : nullptr) {}
+
   // In a fixed order.
-  SOFTFUSE_INLINE static SplitRow join_pieces(const AttentionProblem& problem,
-                                              const Partials& partials, SplitQuery query, int head,
-                                              int first_column) {
-    using Quad = Partials::Quad;
-    // As many as are loaded at once.
-    constexpr int kRun = 16;
-    SoftmaxState state;
-    Quad sum{};
-    for (int first = 0; first < query.pieces; first += kRun) {
-      SoftmaxState states[kRun];
-      Quad quads[kRun] = {};
-      float top = state.reference;
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        if (first + i < query.pieces) {
-          const int row = query.first_row + (first + i) * problem.heads + head;
-          states[i] = partials.states[row];
-          quads[i] = *reinterpret_cast<const Quad*>(partials.weighted_row(row) + first_column);
-        }
-      }
-      for (const SoftmaxState& piece : states) top = greater(top, piece.reference);
-
-      const float rescale = state.weight_at(top);
-      state = {top, state.sum * rescale};
-      for (float& value : sum.values) value *= rescale;
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        const float weight = states[i].weight_at(top);
-        state.sum += weight * states[i].sum;
-        for (int c = 0; c < Partials::kQuadColumns; ++c)
-          sum.values[c] += weight * quads[i].values[c];
-      }
+  SOFTFUSE_INLINE void join_pieces() {
+    SOFTFUSE_DO_NOT_UNROLL
+    for (int first = 0; first < pieces_;) {
+      first += pieces_ - first > kShortRun ? join_run<kLongRun>(first) : join_run<kShortRun>(first);
     }
-    return {state, sum};
   }
 
-  SOFTFUSE_INLINE void store(const AttentionProblem& problem, const AttentionResults& results,
-                             SplitQuery query, int head, int first_column) const {
-    const JoinedSoftmax total =
-        join(state, SoftmaxState::of_term(problem.sink(Sequence::Kind::kValid, head)));
-    const float factor = total.factor_a * problem.out_factor(head / problem.group());
+  SOFTFUSE_INLINE void store() const {
+    const JoinedSoftmax total = join(state_, SoftmaxState::of_term(sink_));
+    with_stored_type(out_.dtype, [&](auto type) {
+      using Element = decltype(type);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < Partials::kQuadColumns; ++i) {
+        const auto value = static_cast<Element>(sum_.values[i] * (total.factor_a * out_factor_));
+        if (i < columns_) out_.element<Element>(i) = value;
+      }
+    });
+    if (lse_ != nullptr) *lse_ = total.lse;
+  }
+
+ private:
+  using Quad = Partials::Quad;
+  // The pieces of a run are loaded at once.
+  static constexpr int kShortRun = 4;
+  static constexpr int kLongRun = 16;
+
+  template <int kRun>
+  SOFTFUSE_INLINE int join_run(int first) {
+    SoftmaxState states[kRun];
+    Quad quads[kRun];
     SOFTFUSE_UNROLL
-    for (int c = 0; c < Partials::kQuadColumns; ++c) {
-      if (first_column + c < problem.dim_v) {
-        results.out.store_float(sum.values[c] * factor, query.sequence, query.token, head,
-                                first_column + c);
-      }
+    for (int i = 0; i < kRun; ++i) {
+      const int piece = lesser(first + i, pieces_ - 1);
+      states[i] = states_[piece * state_pitch_];
+      quads[i] = *reinterpret_cast<const Quad*>(weighted_ + piece * weighted_pitch_);
     }
-    if (results.lse && first_column == 0) {
-      results.lse.element<float>(query.sequence, head, query.token) = total.lse;
+    float top = state_.reference;
+    for (const SoftmaxState& piece : states) top = fmaxf(top, piece.reference);
+
+    const float rescale = state_.weight_at(top);
+    state_ = {top, state_.sum * rescale};
+    for (float& value : sum_.values) value *= rescale;
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      const float weight = first + i < pieces_ ? states[i].weight_at(top) : 0;
+      state_.sum += weight * states[i].sum;
+      for (int c = 0; c < Partials::kQuadColumns; ++c) sum_.values[c] += weight * quads[i].values[c];
     }
+    return kRun;
   }
 
-  SoftmaxState state;
-  Partials::Quad sum;
+  const SoftmaxState* states_;
+  const float* weighted_;
+  int state_pitch_;
+  int weighted_pitch_;
+  int pieces_;
+  int columns_;
+  float sink_;
+  float out_factor_;
+  View<1> out_;
+  float* lse_;
+  SoftmaxState state_;
+  Quad sum_{};
 };
 
 }  // namespace softfuse

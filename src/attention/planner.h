@@ -16,71 +16,90 @@ inline constexpr int kLengthClasses = 32;
 
 // What a team's threads share.
 struct PlannerState {
-  int trusted_offsets;
+  int untrusted_offsets;  // From the first that is suspect
   int split_rows;
   int split_queries;
   int class_slots[kQueues][kLengthClasses];
   int queue_slots[kQueues];
 };
 
-// A team is one thread or many. It provides:
+// A sequence, and how it is cut up.
+struct Cut {
+  Sequence sequence;
+  Demand demand;
+  int pieces = 1;
+  int length_class = 0;
+};
+
+// Gives the cut its slots, and its partial rows if it is split.
+template <class Team>
+SOFTFUSE_INLINE void place_cut(Team& team, PlannerState& state, const Schedule& schedule, int heads,
+                               const Cut& cut) {
+  const auto& [sequence, demand, pieces, length_class] = cut;
+  const int slot_count = demand.tiles * pieces;
+  Slot slot{sequence, team.add(state.class_slots[demand.queue][length_class], slot_count), demand.tiles, pieces, 0};
+  if (pieces > 1) {
+    slot.first_partial_row = team.add(state.split_rows, demand.queries * pieces * heads);
+    SplitQuery* entries = schedule.split_queries + team.add(state.split_queries, demand.queries);
+    SOFTFUSE_DO_NOT_UNROLL
+    for (int query = 0; query < demand.queries; ++query) {
+      entries[query] = {sequence.index, sequence.queries.begin + query,
+                        slot.first_partial_row + query * pieces * heads, pieces};
+    }
+  }
+  Slot* slots = schedule.slots + slot.first_slot + (demand.queue == kDecodes ? state.queue_slots[kPrefills] : 0);
+  SOFTFUSE_DO_NOT_UNROLL
+  for (int i = 0; i < slot_count; ++i) slots[i] = slot;
+}
+
+// The state starts as zeros. A team is one thread or many, and provides:
+//   size()
 //   for_each(count, body)        body(index) for each index, then a barrier
-//   gather_load(count, body)     the same with body(index, load), and returns the total to all
-//   add(total, value), lower(least, value)    atomic; the first returns the old total
+//   sum(load)                    over the team
+//   add(total, value)            atomic; returns the old total
+//   raise(most, value)           atomic
 //   start_offsets(counts, sums)  turns the counts of each queue into offsets, then a barrier
 template <class Team>
 SOFTFUSE_INLINE void make_plan(Team& team, PlannerState& state, const Schedule& schedule,
                                const AttentionProblem& problem) {
   const Batch& batch = problem.batch;
-  const Band band = problem.rule.band;
   // A packed batch has one more, for the rows past its last sequence.
   const int sequences = batch.size() + (batch.is_packed() ? 1 : 0);
-
-  team.for_each(kQueues * kLengthClasses, [&](int i) {
-    state.class_slots[i / kLengthClasses][i % kLengthClasses] = 0;
-    if (i > 0) return;
-    state.trusted_offsets = sequences;
-    state.split_rows = state.split_queries = 0;
-  });
   team.for_each(batch.is_packed() ? sequences : 0, [&](int index) {
-    if (batch.queries.is_suspect(index)) team.lower(state.trusted_offsets, index);
+    if (batch.queries.is_suspect(index)) team.raise(state.untrusted_offsets, sequences - index);
     if (schedule.has_bad_page != nullptr) schedule.has_bad_page[index] = 0;
   });
-  const Load load = team.gather_load(sequences, [&](int index, Load& sum) {
-    sum.add(Demand(batch.sequence(index, state.trusted_offsets), schedule, band));
-  });
 
-  const auto for_each_cut = [&](auto body) {
-    team.for_each(sequences, [&](int index) {
-      const Sequence sequence = batch.sequence(index, state.trusted_offsets);
-      const Demand demand(sequence, schedule, band);
-      const int pieces = count_pieces(demand, load, schedule, problem.splitting);
-      const int length_class = leading_zeros(demand.blocks / pieces);
-      const int first_slot =
-          team.add(state.class_slots[demand.queue][length_class], demand.tiles * pieces);
-      body(sequence, demand, pieces, first_slot);
-    });
+  // Everything waits for the plan. So a thread that has only one sequence computes nothing twice.
+  const bool forgets = sequences > team.size();
+  Cut cut;
+  Load load;
+  const auto measure = [&](int index) {
+    cut.sequence = batch.sequence(index, sequences - state.untrusted_offsets);
+    cut.demand = Demand(cut.sequence, schedule, problem.rule.band);
   };
-  for_each_cut([](const Sequence&, const Demand&, int, int) {});
-  team.start_offsets(state.class_slots, state.queue_slots);
+  const auto split = [&] {
+    cut.pieces = count_pieces(cut.demand, load, schedule, problem.splitting);
+    cut.length_class = leading_zeros(cut.pieces == 1 ? cut.demand.blocks : cut.demand.blocks / cut.pieces);
+  };
 
-  for_each_cut([&](const Sequence& sequence, const Demand& demand, int pieces, int first_slot) {
-    int first_row = 0;
-    if (pieces > 1) {
-      const int query_rows = pieces * problem.heads;
-      first_row = team.add(state.split_rows, demand.queries * query_rows);
-      SplitQuery* entries = schedule.split_queries + team.add(state.split_queries, demand.queries);
-      for (int query = 0; query < demand.queries; ++query) {
-        entries[query] = {sequence.index, sequence.queries.begin + query,
-                          first_row + query * query_rows, pieces};
-      }
+  team.for_each(sequences, [&](int index) {
+    measure(index);
+    load.add(cut.demand);
+  });
+  load = team.sum(load);
+  team.for_each(sequences, [&](int index) {
+    if (forgets) measure(index);
+    split();
+    team.add(state.class_slots[cut.demand.queue][cut.length_class], cut.demand.tiles * cut.pieces);
+  });
+  team.start_offsets(state.class_slots, state.queue_slots);
+  team.for_each(sequences, [&](int index) {
+    if (forgets) {
+      measure(index);
+      split();
     }
-    Slot* slots = schedule.slots + (demand.queue == kDecodes ? state.queue_slots[kPrefills] : 0);
-    for (int piece = 0; piece < pieces; ++piece, first_slot += demand.tiles) {
-      for (int tile = 0; tile < demand.tiles; ++tile) {
-        slots[first_slot + tile] = {sequence, first_slot, piece, pieces, first_row};
-      }
-    }
+    place_cut(team, state, schedule, problem.heads, cut);
   });
 
   team.for_each(1, [&](int) {
@@ -98,14 +117,10 @@ struct SerialTeam {
   static void for_each(int count, Body body) {
     for (int index = 0; index < count; ++index) body(index);
   }
-  template <class Body>
-  static Load gather_load(int count, Body body) {
-    Load load;
-    for_each(count, [&](int index) { body(index, load); });
-    return load;
-  }
+  static int size() { return 1; }
+  static Load sum(Load load) { return load; }
   static int add(int& total, int value) { return (total += value) - value; }
-  static void lower(int& least, int value) { least = lesser(least, value); }
+  static void raise(int& most, int value) { most = greater(most, value); }
   static void start_offsets(int (&counts)[kQueues][kLengthClasses], int (&sums)[kQueues]) {
     for (int queue = 0; queue < kQueues; ++queue) {
       sums[queue] = 0;

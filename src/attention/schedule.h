@@ -21,8 +21,8 @@ enum Queue : uint8_t { kPrefills, kDecodes, kQueues };
 // so a ticket leads to its sequence without a search.
 struct alignas(16) Slot {
   Sequence sequence;
-  int first_slot;  // Of this piece, within the queue
-  int piece;
+  int first_slot;  // Of the sequence, within its queue
+  int tiles;
   int pieces;
   int first_partial_row;
 };
@@ -60,6 +60,7 @@ struct Schedule {
   SOFTFUSE_INLINE bool find_work(const AttentionProblem& problem, int ticket, int keys_per_block,
                                  Work& work) const {
     Slot slot{problem.batch.dense_sequence(0), 0, 0, 1, 0};
+    int piece = 0;
     QueuePlace place{kPrefills, ticket};
     if (is_planned) {
       const int prefills = plan->tickets[kPrefills];
@@ -67,8 +68,12 @@ struct Schedule {
       const int first_decode_slot = plan->first_decode_slot;
       if (ticket >= prefills + decodes) return false;
       place = interleave(ticket, prefills, decodes);
-      const int first = place.queue == kDecodes ? first_decode_slot : 0;
-      slot = slots[first + place.ticket / tilings[place.queue].strips];
+      const int index = place.ticket / tilings[place.queue].strips;
+      slot = slots[index + (place.queue == kDecodes ? first_decode_slot : 0)];
+      if (slot.pieces > 1) {
+        piece = slot.tiles == 1 ? index - slot.first_slot : (index - slot.first_slot) / slot.tiles;
+        slot.first_slot += piece * slot.tiles;
+      }
     } else if (ticket >= ticket_limit) {
       return false;
     }
@@ -90,13 +95,13 @@ struct Schedule {
     // Partial rows lie as [query, piece, head].
     work.is_partial = slot.pieces > 1;
     if (work.is_partial) {
-      const int run = work.queries.begin * slot.pieces + slot.piece;
+      const int run = work.queries.begin * slot.pieces + piece;
       work.partial = {slot.first_partial_row + run * problem.heads + work.first_head,
                       slot.pieces * problem.heads};
     }
     Range keys = band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size());
     keys.begin &= -key_alignment;
-    work.take_keys(keys, slot.piece, slot.pieces, band, keys_per_block);
+    work.take_keys(keys, piece, slot.pieces, band, keys_per_block);
     return true;
   }
 

@@ -10,12 +10,13 @@ namespace softfuse {
 
 // What a sequence asks of the workers.
 struct Demand {
+  Demand() = default;
   SOFTFUSE_INLINE Demand(const Sequence& sequence, const Schedule& schedule, Band band)
       : queries(sequence.queries.size()),
         queue(queries <= schedule.tilings[kDecodes].shape.tokens ? kDecodes : kPrefills) {
     const Tiling& tiling = schedule.tilings[queue];
     const int tokens = lesser(queries, tiling.shape.tokens);
-    tiles = tiling.tiles_along(sequence);
+    tiles = queue == kDecodes ? lesser(queries, 1) : tiling.tiles_along(sequence);
     strips = tiling.strips;
     tile_rows = tokens << tiling.shape.heads_log2;
     const int64_t widest = int64_t{band.left} + band.right + tokens;
@@ -23,12 +24,12 @@ struct Demand {
     blocks = count_blocks({0, keys}, schedule.block_keys);
   }
 
-  int queries;
-  Queue queue;
-  int tiles;
-  int strips;
-  int tile_rows;
-  int blocks;  // No tile has more.
+  int queries = 0;
+  Queue queue = kPrefills;
+  int tiles = 0;
+  int strips = 0;
+  int tile_rows = 0;
+  int blocks = 0;  // No tile has more.
 };
 
 // What a batch asks of them. These are integers, so the order of summing changes nothing.

@@ -58,29 +58,4 @@ struct Float8 {
 using Float8E4M3 = Float8<4>;
 using Float8E5M2 = Float8<5>;
 
-// Widens finite FP8 values to a 16-bit format exactly, two to a register: extend each byte's sign
-// to 16 bits, shift the mantissas into line, clear the bits around them, and multiply by the power
-// of two that mends the exponent. Subnormals need no case of their own.
-struct Widening {
-  SOFTFUSE_INLINE static Widening between(int narrow_exponent_bits, int wide_exponent_bits) {
-    const int wide_mantissa_bits = 15 - wide_exponent_bits;
-    const int shift = wide_mantissa_bits - (7 - narrow_exponent_bits);
-    const int wide_bias = (1 << (wide_exponent_bits - 1)) - 1;
-    const int narrow_bias = (1 << (narrow_exponent_bits - 1)) - 1;
-    constexpr uint32_t kBothHalves = 0x10001;
-    return {
-        1U << shift, (0x8000 | 0x7FU << shift) * kBothHalves,
-        (static_cast<uint32_t>(2 * wide_bias - narrow_bias) << wide_mantissa_bits) * kBothHalves};
-  }
-
-  // Shifts by multiplying, which a GPU does on a pipe that is less busy.
-  SOFTFUSE_INLINE uint32_t align(uint32_t extended_pair) const {
-    return extended_pair * shifter & mask;
-  }
-
-  uint32_t shifter;
-  uint32_t mask;
-  uint32_t factors;
-};
-
 }  // namespace softfuse

@@ -8,26 +8,25 @@
 
 namespace softfuse {
 
-// A key's place, as the table has it. The page id stays in halves until it is used, since widening
-// it would make a GPU wait for the load at once.
-struct KeyPlace {
-  uint32_t page = 0;
-  uint32_t page_high = 0;
-  int slot = 0;
+// TMA fills a box on this page with zeros, since it lies outside the cache.
+inline constexpr int kNoPage = -1;
+
+struct alignas(8) KeyPlace {
+  int page;
+  int slot;
 };
 
 struct PageTable {
   SOFTFUSE_INLINE explicit operator bool() const { return page_size > 0; }
 
-  SOFTFUSE_INLINE KeyPlace find(int sequence, int key) const {
-    const uint32_t entry = static_cast<uint32_t>(key) / static_cast<uint32_t>(page_size);
-    const auto* halves = &ids.element<uint32_t>(sequence, entry);
-    return {halves[0], ids.dtype == DType::kInt64 ? halves[1] : 0,
-            key - static_cast<int>(entry) * page_size};
+  SOFTFUSE_INLINE const std::byte* entry_of(int sequence, uint32_t key) const {
+    return ids.at(sequence, key / page_size);
   }
 
-  SOFTFUSE_INLINE bool holds(KeyPlace place) const {
-    return place.page_high == 0 && place.page < static_cast<uint32_t>(page_count);
+  // On kNoPage if the table's entry is not a page of the cache.
+  SOFTFUSE_INLINE KeyPlace find(int sequence, uint32_t key) const {
+    const int64_t id = ids.load_index(sequence, key / page_size);
+    return {0 <= id && id < page_count ? static_cast<int>(id) : kNoPage, static_cast<int>(key % page_size)};
   }
 
   View<2> ids;        // [sequence, entry]

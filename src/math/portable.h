@@ -13,8 +13,10 @@
 
 #ifdef __CUDA_ARCH__
 #define SOFTFUSE_UNROLL _Pragma("unroll")
+#define SOFTFUSE_DO_NOT_UNROLL _Pragma("unroll 1")
 #else
 #define SOFTFUSE_UNROLL
+#define SOFTFUSE_DO_NOT_UNROLL
 #endif
 
 namespace softfuse {

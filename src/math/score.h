@@ -37,21 +37,28 @@ struct ScoreRule {
   int bias_columns = INT32_MAX;
 };
 
+template <class Tile, class Value>
+SOFTFUSE_INLINE Value share_of_cap(const ScoreRule& rule, const Tile& tile, Value dot, int row) {
+  return tile.tanh(dot * (tile.key_scale(row) * rule.scale_over_softcap));
+}
+
 // Turns a tile of dot products into scores, in place. The band is left to the caller, who knows
 // which tiles it cuts. Each option is one pass, so that the tests on options stay out of the loops.
 //
 // A tile holds values that are floats or vectors of floats, and provides:
 //   update(f)                           value = f(value, row, column) for each value
-//   take_tanh(factor)                   value = factor * tanh(value) for each value
-//   abs(value), slope(row)
+//   tanh(value), abs(value)
+//   key_scale(row), slope(row)          the first multiplies the dot products
 //   distance(row, column)               query position minus key, as a float
 //   meets_bias()                        false only if no value has one
 //   bias()(row, column, load)           load(address) of that element of the bias; 0 outside it
 template <bool kMayHaveBias = true, class Tile>
-SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, float key_scale, Tile& tile) {
-  const float scale = key_scale * (rule.softcap > 0 ? rule.scale_over_softcap : rule.scale);
-  tile.update([&](auto dot, int, int) { return dot * scale; });
-  if (rule.softcap > 0) tile.take_tanh(rule.softcap);
+SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, Tile& tile) {
+  if (rule.softcap > 0) {
+    tile.update([&](auto dot, int row, int) { return rule.softcap * share_of_cap(rule, tile, dot, row); });
+  } else {
+    tile.update([&](auto dot, int row, int) { return dot * (tile.key_scale(row) * rule.scale); });
+  }
 
   if (rule.slopes) {
     tile.update([&](auto score, int row, int column) {

@@ -36,25 +36,5 @@ TEST(Narrowing, OnlyFp8Saturates) {
   EXPECT_EQ(static_cast<float>(Float16(65520)), kInfinity);
 }
 
-template <class Narrow, class Wide>
-void expect_exact_widening(Widening widening) {
-  for (uint32_t codes = 0; codes < 0x10000; ++codes) {
-    const auto extend = [](uint32_t code) { return code < 0x80 ? code : code | 0xFF00; };
-    const uint32_t aligned = widening.align(extend(codes >> 8) << 16 | extend(codes & 0xFF));
-    for (const int half : {0, 1}) {
-      const float expected = value_of<Narrow>(codes >> 8 * half);
-      if (!std::isfinite(expected)) continue;
-      ASSERT_EQ(value_of<Wide>(aligned >> 16 * half) * value_of<Wide>(widening.factors), expected);
-    }
-  }
-}
-
-TEST(Widening, IsExactForEveryPairOfCodes) {
-  expect_exact_widening<Float8E4M3, BFloat16>(Widening::between(4, 8));
-  expect_exact_widening<Float8E5M2, BFloat16>(Widening::between(5, 8));
-  expect_exact_widening<Float8E4M3, Float16>(Widening::between(4, 5));
-  expect_exact_widening<Float8E5M2, Float16>(Widening::between(5, 5));
-}
-
 }  // namespace
 }  // namespace softfuse

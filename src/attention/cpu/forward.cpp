@@ -75,8 +75,9 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
     const SplitQuery query = schedule.split_queries[row / problem_.heads];
     const auto head = static_cast<int>(row % problem_.heads);
     for (int column = 0; column < problem_.dim_v; column += Partials::kQuadColumns) {
-      SplitRow::join_pieces(problem_, schedule.partials, query, head, column)
-          .store(problem_, results, query, head, column);
+      SplitRow split(problem_, results, schedule.partials, query, head, column);
+      split.join_pieces();
+      split.store();
     }
   });
 }

@@ -27,6 +27,7 @@ class Tile {
       : task_(task),
         problem_(task.problem),
         sequence_(task.work.sequence),
+        key_scale_(task.problem.key_scale.of(task.work.kv_head)),
         rows_(task.work.queries.size() * task.work.heads),
         vectors_(ceil_div(rows_, kLanes)),
         queries_(reinterpret_cast<Vectors*>(task.scratch.queries)),
@@ -38,7 +39,7 @@ class Tile {
     for (int block = 0; block < work.blocks; ++block) {
       keys_ = block_of(work.keys, block, kBlockKeys);
       compute_scores();
-      apply_score_rule(problem_.rule, problem_.key_scale.of(work.kv_head), *this);
+      apply_score_rule(problem_.rule, *this);
       if (block < work.unmasked_blocks.begin || block >= work.unmasked_blocks.end) mask();
       take_softmax();
       add_values();
@@ -55,9 +56,8 @@ class Tile {
       }
     }
   }
-  void take_tanh(float factor) {
-    update([=](Floats x, int, int) { return factor * tanh(x); });
-  }
+  static Floats tanh(Floats x) { return cpu::tanh(x); }
+  float key_scale(int /*vector*/) const { return key_scale_; }
   static Floats abs(Floats x) { return cpu::abs(x); }
   Floats slope(int vector) const { return slopes_[vector]; }
   Floats distance(int vector, int column) const {
@@ -220,6 +220,7 @@ class Tile {
   const TileTask& task_;
   const AttentionProblem& problem_;
   const Sequence& sequence_;
+  float key_scale_;
   int rows_;
   int vectors_;
   Vectors* queries_;

@@ -18,6 +18,7 @@
 #include "attention/sm90/shared_storage.cuh"
 #include "cuda/tile/online_softmax.cuh"
 #include "cuda/tile/product.cuh"
+#include "cuda/tile/row_normaliser.cuh"
 
 namespace softfuse::sm90 {
 
@@ -114,8 +115,9 @@ class Consumer {
     block_ = work.blocks - 1;
     unmasked_blocks_ = work.unmasked_blocks;
     if constexpr (kShape.queries_in_registers) release_queries();
-    if constexpr (Config::kScores != Scores::kPlain) slopes_ = rows_at(cursors_.work).load_slopes();
-    softmax_.reset(rows_at(cursors_.work).softmax_scale());
+    const Rows rows = rows_at(cursors_.work);
+    factors_ = rows.load_factors(query_units_);
+    softmax_.reset({rows.softmax_scale(factors_, 0), rows.softmax_scale(factors_, 1)});
   }
 
   SOFTFUSE_DEVICE void close_tile(tile::Cursor<Config::kWorkSlots> place) {
@@ -130,14 +132,23 @@ class Consumer {
     __syncwarp();
   }
 
-  SOFTFUSE_DEVICE const auto& query_tile() const {
+  SOFTFUSE_DEVICE auto& query_tile() const {
     return shared_.queries[warpgroup()][cursors_.queries.slot];
   }
 
   SOFTFUSE_DEVICE void await_queries() {
     shared_.query_rings[warpgroup()].wait(cursors_.queries);
-    if constexpr (kShape.queries_in_registers) {
-      queries_.load(query_tile(), warp_ % hw::kWarpgroupWarps * kWarpRows);
+    const int first_row = warp_ % hw::kWarpgroupWarps * kWarpRows;
+    if constexpr (kShape.queries_in_registers) queries_.load(query_tile(), first_row);
+    if constexpr (Config::kSource == Source::kFp8Pages) {
+      // The softmax takes only the size of the keys' scale, so its sign goes into the queries.
+      const bool negate = shared_.work[cursors_.work.slot].key_scale < 0;
+      using Normaliser = tile::RowNormaliser<typename Config::Given>;
+      if constexpr (kShape.queries_in_registers) {
+        Normaliser(negate, query_units_).convert(queries_);
+      } else {
+        Normaliser(negate, query_units_).convert(query_tile(), first_row);
+      }
     }
   }
 
@@ -193,8 +204,11 @@ class Consumer {
     shared_.key_ring.release(keys_in_use);
     if (!kShape.queries_in_registers && block_ == 0) release_queries();
 
+    if constexpr (Config::kScores == Scores::kModified) {
+      if (!is_masked && rows_at(cursors_.work).try_capped(scores_, factors_, softmax_, weights_)) return;
+    }
     if constexpr (Config::kScores != Scores::kPlain) {
-      rows_at(cursors_.work).modify(scores_, block_, slopes_);
+      rows_at(cursors_.work).modify(scores_, block_, factors_);
     }
     if (is_masked) scores_.keep(mask, -kInfinity);
     softmax_.absorb(scores_, weights_, [&](const float(&factors)[tile::kThreadRows]) {
@@ -213,7 +227,8 @@ class Consumer {
   Range unmasked_blocks_;
   // This block's values and the next one's keys have come. The next may be of another tile.
   bool next_block_is_ready_;
-  typename Rows::Slopes slopes_;
+  typename Rows::Factors factors_;
+  float query_units_[tile::kThreadRows];  // Only with FP8 pages
   tile::OnlineSoftmax<Element> softmax_;
   tile::Operand<Element, kShape.dim> queries_;  // Only with `queries_in_registers`
   tile::Accumulator<kBlockKeys> scores_;

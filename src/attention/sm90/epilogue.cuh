@@ -30,7 +30,7 @@ class Epilogue : WarpRows<Config> {
   using Rows::head, Rows::is_real, Rows::missing_rows, Rows::own, Rows::token;
   using Rows::params_, Rows::work_;
   using States = SoftmaxState[tile::kThreadRows];
-  using Factors = float[tile::kThreadRows];
+  using RowFactors = float[tile::kThreadRows];
 
   SOFTFUSE_DEVICE const Partials& partials() const { return params_.schedule.partials; }
   SOFTFUSE_DEVICE int partial_row(int row) const {
@@ -89,7 +89,7 @@ class Epilogue : WarpRows<Config> {
     const JoinedSoftmax totals[] = {join(states[0], SoftmaxState::of_term(sinks[0])),
                                     join(states[1], SoftmaxState::of_term(sinks[1]))};
     const float out_factor = Config::kIsPaged ? work_.out_factor : 1;
-    const Factors factors = {totals[0].factor_a * out_factor, totals[1].factor_a * out_factor};
+    const RowFactors factors = {totals[0].factor_a * out_factor, totals[1].factor_a * out_factor};
     store_out(weighted, factors, staging);
 
     // Last, since the fence before a TMA store would wait for it. Each row's four lanes know both
@@ -103,7 +103,7 @@ class Epilogue : WarpRows<Config> {
     }
   }
 
-  SOFTFUSE_DEVICE void store_out(const Weighted& weighted, const Factors& factors,
+  SOFTFUSE_DEVICE void store_out(const Weighted& weighted, const RowFactors& factors,
                                  Staging& staging) const {
     const View<4>& out = params_.results.out;
     const int sequence = params_.problem.batch.outer_index(work_.sequence);
@@ -116,7 +116,7 @@ class Epilogue : WarpRows<Config> {
         });
       } else {
         staging.fill(weighted, first, factors, [](float low, float high) {
-          return hw::pack<typename Config::Element>(low, high);
+          return hw::pack<typename Config::Given>(low, high);
         });
       }
       if (params_.out_takes_tma && work_.has_prefill_shape && missing_rows() <= 0) {

@@ -41,11 +41,12 @@ __global__ __launch_bounds__(kThreads,
     const SplitQuery query = schedule.split_queries[item / query_items];
     const int head = item % query_items / quads;
     const int column = item % quads * Partials::kQuadColumns;
+    SplitRow row(problem, results, schedule.partials, query, head, column);
     hw::wait_for_previous_kernel();
     if (threadIdx.x == 0) TRACE(job, 10);
-    const bool is_spoiled = problem.pages && schedule.has_bad_page[query.sequence] != 0;
-    const SplitRow row = SplitRow::join_pieces(problem, schedule.partials, query, head, column);
-    if (!is_spoiled) row.store(problem, results, query, head, column);
+    const int has_bad_pages = schedule.plan->has_bad_pages;
+    row.join_pieces();
+    if (has_bad_pages == 0 || schedule.has_bad_page[query.sequence] == 0) row.store();
   }
   hw::wait_for_previous_kernel();
   if (schedule.plan->has_bad_pages != 0) spoil_bad_sequences(job);

@@ -120,8 +120,6 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
 
   if (problem_.pages) {
     params.pages_take_vectors = pages_take_vectors();
-    params.widening = Widening::between(problem_.k.dtype == DType::kFloat8E4M3 ? 4 : 5,
-                                        problem_.q.dtype == DType::kBFloat16 ? 8 : 5);
     params.pages_take_boxes = pages_take_boxes();
     if (!params.pages_take_boxes) return;
     const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {

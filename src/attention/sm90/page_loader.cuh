@@ -59,14 +59,12 @@ class PageLoader {
   SOFTFUSE_DEVICE void load_tile(const Assignment& work) {
     const int blocks = hw::uniform(work.blocks);
     const int asking_chunk = greater(blocks - Config::kBlocksAhead, 0) * Walk::kBlockChunks;
-    Walk walk(params_, work);
+    Walk walk(params_, work, shared_.span_places[kForKeys]);
     for (int chunk = 0; chunk < blocks * Walk::kBlockChunks; ++chunk) {
       if (kForKeys && chunk == asking_chunk && hw::elect_lane()) shared_.wants_work.arrive();
       if constexpr (kIsFp8) {
         const int slot = make_room();
         walk.start_copy(chunk, narrow(slot), shared_.narrow.filled[kForKeys][slot]);
-        // The softmax takes only the size of the keys' scale.
-        if (kForKeys) negated_ = (negated_ & ~(1U << slot)) | uint32_t{work.key_scale < 0} << slot;
       } else {
         walk.start_copy(chunk, tile(), ring().claim(cursor_));
         cursor_.advance();
@@ -88,7 +86,11 @@ class PageLoader {
   SOFTFUSE_DEVICE void widen_oldest() {
     if (widened_rows_ == 0) ring().claim(cursor_);
     shared_.narrow.filled[kForKeys][oldest_.slot].wait(oldest_.lap_parity);
-    narrow(oldest_.slot).widen(tile(), widened_rows_, params_.widening, (negated_ >> oldest_.slot & 1) != 0);
+    if (params_.problem.k.dtype == DType::kFloat8E4M3) {
+      narrow(oldest_.slot).template widen<Float8E4M3>(tile(), widened_rows_);
+    } else {
+      narrow(oldest_.slot).template widen<Float8E5M2>(tile(), widened_rows_);
+    }
     oldest_.advance();
     widened_rows_ = (widened_rows_ + kShape.fp8_keys) % Config::kBlockKeys;
     if (widened_rows_ == 0) hw::publish_shared_writes();
@@ -106,7 +108,6 @@ class PageLoader {
   tile::Cursor<kShape.fp8_stages> oldest_;
   int queued_ = 0;
   int widened_rows_ = 0;
-  uint32_t negated_ = 0;  // A bit for each slot of the queue
 };
 
 }  // namespace softfuse::sm90

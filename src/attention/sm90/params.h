@@ -29,7 +29,6 @@ struct ForwardParams : Job {
   bool out_takes_vectors;  // Of eight elements
   bool pages_take_boxes;
   bool pages_take_vectors;
-  Widening widening;  // For FP8 pages
   // Sums are set aside in partial rows after those of the splits: one for each row of out or, if
   // those are fewer, one for each row of a block's tile.
   bool sets_aside_by_block;

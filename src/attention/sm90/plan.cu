@@ -14,18 +14,18 @@ constexpr int kLeastThreads = kQueues * hw::kWarpThreads;
 struct BlockTeam {
   template <class Body>
   SOFTFUSE_DEVICE static void for_each(int count, Body body) {
+#pragma unroll 1
     for (unsigned index = threadIdx.x; index < static_cast<unsigned>(count); index += blockDim.x) {
       body(index);
     }
     __syncthreads();
   }
 
-  template <class Body>
-  SOFTFUSE_DEVICE static Load gather_load(int count, Body body) {
+  SOFTFUSE_DEVICE static int size() { return blockDim.x; }
+
+  SOFTFUSE_DEVICE static Load sum(Load load) {
     __shared__ alignas(Load) std::byte memory[kMostThreads / hw::kWarpThreads * sizeof(Load)];
     auto* const warp_loads = reinterpret_cast<Load*>(memory);
-    Load load;
-    for_each(count, [&](int index) { body(index, load); });
     for (int distance = 1; distance < hw::kWarpThreads; distance *= 2) {
       load += {__shfl_xor_sync(hw::kAllLanes, load.prefill_blocks, distance),
                __shfl_xor_sync(hw::kAllLanes, load.decode_blocks, distance),
@@ -34,12 +34,13 @@ struct BlockTeam {
     if (hw::lane() == 0) warp_loads[threadIdx.x / hw::kWarpThreads] = load;
     __syncthreads();
     Load total;
+#pragma unroll 1
     for (int warp = 0; warp < blockDim.x / hw::kWarpThreads; ++warp) total += warp_loads[warp];
     return total;
   }
 
   SOFTFUSE_DEVICE static int add(int& total, int value) { return atomicAdd(&total, value); }
-  SOFTFUSE_DEVICE static void lower(int& least, int value) { atomicMin(&least, value); }
+  SOFTFUSE_DEVICE static void raise(int& most, int value) { atomicMax(&most, value); }
 
   // A warp for each queue, and a lane for each class.
   SOFTFUSE_DEVICE static void start_offsets(int (&counts)[kQueues][hw::kWarpThreads],
@@ -59,6 +60,10 @@ struct BlockTeam {
 
 __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constant__ Job job) {
   hw::let_next_kernel_start();
+  __shared__ PlannerState state;
+  if (threadIdx.x == 0) state = {};
+  if (job.schedule.debug & 2) hw::warm(job);
+  __syncthreads();
   hw::wait_for_previous_kernel();
   if (threadIdx.x == 0) TRACE(job, 0);
   if (!job.schedule.is_planned) {
@@ -70,7 +75,6 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
   if (batch.key_lengths && threadIdx.x < batch.size())
     hw::prefetch(batch.key_lengths.at(threadIdx.x));
 
-  __shared__ PlannerState state;
   BlockTeam team;
   make_plan(team, state, job.schedule, job.problem);
   if (threadIdx.x == 0) TRACE(job, 1);

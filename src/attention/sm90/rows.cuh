@@ -5,6 +5,7 @@
 
 #include "attention/sm90/params.h"
 #include "attention/sm90/shared_storage.cuh"
+#include "cuda/hw/copy.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "math/score.h"
 
@@ -21,25 +22,44 @@ class WarpRows {
   SOFTFUSE_DEVICE WarpRows(const ForwardParams& params, const Assignment& work, int first_row)
       : params_(params), work_(work), first_row_(first_row) {}
 
-  struct Slopes {
-    float of_row[tile::kThreadRows];
+  // What a thread keeps for its rows throughout a tile.
+  struct Factors {
+    float slopes[tile::kThreadRows];
+    float key_scales[tile::kThreadRows];
   };
 
-  SOFTFUSE_DEVICE Slopes load_slopes() const {
-    if (!rule().slopes) return {};
-    return {rule().slopes.load_float(work_.sequence.index, head(own(0))),
-            rule().slopes.load_float(work_.sequence.index, head(own(1)))};
+  // `units` are what the queries were divided by.
+  SOFTFUSE_DEVICE Factors load_factors(const float (&units)[tile::kThreadRows]) const {
+    Factors factors;
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const bool has_slopes = Config::kScores != Scores::kPlain && rule().slopes;
+      factors.slopes[row] = has_slopes ? rule().slopes.load_float(work_.sequence.index, head(own(row))) : 0;
+      factors.key_scales[row] = kHasKeyScale ? fabsf(work_.key_scale) * units[row] : 1;
+    }
+    // For the epilogue, which would otherwise wait for memory.
+    if (rule().sinks) hw::prefetch(rule().sinks.at(head(own(hw::lane() & 1))));
+    return factors;
   }
 
   // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
-  SOFTFUSE_DEVICE float softmax_scale() const {
+  SOFTFUSE_DEVICE float softmax_scale(const Factors& factors, int row) const {
     if constexpr (Config::kScores != Scores::kPlain) return 1;
-    return kHasKeyScale ? greater(rule().scale * key_scale(), FLT_MIN) : rule().scale;
+    return kHasKeyScale ? greater(rule().scale * factors.key_scales[row], FLT_MIN) : rule().scale;
   }
 
-  SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, Slopes slopes) const {
-    ScoreTile view{*this, scores, slopes, Config::first_key_of(block_of(work_.keys, block, kKeys))};
-    apply_score_rule<Config::kScores == Scores::kBiased>(rule(), key_scale(), view);
+  SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
+    ScoreTile view{*this, scores, factors, Config::first_key_of(block_of(work_.keys, block, kKeys))};
+    apply_score_rule<Config::kScores == Scores::kBiased>(rule(), view);
+  }
+
+  // The quick way through an unmasked block where a softcap is all that modifies the scores.
+  template <class Softmax, class Weights>
+  SOFTFUSE_DEVICE bool try_capped(BlockScores& scores, const Factors& factors, Softmax& softmax, Weights& weights) const {
+    if (rule().softcap == 0 || rule().slopes) return false;
+    const ScoreTile view{*this, scores, factors, 0};
+    return softmax.try_absorb(scores, weights, rule().softcap,
+                              [&](float dot, int row) { return share_of_cap(rule(), view, dot, row); });
   }
 
   SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
@@ -108,10 +128,11 @@ class WarpRows {
     SOFTFUSE_DEVICE void update(Change change) {
       scores.update(change);
     }
-    SOFTFUSE_DEVICE void take_tanh(float factor) { tile::take_tanh(scores, factor); }
+    static SOFTFUSE_DEVICE float tanh(float x) { return hw::tanh(x); }
     static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
 
-    SOFTFUSE_DEVICE float slope(int row) const { return slopes.of_row[row]; }
+    SOFTFUSE_DEVICE float slope(int row) const { return factors.slopes[row]; }
+    SOFTFUSE_DEVICE float key_scale(int row) const { return factors.key_scales[row]; }
     SOFTFUSE_DEVICE float distance(int row, int column) const {
       return static_cast<float>(int64_t{rows.position(own(row))} - first_key()) -
              static_cast<float>(column);
@@ -142,13 +163,11 @@ class WarpRows {
 
     const WarpRows& rows;
     BlockScores& scores;
-    Slopes slopes;
+    Factors factors;
     int block_start;
   };
 
   SOFTFUSE_DEVICE const ScoreRule& rule() const { return params_.problem.rule; }
-  // Its sign went into the keys as they were widened.
-  SOFTFUSE_DEVICE float key_scale() const { return kHasKeyScale ? fabsf(work_.key_scale) : 1; }
   SOFTFUSE_DEVICE int head_slot(int row) const {
     return (first_row_ + row) & (work_.shape.heads() - 1);
   }

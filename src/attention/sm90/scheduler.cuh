@@ -3,6 +3,7 @@
 
 #include "attention/sm90/params.h"
 #include "attention/sm90/shared_storage.cuh"
+#include "cuda/hw/copy.cuh"
 
 namespace softfuse::sm90 {
 
@@ -16,6 +17,7 @@ class Scheduler {
     const Schedule& schedule = params_.schedule;
     // No other warp touches global memory before it has work.
     TRACE(params_, 2);
+    if (schedule.debug & 2) hw::warm(static_cast<const Job&>(params_));
     hw::wait_for_previous_kernel();
     TRACE(params_, 3);
     hw::let_next_kernel_start();
@@ -70,6 +72,8 @@ class Scheduler {
       work.key_scale = params_.problem.key_scale.of(work.kv_head);
     }
     if constexpr (Config::kIsPaged) {
+      // Where the page loaders will start.
+      if (work.keys.end > 0) hw::prefetch(params_.problem.pages.entry_of(work.sequence.index, work.keys.end - 1));
       work.out_factor = params_.problem.out_factor(work.kv_head);
       work.first_live_key = params_.problem.rule.band.visible(work.sequence.position(0), 0).begin;
     }

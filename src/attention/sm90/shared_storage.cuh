@@ -1,6 +1,8 @@
 // A forward kernel's constants, and the shared memory through which its warpgroups talk.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/sm90/config.h"
 #include "attention/work.h"
 #include "cuda/tile/narrow_tile.cuh"
@@ -10,9 +12,12 @@
 
 namespace softfuse::sm90 {
 
-template <class Element_, Source kSource_, int kShapeIndex, Scores kScores_>
+template <class Given_, Source kSource_, int kShapeIndex, Scores kScores_>
 struct ForwardConfig {
-  using Element = Element_;
+  // The type of q, and that of the products. One instruction widens two FP8 values to float16, but
+  // it takes four to get bfloat16. So it is the queries that are converted.
+  using Given = Given_;
+  using Element = std::conditional_t<kSource_ == Source::kFp8Pages, Float16, Given>;
   static constexpr Source kSource = kSource_;
   static constexpr bool kIsPaged = kSource != Source::kTensor;
   static constexpr ForwardShape kShape = shapes_for(kSource)[kShapeIndex];
@@ -30,7 +35,7 @@ struct ForwardConfig {
   using QueryTile = tile::SharedTile<Element, hw::kMmaRows, kShape.dim>;
   using KeyTile = tile::SharedTile<Element, kBlockKeys, kShape.dim>;
   using ValueTile = tile::SharedTile<Element, kBlockKeys, kShape.dim_v>;
-  using Staging = tile::Staging<Element, kShape.staged_columns>;
+  using Staging = tile::Staging<Given, kShape.staged_columns>;
 
   // A tile's work is read until its rows are stored, by when the next two may have been announced.
   static constexpr int kWorkSlots = 4;
@@ -53,6 +58,11 @@ struct Assignment : Work {
   float key_scale;   // For FP8 pages
   float out_factor;  // These two for any pages
   int first_live_key;
+};
+
+// The spans that a page loader has looked up. Its registers are too few to hold them.
+struct SpanPlaces {
+  alignas(16) KeyPlace of_lane[hw::kWarpThreads];
 };
 
 // A warp fills and empties its own queue, so it needs no barrier for free slots.
@@ -98,6 +108,7 @@ struct SharedStorage {
   typename Config::ValueTile values[kShape.value_stages];
   typename Config::Staging staging[Config::kConsumers * hw::kWarpgroupWarps];
   NarrowQueues<Config> narrow;
+  SpanPlaces span_places[2];
   Assignment work[Config::kWorkSlots];
 
   tile::Ring<kShape.query_stages> query_rings[Config::kConsumers];

@@ -40,4 +40,12 @@ SOFTFUSE_DEVICE void prefetch(const std::byte* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+template <class Params>
+SOFTFUSE_DEVICE void warm(const Params& params) {
+  uint32_t bits = 0;
+#pragma unroll
+  for (int word = 0; word < sizeof(Params) / 4; word += 16) bits ^= reinterpret_cast<const uint32_t*>(&params)[word];
+  if (bits == 1) __nanosleep(0);
+}
+
 }  // namespace softfuse::hw

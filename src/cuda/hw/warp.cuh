@@ -90,21 +90,19 @@ SOFTFUSE_DEVICE uint32_t pack_fp8(bool is_e4m3, float low, float high) {
   return __byte_perm(e4m3, e5m2, is_e4m3 ? 0x1100 : 0x5544);
 }
 
-template <class Element>
-SOFTFUSE_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  if constexpr (std::is_same_v<Element, BFloat16>) {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+// Four FP8 values as two pairs of float16, which holds them all exactly.
+template <class Narrow>
+SOFTFUSE_DEVICE uint2 widen_fp8(uint32_t word) {
+  if constexpr (std::is_same_v<Narrow, Float8E5M2>) {
+    return {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)};
   } else {
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    uint2 pairs;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(word));
+    return pairs;
   }
-  return a;
-}
-
-// Bytes `kFirst` and `kFirst + 1` of the word, each with its sign extended to 16 bits.
-template <int kFirst>
-SOFTFUSE_DEVICE uint32_t extend_bytes(uint32_t word) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(0x9180 + kFirst * 0x1111));
-  return word;
 }
 
 SOFTFUSE_DEVICE float exp2(float x) {

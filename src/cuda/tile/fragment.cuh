@@ -44,38 +44,6 @@ struct Accumulator {
   float values[kCount];
 };
 
-// value = factor * tanh(value). The instruction shares its unit with the exponential, which is busy
-// enough. So where a warp's values are all small, as under a softcap they mostly are, a polynomial
-// takes its place; that is the more accurate too.
-template <int kColumns>
-SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, float factor) {
-#ifndef TANH
-#define TANH 1
-#endif
-  float largest[2] = {};
-#pragma unroll
-  for (int i = 0; i < tile.kCount; ++i)
-    largest[i % 2] = fmaxf(largest[i % 2], fabsf(tile.values[i]));
-  if (TANH == 0 ||
-      !__all_sync(hw::kAllLanes, fmaxf(largest[0], largest[1]) <= (TANH == 1 ? 0.5F : 0.75F))) {
-    return tile.update([=](float x, int, int) { return factor * hw::tanh(x); });
-  }
-  if (TANH == 1) {
-    // Within 3e-5 of the value.
-    const float third = -0.33206903F * factor;
-    const float fifth = 0.1164398F * factor;
-    tile.update(
-        [=](float x, int, int) { return x * fmaf(fmaf(fifth, x * x, third), x * x, factor); });
-  } else {
-    const float third = -0.3328611F * factor;
-    const float fifth = 0.12802207F * factor;
-    const float seventh = -0.0360628F * factor;
-    tile.update([=](float x, int, int) {
-      return x * fmaf(fmaf(fmaf(seventh, x * x, fifth), x * x, third), x * x, factor);
-    });
-  }
-}
-
 // The left operand of a product. Pair i holds what an accumulator has in elements 2i and 2i + 1.
 template <class Element, int kColumns>
 struct Operand {
@@ -96,8 +64,8 @@ struct Operand {
 };
 
 // Over the four lanes that share a row.
-template <class Combine>
-SOFTFUSE_DEVICE float reduce_row(float value, Combine combine) {
+template <class T, class Combine>
+SOFTFUSE_DEVICE T reduce_row(T value, Combine combine) {
   value = combine(value, __shfl_xor_sync(hw::kAllLanes, value, 1));
   return combine(value, __shfl_xor_sync(hw::kAllLanes, value, 2));
 }

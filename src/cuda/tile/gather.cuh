@@ -23,20 +23,21 @@ struct RowSource {
 
 // How the lanes share a run: `kRowLanes` neighbours take a row, a piece each and lap after lap.
 template <int kRowBytes, int kRowLanes>
-struct RunWalk {
+class RunWalk {
+ public:
   static constexpr int kStepRows = hw::kWarpThreads / kRowLanes;
   static constexpr int kSteps = kRunRows / kStepRows;
   static constexpr int kLapBytes = kRowLanes * hw::kCopyBytes;
   static constexpr int kLaps = kRowBytes / kLapBytes;
 
-  static SOFTFUSE_DEVICE int row(int step) { return step * kStepRows + hw::lane() / kRowLanes; }
-  static SOFTFUSE_DEVICE int byte(int lap) {
-    return lap * kLapBytes + hw::lane() % kRowLanes * hw::kCopyBytes;
+  SOFTFUSE_DEVICE int row(int step) const { return step * kStepRows + lane_ / kRowLanes; }
+  SOFTFUSE_DEVICE int byte(int lap) const {
+    return lap * kLapBytes + lane_ % kRowLanes * hw::kCopyBytes;
   }
 
   // `destination(step, lap)` is the shared address of this lane's piece.
   template <class Unit, class Destination>
-  static SOFTFUSE_DEVICE void start_copies(const RowSource& source, Destination destination) {
+  SOFTFUSE_DEVICE void start_copies(const RowSource& source, Destination destination) const {
     if (!source.takes_vectors) return copy_elements<Unit>(source, destination);
     const int row_bytes = source.columns * sizeof(Unit);
     uint32_t live[kLaps];
@@ -56,13 +57,13 @@ struct RunWalk {
   }
 
  private:
-  static SOFTFUSE_DEVICE const std::byte* address_of(const RowSource& source, int step) {
+  SOFTFUSE_DEVICE const std::byte* address_of(const RowSource& source, int step) const {
     return reinterpret_cast<const std::byte*>(
         __shfl_sync(hw::kAllLanes, reinterpret_cast<uintptr_t>(source.own_row), row(step)));
   }
 
   template <class Unit, class Destination>
-  static SOFTFUSE_DEVICE void copy_elements(const RowSource& source, Destination destination) {
+  SOFTFUSE_DEVICE void copy_elements(const RowSource& source, Destination destination) const {
     constexpr int kUnits = hw::kCopyBytes / sizeof(Unit);
 #pragma unroll 1
     for (int piece = 0; piece < kSteps * kLaps; ++piece) {
@@ -77,18 +78,21 @@ struct RunWalk {
       }
     }
   }
+
+  // Gathers are rare, so nothing that follows from the lane should be kept between them.
+  int lane_ = hw::opaque(hw::lane());
 };
 
 // `first_row` is a multiple of the run's length.
 template <class Element, int kRows, int kColumns>
 SOFTFUSE_DEVICE void start_gather(SharedTile<Element, kRows, kColumns>& tile, int first_row,
                                   const RowSource& source) {
-  using Walk = RunWalk<kColumns * sizeof(Element), kPanelRowBytes / hw::kCopyBytes>;
+  const RunWalk<kColumns * sizeof(Element), kPanelRowBytes / hw::kCopyBytes> walk;
   const uint32_t even = tile.panel_address(0, first_row) +
-                        swizzled_offset(kRows, Walk::row(0), Walk::byte(0));
+                        swizzled_offset(kRows, walk.row(0), walk.byte(0));
   // Every other step is half an atom further on, where the swizzle swaps the halves of a row.
   const uint32_t odd = (even ^ kPanelRowBytes / 2) + kSwizzleAtomBytes / 2;
-  Walk::template start_copies<uint16_t>(source, [&](int step, int lap) {
+  walk.template start_copies<uint16_t>(source, [&](int step, int lap) {
     return (step % 2 == 0 ? even : odd) + step / 2 * kSwizzleAtomBytes + lap * tile.kPanelBytes;
   });
 }
@@ -96,10 +100,10 @@ SOFTFUSE_DEVICE void start_gather(SharedTile<Element, kRows, kColumns>& tile, in
 template <int kRows, int kColumns>
 SOFTFUSE_DEVICE void start_gather(NarrowTile<kRows, kColumns>& tile, int first_row,
                                   const RowSource& source) {
-  using Walk = RunWalk<kColumns, 4>;
-  const uint32_t first = tile.panel_address(0, first_row + Walk::row(0)) + Walk::byte(0);
-  Walk::template start_copies<uint8_t>(source, [&](int step, int lap) {
-    return first + step * Walk::kStepRows * kColumns + lap * Walk::kLapBytes;
+  const RunWalk<kColumns, 4> walk;
+  const uint32_t first = tile.panel_address(0, first_row + walk.row(0)) + walk.byte(0);
+  walk.template start_copies<uint8_t>(source, [&](int step, int lap) {
+    return first + step * walk.kStepRows * kColumns + lap * walk.kLapBytes;
   });
 }
 

@@ -16,40 +16,47 @@ namespace softfuse::tile {
 template <class Element>
 class OnlineSoftmax {
  public:
-  // Scores are multiplied by `scale`, which is positive, on their way into the exponential.
-  SOFTFUSE_DEVICE void reset(float scale) {
-    scale_ = scale;
+  // Scores are multiplied by their row's scale, which is positive, on their way into the exponential.
+  SOFTFUSE_DEVICE void reset(const float (&scales)[kThreadRows]) {
     is_settled_ = false;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
+      scale_[row] = scales[row];
       reference_[row] = -kInfinity;
       sum_[row] = 0;
     }
   }
 
-  // Turns scores into weights. If the reference has to move, it calls `rescale(factors)` with what
-  // each row's earlier weights must be multiplied by.
+  // Turns scores into weights, unless the reference has to move. The scores are `unit` times
+  // `change(value, row)`, which is computed in the gaps between the exponentials.
+  template <int kKeys, class Change>
+  SOFTFUSE_DEVICE bool try_absorb(const Accumulator<kKeys>& scores, Operand<Element, kKeys>& weights,
+                                  float unit, Change change) {
+    if (!is_settled_) return false;
+    float sums[kThreadRows];
+    exponentiate(scores, unit, change, reference_, weights, sums);
+    if (!__all_sync(hw::kAllLanes, sums[0] + sums[1] <= kLargestSum)) return false;
+    add(sums);
+    return true;
+  }
+
+  // If the reference has to move, it calls `rescale(factors)` with what each row's earlier weights
+  // must be multiplied by.
   template <int kKeys, class Rescale>
   SOFTFUSE_DEVICE void absorb(Accumulator<kKeys>& scores, Operand<Element, kKeys>& weights,
                               Rescale rescale) {
+    const auto unchanged = [](float score, int) { return score; };
+    if (try_absorb(scores, weights, 1, unchanged)) return;
+    float subtrahend[kThreadRows];
     float sums[kThreadRows];
-    bool fits = false;
-    if (is_settled_) {
-      exponentiate(scores, reference_, weights, sums);
-      fits = __all_sync(hw::kAllLanes, sums[0] + sums[1] <= kLargestSum);
-    }
-    if (!fits) {
-      float subtrahend[kThreadRows];
-      move_reference(scores, subtrahend, rescale);
-      exponentiate(scores, subtrahend, weights, sums);
-    }
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) sum_[row] += sums[row];
+    move_reference(scores, subtrahend, rescale);
+    exponentiate(scores, 1, unchanged, subtrahend, weights, sums);
+    add(sums);
   }
 
   // By the whole warp.
   SOFTFUSE_DEVICE SoftmaxState state(int row) const {
-    return {reference_[row] * scale_,
+    return {reference_[row] * scale_[row],
             reduce_row(sum_[row], [](float a, float b) { return a + b; })};
   }
 
@@ -59,18 +66,25 @@ class OnlineSoftmax {
   // Past this exponent, rounding it apart from the scores' would show in the result.
   static constexpr float kLargestFoldedLog2 = 1024;
 
-  template <int kKeys>
-  SOFTFUSE_DEVICE void exponentiate(const Accumulator<kKeys>& scores,
+  SOFTFUSE_DEVICE void add(const float (&sums)[kThreadRows]) {
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) sum_[row] += sums[row];
+  }
+
+  template <int kKeys, class Change>
+  SOFTFUSE_DEVICE void exponentiate(const Accumulator<kKeys>& scores, float unit, Change change,
                                     const float (&subtrahend)[kThreadRows],
                                     Operand<Element, kKeys>& weights,
                                     float (&sums)[kThreadRows]) const {
-    const float scale_log2 = scale_ * kLog2E;
 #pragma unroll
     for (int i = 0; i < scores.kCount; i += 2) {
       const int row = element_row(i);
-      const float offset_log2 = -subtrahend[row] * scale_log2;
-      const float low = hw::exp2(fmaf(scores.values[i], scale_log2, offset_log2));
-      const float high = hw::exp2(fmaf(scores.values[i + 1], scale_log2, offset_log2));
+      const float scale_log2 = scale_[row] * kLog2E;
+      const auto weight = [&](float value) {
+        return hw::exp2(fmaf(change(value, row), unit * scale_log2, -subtrahend[row] * scale_log2));
+      };
+      const float low = weight(scores.values[i]);
+      const float high = weight(scores.values[i + 1]);
       sums[row] = element_rank(i) == 0 ? low + high : sums[row] + (low + high);
       weights.pairs[i / 2] = hw::pack<Element>(low, high);
     }
@@ -85,13 +99,13 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores.values[i]);
 
-    const float scale_log2 = scale_ * kLog2E;
     float factors[kThreadRows];
     bool can_fold = true;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float top = reduce_row(fmaxf(tops[2 * row], tops[2 * row + 1]),
                                    [](float a, float b) { return fmaxf(a, b); });
+      const float scale_log2 = scale_[row] * kLog2E;
       subtrahend[row] = top == -kInfinity ? 0 : top;
       factors[row] = hw::exp2((reference_[row] - subtrahend[row]) * scale_log2);
       reference_[row] = top;
@@ -107,7 +121,7 @@ class OnlineSoftmax {
     }
   }
 
-  float scale_;
+  float scale_[kThreadRows];
   float reference_[kThreadRows];
   float sum_[kThreadRows];  // This thread's share
   bool is_settled_;         // Every row of the warp has a finite reference of moderate size.
