@@ -159,6 +159,20 @@ def test_a_graph_follows_lengths_tables_and_scales(gpu, captured):
         assert_same_bits(results, check_paged(*tensors, k_scale=scale, v_scale=scale))
 
 
+def test_lengths_that_the_kernel_before_is_still_writing(gpu):
+    """The plan starts while a cache write runs. Here the write's last row is the lengths."""
+    *tensors, _ = paged([(1, 3000)] * 4, heads=(8, 2))
+    k, v, k_cache, v_cache = torch.zeros(4, 2**22, 1, 8, dtype=torch.bfloat16)
+    slots = torch.arange(2**22)
+    lengths, new_lengths = (t[-1, 0].view(torch.int32) for t in (k_cache, k))
+    for _ in range(10):
+        new_lengths.random_(0, 3000)
+        torch.cuda._sleep(2_000_000)
+        softfuse.write_kv_cache(k, v, k_cache[:, None], v_cache[:, None], slots)
+        out = softfuse.paged_attention(*tensors, lengths)
+        assert_same_bits(out, softfuse.paged_attention(*tensors, new_lengths))
+
+
 def test_two_streams_at_once(gpu):
     cases = [paged([(1, length)] * 3, heads=(8, 2)) for length in (3, 30000)]
     expected = [softfuse.paged_attention(*tensors) for tensors in cases]

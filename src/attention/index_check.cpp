@@ -34,7 +34,7 @@ void check_pages(const Batch& batch, const PageTable& pages, Band band) {
     const Sequence sequence = batch.sequence(i, batch.size() + 1);
     if (sequence.queries.size() == 0 || length == 0) continue;
     const int first_live = band.visible(sequence.position(0), sequence.keys.size()).begin;
-    for (int entry = first_live / pages.page_size; entry <= (length - 1) / pages.page_size;
+    for (int entry = pages.page_size.quotient(first_live); entry <= (length - 1) / pages.page_size.value();
          ++entry) {
       const int64_t page = pages.ids.load_index(i, entry);
       require(0 <= page && page < pages.page_count, "block_table[", i, ", ", entry, "] is ", page,
@@ -55,7 +55,7 @@ void check_indices(const AttentionProblem& problem, Device device, const Context
   if (PageTable pages = problem.pages) {
     batch.key_lengths = reader.read(batch.key_lengths, {batch.size()});
     pages.ids =
-        reader.read(pages.ids, {batch.size(), ceil_div(batch.keys.tokens, pages.page_size)});
+        reader.read(pages.ids, {batch.size(), pages.page_size.quotient_up(batch.keys.tokens)});
     check_pages(batch, pages, problem.rule.band);
   } else {
     batch.keys.values = reader.read(batch.keys.values, {batch.size() + 1});

@@ -23,36 +23,7 @@ struct PlannerState {
   int queue_slots[kQueues];
 };
 
-// A sequence, and how it is cut up.
-struct Cut {
-  Sequence sequence;
-  Demand demand;
-  int pieces = 1;
-  int length_class = 0;
-};
-
-// Gives the cut its slots, and its partial rows if it is split.
-template <class Team>
-SOFTFUSE_INLINE void place_cut(Team& team, PlannerState& state, const Schedule& schedule, int heads,
-                               const Cut& cut) {
-  const auto& [sequence, demand, pieces, length_class] = cut;
-  const int slot_count = demand.tiles * pieces;
-  Slot slot{sequence, team.add(state.class_slots[demand.queue][length_class], slot_count), demand.tiles, pieces, 0};
-  if (pieces > 1) {
-    slot.first_partial_row = team.add(state.split_rows, demand.queries * pieces * heads);
-    SplitQuery* entries = schedule.split_queries + team.add(state.split_queries, demand.queries);
-    SOFTFUSE_DO_NOT_UNROLL
-    for (int query = 0; query < demand.queries; ++query) {
-      entries[query] = {sequence.index, sequence.queries.begin + query,
-                        slot.first_partial_row + query * pieces * heads, pieces};
-    }
-  }
-  Slot* slots = schedule.slots + slot.first_slot + (demand.queue == kDecodes ? state.queue_slots[kPrefills] : 0);
-  SOFTFUSE_DO_NOT_UNROLL
-  for (int i = 0; i < slot_count; ++i) slots[i] = slot;
-}
-
-// The state starts as zeros. A team is one thread or many, and provides:
+// A team is one thread or many, and each has a planner. It provides:
 //   size()
 //   for_each(count, body)        body(index) for each index, then a barrier
 //   sum(load)                    over the team
@@ -60,73 +31,101 @@ SOFTFUSE_INLINE void place_cut(Team& team, PlannerState& state, const Schedule& 
 //   raise(most, value)           atomic
 //   start_offsets(counts, sums)  turns the counts of each queue into offsets, then a barrier
 template <class Team>
-SOFTFUSE_INLINE void make_plan(Team& team, PlannerState& state, const Schedule& schedule,
-                               const AttentionProblem& problem) {
-  const Batch& batch = problem.batch;
-  // A packed batch has one more, for the rows past its last sequence.
-  const int sequences = batch.size() + (batch.is_packed() ? 1 : 0);
-  team.for_each(batch.is_packed() ? sequences : 0, [&](int index) {
-    if (batch.queries.is_suspect(index)) team.raise(state.untrusted_offsets, sequences - index);
-    if (schedule.has_bad_page != nullptr) schedule.has_bad_page[index] = 0;
-  });
+class Planner {
+ public:
+  SOFTFUSE_INLINE Planner(PlannerState& state, const Schedule& schedule, const AttentionProblem& problem)
+      : state_(state), schedule_(schedule), problem_(problem), sequences_(problem.batch.size() + (problem.batch.is_packed() ? 1 : 0)) {}
 
-  // Everything waits for the plan. So a thread that has only one sequence computes nothing twice.
-  const bool forgets = sequences > team.size();
-  Cut cut;
-  Load load;
-  const auto measure = [&](int index) {
-    cut.sequence = batch.sequence(index, sequences - state.untrusted_offsets);
-    cut.demand = Demand(cut.sequence, schedule, problem.rule.band);
-  };
-  const auto split = [&] {
-    cut.pieces = count_pieces(cut.demand, load, schedule, problem.splitting);
-    cut.length_class = leading_zeros(cut.pieces == 1 ? cut.demand.blocks : cut.demand.blocks / cut.pieces);
-  };
+  // Everything waits for the plan. So a thread with only one sequence computes nothing twice.
+  SOFTFUSE_INLINE bool keeps_its_sequence() const { return sequences_ <= Team::size(); }
 
-  team.for_each(sequences, [&](int index) {
-    measure(index);
-    load.add(cut.demand);
-  });
-  load = team.sum(load);
-  team.for_each(sequences, [&](int index) {
-    if (forgets) measure(index);
-    split();
-    team.add(state.class_slots[cut.demand.queue][cut.length_class], cut.demand.tiles * cut.pieces);
-  });
-  team.start_offsets(state.class_slots, state.queue_slots);
-  team.for_each(sequences, [&](int index) {
-    if (forgets) {
-      measure(index);
+  // Decides everything, and writes only to the state. `batch` is the problem's, or a copy.
+  SOFTFUSE_INLINE void count(const Batch& batch) {
+    Team::for_each(kQueues * kLengthClasses, [&](int i) {
+      state_.class_slots[i / kLengthClasses][i % kLengthClasses] = 0;
+      if (i == 0) state_.untrusted_offsets = state_.split_rows = state_.split_queries = 0;
+    });
+    Team::for_each(batch.is_packed() ? sequences_ : 0, [&](int index) {
+      if (batch.queries.is_suspect(index)) Team::raise(state_.untrusted_offsets, sequences_ - index);
+    });
+    load_ = {};
+    Team::for_each(sequences_, [&](int index) {
+      measure(batch, index);
+      load_.add(demand_);
+    });
+    load_ = Team::sum(load_);
+    Team::for_each(sequences_, [&](int index) {
+      if (!keeps_its_sequence()) measure(batch, index);
       split();
-    }
-    place_cut(team, state, schedule, problem.heads, cut);
-  });
-
-  team.for_each(1, [&](int) {
-    *schedule.plan = {.tickets = {state.queue_slots[kPrefills] * schedule.tilings[kPrefills].strips,
-                                  state.queue_slots[kDecodes] * schedule.tilings[kDecodes].strips},
-                      .first_decode_slot = state.queue_slots[kPrefills],
-                      .split_queries = state.split_queries,
-                      .has_bad_pages = 0,
-                      .next_ticket = schedule.workers};
-  });
-}
-
-struct SerialTeam {
-  template <class Body>
-  static void for_each(int count, Body body) {
-    for (int index = 0; index < count; ++index) body(index);
+      Team::add(*class_slots_, demand_.tiles * pieces_);
+    });
+    Team::start_offsets(state_.class_slots, state_.queue_slots);
   }
-  static int size() { return 1; }
-  static Load sum(Load load) { return load; }
-  static int add(int& total, int value) { return (total += value) - value; }
-  static void raise(int& most, int value) { most = greater(most, value); }
-  static void start_offsets(int (&counts)[kQueues][kLengthClasses], int (&sums)[kQueues]) {
-    for (int queue = 0; queue < kQueues; ++queue) {
-      sums[queue] = 0;
-      for (int& count : counts[queue]) count = add(sums[queue], count);
-    }
+
+  SOFTFUSE_INLINE void write() {
+    Team::for_each(sequences_, [&](int index) {
+      if (!keeps_its_sequence()) {
+        measure(problem_.batch, index);
+        split();
+      }
+      if (schedule_.has_bad_page != nullptr) schedule_.has_bad_page[index] = 0;
+      write_slots();
+    });
+    Team::for_each(1, [&](int) {
+      const auto tickets = [&](Queue queue) {
+        return state_.queue_slots[queue] * schedule_.tilings[queue].strips.value();
+      };
+      *schedule_.plan = {.tickets = {tickets(kPrefills), tickets(kDecodes)},
+                         .first_decode_slot = state_.queue_slots[kPrefills],
+                         .split_queries = state_.split_queries,
+                         .has_bad_pages = 0,
+                         .next_ticket = schedule_.workers};
+    });
   }
+
+ private:
+  SOFTFUSE_INLINE void measure(const Batch& batch, int index) {
+    sequence_ = batch.sequence(index, sequences_ - state_.untrusted_offsets);
+    demand_ = Demand(sequence_, schedule_, problem_.rule.band);
+  }
+
+  SOFTFUSE_INLINE void split() {
+    pieces_ = count_pieces(demand_, load_, schedule_, problem_.splitting);
+    class_slots_ = &state_.class_slots[demand_.queue][leading_zeros(demand_.blocks / pieces_)];
+  }
+
+  SOFTFUSE_INLINE void write_slots() {
+    const int slot_count = demand_.tiles * pieces_;
+    const Slot slot{sequence_, Team::add(*class_slots_, slot_count), demand_.tiles, pieces_,
+                    pieces_ > 1 ? write_split_queries() : 0};
+    const int queue_start = demand_.queue == kDecodes ? state_.queue_slots[kPrefills] : 0;
+    SOFTFUSE_DO_NOT_UNROLL
+    for (int i = 0; i < slot_count; ++i) schedule_.slots[queue_start + slot.first_slot + i] = slot;
+  }
+
+  // Returns the sequence's first partial row.
+  SOFTFUSE_INLINE int write_split_queries() {
+    const int query_rows = pieces_ * problem_.heads;
+    const int first_row = Team::add(state_.split_rows, demand_.queries * query_rows);
+    SplitQuery* entries = schedule_.split_queries + Team::add(state_.split_queries, demand_.queries);
+    SOFTFUSE_DO_NOT_UNROLL
+    for (int query = 0; query < demand_.queries; ++query) {
+      entries[query] = {sequence_.index, sequence_.queries.begin + query, first_row + query * query_rows, pieces_};
+    }
+    return first_row;
+  }
+
+  PlannerState& state_;
+  const Schedule& schedule_;
+  const AttentionProblem& problem_;
+  int sequences_;  // A packed batch has one more, for the rows past its last sequence.
+  Load load_;
+
+  // The sequence in hand.
+  Sequence sequence_;
+  Demand demand_;
+  int pieces_ = 1;
+  int* class_slots_ = nullptr;
 };
 
 }  // namespace softfuse

@@ -68,7 +68,7 @@ struct Schedule {
       const int first_decode_slot = plan->first_decode_slot;
       if (ticket >= prefills + decodes) return false;
       place = interleave(ticket, prefills, decodes);
-      const int index = place.ticket / tilings[place.queue].strips;
+      const int index = tilings[place.queue].strips.quotient(place.ticket);
       slot = slots[index + (place.queue == kDecodes ? first_decode_slot : 0)];
       if (slot.pieces > 1) {
         piece = slot.tiles == 1 ? index - slot.first_slot : (index - slot.first_slot) / slot.tiles;
@@ -80,14 +80,14 @@ struct Schedule {
 
     const Tiling& tiling = tilings[place.queue];
     const Band band = problem.rule.band;
-    TilePlace tile{place.ticket - slot.first_slot * tiling.strips, 0};
+    TilePlace tile{place.ticket - slot.first_slot * tiling.strips.value(), 0};
     if (place.queue == kPrefills) {
       // Dense sequences are all alike, so their strips are ordered together.
-      const int strips = tiling.strips * (is_planned ? 1 : problem.batch.size());
-      tile = TileOrder(slot.sequence, band, tiling.shape.tokens, strips, workers)[tile.strip];
+      const int strips = tiling.strips.value() * (is_planned ? 1 : problem.batch.size());
+      tile = TileOrder(slot.sequence, band, tiling.tiles_along(slot.sequence), strips, workers)[tile.strip];
       if (!is_planned) {
-        slot.sequence.index = tile.strip / tiling.strips;
-        tile.strip %= tiling.strips;
+        slot.sequence.index = tiling.strips.quotient(tile.strip);
+        tile.strip = tiling.strips.remainder(tile.strip);
       }
     }
 
@@ -106,9 +106,8 @@ struct Schedule {
   }
 
   Tiling tilings[kQueues];
-  int block_keys = 0;
+  Divisor block_keys;
   int key_alignment = 1;
-  int debug = 0;
   int workers = 0;
   int ticket_limit = 0;  // Exact without a plan
   bool is_planned = false;

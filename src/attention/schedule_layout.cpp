@@ -21,7 +21,7 @@ SplitRoom automatic_room(const AttentionProblem& problem, const Workforce& workf
   const Batch& batch = problem.batch;
   const Tiling& decode = schedule.tilings[kDecodes];
   // Unless it is paged, a call pays for the join only where it has many keys for few queries.
-  const bool has_few_queries = slots * decode.strips < int64_t{4} * workforce.workers &&
+  const bool has_few_queries = slots * decode.strips.value() < int64_t{4} * workforce.workers &&
                                batch.keys.tokens / 2 >= batch.queries.tokens;
   if (!problem.pages && !has_few_queries) return {};
 
@@ -29,7 +29,7 @@ SplitRoom automatic_room(const AttentionProblem& problem, const Workforce& workf
   const int64_t worker_rows =
       std::min<int64_t>(int64_t{2} * workforce.tile_rows,
                         kMostPiecesPerWorker * usual_queries * decode.shape.heads());
-  return {ceil_div(kQueues * kMostPiecesPerWorker * workforce.workers, decode.strips),
+  return {ceil_div(kQueues * kMostPiecesPerWorker * workforce.workers, decode.strips.value()),
           workforce.workers * worker_rows};
 }
 
@@ -40,8 +40,9 @@ SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce
   const int blocks = count_blocks({0, batch.keys.longest()}, workforce.block_keys);
   if (problem.is_empty()) return {};
   if (splitting.forced == 0 && !splitting.is_batch_invariant) {
-    return blocks < 2 * kLeastDecodeBlocks ? SplitRoom{}
-                                           : automatic_room(problem, workforce, schedule, slots);
+    const int64_t band_keys = int64_t{problem.rule.band.left} + problem.rule.band.right;
+    const bool is_short = std::min<int64_t>(blocks, band_keys / workforce.block_keys + 1) < kLeastSplitBlocks;
+    return is_short ? SplitRoom{} : automatic_room(problem, workforce, schedule, slots);
   }
 
   const bool is_forced = splitting.forced > 0;
@@ -74,9 +75,8 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
                       group);
   schedule_.tilings[kPrefills] = prefill;
   schedule_.tilings[kDecodes] = decode;
-  schedule_.debug = getenv("DBG") ? atoi(getenv("DBG")) : 0;
   schedule_.key_alignment = workforce.key_alignment;
-  schedule_.block_keys = workforce.block_keys;
+  schedule_.block_keys = Divisor(workforce.block_keys);
 
   // Each packed sequence, and the padding after the last, may end in a short tile.
   const int64_t tiles = ceil_div(batch.queries.tokens, prefill.shape.tokens);
@@ -85,16 +85,16 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
   const int64_t slots = whole_slots + room.slots;
   // Every worker draws one ticket past the last.
   const int limit = INT32_MAX - workforce.workers;
-  if (slots > limit / prefill.strips) {
-    fail("this call has up to ", slots, " tiles of queries for each of ", prefill.strips,
+  if (slots > limit / prefill.strips.value()) {
+    fail("this call has up to ", slots, " tiles of queries for each of ", prefill.strips.value(),
          " runs of heads; the limit for their product is ", limit);
   }
-  schedule_.ticket_limit = static_cast<int>(slots * prefill.strips);
+  schedule_.ticket_limit = static_cast<int>(slots * prefill.strips.value());
   schedule_.workers = std::min(schedule_.ticket_limit, workforce.workers);
   schedule_.split_row_limit = static_cast<int>(room.rows);
   schedule_.is_planned =
       batch.is_packed() || room.rows > 0 ||
-      (batch.queries.tokens <= decode.shape.tokens && decode.strips < prefill.strips);
+      (batch.queries.tokens <= decode.shape.tokens && decode.strips.value() < prefill.strips.value());
 
   const Band band = problem.rule.band;
   const bool tiles_differ =
@@ -120,7 +120,7 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
 std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
   const TileShape prefill = schedule_.tilings[kPrefills].shape;
   std::string description = text("A tile is ", prefill.tokens, " queries of ", prefill.heads(),
-                                 " heads by ", schedule_.block_keys, " keys, taken ",
+                                 " heads by ", schedule_.block_keys.value(), " keys, taken ",
                                  is_dynamic_ ? "longest first." : "in a fixed order.");
   if (schedule_.is_planned) {
     description += text(" Sequences of up to ", schedule_.tilings[kDecodes].shape.tokens,

@@ -17,11 +17,11 @@ struct Demand {
     const Tiling& tiling = schedule.tilings[queue];
     const int tokens = lesser(queries, tiling.shape.tokens);
     tiles = queue == kDecodes ? lesser(queries, 1) : tiling.tiles_along(sequence);
-    strips = tiling.strips;
+    strips = tiling.strips.value();
     tile_rows = tokens << tiling.shape.heads_log2;
     const int64_t widest = int64_t{band.left} + band.right + tokens;
     const int keys = static_cast<int>(lesser<int64_t>(sequence.keys.size(), widest));
-    blocks = count_blocks({0, keys}, schedule.block_keys);
+    blocks = greater(schedule.block_keys.quotient_up(keys), 1);
   }
 
   int queries = 0;
@@ -57,6 +57,8 @@ inline constexpr int kMostInvariantPieces = 16;
 // Shorter pieces cost more to store and join than they save.
 inline constexpr int kLeastDecodeBlocks = 2;
 inline constexpr int kLeastPrefillBlocks = 4;
+// Nor is the join worth starting if no tile can have this many.
+inline constexpr int kLeastSplitBlocks = 8;
 
 SOFTFUSE_INLINE int count_pieces(const Demand& demand, const Load& load, const Schedule& schedule,
                                  Splitting splitting) {

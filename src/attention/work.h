@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "math/divisor.h"
 #include "math/key_range.h"
 #include "math/portable.h"
 #include "math/sequence.h"
@@ -46,28 +47,30 @@ struct Tiling {
   Tiling() = default;
   Tiling(TileShape tile_shape, int kv_heads, int group_heads)
       : shape(tile_shape),
+        tokens(shape.tokens),
         group(group_heads),
         group_strips(ceil_div(group, shape.heads())),
-        strips(kv_heads * group_strips) {}
+        strips(kv_heads * group_strips.value()) {}
 
   SOFTFUSE_INLINE int tiles_along(const Sequence& sequence) const {
-    return ceil_div(sequence.queries.size(), shape.tokens);
+    return tokens.quotient_up(sequence.queries.size());
   }
 
   SOFTFUSE_INLINE void place_rows(Work& work, const Sequence& sequence, TilePlace place) const {
     work.sequence = sequence;
     work.shape = shape;
-    work.kv_head = group_strips == 1 ? place.strip : place.strip / group_strips;
-    const int heads_before = (place.strip - work.kv_head * group_strips) << shape.heads_log2;
+    work.kv_head = group_strips.quotient(place.strip);
+    const int heads_before = group_strips.remainder(place.strip) << shape.heads_log2;
     work.first_head = work.kv_head * group + heads_before;
     work.heads = lesser(shape.heads(), group - heads_before);
     work.queries = block_of({0, sequence.queries.size()}, place.tile, shape.tokens);
   }
 
   TileShape shape;
+  Divisor tokens;
   int group = 0;
-  int group_strips = 0;
-  int strips = 0;  // In each sequence
+  Divisor group_strips;
+  Divisor strips;  // In each sequence
 };
 
 }  // namespace softfuse

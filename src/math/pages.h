@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "math/divisor.h"
 #include "math/portable.h"
 #include "math/view.h"
 
@@ -17,20 +18,20 @@ struct alignas(8) KeyPlace {
 };
 
 struct PageTable {
-  SOFTFUSE_INLINE explicit operator bool() const { return page_size > 0; }
+  SOFTFUSE_INLINE explicit operator bool() const { return page_size.value() > 0; }
 
-  SOFTFUSE_INLINE const std::byte* entry_of(int sequence, uint32_t key) const {
-    return ids.at(sequence, key / page_size);
+  SOFTFUSE_INLINE const std::byte* entry_of(int sequence, int key) const {
+    return ids.at(sequence, page_size.quotient(key));
   }
 
   // On kNoPage if the table's entry is not a page of the cache.
-  SOFTFUSE_INLINE KeyPlace find(int sequence, uint32_t key) const {
-    const int64_t id = ids.load_index(sequence, key / page_size);
-    return {0 <= id && id < page_count ? static_cast<int>(id) : kNoPage, static_cast<int>(key % page_size)};
+  SOFTFUSE_INLINE KeyPlace find(int sequence, int key) const {
+    const int64_t id = ids.load_index(sequence, page_size.quotient(key));
+    return {0 <= id && id < page_count ? static_cast<int>(id) : kNoPage, page_size.remainder(key)};
   }
 
   View<2> ids;        // [sequence, entry]
-  int page_size = 0;  // 0 where keys are not paged
+  Divisor page_size;  // 0 where keys are not paged
   int page_count = 0;
 };
 

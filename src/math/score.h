@@ -37,11 +37,6 @@ struct ScoreRule {
   int bias_columns = INT32_MAX;
 };
 
-template <class Tile, class Value>
-SOFTFUSE_INLINE Value share_of_cap(const ScoreRule& rule, const Tile& tile, Value dot, int row) {
-  return tile.tanh(dot * (tile.key_scale(row) * rule.scale_over_softcap));
-}
-
 // Turns a tile of dot products into scores, in place. The band is left to the caller, who knows
 // which tiles it cuts. Each option is one pass, so that the tests on options stay out of the loops.
 //
@@ -55,7 +50,7 @@ SOFTFUSE_INLINE Value share_of_cap(const ScoreRule& rule, const Tile& tile, Valu
 template <bool kMayHaveBias = true, class Tile>
 SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, Tile& tile) {
   if (rule.softcap > 0) {
-    tile.update([&](auto dot, int row, int) { return rule.softcap * share_of_cap(rule, tile, dot, row); });
+    tile.update([&](auto dot, int row, int) { return rule.softcap * tile.tanh(dot * (tile.key_scale(row) * rule.scale_over_softcap)); });
   } else {
     tile.update([&](auto dot, int row, int) { return dot * (tile.key_scale(row) * rule.scale); });
   }

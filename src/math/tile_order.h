@@ -41,17 +41,19 @@ struct TilePlace {
 class TileOrder {
  public:
   // `lengths` is any of the sequences that the strips belong to. It has at least one query.
-  SOFTFUSE_INLINE TileOrder(const Sequence& lengths, Band band, int tile_tokens, int strips,
+  SOFTFUSE_INLINE TileOrder(const Sequence& lengths, Band band, int tiles, int strips,
                             int workers)
-      : tiles_(ceil_div(lengths.queries.size(), tile_tokens)), strips_(strips) {
+      : tiles_(tiles), strips_(strips) {
     const int keys = lengths.keys.size();
     const int first = band.visible(lengths.position(0), keys).size();
     const int last = band.visible(keys - 1, keys).size();
     last_is_longest_ = last >= first;
     // Unevenness, in quarters of the longest tile.
-    const int quarters =
-        (greater(first, last) - lesser(first, last)) / (greater(first, last) / 4 + 1);
-    section_ = clamped(ceil_div(quarters * workers, tiles_), 1, strips);
+    const int quarter = greater(first, last) / 4 + 1;
+    const int spread = greater(first, last) - lesser(first, last);
+    const int quarters = spread < 2 * quarter ? int{spread >= quarter} : 2 + int{spread >= 3 * quarter};
+    const bool takes_all = quarters * workers >= size();
+    section_ = takes_all ? strips : greater(ceil_div(quarters * workers, tiles_), 1);
   }
 
   SOFTFUSE_INLINE int size() const { return tiles_ * strips_; }
@@ -60,7 +62,7 @@ class TileOrder {
     // Counted from the end, so that a short section comes first and a full one evens out the
     // finish.
     const int from_end = size() - 1 - index;
-    const int strips_after = from_end / (section_ * tiles_) * section_;
+    const int strips_after = section_ == strips_ ? 0 : from_end / (section_ * tiles_) * section_;
     const int width = lesser(section_, strips_ - strips_after);
     const int within = from_end - strips_after * tiles_;
     const int shorter_tiles = within / width;

@@ -1,3 +1,4 @@
+#include "cuda/hw/barrier.cuh"
 #include "cuda/launch.cuh"
 #include "paged/write_problem.h"
 
@@ -6,6 +7,8 @@ namespace {
 
 template <class Element, class Stored, int kWidth>
 __global__ void write_cache_kernel(const __grid_constant__ WriteProblem problem) {
+  // Lets the attention that follows make its plan meanwhile.
+  hw::let_next_kernel_start();
   const int pieces = problem.widest() / kWidth;
   cuda::for_each_item(problem.rows() * pieces, [&](int64_t item) {
     problem.write<Element, Stored, kWidth>(item / pieces, static_cast<int>(item % pieces), 1);

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "math/divisor.h"
 #include "math/fragment_map.h"
 #include "math/key_range.h"
 #include "random.h"
@@ -21,6 +22,20 @@ TEST(Band, AgreesWithWideArithmeticAtTheLimits) {
     const Range visible = band.visible(position, keys);
     ASSERT_EQ(visible.begin, greater<int64_t>(int64_t{position} - band.left, 0));
     ASSERT_EQ(visible.end, clamped<int64_t>(int64_t{position} + band.right + 1, 0, keys));
+  }
+}
+
+TEST(Divisor, AgreesWithDivisionAroundEveryStep) {
+  Random random(5);
+  for (int trial = 0; trial < 50000; ++trial) {
+    const int power = 1 << random.between(1, 30);
+    const int value = random.among({power - 1, power, power + 1, random.between(1, power), INT32_MAX});
+    const int step = random.among({INT32_MAX, random.between(value, INT32_MAX)}) / value * value;
+    for (const int count : {0, step - 1, step, INT32_MAX}) {
+      ASSERT_EQ(Divisor(value).quotient(count), count / value);
+      ASSERT_EQ(Divisor(value).remainder(count), count % value);
+      ASSERT_EQ(Divisor(value).quotient_up(count), ceil_div(count, value));
+    }
   }
 }
 

@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "attention/planner.h"
+#include "attention/cpu/plan.h"
 #include "attention/schedule_layout.h"
 #include "random.h"
 
@@ -47,7 +47,7 @@ class Case {
     problem.batch = {{view_of(offsets), size, offsets.back() + padding},
                      {{}, size, longest},
                      view_of(key_lengths_)};
-    problem.pages.page_size = 1;
+    problem.pages.page_size = Divisor(1);
   }
 
   // In the order of their tickets.
@@ -56,10 +56,7 @@ class Case {
     const ScheduleLayout sized(problem, workforce, 0, layout);
     workspace_.assign(layout.bytes(), std::byte{0xFF});
     schedule = sized.place_in(layout.base_in({workspace_.data(), workspace_.size()}));
-    if (schedule.is_planned) {
-      SerialTeam team;
-      make_plan(team, state, schedule, problem);
-    }
+    if (schedule.is_planned) state = cpu::make_plan(schedule, problem);
     std::vector<Work> list;
     for (Work work;
          schedule.find_work(problem, static_cast<int>(list.size()), workforce.block_keys, work);) {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "attention/cpu/kernel.h"
-#include "attention/planner.h"
+#include "attention/cpu/plan.h"
 #include "core/errors.h"
 #include "cpu/parallel.h"
 
@@ -42,9 +42,7 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   const Schedule schedule = layout_.place_in(workspace_.base_in(context));
   int tickets = schedule.ticket_limit;
   if (schedule.is_planned) {
-    SerialTeam team;
-    PlannerState state{};
-    make_plan(team, state, schedule, problem_);
+    make_plan(schedule, problem_);
     tickets = schedule.plan->tickets[kPrefills] + schedule.plan->tickets[kDecodes];
   }
 

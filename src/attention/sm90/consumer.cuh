@@ -40,36 +40,39 @@ class Consumer {
   using Rows = WarpRows<Config>;
   static constexpr ForwardShape kShape = Config::kShape;
   static constexpr int kBlockKeys = Config::kBlockKeys;
+  // Modifiers make the softmax outlast the other consumers' products. They leave the weights alone,
+  // so within a tile the scores go first, and are modified while this consumer's values run.
+  static constexpr bool kOverlapsModifiers = Config::kScores == Scores::kModified;
 
   SOFTFUSE_DEVICE void run_stream() {
     await_queries();
     shared_.key_ring.wait(cursors_.keys);
     TRACE_ONCE(params_, 6);
-    turns_.take();
+    take_turn();
     tile::prepare(scores_);
     start_scores();
-    turns_.pass();
+    pass_turn();
 
     bool has_values;
     tile::Cursor<Config::kWorkSlots> closing;
     while (true) {
       open_tile();
-      take_softmax(/*is_first=*/true);
+      take_softmax</*kIsFirst=*/true>();
       for (has_values = false; block_ > 0; has_values = true) {
         --block_;
-        start_values_and_scores(has_values);
-        take_softmax(/*is_first=*/false);
+        start_products<kOverlapsModifiers>(has_values);
+        take_softmax</*kIsFirst=*/false>();
       }
 
       closing = cursors_.work;
       cursors_.work.advance();
       if (!has_rows(next_tile())) break;
       await_queries();
-      start_values_and_scores(has_values);
+      start_products</*kScoresFirst=*/false>(has_values);
       close_tile(closing);
     }
 
-    // Out of turn: every consumer takes one turn for each block, wherever its streams end.
+    // Out of turn: all consumers take the same turns, wherever its streams end.
     shared_.value_ring.wait(cursors_.values);
 #ifdef TRACING
     if (hw::lane() == 0) TRACE(params_, 8);
@@ -85,8 +88,8 @@ class Consumer {
     shared_.query_rings[warpgroup()].wait(cursors_.queries);
     release_queries();
     for (int blocks = hw::uniform(next_tile().blocks); blocks > 0; --blocks) {
-      turns_.take();
-      turns_.pass();
+      take_turn();
+      pass_turn();
       shared_.key_ring.skip(cursors_.keys);
       shared_.value_ring.skip(cursors_.values);
     }
@@ -96,17 +99,27 @@ class Consumer {
 
   SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
 
+  SOFTFUSE_DEVICE void take_turn() {
+    if (takes_turns_) turns_.take();
+  }
+  SOFTFUSE_DEVICE void pass_turn() {
+    if (takes_turns_) turns_.pass();
+  }
+
   SOFTFUSE_DEVICE Rows rows_at(tile::Cursor<Config::kWorkSlots> place) const {
-    return {params_, shared_.work[place.slot], hw::opaque(warp_) * kWarpRows};
+    const Assignment& work = shared_.work[place.slot];
+    return {params_, work, Config::first_row_of(hw::opaque(warp_), work.rotation)};
   }
 
   SOFTFUSE_DEVICE const Assignment& next_tile() {
     shared_.work_ring.wait(cursors_.work);
+    takes_turns_ = !shared_.work[cursors_.work.slot].is_lone;
     return shared_.work[cursors_.work.slot];
   }
 
   SOFTFUSE_DEVICE bool has_rows(const Assignment& work) const {
-    return (work.blocks > 0) & (work.missing_rows < (warpgroup() + 1) * hw::kMmaRows);
+    const int end_row = Config::first_row_of(warpgroup() * hw::kWarpgroupWarps, work.rotation) + hw::kMmaRows;
+    return (work.blocks > 0) & (work.missing_rows < end_row);
   }
 
   SOFTFUSE_DEVICE void open_tile() {
@@ -177,42 +190,46 @@ class Consumer {
     cursors_.values.advance();
   }
 
-  // Returns with the values done and the scores under way.
-  SOFTFUSE_DEVICE void start_values_and_scores(bool add) {
+  // Returns with the scores under way, and the values done unless they come second.
+  template <bool kScoresFirst>
+  SOFTFUSE_DEVICE void start_products(bool add) {
     if (!next_block_is_ready_) {
       shared_.value_ring.wait(cursors_.values);
       shared_.key_ring.wait(cursors_.keys);
     }
-    turns_.take();
+    take_turn();
     tile::prepare(weighted_, scores_);
+    if constexpr (kScoresFirst) start_scores();
     start_values(add);
-    start_scores();
-    turns_.pass();
-    finish_values<1>();
+    if constexpr (!kScoresFirst) start_scores();
+    pass_turn();
+    if constexpr (!kScoresFirst) finish_values<1>();
   }
 
-  SOFTFUSE_DEVICE void take_softmax(bool is_first) {
+  template <bool kIsFirst>
+  SOFTFUSE_DEVICE void take_softmax() {
+    constexpr bool kValuesRun = kOverlapsModifiers && !kIsFirst;
     const auto keys_in_use = cursors_.keys;
     cursors_.keys.advance();
     const bool is_masked = block_ < unmasked_blocks_.begin || block_ >= unmasked_blocks_.end;
     tile::ColumnMask mask;
     if (is_masked) mask = rows_at(cursors_.work).mask(block_);
-    next_block_is_ready_ = __all_sync(hw::kAllLanes, shared_.value_ring.is_filled(cursors_.values) &
+    auto next_values = cursors_.values;
+    if (kValuesRun) next_values.advance();
+    next_block_is_ready_ = __all_sync(hw::kAllLanes, shared_.value_ring.is_filled(next_values) &
                                                          shared_.key_ring.is_filled(cursors_.keys));
 
-    tile::finish<0>(scores_);
+    tile::finish<kValuesRun ? 1 : 0>(scores_);
     shared_.key_ring.release(keys_in_use);
     if (!kShape.queries_in_registers && block_ == 0) release_queries();
 
-    if constexpr (Config::kScores == Scores::kModified) {
-      if (!is_masked && rows_at(cursors_.work).try_capped(scores_, factors_, softmax_, weights_)) return;
-    }
     if constexpr (Config::kScores != Scores::kPlain) {
       rows_at(cursors_.work).modify(scores_, block_, factors_);
     }
+    if constexpr (kValuesRun) finish_values<0>();
     if (is_masked) scores_.keep(mask, -kInfinity);
     softmax_.absorb(scores_, weights_, [&](const float(&factors)[tile::kThreadRows]) {
-      if (is_first) return;
+      if (kIsFirst) return;
       weighted_.update([&](float value, int row, int) { return value * factors[row]; });
     });
   }
@@ -223,6 +240,7 @@ class Consumer {
   tile::Turns<Config::kConsumers> turns_;
   Cursors<Config> cursors_;
 
+  bool takes_turns_;  // Not on a lone tile
   int block_;
   Range unmasked_blocks_;
   // This block's values and the next one's keys have come. The next may be of another tile.

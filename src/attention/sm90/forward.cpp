@@ -74,7 +74,7 @@ int ForwardPlan::rows_to_set_aside() const {
 }
 
 bool ForwardPlan::pages_take_boxes() const {
-  return problem_.pages.page_size % kSpanKeys == 0 && problem_.pages.page_count > 0 &&
+  return problem_.pages.page_size.value() % kSpanKeys == 0 && problem_.pages.page_count > 0 &&
          cuda::tma_can_address(problem_.k) && cuda::tma_can_address(problem_.v);
 }
 
@@ -124,7 +124,7 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
     if (!params.pages_take_boxes) return;
     const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {
       const PageTable& pages = problem_.pages;
-      return cuda::make_page_map(cache, {pages.page_count, pages.page_size, problem_.kv_heads, columns}, kSpanKeys, tile_columns);
+      return cuda::make_page_map(cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, kSpanKeys, tile_columns);
     };
     params.keys = page_map(problem_.k, problem_.dim, shape().dim);
     params.values = page_map(problem_.v, problem_.dim_v, shape().dim_v);

@@ -56,9 +56,9 @@ class Loader {
     return work.has_prefill_shape ? params_.prefill_queries : params_.decode_queries;
   }
 
-  SOFTFUSE_DEVICE tile::RowRun query_run(const Work& work, int consumer) const {
+  SOFTFUSE_DEVICE tile::RowRun query_run(const Assignment& work, int consumer) const {
     const int first = work.sequence.queries.begin;
-    const int rows_from_end = (Config::kConsumers - consumer) * hw::kMmaRows;
+    const int rows_from_end = Config::kConsumers * hw::kMmaRows - Config::first_row_of(consumer * hw::kWarpgroupWarps, work.rotation);
     return {params_.problem.batch.outer_index(work.sequence),
             {first + work.queries.begin, first + work.queries.end},
             work.first_head,

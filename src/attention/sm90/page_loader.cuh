@@ -57,10 +57,9 @@ class PageLoader {
   }
 
   SOFTFUSE_DEVICE void load_tile(const Assignment& work) {
-    const int blocks = hw::uniform(work.blocks);
-    const int asking_chunk = greater(blocks - Config::kBlocksAhead, 0) * Walk::kBlockChunks;
     Walk walk(params_, work, shared_.span_places[kForKeys]);
-    for (int chunk = 0; chunk < blocks * Walk::kBlockChunks; ++chunk) {
+    for (int chunk = 0; chunk < work.blocks * Walk::kBlockChunks; ++chunk) {
+      const int asking_chunk = greater(work.blocks - Config::kBlocksAhead, 0) * Walk::kBlockChunks;
       if (kForKeys && chunk == asking_chunk && hw::elect_lane()) shared_.wants_work.arrive();
       if constexpr (kIsFp8) {
         const int slot = make_room();

@@ -79,7 +79,7 @@ class PageWalk {
 
   SOFTFUSE_DEVICE void take_spans(int first_chunk) {
     const Row span = own_span(first_chunk);
-    spans_.of_lane[hw::lane()] = look_up(span);
+    spans_.of_lane[hw::opaque(hw::lane())] = look_up(span);
     // The keys before these come next.
     const int earlier = span.key - hw::kWarpThreads * kSpanKeys;
     if (span.is_live() && earlier >= 0) hw::prefetch(pages().entry_of(work_.sequence.index, earlier));

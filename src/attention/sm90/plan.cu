@@ -2,7 +2,6 @@
 #include "attention/planner.h"
 #include "attention/sm90/params.h"
 #include "cuda/hw/barrier.cuh"
-#include "cuda/hw/copy.cuh"
 #include "cuda/launch.cuh"
 
 namespace softfuse::sm90 {
@@ -58,25 +57,65 @@ struct BlockTeam {
   }
 };
 
+// This thread's element of an index tensor, as it was when the kernel started.
+class EarlyIndex {
+ public:
+  // Points `view` at the block's copy.
+  SOFTFUSE_DEVICE EarlyIndex(View<1>& view, int count, int64_t* copy)
+      : address_(view && threadIdx.x < count ? view.at(threadIdx.x) : nullptr),
+        is_wide_(view.dtype == DType::kInt64),
+        value_(read()) {
+    copy[threadIdx.x] = value_;
+    if (view) view = {reinterpret_cast<std::byte*>(copy), {sizeof(int64_t)}, DType::kInt64};
+  }
+
+  SOFTFUSE_DEVICE bool has_changed() const { return read() != value_; }
+
+ private:
+  SOFTFUSE_DEVICE int64_t read() const {
+    if (address_ == nullptr) return 0;
+    return is_wide_ ? *reinterpret_cast<const volatile int64_t*>(address_)
+                    : *reinterpret_cast<const volatile int32_t*>(address_);
+  }
+
+  const std::byte* address_;
+  bool is_wide_;
+  int64_t value_;
+};
+
+// The previous kernel is usually the cache write, and has no business with the lengths. So this one
+// counts while that one still runs, and counts again only if the lengths have changed after all.
 __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constant__ Job job) {
   hw::let_next_kernel_start();
-  __shared__ PlannerState state;
-  if (threadIdx.x == 0) state = {};
-  if (job.schedule.debug & 2) hw::warm(job);
-  __syncthreads();
-  hw::wait_for_previous_kernel();
-  if (threadIdx.x == 0) TRACE(job, 0);
   if (!job.schedule.is_planned) {
+    hw::wait_for_previous_kernel();
     if (threadIdx.x == 0) job.schedule.plan->next_ticket = job.schedule.workers;
     return;
   }
-  // The lengths then come from memory while the offsets do.
-  const Batch& batch = job.problem.batch;
-  if (batch.key_lengths && threadIdx.x < batch.size())
-    hw::prefetch(batch.key_lengths.at(threadIdx.x));
 
-  BlockTeam team;
-  make_plan(team, state, job.schedule, job.problem);
+  __shared__ PlannerState state;
+  __shared__ int64_t copies[2][kMostThreads];
+  Planner<BlockTeam> planner(state, job.schedule, job.problem);
+  Batch batch = job.problem.batch;
+  const bool is_paged = static_cast<bool>(batch.key_lengths);
+  View<1> keys_view = is_paged ? batch.key_lengths : batch.keys.values;
+  const EarlyIndex queries(batch.queries.values, batch.size() + 1, copies[0]);
+  const EarlyIndex keys(keys_view, batch.size() + (is_paged ? 0 : 1), copies[1]);
+  batch.key_lengths = is_paged ? keys_view : View<1>{};
+  batch.keys.values = is_paged ? View<1>{} : keys_view;
+
+  for (bool is_early = planner.keeps_its_sequence();; is_early = false) {
+    if (!is_early) {
+      hw::wait_for_previous_kernel();
+      batch = job.problem.batch;
+    }
+    planner.count(batch);
+    if (!is_early) break;
+    hw::wait_for_previous_kernel();
+    if (threadIdx.x == 0) TRACE(job, 0);
+    if (__syncthreads_or(queries.has_changed() | keys.has_changed()) == 0) break;
+  }
+  planner.write();
   if (threadIdx.x == 0) TRACE(job, 1);
 }
 

@@ -53,15 +53,6 @@ class WarpRows {
     apply_score_rule<Config::kScores == Scores::kBiased>(rule(), view);
   }
 
-  // The quick way through an unmasked block where a softcap is all that modifies the scores.
-  template <class Softmax, class Weights>
-  SOFTFUSE_DEVICE bool try_capped(BlockScores& scores, const Factors& factors, Softmax& softmax, Weights& weights) const {
-    if (rule().softcap == 0 || rule().slopes) return false;
-    const ScoreTile view{*this, scores, factors, 0};
-    return softmax.try_absorb(scores, weights, rule().softcap,
-                              [&](float dot, int row) { return share_of_cap(rule(), view, dot, row); });
-  }
-
   SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
     const Range keys = block_of(work_.keys, block, kKeys);
     const auto column = [&](int key) {

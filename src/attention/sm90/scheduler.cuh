@@ -15,9 +15,9 @@ class Scheduler {
 
   SOFTFUSE_DEVICE void run() {
     const Schedule& schedule = params_.schedule;
+    hw::prefetch_parameters(static_cast<const Job&>(params_));
     // No other warp touches global memory before it has work.
     TRACE(params_, 2);
-    if (schedule.debug & 2) hw::warm(static_cast<const Job&>(params_));
     hw::wait_for_previous_kernel();
     TRACE(params_, 3);
     hw::let_next_kernel_start();
@@ -36,6 +36,7 @@ class Scheduler {
       shared_.wants_work.wait(parity_);
       parity_ ^= 1;
       if (segment > 0) continue;
+      rotation_ = rotation_ + 1 == Config::kConsumers ? 0 : rotation_ + 1;
       ticket = schedule.plan == nullptr ? ticket + schedule.workers
                                         : atomicAdd(&schedule.plan->next_ticket, 1);
     }
@@ -64,10 +65,13 @@ class Scheduler {
 
   SOFTFUSE_DEVICE void complete(Assignment& work) const {
     work.missing_rows = (work.shape.tokens - work.queries.size()) << work.shape.heads_log2;
+    // Lone tiles go round the warpgroups, so that one's epilogue does not hold up the next.
+    work.is_lone = work.missing_rows >= (Config::kConsumers - 1) * hw::kMmaRows;
+    work.rotation = work.is_lone ? rotation_ : 0;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     work.resumes = false;
     const bool is_alone = work.queries.size() == work.sequence.queries.size() && params_.schedule.tilings[kDecodes].group == work.heads;
-    work.key_reuse = is_alone && !(params_.schedule.debug & 1) ? hw::Reuse::kOnce : hw::Reuse::kOften;
+    work.key_reuse = is_alone ? hw::Reuse::kOnce : hw::Reuse::kOften;
     if constexpr (Config::kSource == Source::kFp8Pages) {
       work.key_scale = params_.problem.key_scale.of(work.kv_head);
     }
@@ -106,6 +110,7 @@ class Scheduler {
   SharedStorage<Config>& shared_;
   tile::Cursor<Config::kWorkSlots> cursor_;
   uint32_t parity_ = 0;
+  int rotation_ = 0;
 };
 
 }  // namespace softfuse::sm90

@@ -42,6 +42,11 @@ struct ForwardConfig {
   // The next tile is drawn when this many blocks are left to load, which hides the latency.
   static constexpr int kBlocksAhead = 2;
 
+  static SOFTFUSE_DEVICE int first_row_of(int warp, int rotation) {
+    const int row = warp * kWarpRows + rotation * hw::kMmaRows;
+    return row < kConsumers * hw::kMmaRows ? row : row - kConsumers * hw::kMmaRows;
+  }
+
   // The key in a block's first column, whether or not the block is that long. It ends in the last
   // column or, if it is paged, with a whole span there.
   static SOFTFUSE_DEVICE int first_key_of(Range block) {
@@ -52,6 +57,8 @@ struct ForwardConfig {
 // Work, with what the scheduler has time to compute and the others have not.
 struct Assignment : Work {
   int missing_rows;  // Before the first query of a short tile
+  int rotation;  // Warpgroup w takes the rows of warpgroup w + rotation, counted round.
+  bool is_lone;  // One warpgroup has all the rows.
   hw::Reuse key_reuse;
   bool has_prefill_shape;
   bool resumes;      // Its partial rows hold the sums over earlier keys.

@@ -29,8 +29,9 @@ struct alignas(kPanelRowBytes) NarrowTile {
       const uint2 high = hw::widen_fp8<Narrow>(second);
       return uint4{low.x, low.y, high.x, high.y};
     };
-    const int row = hw::lane() / 4;
-    const int byte = hw::lane() % 4 * hw::kCopyBytes;
+    const unsigned lane = hw::opaque(hw::lane());
+    const int row = lane / 4;
+    const int byte = lane % 4 * hw::kCopyBytes;
     const uint32_t source = panel_address(0, row) + byte;
     const uint32_t left = tile.panel_address(0, first_row) + swizzled_offset(kTileRows, row, 2 * byte);
     const uint32_t right = left ^ hw::kCopyBytes;

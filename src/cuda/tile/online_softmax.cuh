@@ -27,31 +27,24 @@ class OnlineSoftmax {
     }
   }
 
-  // Turns scores into weights, unless the reference has to move. The scores are `unit` times
-  // `change(value, row)`, which is computed in the gaps between the exponentials.
-  template <int kKeys, class Change>
-  SOFTFUSE_DEVICE bool try_absorb(const Accumulator<kKeys>& scores, Operand<Element, kKeys>& weights,
-                                  float unit, Change change) {
-    if (!is_settled_) return false;
-    float sums[kThreadRows];
-    exponentiate(scores, unit, change, reference_, weights, sums);
-    if (!__all_sync(hw::kAllLanes, sums[0] + sums[1] <= kLargestSum)) return false;
-    add(sums);
-    return true;
-  }
-
-  // If the reference has to move, it calls `rescale(factors)` with what each row's earlier weights
-  // must be multiplied by.
+  // Turns scores into weights. If the reference has to move, it calls `rescale(factors)` with what
+  // each row's earlier weights must be multiplied by.
   template <int kKeys, class Rescale>
   SOFTFUSE_DEVICE void absorb(Accumulator<kKeys>& scores, Operand<Element, kKeys>& weights,
                               Rescale rescale) {
-    const auto unchanged = [](float score, int) { return score; };
-    if (try_absorb(scores, weights, 1, unchanged)) return;
-    float subtrahend[kThreadRows];
     float sums[kThreadRows];
-    move_reference(scores, subtrahend, rescale);
-    exponentiate(scores, 1, unchanged, subtrahend, weights, sums);
-    add(sums);
+    bool fits = false;
+    if (is_settled_) {
+      exponentiate(scores, reference_, weights, sums);
+      fits = __all_sync(hw::kAllLanes, sums[0] + sums[1] <= kLargestSum);
+    }
+    if (!fits) {
+      float subtrahend[kThreadRows];
+      move_reference(scores, subtrahend, rescale);
+      exponentiate(scores, subtrahend, weights, sums);
+    }
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) sum_[row] += sums[row];
   }
 
   // By the whole warp.
@@ -66,13 +59,8 @@ class OnlineSoftmax {
   // Past this exponent, rounding it apart from the scores' would show in the result.
   static constexpr float kLargestFoldedLog2 = 1024;
 
-  SOFTFUSE_DEVICE void add(const float (&sums)[kThreadRows]) {
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) sum_[row] += sums[row];
-  }
-
-  template <int kKeys, class Change>
-  SOFTFUSE_DEVICE void exponentiate(const Accumulator<kKeys>& scores, float unit, Change change,
+  template <int kKeys>
+  SOFTFUSE_DEVICE void exponentiate(const Accumulator<kKeys>& scores,
                                     const float (&subtrahend)[kThreadRows],
                                     Operand<Element, kKeys>& weights,
                                     float (&sums)[kThreadRows]) const {
@@ -80,11 +68,9 @@ class OnlineSoftmax {
     for (int i = 0; i < scores.kCount; i += 2) {
       const int row = element_row(i);
       const float scale_log2 = scale_[row] * kLog2E;
-      const auto weight = [&](float value) {
-        return hw::exp2(fmaf(change(value, row), unit * scale_log2, -subtrahend[row] * scale_log2));
-      };
-      const float low = weight(scores.values[i]);
-      const float high = weight(scores.values[i + 1]);
+      const float offset_log2 = -subtrahend[row] * scale_log2;
+      const float low = hw::exp2(fmaf(scores.values[i], scale_log2, offset_log2));
+      const float high = hw::exp2(fmaf(scores.values[i + 1], scale_log2, offset_log2));
       sums[row] = element_rank(i) == 0 ? low + high : sums[row] + (low + high);
       weights.pairs[i / 2] = hw::pack<Element>(low, high);
     }
