@@ -81,7 +81,9 @@ class Step:
 def check(request: Request) -> None:
     dense = softfuse.attention(*split_heads(request.qkv[None]), causal=True)[0].float()
     difference = float((torch.cat(request.outs) - dense).norm() / dense.norm())
-    print(f"{request.prompt:4} + {request.done - request.prompt:2} tokens: {difference:.1e} from dense")
+    print(
+        f"{request.prompt:4} + {request.done - request.prompt:2} tokens: {difference:.1e} from dense"
+    )
     if not difference < 0.005:
         raise SystemExit("that is more than rounding explains")
 

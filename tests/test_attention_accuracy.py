@@ -170,9 +170,15 @@ def test_long_sums_are_set_aside_and_taken_up(gpu, dims, kind, queries):
     judge(out[:, ::97], lse[..., ::97], softfuse.reference.attention, (q[:, ::97], k, v), {})
 
 
-@pytest.mark.parametrize("kind", ["normal", "sharp", "early_maximum"])
-def test_a_softcap_over_many_blocks(device, kind):
-    check_attention(*inputs.harden(kind, *inputs.dense(400, 600, dtype=torch.half)), softcap=30.0)
+@pytest.mark.parametrize("softcap", [1e-20, 1e6, 1e30])
+def test_any_softcap(device, softcap):
+    check_attention(*inputs.dense(40, 300), softcap=softcap, alibi_slopes=torch.tensor([0.01]))
+
+
+@pytest.mark.parametrize("spread", [1, 3.5, 5, 12])
+def test_a_softcap_on_either_side_of_its_polynomial(device, spread):
+    q, k, v = inputs.dense(400, 600, dtype=torch.float16)
+    check_attention(q * spread, k, v, softcap=30.0)
 
 
 @settings(max_examples=60)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from softfuse import _arguments
 from softfuse._arguments import BACKENDS, PRECISIONS, Backend, Precision
-from softfuse._library import ops
+from softfuse._library import has_no_gradient, ops
 
 
 def attention(
@@ -88,3 +88,4 @@ def _fake(q: Tensor, _: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tenso
 
 torch.library.register_fake("softfuse::attention_into", _arguments.fake_into)
 torch.library.register_autograd("softfuse::attention", _arguments.unbuilt_backward("attention"))
+has_no_gradient("attention_no_grad", "attention_into")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from softfuse import _arguments
 from softfuse._arguments import BACKENDS, Backend
-from softfuse._library import ops
+from softfuse._library import has_no_gradient, ops
 
 Scale = float | Tensor | None
 
@@ -79,12 +79,11 @@ def paged_attention(
         *(*_tensor_or_number(k_scale), *_tensor_or_number(v_scale), *_tensor_or_number(out_scale)),
         *(num_splits, batch_invariant, _arguments.choice("backend", backend, BACKENDS), return_lse),
     )
-    with torch.no_grad():
-        if out is None:
-            out, lse = ops.paged_attention.default(*arguments)
-        else:
-            lse = ops.paged_attention_into.default(*arguments, out)
-            _arguments.mark_written(out)
+    if out is None:
+        out, lse = ops.paged_attention.default(*arguments)
+    else:
+        lse = ops.paged_attention_into.default(*arguments, out)
+        _arguments.mark_written(out)
     return (out, lse) if return_lse else out
 
 
@@ -102,11 +101,10 @@ def write_kv_cache(
 
     A negative slot skips its token. For an FP8 cache, values are divided by the scale and saturate.
     """
-    with torch.no_grad():
-        ops.write_kv_cache.default(
-            *(_autocast(k, k_cache), _autocast(v, v_cache), k_cache, v_cache, slots),
-            *(*_tensor_or_number(k_scale), *_tensor_or_number(v_scale)),
-        )
+    ops.write_kv_cache.default(
+        *(_autocast(k, k_cache), _autocast(v, v_cache), k_cache, v_cache, slots),
+        *(*_tensor_or_number(k_scale), *_tensor_or_number(v_scale)),
+    )
     _arguments.mark_written(k_cache)
     _arguments.mark_written(v_cache)
 
@@ -122,3 +120,4 @@ def _fake_write(*_: Any) -> None:
 
 
 torch.library.register_fake("softfuse::paged_attention_into", _arguments.fake_into)
+has_no_gradient("paged_attention", "paged_attention_into", "write_kv_cache")

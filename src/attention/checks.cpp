@@ -62,8 +62,8 @@ ScoreRule check_score_options(const ScoreOptions& options, const Argument& q, in
 
   if (options.softcap) {
     const double cap = *options.softcap;
-    require(FLT_MIN <= cap && cap <= FLT_MAX, "softcap is ", cap,
-            "; it must be positive and finite in float32, or left out");
+    require(1e-20 <= cap && cap <= 1e30, "softcap is ", cap,
+            "; it must be positive, from 1e-20 to 1e30, or left out");
     rule.softcap = static_cast<float>(cap);
     rule.scale_over_softcap =
         static_cast<float>(std::clamp<double>(scale / cap, -FLT_MAX, FLT_MAX));

@@ -34,8 +34,8 @@ void check_pages(const Batch& batch, const PageTable& pages, Band band) {
     const Sequence sequence = batch.sequence(i, batch.size() + 1);
     if (sequence.queries.size() == 0 || length == 0) continue;
     const int first_live = band.visible(sequence.position(0), sequence.keys.size()).begin;
-    for (int entry = pages.page_size.quotient(first_live); entry <= (length - 1) / pages.page_size.value();
-         ++entry) {
+    for (int entry = pages.page_size.quotient(first_live);
+         entry <= (length - 1) / pages.page_size.value(); ++entry) {
       const int64_t page = pages.ids.load_index(i, entry);
       require(0 <= page && page < pages.page_count, "block_table[", i, ", ", entry, "] is ", page,
               "; it must be one of the cache's ", pages.page_count, " pages");

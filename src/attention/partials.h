@@ -44,8 +44,12 @@ class SplitRow {
         columns_(problem.dim_v - first_column),
         sink_(problem.sink(Sequence::Kind::kValid, head)),
         out_factor_(problem.out_factor(head / problem.group())),
-        out_{results.out.at(query.sequence, query.token, head, first_column), {results.out.stride_bytes[3]}, results.out.dtype},
-        lse_(results.lse && first_column == 0 ? &results.lse.element<float>(query.sequence, head, query.token) : nullptr) {}
+        out_{results.out.at(query.sequence, query.token, head, first_column),
+             {results.out.stride_bytes[3]},
+             results.out.dtype},
+        lse_(results.lse && first_column == 0
+                 ? &results.lse.element<float>(query.sequence, head, query.token)
+                 : nullptr) {}
 
   // In a fixed order.
   SOFTFUSE_INLINE void join_pieces() {
@@ -94,7 +98,8 @@ class SplitRow {
     for (int i = 0; i < kRun; ++i) {
       const float weight = first + i < pieces_ ? states[i].weight_at(top) : 0;
       state_.sum += weight * states[i].sum;
-      for (int c = 0; c < Partials::kQuadColumns; ++c) sum_.values[c] += weight * quads[i].values[c];
+      for (int c = 0; c < Partials::kQuadColumns; ++c)
+        sum_.values[c] += weight * quads[i].values[c];
     }
     return kRun;
   }

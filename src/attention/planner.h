@@ -33,8 +33,12 @@ struct PlannerState {
 template <class Team>
 class Planner {
  public:
-  SOFTFUSE_INLINE Planner(PlannerState& state, const Schedule& schedule, const AttentionProblem& problem)
-      : state_(state), schedule_(schedule), problem_(problem), sequences_(problem.batch.size() + (problem.batch.is_packed() ? 1 : 0)) {}
+  SOFTFUSE_INLINE Planner(PlannerState& state, const Schedule& schedule,
+                          const AttentionProblem& problem)
+      : state_(state),
+        schedule_(schedule),
+        problem_(problem),
+        sequences_(problem.batch.size() + (problem.batch.is_packed() ? 1 : 0)) {}
 
   // Everything waits for the plan. So a thread with only one sequence computes nothing twice.
   SOFTFUSE_INLINE bool keeps_its_sequence() const { return sequences_ <= Team::size(); }
@@ -46,7 +50,8 @@ class Planner {
       if (i == 0) state_.untrusted_offsets = state_.split_rows = state_.split_queries = 0;
     });
     Team::for_each(batch.is_packed() ? sequences_ : 0, [&](int index) {
-      if (batch.queries.is_suspect(index)) Team::raise(state_.untrusted_offsets, sequences_ - index);
+      if (batch.queries.is_suspect(index))
+        Team::raise(state_.untrusted_offsets, sequences_ - index);
     });
     load_ = {};
     Team::for_each(sequences_, [&](int index) {
@@ -107,10 +112,12 @@ class Planner {
   SOFTFUSE_INLINE int write_split_queries() {
     const int query_rows = pieces_ * problem_.heads;
     const int first_row = Team::add(state_.split_rows, demand_.queries * query_rows);
-    SplitQuery* entries = schedule_.split_queries + Team::add(state_.split_queries, demand_.queries);
+    SplitQuery* entries =
+        schedule_.split_queries + Team::add(state_.split_queries, demand_.queries);
     SOFTFUSE_DO_NOT_UNROLL
     for (int query = 0; query < demand_.queries; ++query) {
-      entries[query] = {sequence_.index, sequence_.queries.begin + query, first_row + query * query_rows, pieces_};
+      entries[query] = {sequence_.index, sequence_.queries.begin + query,
+                        first_row + query * query_rows, pieces_};
     }
     return first_row;
   }

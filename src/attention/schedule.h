@@ -84,7 +84,8 @@ struct Schedule {
     if (place.queue == kPrefills) {
       // Dense sequences are all alike, so their strips are ordered together.
       const int strips = tiling.strips.value() * (is_planned ? 1 : problem.batch.size());
-      tile = TileOrder(slot.sequence, band, tiling.tiles_along(slot.sequence), strips, workers)[tile.strip];
+      tile = TileOrder(slot.sequence, band, tiling.tiles_along(slot.sequence), strips,
+                       workers)[tile.strip];
       if (!is_planned) {
         slot.sequence.index = tiling.strips.quotient(tile.strip);
         tile.strip = tiling.strips.remainder(tile.strip);
@@ -99,7 +100,8 @@ struct Schedule {
       work.partial = {slot.first_partial_row + run * problem.heads + work.first_head,
                       slot.pieces * problem.heads};
     }
-    Range keys = band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size());
+    Range keys =
+        band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size());
     keys.begin &= -key_alignment;
     work.take_keys(keys, piece, slot.pieces, band, keys_per_block);
     return true;

@@ -41,7 +41,8 @@ SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce
   if (problem.is_empty()) return {};
   if (splitting.forced == 0 && !splitting.is_batch_invariant) {
     const int64_t band_keys = int64_t{problem.rule.band.left} + problem.rule.band.right;
-    const bool is_short = std::min<int64_t>(blocks, band_keys / workforce.block_keys + 1) < kLeastSplitBlocks;
+    const bool is_short =
+        std::min<int64_t>(blocks, band_keys / workforce.block_keys + 1) < kLeastSplitBlocks;
     return is_short ? SplitRoom{} : automatic_room(problem, workforce, schedule, slots);
   }
 
@@ -92,9 +93,9 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
   schedule_.ticket_limit = static_cast<int>(slots * prefill.strips.value());
   schedule_.workers = std::min(schedule_.ticket_limit, workforce.workers);
   schedule_.split_row_limit = static_cast<int>(room.rows);
-  schedule_.is_planned =
-      batch.is_packed() || room.rows > 0 ||
-      (batch.queries.tokens <= decode.shape.tokens && decode.strips.value() < prefill.strips.value());
+  schedule_.is_planned = batch.is_packed() || room.rows > 0 ||
+                         (batch.queries.tokens <= decode.shape.tokens &&
+                          decode.strips.value() < prefill.strips.value());
 
   const Band band = problem.rule.band;
   const bool tiles_differ =

@@ -35,20 +35,22 @@ struct Demand {
 // What a batch asks of them. These are integers, so the order of summing changes nothing.
 struct Load {
   SOFTFUSE_INLINE void add(const Demand& demand) {
-    const int64_t tiles = int64_t{demand.tiles} * demand.strips;
-    const int64_t blocks = tiles * demand.blocks;
-    *this += demand.queue == kDecodes ? Load{0, blocks, tiles} : Load{blocks, 0, 0};
+    const int tiles = demand.tiles * demand.strips;
+    const int64_t blocks = int64_t{tiles} * demand.blocks;
+    *this += demand.queue == kDecodes ? Load{0, blocks, 0, tiles} : Load{blocks, 0, tiles, 0};
   }
 
   SOFTFUSE_INLINE void operator+=(const Load& other) {
     prefill_blocks += other.prefill_blocks;
     decode_blocks += other.decode_blocks;
+    prefill_tiles += other.prefill_tiles;
     decode_tiles += other.decode_tiles;
   }
 
   int64_t prefill_blocks = 0;
   int64_t decode_blocks = 0;
-  int64_t decode_tiles = 0;
+  int prefill_tiles = 0;
+  int decode_tiles = 0;
 };
 
 // Left to itself, the rule makes at most this many pieces for each worker and queue.
@@ -76,12 +78,14 @@ SOFTFUSE_INLINE int count_pieces(const Demand& demand, const Load& load, const S
       static_cast<float>(load.decode_blocks + (is_decode ? 0 : load.prefill_blocks)) / workers;
   const float shares = static_cast<float>(demand.blocks) / share;
 
-  // Few decodes are cut so that each worker gets one piece. Many cannot be cut that evenly, so they
-  // are cut finer, and the last few pieces keep the other workers waiting for less time.
-  float pieces_per_share = shares > 1.25F ? 2 : 0;
-  if (is_decode) {
-    const bool are_few = 2 * load.decode_tiles <= schedule.workers;
-    pieces_per_share = are_few ? 1 : clamped(floorf(share / 6), 1.0F, 1.0F * kMostPiecesPerWorker);
+  // Few tiles are cut so that each worker gets one piece. Many cannot be cut that evenly, so they
+  // are cut finer, and the last pieces keep the other workers waiting for less time. A prefill's
+  // partial rows are large, so it is then cut only if it would outlast the rest.
+  float pieces_per_share = 1;
+  if (load.decode_tiles + (is_decode ? 0 : load.prefill_tiles) > schedule.workers / 2) {
+    const float for_prefill = shares > 1.25F ? 2 : 0;
+    pieces_per_share =
+        is_decode ? clamped(floorf(share / 6), 1.0F, 1.0F * kMostPiecesPerWorker) : for_prefill;
   }
   const int queues = load.decode_blocks > 0 && load.prefill_blocks > 0 ? 2 : 1;
   const float room = static_cast<float>(schedule.split_row_limit) /

@@ -72,7 +72,8 @@ CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape,
                           int fp8_columns) {
   const auto [pages, page_size, heads, columns] = shape;
   const auto& strides = cache.stride_bytes;
-  const int box_columns = is_float8(cache.dtype) ? fp8_columns : kPanelRowBytes / size_of(cache.dtype);
+  const int box_columns =
+      is_float8(cache.dtype) ? fp8_columns : kPanelRowBytes / size_of(cache.dtype);
   return encode_map(cache, {{{columns, 0, box_columns},
                              {page_size, strides[1], slots},
                              {heads, strides[2], 1},

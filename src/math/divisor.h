@@ -25,7 +25,9 @@ class Divisor {
     return static_cast<int>(uint64_t{inverse_} * static_cast<uint32_t>(count) >> shift_);
   }
   SOFTFUSE_INLINE int remainder(int count) const { return count - quotient(count) * value_; }
-  SOFTFUSE_INLINE int quotient_up(int count) const { return count == 0 ? 0 : quotient(count - 1) + 1; }
+  SOFTFUSE_INLINE int quotient_up(int count) const {
+    return count == 0 ? 0 : quotient(count - 1) + 1;
+  }
 
  private:
   int value_ = 0;

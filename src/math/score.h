@@ -42,7 +42,8 @@ struct ScoreRule {
 //
 // A tile holds values that are floats or vectors of floats, and provides:
 //   update(f)                           value = f(value, row, column) for each value
-//   tanh(value), abs(value)
+//   cap(scale, limit)                   value = limit * tanh(value * key scale * scale)
+//   abs(value)
 //   key_scale(row), slope(row)          the first multiplies the dot products
 //   distance(row, column)               query position minus key, as a float
 //   meets_bias()                        false only if no value has one
@@ -50,7 +51,7 @@ struct ScoreRule {
 template <bool kMayHaveBias = true, class Tile>
 SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, Tile& tile) {
   if (rule.softcap > 0) {
-    tile.update([&](auto dot, int row, int) { return rule.softcap * tile.tanh(dot * (tile.key_scale(row) * rule.scale_over_softcap)); });
+    tile.cap(rule.scale_over_softcap, rule.softcap);
   } else {
     tile.update([&](auto dot, int row, int) { return dot * (tile.key_scale(row) * rule.scale); });
   }

@@ -41,8 +41,7 @@ struct TilePlace {
 class TileOrder {
  public:
   // `lengths` is any of the sequences that the strips belong to. It has at least one query.
-  SOFTFUSE_INLINE TileOrder(const Sequence& lengths, Band band, int tiles, int strips,
-                            int workers)
+  SOFTFUSE_INLINE TileOrder(const Sequence& lengths, Band band, int tiles, int strips, int workers)
       : tiles_(tiles), strips_(strips) {
     const int keys = lengths.keys.size();
     const int first = band.visible(lengths.position(0), keys).size();
@@ -51,7 +50,8 @@ class TileOrder {
     // Unevenness, in quarters of the longest tile.
     const int quarter = greater(first, last) / 4 + 1;
     const int spread = greater(first, last) - lesser(first, last);
-    const int quarters = spread < 2 * quarter ? int{spread >= quarter} : 2 + int{spread >= 3 * quarter};
+    const int quarters =
+        spread < 2 * quarter ? int{spread >= quarter} : 2 + int{spread >= 3 * quarter};
     const bool takes_all = quarters * workers >= size();
     section_ = takes_all ? strips : greater(ceil_div(quarters * workers, tiles_), 1);
   }

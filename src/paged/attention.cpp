@@ -22,7 +22,8 @@ void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
   table.has_shape({queries.sequences, entries}, "[B, max_pages]");
 
   const Dims& cache = inputs.k_cache.shape;
-  problem.pages = {table.view<2>(), Divisor(static_cast<int>(cache[1])), static_cast<int>(cache[0])};
+  problem.pages = {table.view<2>(), Divisor(static_cast<int>(cache[1])),
+                   static_cast<int>(cache[0])};
   const Offsets keys{{},
                      queries.sequences,
                      saturate(entries * cache[1]),

@@ -29,7 +29,8 @@ TEST(Divisor, AgreesWithDivisionAroundEveryStep) {
   Random random(5);
   for (int trial = 0; trial < 50000; ++trial) {
     const int power = 1 << random.between(1, 30);
-    const int value = random.among({power - 1, power, power + 1, random.between(1, power), INT32_MAX});
+    const int value =
+        random.among({power - 1, power, power + 1, random.between(1, power), INT32_MAX});
     const int step = random.among({INT32_MAX, random.between(value, INT32_MAX)}) / value * value;
     for (const int count : {0, step - 1, step, INT32_MAX}) {
       ASSERT_EQ(Divisor(value).quotient(count), count / value);

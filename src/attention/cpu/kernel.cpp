@@ -56,7 +56,9 @@ class Tile {
       }
     }
   }
-  static Floats tanh(Floats x) { return cpu::tanh(x); }
+  void cap(float scale, float limit) {
+    update([&](Floats dots, int, int) { return limit * tanh(dots * (key_scale_ * scale)); });
+  }
   float key_scale(int /*vector*/) const { return key_scale_; }
   static Floats abs(Floats x) { return cpu::abs(x); }
   Floats slope(int vector) const { return slopes_[vector]; }

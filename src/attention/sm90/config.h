@@ -43,9 +43,6 @@ struct ForwardShape {
   int fp8_keys = 0;
 };
 
-#ifndef FP8Q
-#define FP8Q 3, 64
-#endif
 // The first that fits is the fastest.
 // clang-format off
 inline constexpr std::array kHalfShapes = {
@@ -59,7 +56,7 @@ inline constexpr std::array kHalfShapes = {
 // These give up stages to make room for the queue.
 inline constexpr std::array kFp8Shapes = {
     ForwardShape{ 64,    64,   3,    128,    3, 3, 2,      64,   false,   4, 64},
-    ForwardShape{128,   128,   2,    128,    2, 2, 1,      64,   true,    FP8Q},
+    ForwardShape{128,   128,   2,    128,    2, 2, 1,      64,   true,    3, 64},
     ForwardShape{192,   128,   2,     64,    2, 2, 1,     128,   false,   4, 32},
     ForwardShape{256,   256,   2,     64,    2, 1, 1,      64,   false,   3, 32},
 };

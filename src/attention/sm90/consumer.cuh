@@ -32,7 +32,6 @@ class Consumer {
   SOFTFUSE_DEVICE void run() {
     while (next_tile().blocks > 0) has_rows(next_tile()) ? run_stream() : sit_out();
     Config::Staging::wait_until_sent();
-    if (hw::lane() == 0) TRACE(params_, 9);
   }
 
  private:
@@ -47,7 +46,6 @@ class Consumer {
   SOFTFUSE_DEVICE void run_stream() {
     await_queries();
     shared_.key_ring.wait(cursors_.keys);
-    TRACE_ONCE(params_, 6);
     take_turn();
     tile::prepare(scores_);
     start_scores();
@@ -74,10 +72,6 @@ class Consumer {
 
     // Out of turn: all consumers take the same turns, wherever its streams end.
     shared_.value_ring.wait(cursors_.values);
-#ifdef TRACING
-    if (hw::lane() == 0) TRACE(params_, 8);
-    __syncwarp();
-#endif
     tile::prepare(weighted_);
     start_values(has_values);
     finish_values<0>();
@@ -118,7 +112,8 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE bool has_rows(const Assignment& work) const {
-    const int end_row = Config::first_row_of(warpgroup() * hw::kWarpgroupWarps, work.rotation) + hw::kMmaRows;
+    const int end_row =
+        Config::first_row_of(warpgroup() * hw::kWarpgroupWarps, work.rotation) + hw::kMmaRows;
     return (work.blocks > 0) & (work.missing_rows < end_row);
   }
 

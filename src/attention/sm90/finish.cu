@@ -43,14 +43,12 @@ __global__ __launch_bounds__(kThreads,
     const int column = item % quads * Partials::kQuadColumns;
     SplitRow row(problem, results, schedule.partials, query, head, column);
     hw::wait_for_previous_kernel();
-    if (threadIdx.x == 0) TRACE(job, 10);
     const int has_bad_pages = schedule.plan->has_bad_pages;
     row.join_pieces();
     if (has_bad_pages == 0 || schedule.has_bad_page[query.sequence] == 0) row.store();
   }
   hw::wait_for_previous_kernel();
   if (schedule.plan->has_bad_pages != 0) spoil_bad_sequences(job);
-  if (threadIdx.x == 0) TRACE(job, 11);
 }
 
 }  // namespace

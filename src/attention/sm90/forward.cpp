@@ -97,8 +97,12 @@ Explanation ForwardPlan::explain() const {
   }
   if (problem_.pages && !pages_take_boxes()) {
     reason += pages_take_vectors()
-                  ? text(" Pages are gathered row by row, which is slower than TMA: that needs a page size that is a multiple of ", kSpanKeys, '.')
-                  : text(" The caches are read an element at a time, which is slow, since their", kAwkward);
+                  ? text(
+                        " Pages are gathered row by row, which is slower than TMA: that needs a "
+                        "page size that is a multiple of ",
+                        kSpanKeys, '.')
+                  : text(" The caches are read an element at a time, which is slow, since their",
+                         kAwkward);
   }
   return {Backend::kSm90,
           text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
@@ -124,7 +128,9 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
     if (!params.pages_take_boxes) return;
     const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {
       const PageTable& pages = problem_.pages;
-      return cuda::make_page_map(cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, kSpanKeys, tile_columns);
+      return cuda::make_page_map(
+          cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, kSpanKeys,
+          tile_columns);
     };
     params.keys = page_map(problem_.k, problem_.dim, shape().dim);
     params.values = page_map(problem_.v, problem_.dim_v, shape().dim_v);

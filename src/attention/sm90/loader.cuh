@@ -44,11 +44,13 @@ class Loader {
   SOFTFUSE_DEVICE void load_blocks(const Assignment& work) {
     const int first = work.blocks - 1;
     for (int block = first; block >= 0; --block) {
-      if (block == lesser(first, Config::kBlocksAhead - 1) && hw::elect_lane()) shared_.wants_work.arrive();
+      if (block == lesser(first, Config::kBlocksAhead - 1) && hw::elect_lane())
+        shared_.wants_work.arrive();
       const tile::RowRun run = key_run(work, block);
       load_next(shared_.keys, shared_.key_ring, cursors_.keys, params_.keys, run, work.key_reuse);
       if (block == first) load_queries(work);
-      load_next(shared_.values, shared_.value_ring, cursors_.values, params_.values, run, work.key_reuse);
+      load_next(shared_.values, shared_.value_ring, cursors_.values, params_.values, run,
+                work.key_reuse);
     }
   }
 
@@ -58,7 +60,8 @@ class Loader {
 
   SOFTFUSE_DEVICE tile::RowRun query_run(const Assignment& work, int consumer) const {
     const int first = work.sequence.queries.begin;
-    const int rows_from_end = Config::kConsumers * hw::kMmaRows - Config::first_row_of(consumer * hw::kWarpgroupWarps, work.rotation);
+    const int rows_from_end = Config::kConsumers * hw::kMmaRows -
+                              Config::first_row_of(consumer * hw::kWarpgroupWarps, work.rotation);
     return {params_.problem.batch.outer_index(work.sequence),
             {first + work.queries.begin, first + work.queries.end},
             work.first_head,
@@ -77,9 +80,9 @@ class Loader {
   SOFTFUSE_DEVICE void load_queries(const Assignment& work) {
 #pragma unroll 1
     for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-      tile::load_rows(shared_.queries[consumer][cursors_.queries.slot],
-                                        query_map(work), query_run(work, consumer),
-                                        shared_.query_rings[consumer].claim(cursors_.queries), hw::Reuse::kOnce);
+      tile::load_rows(shared_.queries[consumer][cursors_.queries.slot], query_map(work),
+                      query_run(work, consumer),
+                      shared_.query_rings[consumer].claim(cursors_.queries), hw::Reuse::kOnce);
     }
     cursors_.queries.advance();
   }

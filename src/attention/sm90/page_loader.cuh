@@ -68,7 +68,6 @@ class PageLoader {
         walk.start_copy(chunk, tile(), ring().claim(cursor_));
         cursor_.advance();
       }
-      if (kForKeys && chunk == 0) TRACE_ONCE(params_, 5);
     }
   }
 

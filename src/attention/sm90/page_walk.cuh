@@ -2,8 +2,8 @@
 //
 // Blocks are laid out so that each span of 16 rows holds keys from a multiple of 16. Where the page
 // size is a multiple too, a span is one TMA box. A span with both live and dead rows cannot be, so
-// the lanes gather the run of 32 rows around it, with zeros for the dead ones. With other page sizes
-// they gather every run.
+// the lanes gather the run of 32 rows around it, with zeros for the dead ones. With other page
+// sizes they gather every run.
 #pragma once
 
 #include "attention/sm90/params.h"
@@ -59,7 +59,8 @@ class PageWalk {
   SOFTFUSE_DEVICE Row row_of(unsigned chunk, int row) const {
     const int block = work_.blocks - 1 - chunk / kBlockChunks;
     const Range keys = block_of(work_.keys, greater(block, 0), Config::kBlockKeys);
-    return {Config::first_key_of(keys) + static_cast<int>(chunk % kBlockChunks) * Chunk::kRowCount + row,
+    return {Config::first_key_of(keys) + static_cast<int>(chunk % kBlockChunks) * Chunk::kRowCount +
+                row,
             {greater(keys.begin, work_.first_live_key), block < 0 ? 0 : work_.sequence.keys.end}};
   }
 
@@ -82,15 +83,18 @@ class PageWalk {
     spans_.of_lane[hw::opaque(hw::lane())] = look_up(span);
     // The keys before these come next.
     const int earlier = span.key - hw::kWarpThreads * kSpanKeys;
-    if (span.is_live() && earlier >= 0) hw::prefetch(pages().entry_of(work_.sequence.index, earlier));
+    if (span.is_live() && earlier >= 0)
+      hw::prefetch(pages().entry_of(work_.sequence.index, earlier));
 
-    const int live_rows = lesser(span.key + (kSpanKeys - 1), span.live.end - 1) - greater(span.key, span.live.begin) + 1;
+    const int live_rows = lesser(span.key + (kSpanKeys - 1), span.live.end - 1) -
+                          greater(span.key, span.live.begin) + 1;
     __syncwarp();
     cut_spans_ = __ballot_sync(hw::kAllLanes, 0 < live_rows && live_rows < kSpanKeys);
   }
 
   template <bool kTakesAll>
-  SOFTFUSE_DEVICE void start_boxes(Chunk& chunk, hw::Barrier& filled, int first_lane, uint32_t spans) const {
+  SOFTFUSE_DEVICE void start_boxes(Chunk& chunk, hw::Barrier& filled, int first_lane,
+                                   uint32_t spans) const {
     const uint64_t policy = hw::cache_policy(work_.key_reuse);
     const int kv_head = hw::uniform(work_.kv_head);
     constexpr int kAtOnce = lesser(kSpans, 4);
@@ -106,9 +110,10 @@ class PageWalk {
           if (!kTakesAll && (spans >> (first + i) & 1) == 0) continue;
 #pragma unroll
           for (int panel = 0; panel < Chunk::kPanels; ++panel) {
-            hw::load_box(kForKeys ? params_.keys : params_.values,
-                         {{panel * Chunk::kPanelColumns, places[i].slot, kv_head, places[i].page, 0}},
-                         chunk.panel_address(panel, (first + i) * kSpanKeys), filled, policy);
+            hw::load_box(
+                kForKeys ? params_.keys : params_.values,
+                {{panel * Chunk::kPanelColumns, places[i].slot, kv_head, places[i].page, 0}},
+                chunk.panel_address(panel, (first + i) * kSpanKeys), filled, policy);
           }
         }
       }
@@ -116,7 +121,8 @@ class PageWalk {
     }
   }
 
-  SOFTFUSE_DEVICE void gather_runs(int index, Chunk& chunk, hw::Barrier& filled, uint32_t spans) const {
+  SOFTFUSE_DEVICE void gather_runs(int index, Chunk& chunk, hw::Barrier& filled,
+                                   uint32_t spans) const {
     const AttentionProblem& problem = params_.problem;
     const View<4>& cache = kForKeys ? problem.k : problem.v;
 #pragma unroll 1
@@ -124,7 +130,8 @@ class PageWalk {
       if ((spans & 1) == 0) continue;
       const KeyPlace place = look_up(row_of(index, row + hw::opaque(hw::lane())));
       tile::start_gather(chunk, row,
-                         {cache.at(place.page, place.slot, work_.kv_head), __ballot_sync(hw::kAllLanes, place.page != kNoPage),
+                         {cache.at(place.page, place.slot, work_.kv_head),
+                          __ballot_sync(hw::kAllLanes, place.page != kNoPage),
                           kForKeys ? problem.dim : problem.dim_v, cache.stride_bytes[3],
                           params_.pages_take_vectors});
     }

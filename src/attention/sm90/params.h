@@ -7,9 +7,6 @@
 #include "attention/results.h"
 #include "attention/schedule.h"
 #include "attention/sm90/config.h"
-#ifdef __CUDACC__
-#include "trace.cuh"
-#endif
 
 namespace softfuse::sm90 {
 
@@ -22,7 +19,7 @@ struct Job {
 struct ForwardParams : Job {
   CUtensorMap prefill_queries;
   CUtensorMap decode_queries;  // If their tiles have another shape
-  CUtensorMap keys;  // For pages, these two only if `pages_take_boxes`
+  CUtensorMap keys;            // For pages, these two only if `pages_take_boxes`
   CUtensorMap values;
   CUtensorMap out;  // If `out_takes_tma`
   bool out_takes_tma;

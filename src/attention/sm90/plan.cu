@@ -28,6 +28,7 @@ struct BlockTeam {
     for (int distance = 1; distance < hw::kWarpThreads; distance *= 2) {
       load += {__shfl_xor_sync(hw::kAllLanes, load.prefill_blocks, distance),
                __shfl_xor_sync(hw::kAllLanes, load.decode_blocks, distance),
+               __shfl_xor_sync(hw::kAllLanes, load.prefill_tiles, distance),
                __shfl_xor_sync(hw::kAllLanes, load.decode_tiles, distance)};
     }
     if (hw::lane() == 0) warp_loads[threadIdx.x / hw::kWarpThreads] = load;
@@ -57,30 +58,35 @@ struct BlockTeam {
   }
 };
 
+// The words of an index as they are loaded. Widening them would wait for the load at once.
+struct alignas(int64_t) IndexWords {
+  bool operator==(const IndexWords&) const = default;
+
+  int low;
+  int high;
+};
+
 // This thread's element of an index tensor, as it was when the kernel started.
 class EarlyIndex {
  public:
   // Points `view` at the block's copy.
-  SOFTFUSE_DEVICE EarlyIndex(View<1>& view, int count, int64_t* copy)
-      : address_(view && threadIdx.x < count ? view.at(threadIdx.x) : nullptr),
+  SOFTFUSE_DEVICE EarlyIndex(View<1>& view, int count, IndexWords* copy)
+      : words_(view && threadIdx.x < count ? &view.element<int>(threadIdx.x) : nullptr),
         is_wide_(view.dtype == DType::kInt64),
-        value_(read()) {
-    copy[threadIdx.x] = value_;
-    if (view) view = {reinterpret_cast<std::byte*>(copy), {sizeof(int64_t)}, DType::kInt64};
+        early_(read()) {
+    copy[threadIdx.x] = early_;
+    if (view) view = {reinterpret_cast<std::byte*>(copy), {sizeof(IndexWords)}, view.dtype};
   }
 
-  SOFTFUSE_DEVICE bool has_changed() const { return read() != value_; }
+  SOFTFUSE_DEVICE IndexWords early() const { return early_; }
+  SOFTFUSE_DEVICE IndexWords read() const {
+    return {words_ != nullptr ? words_[0] : 0, words_ != nullptr && is_wide_ ? words_[1] : 0};
+  }
 
  private:
-  SOFTFUSE_DEVICE int64_t read() const {
-    if (address_ == nullptr) return 0;
-    return is_wide_ ? *reinterpret_cast<const volatile int64_t*>(address_)
-                    : *reinterpret_cast<const volatile int32_t*>(address_);
-  }
-
-  const std::byte* address_;
+  const volatile int* words_;
   bool is_wide_;
-  int64_t value_;
+  IndexWords early_;
 };
 
 // The previous kernel is usually the cache write, and has no business with the lengths. So this one
@@ -94,7 +100,7 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
   }
 
   __shared__ PlannerState state;
-  __shared__ int64_t copies[2][kMostThreads];
+  __shared__ IndexWords copies[2][kMostThreads];
   Planner<BlockTeam> planner(state, job.schedule, job.problem);
   Batch batch = job.problem.batch;
   const bool is_paged = static_cast<bool>(batch.key_lengths);
@@ -110,13 +116,14 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
       batch = job.problem.batch;
     }
     planner.count(batch);
-    if (!is_early) break;
     hw::wait_for_previous_kernel();
-    if (threadIdx.x == 0) TRACE(job, 0);
-    if (__syncthreads_or(queries.has_changed() | keys.has_changed()) == 0) break;
+    // These loads are under way while the plan is written.
+    const IndexWords queries_now = queries.read();
+    const IndexWords keys_now = keys.read();
+    planner.write();
+    const bool has_changed = queries_now != queries.early() || keys_now != keys.early();
+    if (!is_early || __syncthreads_or(has_changed) == 0) break;
   }
-  planner.write();
-  if (threadIdx.x == 0) TRACE(job, 1);
 }
 
 }  // namespace

@@ -34,7 +34,9 @@ class WarpRows {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const bool has_slopes = Config::kScores != Scores::kPlain && rule().slopes;
-      factors.slopes[row] = has_slopes ? rule().slopes.load_float(work_.sequence.index, head(own(row))) : 0;
+      factors.slopes[row] =
+          has_slopes ? rule().slopes.load_float(work_.sequence.index, head(own(row))) / score_unit()
+                     : 0;
       factors.key_scales[row] = kHasKeyScale ? fabsf(work_.key_scale) * units[row] : 1;
     }
     // For the epilogue, which would otherwise wait for memory.
@@ -44,12 +46,13 @@ class WarpRows {
 
   // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
   SOFTFUSE_DEVICE float softmax_scale(const Factors& factors, int row) const {
-    if constexpr (Config::kScores != Scores::kPlain) return 1;
+    if constexpr (Config::kScores != Scores::kPlain) return score_unit();
     return kHasKeyScale ? greater(rule().scale * factors.key_scales[row], FLT_MIN) : rule().scale;
   }
 
   SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
-    ScoreTile view{*this, scores, factors, Config::first_key_of(block_of(work_.keys, block, kKeys))};
+    ScoreTile view{*this, scores, factors,
+                   Config::first_key_of(block_of(work_.keys, block, kKeys))};
     apply_score_rule<Config::kScores == Scores::kBiased>(rule(), view);
   }
 
@@ -93,6 +96,8 @@ class WarpRows {
 
  private:
   static constexpr int kKeys = Config::kBlockKeys;
+  // Capped scores stay in units of the cap, which then costs nothing: see `score_unit`.
+  static constexpr bool kCountsInCaps = Config::kScores == Scores::kModified;
   static constexpr bool kHasKeyScale = Config::kSource == Source::kFp8Pages;
 
   // Loads from the nearest element and then selects, since branches would keep the loads apart. A
@@ -119,7 +124,10 @@ class WarpRows {
     SOFTFUSE_DEVICE void update(Change change) {
       scores.update(change);
     }
-    static SOFTFUSE_DEVICE float tanh(float x) { return hw::tanh(x); }
+    SOFTFUSE_DEVICE void cap(float scale, float limit) {
+      tile::take_tanh(scores, {key_scale(0) * scale, key_scale(1) * scale});
+      if (!kCountsInCaps) update([=](float share, int, int) { return share * limit; });
+    }
     static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
 
     SOFTFUSE_DEVICE float slope(int row) const { return factors.slopes[row]; }
@@ -159,6 +167,10 @@ class WarpRows {
   };
 
   SOFTFUSE_DEVICE const ScoreRule& rule() const { return params_.problem.rule; }
+  // The softmax multiplies by this, and the slopes are divided by it.
+  SOFTFUSE_DEVICE float score_unit() const {
+    return kCountsInCaps && rule().softcap > 0 ? rule().softcap : 1;
+  }
   SOFTFUSE_DEVICE int head_slot(int row) const {
     return (first_row_ + row) & (work_.shape.heads() - 1);
   }

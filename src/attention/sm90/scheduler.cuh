@@ -17,11 +17,13 @@ class Scheduler {
     const Schedule& schedule = params_.schedule;
     hw::prefetch_parameters(static_cast<const Job&>(params_));
     // No other warp touches global memory before it has work.
-    TRACE(params_, 2);
     hw::wait_for_previous_kernel();
-    TRACE(params_, 3);
     hw::let_next_kernel_start();
 
+    // Most likely the first slot, which then comes from memory while the plan does.
+    if (schedule.is_planned)
+      hw::prefetch(reinterpret_cast<const std::byte*>(
+          schedule.slots + schedule.tilings[kPrefills].strips.quotient(blockIdx.x)));
     int segment = 0;
     for (int ticket = blockIdx.x;;) {
       Assignment& work = claim();
@@ -29,8 +31,6 @@ class Scheduler {
       complete(work);
       if (work.blocks > kMostBlocks) segment = take_segment(work, segment);
       publish();
-      if (ticket == blockIdx.x) TRACE(params_, 4);
-      TRACE(params_, 7);
 
       // A tile drawn early could wait here while other blocks have nothing to do.
       shared_.wants_work.wait(parity_);
@@ -70,14 +70,16 @@ class Scheduler {
     work.rotation = work.is_lone ? rotation_ : 0;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     work.resumes = false;
-    const bool is_alone = work.queries.size() == work.sequence.queries.size() && params_.schedule.tilings[kDecodes].group == work.heads;
+    const bool is_alone = work.queries.size() == work.sequence.queries.size() &&
+                          params_.schedule.tilings[kDecodes].group == work.heads;
     work.key_reuse = is_alone ? hw::Reuse::kOnce : hw::Reuse::kOften;
     if constexpr (Config::kSource == Source::kFp8Pages) {
       work.key_scale = params_.problem.key_scale.of(work.kv_head);
     }
     if constexpr (Config::kIsPaged) {
       // Where the page loaders will start.
-      if (work.keys.end > 0) hw::prefetch(params_.problem.pages.entry_of(work.sequence.index, work.keys.end - 1));
+      if (work.keys.end > 0)
+        hw::prefetch(params_.problem.pages.entry_of(work.sequence.index, work.keys.end - 1));
       work.out_factor = params_.problem.out_factor(work.kv_head);
       work.first_live_key = params_.problem.rule.band.visible(work.sequence.position(0), 0).begin;
     }

@@ -57,8 +57,8 @@ struct ForwardConfig {
 // Work, with what the scheduler has time to compute and the others have not.
 struct Assignment : Work {
   int missing_rows;  // Before the first query of a short tile
-  int rotation;  // Warpgroup w takes the rows of warpgroup w + rotation, counted round.
-  bool is_lone;  // One warpgroup has all the rows.
+  int rotation;      // Warpgroup w takes the rows of warpgroup w + rotation, counted round.
+  bool is_lone;      // One warpgroup has all the rows.
   hw::Reuse key_reuse;
   bool has_prefill_shape;
   bool resumes;      // Its partial rows hold the sums over earlier keys.

@@ -40,13 +40,15 @@ SOFTFUSE_DEVICE void prefetch(const std::byte* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// Brings a kernel's parameters into the constant cache, all at once and not a line at each first use.
-// There is no instruction for that, so it reads them, and gives the result a use that does nothing.
+// Brings a kernel's parameters into the constant cache, all at once and not a line at each first
+// use. There is no instruction for that, so it reads them, and gives the result a use that does
+// nothing.
 template <class Params>
 SOFTFUSE_DEVICE void prefetch_parameters(const Params& params) {
   uint32_t bits = 0;
 #pragma unroll
-  for (int word = 0; word < sizeof(Params) / 4; word += 16) bits ^= reinterpret_cast<const uint32_t*>(&params)[word];
+  for (int word = 0; word < sizeof(Params) / 4; word += 16)
+    bits ^= reinterpret_cast<const uint32_t*>(&params)[word];
   if (bits == 1) __nanosleep(0);
 }
 

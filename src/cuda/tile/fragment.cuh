@@ -44,6 +44,31 @@ struct Accumulator {
   float values[kCount];
 };
 
+// value = tanh(value * its row's scale). The instruction is slow, and shares its unit with the
+// exponential. So where values are small, as under a softcap they mostly are, a polynomial serves
+// one row of the two.
+template <int kColumns>
+SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, const float (&scales)[kThreadRows]) {
+  const float scale = scales[0];
+  float largest[2] = {};
+#pragma unroll
+  for (int i = 0; i < tile.kCount; ++i) {
+    if (element_row(i) == 0) largest[i % 2] = fmaxf(largest[i % 2], fabsf(tile.values[i]));
+  }
+  const bool has_fifth_power = 0x1p-24F < fabsf(scale) && fabsf(scale) < 0x1p24F;
+  const bool is_small = fmaxf(largest[0], largest[1]) * fabsf(scale) <= 0.5F;
+  if (!__all_sync(hw::kAllLanes, has_fifth_power & is_small)) {
+    return tile.update([&](float x, int row, int) { return hw::tanh(x * scales[row]); });
+  }
+  // Its relative error is under 3e-5 there, where the instruction's may be 5e-4.
+  const float cube = scale * scale * scale;
+  const float third = -0.33206903F * cube;
+  const float fifth = 0.1164398F * cube * scale * scale;
+  tile.update([&](float x, int row, int) {
+    return row == 0 ? x * fmaf(fmaf(fifth, x * x, third), x * x, scale) : hw::tanh(x * scales[1]);
+  });
+}
+
 // The left operand of a product. Pair i holds what an accumulator has in elements 2i and 2i + 1.
 template <class Element, int kColumns>
 struct Operand {

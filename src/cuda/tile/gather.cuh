@@ -88,8 +88,8 @@ template <class Element, int kRows, int kColumns>
 SOFTFUSE_DEVICE void start_gather(SharedTile<Element, kRows, kColumns>& tile, int first_row,
                                   const RowSource& source) {
   const RunWalk<kColumns * sizeof(Element), kPanelRowBytes / hw::kCopyBytes> walk;
-  const uint32_t even = tile.panel_address(0, first_row) +
-                        swizzled_offset(kRows, walk.row(0), walk.byte(0));
+  const uint32_t even =
+      tile.panel_address(0, first_row) + swizzled_offset(kRows, walk.row(0), walk.byte(0));
   // Every other step is half an atom further on, where the swizzle swaps the halves of a row.
   const uint32_t odd = (even ^ kPanelRowBytes / 2) + kSwizzleAtomBytes / 2;
   walk.template start_copies<uint16_t>(source, [&](int step, int lap) {

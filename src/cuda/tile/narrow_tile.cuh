@@ -33,13 +33,15 @@ struct alignas(kPanelRowBytes) NarrowTile {
     const int row = lane / 4;
     const int byte = lane % 4 * hw::kCopyBytes;
     const uint32_t source = panel_address(0, row) + byte;
-    const uint32_t left = tile.panel_address(0, first_row) + swizzled_offset(kTileRows, row, 2 * byte);
+    const uint32_t left =
+        tile.panel_address(0, first_row) + swizzled_offset(kTileRows, row, 2 * byte);
     const uint32_t right = left ^ hw::kCopyBytes;
 
     constexpr int kTilePanels = SharedTile<Float16, kTileRows, kColumns>::kPanels;
     constexpr int kSteps = kRows / 8 * kTilePanels;
     const auto load = [&](int step) {
-      return hw::load_shared(source + step / kTilePanels * 8 * kColumns + step % kTilePanels * tile.kPanelColumns);
+      return hw::load_shared(source + step / kTilePanels * 8 * kColumns +
+                             step % kTilePanels * tile.kPanelColumns);
     };
     // Loads run ahead by hand, since the compiler may not move one past a store.
     constexpr int kAhead = 2;
@@ -48,7 +50,8 @@ struct alignas(kPanelRowBytes) NarrowTile {
     for (int step = 0; step < kSteps; ++step) {
       const uint4 words = loaded[step % kAhead];
       if (step + kAhead < kSteps) loaded[step % kAhead] = load(step + kAhead);
-      const int offset = step / kTilePanels * kSwizzleAtomBytes + step % kTilePanels * tile.kPanelBytes;
+      const int offset =
+          step / kTilePanels * kSwizzleAtomBytes + step % kTilePanels * tile.kPanelBytes;
       hw::store_shared(left + offset, widen_words(words.x, words.y));
       hw::store_shared(right + offset, widen_words(words.z, words.w));
     }

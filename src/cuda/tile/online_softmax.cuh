@@ -16,7 +16,8 @@ namespace softfuse::tile {
 template <class Element>
 class OnlineSoftmax {
  public:
-  // Scores are multiplied by their row's scale, which is positive, on their way into the exponential.
+  // Scores are multiplied by their row's scale, which is positive, on their way into the
+  // exponential.
   SOFTFUSE_DEVICE void reset(const float (&scales)[kThreadRows]) {
     is_settled_ = false;
 #pragma unroll

@@ -1,5 +1,6 @@
-// Turns a warp's 16-bit rows into float16 ones, each scaled by the power of two that puts its largest
-// value just under float16's limit. That is exact for every value within 2^-31 of the largest.
+// Turns a warp's 16-bit rows into float16 ones, each scaled by the power of two that puts its
+// largest value just under float16's limit. That is exact for every value within 2^-31 of the
+// largest.
 #pragma once
 
 #include <cstdint>
@@ -53,7 +54,8 @@ class RowNormaliser {
 
   SOFTFUSE_DEVICE void measure(const uint32_t* pairs) {
 #pragma unroll
-    for (int i = 0; i < kSquarePairs; ++i) largest_[i % 2] = __vmaxu2(largest_[i % 2], pairs[i] & 0x7FFF7FFF);
+    for (int i = 0; i < kSquarePairs; ++i)
+      largest_[i % 2] = __vmaxu2(largest_[i % 2], pairs[i] & 0x7FFF7FFF);
   }
 
   SOFTFUSE_DEVICE void settle() {
@@ -62,7 +64,8 @@ class RowNormaliser {
       units_[row] = 1;
       if constexpr (kNeedsScaling) {
         const uint32_t own = greater(largest_[row], largest_[row] << 16);
-        const uint32_t largest = reduce_row(own, [](uint32_t a, uint32_t b) { return greater(a, b); });
+        const uint32_t largest =
+            reduce_row(own, [](uint32_t a, uint32_t b) { return greater(a, b); });
         // Biased. The floor leaves float32 room for the other factors of a score.
         const uint32_t exponent = greater(largest >> 23, 64U) - 14;
         units_[row] = bits_as<float>(exponent << 23);
@@ -74,9 +77,10 @@ class RowNormaliser {
   SOFTFUSE_DEVICE void convert_square(uint32_t* pairs) const {
 #pragma unroll
     for (int i = 0; i < kSquarePairs; ++i) {
-      pairs[i] = !kNeedsScaling ? pairs[i] ^ signs_
-                                : hw::pack<Float16>(bits_as<float>(pairs[i] << 16) * factors_[i % 2],
-                                                    bits_as<float>(pairs[i] & 0xFFFF0000) * factors_[i % 2]);
+      pairs[i] = !kNeedsScaling
+                     ? pairs[i] ^ signs_
+                     : hw::pack<Float16>(bits_as<float>(pairs[i] << 16) * factors_[i % 2],
+                                         bits_as<float>(pairs[i] & 0xFFFF0000) * factors_[i % 2]);
     }
   }
 

@@ -68,7 +68,8 @@ SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run, h
     filled.arrive_and_expect(sizeof(tile));
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      hw::load_box(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0), filled, hw::cache_policy(reuse));
+      hw::load_box(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0),
+                   filled, hw::cache_policy(reuse));
     }
   }
   __syncwarp();
