@@ -1,6 +1,6 @@
 """One attention layer of a server: chunked prefill, cache writes, and decode under a CUDA graph.
 
-Requests join as rows of the batch come free. Each one's results are checked against dense attention.
+Requests join as rows of the batch come free. Results are checked against dense attention.
 """
 
 from collections import deque
@@ -81,9 +81,7 @@ class Step:
 def check(request: Request) -> None:
     dense = softfuse.attention(*split_heads(request.qkv[None]), causal=True)[0].float()
     difference = float((torch.cat(request.outs) - dense).norm() / dense.norm())
-    print(
-        f"{request.prompt:4} + {request.done - request.prompt:2} tokens: {difference:.1e} from dense"
-    )
+    print(f"prompt {request.prompt:3}, {request.done:3} tokens in all: {difference:.1e} from dense")
     if not difference < 0.005:
         raise SystemExit("that is more than rounding explains")
 

@@ -1,4 +1,4 @@
-"""Runs each operator at a model's shape: its error against float64, and its speed beside PyTorch."""
+"""Runs each operator at a model's shape: error against float64, and speed beside PyTorch."""
 
 from collections.abc import Callable
 

@@ -39,7 +39,7 @@ class SplitRow {
       : states_(partials.states + query.first_row + head),
         weighted_(partials.weighted_row(query.first_row + head) + first_column),
         state_pitch_(problem.heads),
-        weighted_pitch_(problem.heads * partials.columns),
+        weighted_pitch_(state_pitch_ * partials.columns),
         pieces_(query.pieces),
         columns_(problem.dim_v - first_column),
         sink_(problem.sink(Sequence::Kind::kValid, head)),
@@ -106,8 +106,8 @@ class SplitRow {
 
   const SoftmaxState* states_;
   const float* weighted_;
-  int state_pitch_;
-  int weighted_pitch_;
+  int64_t state_pitch_;
+  int64_t weighted_pitch_;
   int pieces_;
   int columns_;
   float sink_;

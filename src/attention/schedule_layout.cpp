@@ -25,7 +25,7 @@ SplitRoom automatic_room(const AttentionProblem& problem, const Workforce& workf
                                batch.keys.tokens / 2 >= batch.queries.tokens;
   if (!problem.pages && !has_few_queries) return {};
 
-  const int64_t usual_queries = ceil_div<int64_t>(batch.query_count(), std::max(batch.size(), 1));
+  const auto usual_queries = ceil_div<int64_t>(batch.query_count(), std::max(batch.size(), 1));
   const int64_t worker_rows =
       std::min<int64_t>(int64_t{2} * workforce.tile_rows,
                         kMostPiecesPerWorker * usual_queries * decode.shape.heads());
@@ -52,7 +52,8 @@ SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce
   if (pieces <= 1) return {};
   const int64_t queries =
       is_forced ? batch.query_count() : std::min<int64_t>(batch.query_count(), batch.size());
-  const int64_t row_bytes = workforce.partial_columns * sizeof(float) + sizeof(SoftmaxState);
+  const int64_t row_bytes =
+      workforce.partial_columns * int64_t{sizeof(float)} + int64_t{sizeof(SoftmaxState)};
   const int64_t most_pieces =
       kMostSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
   require(pieces <= most_pieces, is_forced ? "num_splits" : "batch_invariant", " would split ",

@@ -121,7 +121,7 @@ SOFTFUSE_INLINE float load_as_float<double>(const std::byte* address) {
   constexpr float kLargest = 0x1.FFFFFEp127F;
   const double value = *reinterpret_cast<const double*>(address);
   const auto narrow = static_cast<float>(value);
-  return fabs(value) < kInfinity ? fmaxf(fminf(narrow, kLargest), -kLargest) : narrow;
+  return fabs(value) < HUGE_VAL ? fmaxf(fminf(narrow, kLargest), -kLargest) : narrow;
 }
 
 }  // namespace softfuse

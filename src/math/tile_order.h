@@ -40,9 +40,9 @@ struct TilePlace {
 // even out the workers. Where all tiles cost the same, a section is one strip.
 class TileOrder {
  public:
-  // `lengths` is any of the sequences that the strips belong to. It has at least one query.
+  // `lengths` is any of the sequences that the strips belong to.
   SOFTFUSE_INLINE TileOrder(const Sequence& lengths, Band band, int tiles, int strips, int workers)
-      : tiles_(tiles), strips_(strips) {
+      : tiles_(greater(tiles, 1)), strips_(strips) {
     const int keys = lengths.keys.size();
     const int first = band.visible(lengths.position(0), keys).size();
     const int last = band.visible(keys - 1, keys).size();
@@ -50,8 +50,8 @@ class TileOrder {
     // Unevenness, in quarters of the longest tile.
     const int quarter = greater(first, last) / 4 + 1;
     const int spread = greater(first, last) - lesser(first, last);
-    const int quarters =
-        spread < 2 * quarter ? int{spread >= quarter} : 2 + int{spread >= 3 * quarter};
+    int quarters = 0;
+    for (int step = 1; step < 4; ++step) quarters += spread >= step * quarter ? 1 : 0;
     const bool takes_all = quarters * workers >= size();
     section_ = takes_all ? strips : greater(ceil_div(quarters * workers, tiles_), 1);
   }

@@ -87,7 +87,7 @@ class Tile {
   int token(int row) const { return sequence_.queries.begin + query(row); }
   int outer_index() const { return problem_.batch.outer_index(sequence_); }
 
-  void read_row(const View<4>& tensor, const std::byte* row, int count, float* widened) const {
+  static void read_row(const View<4>& tensor, const std::byte* row, int count, float* widened) {
     with_stored_type(tensor.dtype, [&](auto type) {
       widen<decltype(type)>(row, tensor.stride_bytes[3], count, widened);
     });
@@ -146,7 +146,8 @@ class Tile {
   void mask() {
     update([&](Floats scores, int vector, int column) {
       const int key = keys_.begin + column;
-      return (key >= first_visible_[vector]) & (key < end_visible_[vector]) ? scores : -kInfinity;
+      const Ints is_visible = (key >= first_visible_[vector]) & (key < end_visible_[vector]);
+      return is_visible ? scores : -kInfinity;
     });
   }
 

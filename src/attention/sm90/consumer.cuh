@@ -70,7 +70,7 @@ class Consumer {
       close_tile(closing);
     }
 
-    // Out of turn: all consumers take the same turns, wherever its streams end.
+    // Out of turn: all consumers take the same turns, wherever their streams end.
     shared_.value_ring.wait(cursors_.values);
     tile::prepare(weighted_);
     start_values(has_values);

@@ -69,8 +69,10 @@ class PageWalk {
     return row_of(first_chunk + lane / kSpans, lane % kSpans * kSpanKeys);
   }
 
-  SOFTFUSE_DEVICE KeyPlace look_up(Row row) const {
+  // The walk goes backwards, so this also asks for the entry of the key `stride` before.
+  SOFTFUSE_DEVICE KeyPlace look_up(Row row, int stride) const {
     if (!row.is_live()) return {kNoPage, 0};
+    hw::prefetch(pages().entry_of(work_.sequence.index, greater(row.key - stride, 0)));
     const KeyPlace place = pages().find(work_.sequence.index, row.key);
     if (place.page != kNoPage) return place;
     params_.schedule.has_bad_page[work_.sequence.index] = 1;
@@ -80,11 +82,7 @@ class PageWalk {
 
   SOFTFUSE_DEVICE void take_spans(int first_chunk) {
     const Row span = own_span(first_chunk);
-    spans_.of_lane[hw::opaque(hw::lane())] = look_up(span);
-    // The keys before these come next.
-    const int earlier = span.key - hw::kWarpThreads * kSpanKeys;
-    if (span.is_live() && earlier >= 0)
-      hw::prefetch(pages().entry_of(work_.sequence.index, earlier));
+    spans_.of_lane[hw::opaque(hw::lane())] = look_up(span, hw::kWarpThreads * kSpanKeys);
 
     const int live_rows = lesser(span.key + (kSpanKeys - 1), span.live.end - 1) -
                           greater(span.key, span.live.begin) + 1;
@@ -128,7 +126,8 @@ class PageWalk {
 #pragma unroll 1
     for (int row = 0; spans != 0; row += tile::kRunRows, spans >>= 2) {
       if ((spans & 1) == 0) continue;
-      const KeyPlace place = look_up(row_of(index, row + hw::opaque(hw::lane())));
+      const KeyPlace place =
+          look_up(row_of(index, row + hw::opaque(hw::lane())), Config::kBlockKeys);
       tile::start_gather(chunk, row,
                          {cache.at(place.page, place.slot, work_.kv_head),
                           __ballot_sync(hw::kAllLanes, place.page != kNoPage),

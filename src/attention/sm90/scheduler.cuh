@@ -21,9 +21,9 @@ class Scheduler {
     hw::let_next_kernel_start();
 
     // Most likely the first slot, which then comes from memory while the plan does.
-    if (schedule.is_planned)
-      hw::prefetch(reinterpret_cast<const std::byte*>(
-          schedule.slots + schedule.tilings[kPrefills].strips.quotient(blockIdx.x)));
+    const int likely_slot = schedule.tilings[kPrefills].strips.quotient(blockIdx.x);
+    if (schedule.is_planned) hw::prefetch(&schedule.slots[likely_slot]);
+
     int segment = 0;
     for (int ticket = blockIdx.x;;) {
       Assignment& work = claim();
@@ -70,16 +70,17 @@ class Scheduler {
     work.rotation = work.is_lone ? rotation_ : 0;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     work.resumes = false;
-    const bool is_alone = work.queries.size() == work.sequence.queries.size() &&
-                          params_.schedule.tilings[kDecodes].group == work.heads;
-    work.key_reuse = is_alone ? hw::Reuse::kOnce : hw::Reuse::kOften;
+    const bool has_keys_to_itself = work.queries.size() == work.sequence.queries.size() &&
+                                    params_.schedule.tilings[kDecodes].group == work.heads;
+    work.key_reuse = has_keys_to_itself ? hw::Reuse::kOnce : hw::Reuse::kOften;
     if constexpr (Config::kSource == Source::kFp8Pages) {
       work.key_scale = params_.problem.key_scale.of(work.kv_head);
     }
     if constexpr (Config::kIsPaged) {
       // Where the page loaders will start.
-      if (work.keys.end > 0)
-        hw::prefetch(params_.problem.pages.entry_of(work.sequence.index, work.keys.end - 1));
+      const int last_key = work.keys.end - 1;
+      if (last_key >= 0)
+        hw::prefetch(params_.problem.pages.entry_of(work.sequence.index, last_key));
       work.out_factor = params_.problem.out_factor(work.kv_head);
       work.first_live_key = params_.problem.rule.band.visible(work.sequence.position(0), 0).begin;
     }

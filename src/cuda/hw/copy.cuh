@@ -36,7 +36,7 @@ SOFTFUSE_DEVICE void store_shared(uint32_t address, uint4 words) {
                : "memory");
 }
 
-SOFTFUSE_DEVICE void prefetch(const std::byte* address) {
+SOFTFUSE_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
