@@ -12,7 +12,12 @@ import torch
 from bench import dense, paged, report
 from bench.timing import host_microseconds
 
-SUITES = {"dense": dense.build, "dense-options": dense.build, "paged": paged.build}
+SUITES = {
+    "dense": dense.build,
+    "dense-options": dense.build,
+    "paged": paged.build,
+    "paged-others": paged.build,
+}
 
 
 def main() -> None:

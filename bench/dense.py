@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 import softfuse
 from bench.case import OURS, Case, Cycle
@@ -17,10 +18,10 @@ SAMPLED_QUERIES = 256
 
 
 def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     with sdpa_kernel(backend):
-        return torch.nn.functional.scaled_dot_product_attention(
-            *(t.transpose(1, 2) for t in (q, k, v)), is_causal=causal, enable_gqa=True
-        ).transpose(1, 2)
+        out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 def _peers(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Cycle]:

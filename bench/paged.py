@@ -115,8 +115,9 @@ def build(shape: dict[str, Any]) -> Case:
     def sample(out: Tensor) -> Tensor:
         return out[[ends[0] - 1, *range(ends[1] - tail, ends[1])]]
 
+    k_cache, v_cache = batch.caches[0]
     indices = batch.table[[0, -1]], _int32([0, 1, 1 + tail]), batch.lengths[[0, -1]]
-    exact = partial(softfuse.reference.paged_attention, sample(batch.q), *batch.caches[0], *indices)
+    exact = partial(softfuse.reference.paged_attention, sample(batch.q), k_cache, v_cache, *indices)
     flop = 4 * batch.count_scores() * shape["heads"] * shape["dim"]
     return Case(
         *(shape, flop, batch.live_bytes + 2 * batch.q.nbytes, contenders, sample),

@@ -23,9 +23,15 @@ def table(results: Sequence[Result]) -> str:
         rows.append([result.name, *map(_time, times), *rates, f"{result.floor_us / ours:.0%}"])
 
     lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
-    for peer in names[1:]:
-        times_of = [result.microseconds for result in results if peer in result.microseconds]
-        ratios = [times[peer] / times[OURS] for times in times_of]
+    raced = [result.microseconds for result in results if len(result.microseconds) > 1]
+    ratios_by_peer = {
+        peer: [times[peer] / times[OURS] for times in raced if peer in times] for peer in names[1:]
+    }
+    if len(names) > 2:
+        ratios_by_peer["the best peer"] = [
+            min(times[peer] for peer in times if peer != OURS) / times[OURS] for times in raced
+        ]
+    for peer, ratios in ratios_by_peer.items():
         lines.append(
             f"Speed over {peer} on {len(ratios)} shapes: {geometric_mean(ratios):.2f}x as a "
             f"geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x."
