@@ -196,6 +196,16 @@ def test_the_workspace_does_not_grow_with_the_context(device, queries, most_mib)
     assert 0 < choice.workspace_bytes <= most_mib << 20
 
 
+def test_batch_invariance_holds_for_any_batch_size(device):
+    q = torch.empty(128, dtype=torch.bfloat16).expand(4096, 64, 128)
+    cache = torch.empty(1, 16, 8, 128, dtype=torch.bfloat16)
+    indices = torch.zeros(4096, 512).int(), torch.arange(4097), torch.ones(4096).int()
+    choice = softfuse.explain(
+        softfuse.paged_attention, q, cache, cache, *indices, batch_invariant=True
+    )
+    assert "each sequence's own length" in choice.reason
+
+
 # Which tensor, where in it, the wrong value, and a part of the message.
 BAD_METADATA = [
     (3, (1, 0), -1, "block_table[1, 0] is -1"),
@@ -256,7 +266,7 @@ WRONG = {
     "num_splits is 0": lambda _: {"num_splits": 0},
     "out is float16": lambda t: {"out": t["q"].half()},
     "out overlaps v_cache": lambda t: {"out": t["v_cache"][0, :4].view(2, 4, 64)},
-    "num_splits must be given, and at most": lambda t: {
+    "num_splits is 64, which for 1048576 queries needs more than 480 MiB": lambda t: {
         "q": t["q"][:1].expand(2**20, 4, 64),
         "block_table": t["block_table"][:, :1].expand(1, 2**16),
         "num_splits": 64,

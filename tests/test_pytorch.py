@@ -32,7 +32,7 @@ def every_form(q, k, v, offsets):
     packed = softfuse.attention(
         q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=q.shape[1]
     )
-    caches = k.clone(), v.clone()
+    caches = k.new_zeros(2, 1, 160, 2, 64).unbind()
     softfuse.write_kv_cache(k[0], v[0], *caches, torch.arange(k.shape[1], device=k.device))
     batch = q[0], *caches, offsets[:1].expand(2, 1), offsets, offsets.diff()
     served = softfuse.paged_attention(*batch, max_seqlen_k=k.shape[1], return_lse=True)
@@ -62,6 +62,50 @@ def test_one_compiled_graph_serves_every_length(device):
         for length in (20, 150):
             args = arguments(length)
             assert_same_bits(compiled(*args), every_form(*args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("cut_in_graph", [False, True])
+def test_a_compiled_write_into_two_views_of_one_buffer(device, dynamic, axis, cut_in_graph):
+    def cut_and_write(k, v, buffer, slots):
+        softfuse.write_kv_cache(k, v, *buffer.unbind(axis), slots)
+
+    torch.compiler.reset()
+    k, v = torch.randn(2, 6, 4, 8).bfloat16()
+    actual, expected = (k.new_ones(2, 3, 5, 4, 8).movedim(0, axis).contiguous() for _ in range(2))
+    slots = torch.arange(4, 10)
+    function = cut_and_write if cut_in_graph else softfuse.write_kv_cache
+    caches = [actual] if cut_in_graph else actual.unbind(axis)
+    torch.compile(function, fullgraph=True, dynamic=dynamic)(k, v, *caches, slots)
+    softfuse.reference.write_kv_cache(k, v, *expected.unbind(axis), slots)
+    assert_same_bits(actual, expected)
+
+
+def test_a_tensor_left_on_the_meta_device():
+    q, k, v = inputs.dense(4, 4)
+    with pytest.raises(ValueError, match="the tensors are on cpu and meta"):
+        softfuse.attention(q, k, v, sinks=torch.zeros(1, device="meta"))
+    with pytest.raises(ValueError, match="the tensors are on cpu and meta"):
+        softfuse.write_kv_cache(q[0], q[0], k, v, torch.arange(4, device="meta"))
+
+
+def test_no_derivative_is_dropped_in_silence():
+    q, k, v = inputs.dense(4, 4)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+        torch.func.jvp(lambda v: softfuse.attention(q, k, v), (v,), (v,))
+    tensors = paged([(2, 9)])
+    with pytest.raises(ValueError, match="out needs a gradient"):
+        softfuse.paged_attention(*tensors, out=2 * tensors[0].detach().requires_grad_())
+    assert torch.vmap(lambda q: softfuse.attention(q, k, v))(q[None].requires_grad_()).requires_grad
+
+
+def test_autocast_leaves_16_bits_alone_for_an_fp8_cache(device):
+    tensors = paged([(2, 9)], dtype=torch.float16, cache_dtype=torch.float8_e4m3fn)
+    with torch.autocast(device, torch.bfloat16):
+        out = softfuse.paged_attention(*tensors)
+    assert_same_bits(out, softfuse.paged_attention(*tensors))
 
 
 @pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)

@@ -60,6 +60,9 @@ struct CacheWrite {
 
   std::optional<Scale> k_scale{};
   std::optional<Scale> v_scale{};
+
+  bool writes_keys = true;
+  bool writes_values = true;
 };
 
 // Needs no workspace.

@@ -1,10 +1,12 @@
 """What the operators' Python fronts share. The C++ library checks everything else."""
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Backend = Literal["cpu", "sm80", "sm90"]
 Precision = Literal["fp32", "tf32"]
@@ -12,6 +14,9 @@ Precision = Literal["fp32", "tf32"]
 # In the order of the C++ enums.
 BACKENDS = ("cpu", "sm80", "sm90")
 PRECISIONS = ("fp32", "tf32")
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+OPERAND_TYPES = (*HALF_TYPES, torch.float32)
 
 
 def choice(name: str, value: str | None, allowed: tuple[str, ...]) -> int | None:
@@ -25,9 +30,23 @@ def choice(name: str, value: str | None, allowed: tuple[str, ...]) -> int | None
 def window_sides(window: Sequence[int] | None) -> Sequence[int]:
     if window is None:
         return -1, -1
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
+    if (
+        not isinstance(window, (tuple, list))
+        or len(window) != 2
+        or not all(isinstance(side, (Integral, torch.SymInt)) for side in window)
+    ):
         raise ValueError(f"softfuse: window is {window!r}; it must be None or (left, right)")
     return window
+
+
+def check_numbers(scale: Any, softcap: Any, max_seqlen_q: Any, max_seqlen_k: Any) -> None:
+    """PyTorch would read a tensor given for one of these, and wait for the GPU to do so."""
+    if scale is softcap is max_seqlen_q is max_seqlen_k is None:
+        return
+    names = "scale", "softcap", "max_seqlen_q", "max_seqlen_k"
+    for name, value in zip(names, (scale, softcap, max_seqlen_q, max_seqlen_k), strict=True):
+        if isinstance(value, Tensor):
+            raise ValueError(f"softfuse: {name} is a tensor; it must be a number or None")
 
 
 def autocast_type(q: Tensor) -> torch.dtype | None:
@@ -36,13 +55,21 @@ def autocast_type(q: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
+def type_of(tensor: Tensor | None, allowed: tuple[torch.dtype, ...]) -> torch.dtype | None:
+    return tensor.dtype if isinstance(tensor, Tensor) and tensor.dtype in allowed else None
+
+
 def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """As in PyTorch's own rule, float64 and integers are left alone."""
-    castable = (torch.float32, torch.bfloat16, torch.float16)
-    return tensor.to(dtype) if getattr(tensor, "dtype", None) in castable else tensor
+    return tensor.to(dtype) if type_of(tensor, OPERAND_TYPES) else tensor
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("softfuse: there are no forward-mode derivatives")
+    # A tensor under vmap hides whether it needs one.
+    if torch._C._are_functorch_transforms_active():
+        return torch.is_grad_enabled()
     if torch.is_grad_enabled():
         for tensor in tensors:
             if getattr(tensor, "requires_grad", False):
@@ -72,6 +99,21 @@ def empty_lse(q: Tensor, is_wanted: bool) -> Tensor:
     return q.new_empty(shape, dtype=torch.float32)
 
 
+def check_devices(*arguments: Any) -> None:
+    """For fake kernels. They also get the real calls in which one tensor is on the meta device."""
+    devices = {argument.device for argument in arguments if isinstance(argument, Tensor)}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"softfuse: the tensors are on {names}; they must be on one device")
+
+
+def fake_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The fake kernel of an operator whose last argument is return_lse."""
+    check_devices(q, k, v, *rest)
+    return empty_out(q, v), empty_lse(q, is_wanted=rest[-1])
+
+
 def fake_into(q: Tensor, *rest: Any) -> Tensor:
     """The fake kernel of an operator whose last arguments are return_lse and out."""
+    check_devices(q, *rest)
     return empty_lse(q, is_wanted=rest[-2])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from softfuse import _arguments
-from softfuse._arguments import BACKENDS, PRECISIONS, Backend, Precision
+from softfuse._arguments import BACKENDS, OPERAND_TYPES, PRECISIONS, Backend, Precision
 from softfuse._library import has_no_gradient, ops
 
 
@@ -58,8 +58,9 @@ def attention(
     """
     if deterministic not in (None, False, True):
         raise ValueError(f"softfuse: deterministic is {deterministic!r}; it must be None or a bool")
+    _arguments.check_numbers(scale, softcap, max_seqlen_q, max_seqlen_k)
     if dtype := _arguments.autocast_type(q):
-        dtype = torch.float32 if precision else getattr(out, "dtype", dtype)
+        dtype = torch.float32 if precision else _arguments.type_of(out, OPERAND_TYPES) or dtype
         q, k, v = (_arguments.autocast(tensor, dtype) for tensor in (q, k, v))
     arguments = (
         *(q, k, v, causal, scale, *_arguments.window_sides(window), softcap, alibi_slopes, sinks),
@@ -80,12 +81,8 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-@torch.library.register_fake("softfuse::attention")
-@torch.library.register_fake("softfuse::attention_no_grad")
-def _fake(q: Tensor, _: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    return _arguments.empty_out(q, v), _arguments.empty_lse(q, is_wanted=options[-1])
-
-
+torch.library.register_fake("softfuse::attention", _arguments.fake_attention)
+torch.library.register_fake("softfuse::attention_no_grad", _arguments.fake_attention)
 torch.library.register_fake("softfuse::attention_into", _arguments.fake_into)
 torch.library.register_autograd("softfuse::attention", _arguments.unbuilt_backward("attention"))
 has_no_gradient("attention_no_grad", "attention_into")

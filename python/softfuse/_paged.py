@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from softfuse import _arguments
-from softfuse._arguments import BACKENDS, Backend
+from softfuse._arguments import BACKENDS, HALF_TYPES, Backend
 from softfuse._library import has_no_gradient, ops
 
 Scale = float | Tensor | None
@@ -16,12 +16,14 @@ def _tensor_or_number(scale: Scale) -> tuple[Tensor | None, float | None]:
     return (scale, None) if isinstance(scale, Tensor) else (None, scale)
 
 
-def _autocast(tensor: Tensor, cache: Tensor) -> Tensor:
-    """A cache is never cast, so its type overrules autocast's unless it is FP8."""
+def _autocast(tensor: Tensor, cache: Tensor, out: Tensor | None = None) -> Tensor:
+    """Autocast's type counts last, since a cache is never cast and nothing is rounded twice."""
     dtype = _arguments.autocast_type(tensor)
     if dtype is None:
         return tensor
-    return _arguments.autocast(tensor, cache.dtype if cache.itemsize == 2 else dtype)
+    for decider in (tensor, out, cache):
+        dtype = _arguments.type_of(decider, HALF_TYPES) or dtype
+    return _arguments.autocast(tensor, dtype)
 
 
 def paged_attention(
@@ -72,8 +74,9 @@ def paged_attention(
     Returns:
         out `[Tq, Hq, Dv]`; or `(out, lse)`, with lse `[Hq, Tq]`.
     """
+    _arguments.check_numbers(scale, softcap, max_seqlen_q, max_seqlen_k)
     arguments = (
-        *(_autocast(q, k_cache), k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k),
+        *(_autocast(q, k_cache, out), k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k),
         *(max_seqlen_q, max_seqlen_k, causal, scale, *_arguments.window_sides(window), softcap),
         *(alibi_slopes, sinks, qq_bias),
         *(*_tensor_or_number(k_scale), *_tensor_or_number(v_scale), *_tensor_or_number(out_scale)),
@@ -81,6 +84,8 @@ def paged_attention(
     )
     if out is None:
         out, lse = ops.paged_attention.default(*arguments)
+    elif _arguments.needs_gradient(out):
+        raise ValueError("softfuse: out needs a gradient, and paged_attention has none")
     else:
         lse = ops.paged_attention_into.default(*arguments, out)
         _arguments.mark_written(out)
@@ -101,23 +106,22 @@ def write_kv_cache(
 
     A negative slot skips its token. For an FP8 cache, values are divided by the scale and saturate.
     """
-    ops.write_kv_cache.default(
-        *(_autocast(k, k_cache), _autocast(v, v_cache), k_cache, v_cache, slots),
-        *(*_tensor_or_number(k_scale), *_tensor_or_number(v_scale)),
-    )
-    _arguments.mark_written(k_cache)
-    _arguments.mark_written(v_cache)
+    k, v = _autocast(k, k_cache), _autocast(v, v_cache)
+    scales = *_tensor_or_number(k_scale), *_tensor_or_number(v_scale)
+    if torch.compiler.is_compiling():
+        # Inductor takes the symbolic offset of a written view for 0.
+        torch._dynamo.mark_static(k_cache)
+        torch._dynamo.mark_static(v_cache)
+        ops.write_k_cache.default(k, v, k_cache, v_cache, slots, *scales)
+        ops.write_v_cache.default(k, v, k_cache, v_cache, slots, *scales)
+    else:
+        ops.write_kv_cache.default(k, v, k_cache, v_cache, slots, *scales)
+        torch.autograd.graph.increment_version((k_cache, v_cache))
 
 
-@torch.library.register_fake("softfuse::paged_attention")
-def _fake(q: Tensor, _: Tensor, v_cache: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    return _arguments.empty_out(q, v_cache), _arguments.empty_lse(q, is_wanted=options[-1])
-
-
-@torch.library.register_fake("softfuse::write_kv_cache")
-def _fake_write(*_: Any) -> None:
-    return None
-
-
+_WRITES = "write_kv_cache", "write_k_cache", "write_v_cache"
+for _write in _WRITES:
+    torch.library.register_fake(f"softfuse::{_write}", _arguments.check_devices)
+torch.library.register_fake("softfuse::paged_attention", _arguments.fake_attention)
 torch.library.register_fake("softfuse::paged_attention_into", _arguments.fake_into)
-has_no_gradient("paged_attention", "paged_attention_into", "write_kv_cache")
+has_no_gradient("paged_attention", "paged_attention_into", *_WRITES)

@@ -10,6 +10,9 @@ namespace {
 
 constexpr int64_t kMostSplitBytes = int64_t{480} << 20;
 
+// The join numbers its threads, up to 64 for two rows, in 32 bits.
+constexpr int64_t kMostSplitRows = int64_t{1} << 26;
+
 // Upper bounds on what splitting adds.
 struct SplitRoom {
   int64_t slots = 0;
@@ -56,10 +59,14 @@ SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce
       workforce.partial_columns * int64_t{sizeof(float)} + int64_t{sizeof(SoftmaxState)};
   const int64_t most_pieces =
       kMostSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
-  require(pieces <= most_pieces, is_forced ? "num_splits" : "batch_invariant", " would split ",
-          queries, " queries ", pieces, " ways, in more than ", kMostSplitBytes >> 20,
-          " MiB; for this batch num_splits must be given, and at most ",
+  // Batch-invariant splits cannot give way to the batch's size, so only their numbering limits
+  // them.
+  require(!is_forced || pieces <= most_pieces, "num_splits is ", splitting.forced, ", which for ",
+          queries, " queries needs more than ", kMostSplitBytes >> 20, " MiB; it must be at most ",
           std::max<int64_t>(most_pieces, 1));
+  require(pieces * queries <= kMostSplitRows / problem.heads, "this call would split ", queries,
+          " queries of ", problem.heads, " heads ", pieces, " ways; the limit for that product is ",
+          kMostSplitRows);
   return {pieces * (is_forced ? slots : queries), pieces * queries * problem.heads};
 }
 

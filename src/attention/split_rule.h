@@ -79,13 +79,17 @@ SOFTFUSE_INLINE int count_pieces(const Demand& demand, const Load& load, const S
   const float shares = static_cast<float>(demand.blocks) / share;
 
   // Few tiles are cut so that each worker gets one piece. Many cannot be cut that evenly, so they
-  // are cut finer, and the last pieces keep the other workers waiting for less time. A prefill's
-  // partial rows are large, so it is then cut only if it would outlast the rest.
+  // are cut finer, and the last pieces keep the other workers waiting for less time.
+  const int tiles = load.decode_tiles + (is_decode ? 0 : load.prefill_tiles);
   float pieces_per_share = 1;
-  if (load.decode_tiles + (is_decode ? 0 : load.prefill_tiles) > schedule.workers / 2) {
-    const float for_prefill = shares > 1.25F ? 2 : 0;
-    pieces_per_share =
-        is_decode ? clamped(floorf(share / 6), 1.0F, 1.0F * kMostPiecesPerWorker) : for_prefill;
+  if (tiles > schedule.workers / 2 && is_decode) {
+    // Half of the workers can draw all that memory gives, so such a last round needs no help.
+    const bool ends_well = (tiles - 1) % schedule.workers >= schedule.workers / 2;
+    if (!ends_well || shares > 1.25F)
+      pieces_per_share = clamped(floorf(share / 6), 1.0F, 1.0F * kMostPiecesPerWorker);
+  } else if (tiles > schedule.workers / 2) {
+    // A prefill's partial rows are large, so it is cut only if it would outlast the rest.
+    pieces_per_share = shares > 1.25F ? 2 : 0;
   }
   const int queues = load.decode_blocks > 0 && load.prefill_blocks > 0 ? 2 : 1;
   const float room = static_cast<float>(schedule.split_row_limit) /

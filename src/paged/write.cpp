@@ -35,7 +35,9 @@ WriteProblem check_inputs(const CacheWrite& write) {
   check_takes_scale("v_scale", write.v_scale, v_cache);
 
   k_cache.is_apart_from("v_cache", write.v_cache);
-  for (const Argument& cache : {k_cache, v_cache}) {
+  for (const auto& [cache, is_written] :
+       {std::pair{k_cache, write.writes_keys}, std::pair{v_cache, write.writes_values}}) {
+    if (!is_written) continue;
     cache.is_writable()
         .is_apart_from("k", write.k)
         .is_apart_from("v", write.v)
@@ -43,8 +45,10 @@ WriteProblem check_inputs(const CacheWrite& write) {
         .is_apart_from("k_scale", tensor_of(write.k_scale))
         .is_apart_from("v_scale", tensor_of(write.v_scale));
   }
-  return {{k.view<3>(), k_cache.view<4>(), check_scale("k_scale", write.k_scale, k_cache), dim},
-          {v.view<3>(), v_cache.view<4>(), check_scale("v_scale", write.v_scale, v_cache), dim_v},
+  return {{k.view<3>(), k_cache.view<4>(), check_scale("k_scale", write.k_scale, k_cache),
+           write.writes_keys ? dim : 0},
+          {v.view<3>(), v_cache.view<4>(), check_scale("v_scale", write.v_scale, v_cache),
+           write.writes_values ? dim_v : 0},
           slots.view<1>(),
           pages * page_size,
           static_cast<int>(page_size),
@@ -70,7 +74,7 @@ void write_kv_cache(const CacheWrite& write, const Context& context) {
   const Device device = write.k.device;
   const Backend backend = choose_backend(device, std::nullopt).backend;
   check_slots(problem, device, context);
-  if (problem.rows() == 0) return;
+  if (problem.rows() == 0 || problem.widest() == 0) return;
   if (backend == Backend::kCpu) {
     problem.with_pieces([&](auto element, auto stored, auto width) {
       cpu::for_each_row(context, problem.rows(), 2 * problem.widest(), [&](int64_t row) {

@@ -17,7 +17,7 @@ struct WriteProblem {
     View<3> source;  // [token, head, column]
     View<4> cache;
     HeadScale scale;
-    int dim = 0;
+    int dim = 0;  // 0 leaves this cache alone.
   };
 
   SOFTFUSE_INLINE int64_t rows() const { return int64_t{tokens} * heads; }

@@ -70,6 +70,7 @@ Tensor Call::view(const char* name, const TorchTensor& tensor) {
     if (complaint_.empty()) complaint_ = "softfuse: " + (name + why);
     return Tensor{};
   };
+  if (!tensor.defined()) return refuse(" is None; it must be a tensor");
   const bool on_gpu = tensor.is_cuda();
   if (!on_gpu && !tensor.is_cpu()) return refuse(" must be on the CPU or on a CUDA device");
   const auto rank = static_cast<size_t>(tensor.dim());

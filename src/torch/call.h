@@ -17,7 +17,7 @@ using TorchTensor = torch::stable::Tensor;
 
 class Call {
  public:
-  explicit Call(StableIValue* stack) : next_(stack), results_(stack) {}
+  explicit Call(StableIValue* stack) : next_(stack), results_(stack) { kept_alive_.reserve(8); }
 
   // These take the arguments in the order of the schema. None throws, since arguments that are
   // never taken would leak; `check_arguments` does so afterwards.

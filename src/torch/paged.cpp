@@ -54,9 +54,9 @@ void run(Call& call) {
   run_attention<kTakesOut>(call, inputs, inputs.v_cache, paged_attention);
 }
 
-const std::string kWriteArguments =
-    "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, " + kCacheScales +
-    ")";
+std::string write_arguments(const std::string& caches) {
+  return "(Tensor k, Tensor v, " + caches + ", Tensor slots, " + kCacheScales + ")";
+}
 
 CacheWrite take_write(Call& call) {
   return {call.take_tensor("k"),       call.take_tensor("v"),     call.take_tensor("k_cache"),
@@ -64,8 +64,11 @@ CacheWrite take_write(Call& call) {
           take_scale(call, "v_scale")};
 }
 
+template <bool kKeys, bool kValues>
 void run_write(Call& call) {
-  const CacheWrite write = take_write(call);
+  CacheWrite write = take_write(call);
+  write.writes_keys = kKeys;
+  write.writes_values = kValues;
   call.check_arguments();
   call.run(write.k.device, 0, [&](const Context& context) { write_kv_cache(write, context); });
 }
@@ -75,8 +78,15 @@ const Operator kOperators[] = {
     {"paged_attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run<true>>},
     {"explain_paged_attention", kArguments + ") -> " + kExplanationSchema,
      boxed<describe<take_inputs>>},
-    {"write_kv_cache", kWriteArguments + " -> ()", boxed<run_write>},
-    {"explain_write_kv_cache", kWriteArguments + " -> " + kExplanationSchema,
+    {"write_kv_cache", write_arguments("Tensor(a!) k_cache, Tensor(b!) v_cache") + " -> ()",
+     boxed<run_write<true, true>>},
+    // For compiled graphs: Inductor copies, and can garble, two views that one operator writes.
+    {"write_k_cache", write_arguments("Tensor(a!) k_cache, Tensor v_cache") + " -> ()",
+     boxed<run_write<true, false>>},
+    {"write_v_cache", write_arguments("Tensor k_cache, Tensor(a!) v_cache") + " -> ()",
+     boxed<run_write<false, true>>},
+    {"explain_write_kv_cache",
+     write_arguments("Tensor k_cache, Tensor v_cache") + " -> " + kExplanationSchema,
      boxed<describe<take_write>>},
 };
 
