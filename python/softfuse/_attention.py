@@ -7,7 +7,7 @@ from torch import Tensor
 
 from softfuse import _arguments
 from softfuse._arguments import BACKENDS, OPERAND_TYPES, PRECISIONS, Backend, Precision
-from softfuse._library import has_no_gradient, ops
+from softfuse._library import call, has_no_gradient, ops
 
 
 def attention(
@@ -72,11 +72,11 @@ def attention(
     needs_gradient = _arguments.needs_gradient(q, k, v, alibi_slopes, sinks, bias, out)
     if out is None:
         operator = ops.attention if needs_gradient else ops.attention_no_grad
-        out, lse = operator.default(*arguments)
+        out, lse = call(operator, *arguments)
     elif needs_gradient:
         raise ValueError("softfuse: out is given, but a tensor needs a gradient; leave out unset")
     else:
-        lse = ops.attention_into.default(*arguments, out)
+        lse = call(ops.attention_into, *arguments, out)
         _arguments.mark_written(out)
     return (out, lse) if return_lse else out
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from softfuse._library import ops
+from softfuse._library import call, ops
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Interception(TorchFunctionMode):
         name = func.overloadpacket.__name__.removesuffix("_no_grad")
         if name.endswith("_into"):
             name, args = name.removesuffix("_into"), args[:-1]
-        raise _Explained(Explanation(*getattr(ops, f"explain_{name}")(*args)))
+        raise _Explained(Explanation(*call(getattr(ops, f"explain_{name}"), *args)))
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:

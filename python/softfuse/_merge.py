@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from softfuse import _arguments
-from softfuse._library import ops
+from softfuse._library import call, ops
 
 
 def merge_attention(
@@ -14,7 +14,7 @@ def merge_attention(
 
     Give sinks to one side only. The result holds while |lse| < 1e4.
     """
-    out, lse = ops.merge_attention.default(out_a, lse_a, out_b, lse_b)
+    out, lse = call(ops.merge_attention, out_a, lse_a, out_b, lse_b)
     return out, lse
 
 

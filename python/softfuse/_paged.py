@@ -7,7 +7,7 @@ from torch import Tensor
 
 from softfuse import _arguments
 from softfuse._arguments import BACKENDS, HALF_TYPES, Backend
-from softfuse._library import has_no_gradient, ops
+from softfuse._library import call, has_no_gradient, ops
 
 Scale = float | Tensor | None
 
@@ -83,11 +83,11 @@ def paged_attention(
         *(num_splits, batch_invariant, _arguments.choice("backend", backend, BACKENDS), return_lse),
     )
     if out is None:
-        out, lse = ops.paged_attention.default(*arguments)
+        out, lse = call(ops.paged_attention, *arguments)
     elif _arguments.needs_gradient(out):
         raise ValueError("softfuse: out needs a gradient, and paged_attention has none")
     else:
-        lse = ops.paged_attention_into.default(*arguments, out)
+        lse = call(ops.paged_attention_into, *arguments, out)
         _arguments.mark_written(out)
     return (out, lse) if return_lse else out
 
@@ -112,10 +112,10 @@ def write_kv_cache(
         # Inductor takes the symbolic offset of a written view for 0.
         torch._dynamo.mark_static(k_cache)
         torch._dynamo.mark_static(v_cache)
-        ops.write_k_cache.default(k, v, k_cache, v_cache, slots, *scales)
-        ops.write_v_cache.default(k, v, k_cache, v_cache, slots, *scales)
+        call(ops.write_k_cache, k, v, k_cache, v_cache, slots, *scales)
+        call(ops.write_v_cache, k, v, k_cache, v_cache, slots, *scales)
     else:
-        ops.write_kv_cache.default(k, v, k_cache, v_cache, slots, *scales)
+        call(ops.write_kv_cache, k, v, k_cache, v_cache, slots, *scales)
         torch.autograd.graph.increment_version((k_cache, v_cache))
 
 

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -77,7 +78,12 @@ class Operator {
 template <void (*kBody)(Call&)>
 void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   Call call(stack);
-  kBody(call);
+  try {
+    kBody(call);
+  } catch (const std::invalid_argument& error) {
+    // Newer versions of PyTorch drop an exception's type, so the package goes by this prefix.
+    throw std::runtime_error(std::string("invalid argument: ") + error.what());
+  }
 }
 
 template <auto kTakeInputs>
