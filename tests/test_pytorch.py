@@ -49,7 +49,7 @@ def test_opcheck(device):
     with Recorder() as recorder:
         every_form(*arguments(20))
     assert len(recorder.calls) == 7
-    recorder.calls.append((torch.ops.softfuse.attention.default, recorder.calls[0][1]))
+    recorder.calls += [(torch.ops.softfuse.attention.default, recorder.calls[i][1]) for i in (0, 2)]
     for operator, args in recorder.calls:
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 

@@ -19,17 +19,13 @@ HALF_TYPES = (torch.bfloat16, torch.float16)
 OPERAND_TYPES = (*HALF_TYPES, torch.float32)
 
 
-def choice(name: str, value: str | None, allowed: tuple[str, ...]) -> int | None:
-    if value is None:
-        return None
+def choice(name: str, value: str, allowed: tuple[str, ...]) -> int:
     if value not in allowed:
         raise ValueError(f"softfuse: {name} is {value!r}; it must be None or one of {allowed}")
     return allowed.index(value)
 
 
-def window_sides(window: Sequence[int] | None) -> Sequence[int]:
-    if window is None:
-        return -1, -1
+def window_sides(window: Sequence[int]) -> Sequence[int]:
     if (
         not isinstance(window, (tuple, list))
         or len(window) != 2
@@ -69,10 +65,10 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
         raise NotImplementedError("softfuse: there are no forward-mode derivatives")
     # A tensor under vmap hides whether it needs one.
     if torch._C._are_functorch_transforms_active():
-        return torch.is_grad_enabled()
+        return True
     if torch.is_grad_enabled():
         for tensor in tensors:
-            if getattr(tensor, "requires_grad", False):
+            if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False
 
@@ -94,9 +90,8 @@ def empty_out(q: Tensor, v: Tensor) -> Tensor:
     return q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
-def empty_lse(q: Tensor, is_wanted: bool) -> Tensor:
-    shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if is_wanted else (0,)
-    return q.new_empty(shape, dtype=torch.float32)
+def empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
 
 
 def check_devices(*arguments: Any) -> None:
@@ -107,13 +102,13 @@ def check_devices(*arguments: Any) -> None:
         raise ValueError(f"softfuse: the tensors are on {names}; they must be on one device")
 
 
-def fake_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def fake_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
     """The fake kernel of an operator whose last argument is return_lse."""
     check_devices(q, k, v, *rest)
-    return empty_out(q, v), empty_lse(q, is_wanted=rest[-1])
+    return empty_out(q, v), empty_lse(q) if rest[-1] else None
 
 
 def fake_into(q: Tensor, *rest: Any) -> Tensor:
     """The fake kernel of an operator whose last arguments are return_lse and out."""
     check_devices(q, *rest)
-    return empty_lse(q, is_wanted=rest[-2])
+    return empty_lse(q) if rest[-2] else q.new_empty(0, dtype=torch.float32)

@@ -62,13 +62,14 @@ def attention(
     if dtype := _arguments.autocast_type(q):
         dtype = torch.float32 if precision else _arguments.type_of(out, OPERAND_TYPES) or dtype
         q, k, v = (_arguments.autocast(tensor, dtype) for tensor in (q, k, v))
+    left, right = (-1, -1) if window is None else _arguments.window_sides(window)
     arguments = (
-        *(q, k, v, causal, scale, *_arguments.window_sides(window), softcap, alibi_slopes, sinks),
-        *(bias, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
-        _arguments.choice("precision", precision, PRECISIONS),
-        _arguments.choice("backend", backend, BACKENDS),
+        q, k, v, causal, scale, left, right, softcap, alibi_slopes, sinks, bias,
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        None if precision is None else _arguments.choice("precision", precision, PRECISIONS),
+        None if backend is None else _arguments.choice("backend", backend, BACKENDS),
         return_lse,
-    )
+    )  # fmt: skip
     needs_gradient = _arguments.needs_gradient(q, k, v, alibi_slopes, sinks, bias, out)
     if out is None:
         operator = ops.attention if needs_gradient else ops.attention_no_grad
@@ -81,7 +82,12 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-torch.library.register_fake("softfuse::attention", _arguments.fake_attention)
+@torch.library.register_fake("softfuse::attention")
+def _fake(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out, lse = _arguments.fake_attention(q, *rest)
+    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
 torch.library.register_fake("softfuse::attention_no_grad", _arguments.fake_attention)
 torch.library.register_fake("softfuse::attention_into", _arguments.fake_into)
 torch.library.register_autograd("softfuse::attention", _arguments.unbuilt_backward("attention"))

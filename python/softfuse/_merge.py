@@ -21,7 +21,7 @@ def merge_attention(
 @torch.library.register_fake("softfuse::merge_attention")
 def _fake(out_a: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
     _arguments.check_devices(out_a, *rest)
-    return _arguments.empty_out(out_a, out_a), _arguments.empty_lse(out_a, is_wanted=True)
+    return _arguments.empty_out(out_a, out_a), _arguments.empty_lse(out_a)
 
 
 torch.library.register_autograd(

@@ -75,13 +75,15 @@ def paged_attention(
         out `[Tq, Hq, Dv]`; or `(out, lse)`, with lse `[Hq, Tq]`.
     """
     _arguments.check_numbers(scale, softcap, max_seqlen_q, max_seqlen_k)
+    left, right = (-1, -1) if window is None else _arguments.window_sides(window)
     arguments = (
-        *(_autocast(q, k_cache, out), k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k),
-        *(max_seqlen_q, max_seqlen_k, causal, scale, *_arguments.window_sides(window), softcap),
-        *(alibi_slopes, sinks, qq_bias),
-        *(*_tensor_or_number(k_scale), *_tensor_or_number(v_scale), *_tensor_or_number(out_scale)),
-        *(num_splits, batch_invariant, _arguments.choice("backend", backend, BACKENDS), return_lse),
-    )
+        _autocast(q, k_cache, out), k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k,
+        max_seqlen_q, max_seqlen_k, causal, scale, left, right, softcap, alibi_slopes, sinks,
+        qq_bias, *_tensor_or_number(k_scale), *_tensor_or_number(v_scale),
+        *_tensor_or_number(out_scale), num_splits, batch_invariant,
+        None if backend is None else _arguments.choice("backend", backend, BACKENDS),
+        return_lse,
+    )  # fmt: skip
     if out is None:
         out, lse = call(ops.paged_attention, *arguments)
     elif _arguments.needs_gradient(out):

@@ -85,8 +85,8 @@ SOFTFUSE_INLINE int count_pieces(const Demand& demand, const Load& load, const S
   if (tiles > schedule.workers / 2 && is_decode) {
     // Half of the workers can draw all that memory gives, so such a last round needs no help.
     const bool ends_well = (tiles - 1) % schedule.workers >= schedule.workers / 2;
-    if (!ends_well || shares > 1.25F)
-      pieces_per_share = clamped(floorf(share / 6), 1.0F, 1.0F * kMostPiecesPerWorker);
+    const float finest = kMostPiecesPerWorker * (ends_well ? 0.5F : 1);
+    if (!ends_well || shares > 1.25F) pieces_per_share = clamped(floorf(share / 6), 1.0F, finest);
   } else if (tiles > schedule.workers / 2) {
     // A prefill's partial rows are large, so it is cut only if it would outlast the rest.
     pieces_per_share = shares > 1.25F ? 2 : 0;

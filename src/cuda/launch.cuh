@@ -27,13 +27,21 @@ struct Launch {
   bool overlaps_previous = false;
 };
 
+// Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
+// remembers the device on which it last made it for this kernel.
+template <auto kKernel, int kBytes>
+void allow_shared_bytes() {
+  thread_local int allowed_device = -1;
+  int device = 0;
+  check(cudaGetDevice(&device), "read the current device");
+  if (device == allowed_device) return;
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
+        "reserve shared memory");
+  allowed_device = device;
+}
+
 template <class Params>
 void launch(void (*kernel)(Params), const Launch& shape, const Params& params) {
-  if (shape.shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shape.shared_bytes),
-          "reserve shared memory");
-  }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -29,17 +29,17 @@ AttentionInputs take_inputs(Call& call) {
           .backend = call.take_choice<Backend>()};
 }
 
-template <bool kTakesOut>
+template <Form kForm>
 void run(Call& call) {
   const AttentionInputs inputs = take_inputs(call);
-  run_attention<kTakesOut>(call, inputs, inputs.v, attention);
+  run_attention<kForm>(call, inputs, inputs.v, attention);
 }
 
 const Operator kOperators[] = {
-    {"attention", kArguments + ") -> (Tensor, Tensor)", boxed<run<false>>},
+    {"attention", kArguments + ") -> (Tensor, Tensor)", boxed<run<Form::kPlain>>},
     // The same without an autograd rule, which is in Python and costs more than the launch.
-    {"attention_no_grad", kArguments + ") -> (Tensor, Tensor)", boxed<run<false>>},
-    {"attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run<true>>},
+    {"attention_no_grad", kArguments + ") -> (Tensor, Tensor?)", boxed<run<Form::kLean>>},
+    {"attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run<Form::kIntoOut>>},
     {"explain_attention", kArguments + ") -> " + kExplanationSchema, boxed<describe<take_inputs>>},
 };
 

@@ -97,6 +97,16 @@ Tensor Call::add_result(const Dims& shape, DType dtype, Device device) {
   return result;
 }
 
+std::optional<Tensor> Call::add_optional_result(bool is_wanted, const Dims& shape, DType dtype,
+                                                Device device) {
+  has_optional_result_ = true;
+  if (!is_wanted) return std::nullopt;
+  const Tensor result = add_result(shape, dtype, device);
+  optional_result_ = pending_results_.back();
+  pending_results_.pop_back();
+  return result;
+}
+
 Context Call::context(Device device, size_t scratch_bytes) {
   Context context{.workspace_bytes = scratch_bytes};
   if (scratch_bytes > 0) {

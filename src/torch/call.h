@@ -38,11 +38,16 @@ class Call {
   // Allocates the next result, which goes back to PyTorch when `run` has succeeded.
   Tensor add_result(const Dims& shape, DType dtype, Device device);
 
+  // The same for a last result that is a `Tensor?`. Unwanted, it is None.
+  std::optional<Tensor> add_optional_result(bool is_wanted, const Dims& shape, DType dtype,
+                                            Device device);
+
   // Calls `work(context)` with scratch, and with PyTorch's current stream or its threads.
   template <class Work>
   void run(Device device, size_t scratch_bytes, Work work) {
     work(context(device, scratch_bytes));
     for (const TorchTensor& result : pending_results_) give(result);
+    if (has_optional_result_) give(optional_result_);
   }
 
   void give(const Explanation& explanation);
@@ -59,6 +64,8 @@ class Call {
   StableIValue* results_;
   std::vector<TorchTensor> kept_alive_;
   std::vector<TorchTensor> pending_results_;
+  std::optional<TorchTensor> optional_result_;
+  bool has_optional_result_ = false;
   std::string complaint_;
 };
 

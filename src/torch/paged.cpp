@@ -48,10 +48,10 @@ PagedAttentionInputs take_inputs(Call& call) {
           .backend = call.take_choice<Backend>()};
 }
 
-template <bool kTakesOut>
+template <Form kForm>
 void run(Call& call) {
   const PagedAttentionInputs inputs = take_inputs(call);
-  run_attention<kTakesOut>(call, inputs, inputs.v_cache, paged_attention);
+  run_attention<kForm>(call, inputs, inputs.v_cache, paged_attention);
 }
 
 std::string write_arguments(const std::string& caches) {
@@ -74,8 +74,9 @@ void run_write(Call& call) {
 }
 
 const Operator kOperators[] = {
-    {"paged_attention", kArguments + ") -> (Tensor, Tensor)", boxed<run<false>>},
-    {"paged_attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run<true>>},
+    {"paged_attention", kArguments + ") -> (Tensor, Tensor?)", boxed<run<Form::kLean>>},
+    {"paged_attention_into", kArguments + ", Tensor(a!) out) -> Tensor",
+     boxed<run<Form::kIntoOut>>},
     {"explain_paged_attention", kArguments + ") -> " + kExplanationSchema,
      boxed<describe<take_inputs>>},
     {"write_kv_cache", write_arguments("Tensor(a!) k_cache, Tensor(b!) v_cache") + " -> ()",

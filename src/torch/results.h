@@ -7,13 +7,10 @@
 
 namespace softfuse::binding {
 
-// `like` is a checked q or out. An operator always has this result; unwanted, it is empty.
-inline std::optional<Tensor> add_lse(Call& call, const Tensor& like, bool is_wanted) {
+// `like` is a checked q or out.
+inline Dims lse_shape(const Tensor& like) {
   const Dims& shape = like.shape;
-  const Dims full =
-      shape.rank() == 4 ? Dims{shape[0], shape[2], shape[1]} : Dims{shape[1], shape[0]};
-  const Tensor lse = call.add_result(is_wanted ? full : Dims{0}, DType::kFloat32, like.device);
-  return is_wanted ? std::optional(lse) : std::nullopt;
+  return shape.rank() == 4 ? Dims{shape[0], shape[2], shape[1]} : Dims{shape[1], shape[0]};
 }
 
 inline Tensor add_out(Call& call, const Tensor& q, const Tensor& v) {
@@ -22,19 +19,31 @@ inline Tensor add_out(Call& call, const Tensor& q, const Tensor& v) {
   return call.add_result(shape, q.dtype, q.device);
 }
 
+// How an operator gives its results. An unwanted lse is empty, or None in the lean form, which
+// saves an allocation. PyTorch's vmap takes no `Tensor?`, nor does its compiler from an operator
+// that writes.
+enum class Form : uint8_t { kPlain, kLean, kIntoOut };
+
 // Runs `attend` on inputs that have been taken from the call. `return_lse` follows them, and then
 // perhaps an out.
-template <bool kTakesOut, class Inputs, class Attend>
+template <Form kForm, class Inputs, class Attend>
 void run_attention(Call& call, const Inputs& inputs, const Tensor& v, Attend attend) {
   const bool return_lse = call.take<bool>();
   AttentionOutputs outputs;
-  if (kTakesOut) outputs.out = call.take_tensor("out");
+  if (kForm == Form::kIntoOut) outputs.out = call.take_tensor("out");
   call.check_arguments();
 
   const size_t scratch_bytes = workspace_bytes(inputs);
-  if (!kTakesOut) outputs.out = add_out(call, inputs.q, v);
-  outputs.lse = add_lse(call, inputs.q, return_lse);
-  call.run(inputs.q.device, scratch_bytes,
+  const Device device = inputs.q.device;
+  const Dims shape = lse_shape(inputs.q);
+  if (kForm != Form::kIntoOut) outputs.out = add_out(call, inputs.q, v);
+  if (kForm == Form::kLean) {
+    outputs.lse = call.add_optional_result(return_lse, shape, DType::kFloat32, device);
+  } else {
+    const Tensor lse = call.add_result(return_lse ? shape : Dims{0}, DType::kFloat32, device);
+    if (return_lse) outputs.lse = lse;
+  }
+  call.run(device, scratch_bytes,
            [&](const Context& context) { attend(inputs, outputs, context); });
 }
 
