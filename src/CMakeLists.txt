@@ -23,6 +23,7 @@ add_part(host SOURCES
   attention/attention.cpp
   attention/checks.cpp
   attention/cpu/forward.cpp
+  attention/dispatch.cpp
   attention/index_check.cpp
   attention/results.cpp
   attention/schedule_layout.cpp

@@ -5,7 +5,6 @@
 
 #include "attention/checks.h"
 #include "attention/dispatch.h"
-#include "attention/index_check.h"
 #include "core/errors.h"
 
 namespace softfuse {
@@ -44,7 +43,7 @@ View<4> check_bias(const Argument& bias, const Argument& q, const Batch& batch) 
   return bias.view<4>();
 }
 
-AttentionProblem check_inputs(const AttentionInputs& inputs) {
+Dispatch check_inputs(const AttentionInputs& inputs) {
   const bool packed = inputs.cu_seqlens_q.has_value();
   require(packed == inputs.cu_seqlens_k.has_value(), "only cu_seqlens_", packed ? 'q' : 'k',
           " is given; the packed form needs both cu_seqlens_q and cu_seqlens_k");
@@ -67,7 +66,7 @@ AttentionProblem check_inputs(const AttentionInputs& inputs) {
   problem.batch = check_batch(inputs, q, k);
   problem.rule = check_score_options(ScoreOptions(inputs), q, problem.batch.size());
   if (inputs.bias) problem.rule.bias = check_bias(Argument("bias", *inputs.bias), q, problem.batch);
-  return problem;
+  return {problem, inputs.q.device, inputs.backend};
 }
 
 AttentionResults check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs) {
@@ -89,22 +88,13 @@ AttentionResults check_outputs(const AttentionInputs& inputs, const AttentionOut
 
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const Context& context) {
-  const AttentionProblem problem = check_inputs(inputs);
-  const AttentionResults results = check_outputs(inputs, outputs);
-  with_plan(problem, inputs.q.device, inputs.backend, [&](const auto& plan) {
-    check_indices(problem, inputs.q.device, context);
-    if (!problem.is_empty()) plan.run(results, context);
-  });
+  check_inputs(inputs).run(check_outputs(inputs, outputs), context);
 }
 
 size_t workspace_bytes(const AttentionInputs& inputs) {
-  return with_plan(check_inputs(inputs), inputs.q.device, inputs.backend,
-                   [](const auto& plan) { return plan.workspace_bytes(); });
+  return check_inputs(inputs).workspace_bytes();
 }
 
-Explanation explain(const AttentionInputs& inputs) {
-  return with_plan(check_inputs(inputs), inputs.q.device, inputs.backend,
-                   [](const auto& plan) { return plan.explain(); });
-}
+Explanation explain(const AttentionInputs& inputs) { return check_inputs(inputs).explain(); }
 
 }  // namespace softfuse

@@ -1,26 +1,24 @@
-// From a checked problem to the plan of its back end. Running, sizing and explaining all come
-// through here, so what is explained is what runs.
+// From a checked problem to the plan of its back end. Running, sizing and explaining all read that
+// one plan, so what is explained is what runs.
 #pragma once
 
+#include <cstddef>
 #include <optional>
 
-#include "attention/cpu/forward.h"
 #include "attention/problem.h"
-#include "attention/sm90/forward.h"
-#include "core/backend.h"
+#include "attention/results.h"
+#include "softfuse/context.h"
 
 namespace softfuse {
 
-template <class Use>
-auto with_plan(const AttentionProblem& problem, Device device, std::optional<Backend> forced,
-               Use use) {
-  const Hardware hardware = choose_backend(device, forced);
-  if constexpr (kWithCuda) {
-    if (hardware.backend == Backend::kSm90) {
-      return use(sm90::ForwardPlan(problem, device, hardware.multiprocessors));
-    }
-  }
-  return use(cpu::ForwardPlan(problem));
-}
+struct Dispatch {
+  void run(const AttentionResults& results, const Context& context) const;
+  size_t workspace_bytes() const;
+  Explanation explain() const;
+
+  AttentionProblem problem;
+  Device device;
+  std::optional<Backend> forced;
+};
 
 }  // namespace softfuse

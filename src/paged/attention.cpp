@@ -1,7 +1,6 @@
 // The entry points of paged attention. Its kernels are those of attention/, with a page table.
 #include "attention/checks.h"
 #include "attention/dispatch.h"
-#include "attention/index_check.h"
 #include "core/errors.h"
 #include "paged/checks.h"
 #include "softfuse/paged.h"
@@ -40,7 +39,7 @@ void check_query_bias(const Argument& bias, const Argument& q, ScoreRule& rule) 
   rule.bias_columns = bias.count(1, "width");
 }
 
-AttentionProblem check_inputs(const PagedAttentionInputs& inputs) {
+Dispatch check_inputs(const PagedAttentionInputs& inputs) {
   const Argument q("q", inputs.q);
   const Argument k("k_cache", inputs.k_cache);
   const Argument v("v_cache", inputs.v_cache);
@@ -60,7 +59,7 @@ AttentionProblem check_inputs(const PagedAttentionInputs& inputs) {
   require(inputs.num_splits.value_or(1) >= 1, "num_splits is ", inputs.num_splits.value_or(1),
           "; it must be at least 1, or left out");
   problem.splitting = {saturate(inputs.num_splits.value_or(0)), inputs.batch_invariant};
-  return problem;
+  return {problem, inputs.q.device, inputs.backend};
 }
 
 AttentionResults check_outputs(const PagedAttentionInputs& inputs,
@@ -89,22 +88,13 @@ AttentionResults check_outputs(const PagedAttentionInputs& inputs,
 
 void paged_attention(const PagedAttentionInputs& inputs, const AttentionOutputs& outputs,
                      const Context& context) {
-  const AttentionProblem problem = check_inputs(inputs);
-  const AttentionResults results = check_outputs(inputs, outputs);
-  with_plan(problem, inputs.q.device, inputs.backend, [&](const auto& plan) {
-    check_indices(problem, inputs.q.device, context);
-    if (!problem.is_empty()) plan.run(results, context);
-  });
+  check_inputs(inputs).run(check_outputs(inputs, outputs), context);
 }
 
 size_t workspace_bytes(const PagedAttentionInputs& inputs) {
-  return with_plan(check_inputs(inputs), inputs.q.device, inputs.backend,
-                   [](const auto& plan) { return plan.workspace_bytes(); });
+  return check_inputs(inputs).workspace_bytes();
 }
 
-Explanation explain(const PagedAttentionInputs& inputs) {
-  return with_plan(check_inputs(inputs), inputs.q.device, inputs.backend,
-                   [](const auto& plan) { return plan.explain(); });
-}
+Explanation explain(const PagedAttentionInputs& inputs) { return check_inputs(inputs).explain(); }
 
 }  // namespace softfuse

@@ -1,0 +1,39 @@
+#include "attention/dispatch.h"
+
+#include "attention/cpu/forward.h"
+#include "attention/index_check.h"
+#include "attention/sm90/forward.h"
+#include "core/backend.h"
+
+namespace softfuse {
+namespace {
+
+template <class Use>
+auto with_plan(const Dispatch& call, Use use) {
+  const Hardware hardware = choose_backend(call.device, call.forced);
+  if constexpr (kWithCuda) {
+    if (hardware.backend == Backend::kSm90) {
+      return use(sm90::ForwardPlan(call.problem, call.device, hardware.multiprocessors));
+    }
+  }
+  return use(cpu::ForwardPlan(call.problem));
+}
+
+}  // namespace
+
+void Dispatch::run(const AttentionResults& results, const Context& context) const {
+  with_plan(*this, [&](const auto& plan) {
+    check_indices(problem, device, context);
+    if (!problem.is_empty()) plan.run(results, context);
+  });
+}
+
+size_t Dispatch::workspace_bytes() const {
+  return with_plan(*this, [](const auto& plan) { return plan.workspace_bytes(); });
+}
+
+Explanation Dispatch::explain() const {
+  return with_plan(*this, [](const auto& plan) { return plan.explain(); });
+}
+
+}  // namespace softfuse
