@@ -1,7 +1,8 @@
-"""Checks and times softfuse beside each installed peer, on one GPU. Times are microseconds."""
+"""Checks and times softfuse beside each installed peer, on one GPU."""
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from fnmatch import fnmatch
 from pathlib import Path
@@ -9,14 +10,17 @@ from typing import Any
 
 import torch
 
-from bench import dense, paged, report
+from bench import dense, loss, paged, report
 from bench.timing import host_microseconds
 
-SUITES = {
-    "dense": dense.build,
-    "dense-options": dense.build,
-    "paged": paged.build,
-    "paged-others": paged.build,
+# What builds each suite's cases, and what reports their results.
+SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
+    "dense": (dense.build, report.table),
+    "dense-options": (dense.build, report.table),
+    "paged": (paged.build, report.table),
+    "paged-others": (paged.build, report.table),
+    "loss": (loss.Case, loss.table),
+    "loss-others": (loss.Case, loss.table),
 }
 
 
@@ -51,9 +55,10 @@ def main() -> None:
     }
     print(", ".join(f"{key} {value}" for key, value in record.items()))
     for suite, shapes in chosen.items():
-        results = [SUITES[suite](shape).measure(options.rounds) for shape in shapes]
+        build, table = SUITES[suite]
+        results = [build(shape).measure(options.rounds) for shape in shapes]
         record[suite] = [asdict(result) for result in results]
-        print(f"\n## {suite}\n\n{report.table(results)}", flush=True)
+        print(f"\n## {suite}\n\n{table(results)}", flush=True)
     if is_chosen("host"):
         calls = dense.small_calls() | paged.small_calls()
         record["host"] = {name: host_microseconds(calls[name], options.rounds) for name in calls}

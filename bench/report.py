@@ -12,17 +12,28 @@ def _time(microseconds: float | None) -> str:
     return f"{microseconds:.1f}" if microseconds < 100 else f"{microseconds:,.0f}"
 
 
+def markdown(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    rule = ["---", *["--:"] * (len(heading) - 1)]
+    return [f"| {' | '.join(row)} |" for row in (heading, rule, *rows)] + [""]
+
+
+def speed_line(who: str, ratios: Sequence[float]) -> str:
+    return (
+        f"{who} on {len(ratios)} shapes: {geometric_mean(ratios):.2f}x as a geometric mean, "
+        f"from {min(ratios):.2f}x to {max(ratios):.2f}x."
+    )
+
+
 def table(results: Sequence[Result]) -> str:
     names = list(dict.fromkeys(name for result in results for name in result.microseconds))
-    rows = [["Shape", *names, "Target", "TFLOP/s", "TB/s", "Share of floor"]]
-    rows.append(["---", *["--:"] * (len(rows[0]) - 1)])
+    rows = []
     for result in results:
         ours = result.microseconds[OURS]
         times = [*map(result.microseconds.get, names), result.target_us]
         rates = [f"{result.flop / ours / 1e6:.0f}", f"{result.bytes_moved / ours / 1e6:.2f}"]
         rows.append([result.name, *map(_time, times), *rates, f"{result.floor_us / ours:.0%}"])
 
-    lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
+    lines = markdown(["Shape", *names, "Target", "TFLOP/s", "TB/s", "Share of floor"], rows)
     raced = [result.microseconds for result in results if len(result.microseconds) > 1]
     ratios_by_peer = {
         peer: [times[peer] / times[OURS] for times in raced if peer in times] for peer in names[1:]
@@ -31,11 +42,7 @@ def table(results: Sequence[Result]) -> str:
         ratios_by_peer["the best peer"] = [
             min(times[peer] for peer in times if peer != OURS) / times[OURS] for times in raced
         ]
-    for peer, ratios in ratios_by_peer.items():
-        lines.append(
-            f"Speed over {peer} on {len(ratios)} shapes: {geometric_mean(ratios):.2f}x as a "
-            f"geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x."
-        )
+    lines += [speed_line(f"Speed over {peer}", ratios) for peer, ratios in ratios_by_peer.items()]
     for result in results:
         lines += [f"{peer} left {result.name}: {why}" for peer, why in result.refusals.items()]
     return "\n".join(lines)

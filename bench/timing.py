@@ -35,12 +35,12 @@ def _capture(calls: Sequence[Call]) -> Call:
 
 
 class _Burst:
-    """Graph replays of a cycle of calls, for about BURST_US."""
+    """A cycle of calls for about BURST_US, or once if it is longer; as a graph unless eager."""
 
-    def __init__(self, cycle: Sequence[Call]) -> None:
-        self.replay = _capture(cycle)
+    def __init__(self, cycle: Sequence[Call], is_eager: bool) -> None:
+        self.replay = (lambda: [call() for call in cycle]) if is_eager else _capture(cycle)
         cycle_us = _elapsed_us(self.replay, 2)
-        cycles = max(1, round(GRAPH_US / cycle_us))
+        cycles = 1 if is_eager else max(1, round(GRAPH_US / cycle_us))
         if cycles > 1:
             self.replay = _capture([*cycle] * cycles)
         self.calls = cycles * len(cycle)
@@ -51,9 +51,11 @@ class _Burst:
         return _elapsed_us(self.replay, self.repeats) / self.calls
 
 
-def race(cycles: Mapping[str, Sequence[Call]], rounds: int) -> dict[str, float]:
+def race(
+    cycles: Mapping[str, Sequence[Call]], rounds: int, is_eager: bool = False
+) -> dict[str, float]:
     """The median microseconds for a call of each contender, taking turns in bursts."""
-    bursts = {name: _Burst(cycle) for name, cycle in cycles.items()}
+    bursts = {name: _Burst(cycle, is_eager) for name, cycle in cycles.items()}
     times = [
         {n: burst.microseconds_per_call() for n, burst in bursts.items()} for _ in range(rounds)
     ]

@@ -34,6 +34,14 @@ add_part(host SOURCES
   core/overlap.cpp
   core/tensor.cpp
   cpu/parallel.cpp
+  loss/backward.cpp
+  loss/checks.cpp
+  loss/cpu/back_end.cpp
+  loss/forward.cpp
+  loss/loss.cpp
+  loss/pass.cpp
+  loss/plan.cpp
+  loss/search.cpp
   merge/merge.cpp
   paged/attention.cpp
   paged/checks.cpp
@@ -41,8 +49,8 @@ add_part(host SOURCES
 
 function(add_cpu_kernels isa)
   string(TOLOWER ${isa} suffix)
-  add_part(cpu_${suffix} SOURCES attention/cpu/kernel.cpp DEFINE SOFTFUSE_ISA=k${isa}
-           OPTIONS -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
+  add_part(cpu_${suffix} SOURCES attention/cpu/kernel.cpp loss/cpu/kernel.cpp
+           DEFINE SOFTFUSE_ISA=k${isa} OPTIONS -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
 endfunction()
 add_cpu_kernels(Baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
@@ -59,8 +67,13 @@ if(SOFTFUSE_CUDA)
     cuda/device.cpp
     cuda/repack.cu
     cuda/tensor_map.cpp
+    loss/sm90/back_end.cpp
+    loss/sm90/sort.cu
+    loss/sm90/steps.cu
     merge/kernel.cu
     paged/write_kernel.cu)
+
+  add_part(sm90_loss SOURCES loss/sm90/gradients.cu loss/sm90/logits.cu OPTIONS ${SOFTFUSE_NO_SPILLS})
 
   # The variants of attention/sm90/config.h. Those that read a bias are not tuned, and may spill.
   foreach(source Tensor Pages Fp8Pages)

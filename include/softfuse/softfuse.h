@@ -4,6 +4,7 @@
 #include "softfuse/attention.h"
 #include "softfuse/context.h"
 #include "softfuse/library.h"
+#include "softfuse/loss.h"
 #include "softfuse/merge.h"
 #include "softfuse/paged.h"
 #include "softfuse/tensor.h"

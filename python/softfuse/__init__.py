@@ -4,14 +4,18 @@ from softfuse import reference
 from softfuse._attention import attention
 from softfuse._explain import Explanation, explain
 from softfuse._library import built_with_cuda
+from softfuse._loss import LinearCrossEntropy, LossStats, linear_cross_entropy
 from softfuse._merge import merge_attention
 from softfuse._paged import paged_attention, write_kv_cache
 
 __all__ = [
     "Explanation",
+    "LinearCrossEntropy",
+    "LossStats",
     "attention",
     "built_with_cuda",
     "explain",
+    "linear_cross_entropy",
     "merge_attention",
     "paged_attention",
     "reference",

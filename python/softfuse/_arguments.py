@@ -19,9 +19,9 @@ HALF_TYPES = (torch.bfloat16, torch.float16)
 OPERAND_TYPES = (*HALF_TYPES, torch.float32)
 
 
-def choice(name: str, value: str, allowed: tuple[str, ...]) -> int:
+def choice(name: str, value: str, allowed: tuple[str, ...], lead: str = "None or one of") -> int:
     if value not in allowed:
-        raise ValueError(f"softfuse: {name} is {value!r}; it must be None or one of {allowed}")
+        raise ValueError(f"softfuse: {name} is {value!r}; it must be {lead} {allowed}")
     return allowed.index(value)
 
 
@@ -35,14 +35,20 @@ def window_sides(window: Sequence[int]) -> Sequence[int]:
     return window
 
 
-def check_numbers(scale: Any, softcap: Any, max_seqlen_q: Any, max_seqlen_k: Any) -> None:
+def check_numbers(**numbers: Any) -> None:
     """PyTorch would read a tensor given for one of these, and wait for the GPU to do so."""
-    if scale is softcap is max_seqlen_q is max_seqlen_k is None:
-        return
-    names = "scale", "softcap", "max_seqlen_q", "max_seqlen_k"
-    for name, value in zip(names, (scale, softcap, max_seqlen_q, max_seqlen_k), strict=True):
-        if isinstance(value, Tensor):
+    for name, value in numbers.items():
+        if value is not None and isinstance(value, Tensor):
             raise ValueError(f"softfuse: {name} is a tensor; it must be a number or None")
+
+
+def check_unsharded(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "device_mesh"):
+            raise ValueError(
+                f"softfuse: {name} is a DTensor; it must be a whole tensor. Call full_tensor(), or "
+                "let FSDP wrap softfuse.LinearCrossEntropy"
+            )
 
 
 def autocast_type(q: Tensor) -> torch.dtype | None:

@@ -58,7 +58,9 @@ def attention(
     """
     if deterministic not in (None, False, True):
         raise ValueError(f"softfuse: deterministic is {deterministic!r}; it must be None or a bool")
-    _arguments.check_numbers(scale, softcap, max_seqlen_q, max_seqlen_k)
+    _arguments.check_numbers(
+        scale=scale, softcap=softcap, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k
+    )
     if dtype := _arguments.autocast_type(q):
         dtype = torch.float32 if precision else _arguments.type_of(out, OPERAND_TYPES) or dtype
         q, k, v = (_arguments.autocast(tensor, dtype) for tensor in (q, k, v))

@@ -74,7 +74,9 @@ def paged_attention(
     Returns:
         out `[Tq, Hq, Dv]`; or `(out, lse)`, with lse `[Hq, Tq]`.
     """
-    _arguments.check_numbers(scale, softcap, max_seqlen_q, max_seqlen_k)
+    _arguments.check_numbers(
+        scale=scale, softcap=softcap, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k
+    )
     left, right = (-1, -1) if window is None else _arguments.window_sides(window)
     arguments = (
         _autocast(q, k_cache, out), k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k,

@@ -1,10 +1,10 @@
 #include "attention/checks.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 
 #include "core/errors.h"
+#include "core/numbers.h"
 
 namespace softfuse {
 namespace {
@@ -55,18 +55,13 @@ Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int
 ScoreRule check_score_options(const ScoreOptions& options, const Argument& q, int sequences) {
   const int64_t heads = q->shape[-2];
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q->shape[-1])));
-  require(std::abs(scale) <= FLT_MAX, "scale is ", scale, "; it must be finite in float32");
   ScoreRule rule;
-  rule.scale = static_cast<float>(scale);
+  rule.scale = check_finite("scale", scale);
   rule.band = check_band(options.window, options.causal);
 
   if (options.softcap) {
-    const double cap = *options.softcap;
-    require(1e-20 <= cap && cap <= 1e30, "softcap is ", cap,
-            "; it must be positive, from 1e-20 to 1e30, or left out");
-    rule.softcap = static_cast<float>(cap);
-    rule.scale_over_softcap =
-        static_cast<float>(std::clamp<double>(scale / cap, -FLT_MAX, FLT_MAX));
+    rule.softcap = check_softcap(*options.softcap);
+    rule.scale_over_softcap = ratio_as_float(scale, *options.softcap);
   }
   if (options.alibi_slopes) {
     const Argument slopes("alibi_slopes", *options.alibi_slopes);

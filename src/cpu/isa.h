@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace softfuse::cpu {
 
@@ -24,6 +25,16 @@ inline constexpr bool kHasX86Kernels = false;
 
 inline Isa best_isa() { return Isa::kBaseline; }
 #endif
+
+// Calls `use` with the instruction set as a std::integral_constant.
+template <class Use>
+auto with_isa(Isa isa, Use use) {
+  if constexpr (kHasX86Kernels) {
+    if (isa == Isa::kAvx512) return use(std::integral_constant<Isa, Isa::kAvx512>());
+    if (isa == Isa::kAvx2) return use(std::integral_constant<Isa, Isa::kAvx2>());
+  }
+  return use(std::integral_constant<Isa, Isa::kBaseline>());
+}
 
 inline const char* name(Isa isa) {
   if (isa == Isa::kBaseline) return "baseline";

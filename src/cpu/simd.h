@@ -5,6 +5,7 @@
 
 #include "math/element.h"
 #include "math/portable.h"
+#include "math/tanh.h"
 
 // Each instruction set has a namespace, so that the linker never takes one's code for another's.
 namespace softfuse::cpu {
@@ -25,7 +26,7 @@ SOFTFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
 SOFTFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 SOFTFUSE_INLINE Floats abs(Floats x) { return bits_as<Floats>(bits_as<Ints>(x) & INT32_MAX); }
 
-// For x <= 0, to about an ulp. What would be subnormal is 0, and NaN stays NaN.
+// For x <= 88, to about an ulp. What would be subnormal is 0, and NaN stays NaN.
 SOFTFUSE_INLINE Floats exp(Floats x) {
   // Adding this leaves the nearest integer in the low bits.
   constexpr float kRounder = 0x1.8p23F;
@@ -43,16 +44,7 @@ SOFTFUSE_INLINE Floats exp(Floats x) {
   return x < -87.0F ? Floats{} : series * power;
 }
 
-SOFTFUSE_INLINE Floats tanh(Floats x) {
-  const Floats decay = exp(-2.0F * abs(x));
-  const Floats size = (1.0F - decay) / (1.0F + decay);
-  // Near 0 that difference cancels, and a wide softcap would magnify the error.
-  Floats series = splat(62.0F / 2835);
-  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
-    series = series * (x * x) + term;
-  }
-  return abs(x) < 0.3F ? x * series : (x < 0 ? -size : size);
-}
+SOFTFUSE_INLINE Floats tanh(Floats x) { return tanh_from_decay(x, exp(-2.0F * abs(x))); }
 
 }  // namespace SOFTFUSE_ISA
 }  // namespace softfuse::cpu

@@ -26,7 +26,7 @@ struct Axis {
   int box_size;
 };
 
-CUtensorMap encode_map(const View<4>& view, const std::array<Axis, 5>& axes) {
+CUtensorMap encode_map(std::byte* data, DType dtype, const std::array<Axis, 5>& axes) {
   static const auto encode = find_encoder();
   cuuint64_t sizes[5];
   cuuint64_t strides[5];
@@ -37,12 +37,12 @@ CUtensorMap encode_map(const View<4>& view, const std::array<Axis, 5>& axes) {
     box_sizes[i] = axes[i].box_size;
   }
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const bool is_fp8 = is_float8(view.dtype);
+  const bool is_fp8 = is_float8(dtype);
 
   CUtensorMap map;
   const CUresult status =
-      encode(&map, is_fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-             view.data, sizes, strides + 1, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encode(&map, is_fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, data,
+             sizes, strides + 1, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              is_fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("CUDA could not encode a tensor map: driver error ", status);
@@ -61,11 +61,12 @@ bool tma_can_address(const View<4>& view) {
 CUtensorMap make_row_map(const View<4>& view, const std::array<int, 4>& shape, const RowBox& box) {
   const auto [sequences, tokens, heads, columns] = shape;
   const auto& strides = view.stride_bytes;
-  return encode_map(view, {{{columns, 0, kPanelRowBytes / size_of(view.dtype)},
-                            {heads, strides[2], box.heads},
-                            {box.frame_tokens, strides[1], box.tokens},
-                            {tokens, strides[1], 1},
-                            {sequences, strides[0], 1}}});
+  return encode_map(view.data, view.dtype,
+                    {{{columns, 0, kPanelRowBytes / size_of(view.dtype)},
+                      {heads, strides[2], box.heads},
+                      {box.frame_tokens, strides[1], box.tokens},
+                      {tokens, strides[1], 1},
+                      {sequences, strides[0], 1}}});
 }
 
 CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape, int slots,
@@ -74,11 +75,24 @@ CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape,
   const auto& strides = cache.stride_bytes;
   const int box_columns =
       is_float8(cache.dtype) ? fp8_columns : kPanelRowBytes / size_of(cache.dtype);
-  return encode_map(cache, {{{columns, 0, box_columns},
-                             {page_size, strides[1], slots},
-                             {heads, strides[2], 1},
-                             {pages, strides[0], 1},
-                             {1, 0, 1}}});
+  return encode_map(cache.data, cache.dtype,
+                    {{{columns, 0, box_columns},
+                      {page_size, strides[1], slots},
+                      {heads, strides[2], 1},
+                      {pages, strides[0], 1},
+                      {1, 0, 1}}});
+}
+
+MatrixMap make_matrix_map(const Matrix& matrix, int box_rows) {
+  const bool is_paneled = matrix.is_paneled();
+  const int panels = is_paneled ? ceil_div(matrix.columns, kPanelColumns) : 1;
+  return {encode_map(matrix.data, matrix.dtype,
+                     {{{is_paneled ? kPanelColumns : matrix.columns, 0, kPanelColumns},
+                       {matrix.rows, matrix.row_bytes, box_rows},
+                       {panels, matrix.panel_bytes, 1},
+                       {matrix.planes, matrix.plane_bytes, 1},
+                       {1, 0, 1}}}),
+          is_paneled};
 }
 
 }  // namespace softfuse::cuda

@@ -1,10 +1,11 @@
-// Describes [sequence, token, head, column] tensors to the TMA unit.
+// Describes [sequence, token, head, column] tensors, and matrices, to the TMA unit.
 #pragma once
 
 #include <cuda.h>
 
 #include <array>
 
+#include "math/matrix.h"
 #include "math/view.h"
 
 namespace softfuse::cuda {
@@ -30,5 +31,14 @@ CUtensorMap make_row_map(const View<4>& view, const std::array<int, 4>& shape, c
 // bytes.
 CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape, int slots,
                           int fp8_columns);
+
+// The axes of the map are column, row, panel and plane. A matrix uses its first or its third.
+struct MatrixMap {
+  CUtensorMap map;
+  bool is_paneled;
+};
+
+// For 16-bit elements. A box is `box_rows` rows of a panel.
+MatrixMap make_matrix_map(const Matrix& matrix, int box_rows);
 
 }  // namespace softfuse::cuda

@@ -50,13 +50,14 @@ class Call {
     if (has_optional_result_) give(optional_result_);
   }
 
-  void give(const Explanation& explanation);
-
- private:
+  // For results that are not tensors.
   template <class T>
   void give(const T& result) {
     *results_++ = torch::stable::detail::from(result);
   }
+  void give(const Explanation& explanation);
+
+ private:
   Tensor view(const char* name, const TorchTensor& tensor);
   Context context(Device device, size_t scratch_bytes);
 

@@ -14,14 +14,6 @@ namespace {
 // Keys are split as if for this many threads, so that the real number changes no bit of a result.
 constexpr int kPlannedWorkers = 32;
 
-auto* kernel_for(Isa isa) {
-  if constexpr (kHasX86Kernels) {
-    if (isa == Isa::kAvx512) return &attend_tile<Isa::kAvx512>;
-    if (isa == Isa::kAvx2) return &attend_tile<Isa::kAvx2>;
-  }
-  return &attend_tile<Isa::kBaseline>;
-}
-
 Workforce workforce_for(const AttentionProblem& problem) {
   return {kPlannedWorkers, kTileRows, kTileRows, kBlockKeys,
           round_up(problem.dim_v, Partials::kQuadColumns)};
@@ -55,7 +47,7 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   std::vector<TileColumn> tiles(workers * columns);
   std::vector<float> blocks(workers * block_floats);
 
-  auto* const kernel = kernel_for(isa_);
+  auto* const kernel = with_isa(isa_, [](auto isa) { return &attend_tile<isa()>; });
   run_tasks(context, workers, tickets, [&](int worker, int64_t ticket) {
     TileColumn* const own = &tiles[worker * columns];
     Work work;

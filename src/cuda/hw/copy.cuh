@@ -1,4 +1,5 @@
-// Shared memory 16 bytes at a time, and each thread's asynchronous copies into it.
+// A single thread's accesses: shared memory 16 bytes at a time, and those that it does not wait
+// for.
 #pragma once
 
 #include <cstddef>
@@ -33,6 +34,12 @@ SOFTFUSE_DEVICE uint4 load_shared(uint32_t address) {
 SOFTFUSE_DEVICE void store_shared(uint32_t address, uint4 words) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
                "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+// It does not wait for the old values.
+SOFTFUSE_DEVICE void add_to_global(float2* address, float2 pair) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(pair.x), "f"(pair.y)
                : "memory");
 }
 

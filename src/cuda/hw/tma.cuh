@@ -14,13 +14,16 @@ struct BoxOrigin {
 };
 
 // How long L2 should keep what a copy reads.
-enum class Reuse : uint8_t { kOnce, kOften };
+enum class Reuse : uint8_t { kOnce, kUsual, kOften };
 
 SOFTFUSE_DEVICE uint64_t cache_policy(Reuse reuse) {
   uint64_t once;
+  uint64_t usual;
   uint64_t often;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
   asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(often));
+  if (reuse == Reuse::kUsual) return usual;
   return reuse == Reuse::kOnce ? once : often;
 }
 

@@ -54,8 +54,9 @@ SOFTFUSE_DEVICE void pin(float (&accumulator)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
 }
 
-// `kTransposeB` is for a B whose rows in shared memory run along N.
-template <class Element, int kColumns, bool kTransposeB>
+// `kTransposeB` is for a B whose rows in shared memory run along N, and `kTransposeA` for an A
+// whose rows there run along M.
+template <class Element, int kColumns, bool kTransposeB, bool kTransposeA = false>
 struct Wgmma;
 
 // Inline assembly takes no arrays, so each width spells out its accumulator.
@@ -64,28 +65,32 @@ struct Wgmma;
   "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SOFTFUSE_NAMES_64 SOFTFUSE_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43," \
   "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SOFTFUSE_NAMES_128 SOFTFUSE_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75," \
-  "%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98," \
-  "%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116," \
-  "%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define SOFTFUSE_NAMES_96 SOFTFUSE_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75," \
+  "%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define SOFTFUSE_NAMES_128 SOFTFUSE_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105," \
+  "%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123," \
+  "%124,%125,%126,%127"
 
 #define SOFTFUSE_VALUES_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define SOFTFUSE_VALUES_32(i) SOFTFUSE_VALUES_8(i), SOFTFUSE_VALUES_8(i + 8), \
   SOFTFUSE_VALUES_8(i + 16), SOFTFUSE_VALUES_8(i + 24)
 #define SOFTFUSE_VALUES_64(i) SOFTFUSE_VALUES_32(i), SOFTFUSE_VALUES_32(i + 32)
+#define SOFTFUSE_VALUES_96(i) SOFTFUSE_VALUES_64(i), SOFTFUSE_VALUES_32(i + 64)
 #define SOFTFUSE_VALUES_128(i) SOFTFUSE_VALUES_64(i), SOFTFUSE_VALUES_64(i + 64)
 
 // B, ADD, TRANSPOSE and A0 to A3 are the numbers of the operands after the accumulator's.
 #define SOFTFUSE_WGMMA_OF(ELEMENT, TYPE, N, COUNT, B, ADD, TRANSPOSE, A0, A1, A2, A3)             \
-  template <bool kTransposeB>                                                                     \
-  struct Wgmma<ELEMENT, N, kTransposeB> {                                                         \
+  template <bool kTransposeB, bool kTransposeA>                                                   \
+  struct Wgmma<ELEMENT, N, kTransposeB, kTransposeA> {                                            \
     static SOFTFUSE_DEVICE void issue(float (&d)[COUNT], Descriptor a, Descriptor b, bool add) {  \
       asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #ADD ", 0;\n"                               \
           "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                         \
-          " {" SOFTFUSE_NAMES_##COUNT "}, %" #A0 ", %" #B ", p, 1, 1, 0, %" #TRANSPOSE "; }"      \
+          " {" SOFTFUSE_NAMES_##COUNT "}, %" #A0 ", %" #B ", p, 1, 1, %" #A1 ", %" #TRANSPOSE     \
+          "; }"                                                                                   \
           : SOFTFUSE_VALUES_##COUNT(0)                                                            \
-          : "l"(b.bits()), "r"(uint32_t{add}), "n"(int{kTransposeB}), "l"(a.bits()));             \
+          : "l"(b.bits()), "r"(uint32_t{add}), "n"(int{kTransposeB}), "l"(a.bits()),              \
+            "n"(int{kTransposeA}));                                                               \
     }                                                                                             \
     static SOFTFUSE_DEVICE void issue(float (&d)[COUNT], const uint32_t* a, Descriptor b,         \
                                       bool add) {                                                 \
@@ -103,6 +108,7 @@ struct Wgmma;
 
 SOFTFUSE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 SOFTFUSE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
+SOFTFUSE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
 SOFTFUSE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

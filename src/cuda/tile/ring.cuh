@@ -17,6 +17,11 @@ struct Cursor {
     }
   }
 
+  SOFTFUSE_DEVICE void advance(int slots) {
+    lap_parity ^= (slot + slots) / kSlots & 1;
+    slot = (slot + slots) % kSlots;
+  }
+
   int slot = 0;
   uint32_t lap_parity = 0;
 };
@@ -42,6 +47,7 @@ class Ring {
   }
 
   SOFTFUSE_DEVICE hw::Barrier& filled(Place place) { return filled_[place.slot]; }
+  SOFTFUSE_DEVICE hw::Barrier& emptied(Place place) { return emptied_[place.slot]; }
 
   SOFTFUSE_DEVICE void wait(Place place) { filled_[place.slot].wait(place.lap_parity); }
 

@@ -35,7 +35,9 @@ class Staging {
   }
 
   // Writes all 16 rows in the background. Columns past the tensor's last are dropped.
-  SOFTFUSE_DEVICE void send(const CUtensorMap& map, RowRun run, int first) {
+  // `run.origin(column)` is where they go.
+  template <class Run = RowRun>
+  SOFTFUSE_DEVICE void send(const CUtensorMap& map, Run run, int first) {
     hw::publish_shared_writes();
     __syncwarp();
     if (hw::elect_lane()) {

@@ -1,0 +1,144 @@
+"""Cross-entropy of a linear layer, without its logits."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from softfuse import _arguments, _loss_ops
+from softfuse._arguments import BACKENDS, OPERAND_TYPES, Backend
+
+
+class LossStats(NamedTuple):
+    """For each token; 0 for an ignored one, and an argmax of -1. The first two have gradients."""
+
+    log_prob: Tensor
+    lse: Tensor
+    entropy: Tensor
+    argmax: Tensor
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    shift: int = 0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    class_weight: Tensor | None = None,
+    divisor: float | Tensor | None = None,
+    filter_eps: float | Literal["auto"] | None = None,
+    max_scratch_bytes: int | None = None,
+    return_stats: bool = False,
+    process_group: Any = None,
+    vocab_start: int = 0,
+    backend: Backend | None = None,
+) -> Any:
+    """cross_entropy(hidden weight^T + bias, targets), in float32 and within bounded scratch.
+
+    Args:
+        hidden: `[..., D]`.
+        weight: `[V, D]`.
+        targets: `[...]`, int32 or int64.
+        bias: `[V]`.
+        ignore_index, reduction, label_smoothing: As in PyTorch's `cross_entropy`.
+        shift: Pairs `hidden[..., t, :]` with `targets[..., t + shift]`.
+        softcap: Turns each scaled logit z into `softcap * tanh(z / softcap)`.
+        logit_scale: Multiplies each logit, its bias included.
+        z_loss: Adds this multiple of each token's squared log-sum-exp.
+        class_weight: `[V]`. PyTorch's `cross_entropy` calls it `weight`.
+        divisor: Replaces the denominator of `"mean"`. A tensor is read on the device.
+        filter_eps: Leaves out the tiles of the gradient in which every probability is below it.
+            `"auto"` is the inputs' epsilon over 32. By default nothing is left out.
+        max_scratch_bytes: Bounds the memory beyond inputs and gradients; 1 GiB by default.
+        return_stats: Also return a `LossStats`.
+        process_group, vocab_start: For a vocabulary that is split over ranks. Not built yet.
+        backend: Forces one; by default, the fastest that fits.
+
+    Returns:
+        The float32 loss, or `(loss, stats)`.
+    """
+    if process_group is not None or vocab_start != 0:
+        raise NotImplementedError("softfuse: process_group and vocab_start are not built yet")
+    _arguments.check_unsharded(hidden=hidden, weight=weight, targets=targets, bias=bias)
+    _arguments.check_numbers(
+        ignore_index=ignore_index, shift=shift, softcap=softcap, logit_scale=logit_scale,
+        label_smoothing=label_smoothing, z_loss=z_loss, filter_eps=filter_eps,
+        max_scratch_bytes=max_scratch_bytes,
+    )  # fmt: skip
+    for name, constant in (("class_weight", class_weight), ("divisor", divisor)):
+        if _needs_gradient(constant):
+            raise ValueError(f"softfuse: {name} needs a gradient, and has none; detach it")
+    if dtype := _arguments.autocast_type(hidden):
+        hidden, weight = _arguments.autocast(hidden, dtype), _arguments.autocast(weight, dtype)
+    if isinstance(filter_eps, str):
+        _arguments.choice("filter_eps", filter_eps, ("auto",), "None, a number or")
+        filter_eps = (
+            torch.finfo(_arguments.type_of(hidden, OPERAND_TYPES) or torch.float32).eps / 32
+        )
+
+    loss, log_prob, lse, entropy, argmax, _ = _loss_ops.run(
+        _loss_ops.Arguments(
+            hidden, weight, targets, bias, class_weight,
+            divisor if isinstance(divisor, Tensor) else None,
+            ignore_index,
+            _arguments.choice("reduction", reduction, _loss_ops.REDUCTIONS, "one of"),
+            shift, softcap, logit_scale, label_smoothing, z_loss,
+            None if isinstance(divisor, Tensor) else divisor,
+            filter_eps, max_scratch_bytes,
+            None if backend is None else _arguments.choice("backend", backend, BACKENDS),
+            return_stats,
+            _needs_gradient(hidden), _needs_gradient(weight), _needs_gradient(bias),
+        )
+    )  # fmt: skip
+    return (loss, LossStats(log_prob, lse, entropy, argmax)) if return_stats else loss
+
+
+def _needs_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and _arguments.needs_gradient(value)
+
+
+class LinearCrossEntropy(torch.nn.Linear):
+    """A language model's head and its loss in one module, which FSDP can wrap.
+
+    The parameters are those of `torch.nn.Linear`, so they can be tied or loaded from one.
+    `options` are those of `linear_cross_entropy`, and a call may add to them or replace them.
+    """
+
+    class_weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        class_weight: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        if unknown := options.keys() - (linear_cross_entropy.__kwdefaults__ or {}).keys():
+            raise TypeError(f"softfuse: linear_cross_entropy has no option {min(unknown)!r}")
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.register_buffer("class_weight", class_weight, persistent=False)
+        self.options = options
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, **options: Any) -> Any:
+        """The loss; or without targets the logits, after the scale and the softcap."""
+        options = {"class_weight": self.class_weight, **self.options, **options}
+        if targets is not None:
+            return linear_cross_entropy(hidden, self.weight, targets, bias=self.bias, **options)
+        logits = super().forward(hidden) * options.get("logit_scale", 1)
+        softcap = options.get("softcap")
+        return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+    def extra_repr(self) -> str:
+        options = (f"{name}={value!r}" for name, value in self.options.items())
+        return ", ".join([super().extra_repr(), *options])

@@ -1,0 +1,70 @@
+// The shapes of the matrix product's kernel, and what a launch tells it.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/tensor_map.h"
+#include "math/matrix.h"
+#include "math/product_shape.h"
+
+namespace softfuse::gemm {
+
+// A pair of blocks has a tile of 256 rows. Each block takes half of them, 64 of depth at a step.
+inline constexpr int kBlockRows = kSquare / 2;
+inline constexpr int kSlabRows = 64;
+inline constexpr int kStepDepth = kPanelColumns;
+
+// How a block's two consumer warpgroups share the work.
+enum class Teamwork : uint8_t {
+  // Each has one slab of a tile 256 wide. That moves the fewest bytes, so it suits a long depth.
+  kTogether,
+  // Each has its own tile, 192 wide, and finishes it while the other multiplies.
+  kInTurns,
+  // Together on a tile 128 wide, for operands in three planes. Tensor cores truncate their sums, so
+  // each step's is added to a second accumulator.
+  kInPlanes,
+};
+
+constexpr int tile_columns(Teamwork teamwork) {
+  if (teamwork == Teamwork::kTogether) return 256;
+  return teamwork == Teamwork::kInTurns ? 192 : 128;
+}
+
+// Which axis of the product an operand's rows run along.
+enum class Along : uint8_t { kDepth, kResult };
+
+template <class Element_, Teamwork kTeamwork, Along kLeft, Along kRight>
+struct Config {
+  using Element = Element_;
+  static constexpr bool kTakesTurns = kTeamwork == Teamwork::kInTurns;
+  static constexpr bool kHasPlanes = kTeamwork == Teamwork::kInPlanes;
+  static constexpr int kPlanes = kHasPlanes ? 3 : 1;
+  static constexpr bool kTransposesLeft = kLeft == Along::kResult;
+  static constexpr bool kTransposesRight = kRight == Along::kResult;
+  static constexpr int kColumns = tile_columns(kTeamwork);
+  static constexpr int kSlabs = kTakesTurns ? 2 : 1;  // For each warpgroup
+  static constexpr int kStages = 200 * 1024 / ((kBlockRows + kColumns) * kStepDepth * 2);
+  // Each block of a pair loads half of the right operand's rows for both.
+  static constexpr int kRightBoxRows = (kTransposesRight ? kStepDepth : kColumns) / 2;
+};
+
+// A launch's place in the stream.
+struct Queue {
+  void* stream;
+  int pairs;
+  // 0 between launches. Two launches that may run side by side need one each.
+  uint32_t* tickets;
+  // It depends on nothing that the previous product writes, so it fills that one's last wave.
+  bool is_beside_previous = false;
+};
+
+template <class Epilogue>
+struct Params {
+  cuda::MatrixMap left;
+  cuda::MatrixMap right;
+  ProductShape shape;
+  Queue queue;
+  Epilogue epilogue;
+};
+
+}  // namespace softfuse::gemm

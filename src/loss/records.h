@@ -1,0 +1,129 @@
+// What the passes remember about tokens, and what the forward pass saves for the backward pass.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "loss/problem.h"
+#include "math/product_shape.h"
+#include "math/team.h"
+
+namespace softfuse::loss {
+
+inline constexpr int kNone = -1;
+
+struct Token {
+  // Of a finished token. The log is taken this way so that a small loss keeps its digits.
+  SOFTFUSE_INLINE double log_sum() const { return log1p(others + expm1(target_gap())); }
+  SOFTFUSE_INLINE double sum() const { return others + exp(target_gap()); }
+  SOFTFUSE_INLINE double lse() const { return top + log_sum(); }
+  SOFTFUSE_INLINE double log_prob() const { return target_gap() - log_sum(); }
+  SOFTFUSE_INLINE double target_gap() const { return static_cast<double>(target_logit) - top; }
+
+  int position;
+  int word;            // kNone if the target is outside the vocabulary
+  int column;          // The word's place in the order in which words are multiplied
+  float estimate;      // Of the target's logit
+  float target_logit;  // As the product gave it, so that it agrees with the others to the last bit
+  float top;           // The largest of the logits so far and an estimate that serves
+  double others;       // The sum so far of exp(logit - top), but for the target's
+};
+
+// The same for results that only some calls want.
+struct TokenExtras {
+  double moment;           // The sum of exp(logit - top) (logit - top), but for the target's
+  double weighted_logits;  // The sum of class weight x (logit - estimate)
+  float largest;
+  int argmax;
+};
+
+struct Totals {
+  int tokens;
+  double loss_factor;  // 1 over the denominator
+  double z_loss_factor;
+  double class_weights;  // Their sum
+};
+
+// python/softfuse/_loss.py knows its size too, for the compiler.
+struct Saved {
+  static size_t bytes_for(const Problem& problem) {
+    const size_t words = problem.words;
+    const size_t positions = problem.positions;
+    const size_t squares = ceil_div<size_t>(positions, kSquare) * ceil_div<size_t>(words, kSquare);
+    return sizeof(Totals) + positions * (sizeof(Token) + sizeof(int)) +
+           (problem.is_filtered() ? words * sizeof(int) + squares : 0);
+  }
+
+  Saved(const Problem& problem, std::byte* bytes)
+      : totals(reinterpret_cast<Totals*>(bytes)),
+        tokens(reinterpret_cast<Token*>(totals + 1)),
+        token_at(reinterpret_cast<int*>(tokens + problem.positions)) {
+    if (!problem.is_filtered()) return;
+    order = token_at + problem.positions;
+    kept = {reinterpret_cast<uint8_t*>(order + problem.words), ceil_div(problem.words, kSquare), 1};
+  }
+
+  SOFTFUSE_INLINE int word_in(int column) const { return order ? order[column] : column; }
+
+  Totals* totals;
+  Token* tokens;
+  int* token_at;  // For each position, or kNone
+  // With a filter only.
+  int* order = nullptr;  // The word in each column
+  KeptSquares kept;      // Of the [token, column] logits
+};
+
+// Sums over all the tokens or words are made in this many parts at most.
+inline constexpr int kMostSegments = 1024;
+// And sums down the columns of a matrix in this many.
+inline constexpr int kColumnSumSplits = 64;
+
+struct SegmentSum {
+  int tokens = 0;
+  double target_weights = 0;
+  double class_weights = 0;
+  double loss = 0;
+  float gradient_bound = 0;
+  int unkeepable_tokens = 0;
+};
+
+struct Segments {
+  SOFTFUSE_INLINE Range share_of(int total, int64_t index) const {
+    const int64_t share = ceil_div(total, count);
+    return {static_cast<int>(lesser<int64_t>(index * share, total)),
+            static_cast<int>(lesser<int64_t>((index + 1) * share, total))};
+  }
+
+  // Over the first `end` segments.
+  template <class Team, class T>
+  SOFTFUSE_INLINE T sum(T SegmentSum::*part, int end) const {
+    T total = 0;
+    for_each_in<Team>({0, end}, [&](int index) { total += sums[index].*part; });
+    return sum_over<Team>(total);
+  }
+
+  SegmentSum* sums;
+  int count;
+};
+
+// The few values that kernels leave for each other.
+struct Control {
+  uint32_t tickets[2] = {};
+  int logits_are_kept = 0;
+  int kept_form_serves = 0;  // Every token's gradient is a multiple of its kept exponentials
+  int tokens_to_redo = 0;    // In kept cells: none or all
+  float unit = 1;            // A power of two that the logits' gradients are divided by
+  float scaled_unit = 1;     // That times the logit scale
+};
+
+// Passes take the tokens a block at a time, and the columns a chunk at a time.
+struct Cell {
+  SOFTFUSE_INLINE bool has_column(int column) const {
+    return columns.begin <= column && column < columns.end;
+  }
+
+  Extent tokens;
+  Range columns;
+};
+
+}  // namespace softfuse::loss

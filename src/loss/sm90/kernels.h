@@ -1,0 +1,27 @@
+// The loss's kernels on Hopper, each in a file of its own.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/gemm/config.h"
+#include "loss/back_end.h"
+
+namespace softfuse::loss::sm90 {
+
+// The logits have a short depth and a long epilogue, and the gradients the reverse.
+inline constexpr auto kLogitTeamwork = gemm::Teamwork::kInTurns;
+#ifndef GRADIENT_TEAMWORK
+#define GRADIENT_TEAMWORK kTogether
+#endif
+inline constexpr auto kGradientTeamwork = gemm::Teamwork::GRADIENT_TEAMWORK;
+
+void launch(const ForwardProduct& product, const gemm::Queue& queue);
+void launch(const BackwardProduct& product, const gemm::Queue& queue);
+void launch(const GradientProduct& product, const gemm::Queue& queue);
+
+void launch(const Step& step, int items, void* stream);
+
+size_t sort_bytes(int count);
+void sort(const Sorting& sorting, void* stream);
+
+}  // namespace softfuse::loss::sm90

@@ -1,0 +1,25 @@
+#include <cub/device/device_radix_sort.cuh>
+
+#include "cuda/status.h"
+#include "loss/sm90/kernels.h"
+
+namespace softfuse::loss::sm90 {
+namespace {
+
+// Without scratch it only says how much it needs.
+size_t run_sort(Sorting sorting, void* stream) {
+  cuda::check(
+      cub::DeviceRadixSort::SortPairsDescending(
+          sorting.scratch, sorting.scratch_bytes, sorting.keys, sorting.spare_keys, sorting.words,
+          sorting.order, sorting.count, 0, 8 * sizeof(float), static_cast<cudaStream_t>(stream)),
+      "sort the vocabulary");
+  return sorting.scratch_bytes;
+}
+
+}  // namespace
+
+size_t sort_bytes(int count) { return run_sort({.count = count}, nullptr); }
+
+void sort(const Sorting& sorting, void* stream) { run_sort(sorting, stream); }
+
+}  // namespace softfuse::loss::sm90
