@@ -77,7 +77,9 @@ def check_loss(hidden, weight, targets, **options):
         assert_same_bits(ours.stats.argmax, exact.stats.argmax)
     for name, gradient in exact.gradients.items():
         assert ours.gradients[name].dtype == plain.gradients[name].dtype
-        assert_accurate(ours.gradients[name], gradient, plain.gradients[name])
+        # A float32 bias beside 16-bit operands has a gradient of their accuracy.
+        actual = ours.gradients[name].to(hidden.dtype)
+        assert_accurate(actual, gradient, plain.gradients[name])
     return ours
 
 

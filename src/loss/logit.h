@@ -10,12 +10,13 @@ namespace softfuse::loss {
 struct LogitRule {
   // A tile holds values that are floats or vectors of floats, and provides:
   //   update(f)                value = f(value, row, column) for each value
-  //   bias(column), tanh(value)
+  //   cap(scale, limit)        value = limit * tanh(value * scale)
+  //   bias(column)
   template <class Tile>
   SOFTFUSE_INLINE void apply(Tile& tile) const {
     if (has_bias) tile.update([&](auto dot, int, int column) { return dot + tile.bias(column); });
     if (softcap > 0) {
-      tile.update([&](auto x, int, int) { return softcap * tile.tanh(x * scale_over_softcap); });
+      tile.cap(scale_over_softcap, softcap);
     } else if (scale != 1) {
       tile.update([&](auto x, int, int) { return x * scale; });
     }

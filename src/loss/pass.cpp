@@ -57,12 +57,13 @@ KeptSquares PassOverCells::squares_of(int block, int chunk) const {
 }
 
 Matrix PassOverCells::packed(std::byte* data, int rows, int columns) const {
-  return Matrix::in_panels(data, plan_.abilities().format, rows, columns);
+  return Matrix::in_rows(data, plan_.abilities().format, rows, columns);
 }
 
 Matrix PassOverCells::logits_in(const Plan::Slot& slot, int chunk) const {
-  return packed((slot.is_borrowed ? memory_.borrowed : memory_.workspace) + slot.offset,
-                plan_.cut().block_tokens, columns_of(chunk).size());
+  std::byte* const base = slot.is_borrowed ? memory_.borrowed : memory_.workspace;
+  return Matrix::in_panels(base + slot.offset, plan_.abilities().format, plan_.cut().block_tokens,
+                           columns_of(chunk).size());
 }
 
 Matrix PassOverCells::hidden() const {
@@ -87,7 +88,7 @@ void PassOverCells::open_chunk(int chunk, bool wants_words) {
   const int count = columns.size();
   if (plan_.abilities().reads_weight_in_place) {
     weight_ =
-        Matrix::in_rows(problem_.weight[columns.begin], problem_.weight.stride_bytes[0], count);
+        Matrix::in_place(problem_.weight[columns.begin], problem_.weight.stride_bytes[0], count);
   } else {
     weight_ = packed(at<std::byte>(layout_.weight), count, problem_.width);
     run(PackRows{by_column(problem_.weight, chunk), {count}, nullptr, weight_}, count,

@@ -19,18 +19,22 @@ constexpr size_t kMostForwardBytes = size_t{128} << 20;
 constexpr double kByteCost = 120;
 constexpr double kMicrosecondCost = 350e6;
 
-// The size that cuts `count` into `parts`. A wide chunk holds whole tiles of every width.
-int size_for(int count, int parts, bool is_chunk) {
-  const int size = ceil_div(std::max(count, 1), parts);
-  return round_up(size, is_chunk && parts > 1 && size > 12 * kSquare ? 3 * kSquare : kSquare);
-}
-
 // Calls `try_size` with ever smaller sizes, down to one square or until it returns false.
 template <class Try>
-void for_each_size(int count, int most, bool is_chunk, Try try_size) {
-  for (int parts = std::max(ceil_div(count, most), 1);; parts += 1 + parts / (is_chunk ? 16 : 4)) {
-    const int size = size_for(count, parts, is_chunk);
+void for_each_block_size(int tokens, Try try_size) {
+  for (int parts = ceil_div(tokens, kMostDepth);; parts += 1 + parts / 4) {
+    const int size = round_up(ceil_div(tokens, parts), kSquare);
     if (!try_size(size) || size == kSquare) return;
+  }
+}
+
+// The same, but the last chunk may be far shorter, so that the first ones fill the room. A wide
+// chunk holds whole tiles of every width.
+template <class Try>
+void for_each_chunk_size(int most, Try try_size) {
+  for (int size = most; size > 0 && try_size(size);) {
+    const int unit = size > 12 * kSquare ? 3 * kSquare : kSquare;
+    size = (size - 1 - size / 32) / unit * unit;
   }
 }
 
@@ -49,19 +53,20 @@ class Search {
   Plan best_within(size_t room) const {
     Plan best = plan_for(least_cut(kSquare, kSquare));
     double best_cost = HUGE_VAL;
-    for_each_size(problem_.positions, kMostDepth, false, [&](int tokens) {
-      for_each_size(
-          problem_.words, has_logits_ ? kMostDepth : kMostColumns, true, [&](int columns) {
-            const Plan least = plan_for(least_cut(tokens, columns));
-            if (least.workspace_bytes() > room) return true;
-            const Plan plan = filled(least, room);
-            if (const double cost = overhead(plan) + repeated_work(plan); cost < best_cost) {
-              best_cost = cost;
-              best = plan;
-            }
-            return overhead(plan) < best_cost;
-          });
-      return best_cost > kLaunchCost * ceil_div(problem_.positions, tokens);
+    const int most_columns =
+        std::min(round_up(problem_.words, kSquare), has_logits_ ? kMostDepth : kMostColumns);
+    for_each_block_size(std::max(problem_.positions, 1), [&](int tokens) {
+      for_each_chunk_size(most_columns, [&](int columns) {
+        const Plan least = plan_for(least_cut(tokens, columns));
+        if (least.workspace_bytes() > room) return true;
+        const Plan plan = filled(least, room);
+        if (const double cost = overhead(plan) + repeated_work(plan); cost < best_cost) {
+          best_cost = cost;
+          best = plan;
+        }
+        return overhead(plan) < best_cost;
+      });
+      return overhead(plan_for(least_cut(tokens, most_columns))) < best_cost;
     });
     return best;
   }
@@ -126,7 +131,9 @@ class Search {
   double repeated_work(const Plan& plan) const {
     if (!has_logits_ || problem_.positions == 0) return 0;
     const double blocks = plan.blocks();
-    double share = 1 - static_cast<double>(plan.kept_cells()) / (blocks * plan.chunks());
+    const double kept_columns =
+        static_cast<double>(plan.kept_cells()) / blocks * plan.cut().chunk_columns;
+    double share = std::max(1 - kept_columns / problem_.words, 0.0);
     if (problem_.wanted.hidden && problem_.wants_word_gradient()) {
       share += 1 - plan.cut().summed_blocks / blocks;
     }

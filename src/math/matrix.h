@@ -1,4 +1,4 @@
-// An operand of a large product: a caller's row-major matrix, or one of ours in panels.
+// An operand of a large product: row-major, or in panels.
 #pragma once
 
 #include <cstddef>
@@ -35,14 +35,22 @@ struct Matrix : NumberFormat {
             panel_bytes * ceil_div(columns, kPanelColumns)};
   }
 
-  // For one plane of contiguous rows.
-  static Matrix in_rows(const Row& first, int64_t row_bytes, int rows) {
-    const int64_t panel_bytes = int64_t{kPanelColumns} * size_of(first.dtype);
-    return {{first.dtype, 1}, first.data, rows, first.width, row_bytes, panel_bytes, 0};
+  // Rows that are padded to whole panels.
+  static Matrix in_rows(std::byte* data, NumberFormat format, int rows, int columns) {
+    const int64_t panel_bytes = int64_t{kPanelColumns} * size_of(format.dtype);
+    const int64_t row_bytes = panel_bytes * ceil_div(columns, kPanelColumns);
+    return {format, data, rows, columns, row_bytes, panel_bytes, rows * row_bytes};
+  }
+
+  // A caller's rows, each of them contiguous.
+  static Matrix in_place(const Row& first, int64_t row_bytes, int rows) {
+    Matrix matrix = in_rows(first.data, {first.dtype}, rows, first.width);
+    matrix.row_bytes = row_bytes;
+    return matrix;
   }
 
   SOFTFUSE_INLINE explicit operator bool() const { return data != nullptr; }
-  bool is_paneled() const { return plane_bytes != 0; }
+  bool is_paneled() const { return panel_bytes != int64_t{kPanelColumns} * size_of(dtype); }
 
   SOFTFUSE_INLINE std::byte* at(int row, int column, int plane = 0) const {
     return data + plane * plane_bytes + row * row_bytes + column / kPanelColumns * panel_bytes +

@@ -16,16 +16,17 @@ inline constexpr int kStepDepth = kPanelColumns;
 
 // How a block's two consumer warpgroups share the work.
 enum class Teamwork : uint8_t {
-  // Each has one slab of a tile 256 wide. That moves the fewest bytes, so it suits a long depth.
+  // Each has one slab of the tile, which can then be wider. That moves the fewest bytes.
   kTogether,
-  // Each has its own tile, 192 wide, and finishes it while the other multiplies.
+  // Each has its own tile, and finishes it while the other multiplies. That suits a short depth.
   kInTurns,
-  // Together on a tile 128 wide, for operands in three planes. Tensor cores truncate their sums, so
-  // each step's is added to a second accumulator.
+  // Together, for operands in three planes. Tensor cores truncate their sums, so each step's is
+  // added to a second accumulator.
   kInPlanes,
 };
 
-constexpr int tile_columns(Teamwork teamwork) {
+// As many as the registers hold.
+constexpr int most_columns(Teamwork teamwork) {
   if (teamwork == Teamwork::kTogether) return 256;
   return teamwork == Teamwork::kInTurns ? 192 : 128;
 }
@@ -33,7 +34,8 @@ constexpr int tile_columns(Teamwork teamwork) {
 // Which axis of the product an operand's rows run along.
 enum class Along : uint8_t { kDepth, kResult };
 
-template <class Element_, Teamwork kTeamwork, Along kLeft, Along kRight>
+template <class Element_, Teamwork kTeamwork, Along kLeft, Along kRight,
+          int kColumns_ = most_columns(kTeamwork)>
 struct Config {
   using Element = Element_;
   static constexpr bool kTakesTurns = kTeamwork == Teamwork::kInTurns;
@@ -41,9 +43,10 @@ struct Config {
   static constexpr int kPlanes = kHasPlanes ? 3 : 1;
   static constexpr bool kTransposesLeft = kLeft == Along::kResult;
   static constexpr bool kTransposesRight = kRight == Along::kResult;
-  static constexpr int kColumns = tile_columns(kTeamwork);
+  static constexpr int kColumns = kColumns_;
+  static constexpr int kLoadedColumns = round_up(kColumns, kPanelColumns);
   static constexpr int kSlabs = kTakesTurns ? 2 : 1;  // For each warpgroup
-  static constexpr int kStages = 200 * 1024 / ((kBlockRows + kColumns) * kStepDepth * 2);
+  static constexpr int kStages = 200 * 1024 / ((kBlockRows + kLoadedColumns) * kStepDepth * 2);
   // Each block of a pair loads half of the right operand's rows for both.
   static constexpr int kRightBoxRows = (kTransposesRight ? kStepDepth : kColumns) / 2;
 };

@@ -23,33 +23,26 @@ class Consumer {
       if (job.is_end()) break;
       if (Config::kTakesTurns && owner != warpgroup_) {
         place_.advance(job.steps);
-      } else if (kHasNarrowTiles && params_.shape.columns - job.tile.column <= kNarrowColumns) {
-        work<kHasNarrowTiles ? kNarrowColumns : Config::kColumns>(job);
       } else {
-        work<Config::kColumns>(job);
+        work(job);
       }
     }
     shared_.staging[warp_].wait_until_sent();
   }
 
  private:
-  // Where the result is only a few tiles wide, half of the last one is worth saving.
-  static constexpr int kNarrowColumns = 128;
-  static constexpr bool kHasNarrowTiles = Config::kTransposesRight && !Config::kHasPlanes;
   static constexpr int kPlaneProducts = 6;
 
-  template <int kColumns>
-  using Slabs = tile::Accumulator<kColumns>[Config::kSlabs];
+  using Slabs = tile::Accumulator<Config::kColumns>[Config::kSlabs];
 
   SOFTFUSE_DEVICE int first_slab() const { return Config::kTakesTurns ? 0 : warpgroup_; }
 
-  template <int kColumns>
   SOFTFUSE_DEVICE void work(const Job& job) {
-    Slabs<kColumns> slabs = {};
+    Slabs slabs = {};
     if constexpr (Config::kHasPlanes) {
 #pragma unroll 1
       for (int step = 0; step < job.steps; ++step) {
-        Slabs<kColumns> part = {};
+        Slabs part = {};
         multiply(part, kPlaneProducts);
 #pragma unroll
         for (int i = 0; i < part[0].kCount; ++i) slabs[0].values[i] += part[0].values[i];
@@ -68,8 +61,7 @@ class Consumer {
   }
 
   // A stage is released once the next one's products are under way.
-  template <int kColumns>
-  SOFTFUSE_DEVICE void multiply(Slabs<kColumns>& slabs, int stages) {
+  SOFTFUSE_DEVICE void multiply(Slabs& slabs, int stages) {
     auto previous = place_;
     pin(slabs);
     if (Config::kTakesTurns) turns_.take();
@@ -88,9 +80,8 @@ class Consumer {
     release(previous, stages > 0);
   }
 
-  template <int kColumns>
-  SOFTFUSE_DEVICE void start_stage(Slabs<kColumns>& slabs) {
-    using Wgmma = hw::Wgmma<typename Config::Element, kColumns, Config::kTransposesRight,
+  SOFTFUSE_DEVICE void start_stage(Slabs& slabs) {
+    using Wgmma = hw::Wgmma<typename Config::Element, Config::kColumns, Config::kTransposesRight,
                             Config::kTransposesLeft>;
     const auto& stage = shared_.stages[place_.slot];
     const auto left = stage.left[first_slab()].operand();
@@ -109,8 +100,7 @@ class Consumer {
     hw::commit_products();
   }
 
-  template <int kColumns>
-  static SOFTFUSE_DEVICE void pin(Slabs<kColumns>& slabs) {
+  static SOFTFUSE_DEVICE void pin(Slabs& slabs) {
 #pragma unroll
     for (auto& slab : slabs) hw::pin(slab.values);
   }

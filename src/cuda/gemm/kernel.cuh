@@ -49,7 +49,7 @@ __global__ __cluster_dims__(hw::kPairBlocks)
 }
 
 template <class Config, class Epilogue>
-void launch_config(const Matrix& left, const Matrix& right, const ProductShape& shape,
+void launch_config(const ProductShape& shape, const Matrix& left, const Matrix& right,
                    const Epilogue& epilogue, Queue queue) {
   constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
   static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
@@ -67,15 +67,36 @@ void launch_config(const Matrix& left, const Matrix& right, const ProductShape& 
                                 epilogue});
 }
 
+// A narrow result takes the tile width that wastes least. Its tiles are all alike, since they share
+// their operands through L2 only while they keep in step.
+template <class Element, Teamwork kTeamwork, Along kLeft, Along kRight, class... Rest>
+void launch_fitting(const ProductShape& shape, const Rest&... rest) {
+  if constexpr (kTeamwork == Teamwork::kTogether) {
+    constexpr int kFixedColumns = 32;  // What a tile costs whatever its width
+    const auto cost = [&](int width) {
+      return ceil_div(shape.columns, width) * (width + kFixedColumns);
+    };
+    if (cost(192) < lesser(cost(224), cost(256))) {
+      return launch_config<Config<Element, kTeamwork, kLeft, kRight, 192>>(shape, rest...);
+    }
+    if (cost(224) < cost(256)) {
+      return launch_config<Config<Element, kTeamwork, kLeft, kRight, 224>>(shape, rest...);
+    }
+  }
+  launch_config<Config<Element, kTeamwork, kLeft, kRight>>(shape, rest...);
+}
+
 // Both operands have one format. Those in planes have a teamwork of their own.
-template <Teamwork kTeamwork, Along kLeft, Along kRight, class... Rest>
-void launch(const Matrix& left, const Rest&... rest) {
+template <Teamwork kTeamwork, Along kLeft, Along kRight, class Epilogue>
+void launch(const Matrix& left, const Matrix& right, const ProductShape& shape,
+            const Epilogue& epilogue, const Queue& queue) {
   if (left.planes > 1) {
-    launch_config<Config<BFloat16, Teamwork::kInPlanes, kLeft, kRight>>(left, rest...);
+    launch_fitting<BFloat16, Teamwork::kInPlanes, kLeft, kRight>(shape, left, right, epilogue,
+                                                                 queue);
   } else if (left.dtype == DType::kBFloat16) {
-    launch_config<Config<BFloat16, kTeamwork, kLeft, kRight>>(left, rest...);
+    launch_fitting<BFloat16, kTeamwork, kLeft, kRight>(shape, left, right, epilogue, queue);
   } else {
-    launch_config<Config<Float16, kTeamwork, kLeft, kRight>>(left, rest...);
+    launch_fitting<Float16, kTeamwork, kLeft, kRight>(shape, left, right, epilogue, queue);
   }
 }
 

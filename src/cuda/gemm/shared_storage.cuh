@@ -61,7 +61,7 @@ template <class Config>
 struct SharedStorage {
   using Element = typename Config::Element;
   using Right = std::conditional_t<Config::kTransposesRight,
-                                   tile::SharedTile<Element, kStepDepth, Config::kColumns>,
+                                   tile::SharedTile<Element, kStepDepth, Config::kLoadedColumns>,
                                    tile::SharedTile<Element, Config::kColumns, kStepDepth>>;
   struct Stage {
     tile::SharedTile<Element, kSlabRows, kStepDepth> left[kBlockRows / kSlabRows];

@@ -67,9 +67,10 @@ struct Wgmma;
   "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define SOFTFUSE_NAMES_96 SOFTFUSE_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75," \
   "%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define SOFTFUSE_NAMES_128 SOFTFUSE_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105," \
-  "%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123," \
-  "%124,%125,%126,%127"
+#define SOFTFUSE_NAMES_112 SOFTFUSE_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105," \
+  "%106,%107,%108,%109,%110,%111"
+#define SOFTFUSE_NAMES_128 SOFTFUSE_NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120," \
+  "%121,%122,%123,%124,%125,%126,%127"
 
 #define SOFTFUSE_VALUES_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
@@ -77,6 +78,8 @@ struct Wgmma;
   SOFTFUSE_VALUES_8(i + 16), SOFTFUSE_VALUES_8(i + 24)
 #define SOFTFUSE_VALUES_64(i) SOFTFUSE_VALUES_32(i), SOFTFUSE_VALUES_32(i + 32)
 #define SOFTFUSE_VALUES_96(i) SOFTFUSE_VALUES_64(i), SOFTFUSE_VALUES_32(i + 64)
+#define SOFTFUSE_VALUES_112(i) SOFTFUSE_VALUES_96(i), SOFTFUSE_VALUES_8(i + 96), \
+  SOFTFUSE_VALUES_8(i + 104)
 #define SOFTFUSE_VALUES_128(i) SOFTFUSE_VALUES_64(i), SOFTFUSE_VALUES_64(i + 64)
 
 // B, ADD, TRANSPOSE and A0 to A3 are the numbers of the operands after the accumulator's.
@@ -109,6 +112,7 @@ struct Wgmma;
 SOFTFUSE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 SOFTFUSE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
 SOFTFUSE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
+SOFTFUSE_WGMMA(224, 112, 112, 113, 114, 115, 116, 117, 118)
 SOFTFUSE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

@@ -72,7 +72,7 @@ struct Square {
   Floats vectors[kPanelColumns][kVectors];
 };
 
-// A tile of left x right, or of left^T x right, or of left x right^T. Left is in float32 panels.
+// A tile of left x right, or of left^T x right, or of left x right^T. Left is float32.
 class Tile {
  public:
   Tile(const ProductShape& shape, const ProductTiling& tiling, ProductTile place)
@@ -85,6 +85,7 @@ class Tile {
 
   template <bool kTransposesRight>
   void multiply(const Matrix& left, bool transposes_left, const Matrix& right) {
+    const ptrdiff_t pitch = left.row_bytes / ptrdiff_t{sizeof(float)};
     Square square;
     for (int k = depth_.begin; k < depth_.end; k += kPanelColumns) {
       if (!shape_.of_left.has(place_.row, k)) continue;
@@ -99,8 +100,8 @@ class Tile {
         const auto add = [strip = rows_ + first](int row, int vector, Floats sum) {
           strip[row].vectors[vector] += sum;
         };
-        transposes_left ? cpu::multiply({scalars, 1, kPanelColumns}, square.vectors, size, add)
-                        : cpu::multiply({scalars, kPanelColumns, 1}, square.vectors, size, add);
+        transposes_left ? cpu::multiply({scalars, 1, pitch}, square.vectors, size, add)
+                        : cpu::multiply({scalars, pitch, 1}, square.vectors, size, add);
       }
     }
   }
@@ -130,7 +131,9 @@ struct Logits : PanelRow {
   Floats class_weight(int column) const {
     return load(product.columns.class_weight + first + column);
   }
-  static Floats tanh(Floats x) { return cpu::tanh(x); }
+  void cap(float scale, float limit) {
+    update([=](Floats x, int, int) { return limit * cpu::tanh(x * scale); });
+  }
 
   void mask_tail() {
     for (int column = product.shape.columns - first; column < kPanelColumns; ++column) {

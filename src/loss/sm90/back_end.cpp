@@ -20,7 +20,7 @@ class Sm90BackEnd : public BackEnd {
         row.data, {0, 0, problem.weight.stride_bytes[0], row.stride_bytes[0]}, row.dtype};
     return {.format = has_planes ? NumberFormat{DType::kBFloat16, 3} : NumberFormat{row.dtype},
             .tile_columns =
-                gemm::tile_columns(has_planes ? gemm::Teamwork::kInPlanes : sm90::kLogitTeamwork),
+                gemm::most_columns(has_planes ? gemm::Teamwork::kInPlanes : sm90::kLogitTeamwork),
             .workers = pairs_,
             .reads_weight_in_place =
                 !has_planes && cuda::tma_can_address(weight) && !problem.is_filtered(),

@@ -47,7 +47,8 @@ struct GradientEpilogue : GradientProduct {
     for (int first = 0; first < kColumns; first += kPanelColumns) {
       const int column = place.column + first;
       staging.fill(result, first, {factor, factor}, hw::pack<Element>);
-      staging.copy(0, shape.columns - column, false, takes_vectors, stride_bytes, [&](int row) {
+      const int count = lesser(shape.columns - column, kColumns - first);
+      staging.copy(0, count, false, takes_vectors, stride_bytes, [&](int row) {
         auto* const address =
             reinterpret_cast<std::byte*>(__shfl_sync(hw::kAllLanes, own_address, row));
         return address ? address + column * stride_bytes : nullptr;

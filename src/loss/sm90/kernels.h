@@ -10,10 +10,7 @@ namespace softfuse::loss::sm90 {
 
 // The logits have a short depth and a long epilogue, and the gradients the reverse.
 inline constexpr auto kLogitTeamwork = gemm::Teamwork::kInTurns;
-#ifndef GRADIENT_TEAMWORK
-#define GRADIENT_TEAMWORK kTogether
-#endif
-inline constexpr auto kGradientTeamwork = gemm::Teamwork::GRADIENT_TEAMWORK;
+inline constexpr auto kGradientTeamwork = gemm::Teamwork::kTogether;
 
 void launch(const ForwardProduct& product, const gemm::Queue& queue);
 void launch(const BackwardProduct& product, const gemm::Queue& queue);

@@ -34,7 +34,19 @@ class Logits {
     return read(product_.columns.class_weight, column);
   }
   SOFTFUSE_DEVICE int word(int column) const { return read(product_.columns.word, column); }
-  SOFTFUSE_DEVICE static float tanh(float x) { return precise_tanh(x); }
+
+  // The short form is off by about 1e-7 of the limit, however small the value.
+  SOFTFUSE_DEVICE void cap(float scale, float limit) {
+    constexpr float kWidestShortCap = 64;
+    const float scale_log2 = 2 * kLog2E * scale;
+    if (limit <= kWidestShortCap && fabsf(scale_log2) <= FLT_MAX) {
+      update([=](float x, int, int) {
+        return fmaf(-2 * limit, 1 / (1 + hw::exp2(x * scale_log2)), limit);
+      });
+    } else {
+      update([=](float x, int, int) { return limit * precise_tanh(x * scale); });
+    }
+  }
 
   // results[row] = combine of term(logit, row, column) over the whole row
   template <class T, class Term, class Combine>
@@ -63,7 +75,7 @@ class Logits {
   SOFTFUSE_DEVICE void write(const cuda::MatrixMap& out, Staging& staging, Value value) {
 #pragma unroll
     for (int first = 0; first < Config::kColumns; first += kPanelColumns) {
-      if (product_.rule.softcap > 0) {
+      if (product_.out && product_.rule.softcap > 0) {
         update_panel(first, [&](float logit, int own, int column) {
           return value(logit, own, column) * product_.rule.slope(logit);
         });

@@ -131,7 +131,9 @@ struct OneLogit {
     value = change(value, 0, 0);
   }
   SOFTFUSE_INLINE float bias(int /*column*/) const { return own_bias; }
-  SOFTFUSE_INLINE static float tanh(float x) { return precise_tanh(x); }
+  SOFTFUSE_INLINE void cap(float scale, float limit) {
+    value = limit * precise_tanh(value * scale);
+  }
 
   float value;
   float own_bias;
