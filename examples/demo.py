@@ -1,10 +1,12 @@
 """Runs each operator at a model's shape: error against float64, and speed beside PyTorch."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.benchmark import Timer
 
 import softfuse
@@ -80,6 +82,41 @@ def show_merge() -> None:
     )
 
 
+def peak_bytes(call: Callable[[], Tensor]) -> int:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
+        call()
+    events = run.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(accumulate(int(change) for _, change in changes))
+
+
+def show_loss() -> None:
+    # The head of Llama 3.2 1B, or a small one.
+    tokens, words, width = (TOKENS, 128_256, 2048) if ON_GPU else (2048, 16_000, 128)
+    hidden = torch.randn(tokens, width, dtype=DTYPE, requires_grad=True)
+    weight = (torch.randn(words, width, dtype=DTYPE) / width**0.5).requires_grad_()
+    targets = torch.randint(words, (tokens,))
+
+    def step(loss: Callable[..., Tensor], **options: int) -> Callable[[], Tensor]:
+        return lambda: torch.autograd.grad(
+            loss(hidden, weight, targets, **options), (hidden, weight)
+        )[1]
+
+    ours = step(softfuse.linear_cross_entropy, max_scratch_bytes=(1024 if ON_GPU else 64) << 20)
+    theirs = step(
+        lambda hidden, weight, targets: cross_entropy((hidden @ weight.T).float(), targets)
+    )
+    compare(
+        f"linear_cross_entropy and its gradients: {tokens} tokens, {words} words, width {width}",
+        ours,
+        theirs,
+        step(softfuse.reference.linear_cross_entropy)().double(),
+    )
+    print(
+        f"  peak memory: {peak_bytes(ours) >> 20} MiB, and PyTorch's {peak_bytes(theirs) >> 20} MiB"
+    )
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     place = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
@@ -88,3 +125,4 @@ if __name__ == "__main__":
         show_attention()
         show_paged()
         show_merge()
+        show_loss()

@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -14,6 +15,9 @@ def test_continuous_batching(device, capsys):
 @pytest.mark.slow
 def test_the_demo_reports_small_errors(capsys):
     runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
-    lines = [line for line in capsys.readouterr().out.splitlines() if "relative error" in line]
-    assert len(lines) == 6
+    report = capsys.readouterr().out
+    ours, theirs = map(int, re.findall(r"(\d+) MiB", report))
+    assert 0 < ours < theirs / 2
+    lines = [line for line in report.splitlines() if "relative error" in line]
+    assert len(lines) == 8
     assert all(float(line.split()[-1]) < 0.01 for line in lines)

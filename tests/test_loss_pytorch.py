@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import numpy
 import pytest
 import torch
 from torch import distributed
@@ -49,6 +50,34 @@ def test_a_second_backward_pass_gives_the_same_bits(device, borrows, hooks):
     assert_same_bits(torch.autograd.grad(loss / 2, inputs[:2]), [g / 2 for g in expected])
     assert not first[1].any()
     assert_same_bits(inputs, originals)
+
+
+def off_alignment(tensor):
+    return tensor.new_empty(tensor.numel() + 16)[16:].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        torch.clone,
+        torch.Tensor.contiguous,
+        off_alignment,
+        lambda tensor: tensor.clone() if tensor.dtype == torch.uint8 else tensor,
+    ],
+)
+@pytest.mark.parametrize("is_column_major", [False, True])
+def test_hooks_may_move_what_is_saved(device, pack, is_column_major):
+    hidden, weight, targets = loss_inputs(40, 3000, 264, torch.float32)
+    inputs = hidden, weight.T.contiguous().T if is_column_major else weight, targets
+    exact = run_exactly(*inputs).gradients.values()
+    wanted = [tensor.requires_grad_() for tensor in inputs[:2]]
+    for room in (1.2, 1.5, 2):
+        limit = int(room * least_scratch(*inputs))
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: pack(t.detach()), pack):
+            loss = softfuse.linear_cross_entropy(*inputs, max_scratch_bytes=limit)
+        for _ in range(2):
+            gradients = torch.autograd.grad(loss, wanted, retain_graph=True)
+            assert max(map(relative_error, gradients, exact)) < 2e-5
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
@@ -163,6 +192,26 @@ def test_a_full_graph_with_dynamic_shapes(device, backend):
         eager = differentiate(step, *inputs, bias=bias)
         torch.testing.assert_close(ours.loss, eager.loss)
         torch.testing.assert_close(ours.gradients, eager.gradients)
+
+
+@pytest.mark.parametrize("number", [int, float, numpy.int64])
+def test_a_changing_divisor_is_not_compiled_in(number):
+    inputs = loss_inputs(9, 50, 16, torch.float32)
+    torch.compiler.reset()
+    compiled = torch.compile(softfuse.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    for count in range(2, 14):
+        expected = softfuse.linear_cross_entropy(*inputs, divisor=count)
+        torch.testing.assert_close(compiled(*inputs, divisor=number(count)), expected)
+
+
+def test_vmap_takes_constant_tensors():
+    hidden, weight, targets = loss_inputs((2, 9), 50, 16, torch.float32)
+
+    def loss(hidden, targets):
+        options = {"class_weight": weight[:, 0].abs(), "divisor": torch.tensor(3)}
+        return softfuse.linear_cross_entropy(hidden, weight, targets, **options)
+
+    assert_same_bits(torch.vmap(loss)(hidden, targets), torch.stack([*map(loss, hidden, targets)]))
 
 
 def test_meta_tensors():

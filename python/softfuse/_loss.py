@@ -73,8 +73,11 @@ def linear_cross_entropy(
         max_scratch_bytes=max_scratch_bytes,
     )  # fmt: skip
     for name, constant in (("class_weight", class_weight), ("divisor", divisor)):
-        if _needs_gradient(constant):
+        if isinstance(constant, Tensor) and constant.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"softfuse: {name} needs a gradient, and has none; detach it")
+    if divisor is not None and not isinstance(divisor, Tensor) and torch.compiler.is_compiling():
+        # A number would be compiled in, and this one changes with every step.
+        divisor = hidden.new_ones((), dtype=torch.float64) * divisor
     if dtype := _arguments.autocast_type(hidden):
         hidden, weight = _arguments.autocast(hidden, dtype), _arguments.autocast(weight, dtype)
     if isinstance(filter_eps, str):
@@ -130,12 +133,12 @@ class LinearCrossEntropy(torch.nn.Linear):
         self.register_buffer("class_weight", class_weight, persistent=False)
         self.options = options
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, **options: Any) -> Any:
+    def forward(self, input: Tensor, targets: Tensor | None = None, **options: Any) -> Any:
         """The loss; or without targets the logits, after the scale and the softcap."""
         options = {"class_weight": self.class_weight, **self.options, **options}
         if targets is not None:
-            return linear_cross_entropy(hidden, self.weight, targets, bias=self.bias, **options)
-        logits = super().forward(hidden) * options.get("logit_scale", 1)
+            return linear_cross_entropy(input, self.weight, targets, bias=self.bias, **options)
+        logits = super().forward(input) * options.get("logit_scale", 1)
         softcap = options.get("softcap")
         return logits if softcap is None else softcap * torch.tanh(logits / softcap)
 

@@ -90,6 +90,11 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     return _differentiate(ctx, ops.linear_cross_entropy_backward, ctx.saved_tensors, upstream)
 
 
+def _layout(*tensors: Tensor) -> list[Any]:
+    """What a plan and its offsets depend on, and a hook on saved tensors may change."""
+    return [(tensor.stride(), tensor.data_ptr() % 64) for tensor in tensors]
+
+
 class _Keeping(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -99,18 +104,23 @@ class _Keeping(torch.autograd.Function):
         grad_weight = weight.new_empty(weight.shape if borrows else 0)
         output = call(ops.linear_cross_entropy_keeping, *arguments, workspace, grad_weight)
         _save(ctx, inputs, output, workspace, grad_weight)
+        ctx.layout = _layout(weight, workspace, grad_weight)
         ctx.has_given_gradient = False
         return output
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            # The other operator has the autograd rule that refuses a second derivative.
-            return *_backward(ctx, *upstream), None, None
         *tensors, workspace, grad_weight = ctx.saved_tensors
-        # The gradient is the caller's to change, so it gets a version counter of its own. A later
-        # pass takes a copy, since hooks on saved tensors may have brought the logits back.
-        grad_weight = grad_weight.clone() if ctx.has_given_gradient else grad_weight.data
+        # The other operator refuses a second derivative, and needs nothing where it was left.
+        if torch.is_grad_enabled() or ctx.layout != _layout(tensors[1], workspace, grad_weight):
+            operator = ops.linear_cross_entropy_backward
+            return *_differentiate(ctx, operator, tensors, upstream), None, None
+        # The gradient is the caller's to change, so it gets a version counter of its own.
+        grad_weight = grad_weight.data
+        if ctx.has_given_gradient:
+            # The logits are gone, even if a hook has brought back a workspace that says otherwise.
+            workspace.data.zero_()
+            grad_weight = torch.empty_like(grad_weight)
         ctx.has_given_gradient = True
         operator = ops.linear_cross_entropy_keeping_backward
         hidden, weight, *rest = _differentiate(

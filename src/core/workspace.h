@@ -15,7 +15,7 @@ class WorkspaceLayout {
   // Returns the piece's offset.
   size_t reserve(size_t bytes) {
     const size_t offset = used_;
-    used_ += round_up(bytes, kAlignment);
+    used_ += round_up(bytes, kPieceAlignment);
     return offset;
   }
 
@@ -31,7 +31,10 @@ class WorkspaceLayout {
   }
 
  private:
-  static constexpr size_t kAlignment = 256;
+  // Pieces lie whole cache lines apart. The base asks no more than PyTorch's allocators give, so a
+  // copy of a workspace has its pieces in the same places.
+  static constexpr size_t kPieceAlignment = 256;
+  static constexpr size_t kAlignment = 64;
 
   size_t used_ = 0;
 };
