@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from bench import dense, loss, paged, report
+from bench import dense, loss, paged, report, wide
 from bench.timing import host_microseconds
 
 # What builds each suite's cases, and what reports their results.
@@ -19,6 +19,9 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "dense-options": (dense.build, report.table),
     "paged": (paged.build, report.table),
     "paged-others": (paged.build, report.table),
+    "wide": (wide.build, report.table),
+    "wide-others": (wide.build, report.table),
+    "paged-wide": (paged.build, report.table),
     "loss": (loss.Case, loss.table),
     "loss-others": (loss.Case, loss.table),
 }

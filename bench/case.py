@@ -42,6 +42,7 @@ class Case:
     sample: Callable[[Tensor], Tensor]
     exact: Tensor
     exact_for_peers: Tensor
+    peak_flop_per_us: float = PEAK_FLOP_PER_US
 
     def measure(self, rounds: int) -> Result:
         errors, refusals = {}, {}
@@ -55,7 +56,9 @@ class Case:
                     raise
                 refusals[name] = str(refusal).splitlines()[0]
         times = race({name: self.contenders[name] for name in errors}, rounds)
-        floor = max(self.flop / PEAK_FLOP_PER_US, LAUNCH_US + self.bytes_moved / PEAK_BYTES_PER_US)
+        floor = max(
+            self.flop / self.peak_flop_per_us, LAUNCH_US + self.bytes_moved / PEAK_BYTES_PER_US
+        )
         figures = (self.flop, self.bytes_moved, floor, self.shape.get("target_us"))
         return Result(self.shape["name"], times, errors, refusals, *figures)
 

@@ -43,7 +43,7 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Cycle:
     return [lambda: softfuse.attention(*flat, **options).unflatten(0, (batch, length))]
 
 
-def build(shape: dict[str, Any]) -> Case:
+def make_inputs(shape: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     batch, length, heads, kv_heads = (shape[key] for key in ("batch", "seq", "heads", "kv_heads"))
     dim, dim_v = shape["dim"], shape.get("dim_v", shape["dim"])
     dtype = getattr(torch, shape.get("dtype", "bfloat16"))
@@ -53,6 +53,23 @@ def build(shape: dict[str, Any]) -> Case:
     )
     if shape.get("head_major"):
         q, k, v = (t.transpose(1, 2).contiguous().transpose(1, 2) for t in (q, k, v))
+    return q, k, v
+
+
+def sample(out: Tensor) -> Tensor:
+    return out[-1:, -SAMPLED_QUERIES:]
+
+
+def count_work(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[float, float]:
+    """Operations, and bytes moved."""
+    batch, length, heads, dim = q.shape
+    flop = 2 * batch * heads * length**2 * (dim + v.shape[-1]) / (2 if causal else 1)
+    return flop, q.nbytes * (1 + v.shape[-1] / dim) + k.nbytes + v.nbytes
+
+
+def build(shape: dict[str, Any]) -> Case:
+    q, k, v = make_inputs(shape)
+    heads = shape["heads"]
     options = {"causal": shape["causal"], "softcap": shape.get("softcap")}
     if shape.get("alibi"):
         options["alibi_slopes"] = 0.5 ** (torch.arange(1, heads + 1, device="cuda") * 8 / heads)
@@ -62,13 +79,8 @@ def build(shape: dict[str, Any]) -> Case:
     if not (shape.get("alibi") or shape.get("softcap")):
         contenders |= _peers(q, k, v, shape["causal"])
 
-    def sample(out: Tensor) -> Tensor:
-        return out[-1:, -SAMPLED_QUERIES:]
-
-    flop = 2 * batch * heads * length**2 * (dim + dim_v) / (2 if shape["causal"] else 1)
-    bytes_moved = q.nbytes * (1 + dim_v / dim) + k.nbytes + v.nbytes
     exact = softfuse.reference.attention(sample(q), k[-1:], v[-1:], **options)
-    return Case(shape, flop, bytes_moved, contenders, sample, exact, exact)
+    return Case(shape, *count_work(q, k, v, shape["causal"]), contenders, sample, exact, exact)
 
 
 def small_calls() -> dict[str, Call]:

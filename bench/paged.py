@@ -37,14 +37,17 @@ class Batch:
         normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
         self.q = normal(sum(self.queries), shape["heads"], shape["dim"])
         dtype = torch.float8_e4m3fn if shape.get("fp8") else torch.bfloat16
-        size = torch.Size((2, len(self.page_ids), page, shape["kv_heads"], shape["dim"]))
         self.window = shape.get("window", max(self.keys))
         live_keys = sum(
             min(k, self.window + q - 1) for q, k in zip(self.queries, self.keys, strict=True)
         )
-        self.live_bytes = live_keys * 2 * shape["kv_heads"] * shape["dim"] * dtype.itemsize
+        # With `dim_v`, the values are the keys' first columns.
+        self.dim_v, stored = shape.get("dim_v", shape["dim"]), 1 if "dim_v" in shape else 2
+        size = (stored, len(self.page_ids), page, shape["kv_heads"], shape["dim"])
+        self.live_bytes = live_keys * stored * shape["kv_heads"] * shape["dim"] * dtype.itemsize
         count = min(MOST_CACHES, int(-(-CYCLE_BYTES // self.live_bytes)))
-        self.caches = [normal(size).to(dtype).unbind() for _ in range(count)]
+        buffers = (normal(size).to(dtype) for _ in range(count))
+        self.caches = [(buffer[0], buffer[-1, ..., : self.dim_v]) for buffer in buffers]
         self.options: dict[str, Any] = {
             "window": (self.window - 1, 0) if "window" in shape else None,
             "sinks": normal(shape["heads"]).float() if shape.get("sinks") else None,
@@ -104,7 +107,7 @@ def build(shape: dict[str, Any]) -> Case:
     batch = Batch(shape)
     contenders = {OURS: batch.ours()}
     # The peers' plans are made ahead and not timed. Neither is given sinks.
-    if find_spec("flash_attn_interface") and not shape.get("fp8"):
+    if find_spec("flash_attn_interface") and not shape.get("fp8") and shape["dim"] <= 256:
         contenders |= {"FA3": batch.flash_attention_3(0), "FA3 unsplit": batch.flash_attention_3(1)}
     if find_spec("flashinfer"):
         contenders["FlashInfer"] = batch.flashinfer()
@@ -118,7 +121,7 @@ def build(shape: dict[str, Any]) -> Case:
     k_cache, v_cache = batch.caches[0]
     indices = batch.table[[0, -1]], _int32([0, 1, 1 + tail]), batch.lengths[[0, -1]]
     exact = partial(softfuse.reference.paged_attention, sample(batch.q), k_cache, v_cache, *indices)
-    flop = 4 * batch.count_scores() * shape["heads"] * shape["dim"]
+    flop = 2 * batch.count_scores() * shape["heads"] * (shape["dim"] + batch.dim_v)
     return Case(
         *(shape, flop, batch.live_bytes + 2 * batch.q.nbytes, contenders, sample),
         exact=exact(**batch.options),

@@ -64,6 +64,7 @@ if(SOFTFUSE_CUDA)
     attention/sm90/finish.cu
     attention/sm90/forward.cpp
     attention/sm90/plan.cu
+    attention/sm90/wide/plan.cpp
     cuda/device.cpp
     cuda/repack.cu
     cuda/tensor_map.cpp
@@ -75,15 +76,24 @@ if(SOFTFUSE_CUDA)
 
   add_part(sm90_loss SOURCES loss/sm90/gradients.cu loss/sm90/logits.cu OPTIONS ${SOFTFUSE_NO_SPILLS})
 
-  # The variants of attention/sm90/config.h. Those that read a bias are not tuned, and may spill.
-  foreach(source Tensor Pages Fp8Pages)
-    foreach(shape RANGE 3)
-      foreach(scores Plain Modified Biased)
-        string(TOLOWER sm90_${source}_${shape}_${scores} name)
-        add_part(${name} SOURCES attention/sm90/kernel.cu
-                 DEFINE SOFTFUSE_SOURCE=k${source} SOFTFUSE_SHAPE=${shape} SOFTFUSE_SCORES=k${scores}
-                 OPTIONS $<$<NOT:$<STREQUAL:${scores},Biased>>:${SOFTFUSE_NO_SPILLS}>)
-      endforeach()
+  # Kernels that read a bias are not tuned, and may spill.
+  function(add_attention_kernel name file scores)
+    string(TOLOWER sm90_${name}_${scores} name)
+    add_part(${name} SOURCES attention/sm90/${file} DEFINE SOFTFUSE_SCORES=k${scores} ${ARGN}
+             OPTIONS $<$<NOT:$<STREQUAL:${scores},Biased>>:${SOFTFUSE_NO_SPILLS}>)
+  endfunction()
+
+  # The variants of attention/sm90/config.h, and of wide/crew.h.
+  foreach(variant Tensor_0 Tensor_1 Tensor_2 Tensor_3 Pages_0 Pages_1 Pages_2 Pages_3 Pages_4
+                  Fp8Pages_0 Fp8Pages_1 Fp8Pages_2 Fp8Pages_3 Fp8Pages_4)
+    string(REPLACE _ ";SOFTFUSE_SHAPE=" defines ${variant})
+    foreach(scores Plain Modified Biased)
+      add_attention_kernel(${variant} kernel.cu ${scores} SOFTFUSE_SOURCE=k${defines})
+    endforeach()
+  endforeach()
+  foreach(arithmetic BFloat16 Float16 Tf32 Fp32)
+    foreach(scores Plain Biased)
+      add_attention_kernel(wide_${arithmetic} wide/kernel.cu ${scores} SOFTFUSE_ARITHMETIC=k${arithmetic})
     endforeach()
   endforeach()
 endif()

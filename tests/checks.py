@@ -2,7 +2,8 @@
 
 Against float64, a 16-bit result may have twice the largest and 1.5 times the mean error of plain
 PyTorch in the same type, plus one rounding step. A float32 result has a relative L2 error under
-2e-5. Each sequence is judged alone.
+2e-5; with TF32 it is judged like a 16-bit one, against exact arithmetic on rounded inputs.
+Each sequence is judged alone.
 """
 
 import contextlib
@@ -38,24 +39,28 @@ def run_guarded(function, q, k, v, *rest, **options):
     return out, lse
 
 
-def assert_accurate(actual, exact, plain):
+def round_to_tf32(tensor):
+    return (tensor.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32)
+
+
+def assert_accurate(actual, exact, plain, *, is_tf32=False):
     if actual.numel() == 0:
         return
     error = (actual.double() - exact).abs()
-    if actual.dtype == torch.float32:
+    if actual.dtype == torch.float32 and not is_tf32:
         assert error.norm().item() <= 2e-5 * exact.norm().item()
         return
     plain_error = (plain.double() - exact).abs()
-    step = torch.finfo(actual.dtype).eps * exact.abs()
+    step = (2**-10 if is_tf32 else torch.finfo(actual.dtype).eps) * exact.abs()
     assert error.max().item() <= (2 * plain_error.max() + step.max()).item()
     assert error.mean().item() <= (1.5 * plain_error.mean() + step.mean() / 2).item()
 
 
-def assert_lse(actual, exact, *, is_capped=False):
+def assert_lse(actual, exact, *, is_capped=False, allowance=0):
     # The GPU's tanh instruction has a relative error of 2^-11.
     tolerance = 2**-10 if is_capped and actual.is_cuda else 2e-5
     assert actual.dtype == torch.float32
-    torch.testing.assert_close(actual.double(), exact, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(actual.double(), exact, rtol=tolerance, atol=tolerance + allowance)
 
 
 def assert_same_bits(actual, expected):
@@ -64,11 +69,20 @@ def assert_same_bits(actual, expected):
 
 def judge(out, lse, reference, args, options, cu_seqlens_q=None):
     exact, exact_lse = reference(*args, **options, return_lse=True)
-    plain = reference(*args, **options, compute_dtype=args[0].dtype)
+    is_float = out.dtype == torch.float32
+    is_tf32 = is_float and out.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    allowance = 0
+    if is_tf32:
+        plain, plain_lse = reference(*map(round_to_tf32, args), **options, return_lse=True)
+        allowance = 2 * max(
+            (plain_lse - exact_lse).nan_to_num().abs().flatten().tolist(), default=0
+        )
+    else:
+        plain = reference(*args, **options, compute_dtype=args[0].dtype)
     cuts = range(len(out) + 1) if cu_seqlens_q is None else [*cu_seqlens_q.tolist(), len(out)]
     for begin, end in pairwise(cuts):
-        assert_accurate(out[begin:end], exact[begin:end], plain[begin:end])
-    assert_lse(lse, exact_lse, is_capped="softcap" in options)
+        assert_accurate(out[begin:end], exact[begin:end], plain[begin:end], is_tf32=is_tf32)
+    assert_lse(lse, exact_lse, is_capped="softcap" in options and not is_float, allowance=allowance)
 
 
 def check_attention(q, k, v, **options):

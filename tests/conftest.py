@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.inputs import TUNED_HEADS, WIDE_HEADS
+
 pytest.register_assert_rewrite("tests.checks")
 
 settings.register_profile(
@@ -39,3 +41,35 @@ def device(request):
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request):
     yield from _as_default(request.param)
+
+
+def _shape_for(request):
+    dims, arithmetic = request.param
+    if arithmetic == "tf32" and torch.get_default_device().type == "cpu":
+        pytest.skip("the CPU has no TF32")
+    torch.set_float32_matmul_precision("high" if arithmetic == "tf32" else "highest")
+    yield {"dims": dims, "dtype": getattr(torch, arithmetic, torch.float32)}
+    torch.set_float32_matmul_precision("highest")
+
+
+def _shape_fixture(shapes):
+    """Gives `dims` and `dtype`, and sets PyTorch's precision. It follows the device's fixture."""
+    return pytest.fixture(params=shapes, ids=lambda shape: "{}v{}-{}".format(*shape[0], shape[1]))
+
+
+@_shape_fixture([*((dims, "bfloat16") for dims in TUNED_HEADS), *WIDE_HEADS])
+def shape(request):
+    yield from _shape_for(request)
+
+
+@_shape_fixture(WIDE_HEADS)
+def wide_shape(request):
+    yield from _shape_for(request)
+
+
+@_shape_fixture(
+    [((64, 64), "bfloat16"), ((64, 264), "bfloat16"), ((64, 64), "fp32"), ((64, 264), "tf32")]
+)
+def design(request):
+    """One shape for each way in which scores and results are handled."""
+    yield from _shape_for(request)

@@ -7,6 +7,17 @@ import torch
 HALVES = (torch.bfloat16, torch.float16)
 # One pair for each kernel.
 TUNED_HEADS = ((64, 64), (128, 128), (192, 128), (256, 256))
+# The paged kernels have one more.
+PAGED_HEADS = (*TUNED_HEADS, (576, 512))
+# Each arithmetic of the wide kernel, with its blocks side by side and not.
+WIDE_HEADS = (
+    ((512, 512), "bfloat16"),
+    ((264, 520), "float16"),
+    ((64, 64), "fp32"),
+    ((72, 200), "fp32"),
+    ((64, 64), "tf32"),
+    ((136, 1000), "tf32"),
+)
 VALUE_KINDS = ("normal", "sharp", "shifted", "late_maximum", "early_maximum", "same_sign")
 LAYOUTS = ("head_major", "sliced", "offset", "odd_pitch", "strided_columns")
 
@@ -37,7 +48,9 @@ def harden(kind, q, k, v):
     if kind == "sharp":
         q *= 8
     elif kind == "shifted":
-        q[..., 0], k[..., 0] = 32, -32
+        # Float32 is judged more finely than it could add to a larger product.
+        size = 16 if q.dtype == torch.float32 else 32
+        q[..., 0], k[..., 0] = size, -size
     elif kind in ("late_maximum", "early_maximum"):
         q[..., 0], k[..., 0] = 32, 0
         k[..., -3 if kind == "late_maximum" else 2, :, 0] = 32

@@ -37,16 +37,6 @@ def test_hard_values(device, dtype, dims, kind):
     check_attention(*inputs.harden(kind, *inputs.dense(70, 700, dims=dims, dtype=dtype)))
 
 
-@pytest.mark.parametrize("kind", ["normal", "sharp", "same_sign"])
-@pytest.mark.parametrize("dims", [(64, 64), (33, 7), (264, 264), (1024, 512)], ids=str)
-def test_float32_on_the_cpu(kind, dims):
-    tensors = inputs.harden(
-        kind, *inputs.dense(70, 300, heads=(4, 2), dims=dims, dtype=torch.float)
-    )
-    check_attention(*tensors)
-    check_attention(*tensors, **inputs.features(4))
-
-
 @pytest.mark.parametrize(
     "dims",
     [
@@ -66,21 +56,20 @@ def test_query_heads_per_kv_head(device, group):
         check_attention(*tensors, **inputs.features(2 * group))
 
 
-@each_kernel_shape
 @pytest.mark.parametrize(
     "length", [1, 17, 63, 64, 65, 95, 96, 97, 127, 128, 129, 191, 192, 193, 257]
 )
-def test_tile_edges_with_very_negative_scores(device, dims, length):
+def test_tile_edges_with_very_negative_scores(device, shape, length):
     for queries, keys, causal in [(length, length, True), (5, length, False), (length, 130, True)]:
-        tensors = inputs.harden("shifted", *inputs.dense(queries, keys, dims=dims))
+        tensors = inputs.harden("shifted", *inputs.dense(queries, keys, **shape))
         check_attention(*tensors, causal=causal)
 
 
 @pytest.mark.parametrize(
     "pair", [*combinations([*inputs.features(1), "bias", "mask"], 2)][:-1], ids="+".join
 )
-def test_each_pair_of_options_changes_the_answer(device, pair):
-    tensors = inputs.dense(140, 200, heads=(4, 2))
+def test_each_pair_of_options_changes_the_answer(device, design, pair):
+    tensors = inputs.dense(140, 200, heads=(4, 2), **design)
     choices = {name: {name: value} for name, value in inputs.features(4).items()}
     choices["bias"] = {"bias": torch.randn(4, 140, 200)}
     choices["mask"] = {"bias": torch.rand(140, 200) < 0.7}
@@ -92,14 +81,14 @@ def test_each_pair_of_options_changes_the_answer(device, pair):
 @pytest.mark.parametrize(
     "window", [(0, 0), (3, 0), (0, 3), (127, 0), (128, -1), (-1, 130), (2**40, 1)]
 )
-def test_windows(device, window):
+def test_windows(device, design, window):
     for queries, keys in [(400, 400), (150, 400), (400, 150)]:
-        check_attention(*inputs.dense(queries, keys), window=window)
+        check_attention(*inputs.dense(queries, keys, **design), window=window)
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-35, 3.0])
-def test_any_scale(device, scale):
-    check_attention(*inputs.dense(40, 300), scale=scale, causal=True)
+def test_any_scale(device, design, scale):
+    check_attention(*inputs.dense(40, 300, **design), scale=scale, causal=True)
 
 
 @pytest.mark.parametrize("shape", [(), (90,), (50, 1), (4, 1, 90), (2, 1, 50, 90), (2, 4, 50, 90)])
@@ -118,11 +107,10 @@ def test_slopes_per_sequence_and_in_any_float_type(device, dtype):
 
 
 @pytest.mark.tiny
-@each_kernel_shape
 @pytest.mark.parametrize("causal", [False, True])
-def test_packed(device, dims, causal):
+def test_packed(device, shape, causal):
     tensors, lengths = inputs.packed(
-        [1, 200, 0, 64, 130, 7], [90, 200, 5, 0, 129, 300], padding=9, heads=(4, 2), dims=dims
+        [1, 200, 0, 64, 130, 7], [90, 200, 5, 0, 129, 300], padding=9, heads=(4, 2), **shape
     )
     out, _ = check_attention(*tensors, **lengths, causal=causal)
     wide = {name: torch.stack([t, t], 1).long()[:, 0] for name, t in lengths.items()}
@@ -132,14 +120,13 @@ def test_packed(device, dims, causal):
     assert_same_bits(bounded, out)
 
 
-@each_kernel_shape
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (300, 0), "softcap": 9.0}], ids=str
 )
-def test_more_tiles_than_workers(gpu, dims, options):
-    check_attention(*inputs.dense(1100, 1100, batch=3, heads=(24, 6), dims=dims), **options)
+def test_more_tiles_than_workers(gpu, shape, options):
+    check_attention(*inputs.dense(1100, 1100, batch=3, heads=(24, 6), **shape), **options)
     lengths = torch.randint(0, 700, (24,)).tolist()
-    tensors, offsets = inputs.packed(lengths, lengths, heads=(12, 4), dims=dims)
+    tensors, offsets = inputs.packed(lengths, lengths, heads=(12, 4), **shape)
     check_attention(*tensors, **offsets, **options)
 
 
@@ -155,26 +142,26 @@ def test_error_does_not_grow_with_length(device, dtype, queries, keys):
 
 
 @pytest.mark.tiny
-@each_kernel_shape
-def test_few_queries_for_many_keys(device, dims):
+def test_few_queries_for_many_keys(device, shape):
     for queries in (1, 5, 70):
-        tensors = inputs.dense(queries, 1500, batch=2, heads=(6, 2), dims=dims)
+        tensors = inputs.dense(queries, 1500, batch=2, heads=(6, 2), **shape)
         assert "Keys are split" in softfuse.explain(softfuse.attention, *tensors).reason
         check_attention(*tensors, causal=True, sinks=torch.ones(6))
 
 
-@each_kernel_shape
 @pytest.mark.parametrize("kind", ["normal", "late_maximum", "early_maximum"])
 @pytest.mark.parametrize("queries", [9000, 20000])
-def test_long_sums_are_set_aside_and_taken_up(gpu, dims, kind, queries):
-    q, k, v = inputs.harden(kind, *inputs.dense(queries, 17000, dims=dims))
+def test_long_sums_are_set_aside_and_taken_up(gpu, shape, kind, queries):
+    q, k, v = inputs.harden(kind, *inputs.dense(queries, 17000, **shape))
     out, lse = softfuse.attention(q, k, v, return_lse=True)
     judge(out[:, ::97], lse[..., ::97], softfuse.reference.attention, (q[:, ::97], k, v), {})
 
 
 @pytest.mark.parametrize("softcap", [1e-20, 1e6, 1e30])
-def test_any_softcap(device, softcap):
-    check_attention(*inputs.dense(40, 300), softcap=softcap, alibi_slopes=torch.tensor([0.01]))
+def test_any_softcap(device, design, softcap):
+    check_attention(
+        *inputs.dense(40, 300, **design), softcap=softcap, alibi_slopes=torch.tensor([0.01])
+    )
 
 
 @pytest.mark.parametrize("spread", [1, 3.5, 5, 12])

@@ -9,15 +9,13 @@ import softfuse
 from tests import inputs
 from tests.checks import assert_same_bits, check_attention, run_guarded
 
-each_kernel_shape = pytest.mark.parametrize("dims", inputs.TUNED_HEADS, ids=str)
-
 
 def attend(*tensors, **options):
     return run_guarded(softfuse.attention, *tensors, **options)
 
 
-def test_a_window_counts_the_query_itself(device):
-    q, k, v = inputs.dense(8, 8)
+def test_a_window_counts_the_query_itself(device, design):
+    q, k, v = inputs.dense(8, 8, **design)
     v[:] = torch.arange(8)[:, None, None]
     out, _ = attend(q * 0, k, v, causal=True, window=(3, 0))
     assert out[0, :, 0, 0].tolist() == [0, 0.5, 1, 1.5, 2.5, 3.5, 4.5, 5.5]
@@ -37,15 +35,16 @@ def test_a_sink_counts_once_and_is_neither_scaled_nor_capped(device):
     assert lse.item() == pytest.approx(math.log(1200))
 
 
-def test_float32_is_not_narrowed():
+def test_float32_is_not_narrowed(device):
     q, k, v = inputs.dense(1, 32, dtype=torch.float32)
     assert (attend(q * 0, k, v.fill_(1 + 2**-12))[0] == 1 + 2**-12).all()
 
 
+@pytest.mark.parametrize("dim_v", [128, 512])
 @pytest.mark.parametrize("shift", [100, -100, 1e5, -1e5, 1e31, -1e31])
 @pytest.mark.parametrize("options", [{}, {"alibi_slopes": 0}], ids=str)
-def test_equal_scores_of_any_size(device, shift, options):
-    q, k, v = inputs.dense(3, 512, dims=(128, 128))
+def test_equal_scores_of_any_size(device, dim_v, shift, options):
+    q, k, v = inputs.dense(3, 512, dims=(128, dim_v))
     q.fill_(math.sqrt(abs(shift) / 128**0.5))
     k.fill_(shift / 128**0.5 / q.max().item())
     v[:] = torch.arange(512)[:, None, None] % 2
@@ -58,45 +57,44 @@ def test_equal_scores_of_any_size(device, shift, options):
 
 @pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
 @pytest.mark.parametrize("step", [-3.0, -0.02, 0.02, 3.0])
-def test_a_maximum_that_keeps_moving(device, dtype, step):
-    q, k, v = inputs.dense(20, 1500, dtype=dtype)
+@pytest.mark.parametrize("dim_v", [64, 512])
+def test_a_maximum_that_keeps_moving(device, dtype, step, dim_v):
+    q, k, v = inputs.dense(20, 1500, dims=(64, dim_v), dtype=dtype)
     q[..., 0], k[..., 0] = 8, step * torch.arange(1500)[:, None]
     out, exact = attend(q, k, v)[0], softfuse.reference.attention(q, k, v)
     assert (out - exact).norm() <= torch.finfo(dtype).eps * exact.norm()
 
 
-def test_the_softcap_saturates(device):
-    q, k, v = inputs.dense(1, 2)
+def test_the_softcap_saturates(device, design):
+    q, k, v = inputs.dense(1, 2, **design)
     k[0, 0], k[0, 1], v[0, 0], v[0, 1] = 25, -25, 1, 0
     assert (attend(q.fill_(25), k, v, softcap=50.0)[0] == 1).all()
 
 
 @pytest.mark.parametrize("kept", [slice(0, 5), slice(395, 400), slice(0, 0)])
-def test_whole_blocks_masked_by_a_bias(device, kept):
+def test_whole_blocks_masked_by_a_bias(device, design, kept):
     bias = torch.full((400,), -torch.inf)
     bias[kept] = 0
-    tensors = inputs.dense(9, 400)
+    tensors = inputs.dense(9, 400, **design)
     assert_same_bits(check_attention(*tensors, bias=bias), attend(*tensors, bias=bias == 0))
 
 
-@each_kernel_shape
 @pytest.mark.parametrize("sink", [-math.inf, 1.5])
-def test_rows_without_keys(device, dims, sink):
+def test_rows_without_keys(device, shape, sink):
     options = {"sinks": torch.tensor([sink]), "causal": True}
     for queries, keys in [(1, 0), (3, 1), (300, 2)]:
-        out, lse = check_attention(*inputs.dense(queries, keys, dims=dims), **options)
+        out, lse = check_attention(*inputs.dense(queries, keys, **shape), **options)
         assert (out[:, : queries - keys] == 0).all()
         assert (lse[..., : queries - keys] == sink).all()
 
 
-@each_kernel_shape
 @pytest.mark.parametrize(
     ("queries", "keys"),
     [([0, 2, 2], [3, 0, 3]), ([1, 1, 1, 1], [5, 0, 0, 0]), ([0, 0], [4, 0]), ([2], [0]), ([], [])],
 )
 @pytest.mark.parametrize("padding", [0, 200])
-def test_empty_sequences(device, dims, queries, keys, padding):
-    tensors, offsets = inputs.packed(queries, keys, padding=padding, dims=dims)
+def test_empty_sequences(device, shape, queries, keys, padding):
+    tensors, offsets = inputs.packed(queries, keys, padding=padding, **shape)
     check_attention(*tensors, **offsets, sinks=torch.ones(1))
 
 
@@ -107,10 +105,9 @@ def test_no_rows(device, shape):
     assert (out.shape, lse.shape) == ((*shape, 64), (batch, heads, queries))
 
 
-@each_kernel_shape
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_dead_rows_may_hold_anything(device, dims, poison):
-    (q, k, v), options = inputs.packed([5, 70, 5], [9, 300, 9], padding=30, dims=dims)
+def test_dead_rows_may_hold_anything(device, shape, poison):
+    (q, k, v), options = inputs.packed([5, 70, 5], [9, 300, 9], padding=30, **shape)
     options["window"] = (50, 0)
     clean, _ = attend(q, k, v, **options)
     for tensor in (k, v):
@@ -124,9 +121,10 @@ def test_dead_rows_may_hold_anything(device, dims, poison):
 
 @pytest.mark.tiny
 @pytest.mark.parametrize("layout", inputs.LAYOUTS)
-@pytest.mark.parametrize("dims", [(64, 64), (100, 36)], ids=str)
-def test_layouts_give_the_same_bits(device, layout, dims):
-    tensors = inputs.dense(70, 140, batch=2, heads=(4, 2), dims=dims)
+@pytest.mark.parametrize("dims", [(64, 64), (100, 36), (257, 299), (64, 512)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_layouts_give_the_same_bits(device, layout, dims, dtype):
+    tensors = inputs.dense(70, 140, batch=2, heads=(4, 2), dims=dims, dtype=dtype)
     expected = softfuse.attention(*tensors, causal=True)
     for changed in range(3):
         views = [inputs.relaid(t, layout) if i == changed else t for i, t in enumerate(tensors)]
@@ -141,14 +139,14 @@ def test_layouts_give_the_same_bits(device, layout, dims):
 
 
 @pytest.mark.parametrize("axis", range(4))
-def test_broadcast_inputs(device, axis):
-    tensors = inputs.dense(70, 140, batch=2, heads=(4, 2))
+def test_broadcast_inputs(device, design, axis):
+    tensors = inputs.dense(70, 140, batch=2, heads=(4, 2), **design)
     views = [t.narrow(axis, 0, 1).expand_as(t) for t in tensors]
     assert_same_bits(attend(*views), attend(*(view.contiguous() for view in views)))
 
 
 @pytest.mark.parametrize("start", [1, 2, 3])
-def test_float32_views_off_the_vector_alignment(start):
+def test_float32_views_off_the_vector_alignment(device, start):
     check_attention(*(torch.randn(4099)[start : start + 4096].view(1, 64, 1, 64) for _ in "qkv"))
 
 
@@ -158,8 +156,9 @@ def test_out_may_share_a_buffer_with_the_inputs(device):
 
 
 @pytest.mark.parametrize("shape", [(65536, 1), (1, 65536)])
-def test_sizes_past_a_grid_axis(device, shape):
-    q, k, v = inputs.dense(1, 1, batch=shape[0], heads=(shape[1], shape[1]), dims=(8, 8))
+@pytest.mark.parametrize("dim", [8, 264])
+def test_sizes_past_a_grid_axis(device, shape, dim):
+    q, k, v = inputs.dense(1, 1, batch=shape[0], heads=(shape[1], shape[1]), dims=(dim, 8))
     assert_same_bits(attend(q, k, v)[0], v)
     offsets = torch.arange(shape[0] + 1)
     out, _ = attend(q[:, 0], k[:, 0], v[:, 0], cu_seqlens_q=offsets, cu_seqlens_k=offsets)
@@ -167,10 +166,11 @@ def test_sizes_past_a_grid_axis(device, shape):
 
 
 @pytest.mark.parametrize("axis", range(3))
-def test_offsets_past_32_bits(device, axis):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_offsets_past_32_bits(device, axis, dtype):
     """Only the few rows in use are touched, so the CPU never has to back this buffer."""
-    stride = 2**31 + 2**20
-    buffer = torch.empty(2 * stride + 2**20, dtype=torch.bfloat16)
+    stride = 2**32 // dtype.itemsize + 2**20
+    buffer = torch.empty(2 * stride + 2**20, dtype=dtype)
     strides = [576, 192, 64, 1]
     strides[axis] = stride
     q, k, v, out = (buffer.as_strided((3, 3, 3, 64), strides, 4096 * i) for i in range(4))

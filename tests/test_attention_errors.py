@@ -89,13 +89,8 @@ def test_tensors_on_two_devices(gpu):
 
 
 def test_what_the_gpu_lacks_says_so(gpu):
-    for shape, options in [
-        ({"dtype": torch.float}, {}),
-        ({"dims": (264, 8)}, {}),
-        ({}, {"backend": "sm80"}),
-    ]:
-        with pytest.raises(RuntimeError, match="not built yet"):
-            softfuse.attention(*inputs.dense(4, 4, **shape), **options)
+    with pytest.raises(RuntimeError, match="not built yet"):
+        softfuse.attention(*inputs.dense(4, 4), backend="sm80")
 
 
 def test_backward_says_that_it_is_missing(device):
@@ -119,8 +114,8 @@ BAD_OFFSETS = [
 ]
 
 
-def spoil(name, value):
-    tensors, options = inputs.packed([10, 200, 10], [10, 200, 10])
+def spoil(name, value, **shape):
+    tensors, options = inputs.packed([10, 200, 10], [10, 200, 10], **shape)
     return tensors, options, options | {name: torch.tensor(value) if "cu_" in name else value}
 
 
@@ -136,8 +131,8 @@ def test_bad_offsets_raise_where_they_are_checked(device, monkeypatch, name, val
 
 @pytest.mark.tiny
 @pytest.mark.parametrize(("name", "value", "rows"), BAD_OFFSETS)
-def test_bad_offsets_give_nan_where_they_are_not(gpu, name, value, rows):
-    tensors, sound, spoiled = spoil(name, value)
+def test_bad_offsets_give_nan_where_they_are_not(gpu, design, name, value, rows):
+    tensors, sound, spoiled = spoil(name, value, **design)
     out, lse = softfuse.attention(*tensors, **sound, return_lse=True)
     out[rows] = lse[:, rows] = torch.nan
     assert_same_bits(run_guarded(softfuse.attention, *tensors, **spoiled), (out, lse))

@@ -10,12 +10,11 @@ from tests import inputs
 from tests.checks import assert_same_bits, capture
 
 
-@pytest.mark.parametrize("dims", inputs.TUNED_HEADS, ids=str)
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"softcap": 9.0, "window": (99, 0)}], ids=str
 )
-def test_250_runs_give_the_same_bits(gpu, dims, options):
-    tensors = inputs.dense(900, 900, batch=4, heads=(16, 4), dims=dims)
+def test_250_runs_give_the_same_bits(gpu, shape, options):
+    tensors = inputs.dense(900, 900, batch=4, heads=(16, 4), **shape)
     first = softfuse.attention(*tensors, **options)
     changes = sum((softfuse.attention(*tensors, **options) != first).sum() for _ in range(250))
     assert changes == 0
@@ -32,9 +31,9 @@ def test_the_thread_count_changes_no_bit():
 
 
 @pytest.mark.parametrize("captured", [0, 1])
-def test_a_graph_follows_lengths_that_change(gpu, captured):
+def test_a_graph_follows_lengths_that_change(gpu, design, captured):
     cases = [([1, 0, 3, 2], [4, 9, 3, 0]), ([700, 900, 1, 399], [700, 1000, 200, 100])]
-    tensors, offsets = inputs.packed([500] * 4, [500] * 4, heads=(16, 4))
+    tensors, offsets = inputs.packed([500] * 4, [500] * 4, heads=(16, 4), **design)
 
     def call():
         return softfuse.attention(*tensors, **offsets, causal=True, return_lse=True)
@@ -59,8 +58,8 @@ def test_a_checked_call_can_still_be_captured(gpu, monkeypatch):
     assert_same_bits(out, softfuse.attention(*tensors, **offsets))
 
 
-def test_streams_with_a_delayed_producer(gpu):
-    cases = [inputs.packed([n] * 8, [n] * 8, heads=(8, 8)) for n in (1, 900)]
+def test_streams_with_a_delayed_producer(gpu, design):
+    cases = [inputs.packed([n] * 8, [n] * 8, heads=(8, 8), **design) for n in (1, 900)]
     expected = [softfuse.attention(*tensors, **offsets) for tensors, offsets in cases]
     torch.cuda.synchronize()
     results, streams = [], [torch.cuda.Stream() for _ in cases]

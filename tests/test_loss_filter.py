@@ -86,3 +86,12 @@ def test_a_tiny_threshold_changes_nothing_but_the_order(device):
 def test_smoothing_above_the_threshold_keeps_every_square(device):
     inputs, _ = skewed_inputs(300, 2000, 40, torch.float32)
     check_loss(*inputs, label_smoothing=0.5, filter_eps=2**-12)
+
+
+def test_long_runs_of_empty_tiles_repeat(gpu):
+    """Their blocks get ahead of their own stores, which is when a tile can be lost."""
+    hidden, weight, _ = loss_inputs(256, 128_000, 2304, sharpness=0.1)
+    inputs = hidden, weight, torch.randint(128_000, (20,)).repeat(13)[:256]
+    first = run_loss(*inputs, filter_eps="auto").gradients["weight"]
+    runs = (run_loss(*inputs, filter_eps="auto").gradients["weight"] for _ in range(250))
+    assert sum((gradient != first).any() for gradient in runs) == 0

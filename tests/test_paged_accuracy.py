@@ -12,7 +12,7 @@ from tests import inputs
 from tests.checks import assert_same_bits
 from tests.paging import FP8, MIXED, attend, check_paged, paged, tree_mask
 
-each_kernel_shape = pytest.mark.parametrize("dims", inputs.TUNED_HEADS, ids=str)
+each_kernel_shape = pytest.mark.parametrize("dims", inputs.PAGED_HEADS, ids=str)
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
 each_cache = pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
 
@@ -53,7 +53,9 @@ def test_query_heads_per_kv_head(device, group):
 
 @each_cache
 @pytest.mark.parametrize(
-    "dims", [(1, 1), (7, 9), (40, 24), (80, 80), (96, 96), (160, 128), (64, 200)], ids=str
+    "dims",
+    [(1, 1), (7, 9), (40, 24), (80, 80), (96, 96), (160, 128), (64, 200), (512, 512), (300, 260)],
+    ids=str,
 )
 def test_head_sizes(device, dims, cache_dtype):
     check_paged(*paged(MIXED, heads=(4, 2), dims=dims, cache_dtype=cache_dtype))

@@ -77,3 +77,12 @@ def test_wrong_arguments(device):
             softfuse.write_kv_cache(*tensors)
     with pytest.raises(ValueError, match="v_scale is given, but v_cache is bfloat16"):
         softfuse.write_kv_cache(k, v, k_cache, v_cache, slots, v_scale=2.0)
+
+
+def test_values_that_are_a_view_of_the_keys(device):
+    k, slots = torch.randn(3, 1, 576).bfloat16(), torch.tensor([5, 0, 9])
+    cache = k.new_zeros(3, 4, 1, 576)
+    softfuse.write_kv_cache(k, k[..., :512], cache, cache[..., :512], slots)
+    assert torch.equal(cache.flatten(0, 1)[slots], k)
+    with pytest.raises(ValueError, match="v must then be the first columns of k"):
+        softfuse.write_kv_cache(k, k[..., 64:], cache, cache[..., :512], slots)

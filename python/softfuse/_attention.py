@@ -47,7 +47,8 @@ def attention(
         bias: Broadcasts to `[B, Hq, Sq, Sk]`. A float is added; False drops the key. Dense only.
         cu_seqlens_q, cu_seqlens_k: `[B + 1]` offsets, which select the packed form.
         max_seqlen_q, max_seqlen_k: Optional bounds on the packed lengths. They are only checked.
-        precision: The least precision that products of float32 inputs may have.
+        precision: The least precision that products of float32 inputs may have. By default, that
+            of PyTorch's matrix products.
         deterministic: For the backward pass. The forward pass always repeats bit for bit.
         return_lse: Also return each row's log-sum-exp, float32 `[B, Hq, Sq]` or `[Hq, Tq]`.
         out: Where to write the result, with any strides.
@@ -64,6 +65,8 @@ def attention(
     if dtype := _arguments.autocast_type(q):
         dtype = torch.float32 if precision else _arguments.type_of(out, OPERAND_TYPES) or dtype
         q, k, v = (_arguments.autocast(tensor, dtype) for tensor in (q, k, v))
+    if precision is None and _arguments.type_of(q, (torch.float32,)) and q.is_cuda:
+        precision = _matmul_precision()
     left, right = (-1, -1) if window is None else _arguments.window_sides(window)
     arguments = (
         q, k, v, causal, scale, left, right, softcap, alibi_slopes, sinks, bias,
@@ -82,6 +85,12 @@ def attention(
         lse = call(ops.attention_into, *arguments, out)
         _arguments.mark_written(out)
     return (out, lse) if return_lse else out
+
+
+# The compiler already compiles again when this setting changes.
+@torch.compiler.assume_constant_result
+def _matmul_precision() -> Precision:
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
 
 
 @torch.library.register_fake("softfuse::attention")

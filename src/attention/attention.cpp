@@ -63,6 +63,7 @@ Dispatch check_inputs(const AttentionInputs& inputs) {
           q->dtype, "; it applies to float32 only");
 
   AttentionProblem problem = check_operands(q, k, k_axes, v, v_axes, (packed ? k : q)->shape[0]);
+  problem.allows_tf32 = inputs.precision == Precision::kTf32;
   problem.batch = check_batch(inputs, q, k);
   problem.rule = check_score_options(ScoreOptions(inputs), q, problem.batch.size());
   if (inputs.bias) problem.rule.bias = check_bias(Argument("bias", *inputs.bias), q, problem.batch);

@@ -17,9 +17,15 @@ struct Partials {
 
   SOFTFUSE_INLINE float* weighted_row(int row) const { return weighted + int64_t{row} * columns; }
 
+  // Those who share a row's columns keep a state each, so that none has to wait for another.
+  SOFTFUSE_INLINE SoftmaxState& state(int row, int part) const {
+    return states[int64_t{part} * rows + row];
+  }
+
   SoftmaxState* states = nullptr;
   float* weighted = nullptr;
   int columns = 0;  // Whole quads
+  int rows = 0;
 };
 
 // A query whose keys were split. Its rows lie as [piece, head].

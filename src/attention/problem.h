@@ -41,6 +41,7 @@ struct AttentionProblem {
   HeadScale value_scale;
   HeadScale out_scale;
   Splitting splitting;
+  bool allows_tf32 = false;
   int heads = 0;
   int kv_heads = 0;
   int dim = 0;

@@ -10,8 +10,8 @@ namespace {
 
 constexpr int64_t kMostSplitBytes = int64_t{480} << 20;
 
-// The join numbers its threads, up to 64 for two rows, in 32 bits.
-constexpr int64_t kMostSplitRows = int64_t{1} << 26;
+// The join numbers its threads, one for each quad of two rows or more, in 32 bits.
+int64_t most_split_rows(int columns) { return (int64_t{1} << 34) / std::max(columns, 256); }
 
 // Upper bounds on what splitting adds.
 struct SplitRoom {
@@ -55,8 +55,8 @@ SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce
   if (pieces <= 1) return {};
   const int64_t queries =
       is_forced ? batch.query_count() : std::min<int64_t>(batch.query_count(), batch.size());
-  const int64_t row_bytes =
-      workforce.partial_columns * int64_t{sizeof(float)} + int64_t{sizeof(SoftmaxState)};
+  const int64_t row_bytes = workforce.partial_columns * int64_t{sizeof(float)} +
+                            workforce.partial_parts * int64_t{sizeof(SoftmaxState)};
   const int64_t most_pieces =
       kMostSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
   // Batch-invariant splits cannot give way to the batch's size, so only their numbering limits
@@ -64,9 +64,10 @@ SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce
   require(!is_forced || pieces <= most_pieces, "num_splits is ", splitting.forced, ", which for ",
           queries, " queries needs more than ", kMostSplitBytes >> 20, " MiB; it must be at most ",
           std::max<int64_t>(most_pieces, 1));
-  require(pieces * queries <= kMostSplitRows / problem.heads, "this call would split ", queries,
+  const int64_t most_rows = most_split_rows(workforce.partial_columns);
+  require(pieces * queries <= most_rows / problem.heads, "this call would split ", queries,
           " queries of ", problem.heads, " heads ", pieces, " ways; the limit for that product is ",
-          kMostSplitRows);
+          most_rows);
   return {pieces * (is_forced ? slots : queries), pieces * queries * problem.heads};
 }
 
@@ -122,7 +123,8 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
   }
   const size_t partial_rows = room.rows + extra_partial_rows;
   schedule_.partials.columns = workforce.partial_columns;
-  states_offset_ = workspace.reserve(partial_rows * sizeof(SoftmaxState));
+  schedule_.partials.rows = static_cast<int>(partial_rows);
+  states_offset_ = workspace.reserve(partial_rows * workforce.partial_parts * sizeof(SoftmaxState));
   weighted_offset_ = workspace.reserve(partial_rows * workforce.partial_columns * sizeof(float));
 }
 

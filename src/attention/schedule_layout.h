@@ -18,6 +18,7 @@ struct Workforce {
   int block_keys;
   int partial_columns;
   int key_alignment = 1;  // A power of two. Blocks start at its multiples, even before a window.
+  int partial_parts = 1;
 };
 
 class ScheduleLayout {

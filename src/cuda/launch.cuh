@@ -25,6 +25,7 @@ struct Launch {
   // Starts once the previous kernel calls `hw::let_next_kernel_start`, and must then call
   // `hw::wait_for_previous_kernel` before it reads what that one wrote.
   bool overlaps_previous = false;
+  int cluster_blocks = 0;  // 0 leaves it to the kernel.
 };
 
 // Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
@@ -40,18 +41,33 @@ void allow_shared_bytes() {
   allowed_device = device;
 }
 
-template <class Params>
-void launch(void (*kernel)(Params), const Launch& shape, const Params& params) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+// Returns `use(config)`.
+template <class Use>
+cudaError_t with_config(const Launch& shape, Use use) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.overlaps_previous) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_blocks > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  }
   const cudaLaunchConfig_t config{dim3(shape.blocks),
                                   dim3(shape.threads),
                                   static_cast<size_t>(shape.shared_bytes),
                                   static_cast<cudaStream_t>(shape.stream),
-                                  &overlap,
-                                  shape.overlaps_previous ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
+                                  attributes,
+                                  count};
+  return use(&config);
+}
+
+template <class Params>
+void launch(void (*kernel)(Params), const Launch& shape, const Params& params) {
+  check(
+      with_config(shape, [&](auto* config) { return cudaLaunchKernelEx(config, kernel, params); }),
+      "launch a kernel");
 }
 
 template <class Body>

@@ -7,8 +7,6 @@
 namespace softfuse::cuda {
 namespace {
 
-constexpr int kPieceElements = kTmaAlignmentBytes / sizeof(uint16_t);
-
 struct RepackParams {
   View<4> source;
   uint4* pieces;
@@ -18,18 +16,20 @@ struct RepackParams {
   int columns;
 };
 
+template <class Unit>
 __global__ void repack_kernel(const __grid_constant__ RepackParams params) {
+  constexpr int kPieceElements = kTmaAlignmentBytes / sizeof(Unit);
   const int pieces_per_row = ceil_div(params.columns, kPieceElements);
   for_each_item(params.piece_count, [&](int64_t index) {
     const int64_t row = index / pieces_per_row;
     const int first = static_cast<int>(index % pieces_per_row) * kPieceElements;
     const int64_t token = row / params.heads;
-    uint16_t piece[kPieceElements] = {};
+    Unit piece[kPieceElements] = {};
 #pragma unroll
     for (int i = 0; i < kPieceElements; ++i) {
       if (first + i < params.columns) {
-        piece[i] = params.source.element<uint16_t>(token / params.tokens, token % params.tokens,
-                                                   row % params.heads, first + i);
+        piece[i] = params.source.element<Unit>(token / params.tokens, token % params.tokens,
+                                               row % params.heads, first + i);
       }
     }
     params.pieces[index] = bits_as<uint4>(piece);
@@ -41,8 +41,8 @@ __global__ void repack_kernel(const __grid_constant__ RepackParams params) {
 Repack::Repack(const View<4>& source, const std::array<int, 4>& shape, WorkspaceLayout& workspace)
     : source_(source), copy_(source), shape_(shape) {
   if (std::ranges::count(shape, 0) > 0 || tma_can_address(source)) return;
-  copy_.stride_bytes[3] = sizeof(uint16_t);
-  int64_t bytes = round_up(shape[3], kPieceElements) * sizeof(uint16_t);
+  copy_.stride_bytes[3] = size_of(source.dtype);
+  int64_t bytes = round_up(shape[3] * size_of(source.dtype), kTmaAlignmentBytes);
   for (int axis = 2; axis >= 0; --axis) {
     // A broadcast axis stays one, so the copy is never much larger than the original.
     if (source.stride_bytes[axis] == 0) shape_[axis] = 1;
@@ -57,9 +57,11 @@ View<4> Repack::run(std::byte* workspace, void* stream) const {
   View<4> copy = copy_;
   copy.data = workspace + *offset_;
   const auto [batch, tokens, heads, columns] = shape_;
-  const int64_t pieces = int64_t{batch} * tokens * heads * ceil_div(columns, kPieceElements);
+  const int64_t pieces =
+      int64_t{batch} * tokens * heads * ceil_div(columns * size_of(copy.dtype), kTmaAlignmentBytes);
   launch(
-      repack_kernel, Launch::over(pieces, stream),
+      copy.dtype == DType::kFloat32 ? repack_kernel<uint32_t> : repack_kernel<uint16_t>,
+      Launch::over(pieces, stream),
       RepackParams{source_, reinterpret_cast<uint4*>(copy.data), pieces, tokens, heads, columns});
   return copy;
 }

@@ -1,4 +1,4 @@
-// Copies a 16-bit input that TMA cannot read into the workspace.
+// Copies an input that TMA cannot read into the workspace.
 #pragma once
 
 #include <array>

@@ -26,7 +26,12 @@ struct Axis {
   int box_size;
 };
 
-CUtensorMap encode_map(std::byte* data, DType dtype, const std::array<Axis, 5>& axes) {
+CUtensorMapDataType stored_type(DType dtype) {
+  if (dtype == DType::kFloat32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  return is_float8(dtype) ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+}
+
+CUtensorMap encode_map(std::byte* data, CUtensorMapDataType type, const std::array<Axis, 5>& axes) {
   static const auto encode = find_encoder();
   cuuint64_t sizes[5];
   cuuint64_t strides[5];
@@ -37,14 +42,13 @@ CUtensorMap encode_map(std::byte* data, DType dtype, const std::array<Axis, 5>& 
     box_sizes[i] = axes[i].box_size;
   }
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const bool is_fp8 = is_float8(dtype);
+  const bool is_fp8 = type == CU_TENSOR_MAP_DATA_TYPE_UINT8;
 
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, is_fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, data,
-             sizes, strides + 1, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             is_fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, type, 5, data, sizes, strides + 1, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      is_fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("CUDA could not encode a tensor map: driver error ", status);
   return map;
 }
@@ -61,7 +65,8 @@ bool tma_can_address(const View<4>& view) {
 CUtensorMap make_row_map(const View<4>& view, const std::array<int, 4>& shape, const RowBox& box) {
   const auto [sequences, tokens, heads, columns] = shape;
   const auto& strides = view.stride_bytes;
-  return encode_map(view.data, view.dtype,
+  return encode_map(view.data,
+                    box.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : stored_type(view.dtype),
                     {{{columns, 0, kPanelRowBytes / size_of(view.dtype)},
                       {heads, strides[2], box.heads},
                       {box.frame_tokens, strides[1], box.tokens},
@@ -75,7 +80,7 @@ CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape,
   const auto& strides = cache.stride_bytes;
   const int box_columns =
       is_float8(cache.dtype) ? fp8_columns : kPanelRowBytes / size_of(cache.dtype);
-  return encode_map(cache.data, cache.dtype,
+  return encode_map(cache.data, stored_type(cache.dtype),
                     {{{columns, 0, box_columns},
                       {page_size, strides[1], slots},
                       {heads, strides[2], 1},
@@ -86,7 +91,7 @@ CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape,
 MatrixMap make_matrix_map(const Matrix& matrix, int box_rows) {
   const bool is_paneled = matrix.is_paneled();
   const int panels = is_paneled ? ceil_div(matrix.columns, kPanelColumns) : 1;
-  return {encode_map(matrix.data, matrix.dtype,
+  return {encode_map(matrix.data, stored_type(matrix.dtype),
                      {{{is_paneled ? kPanelColumns : matrix.columns, 0, kPanelColumns},
                        {matrix.rows, matrix.row_bytes, box_rows},
                        {panels, matrix.panel_bytes, 1},

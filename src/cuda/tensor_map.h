@@ -19,6 +19,7 @@ struct RowBox {
   int heads;
   int tokens;
   int frame_tokens;
+  bool rounds_to_tf32 = false;  // To nearest
 };
 
 // The map has the token axis twice: once for a run's first token, and once for the distance from

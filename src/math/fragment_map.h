@@ -43,4 +43,15 @@ SOFTFUSE_INLINE constexpr int swizzled_offset(int rows, int row, int byte) {
   return (panel * rows + row) * kPanelRowBytes + ((byte & (kPanelRowBytes - 1)) ^ (row & 7) << 4);
 }
 
+// A panel without a swizzle: eight rows of a 16-byte piece lie together, as a core. A warp's
+// accumulator then goes to it in whole lines, with no need to pass through shared memory.
+inline constexpr int kCoreBytes = 128;
+
+SOFTFUSE_INLINE constexpr int plain_offset(int row, int byte) {
+  return (row >> 3) * kSwizzleAtomBytes + (byte >> 4) * kCoreBytes + (row & 7) * 16 + (byte & 15);
+}
+
+// An FP8 tile has the fewest panels that TMA can fill, all of one width.
+constexpr int narrow_panel_columns(int columns) { return columns / ceil_div(columns, 256); }
+
 }  // namespace softfuse

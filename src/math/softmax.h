@@ -5,6 +5,12 @@
 
 namespace softfuse {
 
+// What two sides' weighted values are multiplied by.
+struct Shares {
+  float own;
+  float other;
+};
+
 // Stands for sum * exp(reference). The default is the state of a row without keys.
 struct alignas(8) SoftmaxState {
   // One term: a sink, or a finished part with this log-sum-exp.
@@ -13,6 +19,13 @@ struct alignas(8) SoftmaxState {
   // What its sum and its weighted values are multiplied by when the reference rises to `top`.
   SOFTFUSE_INLINE float weight_at(float top) const {
     return std::exp(reference - (top == -kInfinity ? 0 : top));
+  }
+
+  SOFTFUSE_INLINE Shares add(SoftmaxState other) {
+    const float top = greater(reference, other.reference);
+    const Shares shares{weight_at(top), other.weight_at(top)};
+    *this = {top, sum * shares.own + other.sum * shares.other};
+    return shares;
   }
 
   float reference = -kInfinity;
@@ -28,12 +41,9 @@ struct JoinedSoftmax {
 
 // Two empty sides give factors of 0 and an lse of -inf. NaN on either side gives NaN throughout.
 SOFTFUSE_INLINE JoinedSoftmax join(SoftmaxState a, SoftmaxState b) {
-  const float top = greater(a.reference, b.reference);
-  const float weight_a = a.weight_at(top);
-  const float weight_b = b.weight_at(top);
-  const float total = a.sum * weight_a + b.sum * weight_b;
-  const float inverse = total == 0 ? 0 : 1 / total;
-  return {weight_a * inverse, weight_b * inverse, top + std::log(total)};
+  const Shares shares = a.add(b);
+  const float inverse = a.sum == 0 ? 0 : 1 / a.sum;
+  return {shares.own * inverse, shares.other * inverse, a.reference + std::log(a.sum)};
 }
 
 }  // namespace softfuse

@@ -11,6 +11,16 @@
 namespace softfuse {
 namespace {
 
+bool is_first_columns_of(const Tensor& part, const Tensor& whole) {
+  return part.data == whole.data && part.strides == whole.strides &&
+         part.shape[-1] <= whole.shape[-1];
+}
+
+bool is_same_scale(const HeadScale& a, const HeadScale& b) {
+  return a.number == b.number && a.per_head.data == b.per_head.data &&
+         a.per_head.stride_bytes[0] == b.per_head.stride_bytes[0];
+}
+
 WriteProblem check_inputs(const CacheWrite& write) {
   const Argument k("k", write.k);
   const Argument v("v", write.v);
@@ -33,8 +43,18 @@ WriteProblem check_inputs(const CacheWrite& write) {
   slots.has_type(kIndexTypes).is_beside(k).has_shape({tokens}, "[T]");
   check_takes_scale("k_scale", write.k_scale, k_cache);
   check_takes_scale("v_scale", write.v_scale, v_cache);
+  const HeadScale key_scale = check_scale("k_scale", write.k_scale, k_cache);
+  const HeadScale value_scale = check_scale("v_scale", write.v_scale, v_cache);
 
-  k_cache.is_apart_from("v_cache", write.v_cache);
+  const bool keys_hold_values =
+      is_first_columns_of(write.v_cache, write.k_cache) && !k_cache.is_empty();
+  if (keys_hold_values) {
+    require(is_first_columns_of(write.v, write.k) && is_same_scale(key_scale, value_scale),
+            "k_cache overlaps v_cache, which is its first columns; v must then be the first "
+            "columns of k, with the same scale");
+  } else {
+    k_cache.is_apart_from("v_cache", write.v_cache);
+  }
   for (const auto& [cache, is_written] :
        {std::pair{k_cache, write.writes_keys}, std::pair{v_cache, write.writes_values}}) {
     if (!is_written) continue;
@@ -45,10 +65,9 @@ WriteProblem check_inputs(const CacheWrite& write) {
         .is_apart_from("k_scale", tensor_of(write.k_scale))
         .is_apart_from("v_scale", tensor_of(write.v_scale));
   }
-  return {{k.view<3>(), k_cache.view<4>(), check_scale("k_scale", write.k_scale, k_cache),
-           write.writes_keys ? dim : 0},
-          {v.view<3>(), v_cache.view<4>(), check_scale("v_scale", write.v_scale, v_cache),
-           write.writes_values ? dim_v : 0},
+  return {{k.view<3>(), k_cache.view<4>(), key_scale, write.writes_keys ? dim : 0},
+          {v.view<3>(), v_cache.view<4>(), value_scale,
+           write.writes_values && !(keys_hold_values && write.writes_keys) ? dim_v : 0},
           slots.view<1>(),
           pages * page_size,
           static_cast<int>(page_size),

@@ -24,7 +24,8 @@ inline Scores scores_of(const ScoreRule& rule) {
 }
 
 struct ForwardShape {
-  constexpr int rows() const { return 64 * consumers; }
+  constexpr int row_groups() const { return consumers / value_parts; }
+  constexpr int rows() const { return 64 * row_groups(); }
 
   // The widest heads it serves; narrower ones are padded with zeros as they are loaded.
   int dim;
@@ -41,9 +42,12 @@ struct ForwardShape {
   // FP8 keys, and as many values, wait to be widened in a queue of this many chunks of this size.
   int fp8_stages = 0;
   int fp8_keys = 0;
+  // Where one's registers cannot hold a row of the output, this many warpgroups take the same rows.
+  // Each computes all the scores, and a part of the columns.
+  int value_parts = 1;
 };
 
-// The first that fits is the fastest.
+// The first that fits is the fastest. The last is for pages only: wide/ is faster for tensors.
 // clang-format off
 inline constexpr std::array kHalfShapes = {
     //                              block     stages    staged   queries in
@@ -52,6 +56,7 @@ inline constexpr std::array kHalfShapes = {
     ForwardShape{128,   128,   2,    128,    3, 2, 1,     128,   true},
     ForwardShape{192,   128,   2,    128,    2, 2, 1,      64,   false},
     ForwardShape{256,   256,   2,     64,    2, 2, 1,     128,   false},
+    ForwardShape{576,   512,   2,     32,    2, 2, 1,      64,   false,   0,  0,   2},
 };
 // These give up stages to make room for the queue.
 inline constexpr std::array kFp8Shapes = {
@@ -59,8 +64,11 @@ inline constexpr std::array kFp8Shapes = {
     ForwardShape{128,   128,   2,    128,    2, 2, 1,      64,   true,    3, 64},
     ForwardShape{192,   128,   2,     64,    2, 2, 1,     128,   false,   4, 32},
     ForwardShape{256,   256,   2,     64,    2, 1, 1,      64,   false,   3, 32},
+    ForwardShape{576,   512,   2,     32,    1, 1, 1,      64,   false,   2, 32,   2},
 };
 // clang-format on
+
+inline constexpr int kTensorShapes = 4;
 
 constexpr const auto& shapes_for(Source source) {
   return source == Source::kFp8Pages ? kFp8Shapes : kHalfShapes;

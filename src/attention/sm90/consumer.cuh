@@ -79,7 +79,7 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE void sit_out() {
-    shared_.query_rings[warpgroup()].wait(cursors_.queries);
+    shared_.query_rings[row_group()].wait(cursors_.queries);
     release_queries();
     for (int blocks = hw::uniform(next_tile().blocks); blocks > 0; --blocks) {
       take_turn();
@@ -92,6 +92,9 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
+
+  SOFTFUSE_DEVICE int row_group() const { return warpgroup() / kShape.value_parts; }
+  SOFTFUSE_DEVICE int value_part() const { return warpgroup() % kShape.value_parts; }
 
   SOFTFUSE_DEVICE void take_turn() {
     if (takes_turns_) turns_.take();
@@ -129,7 +132,8 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE void close_tile(tile::Cursor<Config::kWorkSlots> place) {
-    Epilogue<Config>(rows_at(place)).store(weighted_, softmax_, shared_.staging[warp_]);
+    Epilogue<Config>(rows_at(place), value_part())
+        .store(weighted_, softmax_, shared_.staging[warp_]);
     release_work(place);
   }
 
@@ -141,27 +145,36 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE auto& query_tile() const {
-    return shared_.queries[warpgroup()][cursors_.queries.slot];
+    return shared_.queries[row_group()][cursors_.queries.slot];
   }
 
   SOFTFUSE_DEVICE void await_queries() {
-    shared_.query_rings[warpgroup()].wait(cursors_.queries);
+    shared_.query_rings[row_group()].wait(cursors_.queries);
     const int first_row = warp_ % hw::kWarpgroupWarps * kWarpRows;
     if constexpr (kShape.queries_in_registers) queries_.load(query_tile(), first_row);
     if constexpr (Config::kSource == Source::kFp8Pages) {
       // The softmax takes only the size of the keys' scale, so its sign goes into the queries.
       const bool negate = shared_.work[cursors_.work.slot].key_scale < 0;
-      using Normaliser = tile::RowNormaliser<typename Config::Given>;
+      tile::RowNormaliser<typename Config::Given> normaliser(negate, query_units_);
       if constexpr (kShape.queries_in_registers) {
-        Normaliser(negate, query_units_).convert(queries_);
+        normaliser.convert(queries_);
       } else {
-        Normaliser(negate, query_units_).convert(query_tile(), first_row);
+        normaliser.measure(query_tile(), first_row);
+        sync_value_parts();
+        if (value_part() == 0) normaliser.convert(query_tile(), first_row);
+        sync_value_parts();
       }
     }
   }
 
+  SOFTFUSE_DEVICE void sync_value_parts() const {
+    if constexpr (kShape.value_parts > 1) {
+      hw::sync_at<kShape.value_parts * hw::kWarpgroupThreads>(1 + Config::kConsumers);
+    }
+  }
+
   SOFTFUSE_DEVICE void release_queries() {
-    shared_.query_rings[warpgroup()].release(cursors_.queries);
+    shared_.query_rings[row_group()].release(cursors_.queries);
     cursors_.queries.advance();
   }
 
@@ -175,7 +188,9 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE void start_values(bool add) {
-    tile::start_product(weighted_, weights_, shared_.values[cursors_.values.slot], add);
+    const auto& values = shared_.values[cursors_.values.slot];
+    tile::start_product(weighted_, weights_,
+                        values.template part<Config::kOwnColumns>(value_part()), add);
   }
 
   template <int kStartedSince>
@@ -246,7 +261,7 @@ class Consumer {
   tile::Operand<Element, kShape.dim> queries_;  // Only with `queries_in_registers`
   tile::Accumulator<kBlockKeys> scores_;
   tile::Operand<Element, kBlockKeys> weights_;
-  tile::Accumulator<kShape.dim_v> weighted_;
+  tile::Accumulator<Config::kOwnColumns> weighted_;
 };
 
 }  // namespace softfuse::sm90

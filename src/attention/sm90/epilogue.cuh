@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/sm90/rows.cuh"
-#include "cuda/tile/online_softmax.cuh"
 #include "cuda/tile/store.cuh"
 #include "math/softmax.h"
 
@@ -11,14 +10,15 @@ namespace softfuse::sm90 {
 template <class Config>
 class Epilogue : WarpRows<Config> {
  public:
-  using Weighted = tile::Accumulator<Config::kShape.dim_v>;
+  using Weighted = tile::Accumulator<Config::kOwnColumns>;
   using Staging = typename Config::Staging;
 
-  SOFTFUSE_DEVICE explicit Epilogue(const WarpRows<Config>& rows) : WarpRows<Config>(rows) {}
+  // `part` counts the accumulator's widths that lie before it in a row.
+  SOFTFUSE_DEVICE Epilogue(const WarpRows<Config>& rows, int part)
+      : WarpRows<Config>(rows), part_(part) {}
 
-  SOFTFUSE_DEVICE void store(Weighted& weighted,
-                             const tile::OnlineSoftmax<typename Config::Element>& softmax,
-                             Staging& staging) const {
+  template <class Softmax>
+  SOFTFUSE_DEVICE void store(Weighted& weighted, const Softmax& softmax, Staging& staging) const {
     if (missing_rows() >= kWarpRows) return;
     States states = {softmax.state(0), softmax.state(1)};
     if (work_.resumes) take_up(weighted, states);
@@ -27,21 +27,22 @@ class Epilogue : WarpRows<Config> {
 
  private:
   using Rows = WarpRows<Config>;
-  using Rows::head, Rows::is_real, Rows::missing_rows, Rows::own, Rows::token;
+  using Rows::head, Rows::is_real, Rows::missing_rows, Rows::own, Rows::partial_row, Rows::token;
   using Rows::params_, Rows::work_;
   using States = SoftmaxState[tile::kThreadRows];
   using RowFactors = float[tile::kThreadRows];
 
   SOFTFUSE_DEVICE const Partials& partials() const { return params_.schedule.partials; }
-  SOFTFUSE_DEVICE int partial_row(int row) const {
-    return work_.partial.row(Rows::query_in_tile(own(row)), Rows::head_in_tile(own(row)));
+  SOFTFUSE_DEVICE SoftmaxState& partial_state(int row) const {
+    return partials().state(partial_row(own(row)), part_);
   }
+  SOFTFUSE_DEVICE int first_column() const { return part_ * Config::kOwnColumns; }
 
   // Calls `use(pair in memory, index of its first element)` along one of the thread's rows.
   template <class Use>
   SOFTFUSE_DEVICE void for_each_partial_pair(int row, Use use) const {
-    float* const first =
-        partials().weighted_row(partial_row(row)) + fragment_first_column(hw::lane());
+    float* const first = partials().weighted_row(partial_row(own(row))) + first_column() +
+                         fragment_first_column(hw::lane());
 #pragma unroll
     for (int i = 2 * row; i < Weighted::kCount; i += 4) {
       use(reinterpret_cast<float2*>(first + element_column(i)), i);
@@ -52,7 +53,7 @@ class Epilogue : WarpRows<Config> {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       if (!is_real(own(row))) continue;
-      if (fragment_first_column(hw::lane()) == 0) partials().states[partial_row(row)] = states[row];
+      if (fragment_first_column(hw::lane()) == 0) partial_state(row) = states[row];
       for_each_partial_pair(row, [&](float2* pair, int i) {
         *pair = {weighted.values[i], weighted.values[i + 1]};
       });
@@ -64,15 +65,11 @@ class Epilogue : WarpRows<Config> {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       if (!is_real(own(row))) continue;
-      const SoftmaxState earlier = partials().states[partial_row(row)];
-      const float top = greater(states[row].reference, earlier.reference);
-      const float own_weight = states[row].weight_at(top);
-      const float earlier_weight = earlier.weight_at(top);
-      states[row] = {top, states[row].sum * own_weight + earlier.sum * earlier_weight};
+      const Shares shares = states[row].add(partial_state(row));
       for_each_partial_pair(row, [&](const float2* pair, int i) {
         const float2 sums = *pair;
-        weighted.values[i] = weighted.values[i] * own_weight + sums.x * earlier_weight;
-        weighted.values[i + 1] = weighted.values[i + 1] * own_weight + sums.y * earlier_weight;
+        weighted.values[i] = weighted.values[i] * shares.own + sums.x * shares.other;
+        weighted.values[i + 1] = weighted.values[i + 1] * shares.own + sums.y * shares.other;
       });
     }
     __syncwarp();
@@ -97,7 +94,7 @@ class Epilogue : WarpRows<Config> {
     if (const View<3>& lse = params_.results.lse) {
       const int row = own(hw::lane() & 1);
       float* address = &lse.template element<float>(work_.sequence.index, head(row), token(row));
-      if ((hw::lane() & 2) == 0 && is_real(row)) {
+      if ((hw::lane() & 2) == 0 && is_real(row) && part_ == 0) {
         __stcs(address, (hw::lane() & 1) == 0 ? totals[0].lse : totals[1].lse);
       }
     }
@@ -109,7 +106,8 @@ class Epilogue : WarpRows<Config> {
     const int sequence = params_.problem.batch.outer_index(work_.sequence);
     const bool is_fp8 = Config::kIsPaged && is_float8(out.dtype);
 #pragma unroll
-    for (int first = 0; first < Config::kShape.dim_v; first += Config::kShape.staged_columns) {
+    for (int first = 0; first < Config::kOwnColumns; first += Staging::kWidth) {
+      const int column = first_column() + first;
       if (is_fp8) {
         staging.fill(weighted, first, factors, [&](float low, float high) {
           return hw::pack_fp8(out.dtype == DType::kFloat8E4M3, low, high);
@@ -120,15 +118,18 @@ class Epilogue : WarpRows<Config> {
         });
       }
       if (params_.out_takes_tma && work_.has_prefill_shape && missing_rows() <= 0) {
-        staging.send(params_.out, {sequence, {token(0), token(0)}, head(0), 0}, first);
+        staging.send(params_.out, {sequence, {token(0), token(0)}, head(0), 0}, column);
         continue;
       }
-      staging.copy(greater(missing_rows(), 0), params_.problem.dim_v - first, is_fp8,
+      staging.copy(greater(missing_rows(), 0), params_.problem.dim_v - column, is_fp8,
                    params_.out_takes_vectors, out.stride_bytes[3], [&](int row) {
-                     return is_real(row) ? out.at(sequence, token(row), head(row), first) : nullptr;
+                     return is_real(row) ? out.at(sequence, token(row), head(row), column)
+                                         : nullptr;
                    });
     }
   }
+
+  int part_;
 };
 
 }  // namespace softfuse::sm90

@@ -12,20 +12,22 @@
 namespace softfuse::sm90 {
 namespace {
 
+constexpr int kUnfused = -1;
+// Both kernels load as many as a warpgroup has.
+constexpr int kQueryBoxRows = wide::kBoxRows;
+
 int choose_shape(const AttentionProblem& problem) {
-  if (problem.q.dtype == DType::kFloat32) {
-    fail(
-        "q is float32, and float32 attention is not built yet on the GPU; use bfloat16 or float16");
-  }
   const auto& shapes = shapes_for(source_of(problem));
   const auto* shape = std::ranges::find_if(shapes, [&](const ForwardShape& candidate) {
     return problem.dim <= candidate.dim && problem.dim_v <= candidate.dim_v;
   });
-  if (shape == shapes.end()) {
-    fail("q and v have head sizes ", problem.dim, " and ", problem.dim_v, ", and heads past ",
-         shapes.back().dim, " are not built yet on the GPU");
-  }
-  return static_cast<int>(shape - shapes.begin());
+  const auto index = static_cast<int>(shape - shapes.begin());
+  if (!problem.pages)
+    return problem.q.dtype == DType::kFloat32 || index >= kTensorShapes ? kUnfused : index;
+  require(shape != shapes.end(), "k_cache and v_cache have head sizes ", problem.dim, " and ",
+          problem.dim_v, "; on the GPU their limits are ", shapes.back().dim, " and ",
+          shapes.back().dim_v);
+  return index;
 }
 
 std::array<int, 4> query_shape(const AttentionProblem& problem, int columns) {
@@ -39,38 +41,52 @@ std::array<int, 4> key_shape(const AttentionProblem& problem, int columns) {
   return {query_shape(problem, columns)[0], tokens, problem.kv_heads, columns};
 }
 
+using Launchers =
+    std::array<std::array<void (*)(const ForwardParams&, void*), 3>, kHalfShapes.size()>;
+
 template <Source kSource, size_t... kShape>
-constexpr auto launchers_for(std::index_sequence<kShape...> /*shapes*/) {
-  return std::array{std::array{&launch_forward<kSource, kShape, Scores::kPlain>,
-                               &launch_forward<kSource, kShape, Scores::kModified>,
-                               &launch_forward<kSource, kShape, Scores::kBiased>}...};
+constexpr Launchers launchers_for(std::index_sequence<kShape...> /*shapes*/) {
+  return {std::array{&launch_forward<kSource, kShape, Scores::kPlain>,
+                     &launch_forward<kSource, kShape, Scores::kModified>,
+                     &launch_forward<kSource, kShape, Scores::kBiased>}...};
 }
 
-constexpr auto kShapeIndices = std::make_index_sequence<kHalfShapes.size()>();
-constexpr std::array kLaunchers = {launchers_for<Source::kTensor>(kShapeIndices),
-                                   launchers_for<Source::kPages>(kShapeIndices),
-                                   launchers_for<Source::kFp8Pages>(kShapeIndices)};
+constexpr auto kPagedShapes = std::make_index_sequence<kHalfShapes.size()>();
+constexpr std::array kLaunchers = {
+    launchers_for<Source::kTensor>(std::make_index_sequence<kTensorShapes>()),
+    launchers_for<Source::kPages>(kPagedShapes), launchers_for<Source::kFp8Pages>(kPagedShapes)};
 
 }  // namespace
 
 ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int multiprocessors)
     : problem_(problem),
       device_(device),
-      multiprocessors_(multiprocessors),
       source_(source_of(problem)),
       shape_index_(choose_shape(problem)),
-      layout_(problem,
-              {multiprocessors, shape().rows(), shape().rows() / shape().consumers,
-               shape().block_keys, shape().dim_v, problem.pages ? kSpanKeys : 1},
-              rows_to_set_aside(), workspace_),
+      wide_(shape_index_ == kUnfused ? std::make_optional<wide::Plan>(problem, device)
+                                     : std::nullopt),
+      workforce_(wide_ ? wide_->workforce() : fused_workforce(multiprocessors)),
+      layout_(problem, workforce_, rows_to_set_aside(), workspace_),
       q_(problem.q, query_shape(problem, problem.dim), workspace_),
       k_(problem.k, key_shape(problem, problem.dim), workspace_),
-      v_(problem.v, key_shape(problem, problem.dim_v), workspace_) {}
+      v_(problem.v, key_shape(problem, problem.dim_v), workspace_) {
+  if (wide_) wide_->reserve_weights(layout_->workers, workspace_);
+}
+
+Workforce ForwardPlan::fused_workforce(int multiprocessors) const {
+  return {.workers = multiprocessors,
+          .tile_rows = shape().rows(),
+          .most_tile_heads = kQueryBoxRows,
+          .block_keys = shape().block_keys,
+          .partial_columns = shape().dim_v,
+          .key_alignment = problem_.pages ? kSpanKeys : 1,
+          .partial_parts = shape().value_parts};
+}
 
 int ForwardPlan::rows_to_set_aside() const {
-  if (problem_.batch.keys.longest() <= kMostSummedKeys) return 0;
+  if (problem_.batch.keys.longest() <= (wide_ ? wide_->segment_keys() : kMostSummedKeys)) return 0;
   const int64_t rows = int64_t{problem_.batch.query_count()} * problem_.heads;
-  return static_cast<int>(std::min(rows, int64_t{multiprocessors_} * shape().rows()));
+  return static_cast<int>(std::min(rows, int64_t{workforce_.workers} * workforce_.tile_rows));
 }
 
 bool ForwardPlan::pages_take_boxes() const {
@@ -85,11 +101,19 @@ bool ForwardPlan::pages_take_vectors() const {
          problem_.v.rows_aligned_to(kBytes) && problem_.dim_v * element_bytes % kBytes == 0;
 }
 
-Explanation ForwardPlan::explain() const {
+std::string ForwardPlan::fused_kernel_name() const {
   static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
   static constexpr const char* kScoreNames[] = {"_plain", "_modified", "_biased"};
-  std::string reason = text("A Hopper GPU and 16-bit heads of at most ", shape().dim, '/',
-                            shape().dim_v, ". ", layout_.describe(problem_));
+  return text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
+              shape().dim_v, kScoreNames[static_cast<int>(scores_of(problem_.rule))]);
+}
+
+Explanation ForwardPlan::explain() const {
+  std::string reason =
+      wide_
+          ? text("A Hopper GPU, and float32 or heads past 256. ", wide_->describe())
+          : text("A Hopper GPU and 16-bit heads of at most ", shape().dim, '/', shape().dim_v, '.');
+  reason += text(' ', layout_.describe(problem_));
   constexpr const char* kAwkward = " rows are not contiguous and 16-byte aligned.";
   for (const auto& [repack, name] :
        {std::pair{&q_, 'q'}, std::pair{&k_, 'k'}, std::pair{&v_, 'v'}}) {
@@ -104,17 +128,16 @@ Explanation ForwardPlan::explain() const {
                   : text(" The caches are read an element at a time, which is slow, since their",
                          kAwkward);
   }
-  return {Backend::kSm90,
-          text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
-               shape().dim_v, kScoreNames[static_cast<int>(scores_of(problem_.rule))]),
-          workspace_bytes(), reason};
+  return {Backend::kSm90, wide_ ? wide_->kernel_name() : fused_kernel_name(), workspace_bytes(),
+          reason};
 }
 
 void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* stream) const {
   const View<4> q = q_.run(workspace, stream);
   const auto query_map = [&](TileShape tile) {
-    return cuda::make_row_map(q, query_shape(problem_, problem_.dim),
-                              {tile.heads(), tile.tokens / shape().consumers, tile.tokens});
+    return cuda::make_row_map(
+        q, query_shape(problem_, problem_.dim),
+        {tile.heads(), kQueryBoxRows / tile.heads(), tile.tokens, problem_.allows_tf32});
   };
   const TileShape prefill = layout_->tilings[kPrefills].shape;
   const TileShape decode = layout_->tilings[kDecodes].shape;
@@ -130,29 +153,33 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
       const PageTable& pages = problem_.pages;
       return cuda::make_page_map(
           cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, kSpanKeys,
-          tile_columns);
+          narrow_panel_columns(tile_columns));
     };
     params.keys = page_map(problem_.k, problem_.dim, shape().dim);
     params.values = page_map(problem_.v, problem_.dim_v, shape().dim_v);
     return;
   }
-  const auto key_map = [&](const cuda::Repack& input, int columns) {
-    const cuda::RowBox box{1, shape().block_keys, shape().block_keys};
+  const auto key_map = [&](const cuda::Repack& input, int columns, int wide_box_keys) {
+    const cuda::RowBox box{1, wide_ ? wide_box_keys : workforce_.block_keys, workforce_.block_keys,
+                           problem_.allows_tf32};
     // A map cannot be empty. Without keys every box is all zeros, so any memory will do.
     if (problem_.batch.keys.tokens == 0) {
       return cuda::make_row_map(q, query_shape(problem_, problem_.dim), box);
     }
     return cuda::make_row_map(input.run(workspace, stream), key_shape(problem_, columns), box);
   };
-  params.keys = key_map(k_, problem_.dim);
-  params.values = key_map(v_, problem_.dim_v);
+  params.keys = key_map(k_, problem_.dim, wide::kBoxRows);
+  params.values = key_map(v_, problem_.dim_v, kPanelRowBytes / size_of(q.dtype));
 }
 
 void ForwardPlan::map_out(ForwardParams& params) const {
   const View<4>& out = params.results.out;
-  params.out_takes_vectors = problem_.dim_v % 8 == 0 && out.rows_aligned_to(8 * size_of(out.dtype));
+  const bool is_float = out.dtype == DType::kFloat32;
+  const int vector = is_float ? 4 : 8;
+  params.out_takes_vectors =
+      problem_.dim_v % vector == 0 && out.rows_aligned_to(vector * size_of(out.dtype));
   params.out_takes_tma =
-      params.out_takes_vectors && !is_float8(out.dtype) && cuda::tma_can_address(out);
+      params.out_takes_vectors && size_of(out.dtype) == 2 && cuda::tma_can_address(out);
   if (!params.out_takes_tma) return;
   // Each warp stores its own rows.
   const TileShape box =
@@ -166,13 +193,17 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   const cuda::DeviceGuard guard(device_.index);
   ForwardParams params{};
   static_cast<Job&>(params) = {problem_, results, layout_.place_in(workspace)};
-  params.sets_aside_by_block = rows_to_set_aside() == multiprocessors_ * shape().rows();
+  params.sets_aside_by_worker = rows_to_set_aside() == workforce_.workers * workforce_.tile_rows;
   map_out(params);
   map_inputs(params, workspace, context.stream);
 
   if (layout_.is_dynamic()) launch_plan(params, context.stream);
-  kLaunchers[static_cast<int>(source_)][shape_index_][static_cast<int>(scores_of(problem_.rule))](
-      params, context.stream);
+  if (wide_) {
+    wide_->launch(params, workspace, context.stream);
+  } else {
+    const auto scores = static_cast<int>(scores_of(problem_.rule));
+    kLaunchers[static_cast<int>(source_)][shape_index_][scores](params, context.stream);
+  }
   if (problem_.pages || layout_->split_row_limit > 0) launch_finish(params, context.stream);
 }
 

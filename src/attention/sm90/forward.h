@@ -8,6 +8,7 @@
 #include "attention/results.h"
 #include "attention/schedule_layout.h"
 #include "attention/sm90/config.h"
+#include "attention/sm90/wide/plan.h"
 #include "core/workspace.h"
 #include "cuda/repack.h"
 #include "softfuse/context.h"
@@ -28,7 +29,9 @@ class ForwardPlan {
 
  private:
   const ForwardShape& shape() const { return shapes_for(source_)[shape_index_]; }
+  Workforce fused_workforce(int multiprocessors) const;
   int rows_to_set_aside() const;
+  std::string fused_kernel_name() const;
   bool pages_take_boxes() const;
   bool pages_take_vectors() const;
   void map_inputs(ForwardParams& params, std::byte* workspace, void* stream) const;
@@ -36,9 +39,10 @@ class ForwardPlan {
 
   const AttentionProblem& problem_;
   Device device_;
-  int multiprocessors_;
   Source source_;
-  int shape_index_;
+  int shape_index_;  // Of the fused kernel, unless there is a wide plan
+  std::optional<wide::Plan> wide_;
+  Workforce workforce_;
   WorkspaceLayout workspace_;
   ScheduleLayout layout_;
   cuda::Repack q_;

@@ -33,7 +33,11 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
       if (warp == 1) PageLoader<Config, false>(params, shared).run();
     }
     if (warp == 2) Loader<Config>(params, shared).run();
-    if (warp == 3 && hw::elect_lane()) Scheduler<Config>(params, shared).run();
+    if (warp == 3 && hw::elect_lane()) {
+      const Worker worker{static_cast<int>(blockIdx.x), Config::kRowGroups * hw::kMmaRows,
+                          kMostSummedKeys / Config::kBlockKeys};
+      Scheduler<Config, SharedStorage<Config>>(params, shared, worker).run();
+    }
   } else {
     hw::grow_registers<Config::kConsumerRegisters>();
     Consumer<Config>(params, shared, warp - hw::kWarpgroupWarps).run();

@@ -34,8 +34,9 @@ class Loader {
   SOFTFUSE_DEVICE void load_tile(const Assignment& work) {
     // Queries come from memory, and a lone slot is free only just before they are needed.
     if constexpr (!Config::kShape.queries_in_registers && Config::kShape.query_stages == 1) {
-      for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-        tile::prefetch_rows<typename Config::QueryTile>(query_map(work), query_run(work, consumer));
+      for (int group = 0; group < Config::kRowGroups; ++group) {
+        tile::prefetch_rows<typename Config::QueryTile>(work.query_map(params_),
+                                                        query_run(work, group));
       }
     }
     Config::kIsPaged ? load_queries(work) : load_blocks(work);
@@ -46,7 +47,9 @@ class Loader {
     for (int block = first; block >= 0; --block) {
       if (block == lesser(first, Config::kBlocksAhead - 1) && hw::elect_lane())
         shared_.wants_work.arrive();
-      const tile::RowRun run = key_run(work, block);
+      const tile::RowRun run =
+          work.key_run(params_.problem.batch, block_of(work.keys, block, Config::kBlockKeys),
+                       Config::kBlockKeys);
       load_next(shared_.keys, shared_.key_ring, cursors_.keys, params_.keys, run, work.key_reuse);
       if (block == first) load_queries(work);
       load_next(shared_.values, shared_.value_ring, cursors_.values, params_.values, run,
@@ -54,35 +57,17 @@ class Loader {
     }
   }
 
-  SOFTFUSE_DEVICE const CUtensorMap& query_map(const Assignment& work) const {
-    return work.has_prefill_shape ? params_.prefill_queries : params_.decode_queries;
-  }
-
-  SOFTFUSE_DEVICE tile::RowRun query_run(const Assignment& work, int consumer) const {
-    const int first = work.sequence.queries.begin;
-    const int rows_from_end = Config::kConsumers * hw::kMmaRows -
-                              Config::first_row_of(consumer * hw::kWarpgroupWarps, work.rotation);
-    return {params_.problem.batch.outer_index(work.sequence),
-            {first + work.queries.begin, first + work.queries.end},
-            work.first_head,
-            rows_from_end >> work.shape.heads_log2};
-  }
-
-  SOFTFUSE_DEVICE tile::RowRun key_run(const Assignment& work, int block) const {
-    const Range keys = block_of(work.keys, block, Config::kBlockKeys);
-    const int first = work.sequence.keys.begin;
-    return {params_.problem.batch.outer_index(work.sequence),
-            {first + keys.begin, first + keys.end},
-            work.kv_head,
-            Config::kBlockKeys};
+  SOFTFUSE_DEVICE tile::RowRun query_run(const Assignment& work, int group) const {
+    const int first_row = Config::first_row_of(group * hw::kWarpgroupWarps, work.rotation);
+    return work.query_run(params_.problem.batch, Config::kRowGroups * hw::kMmaRows - first_row);
   }
 
   SOFTFUSE_DEVICE void load_queries(const Assignment& work) {
 #pragma unroll 1
-    for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-      tile::load_rows(shared_.queries[consumer][cursors_.queries.slot], query_map(work),
-                      query_run(work, consumer),
-                      shared_.query_rings[consumer].claim(cursors_.queries), hw::Reuse::kOnce);
+    for (int group = 0; group < Config::kRowGroups; ++group) {
+      tile::load_rows(shared_.queries[group][cursors_.queries.slot], work.query_map(params_),
+                      query_run(work, group), shared_.query_rings[group].claim(cursors_.queries),
+                      hw::Reuse::kOnce);
     }
     cursors_.queries.advance();
   }

@@ -23,12 +23,12 @@ struct ForwardParams : Job {
   CUtensorMap values;
   CUtensorMap out;  // If `out_takes_tma`
   bool out_takes_tma;
-  bool out_takes_vectors;  // Of eight elements
+  bool out_takes_vectors;  // Of eight elements, or four floats
   bool pages_take_boxes;
   bool pages_take_vectors;
   // Sums are set aside in partial rows after those of the splits: one for each row of out or, if
-  // those are fewer, one for each row of a block's tile.
-  bool sets_aside_by_block;
+  // those are fewer, one for each row of a worker's tile.
+  bool sets_aside_by_worker;
 };
 
 // Each may start while the kernel before it runs, and waits for that one itself.

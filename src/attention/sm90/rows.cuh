@@ -2,12 +2,13 @@
 #pragma once
 
 #include <cfloat>
+#include <type_traits>
 
-#include "attention/sm90/params.h"
-#include "attention/sm90/shared_storage.cuh"
+#include "attention/sm90/assignment.cuh"
 #include "cuda/hw/copy.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "math/score.h"
+#include "math/tanh.h"
 
 namespace softfuse::sm90 {
 
@@ -91,6 +92,10 @@ class WarpRows {
   SOFTFUSE_DEVICE int position(int row) const { return work_.sequence.position(query(row)); }
   SOFTFUSE_DEVICE int token(int row) const { return work_.sequence.queries.begin + query(row); }
 
+  SOFTFUSE_DEVICE int partial_row(int row) const {
+    return work_.partial.row(query_in_tile(row), head_in_tile(row));
+  }
+
   const ForwardParams& params_;
   const Assignment& work_;
 
@@ -125,7 +130,11 @@ class WarpRows {
       scores.update(change);
     }
     SOFTFUSE_DEVICE void cap(float scale, float limit) {
-      tile::take_tanh(scores, {key_scale(0) * scale, key_scale(1) * scale});
+      if constexpr (std::is_same_v<typename Config::Given, float>) {
+        update([=](float dot, int, int) { return precise_tanh(dot * scale); });
+      } else {
+        tile::take_tanh(scores, {key_scale(0) * scale, key_scale(1) * scale});
+      }
       if (!kCountsInCaps) update([=](float share, int, int) { return share * limit; });
     }
     static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }

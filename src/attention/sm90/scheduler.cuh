@@ -1,17 +1,24 @@
-// The scheduler: one thread that draws this block's tiles and announces them to the other warps.
+// The scheduler: one thread that draws a worker's tiles and announces them to the other warps.
 #pragma once
 
-#include "attention/sm90/params.h"
-#include "attention/sm90/shared_storage.cuh"
+#include "attention/sm90/assignment.cuh"
 #include "cuda/hw/copy.cuh"
+#include "cuda/tile/ring.cuh"
 
 namespace softfuse::sm90 {
 
-template <class Config>
+// A block, or a cluster of them.
+struct Worker {
+  int index;
+  int rows;
+  int segment_blocks;  // The most that it takes without setting its sums aside
+};
+
+template <class Config, class Shared>
 class Scheduler {
  public:
-  SOFTFUSE_DEVICE Scheduler(const ForwardParams& params, SharedStorage<Config>& shared)
-      : params_(params), shared_(shared) {}
+  SOFTFUSE_DEVICE Scheduler(const ForwardParams& params, Shared& shared, Worker worker)
+      : params_(params), shared_(shared), worker_(worker) {}
 
   SOFTFUSE_DEVICE void run() {
     const Schedule& schedule = params_.schedule;
@@ -21,22 +28,22 @@ class Scheduler {
     hw::let_next_kernel_start();
 
     // Most likely the first slot, which then comes from memory while the plan does.
-    const int likely_slot = schedule.tilings[kPrefills].strips.quotient(blockIdx.x);
+    const int likely_slot = schedule.tilings[kPrefills].strips.quotient(worker_.index);
     if (schedule.is_planned) hw::prefetch(&schedule.slots[likely_slot]);
 
     int segment = 0;
-    for (int ticket = blockIdx.x;;) {
+    for (int ticket = worker_.index;;) {
       Assignment& work = claim();
       if (!schedule.find_work(params_.problem, ticket, Config::kBlockKeys, work)) break;
       complete(work);
-      if (work.blocks > kMostBlocks) segment = take_segment(work, segment);
+      if (work.blocks > worker_.segment_blocks) segment = take_segment(work, segment);
       publish();
 
       // A tile drawn early could wait here while other blocks have nothing to do.
       shared_.wants_work.wait(parity_);
       parity_ ^= 1;
       if (segment > 0) continue;
-      rotation_ = rotation_ + 1 == Config::kConsumers ? 0 : rotation_ + 1;
+      rotation_ = rotation_ + 1 == Config::kRowGroups ? 0 : rotation_ + 1;
       ticket = schedule.plan == nullptr ? ticket + schedule.workers
                                         : atomicAdd(&schedule.plan->next_ticket, 1);
     }
@@ -51,28 +58,31 @@ class Scheduler {
   }
 
  private:
-  static constexpr int kMostBlocks = kMostSummedKeys / Config::kBlockKeys;
-
   SOFTFUSE_DEVICE Assignment& claim() {
     shared_.work_ring.claim(cursor_);
     return shared_.work[cursor_.slot];
   }
 
   SOFTFUSE_DEVICE void publish() {
-    shared_.work_ring.filled(cursor_).arrive();
+    shared_.announce(cursor_);
     cursor_.advance();
   }
 
   SOFTFUSE_DEVICE void complete(Assignment& work) const {
     work.missing_rows = (work.shape.tokens - work.queries.size()) << work.shape.heads_log2;
     // Lone tiles go round the warpgroups, so that one's epilogue does not hold up the next.
-    work.is_lone = work.missing_rows >= (Config::kConsumers - 1) * hw::kMmaRows;
+    work.is_lone =
+        Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * hw::kMmaRows;
     work.rotation = work.is_lone ? rotation_ : 0;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     work.resumes = false;
     const bool has_keys_to_itself = work.queries.size() == work.sequence.queries.size() &&
                                     params_.schedule.tilings[kDecodes].group == work.heads;
-    work.key_reuse = has_keys_to_itself ? hw::Reuse::kOnce : hw::Reuse::kOften;
+    // A cache that holds values within its keys is read twice.
+    const bool is_read_twice = params_.problem.k.data == params_.problem.v.data;
+    work.key_reuse = !has_keys_to_itself ? hw::Reuse::kOften
+                     : is_read_twice     ? hw::Reuse::kUsual
+                                         : hw::Reuse::kOnce;
     if constexpr (Config::kSource == Source::kFp8Pages) {
       work.key_scale = params_.problem.key_scale.of(work.kv_head);
     }
@@ -89,7 +99,7 @@ class Scheduler {
   // Narrows the work to one segment of its keys, and returns the next, or 0 after the last. Each
   // but the last sets its sums aside, and each but the first takes them up.
   SOFTFUSE_DEVICE int take_segment(Assignment& work, int segment) const {
-    const int segments = ceil_div(work.blocks, kMostBlocks);
+    const int segments = ceil_div(work.blocks, worker_.segment_blocks);
     const int next = segment + 1 < segments ? segment + 1 : 0;
     if (!work.is_partial) work.partial = own_rows(work);
     work.is_partial |= next > 0;
@@ -100,8 +110,8 @@ class Scheduler {
 
   SOFTFUSE_DEVICE PartialPlace own_rows(const Work& work) const {
     const int first = params_.schedule.split_row_limit;
-    if (params_.sets_aside_by_block) {
-      return {first + static_cast<int>(blockIdx.x) * Config::kShape.rows(), work.shape.heads()};
+    if (params_.sets_aside_by_worker) {
+      return {first + worker_.index * worker_.rows, work.shape.heads()};
     }
     const Batch& batch = params_.problem.batch;
     const int query = batch.outer_index(work.sequence) * batch.queries.tokens +
@@ -110,7 +120,8 @@ class Scheduler {
   }
 
   const ForwardParams& params_;
-  SharedStorage<Config>& shared_;
+  Shared& shared_;
+  Worker worker_;
   tile::Cursor<Config::kWorkSlots> cursor_;
   uint32_t parity_ = 0;
   int rotation_ = 0;

@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
+#include "attention/sm90/assignment.cuh"
 #include "attention/sm90/config.h"
-#include "attention/work.h"
 #include "cuda/tile/narrow_tile.cuh"
 #include "cuda/tile/ring.cuh"
 #include "cuda/tile/shared_tile.cuh"
@@ -24,10 +24,14 @@ struct ForwardConfig {
   static constexpr Scores kScores = kScores_;
 
   static constexpr int kConsumers = kShape.consumers;
+  static constexpr int kRowGroups = kShape.row_groups();
+  static constexpr int kOwnColumns = kShape.dim_v / kShape.value_parts;
   static constexpr int kBlockKeys = kShape.block_keys;
   static constexpr int kThreads = (1 + kConsumers) * hw::kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  // Wide rows take more registers to gather, and short blocks fewer to weigh.
+  static constexpr int kSpareRegisters = kShape.value_parts > 1 ? 16 : 0;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 + 2 * kSpareRegisters : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 - kSpareRegisters : 160;
   static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <=
                     65536 / kThreads / 8 * 8 * (1 + kConsumers),
                 "asking for more registers than the block was given deadlocks");
@@ -44,7 +48,7 @@ struct ForwardConfig {
 
   static SOFTFUSE_DEVICE int first_row_of(int warp, int rotation) {
     const int row = warp * kWarpRows + rotation * hw::kMmaRows;
-    return row < kConsumers * hw::kMmaRows ? row : row - kConsumers * hw::kMmaRows;
+    return row < kRowGroups * hw::kMmaRows ? row : row - kRowGroups * hw::kMmaRows;
   }
 
   // The key in a block's first column, whether or not the block is that long. It ends in the last
@@ -52,19 +56,6 @@ struct ForwardConfig {
   static SOFTFUSE_DEVICE int first_key_of(Range block) {
     return block.end - kBlockKeys + (kIsPaged ? -block.end & (kSpanKeys - 1) : 0);
   }
-};
-
-// Work, with what the scheduler has time to compute and the others have not.
-struct Assignment : Work {
-  int missing_rows;  // Before the first query of a short tile
-  int rotation;      // Warpgroup w takes the rows of warpgroup w + rotation, counted round.
-  bool is_lone;      // One warpgroup has all the rows.
-  hw::Reuse key_reuse;
-  bool has_prefill_shape;
-  bool resumes;      // Its partial rows hold the sums over earlier keys.
-  float key_scale;   // For FP8 pages
-  float out_factor;  // These two for any pages
-  int first_live_key;
 };
 
 // The spans that a page loader has looked up. Its registers are too few to hold them.
@@ -93,7 +84,7 @@ struct NarrowQueues<Config, 0> {
 };
 
 // The scheduler fills the work ring when whoever brings the keys wants work. The loader fills the
-// rings of queries, one for each warpgroup; it or the page loaders fill those of keys and values.
+// rings of queries, one for each 64 rows; it or the page loaders fill those of keys and values.
 // Every consumer warp releases keys and values, and every warp but the scheduler releases work.
 template <class Config>
 struct SharedStorage {
@@ -105,12 +96,16 @@ struct SharedStorage {
     wants_work.init(1);
     key_ring.init(kConsumerWarps);
     value_ring.init(kConsumerWarps);
-    for (auto& ring : query_rings) ring.init(hw::kWarpgroupWarps);
+    for (auto& ring : query_rings) ring.init(kShape.value_parts * hw::kWarpgroupWarps);
     narrow.init_barriers();
     hw::publish_barriers();
   }
 
-  typename Config::QueryTile queries[Config::kConsumers][kShape.query_stages];
+  SOFTFUSE_DEVICE void announce(tile::Cursor<Config::kWorkSlots> place) {
+    work_ring.filled(place).arrive();
+  }
+
+  typename Config::QueryTile queries[Config::kRowGroups][kShape.query_stages];
   typename Config::KeyTile keys[kShape.key_stages];
   typename Config::ValueTile values[kShape.value_stages];
   typename Config::Staging staging[Config::kConsumers * hw::kWarpgroupWarps];
@@ -118,7 +113,7 @@ struct SharedStorage {
   SpanPlaces span_places[2];
   Assignment work[Config::kWorkSlots];
 
-  tile::Ring<kShape.query_stages> query_rings[Config::kConsumers];
+  tile::Ring<kShape.query_stages> query_rings[Config::kRowGroups];
   tile::Ring<kShape.key_stages> key_ring;
   tile::Ring<kShape.value_stages> value_ring;
   tile::Ring<Config::kWorkSlots> work_ring;

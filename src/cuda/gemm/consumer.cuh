@@ -1,6 +1,7 @@
 // A warpgroup that multiplies, and hands each warp's rows of the result to the epilogue.
 #pragma once
 
+#include "cuda/gemm/mainloop.cuh"
 #include "cuda/gemm/shared_storage.cuh"
 #include "cuda/tile/product.cuh"
 
@@ -14,7 +15,8 @@ class Consumer {
         shared_(shared),
         warp_(warp),
         warpgroup_(warp / hw::kWarpgroupWarps),
-        turns_(warpgroup_) {}
+        turns_(warpgroup_),
+        loop_(shared.ring, hw::kBothBlocks) {}
 
   SOFTFUSE_DEVICE void run() {
     JobRing::Place place;
@@ -22,7 +24,7 @@ class Consumer {
       const Job job = shared_.jobs.take(place);
       if (job.is_end()) break;
       if (Config::kTakesTurns && owner != warpgroup_) {
-        place_.advance(job.steps);
+        loop_.skip(job.steps);
       } else {
         work(job);
       }
@@ -44,8 +46,7 @@ class Consumer {
       for (int step = 0; step < job.steps; ++step) {
         Slabs part = {};
         multiply(part, kPlaneProducts);
-#pragma unroll
-        for (int i = 0; i < part[0].kCount; ++i) slabs[0].values[i] += part[0].values[i];
+        slabs[0].add(part[0]);
       }
     } else {
       multiply(slabs, job.steps);
@@ -60,30 +61,20 @@ class Consumer {
     }
   }
 
-  // A stage is released once the next one's products are under way.
   SOFTFUSE_DEVICE void multiply(Slabs& slabs, int stages) {
-    auto previous = place_;
     pin(slabs);
     if (Config::kTakesTurns) turns_.take();
-#pragma unroll 1
-    for (int done = 0; done < stages; ++done) {
-      shared_.ring.wait(place_);
-      start_stage(slabs);
-      hw::wait_for_products<1>();
-      release(previous, done > 0);
-      previous = place_;
-      place_.advance();
-    }
+    loop_.stream(stages, [&](int slot) { start_stage(slabs, slot); });
     if (Config::kTakesTurns) turns_.pass();
     hw::wait_for_products<0>();
     pin(slabs);
-    release(previous, stages > 0);
+    loop_.release(stages > 0);
   }
 
-  SOFTFUSE_DEVICE void start_stage(Slabs& slabs) {
+  SOFTFUSE_DEVICE void start_stage(Slabs& slabs, int slot) {
     using Wgmma = hw::Wgmma<typename Config::Element, Config::kColumns, Config::kTransposesRight,
                             Config::kTransposesLeft>;
-    const auto& stage = shared_.stages[place_.slot];
+    const auto& stage = shared_.stages[slot];
     const auto left = stage.left[first_slab()].operand();
     const auto right = stage.right.operand();
     hw::begin_products();
@@ -105,19 +96,12 @@ class Consumer {
     for (auto& slab : slabs) hw::pin(slab.values);
   }
 
-  SOFTFUSE_DEVICE void release(tile::Cursor<Config::kStages> place, bool is_used) {
-    if (is_used && hw::lane() < hw::kPairBlocks) {
-      hw::arrive_in_block(shared_.ring.emptied(place), hw::lane());
-    }
-    __syncwarp();
-  }
-
   const Params<Epilogue>& params_;
   SharedStorage<Config>& shared_;
   int warp_;
   int warpgroup_;
   tile::Turns<2> turns_;
-  tile::Cursor<Config::kStages> place_;
+  Mainloop<Config::kStages> loop_;
 };
 
 }  // namespace softfuse::gemm

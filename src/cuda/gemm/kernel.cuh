@@ -5,6 +5,7 @@
 //   shared_storage.cuh   the memory budget, and who fills and releases each ring
 //   producer.cuh         two warps of the first warpgroup
 //   consumer.cuh         the other two warpgroups
+//   mainloop.cuh         their way through the stages
 //
 // An epilogue is passed by value, and whole warps call it with 16 rows of the result:
 //   finish<Config>(tile::Accumulator& rows, ProductTile place, tile::Staging& staging) const
@@ -29,7 +30,7 @@ __global__ __cluster_dims__(hw::kPairBlocks)
     hw::prefetch_map(params.left.map);
     hw::prefetch_map(params.right.map);
   }
-  hw::sync_pair();
+  hw::sync_cluster();
   // In this order, so that a product beside this one finds all earlier kernels finished.
   if (!params.queue.is_beside_previous) hw::wait_for_previous_kernel();
   hw::let_next_kernel_start();
@@ -43,7 +44,7 @@ __global__ __cluster_dims__(hw::kPairBlocks)
     hw::grow_registers<232>();
     Consumer<Config, Epilogue>(params, shared, warp - hw::kWarpgroupWarps).run();
   }
-  hw::sync_pair();
+  hw::sync_cluster();
   // Whoever waits for this kernel has then waited for the one beside it too.
   hw::wait_for_previous_kernel();
 }

@@ -118,10 +118,10 @@ class Loader {
       for (int panel = 0; panel < stage.right.kPanels; ++panel) {
         const int column =
             tile.column + (Config::kTransposesRight ? panel * kPanelColumns : own_row);
-        hw::load_box_for_pair(params_.right.map,
-                              box(params_.right, Config::kTransposesRight, column,
-                                  depth + (Config::kTransposesRight ? own_row : 0), right_plane),
-                              stage.right.panel_address(panel, own_row), filled, policy);
+        hw::load_box_for(hw::kBothBlocks, params_.right.map,
+                         box(params_.right, Config::kTransposesRight, column,
+                             depth + (Config::kTransposesRight ? own_row : 0), right_plane),
+                         stage.right.panel_address(panel, own_row), filled, policy);
       }
     }
     __syncwarp();

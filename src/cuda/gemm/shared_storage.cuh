@@ -10,6 +10,7 @@
 
 #include "cuda/gemm/config.h"
 #include "cuda/hw/cluster.cuh"
+#include "cuda/hw/copy.cuh"
 #include "cuda/tile/ring.cuh"
 #include "cuda/tile/store.cuh"
 
@@ -42,14 +43,13 @@ class JobRing {
 
   SOFTFUSE_DEVICE Job take(Place& place) {
     ring_.wait(place);
-    const auto job = bits_as<Job>(slots_[place.slot]);
-    const Job same{
-        {hw::uniform(job.tile.row), hw::uniform(job.tile.column), hw::uniform(job.tile.split)},
-        hw::uniform(job.steps)};
-    if (hw::elect_lane()) hw::arrive_in_block(ring_.emptied(place), 0);
+    const auto job = bits_as<Job>(hw::load_shared(hw::shared_address(&slots_[place.slot])));
+    // An arrival can overtake a load that is queued behind stores, unless it depends on that load.
+    if (!job.is_end() && hw::elect_lane()) hw::arrive_in_block(ring_.emptied(place), 0);
     __syncwarp();
     place.advance();
-    return same;
+    return {{hw::uniform(job.tile.row), hw::uniform(job.tile.column), hw::uniform(job.tile.split)},
+            hw::uniform(job.steps)};
   }
 
  private:

@@ -50,7 +50,7 @@ class Barrier {
         "@p bra done;\n"
         "mov.u32 now, %%clock_hi;\n"
         "sub.u32 now, now, start;\n"
-        "setp.le.u32 p, now, 4;\n"
+        "setp.le.s32 p, now, 4;\n"
         "@p bra again;\n"
         "trap;\n"
         "done: }" ::"r"(address()),

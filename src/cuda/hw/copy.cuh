@@ -37,6 +37,16 @@ SOFTFUSE_DEVICE void store_shared(uint32_t address, uint4 words) {
                : "memory");
 }
 
+SOFTFUSE_DEVICE void store_global(std::byte* address, uint32_t word, uint64_t policy) {
+  asm volatile("st.global.L1::no_allocate.L2::cache_hint.b32 [%0], %1, %2;" ::"l"(address),
+               "r"(word), "l"(policy));
+}
+
+SOFTFUSE_DEVICE void store_global(std::byte* address, uint2 words, uint64_t policy) {
+  asm volatile("st.global.L1::no_allocate.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(address),
+               "r"(words.x), "r"(words.y), "l"(policy));
+}
+
 // It does not wait for the old values.
 SOFTFUSE_DEVICE void add_to_global(float2* address, float2 pair) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(pair.x), "f"(pair.y)

@@ -28,6 +28,11 @@ struct Accumulator {
     }
   }
 
+  SOFTFUSE_DEVICE void add(const Accumulator& other) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] += other.values[i];
+  }
+
   // It selects, so whatever was outside, NaN included, is gone.
   SOFTFUSE_DEVICE void keep(const ColumnMask& kept, float elsewhere) {
     static_assert(kColumns <= 128, "a row's bits must fit one register");

@@ -103,7 +103,7 @@ SOFTFUSE_DEVICE void start_gather(NarrowTile<kRows, kColumns>& tile, int first_r
   const RunWalk<kColumns, 4> walk;
   const uint32_t first = tile.panel_address(0, first_row + walk.row(0)) + walk.byte(0);
   walk.template start_copies<uint8_t>(source, [&](int step, int lap) {
-    return first + step * walk.kStepRows * kColumns + lap * walk.kLapBytes;
+    return first + tile.offset(step * walk.kStepRows, lap * walk.kLapBytes);
   });
 }
 

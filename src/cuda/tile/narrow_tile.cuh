@@ -9,15 +9,18 @@
 
 namespace softfuse::tile {
 
-// The rows lie end to end, as one panel without a swizzle.
+// The rows of a panel lie end to end, without a swizzle.
 template <int kRows, int kColumns>
 struct alignas(kPanelRowBytes) NarrowTile {
   static constexpr int kRowCount = kRows;
-  static constexpr int kPanels = 1;
-  static constexpr int kPanelColumns = kColumns;
+  static constexpr int kPanelColumns = narrow_panel_columns(kColumns);
+  static constexpr int kPanels = kColumns / kPanelColumns;
 
-  SOFTFUSE_DEVICE uint32_t panel_address(int /*panel*/, int row) const {
-    return hw::shared_address(bytes) + row * kColumns;
+  static SOFTFUSE_DEVICE constexpr int offset(int row, int column) {
+    return (column / kPanelColumns * kRows + row) * kPanelColumns + column % kPanelColumns;
+  }
+  SOFTFUSE_DEVICE uint32_t panel_address(int panel, int row) const {
+    return hw::shared_address(bytes) + (panel * kRows + row) * kPanelColumns;
   }
 
   // By a whole warp. Four lanes take 64 columns of a row, which become a row of a panel, so that a
@@ -40,8 +43,8 @@ struct alignas(kPanelRowBytes) NarrowTile {
     constexpr int kTilePanels = SharedTile<Float16, kTileRows, kColumns>::kPanels;
     constexpr int kSteps = kRows / 8 * kTilePanels;
     const auto load = [&](int step) {
-      return hw::load_shared(source + step / kTilePanels * 8 * kColumns +
-                             step % kTilePanels * tile.kPanelColumns);
+      return hw::load_shared(
+          source + offset(step / kTilePanels * 8, step % kTilePanels * tile.kPanelColumns));
     };
     // Loads run ahead by hand, since the compiler may not move one past a store.
     constexpr int kAhead = 2;
@@ -50,10 +53,10 @@ struct alignas(kPanelRowBytes) NarrowTile {
     for (int step = 0; step < kSteps; ++step) {
       const uint4 words = loaded[step % kAhead];
       if (step + kAhead < kSteps) loaded[step % kAhead] = load(step + kAhead);
-      const int offset =
+      const int place =
           step / kTilePanels * kSwizzleAtomBytes + step % kTilePanels * tile.kPanelBytes;
-      hw::store_shared(left + offset, widen_words(words.x, words.y));
-      hw::store_shared(right + offset, widen_words(words.z, words.w));
+      hw::store_shared(left + place, widen_words(words.x, words.y));
+      hw::store_shared(right + place, widen_words(words.z, words.w));
     }
   }
 

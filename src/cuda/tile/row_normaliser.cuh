@@ -28,9 +28,9 @@ class RowNormaliser {
     for (int i = 0; i < rows.kPairs; i += kSquarePairs) convert_square(rows.pairs + i);
   }
 
-  // In place.
+  // In place, and in two steps. Other warps may measure the same rows, to learn their units.
   template <int kRows, int kColumns>
-  SOFTFUSE_DEVICE void convert(SharedTile<Float16, kRows, kColumns>& tile, int first_row) {
+  SOFTFUSE_DEVICE void measure(const SharedTile<Float16, kRows, kColumns>& tile, int first_row) {
     uint32_t pairs[kSquarePairs];
 #pragma unroll
     for (int column = 0; kNeedsScaling && column < kColumns; column += 16) {
@@ -38,6 +38,11 @@ class RowNormaliser {
       measure(pairs);
     }
     settle();
+  }
+
+  template <int kRows, int kColumns>
+  SOFTFUSE_DEVICE void convert(SharedTile<Float16, kRows, kColumns>& tile, int first_row) const {
+    uint32_t pairs[kSquarePairs];
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       hw::load_matrices(pairs, tile.matrix_address(first_row, column));

@@ -44,6 +44,12 @@ struct alignas(kSwizzleAtomBytes) SharedTile {
 
   SOFTFUSE_DEVICE Described operand() const { return {{address(), kPanelBytes}}; }
 
+  // One of the tiles that stand side by side in this one.
+  template <int kPartColumns>
+  SOFTFUSE_DEVICE const auto& part(int index) const {
+    return reinterpret_cast<const SharedTile<Element, kRows, kPartColumns>*>(this)[index];
+  }
+
   std::byte bytes[kPanels * kPanelBytes];
 };
 
@@ -52,6 +58,11 @@ struct alignas(kSwizzleAtomBytes) SharedTile {
 struct RowRun {
   SOFTFUSE_DEVICE hw::BoxOrigin origin(int column) const {
     return {{column, head, tokens.size() - box_from_end, tokens.begin, sequence}};
+  }
+
+  // The box that starts this many tokens later.
+  SOFTFUSE_DEVICE RowRun after(int count) const {
+    return {sequence, tokens, head, box_from_end - count};
   }
 
   int sequence;

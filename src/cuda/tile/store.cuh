@@ -14,16 +14,17 @@ template <class Element, int kColumns>
 class Staging {
  public:
   using Tile = SharedTile<Element, kWarpRows, kColumns>;
+  static constexpr int kWidth = kColumns;
 
   // Takes up to `kColumns` columns from `first`, and multiplies each row by its factor. `pack`
   // narrows two values to the halves of a word.
-  template <int kWidth, class Pack>
-  SOFTFUSE_DEVICE void fill(const Accumulator<kWidth>& source, int first,
+  template <int kSourceColumns, class Pack>
+  SOFTFUSE_DEVICE void fill(const Accumulator<kSourceColumns>& source, int first,
                             const float (&factors)[kThreadRows], Pack pack) {
     wait_until_sent();
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      if (first + column >= kWidth) break;
+      if (first + column >= kSourceColumns) break;
       uint32_t pairs[4];
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {

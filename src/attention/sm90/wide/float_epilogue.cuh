@@ -1,0 +1,78 @@
+// What becomes of transposed sums: a float32 result, or partial rows.
+#pragma once
+
+#include "attention/sm90/rows.cuh"
+#include "attention/sm90/wide/products.cuh"
+
+namespace softfuse::sm90::wide {
+
+// By the warp that took a row's softmax, for the warps that hold its sums.
+template <class Config>
+class OutcomeWriter : WarpRows<Config> {
+ public:
+  SOFTFUSE_DEVICE explicit OutcomeWriter(const WarpRows<Config>& rows) : WarpRows<Config>(rows) {}
+
+  // `row` is one of the warp's, and `part` the block's place among those with the same rows.
+  SOFTFUSE_DEVICE RowOutcome settle(int row, SoftmaxState state, int part) const {
+    if (!this->is_real(row)) return {};
+    const Assignment& work = this->work_;
+    const auto& [problem, results, schedule] = static_cast<const Job&>(this->params_);
+    const int partial_row = this->partial_row(row);
+    float* const partial = schedule.partials.weighted_row(partial_row);
+    Shares shares{1, 0};
+    if (work.resumes) shares = state.add(schedule.partials.state(partial_row, part));
+    if (work.is_partial) {
+      schedule.partials.state(partial_row, part) = state;
+      return {shares, partial, reinterpret_cast<std::byte*>(partial)};
+    }
+
+    const int head = this->head(row);
+    const int token = this->token(row);
+    const JoinedSoftmax total =
+        join(state, SoftmaxState::of_term(problem.sink(work.sequence.kind, head)));
+    if (results.lse && part == 0)
+      results.lse.template element<float>(work.sequence.index, head, token) = total.lse;
+    return {{shares.own * total.factor_a, shares.other * total.factor_a},
+            partial,
+            results.out.at(problem.batch.outer_index(work.sequence), token, head)};
+  }
+};
+
+// `outcomes` start at the warp's first query, and `column` is the thread's first.
+template <class Config>
+SOFTFUSE_DEVICE void store_transposed(TransposedSums<Config>& weighted, const Params& params,
+                                      const Assignment& work, const RowOutcome* outcomes,
+                                      int column) {
+  const int count = params.problem.dim_v - column;
+  if (count <= 0) return;
+  if (work.resumes) {
+    weighted.for_each_query([&](int query, float(&sums)[4]) {
+      const RowOutcome& outcome = outcomes[query];
+      const auto* const address = reinterpret_cast<const float4*>(outcome.earlier + column);
+      const auto earlier = bits_as<Partials::Quad>(outcome.earlier ? __ldcs(address) : float4{});
+      for (int i = 0; i < 4; ++i) {
+        sums[i] = outcome.shares.own * sums[i] + outcome.shares.other * earlier.values[i];
+      }
+    });
+  } else {
+    weighted.for_each_query([&](int query, float(&sums)[4]) {
+      for (float& sum : sums) sum *= outcomes[query].shares.own;
+    });
+  }
+  if (work.is_partial || params.out_takes_vectors) {
+    return weighted.for_each_query([&](int query, float(&sums)[4]) {
+      auto* const row = reinterpret_cast<float*>(outcomes[query].destination);
+      if (row != nullptr) __stcs(reinterpret_cast<float4*>(row + column), bits_as<float4>(sums));
+    });
+  }
+  const int64_t stride_bytes = params.results.out.stride_bytes[3];
+  weighted.for_each_query([&](int query, float(&sums)[4]) {
+    std::byte* const row = outcomes[query].destination;
+    for (int i = 0; i < 4; ++i) {
+      if (row != nullptr && i < count)
+        __stcs(reinterpret_cast<float*>(row + (column + i) * stride_bytes), sums[i]);
+    }
+  });
+}
+
+}  // namespace softfuse::sm90::wide

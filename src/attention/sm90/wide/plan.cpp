@@ -1,0 +1,92 @@
+#include "attention/sm90/wide/plan.h"
+
+#include <algorithm>
+#include <map>
+
+#include "attention/sm90/wide/params.h"
+#include "core/errors.h"
+#include "cuda/device.h"
+
+namespace softfuse::sm90::wide {
+namespace {
+
+struct Variant {
+  template <Arithmetic kArithmetic>
+  static constexpr Variant of(const char* name) {
+    using Plain = Kernel<kArithmetic, Scores::kPlain>;
+    return {name, &Plain::launch, &Kernel<kArithmetic, Scores::kBiased>::launch,
+            &Plain::count_crews};
+  }
+
+  const char* name;
+  void (*launch_plain)(const Params&, void*);
+  void (*launch_modified)(const Params&, void*);
+  int (*count_crews)(int);
+};
+
+const Variant& variant_for(Arithmetic arithmetic) {
+  static constexpr Variant kVariants[] = {
+      Variant::of<Arithmetic::kBFloat16>("bfloat16"), Variant::of<Arithmetic::kFloat16>("float16"),
+      Variant::of<Arithmetic::kTf32>("tf32"), Variant::of<Arithmetic::kFp32>("fp32")};
+  return kVariants[static_cast<int>(arithmetic)];
+}
+
+// Clusters may leave some multiprocessors unused. Asking is slow, and every variant fills one.
+int count_crews(Arithmetic arithmetic, int size, Device device) {
+  thread_local std::map<std::pair<int, int>, int> known;
+  int& count = known[{device.index, size}];
+  if (count == 0) {
+    const cuda::DeviceGuard guard(device.index);
+    count = variant_for(arithmetic).count_crews(size);
+  }
+  return count;
+}
+
+// Crews with tiles of one length would all store at the same moments, and then share L2's limit on
+// writes. So they start spread over the time of a round, if the call is long enough to afford it.
+int stagger_ns(const ForwardParams& params) {
+  constexpr int kLeastTiles = 64;
+  constexpr int kNsPerRowByte = 5;
+  const auto& [problem, results, schedule] = static_cast<const Job&>(params);
+  if (schedule.plan != nullptr || schedule.ticket_limit < kLeastTiles * schedule.workers) return 0;
+  const int round_ns = (problem.dim + problem.dim_v) * size_of(problem.q.dtype) * kNsPerRowByte;
+  return round_ns / ceil_div(schedule.workers, 2);
+}
+
+}  // namespace
+
+Plan::Plan(const AttentionProblem& problem, Device device)
+    : arithmetic_(arithmetic_of(problem)),
+      is_plain_(problem.rule.is_plain()),
+      crew_(Crew::choose(problem)),
+      workforce_{.workers = count_crews(arithmetic_, crew_.size(), device),
+                 .tile_rows = crew_.rows(),
+                 .most_tile_heads = kBoxRows,
+                 .block_keys = kBlockKeys,
+                 .partial_columns = crew_.parts * crew_.columns,
+                 .partial_parts = crew_.parts},
+      weight_bytes_(int64_t{std::min(count_blocks({0, problem.batch.keys.longest()}, kBlockKeys),
+                                     crew_.segment_blocks)} *
+                    kBlockKeys * kBlockRows * size_of(problem.q.dtype)) {}
+
+void Plan::reserve_weights(int crews, WorkspaceLayout& workspace) {
+  weights_offset_ = workspace.reserve(weight_bytes_ * crews * crew_.down);
+}
+
+std::string Plan::kernel_name() const {
+  return text("attention_wide_", variant_for(arithmetic_).name, is_plain_ ? "_plain" : "_modified");
+}
+
+std::string Plan::describe() const {
+  return text("Two products, in ", workforce_.workers, " clusters of ", crew_.size(),
+              " blocks, with the weights of up to ", segment_keys(),
+              " keys at a time in the workspace.");
+}
+
+void Plan::launch(const ForwardParams& params, std::byte* workspace, void* stream) const {
+  const Variant& variant = variant_for(arithmetic_);
+  (is_plain_ ? variant.launch_plain : variant.launch_modified)(
+      {params, crew_, workspace + weights_offset_, weight_bytes_, stagger_ns(params)}, stream);
+}
+
+}  // namespace softfuse::sm90::wide
