@@ -15,7 +15,7 @@ demo: $(VENV)/ready
 
 test: build
 	ctest --test-dir build/dev --output-on-failure --parallel $(JOBS) --no-tests=error
-	$(BIN)/python -m pytest -q -rs
+	$(BIN)/python -m pytest -q -n $(JOBS)
 
 # Leaves the libraries in python/softfuse/lib, where the tests and the benchmark find them.
 build: build/dev/build.ninja
@@ -36,7 +36,7 @@ bench:
 	PYTHONPATH=python $(PYTHON) -m bench $(ARGS)
 
 gpu-test:
-	$(PYTHON) -m pytest -q -m 'gpu and not slow' -n 6 --require-gpu $(ARGS)
+	$(PYTHON) -m pytest -q -m 'gpu and not slow' -n 12 --require-gpu $(ARGS)
 
 TOOL ?= memcheck
 sanitize:

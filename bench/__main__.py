@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
-from bench import dense, loss, paged, report, wide
+from bench import backward, dense, loss, paged, report, wide
 from bench.timing import host_microseconds
 
 # What builds each suite's cases, and what reports their results.
 SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "dense": (dense.build, report.table),
     "dense-options": (dense.build, report.table),
+    "backward": (backward.build, report.table),
+    "backward-others": (backward.build, report.table),
     "paged": (paged.build, report.table),
     "paged-others": (paged.build, report.table),
     "wide": (wide.build, report.table),
@@ -38,6 +40,7 @@ def main() -> None:
         return any(fnmatch(name, pattern) for pattern in options.patterns)
 
     workloads = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    workloads["backward"] = workloads["dense"]
     chosen = {
         suite: matches
         for suite, shapes in workloads.items()

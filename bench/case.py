@@ -43,6 +43,7 @@ class Case:
     exact: Tensor
     exact_for_peers: Tensor
     peak_flop_per_us: float = PEAK_FLOP_PER_US
+    is_eager: bool = False
 
     def measure(self, rounds: int) -> Result:
         errors, refusals = {}, {}
@@ -52,10 +53,10 @@ class Case:
                     cycle[0](), self.exact if name == OURS else self.exact_for_peers
                 )
             except RuntimeError as refusal:
-                if name == OURS:
+                if name.startswith(OURS):
                     raise
                 refusals[name] = str(refusal).splitlines()[0]
-        times = race({name: self.contenders[name] for name in errors}, rounds)
+        times = race({name: self.contenders[name] for name in errors}, rounds, self.is_eager)
         floor = max(
             self.flop / self.peak_flop_per_us, LAUNCH_US + self.bytes_moved / PEAK_BYTES_PER_US
         )

@@ -17,22 +17,22 @@ from bench.timing import Call
 SAMPLED_QUERIES = 256
 
 
-def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     with sdpa_kernel(backend):
         out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
     return out.transpose(1, 2)
 
 
-def _peers(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Cycle]:
-    peers: dict[str, Cycle] = {
-        "cuDNN": [partial(_sdpa, SDPBackend.CUDNN_ATTENTION, q, k, v, causal)],
-        "torch flash": [partial(_sdpa, SDPBackend.FLASH_ATTENTION, q, k, v, causal)],
+def peers(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, Cycle]:
+    found: dict[str, Cycle] = {
+        "cuDNN": [partial(sdpa, SDPBackend.CUDNN_ATTENTION, q, k, v, causal)],
+        "torch flash": [partial(sdpa, SDPBackend.FLASH_ATTENTION, q, k, v, causal)],
     }
     if find_spec("flash_attn_interface"):
         flash = import_module("flash_attn_interface").flash_attn_func
-        peers["FA3"] = [partial(flash, q, k, v, causal=causal)]
-    return peers
+        found["FA3"] = [partial(flash, q, k, v, causal=causal)]
+    return found
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Cycle:
@@ -77,7 +77,7 @@ def build(shape: dict[str, Any]) -> Case:
     ours = [partial(softfuse.attention, q, k, v, **options)]
     contenders = {OURS: _packed(q, k, v, **options) if shape.get("packed") else ours}
     if not (shape.get("alibi") or shape.get("softcap")):
-        contenders |= _peers(q, k, v, shape["causal"])
+        contenders |= peers(q, k, v, shape["causal"])
 
     exact = softfuse.reference.attention(sample(q), k[-1:], v[-1:], **options)
     return Case(shape, *count_work(q, k, v, shape["causal"]), contenders, sample, exact, exact)

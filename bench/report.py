@@ -38,9 +38,11 @@ def table(results: Sequence[Result]) -> str:
     ratios_by_peer = {
         peer: [times[peer] / times[OURS] for times in raced if peer in times] for peer in names[1:]
     }
-    if len(names) > 2:
+    if sum(not name.startswith(OURS) for name in names) > 1:
         ratios_by_peer["the best peer"] = [
-            min(times[peer] for peer in times if peer != OURS) / times[OURS] for times in raced
+            min(others) / times[OURS]
+            for times in raced
+            if (others := [times[peer] for peer in times if not peer.startswith(OURS)])
         ]
     lines += [speed_line(f"Speed over {peer}", ratios) for peer, ratios in ratios_by_peer.items()]
     for result in results:

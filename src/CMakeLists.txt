@@ -21,6 +21,10 @@ endfunction()
 
 add_part(host SOURCES
   attention/attention.cpp
+  attention/backward/backward.cpp
+  attention/backward/cpu/back_end.cpp
+  attention/backward/pass.cpp
+  attention/backward/work.cpp
   attention/checks.cpp
   attention/cpu/forward.cpp
   attention/dispatch.cpp
@@ -49,7 +53,8 @@ add_part(host SOURCES
 
 function(add_cpu_kernels isa)
   string(TOLOWER ${isa} suffix)
-  add_part(cpu_${suffix} SOURCES attention/cpu/kernel.cpp loss/cpu/kernel.cpp
+  add_part(cpu_${suffix}
+           SOURCES attention/backward/cpu/kernel.cpp attention/cpu/kernel.cpp loss/cpu/kernel.cpp
            DEFINE SOFTFUSE_ISA=k${isa} OPTIONS -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
 endfunction()
 add_cpu_kernels(Baseline)
@@ -61,9 +66,14 @@ endif()
 if(SOFTFUSE_CUDA)
   target_link_libraries(softfuse_internals INTERFACE CUDA::cudart_static)
   add_part(gpu SOURCES
+    attention/backward/sm90/back_end.cu
+    attention/backward/sm90/fused/back_end.cpp
+    attention/backward/sm90/fused/round.cu
+    attention/backward/sm90/wide/back_end.cpp
     attention/sm90/finish.cu
     attention/sm90/forward.cpp
     attention/sm90/plan.cu
+    attention/sm90/wide/count_crews.cu
     attention/sm90/wide/plan.cpp
     cuda/device.cpp
     cuda/repack.cu
@@ -76,11 +86,15 @@ if(SOFTFUSE_CUDA)
 
   add_part(sm90_loss SOURCES loss/sm90/gradients.cu loss/sm90/logits.cu OPTIONS ${SOFTFUSE_NO_SPILLS})
 
-  # Kernels that read a bias are not tuned, and may spill.
+  # Kernels that read a bias are not tuned, and may spill. The backward kernels that hold the
+  # most in registers do so too, outside their main loops.
   function(add_attention_kernel name file scores)
     string(TOLOWER sm90_${name}_${scores} name)
-    add_part(${name} SOURCES attention/sm90/${file} DEFINE SOFTFUSE_SCORES=k${scores} ${ARGN}
-             OPTIONS $<$<NOT:$<STREQUAL:${scores},Biased>>:${SOFTFUSE_NO_SPILLS}>)
+    if(NOT name MATCHES "biased|backward_(2|bfloat16|float16|fp32)")
+      set(options ${SOFTFUSE_NO_SPILLS})
+    endif()
+    add_part(${name} SOURCES attention/${file} DEFINE SOFTFUSE_SCORES=k${scores} ${ARGN}
+             OPTIONS ${options})
   endfunction()
 
   # The variants of attention/sm90/config.h, and of wide/crew.h.
@@ -88,12 +102,17 @@ if(SOFTFUSE_CUDA)
                   Fp8Pages_0 Fp8Pages_1 Fp8Pages_2 Fp8Pages_3 Fp8Pages_4)
     string(REPLACE _ ";SOFTFUSE_SHAPE=" defines ${variant})
     foreach(scores Plain Modified Biased)
-      add_attention_kernel(${variant} kernel.cu ${scores} SOFTFUSE_SOURCE=k${defines})
+      add_attention_kernel(${variant} sm90/kernel.cu ${scores} SOFTFUSE_SOURCE=k${defines})
     endforeach()
   endforeach()
-  foreach(arithmetic BFloat16 Float16 Tf32 Fp32)
-    foreach(scores Plain Biased)
-      add_attention_kernel(wide_${arithmetic} wide/kernel.cu ${scores} SOFTFUSE_ARITHMETIC=k${arithmetic})
+  foreach(scores Plain Biased)
+    foreach(arithmetic BFloat16 Float16 Tf32 Fp32)
+      set(define SOFTFUSE_ARITHMETIC=k${arithmetic})
+      add_attention_kernel(wide_${arithmetic} sm90/wide/kernel.cu ${scores} ${define})
+      add_attention_kernel(backward_${arithmetic} backward/sm90/wide/kernel.cu ${scores} ${define})
+    endforeach()
+    foreach(shape RANGE 3)
+      add_attention_kernel(backward_${shape} backward/sm90/fused/kernel.cu ${scores} SOFTFUSE_SHAPE=${shape})
     endforeach()
   endforeach()
 endif()

@@ -39,6 +39,11 @@ def run_guarded(function, q, k, v, *rest, **options):
     return out, lse
 
 
+def is_tf32(tensor):
+    is_allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return is_allowed and tensor.is_cuda and tensor.dtype == torch.float32
+
+
 def round_to_tf32(tensor):
     return (tensor.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32)
 
@@ -69,10 +74,8 @@ def assert_same_bits(actual, expected):
 
 def judge(out, lse, reference, args, options, cu_seqlens_q=None):
     exact, exact_lse = reference(*args, **options, return_lse=True)
-    is_float = out.dtype == torch.float32
-    is_tf32 = is_float and out.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     allowance = 0
-    if is_tf32:
+    if is_tf32(out):
         plain, plain_lse = reference(*map(round_to_tf32, args), **options, return_lse=True)
         allowance = 2 * max(
             (plain_lse - exact_lse).nan_to_num().abs().flatten().tolist(), default=0
@@ -81,8 +84,10 @@ def judge(out, lse, reference, args, options, cu_seqlens_q=None):
         plain = reference(*args, **options, compute_dtype=args[0].dtype)
     cuts = range(len(out) + 1) if cu_seqlens_q is None else [*cu_seqlens_q.tolist(), len(out)]
     for begin, end in pairwise(cuts):
-        assert_accurate(out[begin:end], exact[begin:end], plain[begin:end], is_tf32=is_tf32)
-    assert_lse(lse, exact_lse, is_capped="softcap" in options and not is_float, allowance=allowance)
+        assert_accurate(out[begin:end], exact[begin:end], plain[begin:end], is_tf32=is_tf32(out))
+    assert_lse(
+        lse, exact_lse, is_capped="softcap" in options and out.itemsize == 2, allowance=allowance
+    )
 
 
 def check_attention(q, k, v, **options):

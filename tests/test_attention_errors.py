@@ -93,13 +93,6 @@ def test_what_the_gpu_lacks_says_so(gpu):
         softfuse.attention(*inputs.dense(4, 4), backend="sm80")
 
 
-def test_backward_says_that_it_is_missing(device):
-    q, k, v = inputs.dense(4, 4)
-    out = softfuse.attention(q.requires_grad_(), k, v)
-    with pytest.raises(NotImplementedError, match="backward pass of attention is not built yet"):
-        out.sum().backward()
-
-
 # The argument, its wrong value, and the rows that must turn NaN on a GPU.
 BAD_OFFSETS = [
     ("cu_seqlens_k", [0, 10, 210, 221], slice(210, 220)),

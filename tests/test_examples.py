@@ -21,3 +21,12 @@ def test_the_demo_reports_small_errors(capsys):
     lines = [line for line in report.splitlines() if "relative error" in line]
     assert len(lines) == 8
     assert all(float(line.split()[-1]) < 0.01 for line in lines)
+
+
+@pytest.mark.slow
+def test_training_follows_pytorch():
+    ours, theirs = (
+        run.losses for run in runpy.run_path(str(EXAMPLES / "train.py"))["main"](300).values()
+    )
+    assert ours[-20:].mean() < 0.8 * ours[0]
+    assert (ours - theirs).abs().max() < 0.02

@@ -55,6 +55,23 @@ def test_opcheck(device):
 
 
 @pytest.mark.slow
+def test_opcheck_with_gradients(device):
+    q, k, v = (tensor.requires_grad_() for tensor in inputs.dense(20, 30, heads=(4, 2)))
+    options = {"sinks": torch.ones(4, requires_grad=True), "deterministic": True}
+    with Recorder() as recorder:
+        part = softfuse.attention(q, k, v, **options, return_lse=True)
+        softfuse.merge_attention(*part, *part)[0].sum().backward()
+    assert len(recorder.calls) == 4
+    for index, (operator, args) in enumerate(recorder.calls):
+        is_forward = index < 2
+        leaves = [
+            a.detach().requires_grad_(is_forward) if isinstance(a, torch.Tensor) else a
+            for a in args
+        ]
+        assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_length(device):
     torch.compiler.reset()
     compiled = torch.compile(every_form, fullgraph=True, dynamic=True)

@@ -49,8 +49,33 @@ struct AttentionOutputs {
 SOFTFUSE_API void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                             const Context& context = {});
 
-// These two check the inputs and run nothing. They look at shapes, strides and alignment only.
+struct AttentionBackwardInputs {
+  AttentionInputs forward;
+  Tensor out;  // As the forward pass gave them
+  Tensor lse;
+  Tensor grad_out;
+  std::optional<Tensor> grad_lse{};  // 0 if unset
+  bool wants_bias_gradient = false;
+  bool deterministic = false;  // The same bits on every run
+};
+
+// Each has its input's shape and type.
+struct AttentionGradients {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  std::optional<Tensor> sinks{};
+  std::optional<Tensor> bias{};  // Exactly if it is wanted
+};
+
+SOFTFUSE_API void attention_backward(const AttentionBackwardInputs& inputs,
+                                     const AttentionGradients& gradients,
+                                     const Context& context = {});
+
+// These check the inputs and run nothing. They look at shapes, strides and alignment only.
 SOFTFUSE_API size_t workspace_bytes(const AttentionInputs& inputs);
 SOFTFUSE_API Explanation explain(const AttentionInputs& inputs);
+SOFTFUSE_API size_t workspace_bytes(const AttentionBackwardInputs& inputs);
+SOFTFUSE_API Explanation explain(const AttentionBackwardInputs& inputs);
 
 }  // namespace softfuse

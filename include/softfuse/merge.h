@@ -19,6 +19,13 @@ struct MergeInputs {
 SOFTFUSE_API void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
                                   const Context& context = {});
 
+// The gradients of the four inputs, each with its input's shape and type. `upstream` has those of
+// the results; an lse that is unset counts as 0. It needs no workspace.
+SOFTFUSE_API void merge_attention_backward(const MergeInputs& inputs,
+                                           const AttentionOutputs& upstream,
+                                           const MergeInputs& gradients,
+                                           const Context& context = {});
+
 // These two check the inputs and run nothing.
 SOFTFUSE_API size_t workspace_bytes(const MergeInputs& inputs);
 SOFTFUSE_API Explanation explain(const MergeInputs& inputs);

@@ -1,8 +1,8 @@
 """What the operators' Python fronts share. The C++ library checks everything else."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -83,13 +83,6 @@ def mark_written(tensor: Tensor) -> None:
     """Lets autograd notice that a tensor it saved was overwritten. The compiler sees to its own."""
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(tensor)
-
-
-def unbuilt_backward(function: str) -> Callable[..., NoReturn]:
-    def backward(*_: Any) -> NoReturn:
-        raise NotImplementedError(f"softfuse: the backward pass of {function} is not built yet")
-
-    return backward
 
 
 def empty_out(q: Tensor, v: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse import _arguments
+from softfuse import _arguments, _attention_ops
 from softfuse._arguments import BACKENDS, OPERAND_TYPES, PRECISIONS, Backend, Precision
-from softfuse._library import call, has_no_gradient, ops
+from softfuse._library import call, ops
 
 
 def attention(
@@ -49,7 +49,8 @@ def attention(
         max_seqlen_q, max_seqlen_k: Optional bounds on the packed lengths. They are only checked.
         precision: The least precision that products of float32 inputs may have. By default, that
             of PyTorch's matrix products.
-        deterministic: For the backward pass. The forward pass always repeats bit for bit.
+        deterministic: Gives the gradients the same bits on every run, as the results always have.
+            By default it follows PyTorch's switch.
         return_lse: Also return each row's log-sum-exp, float32 `[B, Hq, Sq]` or `[Hq, Tq]`.
         out: Where to write the result, with any strides.
         backend: Forces one; by default, the fastest that fits.
@@ -68,16 +69,17 @@ def attention(
     if precision is None and _arguments.type_of(q, (torch.float32,)) and q.is_cuda:
         precision = _matmul_precision()
     left, right = (-1, -1) if window is None else _arguments.window_sides(window)
+    needs_gradient = _arguments.needs_gradient(q, k, v, alibi_slopes, sinks, bias, out)
     arguments = (
         q, k, v, causal, scale, left, right, softcap, alibi_slopes, sinks, bias,
         cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         None if precision is None else _arguments.choice("precision", precision, PRECISIONS),
         None if backend is None else _arguments.choice("backend", backend, BACKENDS),
-        return_lse,
+        None if deterministic is None else bool(deterministic),
+        return_lse or needs_gradient,
     )  # fmt: skip
-    needs_gradient = _arguments.needs_gradient(q, k, v, alibi_slopes, sinks, bias, out)
     if out is None:
-        operator = ops.attention if needs_gradient else ops.attention_no_grad
+        operator = _attention_ops.DIFFERENTIABLE if needs_gradient else ops.attention_no_grad
         out, lse = call(operator, *arguments)
     elif needs_gradient:
         raise ValueError("softfuse: out is given, but a tensor needs a gradient; leave out unset")
@@ -91,15 +93,3 @@ def attention(
 @torch.compiler.assume_constant_result
 def _matmul_precision() -> Precision:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
-
-
-@torch.library.register_fake("softfuse::attention")
-def _fake(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out, lse = _arguments.fake_attention(q, *rest)
-    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
-
-
-torch.library.register_fake("softfuse::attention_no_grad", _arguments.fake_attention)
-torch.library.register_fake("softfuse::attention_into", _arguments.fake_into)
-torch.library.register_autograd("softfuse::attention", _arguments.unbuilt_backward("attention"))
-has_no_gradient("attention_no_grad", "attention_into")

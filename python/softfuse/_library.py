@@ -27,6 +27,13 @@ def has_no_gradient(*operators: str) -> None:
         _autograd_rules.impl(operator, torch.library.fallthrough_kernel)
 
 
+def has_no_second_derivative(function: str) -> None:
+    def refuse(*_: Any) -> None:
+        raise NotImplementedError(f"softfuse: {function} has no second derivatives")
+
+    torch.library.register_autograd(f"softfuse::{function}_backward", refuse)
+
+
 def built_with_cuda() -> bool:
     """Whether this installation has the GPU kernels."""
     return bool(ops.built_with_cuda())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from softfuse import _arguments
-from softfuse._library import call, has_no_gradient, ops
+from softfuse._library import call, has_no_gradient, has_no_second_derivative, ops
 
 # In the order of the C++ enum.
 REDUCTIONS = ("mean", "sum", "none")
@@ -167,13 +167,9 @@ def _fake_backward(*inputs: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _no_second_derivative(*_: Any) -> None:
-    raise NotImplementedError("softfuse: linear_cross_entropy has no second derivatives")
-
-
 for _name in ("softfuse::linear_cross_entropy", "softfuse::linear_cross_entropy_keeping"):
     torch.library.register_fake(_name, _fake_forward)
     torch.library.register_fake(f"{_name}_backward", _fake_backward)
 torch.library.register_autograd("softfuse::linear_cross_entropy", _backward, setup_context=_save)
-torch.library.register_autograd("softfuse::linear_cross_entropy_backward", _no_second_derivative)
+has_no_second_derivative("linear_cross_entropy")
 has_no_gradient("linear_cross_entropy_keeping", "linear_cross_entropy_keeping_backward")

@@ -1,10 +1,12 @@
 """Joins the results of attention over two disjoint sets of keys."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from softfuse import _arguments
-from softfuse._library import call, ops
+from softfuse._library import call, has_no_second_derivative, ops
 
 
 def merge_attention(
@@ -24,6 +26,18 @@ def _fake(out_a: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
     return _arguments.empty_out(out_a, out_a), _arguments.empty_lse(out_a)
 
 
-torch.library.register_autograd(
-    "softfuse::merge_attention", _arguments.unbuilt_backward("merge_attention")
-)
+@torch.library.register_fake("softfuse::merge_attention_backward")
+def _fake_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors[:4])
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, *upstream: Tensor) -> Any:
+    return call(ops.merge_attention_backward, *ctx.saved_tensors, *upstream)
+
+
+torch.library.register_autograd("softfuse::merge_attention", _backward, setup_context=_save)
+has_no_second_derivative("merge_attention")

@@ -44,6 +44,27 @@ View<4> check_bias(const Argument& bias, const Argument& q, const Batch& batch) 
 }
 
 Dispatch check_inputs(const AttentionInputs& inputs) {
+  return {check_attention(inputs), inputs.q.device, inputs.backend};
+}
+
+AttentionResults check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs) {
+  const Argument q("q", inputs.q);
+  Argument("out", outputs.out).has_type_of(q);
+  const AttentionResults results = check_results(outputs, q, inputs.v.shape[-1]);
+  check_apart(outputs, "q", inputs.q);
+  check_apart(outputs, "k", inputs.k);
+  check_apart(outputs, "v", inputs.v);
+  check_apart(outputs, "alibi_slopes", inputs.alibi_slopes);
+  check_apart(outputs, "sinks", inputs.sinks);
+  check_apart(outputs, "bias", inputs.bias);
+  check_apart(outputs, "cu_seqlens_q", inputs.cu_seqlens_q);
+  check_apart(outputs, "cu_seqlens_k", inputs.cu_seqlens_k);
+  return results;
+}
+
+}  // namespace
+
+AttentionProblem check_attention(const AttentionInputs& inputs) {
   const bool packed = inputs.cu_seqlens_q.has_value();
   require(packed == inputs.cu_seqlens_k.has_value(), "only cu_seqlens_", packed ? 'q' : 'k',
           " is given; the packed form needs both cu_seqlens_q and cu_seqlens_k");
@@ -67,25 +88,8 @@ Dispatch check_inputs(const AttentionInputs& inputs) {
   problem.batch = check_batch(inputs, q, k);
   problem.rule = check_score_options(ScoreOptions(inputs), q, problem.batch.size());
   if (inputs.bias) problem.rule.bias = check_bias(Argument("bias", *inputs.bias), q, problem.batch);
-  return {problem, inputs.q.device, inputs.backend};
+  return problem;
 }
-
-AttentionResults check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs) {
-  const Argument q("q", inputs.q);
-  Argument("out", outputs.out).has_type_of(q);
-  const AttentionResults results = check_results(outputs, q, inputs.v.shape[-1]);
-  check_apart(outputs, "q", inputs.q);
-  check_apart(outputs, "k", inputs.k);
-  check_apart(outputs, "v", inputs.v);
-  check_apart(outputs, "alibi_slopes", inputs.alibi_slopes);
-  check_apart(outputs, "sinks", inputs.sinks);
-  check_apart(outputs, "bias", inputs.bias);
-  check_apart(outputs, "cu_seqlens_q", inputs.cu_seqlens_q);
-  check_apart(outputs, "cu_seqlens_k", inputs.cu_seqlens_k);
-  return results;
-}
-
-}  // namespace
 
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const Context& context) {

@@ -36,4 +36,7 @@ int check_max_length(const char* name, std::optional<int64_t> length);
 Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int max_length);
 ScoreRule check_score_options(const ScoreOptions& options, const Argument& q, int sequences);
 
+// All the inputs of the dense or the packed form.
+AttentionProblem check_attention(const AttentionInputs& inputs);
+
 }  // namespace softfuse

@@ -1,6 +1,8 @@
 // A checked call, in the one form that every back end reads. Kernels take it by value.
 #pragma once
 
+#include <array>
+
 #include "math/pages.h"
 #include "math/score.h"
 #include "math/sequence.h"
@@ -27,6 +29,15 @@ struct AttentionProblem {
 
   SOFTFUSE_INLINE float out_factor(int kv_head) const {
     return value_scale.of(kv_head) / out_scale.of(kv_head);
+  }
+
+  // Of the tensors below, or any with their rows.
+  std::array<int, 4> query_shape(int columns) const {
+    return {batch.is_packed() ? 1 : batch.size(), batch.queries.tokens, heads, columns};
+  }
+  // Empty for a cache.
+  std::array<int, 4> key_shape(int columns) const {
+    return {query_shape(columns)[0], pages ? 0 : batch.keys.tokens, kv_heads, columns};
   }
 
   // [sequence, token, head, column]. In the packed form the first stride is 0. Paged, k and v are

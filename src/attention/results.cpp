@@ -15,12 +15,16 @@ View<3> check_lse(const Argument& lse, const Argument& out) {
   return lse.view<3>();
 }
 
-AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim) {
-  const Argument out("out", outputs.out);
+const Argument& check_out(const Argument& out, const Argument& like, int64_t dim) {
   Dims shape = like->shape;
   shape[-1] = dim;
-  out.is_beside(like);
-  out.has_shape(shape, shape.rank() == 4 ? "[B, Sq, Hq, Dv]" : "[Tq, Hq, Dv]").is_writable();
+  return out.is_beside(like).has_shape(shape,
+                                       shape.rank() == 4 ? "[B, Sq, Hq, Dv]" : "[Tq, Hq, Dv]");
+}
+
+AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim) {
+  const Argument out("out", outputs.out);
+  check_out(out, like, dim).is_writable();
   AttentionResults results{out.view<4>(), {}};
   if (outputs.lse) {
     const Argument lse("lse", *outputs.lse);

@@ -16,8 +16,11 @@ struct AttentionResults {
 // Checks that `lse` goes with `out`, in the dense or the packed layout.
 View<3> check_lse(const Argument& lse, const Argument& out);
 
-// Checks that both can be written, and that out has the device and shape of `like`, but for its
-// head size. Its type is left to the caller.
+// Checks that `out` has the device and shape of `like`, but for its head size. Its type is left to
+// the caller.
+const Argument& check_out(const Argument& out, const Argument& like, int64_t dim);
+
+// The same, and that both can be written.
 AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim);
 
 void check_apart(const AttentionOutputs& outputs, const char* name,

@@ -27,6 +27,10 @@ DeviceGuard::~DeviceGuard() {
   if (previous_ != device_) cudaSetDevice(previous_);
 }
 
+void clear(std::byte* bytes, size_t count, void* stream) {
+  check(cudaMemsetAsync(bytes, 0, count, static_cast<cudaStream_t>(stream)), "clear memory");
+}
+
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "query the stream");

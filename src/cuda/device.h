@@ -27,6 +27,8 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
+void clear(std::byte* bytes, size_t count, void* stream);
+
 bool is_capturing(void* stream);
 
 // Waits for the stream.

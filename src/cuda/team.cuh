@@ -10,27 +10,36 @@
 
 namespace softfuse::cuda {
 
-// It says __host__ too, since the steps do. Only the device's version is ever called.
-struct Warp {
-  static constexpr int kLanes = hw::kWarpThreads;
+// Neighbours in a warp. It says __host__ too, since the steps do. Only the device's version is ever
+// called.
+template <int kCount>
+struct Lanes {
+  static constexpr int kLanes = kCount;
 
 #ifdef __CUDA_ARCH__
-  SOFTFUSE_INLINE static int lane() { return hw::lane(); }
+  SOFTFUSE_INLINE static int lane() { return threadIdx.x % kLanes; }
+  SOFTFUSE_INLINE static uint32_t members() {
+    return hw::kAllLanes >> (hw::kWarpThreads - kLanes) << (hw::lane() - lane());
+  }
 
   SOFTFUSE_INLINE static int rank(bool is_counted) {
-    return __popc(__ballot_sync(hw::kAllLanes, is_counted) & (1U << lane()) - 1);
+    return __popc(__ballot_sync(members(), is_counted) & members() & (1U << hw::lane()) - 1);
   }
 
   template <class T, class Combine>
   SOFTFUSE_INLINE static T reduce(T value, Combine combine) {
     for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-      value = combine(value, __shfl_xor_sync(hw::kAllLanes, value, distance));
+      value = combine(value, __shfl_xor_sync(members(), value, distance));
     }
-    __syncwarp();
+    __syncwarp(members());
     return value;
   }
 #endif
 };
+
+using Warp = Lanes<hw::kWarpThreads>;
+// For a head's row, which has work for few.
+using RowTeam = Lanes<8>;
 
 template <class Step>
 struct Items {
@@ -43,17 +52,16 @@ __global__ void run_step(const __grid_constant__ Items<Step> items) {
 #ifdef __CUDA_ARCH__
   hw::wait_for_previous_kernel();
   hw::let_next_kernel_start();
-  for_each_item(items.count * Team::kLanes, [&](int64_t thread) {
-    items.step.template run<Team>(static_cast<int>(thread / Team::kLanes));
-  });
+  for_each_item(items.count * Team::kLanes,
+                [&](int64_t thread) { items.step.template run<Team>(thread / Team::kLanes); });
 #endif
 }
 
-template <class Step>
-void launch_step(const Step& step, int items, void* stream) {
-  using Team = std::conditional_t<Step::kIsTeamwork, Warp, Solo>;
+template <class Several = Warp, class Step>
+void launch_step(const Step& step, int64_t items, void* stream) {
+  using Team = std::conditional_t<Step::kIsTeamwork, Several, Solo>;
   if (items == 0) return;
-  Launch shape = Launch::over(int64_t{items} * Team::kLanes, stream);
+  Launch shape = Launch::over(items * Team::kLanes, stream);
   shape.overlaps_previous = true;
   launch(run_step<Team, Step>, shape, Items<Step>{step, items});
 }

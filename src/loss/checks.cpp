@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <span>
-#include <vector>
 
 #include "core/argument.h"
 #include "core/errors.h"
 #include "core/host_reader.h"
 #include "core/numbers.h"
+#include "core/outputs.h"
 
 namespace softfuse::loss {
 namespace {
@@ -119,35 +119,14 @@ void check_method(const LossInputs& inputs, Problem& problem) {
   problem.may_keep_logits = inputs.may_keep_logits;
 }
 
-// The outputs of a call, each of which must have memory of its own.
-class Outputs {
- public:
-  explicit Outputs(const LossInputs& inputs) : hidden_("hidden", inputs.hidden) {
-    read("hidden", inputs.hidden);
-    read("weight", inputs.weight);
-    read("targets", inputs.targets);
-    read("bias", inputs.bias);
-    read("class_weight", inputs.class_weight);
-    read("divisor", inputs.divisor_tensor);
-  }
-
-  void read(const char* name, const std::optional<Tensor>& tensor) {
-    if (tensor) others_.emplace_back(name, *tensor);
-  }
-
-  const Tensor& write(const char* name, const Tensor& tensor, DType dtype, const Dims& shape,
-                      const char* axes) {
-    const Argument output(name, tensor);
-    output.has_type({dtype}).is_beside(hidden_).has_shape(shape, axes).is_writable();
-    for (const auto& [other_name, other] : others_) output.is_apart_from(other_name, other);
-    read(name, tensor);
-    return tensor;
-  }
-
- private:
-  Argument hidden_;
-  std::vector<std::pair<const char*, Tensor>> others_;
-};
+Outputs outputs_beside(const LossInputs& inputs) {
+  return Outputs({{"hidden", inputs.hidden},
+                  {"weight", inputs.weight},
+                  {"targets", inputs.targets},
+                  {"bias", inputs.bias},
+                  {"class_weight", inputs.class_weight},
+                  {"divisor", inputs.divisor_tensor}});
+}
 
 void check_presence(const char* name, bool is_given, const char* condition, bool holds) {
   require(is_given == holds, name, is_given ? " is given" : " is missing",
@@ -228,7 +207,7 @@ void check_targets(const LossInputs& inputs, const Context& context) {
 
 Results check_outputs(const LossInputs& inputs, const LossOutputs& outputs, const LossMemory& needs,
                       Memory& memory) {
-  Outputs all(inputs);
+  Outputs all = outputs_beside(inputs);
   const Dims tokens = token_shape(inputs);
   const auto per_token = [&](const char* name, const Tensor& tensor, DType dtype) {
     return rows_of(all.write(name, tensor, dtype, tokens, "[tokens]"), tokens);
@@ -284,7 +263,7 @@ Upstream check_upstream(const LossInputs& inputs, const LossUpstream& upstream,
 
 Gradients check_gradients(const LossInputs& inputs, const LossUpstream& upstream,
                           const LossGradients& gradients, const LossMemory& needs, Memory& memory) {
-  Outputs all(inputs);
+  Outputs all = outputs_beside(inputs);
   all.read("saved", upstream.saved);
   all.read("grad_loss", upstream.loss);
   all.read("grad_log_prob", upstream.log_prob);

@@ -74,6 +74,10 @@ struct Row : View<1> {
   int width = 1;
 };
 
+SOFTFUSE_INLINE Row row_of(const View<4>& tensor, int width, int outer, int token, int head) {
+  return {{tensor.at(outer, token, head), {tensor.stride_bytes[3]}, tensor.dtype}, width};
+}
+
 struct Rows {
   SOFTFUSE_INLINE explicit operator bool() const { return static_cast<bool>(first); }
 

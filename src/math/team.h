@@ -8,7 +8,7 @@
 
 namespace softfuse {
 
-// A team of one. `cuda::Warp` is the other kind. All of a team's lanes make each call.
+// A team of one. `cuda::Lanes` is the other kind. All of a team's lanes make each call.
 struct Solo {
   static constexpr int kLanes = 1;
 

@@ -1,5 +1,5 @@
-#include "cuda/launch.cuh"
-#include "merge/problem.h"
+#include "cuda/team.cuh"
+#include "merge/backward.h"
 
 namespace softfuse {
 namespace {
@@ -19,6 +19,10 @@ void merge_on_gpu(const MergeProblem& problem, void* stream) {
     cuda::launch(merge_kernel<decltype(element), width()>,
                  cuda::Launch::over(problem.rows() * (problem.dim / width()), stream), problem);
   });
+}
+
+void run_on_gpu(const MergeBackward& step, void* stream) {
+  cuda::launch_step<cuda::RowTeam>(step, step.rows(), stream);
 }
 
 }  // namespace softfuse

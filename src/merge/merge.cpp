@@ -3,9 +3,10 @@
 #include "core/argument.h"
 #include "core/backend.h"
 #include "core/errors.h"
+#include "core/outputs.h"
 #include "cpu/parallel.h"
 #include "cuda/device.h"
-#include "merge/problem.h"
+#include "merge/backward.h"
 
 namespace softfuse {
 namespace {
@@ -53,6 +54,34 @@ void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
   if constexpr (kWithCuda) {
     const cuda::DeviceGuard guard(device.index);
     merge_on_gpu(problem, context.stream);
+  }
+}
+
+void merge_attention_backward(const MergeInputs& inputs, const AttentionOutputs& upstream,
+                              const MergeInputs& gradients, const Context& context) {
+  MergeBackward step{check_inputs(inputs), {}, {}};
+  const Argument like("out_a", inputs.out_a);
+  const Argument grad_out("grad_out", upstream.out);
+  step.joined.out = check_out(grad_out.has_type_of(like), like, step.dim).view<4>();
+  if (upstream.lse) step.joined.lse = check_lse(Argument("grad_lse", *upstream.lse), like);
+  Outputs all({{"out_a", inputs.out_a},
+               {"lse_a", inputs.lse_a},
+               {"out_b", inputs.out_b},
+               {"lse_b", inputs.lse_b},
+               {"grad_out", upstream.out},
+               {"grad_lse", upstream.lse}});
+  step.of_a = {all.write_gradient("grad_out_a", gradients.out_a, inputs.out_a).view<4>(),
+               all.write_gradient("grad_lse_a", gradients.lse_a, inputs.lse_a).view<3>()};
+  step.of_b = {all.write_gradient("grad_out_b", gradients.out_b, inputs.out_b).view<4>(),
+               all.write_gradient("grad_lse_b", gradients.lse_b, inputs.lse_b).view<3>()};
+
+  if (choose_backend(like->device, std::nullopt).backend == Backend::kCpu) {
+    return cpu::for_each_row(context, step.rows(), 8 * step.dim,
+                             [&](int64_t row) { step.run<Solo>(row); });
+  }
+  if constexpr (kWithCuda) {
+    const cuda::DeviceGuard guard(like->device.index);
+    run_on_gpu(step, context.stream);
   }
 }
 

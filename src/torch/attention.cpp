@@ -8,7 +8,8 @@ const std::string kArguments =
     "(Tensor q, Tensor k, Tensor v, bool causal, float? scale, int window_left, int window_right, "
     "float? softcap, Tensor? alibi_slopes, Tensor? sinks, Tensor? bias, Tensor? cu_seqlens_q, "
     "Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, int? precision, "
-    "int? backend, bool return_lse";
+    "int? backend, bool? deterministic";
+const std::string kForwardArguments = kArguments + ", bool return_lse";
 
 AttentionInputs take_inputs(Call& call) {
   return {.q = call.take_tensor("q"),
@@ -32,15 +33,48 @@ AttentionInputs take_inputs(Call& call) {
 template <Form kForm>
 void run(Call& call) {
   const AttentionInputs inputs = take_inputs(call);
+  call.take<std::optional<bool>>();  // Only autograd reads it.
   run_attention<kForm>(call, inputs, inputs.v, attention);
 }
 
+// An unwanted gradient is empty.
+void run_backward(Call& call) {
+  const AttentionInputs forward = take_inputs(call);
+  const bool deterministic = call.take<std::optional<bool>>().value_or(false);
+  const AttentionBackwardInputs inputs{forward,
+                                       call.take_tensor("out"),
+                                       call.take_tensor("lse"),
+                                       call.take_tensor("grad_out"),
+                                       call.take_optional_tensor("grad_lse"),
+                                       call.take<bool>(),
+                                       deterministic};
+  const bool wants_sinks = call.take<bool>();
+  call.check_arguments();
+  const size_t scratch_bytes = workspace_bytes(inputs);
+  const auto add_if = [&](bool is_wanted, const std::optional<Tensor>& input) {
+    if (is_wanted && input) return std::optional(add_like(call, *input));
+    call.add_result({0}, forward.q.dtype, forward.q.device);
+    return std::optional<Tensor>();
+  };
+  const AttentionGradients gradients{add_like(call, forward.q), add_like(call, forward.k),
+                                     add_like(call, forward.v), add_if(wants_sinks, forward.sinks),
+                                     add_if(inputs.wants_bias_gradient, forward.bias)};
+  call.run(forward.q.device, scratch_bytes,
+           [&](const Context& context) { attention_backward(inputs, gradients, context); });
+}
+
 const Operator kOperators[] = {
-    {"attention", kArguments + ") -> (Tensor, Tensor)", boxed<run<Form::kPlain>>},
+    {"attention", kForwardArguments + ") -> (Tensor, Tensor)", boxed<run<Form::kPlain>>},
     // The same without an autograd rule, which is in Python and costs more than the launch.
-    {"attention_no_grad", kArguments + ") -> (Tensor, Tensor?)", boxed<run<Form::kLean>>},
-    {"attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run<Form::kIntoOut>>},
-    {"explain_attention", kArguments + ") -> " + kExplanationSchema, boxed<describe<take_inputs>>},
+    {"attention_no_grad", kForwardArguments + ") -> (Tensor, Tensor?)", boxed<run<Form::kLean>>},
+    {"attention_into", kForwardArguments + ", Tensor(a!) out) -> Tensor",
+     boxed<run<Form::kIntoOut>>},
+    {"attention_backward",
+     kArguments + ", Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool wants_bias, "
+                  "bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+     boxed<run_backward>},
+    {"explain_attention", kForwardArguments + ") -> " + kExplanationSchema,
+     boxed<describe<take_inputs>>},
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 namespace softfuse::binding {
 namespace {
 
-const std::string kArguments = "(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b)";
+const std::string kArguments = "(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b";
 
 MergeInputs take_inputs(Call& call) {
   return {call.take_tensor("out_a"), call.take_tensor("lse_a"), call.take_tensor("out_b"),
@@ -22,9 +22,23 @@ void run(Call& call) {
            [&](const Context& context) { merge_attention(inputs, outputs, context); });
 }
 
+void run_backward(Call& call) {
+  const MergeInputs inputs = take_inputs(call);
+  const AttentionOutputs upstream{call.take_tensor("grad_out"), call.take_tensor("grad_lse")};
+  call.check_arguments();
+  const MergeInputs gradients{add_like(call, inputs.out_a), add_like(call, inputs.lse_a),
+                              add_like(call, inputs.out_b), add_like(call, inputs.lse_b)};
+  call.run(inputs.out_a.device, 0, [&](const Context& context) {
+    merge_attention_backward(inputs, upstream, gradients, context);
+  });
+}
+
 const Operator kOperators[] = {
-    {"merge_attention", kArguments + " -> (Tensor, Tensor)", boxed<run>},
-    {"explain_merge_attention", kArguments + " -> " + kExplanationSchema,
+    {"merge_attention", kArguments + ") -> (Tensor, Tensor)", boxed<run>},
+    {"merge_attention_backward",
+     kArguments + ", Tensor grad_out, Tensor grad_lse) -> (Tensor, Tensor, Tensor, Tensor)",
+     boxed<run_backward>},
+    {"explain_merge_attention", kArguments + ") -> " + kExplanationSchema,
      boxed<describe<take_inputs>>},
 };
 

@@ -13,6 +13,10 @@ inline Dims lse_shape(const Tensor& like) {
   return shape.rank() == 4 ? Dims{shape[0], shape[2], shape[1]} : Dims{shape[1], shape[0]};
 }
 
+inline Tensor add_like(Call& call, const Tensor& like) {
+  return call.add_result(like.shape, like.dtype, like.device);
+}
+
 inline Tensor add_out(Call& call, const Tensor& q, const Tensor& v) {
   Dims shape = q.shape;
   shape[-1] = v.shape[-1];

@@ -6,8 +6,8 @@ FetchContent_Declare(GTest SYSTEM
 FetchContent_MakeAvailable(GTest)
 
 add_executable(softfuse_tests
-  element_test.cpp interface_test.cpp loss_plan_test.cpp loss_test.cpp overlap_test.cpp
-  range_test.cpp schedule_test.cpp)
+  backward_test.cpp element_test.cpp interface_test.cpp loss_plan_test.cpp loss_test.cpp
+  overlap_test.cpp range_test.cpp schedule_test.cpp)
 target_link_libraries(softfuse_tests PRIVATE softfuse_objects GTest::gmock_main)
 gtest_discover_tests(softfuse_tests)
 

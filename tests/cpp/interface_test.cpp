@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
+#include "attention/backward/pass.h"
 #include "attention/checks.h"
 #include "attention/cpu/forward.h"
 #include "random.h"
@@ -80,6 +82,40 @@ TEST_F(Interface, EveryInstructionSetOfThisProcessorIsRight) {
     const cpu::ForwardPlan plan(problem, isa);
     plan.run(check_results({rows(out_)}, q, kDim), context_with(plan.workspace_bytes()));
     EXPECT_THAT(out_, Pointwise(FloatNear(1e-6F), expected())) << name(isa);
+  }
+}
+
+// Out is linear in v, so the sum of v x its gradient is the sum of out x the upstream gradient.
+TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
+  std::vector<float> lse(kQueries);
+  const Tensor lse_tensor = Tensor::contiguous(lse.data(), DType::kFloat32, {1, 1, kQueries});
+  attention(inputs_, {rows(out_), lse_tensor}, context_with(workspace_bytes(inputs_)));
+  const AttentionBackwardInputs inputs{inputs_, rows(out_), lse_tensor, rows(q_)};
+  std::vector<float> of_q = q_;
+  std::vector<float> of_k = k_;
+  std::vector<float> of_v = v_;
+  const AttentionGradients gradients{rows(of_q), rows(of_k), rows(of_v)};
+  attention_backward(inputs, gradients, context_with(workspace_bytes(inputs)));
+  const auto dot = [](const auto& a, const auto& b) {
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+  };
+  EXPECT_NEAR(dot(v_, of_v), dot(out_, q_), 1e-4);
+  EXPECT_NEAR(dot(q_, of_q), dot(k_, of_k), 1e-4);
+
+  backward::Job job;
+  job.problem = check_attention(inputs_);
+  job.results = check_results({rows(out_), lse_tensor}, {"q", inputs_.q}, kDim);
+  job.upstream.out = job.problem.q;
+  const auto view = [](const Tensor& tensor) { return Argument("", tensor).view<4>(); };
+  const std::vector<float> first = of_k;
+  for (const cpu::Isa isa : {cpu::Isa::kBaseline, cpu::Isa::kAvx2, cpu::Isa::kAvx512}) {
+    if (isa > cpu::best_isa()) break;
+    std::ranges::fill(of_k, kNaN);
+    const Context context = context_with(workspace_bytes(inputs));
+    const auto back_end = backward::make_cpu_back_end(isa, context);
+    backward::Pass(job, *back_end)
+        .run({view(gradients.q), view(gradients.k), view(gradients.v), {}, {}}, context);
+    EXPECT_THAT(of_k, Pointwise(FloatNear(1e-6F), first)) << name(isa);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "cpu/product.h"
 #include "cpu/simd.h"
+#include "cpu/widen.h"
 #include "math/softmax.h"
 
 namespace softfuse::cpu {
@@ -10,16 +11,6 @@ namespace {
 
 constexpr int kTileVectors = kTileRows / kLanes;
 using Vectors = Floats[kTileVectors];
-
-template <class Element>
-void widen(const std::byte* source, int64_t stride_bytes, int count, float* widened) {
-  if (stride_bytes == sizeof(Element)) {
-    const auto* elements = reinterpret_cast<const Element*>(source);
-    for (int i = 0; i < count; ++i) widened[i] = static_cast<float>(elements[i]);
-  } else {
-    for (int i = 0; i < count; ++i) widened[i] = load_as_float<Element>(source + i * stride_bytes);
-  }
-}
 
 class Tile {
  public:
@@ -87,12 +78,6 @@ class Tile {
   int token(int row) const { return sequence_.queries.begin + query(row); }
   int outer_index() const { return problem_.batch.outer_index(sequence_); }
 
-  static void read_row(const View<4>& tensor, const std::byte* row, int count, float* widened) {
-    with_stored_type(tensor.dtype, [&](auto type) {
-      widen<decltype(type)>(row, tensor.stride_bytes[3], count, widened);
-    });
-  }
-
   // Spare lanes of the last vector repeat the last row, and are not stored.
   void open() {
     const ScoreRule& rule = problem_.rule;
@@ -101,8 +86,8 @@ class Tile {
       const int vector = place / kLanes;
       const int lane = place % kLanes;
       float* const widened = task_.scratch.block;
-      read_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
-               widened);
+      widen_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
+                widened);
       for (int i = 0; i < problem_.dim; ++i) queries_[i][vector][lane] = widened[i];
 
       const Range visible =
@@ -131,8 +116,8 @@ class Tile {
 
   void read_block(const View<4>& tensor, ptrdiff_t columns) const {
     for (int i = 0; i < keys_.size(); ++i) {
-      read_row(tensor, key_row(tensor, keys_.begin + i), static_cast<int>(columns),
-               task_.scratch.block + i * columns);
+      widen_row(tensor, key_row(tensor, keys_.begin + i), static_cast<int>(columns),
+                task_.scratch.block + i * columns);
     }
   }
 

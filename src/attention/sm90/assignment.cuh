@@ -8,6 +8,8 @@
 namespace softfuse::sm90 {
 
 struct alignas(16) Assignment : Work {
+  SOFTFUSE_DEVICE bool is_end() const { return blocks == 0; }
+
   SOFTFUSE_DEVICE const CUtensorMap& query_map(const ForwardParams& params) const {
     return has_prefill_shape ? params.prefill_queries : params.decode_queries;
   }

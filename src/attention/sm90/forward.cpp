@@ -30,17 +30,6 @@ int choose_shape(const AttentionProblem& problem) {
   return index;
 }
 
-std::array<int, 4> query_shape(const AttentionProblem& problem, int columns) {
-  const Batch& batch = problem.batch;
-  return {batch.is_packed() ? 1 : batch.size(), batch.queries.tokens, problem.heads, columns};
-}
-
-// Empty for a cache, which is neither copied nor mapped.
-std::array<int, 4> key_shape(const AttentionProblem& problem, int columns) {
-  const int tokens = problem.pages ? 0 : problem.batch.keys.tokens;
-  return {query_shape(problem, columns)[0], tokens, problem.kv_heads, columns};
-}
-
 using Launchers =
     std::array<std::array<void (*)(const ForwardParams&, void*), 3>, kHalfShapes.size()>;
 
@@ -67,9 +56,9 @@ ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int mul
                                      : std::nullopt),
       workforce_(wide_ ? wide_->workforce() : fused_workforce(multiprocessors)),
       layout_(problem, workforce_, rows_to_set_aside(), workspace_),
-      q_(problem.q, query_shape(problem, problem.dim), workspace_),
-      k_(problem.k, key_shape(problem, problem.dim), workspace_),
-      v_(problem.v, key_shape(problem, problem.dim_v), workspace_) {
+      q_(problem.q, problem.query_shape(problem.dim), workspace_),
+      k_(problem.k, problem.key_shape(problem.dim), workspace_),
+      v_(problem.v, problem.key_shape(problem.dim_v), workspace_) {
   if (wide_) wide_->reserve_weights(layout_->workers, workspace_);
 }
 
@@ -136,7 +125,7 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
   const View<4> q = q_.run(workspace, stream);
   const auto query_map = [&](TileShape tile) {
     return cuda::make_row_map(
-        q, query_shape(problem_, problem_.dim),
+        q, problem_.query_shape(problem_.dim),
         {tile.heads(), kQueryBoxRows / tile.heads(), tile.tokens, problem_.allows_tf32});
   };
   const TileShape prefill = layout_->tilings[kPrefills].shape;
@@ -164,9 +153,9 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
                            problem_.allows_tf32};
     // A map cannot be empty. Without keys every box is all zeros, so any memory will do.
     if (problem_.batch.keys.tokens == 0) {
-      return cuda::make_row_map(q, query_shape(problem_, problem_.dim), box);
+      return cuda::make_row_map(q, problem_.query_shape(problem_.dim), box);
     }
-    return cuda::make_row_map(input.run(workspace, stream), key_shape(problem_, columns), box);
+    return cuda::make_row_map(input.run(workspace, stream), problem_.key_shape(columns), box);
   };
   params.keys = key_map(k_, problem_.dim, wide::kBoxRows);
   params.values = key_map(v_, problem_.dim_v, kPanelRowBytes / size_of(q.dtype));
@@ -184,7 +173,7 @@ void ForwardPlan::map_out(ForwardParams& params) const {
   // Each warp stores its own rows.
   const TileShape box =
       TileShape::packing(kWarpRows, layout_->tilings[kPrefills].shape.heads(), kWarpRows);
-  params.out = cuda::make_row_map(out, query_shape(problem_, problem_.dim_v),
+  params.out = cuda::make_row_map(out, problem_.query_shape(problem_.dim_v),
                                   {box.heads(), box.tokens, box.tokens});
 }
 

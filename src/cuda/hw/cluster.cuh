@@ -33,10 +33,16 @@ SOFTFUSE_DEVICE void arrive_in_block(Barrier& barrier, int rank) {
                : "memory");
 }
 
-// Writes that block's copy of `slot`, and arrives at its barrier once the words are there.
-SOFTFUSE_DEVICE void send_to_block(uint4 words, uint4& slot, Barrier& filled, int rank) {
+SOFTFUSE_DEVICE void expect_in_block(Barrier& filled, int bytes, int rank) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                   address_in_block(filled.address(), rank)),
+               "r"(bytes)
+               : "memory");
+}
+
+// Writes that block's copy of `slot`. The bytes count at its barrier.
+SOFTFUSE_DEVICE void store_in_block(uint4 words, uint4& slot, Barrier& filled, int rank) {
   asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%1], 16;\n"
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, "
       "[%1];" ::"r"(address_in_block(shared_address(&slot), rank)),
       "r"(address_in_block(filled.address(), rank)), "r"(words.x), "r"(words.y), "r"(words.z),
@@ -44,11 +50,17 @@ SOFTFUSE_DEVICE void send_to_block(uint4 words, uint4& slot, Barrier& filled, in
       : "memory");
 }
 
+// Both at once: it arrives when the words are there.
+SOFTFUSE_DEVICE void send_to_block(uint4 words, uint4& slot, Barrier& filled, int rank) {
+  expect_in_block(filled, sizeof(words), rank);
+  store_in_block(words, slot, filled, rank);
+}
+
 // The same for a value in this block's shared memory, which must stay as it is until it arrives.
 template <class T>
 SOFTFUSE_DEVICE void copy_to_block(const T& value, Barrier& filled, int rank) {
+  expect_in_block(filled, sizeof(T), rank);
   asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%2], %3;\n"
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %3, "
       "[%2];" ::"r"(address_in_block(shared_address(&value), rank)),
       "r"(shared_address(&value)), "r"(address_in_block(filled.address(), rank)), "n"(sizeof(T))

@@ -81,6 +81,21 @@ SOFTFUSE_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+template <class Element>
+SOFTFUSE_DEVICE float unpack(uint32_t pair, int half) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    return bits_as<float>(half == 0 ? pair << 16 : pair & 0xFFFF0000);
+  } else {
+    return static_cast<float>(bits_as<Float16>(static_cast<uint16_t>(pair >> 16 * half)));
+  }
+}
+
+SOFTFUSE_DEVICE uint32_t round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
 // Each in the low byte of a half. It saturates; the other format is e5m2.
 SOFTFUSE_DEVICE uint32_t pack_fp8(bool is_e4m3, float low, float high) {
   uint16_t e4m3;

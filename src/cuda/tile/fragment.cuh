@@ -28,6 +28,15 @@ struct Accumulator {
     }
   }
 
+  // One of the accumulators that stand side by side in this one.
+  template <int kPartColumns>
+  SOFTFUSE_DEVICE Accumulator<kPartColumns> part(int index) const {
+    Accumulator<kPartColumns> copy;
+#pragma unroll
+    for (int i = 0; i < copy.kCount; ++i) copy.values[i] = values[index * copy.kCount + i];
+    return copy;
+  }
+
   SOFTFUSE_DEVICE void add(const Accumulator& other) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] += other.values[i];
@@ -87,6 +96,14 @@ struct Operand {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       hw::load_matrices(pairs + column / 4, tile.matrix_address(first_row, column));
+    }
+  }
+
+  template <class Tile>
+  SOFTFUSE_DEVICE void store(Tile& tile, int first_row) const {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      hw::store_matrices(tile.matrix_address(first_row, column), pairs + column / 4);
     }
   }
 

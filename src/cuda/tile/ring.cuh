@@ -1,4 +1,4 @@
-// Slots in shared memory that one producer fills and consumer warps read, round and round.
+// Slots in shared memory that a producer fills and consumer warps read, round and round.
 #pragma once
 
 #include <cstdint>
@@ -32,9 +32,9 @@ class Ring {
  public:
   using Place = Cursor<kSlots>;
 
-  SOFTFUSE_DEVICE void init(int consumer_warps) {
+  SOFTFUSE_DEVICE void init(int consumer_warps, int producers = 1) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      filled_[slot].init(1);
+      filled_[slot].init(producers);
       emptied_[slot].init(consumer_warps);
     }
   }

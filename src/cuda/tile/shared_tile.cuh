@@ -32,11 +32,17 @@ struct alignas(kSwizzleAtomBytes) SharedTile {
 
   // The tile as an operand of wgmma, which takes 16 of its columns or of its rows at a time.
   struct Described {
+    SOFTFUSE_DEVICE const Described& operand() const { return *this; }
     SOFTFUSE_DEVICE hw::Descriptor columns_from(int first) const {
       return origin + swizzled_offset(kRows, 0, first * sizeof(Element));
     }
     SOFTFUSE_DEVICE hw::Descriptor rows_from(int first) const {
       return origin + swizzled_offset(kRows, first, 0);
+    }
+
+    // What lies from there on.
+    SOFTFUSE_DEVICE Described from(int row, int panel) const {
+      return {origin + (panel * kRows + row) * kPanelRowBytes};
     }
 
     hw::Descriptor origin;
@@ -71,17 +77,24 @@ struct RowRun {
   int box_from_end;
 };
 
-// By a whole warp. Columns past the tensor's last are zeros too.
+// By one thread. Columns past the tensor's last are zeros too.
+template <class Tile>
+SOFTFUSE_DEVICE void start_loading(Tile& tile, const CUtensorMap& map, RowRun run,
+                                   hw::Barrier& filled, hw::Reuse reuse) {
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    hw::load_box(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0), filled,
+                 hw::cache_policy(reuse));
+  }
+}
+
+// By a whole warp, for a tile that has its barrier to itself.
 template <class Tile>
 SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run, hw::Barrier& filled,
                                hw::Reuse reuse) {
   if (hw::elect_lane()) {
     filled.arrive_and_expect(sizeof(tile));
-#pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      hw::load_box(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0),
-                   filled, hw::cache_policy(reuse));
-    }
+    start_loading(tile, map, run, filled, reuse);
   }
   __syncwarp();
 }

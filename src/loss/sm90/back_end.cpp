@@ -2,7 +2,6 @@
 #include "loss/back_end.h"
 #include "core/errors.h"
 #include "cuda/device.h"
-#include "cuda/status.h"
 #include "loss/sm90/kernels.h"
 
 namespace softfuse::loss {
@@ -44,10 +43,7 @@ class Sm90BackEnd : public BackEnd {
 
   void sort(const Sorting& sorting) const override { sm90::sort(sorting, stream_); }
 
-  void clear(std::byte* bytes, size_t count) const override {
-    cuda::check(cudaMemsetAsync(bytes, 0, count, static_cast<cudaStream_t>(stream_)),
-                "clear memory");
-  }
+  void clear(std::byte* bytes, size_t count) const override { cuda::clear(bytes, count, stream_); }
 
  private:
   cuda::DeviceGuard guard_;

@@ -17,7 +17,7 @@ class Consumer {
       : params_(params),
         shared_(shared),
         warp_(warp),
-        products_(shared, Place(params), warp),
+        products_(shared, Place<Config>(params), warp),
         softmax_(params, shared, warp) {}
 
   SOFTFUSE_DEVICE void run() {
@@ -25,7 +25,7 @@ class Consumer {
       const int keys = hw::uniform(work.keys.size());
       weigh(work, keys);
 #pragma unroll 1
-      for (int part = Place(params_).column; part < crew().parts; part += crew().across) {
+      for (int part = Place<Config>(params_).column; part < crew().parts; part += crew().across) {
         apply(work, keys, part);
       }
     });
@@ -34,12 +34,12 @@ class Consumer {
 
  private:
   using Sums = typename Products<Config>::Sums;
-  using Weighted = std::conditional_t<Config::kIsFloat, TransposedSums<Config>, Sums>;
+  using Weighted = typename Products<Config>::Weighted;
 
   SOFTFUSE_DEVICE const Crew& crew() const { return params_.crew; }
 
   SOFTFUSE_DEVICE WarpRows<Config> rows_of(const Assignment& work) const {
-    return {params_, work, Place(params_).row * kBlockRows + hw::opaque(warp_) * kWarpRows};
+    return {params_, work, Place<Config>(params_).row * kBlockRows + hw::opaque(warp_) * kWarpRows};
   }
 
   // Transposed sums need the rescales and outcomes of other warps' rows.
@@ -52,7 +52,8 @@ class Consumer {
 #pragma unroll 1
     for (int round = 0; round == 0 || round * crew().round_keys() < keys; ++round) {
       Sums dots = {};
-      products_.add_scores(dots, ceil_div(params_.problem.dim, Config::kStepDepth));
+      products_.add_scores(dots, ceil_div(params_.problem.dim, Config::kStepDepth),
+                           [](int /*chore*/) {});
       if (round == 0) sync_if_transposed();
       softmax_.absorb(dots, work, rows_of(work), round);
     }
@@ -63,7 +64,7 @@ class Consumer {
         shared_.outcomes[warp_ * kWarpRows + row] =
             OutcomeWriter<Config>(rows_of(work))
                 .settle(row, own == 0 ? softmax_.state(0) : softmax_.state(1),
-                        Place(params_).column);
+                        Place<Config>(params_).column);
       }
     }
     __syncwarp();

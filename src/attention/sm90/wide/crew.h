@@ -1,7 +1,10 @@
 // How a cluster of blocks shares a tile of wide or float32 attention.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/problem.h"
 #include "math/key_range.h"
@@ -15,6 +18,20 @@ inline Arithmetic arithmetic_of(const AttentionProblem& problem) {
   if (problem.q.dtype == DType::kBFloat16) return Arithmetic::kBFloat16;
   if (problem.q.dtype == DType::kFloat16) return Arithmetic::kFloat16;
   return problem.allows_tf32 ? Arithmetic::kTf32 : Arithmetic::kFp32;
+}
+
+inline const char* name(Arithmetic arithmetic) {
+  return std::array{"bfloat16", "float16", "tf32", "fp32"}[static_cast<int>(arithmetic)];
+}
+
+// Calls `use` with it as a std::integral_constant.
+template <class Use>
+void with_arithmetic(Arithmetic arithmetic, Use use) {
+  using enum Arithmetic;
+  if (arithmetic == kBFloat16) return use(std::integral_constant<Arithmetic, kBFloat16>());
+  if (arithmetic == kFloat16) return use(std::integral_constant<Arithmetic, kFloat16>());
+  if (arithmetic == kTf32) return use(std::integral_constant<Arithmetic, kTf32>());
+  use(std::integral_constant<Arithmetic, kFp32>());
 }
 
 inline constexpr int kBlockRows = 128;
@@ -58,6 +75,16 @@ struct Crew {
   int parts;           // Of that many columns, in a row of the output
   int segment_blocks;  // The most blocks of keys whose weights it holds
 };
+
+struct CrewMemory {
+  Crew crew;
+  // Each 128 rows of each crew have this many bytes there.
+  std::byte* weights;
+  int64_t weight_bytes;
+};
+
+// How many crews of a size run at once. Clusters may leave some multiprocessors unused.
+int count_crews(int size, Device device);
 
 // A block's place in its crew. Sets of blocks are masks of ranks.
 struct Seat {

@@ -3,6 +3,7 @@
 
 #include "attention/sm90/rows.cuh"
 #include "attention/sm90/wide/products.cuh"
+#include "attention/sm90/wide/shared_storage.cuh"
 
 namespace softfuse::sm90::wide {
 
@@ -59,20 +60,9 @@ SOFTFUSE_DEVICE void store_transposed(TransposedSums<Config>& weighted, const Pa
       for (float& sum : sums) sum *= outcomes[query].shares.own;
     });
   }
-  if (work.is_partial || params.out_takes_vectors) {
-    return weighted.for_each_query([&](int query, float(&sums)[4]) {
-      auto* const row = reinterpret_cast<float*>(outcomes[query].destination);
-      if (row != nullptr) __stcs(reinterpret_cast<float4*>(row + column), bits_as<float4>(sums));
-    });
-  }
-  const int64_t stride_bytes = params.results.out.stride_bytes[3];
-  weighted.for_each_query([&](int query, float(&sums)[4]) {
-    std::byte* const row = outcomes[query].destination;
-    for (int i = 0; i < 4; ++i) {
-      if (row != nullptr && i < count)
-        __stcs(reinterpret_cast<float*>(row + (column + i) * stride_bytes), sums[i]);
-    }
-  });
+  weighted.store(column, count, work.is_partial || params.out_takes_vectors,
+                 params.results.out.stride_bytes[3],
+                 [&](int query) { return outcomes[query].destination; });
 }
 
 }  // namespace softfuse::sm90::wide

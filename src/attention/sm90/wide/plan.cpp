@@ -1,46 +1,12 @@
 #include "attention/sm90/wide/plan.h"
 
 #include <algorithm>
-#include <map>
 
 #include "attention/sm90/wide/params.h"
 #include "core/errors.h"
-#include "cuda/device.h"
 
 namespace softfuse::sm90::wide {
 namespace {
-
-struct Variant {
-  template <Arithmetic kArithmetic>
-  static constexpr Variant of(const char* name) {
-    using Plain = Kernel<kArithmetic, Scores::kPlain>;
-    return {name, &Plain::launch, &Kernel<kArithmetic, Scores::kBiased>::launch,
-            &Plain::count_crews};
-  }
-
-  const char* name;
-  void (*launch_plain)(const Params&, void*);
-  void (*launch_modified)(const Params&, void*);
-  int (*count_crews)(int);
-};
-
-const Variant& variant_for(Arithmetic arithmetic) {
-  static constexpr Variant kVariants[] = {
-      Variant::of<Arithmetic::kBFloat16>("bfloat16"), Variant::of<Arithmetic::kFloat16>("float16"),
-      Variant::of<Arithmetic::kTf32>("tf32"), Variant::of<Arithmetic::kFp32>("fp32")};
-  return kVariants[static_cast<int>(arithmetic)];
-}
-
-// Clusters may leave some multiprocessors unused. Asking is slow, and every variant fills one.
-int count_crews(Arithmetic arithmetic, int size, Device device) {
-  thread_local std::map<std::pair<int, int>, int> known;
-  int& count = known[{device.index, size}];
-  if (count == 0) {
-    const cuda::DeviceGuard guard(device.index);
-    count = variant_for(arithmetic).count_crews(size);
-  }
-  return count;
-}
 
 // Crews with tiles of one length would all store at the same moments, and then share L2's limit on
 // writes. So they start spread over the time of a round, if the call is long enough to afford it.
@@ -59,7 +25,7 @@ Plan::Plan(const AttentionProblem& problem, Device device)
     : arithmetic_(arithmetic_of(problem)),
       is_plain_(problem.rule.is_plain()),
       crew_(Crew::choose(problem)),
-      workforce_{.workers = count_crews(arithmetic_, crew_.size(), device),
+      workforce_{.workers = count_crews(crew_.size(), device),
                  .tile_rows = crew_.rows(),
                  .most_tile_heads = kBoxRows,
                  .block_keys = kBlockKeys,
@@ -74,7 +40,7 @@ void Plan::reserve_weights(int crews, WorkspaceLayout& workspace) {
 }
 
 std::string Plan::kernel_name() const {
-  return text("attention_wide_", variant_for(arithmetic_).name, is_plain_ ? "_plain" : "_modified");
+  return text("attention_wide_", name(arithmetic_), is_plain_ ? "_plain" : "_modified");
 }
 
 std::string Plan::describe() const {
@@ -84,9 +50,11 @@ std::string Plan::describe() const {
 }
 
 void Plan::launch(const ForwardParams& params, std::byte* workspace, void* stream) const {
-  const Variant& variant = variant_for(arithmetic_);
-  (is_plain_ ? variant.launch_plain : variant.launch_modified)(
-      {params, crew_, workspace + weights_offset_, weight_bytes_, stagger_ns(params)}, stream);
+  const Params all{params, {crew_, workspace + weights_offset_, weight_bytes_}, stagger_ns(params)};
+  with_arithmetic(arithmetic_, [&](auto arithmetic) {
+    is_plain_ ? launch_forward<arithmetic(), Scores::kPlain>(all, stream)
+              : launch_forward<arithmetic(), Scores::kBiased>(all, stream);
+  });
 }
 
 }  // namespace softfuse::sm90::wide

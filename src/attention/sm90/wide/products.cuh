@@ -1,7 +1,7 @@
 // A consumer warpgroup's two products. Each call takes one stage or more, and adds to its result.
 #pragma once
 
-#include "attention/sm90/wide/shared_storage.cuh"
+#include "attention/sm90/wide/stages.cuh"
 #include "cuda/gemm/mainloop.cuh"
 #include "cuda/hw/copy.cuh"
 #include "cuda/tile/product.cuh"
@@ -39,6 +39,26 @@ struct TransposedSums {
     }
   }
 
+  // `row_address(query)` is where the query's row starts, or null to skip it. `count` columns exist
+  // from the thread's first.
+  template <class RowAddress>
+  SOFTFUSE_DEVICE void store(int column, int count, bool takes_vectors, int64_t stride_bytes,
+                             RowAddress row_address) {
+    if (takes_vectors) {
+      return for_each_query([&](int query, float(&sums)[4]) {
+        auto* const row = reinterpret_cast<float*>(row_address(query));
+        if (row != nullptr) __stcs(reinterpret_cast<float4*>(row + column), bits_as<float4>(sums));
+      });
+    }
+    for_each_query([&](int query, float(&sums)[4]) {
+      std::byte* const row = row_address(query);
+      for (int i = 0; i < 4; ++i) {
+        if (row != nullptr && i < count)
+          __stcs(reinterpret_cast<float*>(row + (column + i) * stride_bytes), sums[i]);
+      }
+    });
+  }
+
   tile::Accumulator<kQueries> halves[2];
 };
 
@@ -46,18 +66,35 @@ template <class Config>
 class Products {
  public:
   using Sums = tile::Accumulator<Config::kOwnColumns>;
+  using Weighted = std::conditional_t<Config::kIsFloat, TransposedSums<Config>, Sums>;
 
-  SOFTFUSE_DEVICE Products(SharedStorage<Config>& shared, const Seat& seat, int warp)
+  SOFTFUSE_DEVICE Products(Stages<Config>& shared, const Seat& seat, int warp)
       : shared_(shared),
         warp_(warp),
         loop_(shared.stage_ring, seat.same_rows | seat.same_columns) {}
 
-  SOFTFUSE_DEVICE void add_scores(Sums& scores, int steps) {
+  static constexpr int kChores = 4;
+
+  // Calls `chore(index)` once for each index, if it can while products run.
+  template <class Chore>
+  SOFTFUSE_DEVICE void add_scores(Sums& scores, int steps, Chore chore) {
+    const auto do_chores = [&](int begin, int end) {
+#pragma unroll
+      for (int index = 0; index < kChores; ++index) {
+        if (begin <= index && index < end) chore(index);
+      }
+    };
     if constexpr (Config::kSplitsFloats) {
+      do_chores(0, kChores);
       add_split_scores(scores, steps);
     } else {
-      stream(scores, steps,
-             [&](const Stage<Config>& stage) { start_scores(scores, stage, stage, true); });
+      int step = 0;
+      stream(scores, steps, [&](const Stage<Config>& stage) {
+        start_scores(scores, stage, stage, true);
+        hw::commit_products();
+        do_chores(step, step + 1 < steps ? step + 1 : kChores);
+        ++step;
+      });
     }
   }
 
@@ -71,6 +108,7 @@ class Products {
             weighted.values, weights + plain_offset(0, slice * kSliceBytes),
             values.rows_from(slice * kSliceDepth), true);
       }
+      hw::commit_products();
     });
   }
 
@@ -102,7 +140,6 @@ class Products {
     loop_.stream(steps, [&](int slot) {
       hw::begin_products();
       start(shared_.stages[slot]);
-      hw::commit_products();
     });
     tile::finish<0>(sums);
     loop_.release(true);
@@ -261,7 +298,7 @@ class Products {
         });
   }
 
-  SharedStorage<Config>& shared_;
+  Stages<Config>& shared_;
   int warp_;
   gemm::Mainloop<kStages> loop_;
 };

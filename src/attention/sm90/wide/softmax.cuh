@@ -22,14 +22,12 @@ class Softmax {
   SOFTFUSE_DEVICE void absorb(const tile::Accumulator<Config::kOwnColumns>& dots,
                               const Assignment& work, const WarpRows<Config>& rows, int round) {
     const int first_block =
-        (round * params_.crew.across + Place(params_).column) * Config::kOwnBlocks;
+        (round * params_.crew.across + Place<Config>(params_).column) * Config::kOwnBlocks;
     Block blocks[Config::kOwnBlocks];
     float tops[4] = {top_[0], -kInfinity, top_[1], -kInfinity};
 #pragma unroll
     for (int own = 0; own < Config::kOwnBlocks; ++own) {
-#pragma unroll
-      for (int i = 0; i < Block::kCount; ++i)
-        blocks[own].values[i] = dots.values[own * Block::kCount + i];
+      blocks[own] = dots.template part<kBlockKeys>(own);
       make_scores(blocks[own], work, rows, first_block + own);
 #pragma unroll
       for (int i = 0; i < Block::kCount; ++i)
@@ -41,17 +39,13 @@ class Softmax {
 #pragma unroll
     for (int own = 0; own < Config::kOwnBlocks; ++own) {
       if (first_block + own < work.blocks)
-        write_weights(blocks[own], references, first_block + own, weight_policy(work));
+        write_weights(blocks[own], references, first_block + own, weight_policy(work.blocks));
     }
   }
 
   // After the last round. The loaders may then read the weights.
   SOFTFUSE_DEVICE void publish() {
-    hw::publish_global_writes();
-    __syncwarp();
-    if ((Place(params_).same_rows >> hw::lane() & 1) != 0)
-      hw::arrive_in_block(shared_.weighed, hw::lane());
-    __syncwarp();
+    Place<Config>(params_).publish_weights(shared_);
     reduce_rows(sum_, [](float a, float b) { return a + b; });
   }
 
@@ -59,7 +53,6 @@ class Softmax {
 
  private:
   using Block = tile::Accumulator<kBlockKeys>;
-  using Given = typename Config::Given;
   using Pair = float[tile::kThreadRows];
 
   static constexpr bool kIsPlain = Config::kScores == Scores::kPlain;
@@ -113,28 +106,13 @@ class Softmax {
   SOFTFUSE_DEVICE void write_weights(const Block& scores, const Pair& references, int block,
                                      uint64_t policy) {
     const float scale_log2 = scale() * kLog2E;
-    std::byte* const first = Place::weights(params_) + block * Config::kBlockSteps * kStepBytes +
-                             plain_offset(warp_ * kWarpRows + fragment_row(hw::lane(), 0),
-                                          fragment_first_column(hw::lane()) * sizeof(Given));
-#pragma unroll
-    for (int i = 0; i < Block::kCount; i += 2) {
+    Place<Config>(params_).store_weights(block, warp_, policy, [&](int i) {
       const int row = element_row(i);
-      const float low = hw::exp2((scores.values[i] - references[row]) * scale_log2);
-      const float high = hw::exp2((scores.values[i + 1] - references[row]) * scale_log2);
-      sum_[row] += low + high;
-      const int column = element_column(i);
-      std::byte* const address = first + column / Config::kStepDepth * kStepBytes +
-                                 plain_offset(8 * row, column % Config::kStepDepth * sizeof(Given));
-      if constexpr (Config::kIsFloat) {
-        // The tensor cores truncate, which after this addition is rounding.
-        constexpr uint32_t kHalfStep = Config::kSplitsFloats ? 0 : 0x1000;
-        hw::store_global(
-            address, uint2{bits_as<uint32_t>(low) + kHalfStep, bits_as<uint32_t>(high) + kHalfStep},
-            policy);
-      } else {
-        hw::store_global(address, hw::pack<Given>(low, high), policy);
-      }
-    }
+      const float2 pair{hw::exp2((scores.values[i] - references[row]) * scale_log2),
+                        hw::exp2((scores.values[i + 1] - references[row]) * scale_log2)};
+      sum_[row] += pair.x + pair.y;
+      return pair;
+    });
   }
 
   const Params& params_;

@@ -1,0 +1,53 @@
+"""Attention backward, alone and eager, beside PyTorch's kernels and FlashAttention-3."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+import softfuse
+from bench.case import OURS, Case, Cycle
+from bench.dense import count_work, make_inputs, peers, sample, sdpa
+
+
+def _backward_of(
+    forward: Callable[[], Tensor], inputs: tuple[Tensor, ...], upstream: Tensor
+) -> Cycle:
+    """The first call runs the forward pass too. Each gives the gradient of q."""
+    graph: list[Tensor] = []
+
+    def backward() -> Tensor:
+        graph[:] = graph or [forward()]
+        return torch.autograd.grad(graph, inputs, upstream, retain_graph=True)[0]
+
+    return [backward]
+
+
+def build(shape: dict[str, Any]) -> Case:
+    q, k, v = inputs = tuple(tensor.requires_grad_() for tensor in make_inputs(shape))
+    upstream = torch.randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype, device=q.device)
+    options = {"causal": shape["causal"], "softcap": shape.get("softcap")}
+    ours = partial(softfuse.attention, *inputs, **options, precision=shape.get("precision"))
+    forwards: dict[str, Callable[[], Tensor]] = {
+        OURS: ours,
+        f"{OURS}, deterministic": partial(ours, deterministic=True),
+    }
+    if shape["dim"] > 256 or q.dtype == torch.float32:
+        forwards["SDPA"] = partial(sdpa, SDPBackend.EFFICIENT_ATTENTION, q, k, v, shape["causal"])
+    elif not options["softcap"]:
+        forwards |= {name: cycle[0] for name, cycle in peers(q, k, v, shape["causal"]).items()}
+
+    rows = sample(q).detach().double().requires_grad_()
+    out = softfuse.reference.attention(rows, k[-1:].detach(), v[-1:].detach(), **options)
+    (exact,) = torch.autograd.grad(out, rows, sample(upstream).double())
+    contenders = {
+        name: _backward_of(forward, inputs, upstream) for name, forward in forwards.items()
+    }
+    flop, bytes_moved = count_work(q, k, v, shape["causal"])
+    # Three products as wide as q, and two as wide as v.
+    flop *= 2 + q.shape[-1] / (q.shape[-1] + v.shape[-1])
+    timed = shape | {"target_us": shape.get("backward_target_us")}
+    return Case(timed, flop, 2 * bytes_moved, contenders, sample, exact, exact, is_eager=True)

@@ -1,0 +1,43 @@
+// All that a device has to provide for the backward pass: its tiles, and a way to run steps.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "attention/backward/steps.h"
+#include "core/workspace.h"
+#include "cpu/isa.h"
+#include "softfuse/context.h"
+
+namespace softfuse::backward {
+
+struct Memory {
+  WorkspaceLayout layout;
+  size_t cleared_bytes = 0;  // Its first bytes start as zeros.
+};
+
+// Work takes effect in the order of the calls, and may be queued.
+class BackEnd {
+ public:
+  virtual ~BackEnd() = default;
+
+  // A power of two.
+  virtual int block_rows() const = 0;
+  virtual float lse_unit() const { return 1; }
+  // Once, before the rest. It may add to the cleared bytes, which end where the layout does.
+  virtual void plan(const Job& job, Memory& memory) = 0;
+  virtual Explanation explain() const = 0;
+
+  virtual void clear(std::byte* bytes, size_t count) const = 0;
+  virtual void run(const Step& step, int64_t items) const = 0;
+  // Writes the gradients of q, k and v within each sequence, and adds to the bias's sums.
+  virtual void run_tiles(const Job& job, std::byte* workspace) const = 0;
+};
+
+// The context must outlive it.
+std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context);
+// The device is the current one for as long as it lives.
+std::unique_ptr<BackEnd> make_sm90_back_end(const AttentionProblem& problem, Device device,
+                                            int multiprocessors, void* stream);
+
+}  // namespace softfuse::backward

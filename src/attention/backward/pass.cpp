@@ -1,0 +1,82 @@
+#include "attention/backward/pass.h"
+
+#include "core/errors.h"
+
+namespace softfuse::backward {
+
+Pass::Pass(const Job& job, BackEnd& back_end) : job_(job), back_end_(back_end) {
+  const AttentionProblem& problem = job.problem;
+  job_.slots = {Divisor(back_end.block_rows())};
+  job_.lse_unit = back_end.lse_unit();
+  const int64_t slots = job_.slots.count(problem.batch.queries);
+  if (slots > INT32_MAX / greater(problem.heads, 1)) {
+    fail("this call has up to ", slots, " blocks of queries for each of ", problem.heads,
+         " heads; the limit for their product is ", INT32_MAX);
+  }
+  job_.slot_count = static_cast<int>(slots);
+
+  WorkspaceLayout& layout = memory_.layout;
+  control_offset_ = layout.reserve(sizeof(Control));
+  bias_offset_ = layout.reserve(bias_elements() * sizeof(int64_t));
+  memory_.cleared_bytes = layout.reserve(0);
+  back_end.plan(job_, memory_);
+  stats_offset_ = layout.reserve(slots * problem.heads * job_.slot_rows() * sizeof(RowStats));
+}
+
+int64_t Pass::bias_elements() const {
+  const auto& shape = job_.bias_shape;
+  return job_.wants_bias ? int64_t{shape[0]} * shape[1] * shape[2] * shape[3] : 0;
+}
+
+Job Pass::placed_in(std::byte* workspace, const Gradients& gradients) const {
+  Job job = job_;
+  job.gradients = gradients;
+  job.control = reinterpret_cast<Control*>(workspace + control_offset_);
+  job.stats = reinterpret_cast<float*>(workspace + stats_offset_);
+  job.bias_sums.data = workspace + bias_offset_;
+  int64_t stride_bytes = sizeof(int64_t);
+  for (int axis = 3; axis >= 0; stride_bytes *= job.bias_shape[axis--]) {
+    job.bias_sums.stride_bytes[axis] = job.bias_shape[axis] > 1 ? stride_bytes : 0;
+  }
+  return job;
+}
+
+void Pass::clear_rest(const Job& job, bool has_tiles) const {
+  const AttentionProblem& problem = job.problem;
+  const Batch& batch = problem.batch;
+  if (has_tiles && !batch.is_packed()) return;
+  const auto clear = [&](const Offsets& offsets, const View<4>& gradient, int heads, int width) {
+    back_end_.run(ClearTokens{job.control, offsets, gradient, heads, width, !has_tiles},
+                  int64_t{offsets.tokens} * (batch.is_packed() ? 1 : batch.size()));
+  };
+  clear(batch.queries, job.gradients.q, problem.heads, problem.dim);
+  clear(batch.keys, job.gradients.k, problem.kv_heads, problem.dim);
+  clear(batch.keys, job.gradients.v, problem.kv_heads, problem.dim_v);
+}
+
+void Pass::run(const Gradients& gradients, const Context& context) const {
+  std::byte* const workspace = memory_.layout.base_in(context);
+  const Job job = placed_in(workspace, gradients);
+  const AttentionProblem& problem = job.problem;
+  const Batch& batch = problem.batch;
+  const int64_t slots = int64_t{job.slot_count} * problem.heads;
+  const bool has_tiles = !problem.is_empty() && batch.size() > 0 && batch.keys.tokens > 0;
+
+  back_end_.clear(workspace, memory_.cleared_bytes);
+  if (batch.is_packed()) back_end_.run(CheckOffsets{job}, batch.size() + int64_t{1});
+  back_end_.run(PrepareRows{job}, slots * job.slot_rows());
+  if (job.wants_bias && has_tiles) {
+    back_end_.run(MeasureValues{job}, int64_t{batch.size()} * batch.keys.tokens * problem.kv_heads);
+    if (!job.tiles_add_to_bias())
+      back_end_.run(AddRowsToBias{job}, int64_t{batch.query_count()} * problem.heads);
+  }
+  if (has_tiles) back_end_.run_tiles(job, workspace);
+  clear_rest(job, has_tiles);
+  back_end_.run(RoundBias{job}, bias_elements());
+  if (gradients.sinks) {
+    back_end_.run(SumSinkSlots{job}, slots);
+    back_end_.run(RoundSinks{job}, problem.heads);
+  }
+}
+
+}  // namespace softfuse::backward

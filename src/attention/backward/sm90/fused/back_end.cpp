@@ -1,0 +1,140 @@
+// The host's side of the fused backward kernel.
+#include "attention/backward/sm90/back_end.h"
+
+#include <algorithm>
+
+#include "attention/backward/sm90/fused/params.h"
+#include "core/errors.h"
+
+namespace softfuse::backward {
+namespace fused {
+namespace {
+
+using sm90::Scores;
+
+template <int kShape>
+constexpr std::array<void (*)(const Params&, int, void*), 2> launchers_for() {
+  return {&launch_tiles<kShape, Scores::kPlain>, &launch_tiles<kShape, Scores::kBiased>};
+}
+
+class FusedBackEnd : public Sm90BackEnd {
+ public:
+  FusedBackEnd(const AttentionProblem& problem, Device device, int multiprocessors, int shape_index,
+               void* stream)
+      : Sm90BackEnd(problem, device, stream),
+        workers_(multiprocessors / kShapes[shape_index].blocks),
+        shape_index_(shape_index),
+        is_plain_(problem.rule.is_plain()),
+        dtype_(problem.q.dtype) {}
+
+  int block_rows() const override { return shape().block_queries; }
+
+  void plan(const Job& job, Memory& memory) override {
+    const AttentionProblem& problem = job.problem;
+    schedule_ = make_schedule(problem, Side::kKeys, kTileKeys, workers_, count_splits(problem));
+    if (job.is_deterministic) space_tiles(problem);
+    const size_t pieces = size_t{1} * problem.heads * job.slot_count * shape().pieces();
+    query_sums_offset_ = memory.layout.reserve(pieces * kPieceFloats * sizeof(float));
+    counters_offset_ = memory.layout.reserve(job.is_deterministic ? pieces * sizeof(int) : 0);
+    memory.cleared_bytes = memory.layout.reserve(0);
+    const auto [outer, tokens, heads, columns] = problem.key_shape(shape().dim + shape().dim_v);
+    const size_t split_bytes = sizeof(float) * outer * tokens * heads * columns;
+    key_sums_offset_ =
+        memory.layout.reserve(schedule_.splits > 1 ? schedule_.splits * split_bytes : 0);
+    const int64_t most_terms = round_up<int64_t>(problem.batch.queries.longest(), block_rows()) *
+                               (problem.group() / schedule_.splits);
+    const size_t tile_bytes = sizeof(float) * kTileKeys * columns;
+    aside_offset_ = memory.layout.reserve(
+        most_terms > kMostSummedQueries ? tile_bytes * workers_ * shape().blocks : 0);
+    operands_.emplace(job, memory.layout);
+  }
+
+  Explanation explain() const override {
+    return {Backend::kSm90,
+            text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
+                 is_plain_ ? "_plain" : "_modified"),
+            0,
+            text("A Hopper GPU and 16-bit heads of at most ", shape().dim, '/', shape().dim_v,
+                 ". A tile is ", kTileKeys, " keys by ", block_rows(),
+                 " queries, and each group of heads is summed in ", schedule_.splits, " parts.")};
+  }
+
+  void run_tiles(const Job& job, std::byte* workspace) const override {
+    Operands operands = operands_.value();
+    operands.copy_awkward(workspace, stream_);
+    const Sums sums{shape(),
+                    schedule_.splits,
+                    reinterpret_cast<float*>(workspace + query_sums_offset_),
+                    reinterpret_cast<int*>(workspace + counters_offset_),
+                    reinterpret_cast<float*>(workspace + key_sums_offset_),
+                    reinterpret_cast<float*>(workspace + aside_offset_)};
+    const Params params{job, schedule_, sums, operands.maps(Side::kKeys, kTileKeys),
+                        operands.maps(Side::kQueries, block_rows())};
+    static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
+                                              launchers_for<2>(), launchers_for<3>()};
+    kLaunchers[shape_index_][is_plain_ ? 0 : 1](params, std::min(schedule_.tickets, workers_),
+                                                stream_);
+    launch_rounding(job, sums, stream_);
+  }
+
+ private:
+  const Shape& shape() const { return kShapes[shape_index_]; }
+
+  // Of a usual tile, for one head.
+  int64_t count_steps(const AttentionProblem& problem) const {
+    const Band band = problem.rule.band;
+    const int queries = problem.batch.query_count() / std::max(problem.batch.size(), 1);
+    const auto reach = [&](int side) { return std::min(side, queries / 2); };
+    return ceil_div<int64_t>(int64_t{reach(band.left)} + reach(band.right) + 1, block_rows());
+  }
+
+  // A tile sums its whole group of heads on chip, unless that leaves too few tiles, or such long
+  // ones that L2 loses a block between one tile's visit and the next's.
+  int count_splits(const AttentionProblem& problem) const {
+    constexpr int64_t kLeastWaves = 3;
+    constexpr int64_t kMostSteps = 512;
+    const int64_t tiles = Slots{Divisor(kTileKeys)}.count(problem.batch.keys) * problem.kv_heads;
+    const int group = problem.group();
+    const auto serves = [&](int splits) {
+      return group % splits == 0 && tiles * splits >= kLeastWaves * workers_ &&
+             count_steps(problem) * (group / splits) <= kMostSteps;
+    };
+    int splits = 1;
+    while (splits < group && !serves(splits)) ++splits;
+    return splits;
+  }
+
+  // A tile that must add after the one before it should be drawn some steps after that one.
+  void space_tiles(const AttentionProblem& problem) {
+    constexpr int64_t kLagSteps = 2;
+    const int64_t steps = count_steps(problem) * std::max(problem.group() / schedule_.splits, 1);
+    schedule_.section = static_cast<int>(ceil_div(kLagSteps * workers_, steps));
+    schedule_.last_section = std::max(schedule_.last_section, schedule_.section);
+  }
+
+  int workers_;
+  int shape_index_;
+  bool is_plain_;
+  DType dtype_;
+  Schedule schedule_;
+  size_t query_sums_offset_ = 0;
+  size_t counters_offset_ = 0;
+  size_t key_sums_offset_ = 0;
+  size_t aside_offset_ = 0;
+  std::optional<Operands> operands_;
+};
+
+}  // namespace
+}  // namespace fused
+
+std::unique_ptr<BackEnd> make_fused_back_end(const AttentionProblem& problem, Device device,
+                                             int multiprocessors, void* stream) {
+  const auto* shape = std::ranges::find_if(fused::kShapes, [&](const fused::Shape& candidate) {
+    return problem.dim <= candidate.dim && problem.dim_v <= candidate.dim_v;
+  });
+  if (shape == fused::kShapes.end() || problem.q.dtype == DType::kFloat32) return nullptr;
+  return std::make_unique<fused::FusedBackEnd>(
+      problem, device, multiprocessors, static_cast<int>(shape - fused::kShapes.begin()), stream);
+}
+
+}  // namespace softfuse::backward

@@ -1,0 +1,229 @@
+// A consumer: one warpgroup that holds the gradients of 64 keys, and takes them through each block
+// of queries. Its scores are transposed, so the weights and their gradients are left operands as
+// they stand.
+//
+// The queries' gradient needs the scores' gradients of both consumers. It lags a step, so neither
+// has to wait for the other, and one multiplies while the other takes its exponentials.
+#pragma once
+
+#include "attention/backward/sm90/fused/key_sums.cuh"
+#include "attention/backward/sm90/weights.cuh"
+#include "cuda/hw/copy.cuh"
+#include "cuda/tile/product.cuh"
+
+namespace softfuse::backward::fused {
+
+// Whose gradients its block has. In a pair, weights go one way and upstream out . value the other.
+enum class Role : uint8_t { kBoth, kKeys, kValues };
+
+template <class Config, Role kRole>
+class Consumer {
+ public:
+  // `warp` counts among the consumers' warps.
+  SOFTFUSE_DEVICE Consumer(const Params& params, SharedStorage<Config>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
+
+  SOFTFUSE_DEVICE void run() {
+    shared_.queue.for_each_work([&](const Work& work) {
+      for_each_sum([](auto& sums) { sums = {}; });
+      if (const int steps = hw::uniform(work.steps()); steps > 0) {
+        shared_.key_ring.wait(keys_);
+        for_each_step(work, [&](int step, int block, int head) {
+          if (step > 0 && step % kMostSteps == 0) set_aside(step > kMostSteps);
+          if constexpr (kRole == Role::kValues) {
+            take_step_for_values();
+          } else {
+            take_step({params_, work, first_row(work), block, head}, step);
+          }
+        });
+        if constexpr (kRole != Role::kValues) send_pieces(steps - 1);
+        release(shared_.key_ring, keys_);
+        if (steps > kMostSteps) take_up();
+      }
+      shared_.piece_rings[warpgroup()].claim(pieces_);
+      for_each_sum([&](auto& sums) {
+        sums.store(params_, work, first_row(work), shared_.pieces[warp_].staging);
+      });
+    });
+  }
+
+ private:
+  using Given = typename Config::Given;
+  using Block = tile::Accumulator<Config::kQueries>;
+  using Piece = tile::Accumulator<kPieceSide>;
+  static constexpr Shape kShape = Config::kShape;
+  static constexpr int kMostSteps = kMostSummedQueries / Config::kQueries;
+
+  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
+  SOFTFUSE_DEVICE int first_row(const Work& work) const {
+    return work.rows.end - kTileKeys + warp_ * kWarpRows;
+  }
+
+  template <int kSlots>
+  static SOFTFUSE_DEVICE void release(tile::Ring<kSlots>& ring, tile::Cursor<kSlots>& place) {
+    ring.release(place);
+    __syncwarp();
+    place.advance();
+  }
+
+  // Once the whole warp has written its part.
+  template <int kSlots>
+  static SOFTFUSE_DEVICE void fill(tile::Ring<kSlots>& ring, tile::Cursor<kSlots>& place) {
+    hw::publish_shared_writes();
+    __syncwarp();
+    if (hw::elect_lane()) ring.filled(place).arrive();
+    __syncwarp();
+    place.advance();
+  }
+
+  template <class Own, class Other>
+  SOFTFUSE_DEVICE void start_block(Block& result, const Own& own, const Other& other) const {
+    hw::begin_products();
+    tile::start_product_transposed(result, own.operand().from(warpgroup() * hw::kMmaRows, 0),
+                                   other);
+  }
+
+  SOFTFUSE_DEVICE auto stat(int which) const {
+    const float2* pairs = shared_.stats[queries_.slot][which] + hw::lane() % 4;
+    return [=](int /*row*/, int column) {
+      return column % 2 == 0 ? pairs[column / 2].x : pairs[column / 2].y;
+    };
+  }
+
+  SOFTFUSE_DEVICE void take_step(const Patch& patch, int step) {
+    const auto& stage = shared_.stages[queries_.slot];
+    Block scores;
+    Block upstream;
+    shared_.query_ring.wait(queries_);
+    start_block(scores, shared_.keys.first, stage.first);
+    if constexpr (Config::kIsRoomy) start_block(upstream, shared_.keys.second, stage.second);
+    tile::finish<Config::kIsRoomy ? 1 : 0>(scores);
+
+    Weights<Given, Config::kQueries, Side::kKeys, Config::kScores> weights;
+    weights.take(scores, patch, stat(0));
+    if constexpr (kRole == Role::kKeys) {
+      shared_.channels[warp_].send(weights.values(), messages_);
+      upstream = shared_.channels[warp_].template receive<Block>(messages_);
+    } else {
+      tile::prepare(of_values_);
+      tile::start_product(of_values_, weights.values(), stage.second, true);
+      if constexpr (!Config::kIsRoomy) start_block(upstream, shared_.keys.second, stage.second);
+      tile::finish<Config::kIsRoomy ? 1 : 0>(upstream);
+    }
+
+    weights.differentiate(upstream, patch, stat(1));
+    Kept<Given, Config::kQueries> gradients;
+    gradients.set(upstream);
+    shared_.gradient_ring.claim(new_gradients_);
+    gradients.store(shared_.gradients[new_gradients_.slot], warp_ * kWarpRows);
+    fill(shared_.gradient_ring, new_gradients_);
+    if constexpr (kRole == Role::kKeys) shared_.channels[warp_].release(messages_);
+
+    // The first step has no gradients before it. Its piece is made anyway, and dropped.
+    Piece piece;
+    if constexpr (Config::kIsRoomy) {
+      if (step > 0) shared_.gradient_ring.wait(old_gradients_);
+      start_piece(piece, warpgroup());
+    }
+    tile::prepare(of_keys_);
+    tile::start_product(of_keys_, gradients, stage.first, true);
+    if constexpr (Config::kIsRoomy) {
+      tile::finish<1>(piece);
+      if (step > 0) {
+        release(shared_.gradient_ring, old_gradients_);
+        send(piece);
+      }
+    }
+    tile::finish<0>(of_keys_);
+    if constexpr (kRole == Role::kBoth) hw::pin(of_values_.values);
+    release(shared_.query_ring, queries_);
+    if (!Config::kIsRoomy && step > 0) send_pieces(step - 1);
+  }
+
+  SOFTFUSE_DEVICE void take_step_for_values() {
+    const auto& of_out = shared_.stages[queries_.slot].first;
+    auto& channel = shared_.channels[warp_];
+    Block upstream;
+    shared_.query_ring.wait(queries_);
+    start_block(upstream, shared_.keys.first, of_out);
+    tile::finish<0>(upstream);
+    channel.send(upstream, messages_);
+    const auto weights = channel.template receive<Kept<Given, Config::kQueries>>(messages_);
+    tile::prepare(of_values_);
+    tile::start_product(of_values_, weights, of_out, true);
+    tile::finish<0>(of_values_);
+    channel.release(messages_);
+    release(shared_.query_ring, queries_);
+  }
+
+  SOFTFUSE_DEVICE void start_piece(Piece& piece, int index) const {
+    const auto gradients =
+        shared_.gradients[old_gradients_.slot].operand().from(0, index / Config::kPanels);
+    const auto keys = shared_.keys.first.operand().from(0, index % Config::kPanels);
+    hw::begin_products();
+#pragma unroll
+    for (int k = 0; k < kTileKeys; k += hw::kMmaDepth) {
+      hw::Wgmma<Given, kPieceSide, true, true>::issue(piece.values, gradients.rows_from(k),
+                                                      keys.rows_from(k), k > 0);
+    }
+    hw::commit_products();
+  }
+
+  SOFTFUSE_DEVICE void send(const Piece& piece) {
+    auto& ring = shared_.piece_rings[warpgroup()];
+    ring.claim(pieces_);
+#pragma unroll
+    for (int i = 0; i < piece.kCount / 4; ++i) {
+      const float4 quad{piece.values[4 * i], piece.values[4 * i + 1], piece.values[4 * i + 2],
+                        piece.values[4 * i + 3]};
+      hw::store_shared(hw::shared_address(&shared_.pieces[warp_].quads[i][hw::lane()]),
+                       bits_as<uint4>(quad));
+    }
+    fill(ring, pieces_);
+  }
+
+  SOFTFUSE_DEVICE void send_pieces(int step) {
+    shared_.gradient_ring.wait(old_gradients_);
+#pragma unroll 1
+    for (int index = Config::first_piece(warpgroup(), step); index < Config::kPieces;
+         index += kConsumers) {
+      Piece piece;
+      start_piece(piece, index);
+      tile::finish<0>(piece);
+      send(piece);
+    }
+    release(shared_.gradient_ring, old_gradients_);
+  }
+
+  template <class Use>
+  SOFTFUSE_DEVICE void for_each_sum(Use use) {
+    if constexpr (kRole != Role::kValues) use(of_keys_);
+    if constexpr (kRole != Role::kKeys) use(of_values_);
+  }
+
+  SOFTFUSE_DEVICE void take_up() {
+    for_each_sum([&](auto& sums) { sums.aside(params_, warp_).add_to(sums); });
+  }
+
+  SOFTFUSE_DEVICE void set_aside(bool has_earlier) {
+    if (has_earlier) take_up();
+    for_each_sum([&](auto& sums) {
+      sums.aside(params_, warp_).put(sums);
+      sums = {};
+    });
+  }
+
+  const Params& params_;
+  SharedStorage<Config>& shared_;
+  int warp_;
+  tile::Cursor<1> keys_;
+  tile::Cursor<kShape.stages> queries_;
+  tile::Cursor<2> new_gradients_;
+  tile::Cursor<2> old_gradients_;
+  tile::Cursor<1> pieces_;
+  tile::Cursor<1> messages_;
+  KeySums<Config, false> of_keys_;
+  KeySums<Config, true> of_values_;
+};
+
+}  // namespace softfuse::backward::fused

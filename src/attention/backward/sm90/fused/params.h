@@ -1,0 +1,72 @@
+// The table of fused backward kernels, and what the host hands to them.
+#pragma once
+
+#include <array>
+
+#include "attention/backward/sm90/operands.h"
+#include "attention/sm90/config.h"
+
+namespace softfuse::backward::fused {
+
+inline constexpr int kTileKeys = 128;
+// The queries' gradient is summed in square pieces of this side.
+inline constexpr int kPieceSide = 64;
+inline constexpr int kPieceFloats = kPieceSide * kPieceSide;
+// Tensor cores truncate as they add, so the keys' sums are set aside after this many terms.
+inline constexpr int kMostSummedQueries = 1 << 15;
+
+struct Shape {
+  SOFTFUSE_INLINE constexpr int panels() const { return dim / kPieceSide; }
+  SOFTFUSE_INLINE constexpr int pieces() const { return block_queries / kPieceSide * panels(); }
+
+  // The widest heads it serves.
+  int dim;
+  int dim_v;
+  int block_queries;
+  int stages;
+  // Where one's registers cannot hold both gradients, a tile has a pair of blocks. The first has
+  // the keys and queries, and the second the values and the upstream out.
+  int blocks = 1;
+};
+
+// The first that fits is the fastest.
+inline constexpr std::array kShapes = {Shape{64, 64, 128, 2}, Shape{128, 128, 64, 3},
+                                       Shape{192, 128, 64, 2}, Shape{256, 256, 64, 2, 2}};
+
+// The float32 sums in the workspace.
+struct Sums {
+  SOFTFUSE_INLINE int64_t piece_index(const Job& job, int head, int slot, int piece) const {
+    return (int64_t{head} * job.slot_count + slot) * shape.pieces() + piece;
+  }
+
+  // A key's row has the columns of both gradients.
+  SOFTFUSE_INLINE float* key_row(const Job& job, int outer, int token, int kv_head,
+                                 int split) const {
+    const int64_t row =
+        (int64_t{outer} * job.problem.batch.keys.tokens + token) * job.problem.kv_heads + kv_head;
+    return of_keys + (row * splits + split) * (shape.dim + shape.dim_v);
+  }
+
+  Shape shape;
+  int splits;
+  float* of_queries;  // A piece lies as [warp][8 columns][lane][4], like its accumulator.
+  int* tiles_added;   // For each piece, if the order matters: one more than the last tile's number
+  float* of_keys;     // If there are splits
+  float* set_aside;   // A tile for each block, if any is long enough
+};
+
+struct Params : Job {
+  Schedule schedule;
+  Sums sums;
+  SideMaps keys;
+  SideMaps queries;
+};
+
+// Each is compiled in a file of its own. The biased kernels serve modified scores too.
+template <int kShape, sm90::Scores kScores>
+void launch_tiles(const Params& params, int workers, void* stream);
+
+// Turns the sums into gradients.
+void launch_rounding(const Job& job, const Sums& sums, void* stream);
+
+}  // namespace softfuse::backward::fused

@@ -1,0 +1,61 @@
+// The scheduler: one thread that draws a worker's tiles. All come from one counter, so a tile that
+// waits for an earlier one waits for a worker that is running.
+#pragma once
+
+#include "attention/backward/work.h"
+#include "cuda/tile/shared_tile.cuh"
+#include "cuda/tile/work_queue.cuh"
+
+namespace softfuse::backward {
+
+template <int kSlots>
+SOFTFUSE_DEVICE void draw_tiles(const Job& job, const Schedule& schedule,
+                                tile::WorkQueue<Work, kSlots>& queue) {
+  // No other warp touches global memory before it has work.
+  hw::wait_for_previous_kernel();
+  hw::let_next_kernel_start();
+
+  const auto draw = [&](Work& work) {
+    while (job.control->has_bad_offsets == 0) {
+      const int ticket = atomicAdd(&job.control->next_tickets[static_cast<int>(schedule.side)], 1);
+      if (ticket >= schedule.tickets) break;
+      if (schedule.find_work(job, ticket, work)) return;
+    }
+    work.heads = 0;
+  };
+  // The slots are an even number, so a slot's parity is that of the request for it.
+  static_assert(kSlots % 2 == 0);
+  tile::Cursor<kSlots> place;
+  for (;; place.advance()) {
+    queue.work_ring.claim(place);
+    draw(queue.work[place.slot]);
+    queue.announce(place);
+    if (queue.work[place.slot].is_end()) break;
+    queue.wants_work.wait_or_trap(place.slot % 2);
+  }
+  // Stay until the last rows are stored, so that the time limit on waits covers them too.
+  for (int slot = 1; slot < kSlots; ++slot) {
+    place.advance();
+    queue.work_ring.claim(place);
+  }
+}
+
+// Both take where a box starts, counted back from the end of the tile or the block.
+SOFTFUSE_DEVICE tile::RowRun own_run(const Work& work, int rows_from_end) {
+  const int first = work.view.queries.begin;
+  return {work.outer,
+          {first + greater(work.rows.begin, work.first_live_row), first + work.rows.end},
+          work.head,
+          rows_from_end};
+}
+
+SOFTFUSE_DEVICE tile::RowRun other_run(const Work& work, int block, int head, int block_rows) {
+  const int first = work.view.keys.begin;
+  const Range rows = work.block(block, block_rows);
+  return {work.outer,
+          {first + greater(rows.begin, work.first_live_other), first + rows.end},
+          head,
+          block_rows};
+}
+
+}  // namespace softfuse::backward

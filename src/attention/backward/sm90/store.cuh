@@ -1,0 +1,62 @@
+// A warp's rows of a gradient, on their way to memory.
+#pragma once
+
+#include "attention/backward/work.h"
+#include "cuda/tile/store.cuh"
+
+namespace softfuse::backward {
+
+// Where the consumers' threads keep their float32 sums for later: in the order of their registers,
+// and each its own.
+class Aside {
+ public:
+  static constexpr int kThreads = 2 * hw::kWarpgroupThreads;
+
+  // `earlier` counts the values that lie before these, for one thread.
+  SOFTFUSE_DEVICE Aside(float* memory, int64_t earlier, int warp)
+      : quads_(reinterpret_cast<float4*>(memory + earlier * kThreads) +
+               hw::opaque(warp * hw::kWarpThreads + hw::lane())) {}
+
+  template <class Sums>
+  SOFTFUSE_DEVICE void put(const Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < sizeof(Sums) / sizeof(float4); ++i) {
+      __stcs(quads_ + i * kThreads, bits_as<float4>(reinterpret_cast<const float(*)[4]>(&sums)[i]));
+    }
+  }
+
+  template <class Sums>
+  SOFTFUSE_DEVICE void add_to(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < sizeof(Sums) / sizeof(float4); ++i) {
+      const auto earlier = bits_as<Piece<float, 4>>(__ldcs(quads_ + i * kThreads));
+      for (int j = 0; j < 4; ++j) reinterpret_cast<float(*)[4]>(&sums)[i][j] += earlier.values[j];
+    }
+  }
+
+ private:
+  float4* quads_;
+};
+
+SOFTFUSE_DEVICE bool takes_vectors(const View<4>& gradient, int width) {
+  return width * size_of(gradient.dtype) % 16 == 0 && gradient.rows_aligned_to(16);
+}
+
+// `first_row` counts within the sequence, and may be negative.
+template <class Given, int kColumns, int kStaged>
+SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float factor,
+                                const View<4>& gradient, int width, const Work& work, int first_row,
+                                int first_column, tile::Staging<Given, kStaged>& staging) {
+  const int first_token = work.view.queries.begin + first_row;
+#pragma unroll
+  for (int first = 0; first < kColumns; first += kStaged) {
+    const int column = first_column + first;
+    staging.fill(sums, first, {factor, factor}, hw::pack<Given>);
+    staging.copy(greater(-first_row, 0), lesser(width - column, kColumns - first), false,
+                 takes_vectors(gradient, width), gradient.stride_bytes[3], [&](int row) {
+                   return gradient.at(work.outer, first_token + row, work.head, column);
+                 });
+  }
+}
+
+}  // namespace softfuse::backward

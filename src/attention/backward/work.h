@@ -1,0 +1,154 @@
+// A tile of queries or of keys, and the blocks of the other side that it meets.
+//
+// Both sides are cut from their ends, where they are aligned, so it is the first tile or block of a
+// sequence that is short. Seen from the keys, attention is the same with the band turned round.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/backward/job.h"
+
+namespace softfuse::backward {
+
+enum class Side : uint8_t { kQueries, kKeys };
+
+struct alignas(16) Work {
+  SOFTFUSE_INLINE bool is_end() const { return heads == 0; }
+
+  // A step is one block of one head. Heads vary fastest.
+  SOFTFUSE_INLINE int steps() const { return blocks.size() * heads; }
+
+  // The other side's rows that one of the tile's sees.
+  SOFTFUSE_INLINE Range visible(int row) const {
+    return row < 0 ? Range{} : band.visible(view.position(row), view.keys.size());
+  }
+
+  // It starts before 0 if it is short.
+  SOFTFUSE_INLINE Range block(int index, int block_rows) const {
+    const int end = view.keys.size() - index * block_rows;
+    return {end - block_rows, end};
+  }
+
+  SOFTFUSE_INLINE bool needs_mask(int block) const {
+    return block < unmasked_blocks.begin || block >= unmasked_blocks.end;
+  }
+
+  // As the tile sees them: its own side stands as the queries.
+  Sequence view;
+  Band band;
+
+  Range rows;
+  int head = 0;
+  int first_other_head = 0;
+  int heads = 0;  // Of the other side
+  Range blocks;
+  Range unmasked_blocks;
+  // Those before are dead, and must not be read.
+  int first_live_row = 0;
+  int first_live_other = 0;
+
+  int outer = 0;       // The sequence's place along its tensors' first axis
+  int first_slot = 0;  // Of its queries
+  int split = 0;
+  int tile = 0;         // In the order of drawing
+  Range blocks_before;  // Those of the tile drawn before
+};
+
+// Numbers one side's tiles. A strip is a sequence's tiles for one head, and one split of the heads
+// that it meets. Its tiles go longest first and soon after each other, so that they walk their
+// blocks together and share them through L2. The strips of a section go side by side. The last
+// section is wider, to even out the finish.
+struct Schedule {
+  // Returns false for a ticket that stands for nothing.
+  SOFTFUSE_INLINE bool find_work(const Job& job, int ticket, Work& work) const {
+    const Batch& batch = job.problem.batch;
+    const Offsets& own = side == Side::kKeys ? batch.keys : batch.queries;
+    int index = 0;
+    int strip = 0;
+    if (batch.is_packed()) {
+      index = tiles.sequence_of(own, ticket / strips);
+      if (index == batch.size()) return false;
+      const int first = tiles.first_of(own, index);
+      place(ticket - first * strips, tiles.first_of(own, index + 1) - first, strips,
+            index + 1 == batch.size(), strip, work.tile);
+    } else {
+      place(ticket, tiles.first_of(own, 1), strips * batch.size(), true, strip, work.tile);
+      index = strip / strips;
+      strip -= index * strips;
+    }
+    take_sequence(job, index, work);
+    take_heads(job.problem.group(), strip, work);
+    return take_rows(job.slot_rows(), work);
+  }
+
+  Side side = Side::kQueries;
+  Slots tiles;
+  int splits = 1;  // It divides the group.
+  int strips = 0;  // In each sequence
+  int section = 1;
+  int last_section = 0;
+  int tickets = 0;
+
+ private:
+  SOFTFUSE_INLINE void place(int ticket, int strip_tiles, int run_strips, bool is_last, int& strip,
+                             int& tile) const {
+    const int lead = run_strips - (is_last ? lesser(last_section, run_strips) : 0);
+    const bool is_in_lead = ticket < lead * strip_tiles;
+    const int first = is_in_lead ? ticket / strip_tiles / section * section : lead;
+    const int width = is_in_lead ? lesser(section, lead - first) : run_strips - lead;
+    strip = first + (ticket - first * strip_tiles) % width;
+    tile = (ticket - first * strip_tiles) / width;
+  }
+
+  SOFTFUSE_INLINE void take_sequence(const Job& job, int index, Work& work) const {
+    const Sequence sequence = job.sequence(index);
+    const Band band = job.problem.rule.band;
+    const int first_live_key = band.visible(sequence.position(0), 0).begin;
+    const bool is_of_keys = side == Side::kKeys;
+    work.view = is_of_keys ? Sequence{index, sequence.keys, sequence.queries} : sequence;
+    work.band = is_of_keys ? Band{band.right, band.left} : band;
+    work.first_live_row = is_of_keys ? first_live_key : 0;
+    work.first_live_other = is_of_keys ? 0 : first_live_key;
+    work.outer = job.problem.batch.outer_index(sequence);
+    work.first_slot = job.slots.first_of(job.problem.batch.queries, index);
+  }
+
+  SOFTFUSE_INLINE void take_heads(int group, int strip, Work& work) const {
+    work.head = strip / splits;
+    work.split = strip - work.head * splits;
+    work.heads = side == Side::kKeys ? group / splits : 1;
+    work.first_other_head = side == Side::kKeys ? strip * work.heads : work.head / group;
+  }
+
+  SOFTFUSE_INLINE bool take_rows(int block_rows, Work& work) const {
+    const int length = work.view.queries.size();
+    const int others = work.view.keys.size();
+    const int tile_rows = tiles.rows.value();
+    const int count = tiles.rows.quotient_up(length);
+    if (work.tile >= count) return false;
+    const auto blocks_of = [&](int end) {
+      const Range seen =
+          work.band.visible_to_any(work.view.positions({greater(end - tile_rows, 0), end}), others);
+      if (seen.size() <= 0) return Range{};
+      return Range{(others - seen.end) / block_rows, ceil_div(others - seen.begin, block_rows)};
+    };
+    const int end = length - (side == Side::kKeys ? count - 1 - work.tile : work.tile) * tile_rows;
+    work.rows = {greater(end - tile_rows, 0), end};
+    work.blocks = blocks_of(end);
+    work.blocks_before =
+        side == Side::kKeys && work.tile > 0 ? blocks_of(end - tile_rows) : Range{};
+
+    // Missing queries have no weight anyway, but missing keys would.
+    const Range common = work.band.visible_to_all(work.view.positions(work.rows), others);
+    work.unmasked_blocks = {ceil_div(others - common.end, block_rows),
+                            (others - common.begin) / block_rows};
+    if (side == Side::kKeys && end < tile_rows) work.unmasked_blocks = {};
+    return true;
+  }
+};
+
+// Throws if there are too many tiles to number.
+Schedule make_schedule(const AttentionProblem& problem, Side side, int tile_rows, int workers,
+                       int splits = 1);
+
+}  // namespace softfuse::backward

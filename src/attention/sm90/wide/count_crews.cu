@@ -1,0 +1,31 @@
+#include <map>
+
+#include "attention/sm90/wide/crew.h"
+#include "cuda/device.h"
+#include "cuda/launch.cuh"
+
+namespace softfuse::sm90::wide {
+namespace {
+
+// Like every wide kernel, it has a multiprocessor to itself.
+constexpr int kSharedBytes = 200 * 1024;
+__global__ void stand_in() {}
+
+}  // namespace
+
+int count_crews(int size, Device device) {
+  // Asking is slow.
+  thread_local std::map<std::pair<int, int>, int> known;
+  int& count = known[{device.index, size}];
+  if (count > 0) return count;
+  const cuda::DeviceGuard guard(device.index);
+  cuda::allow_shared_bytes<stand_in, kSharedBytes>();
+  const auto ask = [&](auto* config) {
+    return cudaOccupancyMaxActiveClusters(&count, stand_in, config);
+  };
+  cuda::check(cuda::with_config({size, 32, nullptr, kSharedBytes, false, size}, ask),
+              "count the clusters that fit");
+  return count;
+}
+
+}  // namespace softfuse::sm90::wide

@@ -1,0 +1,23 @@
+// Reads a tensor's row as floats.
+#pragma once
+
+#include <cstddef>
+
+#include "math/view.h"
+
+namespace softfuse::cpu {
+
+SOFTFUSE_INLINE void widen_row(const View<4>& tensor, const std::byte* row, int count,
+                               float* widened) {
+  with_stored_type(tensor.dtype, [=, stride_bytes = tensor.stride_bytes[3]](auto type) {
+    using Element = decltype(type);
+    if (stride_bytes == sizeof(Element)) {
+      const auto* elements = reinterpret_cast<const Element*>(row);
+      for (int i = 0; i < count; ++i) widened[i] = static_cast<float>(elements[i]);
+    } else {
+      for (int i = 0; i < count; ++i) widened[i] = load_as_float<Element>(row + i * stride_bytes);
+    }
+  });
+}
+
+}  // namespace softfuse::cpu

@@ -1,0 +1,102 @@
+// The backward pass's tiles: they cover every visible score once, in an order that cannot deadlock.
+#include <gtest/gtest.h>
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "attention/backward/work.h"
+#include "random.h"
+
+namespace softfuse::backward {
+namespace {
+
+class Case {
+ public:
+  explicit Case(Random& random) {
+    const int sequences = random.between(1, 3);
+    const bool is_packed = random.one_in(2);
+    const auto make_side = [&](std::vector<int>& values) {
+      const int length = random.between(0, 300);
+      if (!is_packed) return Offsets{{}, sequences, length};
+      values.push_back(0);
+      for (int i = 0; i < sequences; ++i) values.push_back(values.back() + random.between(0, 300));
+      const View<1> view{reinterpret_cast<std::byte*>(values.data()), {sizeof(int)}, DType::kInt32};
+      return Offsets{view, sequences, values.back() + length};
+    };
+    const auto reach = [&] { return random.one_in(2) ? Band::kUnbounded : random.between(0, 200); };
+    AttentionProblem& problem = job.problem;
+    problem.batch = {make_side(queries_), make_side(keys_), {}};
+    problem.rule.band = {reach(), reach()};
+    problem.kv_heads = random.between(1, 2);
+    problem.heads = 2 * problem.kv_heads;
+    job.slots = {Divisor(random.among({64, 128}))};
+  }
+
+  int64_t count_scores() const {
+    int64_t count = 0;
+    for (int index = 0; index < job.problem.batch.size(); ++index) {
+      const Sequence sequence = job.sequence(index);
+      for (int query = 0; query < sequence.queries.size(); ++query) {
+        const Range visible =
+            job.problem.rule.band.visible(sequence.position(query), sequence.keys.size());
+        count += std::max(visible.size(), 0);
+      }
+    }
+    return count * job.problem.heads;
+  }
+
+  Job job;
+
+ private:
+  std::vector<int> queries_;
+  std::vector<int> keys_;
+};
+
+int64_t count_scores(const Work& work, int block, int block_rows) {
+  const Range columns = work.block(block, block_rows);
+  int64_t count = 0;
+  for (int row = work.rows.begin; row < work.rows.end; ++row) {
+    const Range visible = work.visible(row);
+    count +=
+        std::max(std::min(visible.end, columns.end) - std::max(visible.begin, columns.begin), 0);
+  }
+  EXPECT_TRUE(work.needs_mask(block) || count == int64_t{work.rows.size()} * block_rows);
+  return count;
+}
+
+void expect_cover(const Case& tested, const Schedule& schedule) {
+  int64_t scores = 0;
+  std::map<std::tuple<int, int, int>, int> tiles_added;
+  for (int ticket = 0; ticket < schedule.tickets; ++ticket) {
+    Work work;
+    if (!schedule.find_work(tested.job, ticket, work)) continue;
+    for (int step = 0; step < work.steps(); ++step) {
+      const int block = work.blocks.begin + step / work.heads;
+      scores += count_scores(work, block, tested.job.slot_rows());
+      if (schedule.side == Side::kQueries) continue;
+      int& added = tiles_added[{work.view.index, work.first_other_head + step % work.heads, block}];
+      const bool follows = work.blocks_before.begin <= block && block < work.blocks_before.end;
+      ASSERT_EQ(added, follows ? work.tile : 0);
+      added = work.tile + 1;
+    }
+  }
+  EXPECT_EQ(scores, tested.count_scores());
+}
+
+TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
+  for (int seed = 0; seed < 1000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Case tested(random);
+    const Side side = random.among({Side::kQueries, Side::kKeys});
+    Schedule schedule =
+        make_schedule(tested.job.problem, side, random.among({64, 128, 256}), random.between(1, 9),
+                      side == Side::kKeys ? random.between(1, 2) : 1);
+    schedule.section = random.between(1, 5);
+    expect_cover(tested, schedule);
+  }
+}
+
+}  // namespace
+}  // namespace softfuse::backward
