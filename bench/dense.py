@@ -20,7 +20,9 @@ SAMPLED_QUERIES = 256
 def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     with sdpa_kernel(backend):
-        out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+        out = scaled_dot_product_attention(
+            q, k, v, is_causal=causal, enable_gqa=q.shape[1] > k.shape[1]
+        )
     return out.transpose(1, 2)
 
 

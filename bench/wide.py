@@ -5,29 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import SDPBackend
 
 import softfuse
 from bench.case import OURS, PEAK_FLOP_PER_US, Case, Cycle
-from bench.dense import count_work, make_inputs, sample
+from bench.dense import count_work, make_inputs, sample, sdpa
 
 PEAK_TF32_FLOP_PER_US = 423e6
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        return scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
-
-
 def _unfused(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None) -> Tensor:
     """It stores every score, and may use TF32."""
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     torch.set_float32_matmul_precision("high")
     queries, keys = q.flatten(0, 1), k.flatten(0, 1).mT
     scores = torch.baddbmm(q.new_empty(()), queries, keys, beta=0, alpha=q.shape[-1] ** -0.5)
     if hidden is not None:
         scores.masked_fill_(hidden, -torch.inf)
-    out = scores.softmax(-1).unflatten(0, q.shape[:2]) @ v
+    out: Tensor = scores.softmax(-1).unflatten(0, q.shape[:2]) @ v
     torch.set_float32_matmul_precision("highest")
     return out.transpose(1, 2)
 
@@ -39,13 +34,12 @@ def build(shape: dict[str, Any]) -> Case:
     contenders: dict[str, Cycle] = {OURS: [ours]}
 
     # Neither peer takes grouped heads. Their copies are made ahead, and not timed.
-    by_head = [t.transpose(1, 2) for t in (q, k, v)]
-    if (group := shape["heads"] // shape["kv_heads"]) > 1:
-        by_head[1:] = [t.repeat_interleave(group, 1) for t in by_head[1:]]
-    contenders["SDPA"] = [partial(_sdpa, *by_head, causal)]
+    group = shape["heads"] // shape["kv_heads"]
+    keys, values = (t.transpose(1, 2).repeat_interleave(group, 1).transpose(1, 2) for t in (k, v))
+    contenders["SDPA"] = [partial(sdpa, SDPBackend.EFFICIENT_ATTENTION, q, keys, values, causal)]
     if precision != "fp32":
         later = q.new_ones(shape["seq"], shape["seq"], dtype=torch.bool).triu(1) if causal else None
-        contenders["unfused"] = [partial(_unfused, *by_head, later)]
+        contenders["unfused"] = [partial(_unfused, q, keys, values, later)]
 
     exact = softfuse.reference.attention(sample(q), k[-1:], v[-1:], causal=causal)
     # Full float32 takes three TF32 products.

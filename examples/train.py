@@ -35,8 +35,8 @@ class Layer(nn.Module):
             out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(
                 1, 2
             )
-        x = x + self.mix(out.flatten(2))
-        return x + self.down(gelu(self.up(self.norms[1](x))))
+        x = x.add(self.mix(out.flatten(2)))
+        return x.add(self.down(gelu(self.up(self.norms[1](x)))))
 
 
 class Model(nn.Module):

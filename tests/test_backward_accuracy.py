@@ -100,7 +100,8 @@ def test_any_scale(device, design, scale):
 def test_a_bias_is_summed_over_its_broadcast_axes(device, design, sizes, dtype):
     tensors = inputs.dense(50, 90, batch=2, heads=(4, 2), **design)
     bias = torch.randn(sizes).to(torch.float32 if design["dtype"] == torch.float32 else dtype)
-    check_gradients(*tensors, bias=bias, of_lse=True)
+    for deterministic in (False, True):
+        check_gradients(*tensors, bias=bias, of_lse=True, deterministic=deterministic)
 
 
 @pytest.mark.tiny

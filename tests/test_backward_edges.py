@@ -79,6 +79,14 @@ def test_very_negative_scores_give_no_nan(device, design, size):
         assert all(g.isfinite().all() for g in run_backward(q, k, v, upstream_for(q, v)).values())
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_huge_masked_value_leaves_the_bias_gradient_alone(device, design, deterministic):
+    q, k, v = inputs.dense(60, 90, heads=(2, 1), **design)
+    bias = torch.randn(60, 90)
+    v[:, -1], bias[:, -1] = 1e30, -math.inf
+    check_gradients(q, k, v, bias=bias, deterministic=deterministic)
+
+
 def test_the_softcap_saturates(device, design):
     q, k, v = inputs.dense(1, 2, **design)
     k[0, 0], k[0, 1] = 25, -25
@@ -87,11 +95,12 @@ def test_the_softcap_saturates(device, design):
     assert not gradients["k"].any()
 
 
-def test_an_overflow_upstream_reaches_every_gradient(device, design):
+@pytest.mark.parametrize("run", [run_backward, repeatably])
+def test_an_overflow_upstream_reaches_every_gradient(device, design, run):
     q, k, v = inputs.dense(20, 150, **design)
     upstream = upstream_for(q, v)
     upstream[0][0, 3, 0, 0] = math.inf
-    gradients = run_backward(q, k, v, upstream, bias=torch.zeros(150), sinks=torch.zeros(1))
+    gradients = run(q, k, v, upstream, bias=torch.zeros(150), sinks=torch.zeros(1))
     assert not any(gradient.isfinite().all() for gradient in gradients.values())
 
 
@@ -273,6 +282,9 @@ def test_gradients_that_do_not_exist_say_so(device):
     q, k, v = inputs.dense(4, 4)
     with pytest.raises(NotImplementedError, match="alibi_slopes have no gradient"):
         softfuse.attention(q, k, v, alibi_slopes=torch.ones(1, requires_grad=True)).sum().backward()
+    out, lse = softfuse.attention(q, k, v, return_lse=True)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+        torch.func.jvp(lambda a: softfuse.merge_attention(a, lse, out, lse), (out,), (out,))
     out = softfuse.attention(q.requires_grad_(), k, v)
     (gradient,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="attention has no second derivatives"):

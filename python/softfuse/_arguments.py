@@ -66,9 +66,13 @@ def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if type_of(tensor, OPERAND_TYPES) else tensor
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
+def refuse_forward_mode() -> None:
     if forward_ad._current_level >= 0:
         raise NotImplementedError("softfuse: there are no forward-mode derivatives")
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    refuse_forward_mode()
     # A tensor under vmap hides whether it needs one.
     if torch._C._are_functorch_transforms_active():
         return True

@@ -16,6 +16,7 @@ def merge_attention(
 
     Give sinks to one side only. The result holds while |lse| < 1e4.
     """
+    _arguments.refuse_forward_mode()
     out, lse = call(ops.merge_attention, out_a, lse_a, out_b, lse_b)
     return out, lse
 

@@ -2,6 +2,7 @@
 #include "softfuse/loss.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/backend.h"
 #include "loss/back_end.h"
@@ -17,9 +18,9 @@ using loss::Plan;
 
 class Call {
  public:
-  explicit Call(const LossInputs& inputs, const Context& context = {})
+  explicit Call(const LossInputs& inputs, Context context = {})
       : inputs_(inputs),
-        context_(context),
+        context_(std::move(context)),
         problem_(loss::check_inputs(inputs)),
         hardware_(choose_backend(inputs.hidden.device, inputs.backend)),
         back_end_(make_back_end()),

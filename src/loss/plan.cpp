@@ -47,7 +47,7 @@ size_t Plan::chunk_gradient_bytes() const {
 // Borrowed slots begin after the first chunk's rows of the gradient, and lie this far apart. So the
 // rows of a chunk never reach a cell that is yet to be read.
 size_t Plan::borrowed_stride() const {
-  const size_t share = ceil_div<size_t>(chunk_gradient_bytes(), std::max(blocks(), 1));
+  const auto share = ceil_div<size_t>(chunk_gradient_bytes(), std::max(blocks(), 1));
   return std::max(cell_bytes(), round_up<size_t>(share, kSquare));
 }
 

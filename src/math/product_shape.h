@@ -25,7 +25,9 @@ struct KeptSquares {
   SOFTFUSE_INLINE uint8_t& at(int row, int column) const {
     return flags[row / kSquare * row_stride + column / kSquare * column_stride];
   }
-  SOFTFUSE_INLINE bool has(int row, int column) const { return !flags || at(row, column) != 0; }
+  SOFTFUSE_INLINE bool has(int row, int column) const {
+    return flags == nullptr || at(row, column) != 0;
+  }
 
   KeptSquares from(int row, int column) const {
     return {flags ? &at(row, column) : nullptr, row_stride, column_stride};

@@ -20,6 +20,8 @@ void check_bias_gradient(const AttentionInputs& inputs, backward::Job& job) {
   const double rows = 1.0 * job.bias_shape[0] * job.bias_shape[1] * job.bias_shape[2];
   job.rows_per_bias =
       1.0 * job.problem.batch.query_count() * job.problem.heads / greater(rows, 1.0);
+  if (job.is_deterministic && job.rows_per_bias > 1)
+    job.bias_terms = backward::BiasTerms::kAddedAsIntegers;
 }
 
 backward::Job check_inputs(const AttentionBackwardInputs& inputs) {

@@ -5,6 +5,7 @@
 
 #include "attention/problem.h"
 #include "attention/results.h"
+#include "math/atomic.h"
 #include "math/divisor.h"
 #include "math/rows.h"
 
@@ -20,7 +21,7 @@ struct Slots {
 
   // Past the last sequence's slots, that is the number of sequences.
   SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int slot) const {
-    if (!offsets.values) return slot / rows.quotient_up(offsets.tokens);
+    if (!offsets.values) return slot / greater(rows.quotient_up(offsets.tokens), 1);
     int low = 0;
     for (int high = offsets.sequences; low < high;) {
       const int middle = high - (high - low) / 2;
@@ -39,13 +40,14 @@ struct Slots {
 
 // It starts as zeros.
 struct Control {
-  int next_tickets[2];
   uint8_t has_bad_offsets;
-  // As the bits of floats, for the bias's gradient.
-  uint32_t largest_upstream_sum;
-  uint32_t largest_value;
-  uint32_t largest_delta;
+  uint32_t largest_bias_term;  // The bits of a float
+  int next_tickets[2];         // From here on, the workspace is cleared for each run of the tiles.
 };
+
+// What becomes of a term of the bias's gradient. Integers give the same sum in any order, but their
+// scale has to be measured first.
+enum class BiasTerms : uint8_t { kAddedAsDoubles, kMeasured, kAddedAsIntegers };
 
 struct Gradients {
   View<4> q;
@@ -85,26 +87,25 @@ struct Job {
 
   SOFTFUSE_INLINE bool tiles_add_to_bias() const { return wants_bias && bias_shape[3] > 1; }
 
-  // The bias's gradient is summed in fixed point, so the order of the terms changes no bit. This is
-  // the power of two that they are multiplied by, or NaN.
-  SOFTFUSE_INLINE float bias_factor() const {
-    const double largest_sum = bits_as<float>(control->largest_upstream_sum);
-    const double bound = (largest_sum * bits_as<float>(control->largest_value) +
-                          bits_as<float>(control->largest_delta)) *
-                         rows_per_bias;
+  // The power of two that turns terms into integers, or NaN if one of them is not finite.
+  SOFTFUSE_INLINE double bias_factor() const {
+    if (bias_terms != BiasTerms::kAddedAsIntegers) return 1;
+    const double bound = bits_as<float>(control->largest_bias_term) * rows_per_bias;
     if (!(bound < HUGE_VAL)) return kNaN;
-    const auto factor = static_cast<float>(clamped(0x1p61 / bound, 0x1p-120, 0x1p120));
-    return bits_as<float>(bits_as<uint32_t>(factor) & 0x7F800000);
+    return bits_as<double>(bits_as<uint64_t>(0x1p61 / greater(bound, 0x1p-200)) >> 52 << 52);
   }
 
-  SOFTFUSE_INLINE void add_to_bias(float scaled, int sequence, int head, int query, int key) const {
-    if (scaled == 0) return;
-    auto* const sum = &bias_sums.element<unsigned long long>(sequence, head, query, key);
-#ifdef __CUDA_ARCH__
-    atomicAdd(sum, llrintf(scaled));
-#else
-    __atomic_fetch_add(sum, llrintf(scaled), __ATOMIC_RELAXED);
-#endif
+  // `term` has been multiplied by that factor.
+  SOFTFUSE_INLINE void add_to_bias(double term, int sequence, int head, int query, int key) const {
+    if (term == 0) return;
+    if (bias_terms == BiasTerms::kMeasured) {
+      raise_size(control->largest_bias_term, static_cast<float>(term));
+    } else if (bias_terms == BiasTerms::kAddedAsDoubles) {
+      add_atomically(bias_sums.element<double>(sequence, head, query, key), term);
+    } else {
+      add_atomically<unsigned long long>(
+          bias_sums.element<unsigned long long>(sequence, head, query, key), llrint(term));
+    }
   }
 
   AttentionProblem problem;
@@ -113,6 +114,7 @@ struct Job {
   Gradients gradients;
   bool is_deterministic = false;
   bool wants_bias = false;
+  BiasTerms bias_terms = BiasTerms::kAddedAsDoubles;
   int bias_shape[4] = {};
   double rows_per_bias = 0;  // How many rows of scores share one of the bias
 

@@ -41,6 +41,13 @@ Job Pass::placed_in(std::byte* workspace, const Gradients& gradients) const {
   return job;
 }
 
+void Pass::run_tiles(const Job& job, std::byte* workspace) const {
+  if (job.wants_bias && !job.tiles_add_to_bias()) {
+    back_end_.run(AddRowsToBias{job}, int64_t{job.problem.batch.query_count()} * job.problem.heads);
+  }
+  back_end_.run_tiles(job, workspace);
+}
+
 void Pass::clear_rest(const Job& job, bool has_tiles) const {
   const AttentionProblem& problem = job.problem;
   const Batch& batch = problem.batch;
@@ -65,12 +72,14 @@ void Pass::run(const Gradients& gradients, const Context& context) const {
   back_end_.clear(workspace, memory_.cleared_bytes);
   if (batch.is_packed()) back_end_.run(CheckOffsets{job}, batch.size() + int64_t{1});
   back_end_.run(PrepareRows{job}, slots * job.slot_rows());
-  if (job.wants_bias && has_tiles) {
-    back_end_.run(MeasureValues{job}, int64_t{batch.size()} * batch.keys.tokens * problem.kv_heads);
-    if (!job.tiles_add_to_bias())
-      back_end_.run(AddRowsToBias{job}, int64_t{batch.query_count()} * problem.heads);
+  if (has_tiles && job.bias_terms == BiasTerms::kAddedAsIntegers) {
+    Job trial = job;
+    trial.bias_terms = BiasTerms::kMeasured;
+    run_tiles(trial, workspace);
+    const size_t kept_bytes = control_offset_ + offsetof(Control, next_tickets);
+    back_end_.clear(workspace + kept_bytes, memory_.cleared_bytes - kept_bytes);
   }
-  if (has_tiles) back_end_.run_tiles(job, workspace);
+  if (has_tiles) run_tiles(job, workspace);
   clear_rest(job, has_tiles);
   back_end_.run(RoundBias{job}, bias_elements());
   if (gradients.sinks) {

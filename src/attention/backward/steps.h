@@ -4,22 +4,10 @@
 #include <variant>
 
 #include "attention/backward/job.h"
+#include "math/dot.h"
 #include "math/team.h"
 
 namespace softfuse::backward {
-
-// Others may be raising it too. NaN counts as the largest.
-SOFTFUSE_INLINE void raise_size(uint32_t& largest, float value) {
-  const uint32_t bits = bits_as<uint32_t>(value) & INT32_MAX;
-#ifdef __CUDA_ARCH__
-  if (largest < bits) atomicMax(&largest, bits);
-#else
-  uint32_t seen = __atomic_load_n(&largest, __ATOMIC_RELAXED);
-  while (seen < bits && !__atomic_compare_exchange_n(&largest, &seen, bits, true, __ATOMIC_RELAXED,
-                                                     __ATOMIC_RELAXED)) {
-  }
-#endif
-}
 
 SOFTFUSE_INLINE void store_gradient(float value, DType dtype, std::byte* address) {
   with_float_type(dtype, [=](auto type) {
@@ -90,44 +78,8 @@ struct PrepareRows : Job {
     const Row out = row_of(results.out, problem.dim_v, outer, token, head);
     const Row of_out = row_of(upstream.out, problem.dim_v, outer, token, head);
     prefetch_rows<Team>(out, of_out);
-    float dot = 0;
-    float size = 0;
-    const auto add_octet = [&](int column) {
-      const Octet a = out.load(column);
-      const Octet b = of_out.load(column);
-      for (int i = 0; i < kOctet; ++i) {
-        dot += a.values[i] * b.values[i];
-        size += fabsf(b.values[i]);
-      }
-    };
-    for_each_in<Team>({0, problem.dim_v}, add_octet, kOctet);
-    const float delta = sum_over<Team>(dot) - of_lse;
-    if (fabsf(lse) >= kLargestLse) return kWeightless;
-    if (wants_bias) {
-      raise_size(control->largest_upstream_sum, sum_over<Team>(size));
-      raise_size(control->largest_delta, delta);
-    }
-    return {lse * lse_unit, delta};
-  }
-};
-
-// For each row of a dense v.
-struct MeasureValues : Job {
-  static constexpr bool kIsTeamwork = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t item) const {
-    const int keys = problem.batch.keys.tokens;
-    const auto token = static_cast<int>(item / problem.kv_heads);
-    if (token % keys < problem.rule.band.visible(sequence(0).position(0), 0).begin) return;
-    const Row values = row_of(problem.v, problem.dim_v, token / keys, token % keys,
-                              static_cast<int>(item % problem.kv_heads));
-    float largest = 0;
-    const auto take_octet = [&](int column) {
-      for (const float value : values.load(column).values) largest = fmaxf(largest, fabsf(value));
-    };
-    for_each_in<Team>({0, problem.dim_v}, take_octet, kOctet);
-    raise_size(control->largest_value, largest);
+    const float delta = dot<Team>(out, of_out) - of_lse;
+    return fabsf(lse) >= kLargestLse ? kWeightless : RowStats{lse * lse_unit, delta};
   }
 };
 
@@ -160,8 +112,11 @@ struct RoundBias : Job {
   SOFTFUSE_INLINE void run(int64_t item) const {
     int64_t at[4];
     for (int axis = 3; axis >= 0; item /= bias_shape[axis--]) at[axis] = item % bias_shape[axis];
-    const auto sum = static_cast<float>(bias_sums.element<int64_t>(at[0], at[1], at[2], at[3]));
-    store_gradient(sum / bias_factor(), gradients.bias.dtype,
+    const std::byte* address = bias_sums.at(at[0], at[1], at[2], at[3]);
+    const double sum = bias_terms == BiasTerms::kAddedAsDoubles
+                           ? *reinterpret_cast<const double*>(address)
+                           : static_cast<double>(*reinterpret_cast<const int64_t*>(address));
+    store_gradient(static_cast<float>(sum / bias_factor()), gradients.bias.dtype,
                    gradients.bias.at(at[0], at[1], at[2], at[3]));
   }
 };
@@ -227,7 +182,7 @@ struct ClearTokens {
   bool clears_all;
 };
 
-using Step = std::variant<CheckOffsets, PrepareRows, MeasureValues, AddRowsToBias, RoundBias,
-                          SumSinkSlots, RoundSinks, ClearTokens>;
+using Step = std::variant<CheckOffsets, PrepareRows, AddRowsToBias, RoundBias, SumSinkSlots,
+                          RoundSinks, ClearTokens>;
 
 }  // namespace softfuse::backward

@@ -24,9 +24,9 @@ struct alignas(16) Work {
   }
 
   // It starts before 0 if it is short.
-  SOFTFUSE_INLINE Range block(int index, int block_rows) const {
-    const int end = view.keys.size() - index * block_rows;
-    return {end - block_rows, end};
+  SOFTFUSE_INLINE Range block(int index, int size) const {
+    const int end = view.keys.size() - index * size;
+    return {end - size, end};
   }
 
   SOFTFUSE_INLINE bool needs_mask(int block) const {
@@ -94,8 +94,8 @@ struct Schedule {
                              int& tile) const {
     const int lead = run_strips - (is_last ? lesser(last_section, run_strips) : 0);
     const bool is_in_lead = ticket < lead * strip_tiles;
-    const int first = is_in_lead ? ticket / strip_tiles / section * section : lead;
-    const int width = is_in_lead ? lesser(section, lead - first) : run_strips - lead;
+    const int first = is_in_lead ? ticket / greater(strip_tiles, 1) / section * section : lead;
+    const int width = greater(is_in_lead ? lesser(section, lead - first) : run_strips - lead, 1);
     strip = first + (ticket - first * strip_tiles) % width;
     tile = (ticket - first * strip_tiles) / width;
   }

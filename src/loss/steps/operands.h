@@ -53,7 +53,7 @@ struct PackColumnData {
 struct SumColumns {
   static constexpr bool kIsTeamwork = false;
 
-  SOFTFUSE_INLINE int octets() const { return ceil_div(matrix.columns, kOctet); }
+  SOFTFUSE_INLINE int octets() const { return greater(ceil_div(matrix.columns, kOctet), 1); }
 
   template <class Team>
   SOFTFUSE_INLINE void run(int item) const {

@@ -5,6 +5,7 @@
 #include <climits>
 
 #include "loss/records.h"
+#include "math/dot.h"
 #include "math/tanh.h"
 #include "math/team.h"
 
@@ -103,20 +104,6 @@ struct ListTokens {
   Saved saved;
   Control* control;
 };
-
-template <class Team>
-SOFTFUSE_INLINE float dot(const Row& a, const Row& b) {
-  Octet sums{};
-  const auto add = [&](int column) {
-    const Octet left = a.load(column);
-    const Octet right = b.load(column);
-    for (int i = 0; i < kOctet; ++i) sums.values[i] += left.values[i] * right.values[i];
-  };
-  for_each_in<Team>({0, a.width}, add, kOctet);
-  float sum = 0;
-  for (const float part : sums.values) sum += part;
-  return sum_over<Team>(sum);
-}
 
 // One dot product, as `LogitRule::apply` wants it.
 struct OneLogit {

@@ -149,7 +149,7 @@ class Tile {
   // Leaves the weights in the scores, and the dot products' gradients in the upstream values.
   void differentiate() {
     const bool adds_to_bias = job_.tiles_add_to_bias() && is_of_keys_;
-    const float bias_factor = adds_to_bias ? job_.bias_factor() : 0;
+    const double bias_factor = adds_to_bias ? job_.bias_factor() : 0;
     update([&](Floats scores, int vector, int column) {
       const int other = columns_.begin + column;
       Floats lse = lse_[vector];

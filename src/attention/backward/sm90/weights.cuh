@@ -110,7 +110,7 @@ class Weights {
 
   // A score that does not exist has no weight, but its gradient may be NaN.
   static SOFTFUSE_DEVICE void add_to_bias(Block& gradients, const Patch& patch) {
-    const float factor = patch.job.bias_factor();
+    const double factor = patch.job.bias_factor();
     const int first = first_column(patch);
     gradients.update([&](float gradient, int row, int column) {
       if (patch.row(row) >= 0 && first + column >= 0) {

@@ -16,7 +16,7 @@ int stagger_ns(const ForwardParams& params) {
   const auto& [problem, results, schedule] = static_cast<const Job&>(params);
   if (schedule.plan != nullptr || schedule.ticket_limit < kLeastTiles * schedule.workers) return 0;
   const int round_ns = (problem.dim + problem.dim_v) * size_of(problem.q.dtype) * kNsPerRowByte;
-  return round_ns / ceil_div(schedule.workers, 2);
+  return round_ns / ((schedule.workers + 1) / 2);
 }
 
 }  // namespace
