@@ -63,7 +63,7 @@ def make_batches(steps: int) -> Tensor:
     chosen = topics[torch.randint(len(topics), (steps, BATCH))]
     favourites = chosen.gather(-1, torch.randint(8, (steps, BATCH, LENGTH)))
     return favourites.where(
-        torch.rand(favourites.shape) < 0.5, torch.randint(256, favourites.shape)
+        torch.rand(favourites.shape) < 0.5, torch.randint(WORDS // 128, favourites.shape)
     )
 
 
@@ -75,7 +75,7 @@ class Run:
 
 
 def train(model: Model, batches: Tensor, is_fused: bool) -> Run:
-    optimiser = torch.optim.AdamW(model.parameters(), lr=3e-4 if ON_GPU else 3e-3, fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), lr=3e-4 if ON_GPU else 1e-2, fused=True)
     losses, seconds = [], []
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()

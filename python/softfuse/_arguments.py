@@ -83,6 +83,16 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
+def runs_for_real(tensor: Tensor) -> bool:
+    """Whether a call on it is eager, and neither traced nor transformed."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or tensor.is_meta
+    )
+
+
 def mark_written(tensor: Tensor) -> None:
     """Lets autograd notice that a tensor it saved was overwritten. The compiler sees to its own."""
     if not torch.compiler.is_compiling():

@@ -78,9 +78,10 @@ def attention(
         None if deterministic is None else bool(deterministic),
         return_lse or needs_gradient,
     )  # fmt: skip
-    if out is None:
-        operator = _attention_ops.DIFFERENTIABLE if needs_gradient else ops.attention_no_grad
-        out, lse = call(operator, *arguments)
+    if out is None and needs_gradient:
+        out, lse = _attention_ops.run_with_gradients(*arguments)
+    elif out is None:
+        out, lse = call(ops.attention_no_grad, *arguments)
     elif needs_gradient:
         raise ValueError("softfuse: out is given, but a tensor needs a gradient; leave out unset")
     else:

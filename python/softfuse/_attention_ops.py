@@ -8,8 +8,6 @@ from torch import Tensor
 from softfuse import _arguments
 from softfuse._library import call, has_no_gradient, has_no_second_derivative, ops
 
-DIFFERENTIABLE = ops.attention
-
 # Places among the arguments. The last two are deterministic and return_lse.
 _TENSORS = _Q, _K, _V, _SLOPES, _SINKS, _BIAS, *_ = 0, 1, 2, 8, 9, 10, 11, 12
 
@@ -20,7 +18,8 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+    grad_out, grad_lse = upstream
     *tensors, out, lse = ctx.saved_tensors
     *arguments, deterministic, _ = ctx.options
     for place, tensor in zip(_TENSORS, tensors, strict=True):
@@ -37,6 +36,31 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
     )
     gradients = dict(zip((_Q, _K, _V, _SINKS, _BIAS), computed, strict=True))
     return tuple(gradients[place] if wanted else None for place, wanted in enumerate(is_wanted))
+
+
+class _Eager(torch.autograd.Function):
+    """The registered rule, at a fraction of what it costs the host."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            output = call(ops.attention, *inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+        # Only the operator's own rule refuses a second derivative.
+        if torch.is_grad_enabled():
+            return _backward(ctx, *upstream)
+        with torch._C._AutoDispatchBelowAutograd():
+            return _backward(ctx, *upstream)
+
+
+def run_with_gradients(*arguments: Any) -> Any:
+    if _arguments.runs_for_real(arguments[_Q]):
+        return _Eager.apply(*arguments)
+    return call(ops.attention, *arguments)
 
 
 @torch.library.register_fake("softfuse::attention")

@@ -48,20 +48,11 @@ _TENSORS = 6
 
 def run(arguments: Arguments) -> Any:
     """Returns the loss, the four statistics, and what the backward pass reads."""
-    if any(arguments[-3:]) and _runs_for_real(arguments.hidden):
+    if any(arguments[-3:]) and _arguments.runs_for_real(arguments.hidden):
         workspace_bytes, borrows = call(ops.linear_cross_entropy_loans, *arguments)
         if workspace_bytes > 0:
             return _Keeping.apply(*arguments, workspace_bytes, borrows)
     return call(ops.linear_cross_entropy, *arguments)
-
-
-def _runs_for_real(hidden: Tensor) -> bool:
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or type(hidden) not in (Tensor, torch.nn.Parameter)
-        or hidden.is_meta
-    )
 
 
 def _save(ctx: Any, inputs: Any, output: Any, *loans: Tensor) -> None:

@@ -15,7 +15,10 @@ class Loader {
     hw::prefetch_map(params_.prefill_queries);
     hw::prefetch_map(params_.keys);
     hw::prefetch_map(params_.values);
-    if (params_.stagger_ns > 0) __nanosleep(blockIdx.x / (2 * crew().size()) * params_.stagger_ns);
+    if (params_.stagger_ns > 0) {
+      shared_.work_ring.wait({});
+      __nanosleep(blockIdx.x / (2 * crew().size()) * params_.stagger_ns);
+    }
     shared_.for_each_work([&](const Assignment& work) {
       load_score_operands(work);
       if (work.blocks <= kNoticeBlocks) shared_.ask_for_work();

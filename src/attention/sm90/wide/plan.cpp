@@ -11,7 +11,7 @@ namespace {
 // Crews with tiles of one length would all store at the same moments, and then share L2's limit on
 // writes. So they start spread over the time of a round, if the call is long enough to afford it.
 int stagger_ns(const ForwardParams& params) {
-  constexpr int kLeastTiles = 64;
+  constexpr int kLeastTiles = 48;
   constexpr int kNsPerRowByte = 5;
   const auto& [problem, results, schedule] = static_cast<const Job&>(params);
   if (schedule.plan != nullptr || schedule.ticket_limit < kLeastTiles * schedule.workers) return 0;
