@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test build lint bench gpu-test sanitize clean
+.PHONY: demo test build lint bench gpu-test sanitize packaging clean
 
 # Without a GPU there is no reason to wait for nvcc.
 demo: $(VENV)/ready
@@ -42,6 +42,9 @@ TOOL ?= memcheck
 sanitize:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 	  --kernel-name kns=softfuse $(PYTHON) -m pytest -q -m 'gpu and tiny' --require-gpu $(ARGS)
+
+packaging:
+	tests/packaging.sh
 
 clean:
 	rm -rf build python/softfuse/lib

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from bench import backward, dense, loss, paged, report, wide
-from bench.timing import host_microseconds
+from bench import backward, compat, dense, loss, model, paged, report, wide
+from bench.timing import added_microseconds, host_microseconds
 
 # What builds each suite's cases, and what reports their results.
 SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
@@ -26,6 +26,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "paged-wide": (paged.build, report.table),
     "loss": (loss.Case, loss.table),
     "loss-others": (loss.Case, loss.table),
+    "model": (model.Case, model.table),
 }
 
 
@@ -68,6 +69,8 @@ def main() -> None:
     if is_chosen("host"):
         calls = dense.small_calls() | paged.small_calls()
         record["host"] = {name: host_microseconds(calls[name], options.rounds) for name in calls}
+        for name, pair in compat.small_calls().items():
+            record["host"][f"added by compat: {name}"] = added_microseconds(*pair, options.rounds)
         print(
             "\n## host\n", *(f"{name}: {us:.1f}" for name, us in record["host"].items()), sep="\n"
         )

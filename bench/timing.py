@@ -74,3 +74,10 @@ def host_microseconds(call: Call, rounds: int) -> float:
         return 1e6 * (time.perf_counter() - start) / repeats
 
     return statistics.median(once() for _ in range(rounds))
+
+
+def added_microseconds(call: Call, baseline: Call, rounds: int) -> float:
+    """In turns, since a host's speed drifts."""
+    return statistics.median(
+        host_microseconds(call, 1) - host_microseconds(baseline, 1) for _ in range(rounds)
+    )

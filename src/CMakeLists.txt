@@ -49,6 +49,7 @@ add_part(host SOURCES
   merge/merge.cpp
   paged/attention.cpp
   paged/checks.cpp
+  paged/uniform_step.cpp
   paged/write.cpp)
 
 function(add_cpu_kernels isa)
@@ -82,6 +83,7 @@ if(SOFTFUSE_CUDA)
     loss/sm90/sort.cu
     loss/sm90/steps.cu
     merge/kernel.cu
+    paged/uniform_step_kernel.cu
     paged/write_kernel.cu)
 
   add_part(sm90_loss SOURCES loss/sm90/gradients.cu loss/sm90/logits.cu OPTIONS ${SOFTFUSE_NO_SPILLS})

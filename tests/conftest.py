@@ -1,8 +1,10 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch import distributed
 
 from tests.inputs import TUNED_HEADS, WIDE_HEADS
+from tests.ranks import Ranks
 
 pytest.register_assert_rewrite("tests.checks")
 
@@ -81,3 +83,19 @@ def wide_shape(request):
 def design(request):
     """One shape for each way in which scores and results are handled."""
     yield from _shape_for(request)
+
+
+@pytest.fixture(scope="session", params=[2, 3, 4], ids="{}-ranks".format)
+def ranks(request):
+    ranks = Ranks(request.param)
+    yield ranks
+    ranks.stop()
+
+
+@pytest.fixture
+def one_rank(device):
+    """A group of this process alone: NCCL on the GPU."""
+    backend = "nccl" if device == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    yield distributed.group.WORLD
+    distributed.destroy_process_group()

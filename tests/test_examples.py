@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 from pathlib import Path
@@ -30,3 +31,18 @@ def test_training_follows_pytorch():
     )
     assert ours[-20:].mean() < 0.8 * ours[0]
     assert (ours - theirs).abs().max() < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")
+def test_a_pretrained_model_says_and_learns_the_same(capsys):
+    runpy.run_path(str(EXAMPLES / "fine_tune.py"))["main"](
+        ["--steps=3", "--batch=1", "--length=129"]
+    )
+    report = capsys.readouterr().out
+    eager, ours = re.findall("greedy text: (.*)", report)
+    assert ours == eager
+    eager_before, eager_after, before, after = map(float, re.findall("perplexity.*: (.*)", report))
+    assert before == pytest.approx(eager_before, rel=1e-4)
+    assert after == pytest.approx(eager_after, rel=1e-2)
+    assert after != before

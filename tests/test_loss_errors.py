@@ -66,7 +66,7 @@ def test_a_tensor_on_another_device(gpu, name):
 
 
 def test_a_split_vocabulary_is_not_built_yet():
-    with pytest.raises(NotImplementedError, match="vocab_start"):
+    with pytest.raises(ValueError, match="no process_group"):
         softfuse.linear_cross_entropy(*loss_inputs(4, 8, 16), vocab_start=8)
 
 

@@ -244,13 +244,9 @@ def test_the_module(device):
 
 
 @pytest.fixture
-def one_process(device):
-    backend = {"cpu": "gloo", "cuda": "nccl"}[device]
-    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+def one_process(device, one_rank):
     with torch.device("cpu"):
-        mesh = distributed.init_device_mesh(device, (1,))
-    yield mesh
-    distributed.destroy_process_group()
+        return distributed.init_device_mesh(device, (1,))
 
 
 @pytest.mark.slow

@@ -67,6 +67,8 @@ struct LossStats {
   Tensor lse;       // float32
   Tensor entropy;   // float32
   Tensor argmax;    // int64
+  // float32. Shards of a vocabulary need it to agree on their argmax.
+  std::optional<Tensor> largest_logit{};
 };
 
 struct LossOutputs {

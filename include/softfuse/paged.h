@@ -51,6 +51,25 @@ SOFTFUSE_API void paged_attention(const PagedAttentionInputs& inputs,
 SOFTFUSE_API size_t workspace_bytes(const PagedAttentionInputs& inputs);
 SOFTFUSE_API Explanation explain(const PagedAttentionInputs& inputs);
 
+// A step of a batch whose sequences all have as many queries as each other, and as many new tokens.
+// It needs no offsets and no slots.
+struct UniformStep {
+  // The rest of `paged_attention`'s inputs. Its three index tensors are not read.
+  PagedAttentionInputs attention;
+  int64_t sequences = 0;
+  // [B, max_pages], or [B] for one page each. If unset, sequence i has page i.
+  std::optional<Tensor> block_table{};
+  // The tokens that the cache holds before the step: one number for all, or [B].
+  std::variant<int64_t, Tensor> cache_seqlens{};
+  // [B * new tokens, Hkv, D or Dv]. They are written behind those first.
+  std::optional<Tensor> k{};
+  std::optional<Tensor> v{};
+};
+
+SOFTFUSE_API void append_and_attend(const UniformStep& step, const AttentionOutputs& outputs,
+                                    const Context& context = {});
+SOFTFUSE_API size_t workspace_bytes(const UniformStep& step);
+
 struct CacheWrite {
   Tensor k;        // [T, Hkv, D], bfloat16 or float16
   Tensor v;        // [T, Hkv, Dv]

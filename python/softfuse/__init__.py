@@ -1,6 +1,6 @@
 """Fast, exact kernels for the costly softmaxes of a language model."""
 
-from softfuse import reference
+from softfuse import distributed, reference
 from softfuse._attention import attention
 from softfuse._explain import Explanation, explain
 from softfuse._library import built_with_cuda
@@ -14,6 +14,7 @@ __all__ = [
     "LossStats",
     "attention",
     "built_with_cuda",
+    "distributed",
     "explain",
     "linear_cross_entropy",
     "merge_attention",

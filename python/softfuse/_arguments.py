@@ -1,5 +1,6 @@
 """What the operators' Python fronts share. The C++ library checks everything else."""
 
+import os
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Literal
@@ -90,6 +91,15 @@ def runs_for_real(tensor: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or type(tensor) not in (Tensor, torch.nn.Parameter)
         or tensor.is_meta
+    )
+
+
+def may_read(tensor: Tensor) -> bool:
+    """Whether a check may look at its values, as `HostReader` decides in C++."""
+    if not runs_for_real(tensor):
+        return False
+    return not tensor.is_cuda or (
+        os.environ.get("SOFTFUSE_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
     )
 
 

@@ -66,8 +66,8 @@ def attention(
     if dtype := _arguments.autocast_type(q):
         dtype = torch.float32 if precision else _arguments.type_of(out, OPERAND_TYPES) or dtype
         q, k, v = (_arguments.autocast(tensor, dtype) for tensor in (q, k, v))
-    if precision is None and _arguments.type_of(q, (torch.float32,)) and q.is_cuda:
-        precision = _matmul_precision()
+    if precision is None:
+        precision = matmul_precision(q)
     left, right = (-1, -1) if window is None else _arguments.window_sides(window)
     needs_gradient = _arguments.needs_gradient(q, k, v, alibi_slopes, sinks, bias, out)
     arguments = (
@@ -90,7 +90,11 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+def matmul_precision(q: Tensor) -> Precision | None:
+    return _gpu_precision() if _arguments.type_of(q, (torch.float32,)) and q.is_cuda else None
+
+
 # The compiler already compiles again when this setting changes.
 @torch.compiler.assume_constant_result
-def _matmul_precision() -> Precision:
+def _gpu_precision() -> Precision:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"

@@ -30,12 +30,42 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
     computed = call(
         ops.attention_backward,
         *arguments,
-        torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic,
+        _is_deterministic(deterministic),
         *(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse),
         *(is_wanted[_BIAS], is_wanted[_SINKS]),
     )
     gradients = dict(zip((_Q, _K, _V, _SINKS, _BIAS), computed, strict=True))
     return tuple(gradients[place] if wanted else None for place, wanted in enumerate(is_wanted))
+
+
+def share_of_gradients(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    results: tuple[Tensor, Tensor, Tensor, Tensor],
+    *,
+    scale: float | None,
+    window: tuple[int, int],
+    softcap: float | None,
+    sinks: Tensor | None,
+    precision: str | None,
+    deterministic: bool | None,
+    backend: str | None,
+) -> Any:
+    """What some of the keys add to the gradients of q, k, v and the sinks.
+
+    `results` are out and lse over all of the keys, and their gradients.
+    """
+    return call(
+        ops.attention_backward, q, k, v, False, scale, *window, softcap, None, sinks, *[None] * 5,
+        None if precision is None else _arguments.PRECISIONS.index(precision),
+        None if backend is None else _arguments.BACKENDS.index(backend),
+        _is_deterministic(deterministic), *results, False, sinks is not None,
+    )[:4]  # fmt: skip
+
+
+def _is_deterministic(option: bool | None) -> bool:
+    return torch.are_deterministic_algorithms_enabled() if option is None else option
 
 
 class _Eager(torch.autograd.Function):

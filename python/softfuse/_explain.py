@@ -27,7 +27,7 @@ class _Interception(TorchFunctionMode):
     """Lets the function prepare its arguments as always, so that no signature is written twice."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "namespace", None) != "softfuse":
+        if getattr(func, "namespace", None) != "softfuse" or func.__name__.startswith("explain_"):
             return func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__.removesuffix("_no_grad")
         if name.endswith("_into"):

@@ -1,11 +1,12 @@
 """Cross-entropy of a linear layer, without its logits."""
 
+from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from softfuse import _arguments, _loss_ops
+from softfuse import _arguments, _loss_ops, _vocab_parallel
 from softfuse._arguments import BACKENDS, OPERAND_TYPES, Backend
 
 
@@ -58,14 +59,15 @@ def linear_cross_entropy(
             `"auto"` is the inputs' epsilon over 32. By default nothing is left out.
         max_scratch_bytes: Bounds the memory beyond inputs and gradients; 1 GiB by default.
         return_stats: Also return a `LossStats`.
-        process_group, vocab_start: For a vocabulary that is split over ranks. Not built yet.
+        process_group, vocab_start: weight and bias are this rank's rows of the vocabulary, from
+            `vocab_start` on. All else is the same on every rank.
         backend: Forces one; by default, the fastest that fits.
 
     Returns:
         The float32 loss, or `(loss, stats)`.
     """
-    if process_group is not None or vocab_start != 0:
-        raise NotImplementedError("softfuse: process_group and vocab_start are not built yet")
+    if process_group is None and vocab_start != 0:
+        raise ValueError(f"softfuse: vocab_start is {vocab_start}, but there is no process_group")
     _arguments.check_unsharded(hidden=hidden, weight=weight, targets=targets, bias=bias)
     _arguments.check_numbers(
         ignore_index=ignore_index, shift=shift, softcap=softcap, logit_scale=logit_scale,
@@ -86,21 +88,28 @@ def linear_cross_entropy(
             torch.finfo(_arguments.type_of(hidden, OPERAND_TYPES) or torch.float32).eps / 32
         )
 
-    loss, log_prob, lse, entropy, argmax, _ = _loss_ops.run(
-        _loss_ops.Arguments(
-            hidden, weight, targets, bias, class_weight,
-            divisor if isinstance(divisor, Tensor) else None,
-            ignore_index,
-            _arguments.choice("reduction", reduction, _loss_ops.REDUCTIONS, "one of"),
-            shift, softcap, logit_scale, label_smoothing, z_loss,
-            None if isinstance(divisor, Tensor) else divisor,
-            filter_eps, max_scratch_bytes,
-            None if backend is None else _arguments.choice("backend", backend, BACKENDS),
-            return_stats,
-            _needs_gradient(hidden), _needs_gradient(weight), _needs_gradient(bias),
-        )
+    arguments = _loss_ops.Arguments(
+        hidden, weight, targets, bias, class_weight,
+        divisor if isinstance(divisor, Tensor) else None,
+        ignore_index,
+        _arguments.choice("reduction", reduction, _loss_ops.REDUCTIONS, "one of"),
+        shift, softcap, logit_scale, label_smoothing, z_loss,
+        None if isinstance(divisor, Tensor) else divisor,
+        filter_eps, max_scratch_bytes,
+        None if backend is None else _arguments.choice("backend", backend, BACKENDS),
+        return_stats,
+        _needs_gradient(hidden), _needs_gradient(weight), _needs_gradient(bias),
     )  # fmt: skip
-    return (loss, LossStats(log_prob, lse, entropy, argmax)) if return_stats else loss
+    if process_group is None:
+        loss, *stats = _loss_ops.run(arguments)
+    else:
+        loss, *stats = _vocab_parallel.run(arguments, process_group, vocab_start)
+    return (loss, LossStats(*stats[:4])) if return_stats else loss
+
+
+def check_option_names(function: str, given: Collection[str], allowed: Collection[str]) -> None:
+    if unknown := {*given} - {*allowed}:
+        raise TypeError(f"softfuse: {function} has no option {min(unknown)!r}")
 
 
 def _needs_gradient(value: Any) -> bool:
@@ -127,8 +136,8 @@ class LinearCrossEntropy(torch.nn.Linear):
         class_weight: Tensor | None = None,
         **options: Any,
     ) -> None:
-        if unknown := options.keys() - (linear_cross_entropy.__kwdefaults__ or {}).keys():
-            raise TypeError(f"softfuse: linear_cross_entropy has no option {min(unknown)!r}")
+        allowed = linear_cross_entropy.__kwdefaults__ or ()
+        check_option_names("linear_cross_entropy", options, allowed)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.register_buffer("class_weight", class_weight, persistent=False)
         self.options = options

@@ -47,7 +47,7 @@ _TENSORS = 6
 
 
 def run(arguments: Arguments) -> Any:
-    """Returns the loss, the four statistics, and what the backward pass reads."""
+    """Returns the loss, four statistics, the largest logits, and what the backward pass reads."""
     if any(arguments[-3:]) and _arguments.runs_for_real(arguments.hidden):
         workspace_bytes, borrows = call(ops.linear_cross_entropy_loans, *arguments)
         if workspace_bytes > 0:
@@ -56,10 +56,10 @@ def run(arguments: Arguments) -> Any:
 
 
 def _save(ctx: Any, inputs: Any, output: Any, *loans: Tensor) -> None:
-    *_, entropy, argmax, saved = output
+    saved = output[-1]
     ctx.save_for_backward(*inputs[:_TENSORS], saved, *loans)
     ctx.options = inputs[_TENSORS:_COUNT]
-    ctx.mark_non_differentiable(entropy, argmax, saved)
+    ctx.mark_non_differentiable(*output[3:])
     ctx.set_materialize_grads(False)
 
 
@@ -141,6 +141,7 @@ def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
         empty(tokens.shape if REDUCTIONS[arguments.reduction] == "none" else ()),
         *(empty(stat) for _ in range(3)),
         empty(stat, torch.int64),
+        empty(stat),
         empty(_saved_bytes(arguments, tokens.numel()), torch.uint8),
     )
 

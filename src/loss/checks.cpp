@@ -223,6 +223,9 @@ Results check_outputs(const LossInputs& inputs, const LossOutputs& outputs, cons
     results.lse = per_token("lse", outputs.stats->lse, DType::kFloat32);
     results.entropy = per_token("entropy", outputs.stats->entropy, DType::kFloat32);
     results.argmax = per_token("argmax", outputs.stats->argmax, DType::kInt64);
+    if (const auto& largest = outputs.stats->largest_logit) {
+      results.largest_logit = per_token("largest_logit", *largest, DType::kFloat32);
+    }
   }
   all.write("saved", outputs.saved, DType::kUInt8, saved_shape(needs), "[saved_bytes]");
   memory.saved = bytes_of("saved", outputs.saved, alignof(double));

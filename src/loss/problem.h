@@ -52,6 +52,7 @@ struct Results {
   Rows lse;
   Rows entropy;
   Rows argmax;
+  Rows largest_logit;
 };
 
 // The gradient of a reduced loss has the same row at every position.

@@ -34,7 +34,7 @@ template <Form kForm>
 void run(Call& call) {
   const AttentionInputs inputs = take_inputs(call);
   call.take<std::optional<bool>>();  // Only autograd reads it.
-  run_attention<kForm>(call, inputs, inputs.v, attention);
+  run_attention<kForm>(call, inputs, inputs.q, inputs.v, attention);
 }
 
 // An unwanted gradient is empty.

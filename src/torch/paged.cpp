@@ -51,7 +51,31 @@ PagedAttentionInputs take_inputs(Call& call) {
 template <Form kForm>
 void run(Call& call) {
   const PagedAttentionInputs inputs = take_inputs(call);
-  run_attention<kForm>(call, inputs, inputs.v_cache, paged_attention);
+  run_attention<kForm>(call, inputs, inputs.q, inputs.v_cache, paged_attention);
+}
+
+void run_uniform_step(Call& call) {
+  UniformStep step{{call.take_tensor("q"),
+                    call.take_tensor("k_cache"),
+                    call.take_tensor("v_cache"),
+                    {},
+                    {},
+                    {}}};
+  step.sequences = call.take<int64_t>();
+  step.block_table = call.take_optional_tensor("block_table");
+  const auto lengths = call.take_optional_tensor("cache_seqlens");
+  step.cache_seqlens = call.take<int64_t>();
+  if (lengths) step.cache_seqlens = *lengths;
+  step.k = call.take_optional_tensor("k");
+  step.v = call.take_optional_tensor("v");
+  PagedAttentionInputs& inputs = step.attention;
+  inputs.causal = call.take<bool>();
+  inputs.scale = call.take<std::optional<double>>();
+  inputs.window = {call.take<int64_t>(), call.take<int64_t>()};
+  inputs.softcap = call.take<std::optional<double>>();
+  inputs.alibi_slopes = call.take_optional_tensor("alibi_slopes");
+  inputs.num_splits = call.take<std::optional<int64_t>>();
+  run_attention<Form::kLean>(call, step, inputs.q, inputs.v_cache, append_and_attend);
 }
 
 std::string write_arguments(const std::string& caches) {
@@ -79,6 +103,12 @@ const Operator kOperators[] = {
      boxed<run<Form::kIntoOut>>},
     {"explain_paged_attention", kArguments + ") -> " + kExplanationSchema,
      boxed<describe<take_inputs>>},
+    {"append_and_attend",
+     "(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, int sequences, Tensor? block_table, "
+     "Tensor? cache_seqlens, int cache_seqlen, Tensor? k, Tensor? v, bool causal, float? scale, "
+     "int window_left, int window_right, float? softcap, Tensor? alibi_slopes, int? num_splits, "
+     "bool return_lse) -> (Tensor, Tensor?)",
+     boxed<run_uniform_step>},
     {"write_kv_cache", write_arguments("Tensor(a!) k_cache, Tensor(b!) v_cache") + " -> ()",
      boxed<run_write<true, true>>},
     // For compiled graphs: Inductor copies, and can garble, two views that one operator writes.

@@ -31,16 +31,17 @@ enum class Form : uint8_t { kPlain, kLean, kIntoOut };
 // Runs `attend` on inputs that have been taken from the call. `return_lse` follows them, and then
 // perhaps an out.
 template <Form kForm, class Inputs, class Attend>
-void run_attention(Call& call, const Inputs& inputs, const Tensor& v, Attend attend) {
+void run_attention(Call& call, const Inputs& inputs, const Tensor& q, const Tensor& v,
+                   Attend attend) {
   const bool return_lse = call.take<bool>();
   AttentionOutputs outputs;
   if (kForm == Form::kIntoOut) outputs.out = call.take_tensor("out");
   call.check_arguments();
 
   const size_t scratch_bytes = workspace_bytes(inputs);
-  const Device device = inputs.q.device;
-  const Dims shape = lse_shape(inputs.q);
-  if (kForm != Form::kIntoOut) outputs.out = add_out(call, inputs.q, v);
+  const Device device = q.device;
+  const Dims shape = lse_shape(q);
+  if (kForm != Form::kIntoOut) outputs.out = add_out(call, q, v);
   if (kForm == Form::kLean) {
     outputs.lse = call.add_optional_result(return_lse, shape, DType::kFloat32, device);
   } else {

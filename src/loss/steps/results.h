@@ -59,6 +59,9 @@ struct WriteResults {
     write(results.lse, position, lse);
     write(results.entropy, position, entropy);
     results.argmax[position].element<int64_t>() = argmax;
+    if (results.largest_logit) {
+      write(results.largest_logit, position, index == kNone ? 0 : extras[index].largest);
+    }
   }
 
   SOFTFUSE_INLINE static void write(const Rows& rows, int position, double value) {

@@ -27,6 +27,8 @@ struct GradientSource {
     };
     const Totals& totals = *saved.totals;
     const double of_loss = read(upstream.loss);
+    // Its sum may be 0: a shard of a vocabulary can be masked whole.
+    if (of_loss == 0 && read(upstream.log_prob) == 0 && read(upstream.lse) == 0) return {};
     const double share = of_loss == 0 ? 0 : of_loss * totals.loss_factor;
     const double class_weight = problem.weight_of_class(token.word);
     const double smoothing = share * problem.smoothing / problem.words;
@@ -112,7 +114,7 @@ struct WriteTerms {
     const Token& token = source.saved.tokens[tokens.first + row];
     const TokenGradient gradient = source.of(token);
     const double unit = control->unit;
-    const double factor = gradient.of_softmax / unit / token.sum();
+    const double factor = gradient.of_softmax == 0 ? 0 : gradient.of_softmax / unit / token.sum();
     const double target = gradient.of_target / unit;
     if (!is_kept || control->kept_form_serves == 0) {
       return write(row, 1, token.top, factor, gradient.smoothing / unit, target);

@@ -1,0 +1,187 @@
+"""The loss over a vocabulary whose rows are spread over ranks.
+
+Each rank takes the softmax over its own words, and the ranks exchange a few numbers for each
+token. Joining those is plain float64 arithmetic, so autograd differentiates it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from softfuse import _arguments, _loss_ops
+from softfuse._library import call, ops
+
+_IGNORED = -1
+
+
+class _Shards(NamedTuple):
+    """What the ranks tell each other. Once gathered, each field is `[ranks, *tokens]`."""
+
+    has_target: Tensor
+    log_prob: Tensor  # Within the shard; 0 without the target
+    lse: Tensor
+    smoothed: Tensor  # The sum of class weight x (lse - logit)
+    entropy: Tensor
+    largest_logit: Tensor
+    argmax: Tensor
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
+        (part,) = upstream
+        total = part.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.group)
+        return total.to(part.dtype), None
+
+
+def _gather(own: Tensor, group: Any) -> Tensor:
+    """Every rank computes the same loss, so each needs the gradient of its own row alone."""
+    everyone = own.new_empty(dist.get_world_size(group) * len(own))
+    dist.all_gather_into_tensor(everyone, own.detach(), group=group)
+    return everyone.view(-1, len(own)).select_scatter(own, 0, dist.get_rank(group))
+
+
+def _check(arguments: _loss_ops.Arguments, start: int) -> None:
+    if isinstance(start, bool) or not isinstance(start, (int, torch.SymInt)) or start < 0:
+        raise ValueError(f"softfuse: vocab_start is {start!r}; it must be an int, 0 or more")
+    if not torch.compiler.is_compiling():
+        call(ops.explain_linear_cross_entropy, *arguments._replace(class_weight=None))
+    weights, end = arguments.class_weight, start + len(arguments.weight)
+    if weights is not None and (weights.dim() != 1 or len(weights) < end):
+        raise ValueError(
+            f"softfuse: class_weight has shape {[*weights.shape]}; it must cover the whole "
+            f"vocabulary, and this shard alone ends at {end}"
+        )
+
+
+def _raise_for_faults(
+    starts: Tensor, sizes: Tensor, is_tiled: Tensor, strays: Tensor, class_weight: Tensor | None
+) -> None:
+    words = int(sizes.sum())
+    if not is_tiled:
+        raise ValueError(
+            f"softfuse: vocab_start is {starts.long().tolist()} on the ranks, for shards of "
+            f"{sizes.long().tolist()} rows; they must cover the vocabulary once, from 0"
+        )
+    if class_weight is not None and len(class_weight) != words:
+        raise ValueError(f"softfuse: class_weight has {len(class_weight)} words, not all {words}")
+    if len(strays):
+        raise ValueError(
+            f"softfuse: targets holds {int(strays[0])}; a target must be from 0 to {words - 1} or "
+            "ignore_index, and the same on every rank"
+        )
+
+
+def _softmax_over_shard(
+    arguments: _loss_ops.Arguments, targets: Tensor, start: int, group: Any
+) -> tuple[_Shards, Tensor]:
+    """The second result is the shard's start, its size, and the sum of its class weights."""
+    words = len(arguments.weight)
+    is_kept = targets != arguments.ignore_index
+    has_target = is_kept & (start <= targets) & (targets < start + words)
+    weights = (
+        None if arguments.class_weight is None else arguments.class_weight[start : start + words]
+    )
+    # A token whose target is elsewhere borrows the first word, and its log_prob is dropped.
+    loss, log_prob, lse, entropy, argmax, largest_logit, _ = _loss_ops.run(
+        arguments._replace(
+            hidden=_SumGradient.apply(arguments.hidden, group),
+            targets=torch.where(is_kept, (targets - start) * has_target, _IGNORED),
+            class_weight=weights,
+            ignore_index=_IGNORED,
+            reduction=_loss_ops.REDUCTIONS.index("none"),
+            label_smoothing=float(arguments.label_smoothing > 0),
+            z_loss=0.0,
+            divisor=None,
+            divisor_tensor=None,
+            return_stats=True,
+        )
+    )
+    has_target = has_target[..., arguments.shift :] if arguments.shift else has_target
+    smoothed = loss.double() * words if arguments.label_smoothing else torch.zeros_like(lse)
+    shard = _Shards(
+        has_target, log_prob.where(has_target, 0), lse, smoothed, entropy, largest_logit,
+        argmax + start,
+    )  # fmt: skip
+    facts = [lse.new_full((), fact, dtype=torch.float64) for fact in (start, words)]
+    total_weight = facts[1] if weights is None else weights.double().sum()
+    return shard, torch.stack([*facts, total_weight])
+
+
+def _reduce(
+    arguments: _loss_ops.Arguments,
+    losses: Tensor,
+    z_losses: Tensor,
+    weights: Tensor,
+    is_kept: Tensor,
+) -> Tensor:
+    reduction = _loss_ops.REDUCTIONS[arguments.reduction]
+    if reduction == "mean":
+        divisor = (
+            arguments.divisor
+            if arguments.divisor_tensor is None
+            else arguments.divisor_tensor.sum()
+        )
+        # Where no token is kept, nothing is divided by 0.
+        whole = torch.ones_like(losses)
+        losses = losses / whole.where(~is_kept, weights.sum() if divisor is None else divisor)
+        z_losses = z_losses / whole.where(~is_kept, is_kept.sum() if divisor is None else divisor)
+    total = (losses + z_losses).where(is_kept, 0)
+    return total if reduction == "none" else total.sum()
+
+
+def run(arguments: _loss_ops.Arguments, group: Any, start: int) -> tuple[Tensor, ...]:
+    """Returns the loss, and the statistics if they are wanted."""
+    _check(arguments, start)
+    targets = arguments.targets.long()
+    own, facts = _softmax_over_shard(arguments, targets, start, group)
+    targets = targets[..., arguments.shift :] if arguments.shift else targets
+    fields = len(own) if arguments.return_stats else own._fields.index("entropy")
+    record = torch.stack([field.double() for field in own[:fields]])
+    gathered = _gather(torch.cat([facts, record.flatten()]), group)
+    starts, sizes, total_weights = gathered[:, : len(facts)].detach().T
+    records = gathered[:, len(facts) :].reshape(len(gathered), *record.shape)
+    shards = _Shards(*records.unbind(1), *own[fields:])
+
+    is_kept = targets != arguments.ignore_index
+    is_owner = shards.has_target > 0
+    is_tiled = ((sizes * (starts < starts[:, None])).sum(1) == starts).all()
+    is_tiled &= (starts == starts[:, None]).sum() == len(starts)
+    is_found = is_owner.sum(0) == is_kept
+    if _arguments.may_read(targets):
+        _raise_for_faults(starts, sizes, is_tiled, targets[~is_found], arguments.class_weight)
+    weights = is_kept.double()
+    if arguments.class_weight is not None:
+        is_tiled &= sizes.sum() == len(arguments.class_weight)
+        weights = (
+            weights * arguments.class_weight[targets.clamp(0, len(arguments.class_weight) - 1)]
+        )
+
+    lses = shards.lse * torch.where(is_found & is_tiled, 1, torch.nan)
+    log_shares = lses.log_softmax(0)
+    lse = lses.logsumexp(0).where(is_kept, 0)
+    log_prob = (shards.log_prob + log_shares).where(is_owner, 0).sum(0)
+    log_prob = log_prob.where(~lse.isnan(), lse)
+    losses = -(1 - arguments.label_smoothing) * weights * log_prob
+    if arguments.label_smoothing:
+        smoothed = shards.smoothed.sum(0) - torch.tensordot(total_weights, log_shares, 1)
+        losses = losses + arguments.label_smoothing / sizes.sum() * smoothed
+    loss = _reduce(arguments, losses, arguments.z_loss * lse**2, weights, is_kept).float()
+    if not arguments.return_stats:
+        return (loss,)
+
+    with torch.no_grad():
+        shares = log_shares.exp()
+        entropy = (shares * (shards.entropy - log_shares)).where(shares != 0, 0).sum(0)
+        is_largest = shards.largest_logit == shards.largest_logit.amax(0)
+        argmax = shards.argmax.where(is_largest, sizes.sum()).amin(0).long()
+        entropy, argmax = entropy.where(is_kept, 0), argmax.where(is_kept & is_largest.any(0), -1)
+    return loss, log_prob.float(), lse.float(), entropy.float(), argmax

@@ -1,0 +1,68 @@
+"""Stands in for vLLM's Triton `unified_attention`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from softfuse.compat import _conventions
+
+# The values of vLLM's KVQuantMode that have one scale for a whole cache.
+_PER_TENSOR_MODES = (0, 1)
+
+
+def unified_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
+    max_seqlen_q: int,
+    seqused_k: Tensor,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    causal: bool,
+    window_size: Sequence[int],
+    block_table: Tensor,
+    softcap: float,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    seq_threshold_3D: int | None = None,
+    num_par_softmax_segments: int | None = None,
+    softmax_segm_output: Tensor | None = None,
+    softmax_segm_max: Tensor | None = None,
+    softmax_segm_expsum: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    qq_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mm_prefix_range: Tensor | None = None,
+    rswa_prefix_lens: Tensor | None = None,
+    rswa_window: int | None = None,
+    use_alibi_sqrt: bool = False,
+    kv_quant_mode: Any = 0,
+    k_scale_cache: Tensor | None = None,
+    v_scale_cache: Tensor | None = None,
+    chunk_lookback: int = -1,
+    use_td: bool = False,
+    mm_prefix_clamp_sliding_window: bool = False,
+) -> None:
+    """Writes `out`. The arguments that only steer or serve vLLM's own kernels have no effect."""
+    if isinstance(causal, Tensor):
+        _conventions.refuse("causal as a tensor", "it must be one bool for all sequences")
+    _conventions.refuse_if(
+        q_descale=q_descale is not None,
+        mm_prefix_range=mm_prefix_range is not None,
+        rswa_prefix_lens=rswa_prefix_lens is not None,
+        rswa_window=rswa_window is not None,
+        use_alibi_sqrt=use_alibi_sqrt,
+        kv_quant_mode=kv_quant_mode not in _PER_TENSOR_MODES,
+        k_scale_cache=k_scale_cache is not None,
+        v_scale_cache=v_scale_cache is not None,
+        chunk_lookback=chunk_lookback >= 0,
+    )
+    _conventions.unified_attention(
+        q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, window_size, block_table,
+        softcap, k_descale, v_descale, alibi_slopes, output_scale, qq_bias, sinks,
+    )  # fmt: skip

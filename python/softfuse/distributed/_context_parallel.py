@@ -1,0 +1,203 @@
+"""Context-parallel attention: keys come to the queries, one rank's at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from softfuse import _arguments, _attention_ops
+from softfuse._arguments import Backend, Precision
+from softfuse._attention import attention, matmul_precision
+from softfuse._explain import explain
+from softfuse._merge import merge_attention
+from softfuse.distributed._layout import Block, Layout
+
+
+@torch.compiler.disable
+def context_parallel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    process_group: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    precision: Precision | None = None,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """This rank's slice of `softfuse.attention` over the whole sequence.
+
+    q, k and v are dense, and hold the tokens that `split_sequence` gives this rank. The gradient of
+    `sinks` is this rank's share, like that of any parameter that all ranks hold.
+    """
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "backend": backend}
+    explain(
+        attention, q, k, v, window=window, sinks=sinks, precision=precision,
+        deterministic=deterministic, **options,
+    )  # fmt: skip
+    if q.shape[1] != k.shape[1] or q.shape[1] % 2:
+        raise ValueError(
+            f"softfuse: q and k have {q.shape[1]} and {k.shape[1]} tokens; they must have the same "
+            "even number, as split_sequence gives them"
+        )
+    if dtype := _arguments.autocast_type(q):
+        q, k, v = (_arguments.autocast(t, torch.float32 if precision else dtype) for t in (q, k, v))
+    options |= {"precision": precision or matmul_precision(q), "deterministic": deterministic}
+
+    group = dist.group.WORLD if process_group is None else process_group
+    ranks = dist.get_world_size(group)
+    left, right = (ranks * q.shape[1] if side < 0 else side for side in window or (-1, -1))
+    layout = Layout(ranks, q.shape[1] // 2, left, 0 if causal else right)
+    if _arguments.may_read(q):
+        _check_ranks_agree(group, (tuple(k.shape), tuple(v.shape), k.dtype, layout))
+    with torch.autocast(q.device.type, enabled=False):
+        out, lse = _Attention.apply(q, k, v, sinks, _Call(group, layout, options))
+    return (out, lse) if return_lse else out
+
+
+def _check_ranks_agree(group: Any, own: tuple[Any, ...]) -> None:
+    everyone = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, own, group=group)
+    if any(other != own for other in everyone):
+        raise ValueError(f"softfuse: the ranks' k, v and masks must agree; they are {everyone}")
+
+
+class _Exchange:
+    """Sends to one rank and receives from another, while the caller goes on working."""
+
+    def __init__(
+        self, group: Any, sent: Sequence[Tensor], to: int, received: Sequence[Tensor], source: int
+    ) -> None:
+        self.sent, self.received = [tensor.contiguous() for tensor in sent], received
+        transfers = [
+            dist.P2POp(move, tensor, group=group, group_peer=peer)
+            for move, tensors, peer in ((dist.isend, self.sent, to), (dist.irecv, received, source))
+            for tensor in tensors
+            if tensor.numel()
+        ]
+        self.requests = dist.batch_isend_irecv(transfers) if transfers else []
+
+    def wait(self) -> Sequence[Tensor]:
+        for request in self.requests:
+            request.wait()
+        return self.received
+
+
+def _empty_rows(like: Tensor, rows: slice) -> Tensor:
+    return like.new_empty(len(like), rows.stop - rows.start, *like.shape[2:])
+
+
+@dataclass(frozen=True)
+class _Call:
+    """In step s, a rank works with the keys of the rank s places before it."""
+
+    group: Any
+    layout: Layout
+    options: dict[str, Any]
+
+    def neighbours(self, step: int) -> tuple[int, int, int]:
+        """Whose keys this rank reads in a step, itself, and who reads its own."""
+        rank, ranks = dist.get_rank(self.group), self.layout.ranks
+        return (rank - step) % ranks, rank, (rank + step) % ranks
+
+    def lent_rows(self, step: int) -> slice:
+        _, rank, reader = self.neighbours(step)
+        return self.layout.keys_seen(reader, rank)
+
+    def fetch(self, step: int, k: Tensor, v: Tensor) -> _Exchange:
+        owner, rank, reader = self.neighbours(step)
+        lent, seen = self.lent_rows(step), self.layout.keys_seen(rank, owner)
+        buffers = [_empty_rows(t, seen) for t in (k, v)]
+        return _Exchange(self.group, [k[:, lent], v[:, lent]], reader, buffers, owner)
+
+    def give_back(self, step: int, gradients: Sequence[Tensor]) -> _Exchange:
+        owner, _, reader = self.neighbours(step)
+        buffers = [_empty_rows(t, self.lent_rows(step)) for t in gradients]
+        return _Exchange(self.group, gradients, owner, buffers, reader)
+
+    def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[Sequence[Tensor], list[Block]]]:
+        """Each step's keys and values, and its blocks. The next step's are on their way."""
+        held: Sequence[Tensor] = (k, v)
+        for step in range(self.layout.ranks):
+            coming = self.fetch(step + 1, k, v) if step + 1 < self.layout.ranks else None
+            owner, rank, _ = self.neighbours(step)
+            first = self.layout.keys_seen(rank, owner).start
+            yield held, [
+                block._replace(keys=slice(block.keys.start - first, block.keys.stop - first))
+                for block in self.layout.blocks(rank, owner)
+            ]  # fmt: skip
+            held = coming.wait() if coming else ()
+
+    def options_for(self, step: int, block: Block, sinks: Tensor | None) -> dict[str, Any]:
+        """A sink counts once: in the block where a chunk meets itself."""
+        is_diagonal = step == 0 and block.queries == block.keys
+        return self.options | {"window": block.window, "sinks": sinks if is_diagonal else None}
+
+
+class _Attention(torch.autograd.Function):
+    """All that is summed over the steps stays float32."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call
+    ) -> Any:
+        out = _arguments.empty_out(q, v).zero_().float()
+        lse = _arguments.empty_lse(q).fill_(-torch.inf)
+        for step, ((keys, values), blocks) in enumerate(call.steps(k, v)):
+            for block in blocks:
+                rows = block.queries
+                part, part_lse = attention(
+                    q[:, rows], keys[:, block.keys], values[:, block.keys], return_lse=True,
+                    **call.options_for(step, block, sinks),
+                )  # fmt: skip
+                out[:, rows], lse[..., rows] = merge_attention(
+                    out[:, rows], lse[..., rows], part.float(), part_lse
+                )
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        ctx.call = call
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> Any:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        call: _Call = ctx.call
+        grad_q, *own = (torch.zeros_like(t, dtype=torch.float32) for t in (q, k, v))
+        grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
+        returning: list[tuple[slice, _Exchange]] = []
+
+        def collect() -> None:
+            for rows, exchange in returning:
+                for total, part in zip(own, exchange.wait(), strict=True):
+                    total[:, rows] += part
+            returning.clear()
+
+        for step, (held, blocks) in enumerate(call.steps(k, v)):
+            sums = [torch.zeros_like(t, dtype=torch.float32) for t in held] if step else own
+            for block in blocks:
+                rows = block.queries
+                of_q, *of_held, of_sinks = _attention_ops.share_of_gradients(
+                    q[:, rows], held[0][:, block.keys], held[1][:, block.keys],
+                    (out[:, rows], lse[..., rows], grad_out[:, rows], grad_lse[..., rows]),
+                    **call.options_for(step, block, sinks),
+                )  # fmt: skip
+                grad_q[:, rows] += of_q
+                for total, part in zip(sums, of_held, strict=True):
+                    total[:, block.keys] += part
+                if of_sinks.numel():
+                    grad_sinks += of_sinks
+            collect()
+            if step:
+                returning.append((call.lent_rows(step), call.give_back(step, sums)))
+        collect()
+        return grad_q, *own, grad_sinks, None

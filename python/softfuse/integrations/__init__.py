@@ -1,0 +1,1 @@
+"""softfuse inside other frameworks. Each module needs its framework installed."""

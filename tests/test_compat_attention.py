@@ -1,0 +1,252 @@
+import pytest
+import torch
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import softfuse
+from softfuse.compat import aiter, flash_attn, vllm
+from softfuse.compat.torch import scaled_dot_product_attention
+from tests.checks import assert_accurate, assert_same_bits, capture, judge
+from tests.inputs import dense, packed
+from tests.paging import MIXED, paged, tree_mask
+
+HEADS = (4, 2)
+unified_peers = pytest.mark.parametrize("peer", [vllm, aiter], ids=["vllm", "aiter"])
+
+
+def unified(
+    peer, tensors, *, causal=True, window=(-1, -1), softcap=0, descales=(None,) * 3, **rest
+):
+    q, k, v, table, offsets, lengths = tensors
+    out = rest.pop("out", torch.full_like(q, torch.nan))
+    # Servers freeze the longest lengths at capture, so they may be too small.
+    returned = peer.unified_attention(
+        q, k, v, out, offsets, 1, lengths, 1, 0.2, causal, window, table, softcap, *descales, **rest
+    )
+    assert returned is (out if peer is aiter else None)
+    return out
+
+
+@unified_peers
+def test_unified_options(device, peer):
+    tensors = paged(MIXED, heads=HEADS)
+    shared = (
+        {"sinks": torch.randn(4)},
+        {"alibi_slopes": torch.rand(4)},
+        {"qq_bias": tree_mask([-1, 0, 0, 1])},
+    )
+    cases = [
+        ({}, {}),
+        ({"window": (31, 0), "softcap": 3.0}, {"window": (31, 0), "softcap": 3.0}),
+        ({"window": (9, 0), "causal": False}, {"window": (9, 9), "causal": False}),
+        ({"descales": (None, torch.tensor(2.0), torch.tensor(3.0))}, {}),
+        *((options, options) for options in shared),
+    ]
+    for theirs, ours in cases:
+        expected = softfuse.paged_attention(*tensors, scale=0.2, **ours)
+        assert_same_bits(unified(peer, tensors, **theirs), expected)
+
+
+@unified_peers
+def test_unified_fp8(device, peer):
+    tensors = paged(MIXED, heads=HEADS, cache_dtype=torch.float8_e4m3fn)
+    descales = None, *(torch.tensor(x).expand(len(MIXED), 2) for x in (0.5, 3.0))
+    outs = torch.empty(2, *tensors[0].shape, dtype=torch.float8_e4m3fn)
+    unified(peer, tensors, descales=descales, out=outs[0], output_scale=torch.tensor(0.25))
+    softfuse.paged_attention(
+        *tensors, scale=0.2, k_scale=0.5, v_scale=3, out_scale=0.25, out=outs[1]
+    )
+    assert_same_bits(*outs.float())
+
+
+@pytest.mark.parametrize(
+    ("peer", "name", "value"),
+    [
+        *(
+            (vllm, name, torch.ones(1))
+            for name in ("mm_prefix_range", "rswa_prefix_lens", "k_scale_cache", "causal")
+        ),
+        *(
+            (vllm, name, 2)
+            for name in ("rswa_window", "use_alibi_sqrt", "kv_quant_mode", "chunk_lookback")
+        ),
+        *((aiter, name, True) for name in ("q_scales", "shuffled_kv_cache", "skip_reduce")),
+        (aiter, "output_scale", torch.ones(1)),
+    ],
+)
+def test_unified_refuses_by_name(peer, name, value):
+    with pytest.raises(NotImplementedError, match=name):
+        unified(peer, paged([(1, 5)]), **{name: value})
+
+
+@unified_peers
+def test_unified_refuses_what_would_differ(peer):
+    q, *rest = tensors = paged([(1, 5)])
+    with pytest.raises(NotImplementedError, match="alibi_slopes together with sinks"):
+        unified(peer, tensors, alibi_slopes=torch.ones(1), sinks=torch.ones(1))
+    with pytest.raises(NotImplementedError, match="alibi_slopes without causal"):
+        unified(peer, tensors, alibi_slopes=torch.ones(1), causal=False)
+    with pytest.raises(NotImplementedError, match="q_descale"):
+        unified(peer, tensors, descales=[torch.ones(1)] * 3)
+    with pytest.raises(NotImplementedError, match=r"q of type torch\.float8"):
+        unified(peer, [q.to(torch.float8_e4m3fn), *rest])
+    with pytest.raises(NotImplementedError, match="e4m3fnuz"):
+        unified(peer, paged([(1, 5)], cache_dtype=torch.float8_e4m3fnuz))
+
+
+def test_flash_dense_and_its_packed_forms(device):
+    qkv = torch.stack(dense(70, 70, batch=2, heads=(4, 4)), 2).requires_grad_()
+    q, k, v = qkv.unbind(2)
+    slopes = torch.rand(4)
+    theirs = 0.0, 0.2, True, (20, 5), 3.0, slopes, True
+    expected, lse = softfuse.attention(
+        q, k, v, scale=0.2, causal=True, window=(20, 5), softcap=3.0, alibi_slopes=slopes,
+        deterministic=True, return_lse=True,
+    )  # fmt: skip
+    gradient = torch.autograd.grad(expected.sum(), qkv)
+    for out in (
+        flash_attn.flash_attn_func(q, k, v, *theirs),
+        flash_attn.flash_attn_qkvpacked_func(qkv, *theirs),
+        flash_attn.flash_attn_kvpacked_func(q, qkv[:, :, 1:], *theirs),
+    ):
+        assert_same_bits((out, *torch.autograd.grad(out.sum(), qkv)), (expected, *gradient))
+    assert_same_bits(flash_attn.flash_attn_func(q, k, v, *theirs, True)[:2], (expected, lse))
+    assert_same_bits(flash_attn.flash_attn_func(q, k, v), softfuse.attention(q, k, v))
+
+
+def test_flash_varlen_and_its_packed_forms(device):
+    (q, k, v), offsets = packed([30, 0, 90], [30, 0, 90], heads=(2, 2))
+    expected = softfuse.attention(q, k, v, causal=True, **offsets)
+    cuts, qkv = offsets["cu_seqlens_q"], torch.stack([q, k, v], 1)
+    for out in (
+        flash_attn.flash_attn_varlen_func(q, k, v, cuts, cuts, 90, 90, causal=True),
+        flash_attn.flash_attn_varlen_qkvpacked_func(qkv, cuts, 90, causal=True),
+        flash_attn.flash_attn_varlen_kvpacked_func(q, qkv[:, 1:], cuts, cuts, 90, 90, causal=True),
+    ):
+        assert_same_bits(out, expected)
+
+    q, k, v, table, cuts, lengths = tensors = paged(MIXED, heads=HEADS)
+    key_cuts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    out = flash_attn.flash_attn_varlen_func(q, k, v, cuts, key_cuts, 150, 700, block_table=table)
+    assert_same_bits(out, softfuse.paged_attention(*tensors, causal=False))
+
+
+@pytest.mark.parametrize("new", [0, 3])
+@pytest.mark.parametrize("form", ["plain", "number", "batch_idx", "paged"])
+def test_flash_with_kvcache(device, form, new):
+    q, k, v = dense(3, 96, batch=3, heads=HEADS)
+    before = torch.tensor([40] * 3 if form == "number" else [93, 0, 15], dtype=torch.int32)
+    places = before[:, None] + torch.arange(new)
+    fresh = [t[torch.arange(3)[:, None], places] if new else None for t in (k, v)]
+    is_old = (torch.arange(96) < before[:, None])[..., None, None]
+    is_live = (torch.arange(96) < before[:, None] + new)[..., None, None]
+
+    options, order = {}, torch.randperm(18 if form == "paged" else 3)
+    if form in ("paged", "batch_idx"):
+        options = (
+            {"block_table": order.view(3, 6)} if form == "paged" else {"cache_batch_idx": order}
+        )
+
+    def stored(is_there):
+        both = torch.stack([k, v], 2).where(is_there[..., None], torch.nan)
+        both = both.view(len(order), -1, *both.shape[2:])
+        return both[order.argsort()] if options else both
+
+    cache = stored(is_old)
+    out, lse = flash_attn.flash_attn_with_kvcache(
+        q, *cache.unbind(2), *fresh, cache_seqlens=40 if form == "number" else before,
+        causal=True, window_size=(50, 0), softcap=5.0, return_softmax_lse=True, **options,
+    )  # fmt: skip
+    assert_same_bits(cache, stored(is_live))
+    for i, length in enumerate((before + new).tolist()):
+        tensors = q[i, None], k[i, None, :length], v[i, None, :length]
+        formula = {"causal": True, "window": (50, 0), "softcap": 5.0}
+        judge(out[i, None], lse[i, None], softfuse.reference.attention, tensors, formula)
+
+
+def test_flash_with_a_full_kvcache(device):
+    q, k, v = dense(2, 50, batch=2, heads=HEADS)
+    out, lse = flash_attn.flash_attn_with_kvcache(q, k, v, return_softmax_lse=True)
+    judge(out, lse, softfuse.reference.attention, (q, k, v), {})
+
+    kept, lengths = k.clone(), torch.tensor([49, -1])
+    arguments = q, k, v, *dense(2, 2, batch=2, heads=HEADS)[1:]
+    if device == "cuda":
+        assert flash_attn.flash_attn_with_kvcache(*arguments, cache_seqlens=lengths).isnan().all()
+    else:
+        with pytest.raises(ValueError, match="is 51"):
+            flash_attn.flash_attn_with_kvcache(*arguments, cache_seqlens=lengths)
+    assert_same_bits(k, kept)
+
+
+def test_flash_with_kvcache_replays(gpu):
+    q, k, v = dense(1, 300, batch=2, heads=HEADS)
+    new, lengths = dense(1, 1, batch=2, heads=HEADS)[1:], torch.tensor([1, 1])
+
+    def step():
+        return flash_attn.flash_attn_with_kvcache(q, k, v, *new, cache_seqlens=lengths)
+
+    graph, out = capture(step)
+    lengths.copy_(torch.tensor([299, 77]))
+    graph.replay()
+    assert_same_bits(k[1, 77], new[0][1, 0])
+    assert_same_bits(out, step())
+
+
+def test_flash_refuses_by_name():
+    q, k, v = dense(2, 2)
+    with pytest.raises(NotImplementedError, match="dropout_p"):
+        flash_attn.flash_attn_func(q, k, v, 0.1)
+    for name in ("rotary_cos", "rotary_sin", "cache_leftpad"):
+        with pytest.raises(NotImplementedError, match=name):
+            flash_attn.flash_attn_with_kvcache(q, k, v, **{name: q})
+    with pytest.raises(ValueError, match="without cache_seqlens"):
+        flash_attn.flash_attn_with_kvcache(q, k, v, k, v)
+    with pytest.raises(ValueError, match="at least q's 2"):
+        flash_attn.flash_attn_with_kvcache(q.expand(2, -1, -1, -1), k, v)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("lengths", [(20, 50), (50, 20), (33, 33), (1, 9)], ids=str)
+@pytest.mark.parametrize(
+    "leading",
+    [
+        ((2, 4), (2, 2)),
+        ((2, 4), (1, 1)),
+        ((), ()),
+        ((3,), (3,)),
+        ((2, 3, 2), (3, 2)),
+        ((2, 1), (2, 3)),
+    ],
+    ids=str,
+)
+def test_sdpa(device, leading, lengths, is_causal):
+    q = torch.randn(*leading[0], lengths[0], 16, requires_grad=True)
+    k, v = (torch.randn(*leading[1], lengths[1], dim, requires_grad=True) for dim in (16, 24))
+    options = {"is_causal": is_causal, "scale": 0.3, "enable_gqa": leading == ((2, 4), (2, 2))}
+    exact = sdpa(q.double(), k.double(), v.double(), **options)
+    out = scaled_dot_product_attention(q, k, v, **options)
+    assert out.shape == exact.shape
+    assert_accurate(out, exact, None)
+    upstream = torch.randn_like(out)
+    ours, theirs = (torch.autograd.grad(x, (q, k, v), upstream.to(x)) for x in (out, exact))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(20, 30), (4, 1, 30), (2, 1, 1, 20, 30), (3, 4, 20, 1)], ids=str)
+def test_sdpa_masks(device, shape):
+    q, k, v = (torch.randn(2, 3, 4, length, 16) for length in (20, 30, 30))
+    for mask in (torch.randn(shape), torch.rand(shape) < 0.7):
+        wide = mask.double() if mask.is_floating_point() else mask
+        exact = sdpa(q.double(), k.double(), v.double(), wide)
+        assert_accurate(scaled_dot_product_attention(q, k, v, mask), exact, None)
+
+
+def test_sdpa_refuses():
+    q, k = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 5, 8)
+    with pytest.raises(ValueError, match="enable_gqa"):
+        scaled_dot_product_attention(q, k, k)
+    with pytest.raises(NotImplementedError, match="dropout_p"):
+        scaled_dot_product_attention(q, q, q, dropout_p=0.1)
+    with pytest.raises(NotImplementedError, match="CausalBias"):
+        scaled_dot_product_attention(q, q, q, causal_lower_right(5, 5))
