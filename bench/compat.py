@@ -13,25 +13,29 @@ from softfuse.compat.torch import scaled_dot_product_attention
 def small_calls() -> dict[str, tuple[Call, Call]]:
     with torch.device("cuda"):
         qkv = torch.randn(2, 128, 3, 8, 128, dtype=torch.bfloat16)
-        cache = torch.randn(2, 2, 1024, 8, 128, dtype=torch.bfloat16).unbind()
+        k_cache, v_cache = torch.randn(2, 2, 1024, 8, 128, dtype=torch.bfloat16)
         offsets, table = torch.arange(3, dtype=torch.int32), torch.arange(2).view(2, 1)
         lengths, slots = torch.tensor([1000, 1000]), torch.tensor([999, 2023])
         weight, targets = torch.randn(256, 128, dtype=torch.bfloat16), torch.arange(8)
     q, k, v = qkv.unbind(2)
     step, token = q[:, :1].contiguous(), q[:, 0].contiguous()
     out, hidden, key_offsets = torch.empty_like(token), token[0], offsets * 1000
-    heads_first = [t.transpose(1, 2) for t in (q, k, v)]
+    cache, heads_first = (
+        (k_cache, v_cache),
+        (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)),
+    )
 
     dense = partial(softfuse.attention, q, k, v, causal=True)
     paged = partial(softfuse.paged_attention, token, *cache, table, offsets, lengths)
     write = partial(softfuse.write_kv_cache, token, token, *cache, slots)
     loss = partial(softfuse.linear_cross_entropy, hidden, weight, targets)
     unified = (token, *cache, out, offsets, 1, lengths, 1000, 0.1, True, (-1, -1), table, 0)
+    no_scales = (None, None, None)
     varlen = flash_attn.flash_attn_varlen_func
     with_cache = partial(flash_attn.flash_attn_with_kvcache, step, *cache, cache_seqlens=lengths)
     return {
-        "vllm": (partial(vllm.unified_attention, *unified, *[None] * 3), partial(paged, out=out)),
-        "aiter": (partial(aiter.unified_attention, *unified, *[None] * 3), partial(paged, out=out)),
+        "vllm": (partial(vllm.unified_attention, *unified, *no_scales), partial(paged, out=out)),
+        "aiter": (partial(aiter.unified_attention, *unified, *no_scales), partial(paged, out=out)),
         "flash_attn_func": (partial(flash_attn.flash_attn_func, q, k, v, causal=True), dense),
         "flash_attn_qkvpacked_func": (
             partial(flash_attn.flash_attn_qkvpacked_func, qkv, causal=True),

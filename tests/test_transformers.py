@@ -1,5 +1,6 @@
 import copy
 import inspect
+import pickle
 
 import peft
 import pytest
@@ -12,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from softfuse.integrations.transformers import patch
+from softfuse.integrations.transformers._attention import attend
+from softfuse.integrations.transformers._masks import Mask
 from tests.losses import relative_error
 
 WORDS, LENGTH = 311, 40
@@ -309,6 +312,56 @@ def test_under_fsdp(ranks, wraps_head):
     ranks.run(under_fsdp, wraps_head)
 
 
+def under_ddp(option):
+    ours, eager = twins("gemma2")
+    wrapped = torch.nn.parallel.DistributedDataParallel(ours, **{option: True})
+    ids = tokens(dist.get_world_size())
+    own = ids[dist.get_rank(), None]
+    for _ in range(2):
+        eager(ids, labels=ids).loss.backward()
+        output = wrapped(own, labels=own)
+        output.loss.backward()
+        assert output.logits.formula is not None
+    for a, b in zip(ours.parameters(), eager.parameters(), strict=True):
+        assert relative_error(a.grad, b.grad) < 1e-4
+    assert relative_error(output.logits, eager(own).logits) < 1e-4
+
+
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_under_ddp(ranks, option):
+    ranks.run(under_ddp, option)
+
+
+def test_a_custom_function_never_loses_a_gradient_in_silence():
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda _, tensor: tensor.clone())
+        backward = staticmethod(lambda _, gradient: -gradient)
+
+    ids = tokens()
+    output = patch(build("llama"))(ids, labels=ids)
+    with pytest.raises(RuntimeError, match="custom autograd function"):
+        (output.loss + Reverse.apply(output.logits).sum()).backward()
+
+
+def test_a_pickled_model_does_not_drop_its_loss_options():
+    ids, model = tokens(), patch(build("llama"), label_smoothing=0.5)
+    loaded = pickle.loads(pickle.dumps(model))
+    with pytest.raises(NotImplementedError, match="patch it again"):
+        loaded(ids, labels=ids)
+    assert patch(loaded, label_smoothing=0.5)(ids, labels=ids).loss == model(ids, labels=ids).loss
+
+
+def test_a_row_that_a_float_mask_hides_whole_is_a_row_without_keys():
+    ids, model = tokens(), patch(build("llama"))
+    is_seen = (torch.arange(LENGTH) >= 9) & torch.ones(3, 1, LENGTH, LENGTH).tril().bool()
+    gradients = (
+        torch.autograd.grad(model(ids, mask, labels=ids).loss, model.lm_head.weight)[0]
+        for mask in (is_seen, ~is_seen * torch.finfo().min)
+    )
+    assert relative_error(*gradients) < 1e-5
+
+
 def test_deferred_logits_have_gradients_and_never_go_stale():
     ours, eager = twins("gemma2")
     ids = tokens()
@@ -323,6 +376,12 @@ def test_deferred_logits_have_gradients_and_never_go_stale():
     with pytest.raises(RuntimeError, match="has been changed"):
         logits.argmax(-1)
 
+    output = ours(ids, labels=ids)
+    output.loss.backward()
+    torch.optim.AdamW(ours.parameters(), fused=True).step()
+    with pytest.raises(RuntimeError, match="has been changed"):
+        output.logits.argmax(-1)
+
 
 def test_what_cannot_be_served_raises():
     ids = tokens()
@@ -330,6 +389,12 @@ def test_what_cannot_be_served_raises():
         patch(build("llama", attention_dropout=0.1)).train()(ids)
     with pytest.raises(NotImplementedError, match="output_attentions"):
         patch(build("llama"))(ids, output_attentions=True)
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        patch(build("llama", output_attentions=True))
+    with pytest.raises(NotImplementedError, match="DataParallel"):
+        patch(build("llama"))._replicate_for_data_parallel()
+    with pytest.raises(NotImplementedError, match="other tokens than its mask"):
+        attend(torch.nn.Module(), *torch.zeros(3, 1, 2, 5, 8), Mask((-1, 0), (5, 4)))
     with pytest.raises(NotImplementedError, match="attention=False"):
         patch(build("bloom"))
     with pytest.raises(NotImplementedError, match="loss=False"):

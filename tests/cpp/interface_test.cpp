@@ -128,6 +128,30 @@ TEST_F(Interface, StridesMayBeNegative) {
   EXPECT_THAT(out_, Pointwise(FloatNear(1e-6F), expected()));
 }
 
+TEST(UniformStep, AttendsToTheTokenThatItAppends) {
+  constexpr int64_t kSlots = 4;
+  const auto halves = [](std::vector<BFloat16>& values, const Dims& shape) {
+    return Tensor::contiguous(values.data(), DType::kBFloat16, shape);
+  };
+  std::vector<BFloat16> zero = {BFloat16(0)};
+  std::vector<BFloat16> value = {BFloat16(8)};
+  std::vector<BFloat16> k_cache(kSlots, BFloat16(0));
+  std::vector<BFloat16> v_cache(kSlots, BFloat16(2));
+  std::vector<BFloat16> out = zero;
+  UniformStep step;
+  step.attention.q = halves(zero, {1, 1, 1});
+  step.attention.k_cache = halves(k_cache, {1, kSlots, 1, 1});
+  step.attention.v_cache = halves(v_cache, {1, kSlots, 1, 1});
+  step.sequences = 1;
+  step.cache_seqlens = 2;
+  step.k = halves(zero, {1, 1, 1});
+  step.v = halves(value, {1, 1, 1});
+  std::vector<std::byte> workspace(workspace_bytes(step));
+  append_and_attend(step, {halves(out, {1, 1, 1})}, {workspace.data(), workspace.size()});
+  EXPECT_EQ(static_cast<float>(v_cache[2]), 8);
+  EXPECT_EQ(static_cast<float>(out[0]), 4);
+}
+
 TEST_F(Interface, UsesTheCallersThreads) {
   Context context = context_with(workspace_bytes(inputs_));
   int most_workers = 0;

@@ -98,10 +98,14 @@ class LinearCrossEntropy(torch.nn.Module):
         return_lse: bool = False,
     ) -> None:
         super().__init__()
-        self.options = (
-            ignore_index, softcap, reduction, shift, return_lse, filter_eps,
-            accum_e_fp32, accum_c_fp32, filter_e_grad, filter_c_grad, impl,
-        )  # fmt: skip
+        self.ignore_index, self.softcap, self.reduction = ignore_index, softcap, reduction
+        self.shift, self.return_lse, self.filter_eps = shift, return_lse, filter_eps
+        self.accum_e_fp32, self.accum_c_fp32 = accum_e_fp32, accum_c_fp32
+        self.filter_e_grad, self.filter_c_grad, self.impl = filter_e_grad, filter_c_grad, impl
 
     def forward(self, e: Tensor, c: Tensor, targets: Tensor, bias: Tensor | None = None) -> Any:
-        return linear_cross_entropy(e, c, targets, bias, *self.options)
+        return linear_cross_entropy(
+            e, c, targets, bias, self.ignore_index, self.softcap, self.reduction, self.shift,
+            self.return_lse, self.filter_eps, self.accum_e_fp32, self.accum_c_fp32,
+            self.filter_e_grad, self.filter_c_grad, self.impl,
+        )  # fmt: skip

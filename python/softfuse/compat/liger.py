@@ -92,14 +92,20 @@ class LigerFusedLinearCrossEntropyLoss(torch.nn.Module):
         return_predicted_tokens: bool = False,
     ) -> None:
         super().__init__()
-        self.options = (
-            ce_weight, ignore_index, lse_square_scale, label_smoothing, reduction, softcap,
-            return_z_loss, accum_dtype, use_token_scaling, return_token_accuracy,
-            return_predicted_tokens,
-        )  # fmt: skip
+        self.ce_weight, self.ignore_index = ce_weight, ignore_index
+        self.lse_square_scale, self.label_smoothing = lse_square_scale, label_smoothing
+        self.reduction, self.softcap, self.return_z_loss = reduction, softcap, return_z_loss
+        self.accum_dtype, self.use_token_scaling = accum_dtype, use_token_scaling
+        self.return_token_accuracy = return_token_accuracy
+        self.return_predicted_tokens = return_predicted_tokens
 
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Any:
         """Unlike the function, it takes the weight first."""
-        return liger_fused_linear_cross_entropy(_input, lin_weight, target, bias, *self.options)
+        return liger_fused_linear_cross_entropy(
+            _input, lin_weight, target, bias, self.ce_weight, self.ignore_index,
+            self.lse_square_scale, self.label_smoothing, self.reduction, self.softcap,
+            self.return_z_loss, self.accum_dtype, self.use_token_scaling,
+            self.return_token_accuracy, self.return_predicted_tokens,
+        )  # fmt: skip

@@ -15,6 +15,9 @@ NAME = "softfuse"
 # the ones by which a model changes what attention does.
 _REFUSED = ("indices", "block_indices", "sinks", "head_mask", "cache", "block_table")
 
+# Float masks hide a key with a huge finite number. A row of those would have no accurate gradient.
+_HIDDEN = -1e4
+
 
 def _mask_of_layer(is_causal: bool, sliding_window: int | None) -> Mask:
     reach = -1 if sliding_window is None else sliding_window - 1
@@ -63,8 +66,15 @@ def attend(
         mask = _mask_of_layer(bool(is_causal), sliding_window)
     elif isinstance(attention_mask, Mask):
         mask = attention_mask
+    elif attention_mask.is_floating_point():
+        mask = Mask((-1, -1), is_real=torch.threshold(attention_mask, _HIDDEN, -torch.inf))
     else:
         mask = Mask((-1, -1), is_real=attention_mask)
+    if mask.lengths not in (None, (q.shape[1], k.shape[1])):
+        raise NotImplementedError(
+            "softfuse: this model attends to other tokens than its mask describes; call "
+            "patch(model, attention=False)"
+        )
     if mask.keys is not None:
         k, v = k[:, : mask.keys], v[:, : mask.keys]
         position_bias = None if position_bias is None else position_bias[..., : mask.keys]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
 
@@ -58,7 +59,7 @@ _DESCRIPTIONS = {
     *("requires_grad", "grad_fn", "is_leaf", "is_nested", "_version", "_base", "register_hook"),
     *("size", "dim", "numel", "is_floating_point", "is_complex", "__len__", "__hash__"),
 }
-_CONVERSIONS = {"to", "float", "contiguous", "type_as"}
+_CONVERSIONS = {"to", "float", "contiguous", "type_as", "clone"}
 
 
 def _follow(name: str, formula: Formula, operand: Any) -> Formula | None:
@@ -78,18 +79,39 @@ def _follow(name: str, formula: Formula, operand: Any) -> Formula | None:
     return None
 
 
-class _Placeholder(torch.autograd.Function):
-    """Code that reaches past the subclass finds NaN, and is told why when it wants a gradient."""
+class _DeadEnd(torch.autograd.Function):
+    """Ties a tensor to the graph of the others, as DDP needs, but has no gradient to give."""
 
     @staticmethod
-    def forward(ctx: Any, like: Tensor, shape: torch.Size, *_: Tensor | None) -> Tensor:
-        return like.new_full((), torch.nan).expand(shape)
+    def forward(ctx: Any, tensor: Tensor, *_: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> Any:
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if gradients[0] is None:
+            return (None,) * len(ctx.needs_input_grad)
         raise RuntimeError(
-            "softfuse: deferred logits were given to a custom autograd function; clone() them first"
+            "softfuse: deferred logits have no gradient after a custom autograd function, such as "
+            "DDP's with find_unused_parameters; call patch(model, loss=False)"
         )
+
+
+class _Steps:
+    """Fused optimisers leave a weight's version as it was."""
+
+    taken = 0
+
+    @classmethod
+    def count(cls, *_: Any) -> None:
+        cls.taken += 1
+
+
+register_optimizer_step_post_hook(_Steps.count)
+
+
+def _version(weight: Tensor) -> tuple[int, int] | None:
+    return None if weight.is_inference() else (weight._version, _Steps.taken * weight.requires_grad)
 
 
 class DeferredLogits(Tensor):
@@ -101,10 +123,10 @@ class DeferredLogits(Tensor):
     def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "DeferredLogits":
         device = hidden.device.type
         dtype, is_cast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        version = None if weight.is_inference() else weight._version
+        version = _version(weight)
 
         def compute() -> Tensor:
-            if version not in (None, weight._version) or not weight.untyped_storage().size():
+            if version != _version(weight) or not weight.untyped_storage().size():
                 raise RuntimeError(
                     "softfuse: the logits were deferred, and the head's weight has been changed or "
                     "sharded since; read them earlier, or call patch(model, loss=False)"
@@ -121,9 +143,9 @@ class DeferredLogits(Tensor):
         formula: Formula, compute: Callable[[], Tensor], like: Tensor, shape: torch.Size
     ) -> "DeferredLogits":
         inputs = [tensor for product in formula.products for tensor in product[:3]]
-        logits: DeferredLogits = _Placeholder.apply(like, shape, *inputs).as_subclass(
-            DeferredLogits
-        )
+        # Code that reaches past the subclass finds NaN.
+        nan = like.new_full((), torch.nan).expand(shape)
+        logits: DeferredLogits = _DeadEnd.apply(nan, *inputs).as_subclass(DeferredLogits)
         logits.formula = formula
         logits._compute = torch.set_grad_enabled(torch.is_grad_enabled())(compute)
         return logits
@@ -131,6 +153,9 @@ class DeferredLogits(Tensor):
     def computed(self) -> Tensor:
         if self.formula is not None:
             self._value, self.formula = self._compute(), None
+            if self.requires_grad and not self._value.requires_grad:
+                with torch.enable_grad():
+                    self._value = _DeadEnd.apply(self._value, self)
         return self._value
 
     def _afresh(self) -> Tensor:

@@ -35,6 +35,7 @@ class Mask:
     """Goes through the model in the place of a `[B, 1, Sq, Sk]` tensor."""
 
     window: tuple[int, int]
+    lengths: tuple[int, int] | None = None  # Sq and Sk, as the model announced them
     keys: int | None = None  # A static cache has more, which are not yet written.
     is_real: Tensor | None = None  # `[B, 1, 1, keys]`, if there is padding
     offsets: Tensor | None = None  # Of packed documents, through the whole batch
@@ -43,7 +44,7 @@ class Mask:
     # `generate` hands a mask back to the model, which then asks for this.
     ndim = 4
     shape = dtype = property(_refuse_tensor_use)
-    __getitem__ = __radd__ = __add__ = size = dim = _refuse_tensor_use
+    __getitem__ = __radd__ = __add__ = size = dim = to = _refuse_tensor_use
 
     def find_documents(self, positions: Tensor) -> None:
         """Positions that start again mark documents, even where the model has not looked for it."""
@@ -97,7 +98,9 @@ def _recognise(
             return None
     window = min(lefts, default=-1), min(rights, default=-1)
     if documents is not None:
-        return Mask(window, offsets=_offsets(documents), has_seen_positions=True)
+        return Mask(
+            window, (q_length, kv_length), offsets=_offsets(documents), has_seen_positions=True
+        )
     # The caller then wants a tensor, as for a compiled step of decoding.
     if not allow_is_causal_skip and not allow_is_bidirectional_skip:
         return None
@@ -109,6 +112,7 @@ def _recognise(
     is_real = None if padding is None else padding[:, None, None, kv_offset : kv_offset + keys]
     return Mask(
         window,
+        (q_length, kv_length),
         keys=None if keys == kv_length else keys,
         is_real=None if is_real is None or is_real.all() else is_real.bool(),
     )

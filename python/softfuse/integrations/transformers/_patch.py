@@ -3,7 +3,7 @@
 from functools import wraps
 from inspect import signature
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,6 +43,8 @@ def patch(model: Model, *, attention: bool = True, loss: bool = True, **loss_opt
         raise NotImplementedError(
             f"softfuse: {name} has no head with the causal loss; call patch(model, loss=False)"
         )
+    if attention and inner.config.output_attentions:
+        raise NotImplementedError("softfuse: output_attentions needs the eager attention")
     if attention:
         inner.set_attn_implementation(NAME)
         if inner.config._attn_implementation != NAME:
@@ -51,7 +53,8 @@ def patch(model: Model, *, attention: bool = True, loss: bool = True, **loss_opt
             )
     if loss:
         inner.loss_function = _Loss(loss_options)
-        if not is_patched:
+        # Pickling keeps the loss, but puts the class's own forward back.
+        if not is_patched or getattr(inner.forward, "__func__", None) is type(inner).forward:
             _wrap_forward(inner)
     return model
 
@@ -69,16 +72,22 @@ class _Loss:
         logits: Tensor,
         labels: Tensor,
         vocab_size: int,
-        num_items_in_batch: int | Tensor | None = None,
+        num_items_in_batch: Any = None,
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
         if not isinstance(logits, DeferredLogits) or logits.formula is None:
             # A trainer may call this itself, with logits that already exist.
-            return ForCausalLMLoss(
+            if self.options.get("label_smoothing") or self.options.get("z_loss"):
+                raise NotImplementedError(
+                    "softfuse: label_smoothing and z_loss need a patched model called with labels; "
+                    "after unpickling one, patch it again"
+                )
+            theirs: Tensor = ForCausalLMLoss(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels
             )
+            return theirs
         inputs = logits.formula.as_options()
         device = inputs["hidden"].device
         targets = labels if shift_labels is None else shift_labels.reshape(logits.shape[:-1])
@@ -105,7 +114,7 @@ class _DeferLinear(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.nn.functional.linear or kwargs or len(args[1]) != self.words:
             return func(*args, **(kwargs or {}))
-        hidden, weight, bias = (*args, None)[:3]
+        hidden, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         if self.copies_weights:
             weight, bias = weight.clone(), None if bias is None else bias.clone()
         return DeferredLogits.of_linear(hidden, weight, bias)
@@ -141,6 +150,14 @@ def _wrap_forward(model: Any) -> None:
 
     model._forward_without_softfuse = model.forward
     model.forward = MethodType(forward, model)
+    model._replicate_for_data_parallel = _refuse_replicas
+
+
+def _refuse_replicas() -> NoReturn:
+    """Each replica would call the original's forward."""
+    raise NotImplementedError(
+        "softfuse: use DistributedDataParallel; DataParallel is not supported"
+    )
 
 
 def _forward_with_labels(model: Any, /, *args: Any, **kwargs: Any) -> Any:
