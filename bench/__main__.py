@@ -1,4 +1,4 @@
-"""Checks and times softfuse beside each installed peer, on one GPU."""
+"""Checks and times softfuse beside each installed peer."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from bench import backward, compat, dense, loss, model, paged, report, wide
+from bench import backward, compat, cpu, dense, loss, model, paged, report, wide
 from bench.timing import added_microseconds, host_microseconds
 
 # What builds each suite's cases, and what reports their results.
@@ -27,6 +27,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "loss": (loss.Case, loss.table),
     "loss-others": (loss.Case, loss.table),
     "model": (model.Case, model.table),
+    "cpu": (cpu.Case, cpu.table),
 }
 
 
@@ -34,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="as in 'dense/causal-*' or host")
     parser.add_argument("--rounds", type=int, default=9, help="bursts for each contender")
+    parser.add_argument("--backend", choices=["sm90", "sm80"], help="forces the operators' own")
     parser.add_argument("--json", type=Path, default=Path("results/bench.json"))
     options = parser.parse_args()
 
@@ -51,19 +53,24 @@ def main() -> None:
         parser.error(f"no shape matches; the suites are {', '.join(workloads)} and host")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU")
+    needs_gpu = is_chosen("host") or [*chosen] != ["cpu"]
+    if needs_gpu and not torch.cuda.is_available():
+        parser.error("every suite but 'cpu/*' needs a GPU")
 
     torch.manual_seed(0)
     record: dict[str, Any] = {
-        "device": torch.cuda.get_device_name(),
+        "device": torch.cuda.get_device_name() if needs_gpu else "CPU",
+        "threads": torch.get_num_threads(),
         "torch": torch.__version__,
+        "backend": options.backend or "automatic",
         "cudnn": torch.backends.cudnn.version(),
     }
     print(", ".join(f"{key} {value}" for key, value in record.items()))
     for suite, shapes in chosen.items():
         build, table = SUITES[suite]
-        results = [build(shape).measure(options.rounds) for shape in shapes]
+        results = [
+            build(shape | {"backend": options.backend}).measure(options.rounds) for shape in shapes
+        ]
         record[suite] = [asdict(result) for result in results]
         print(f"\n## {suite}\n\n{table(results)}", flush=True)
     if is_chosen("host"):

@@ -29,7 +29,7 @@ def _backward_of(
 def build(shape: dict[str, Any]) -> Case:
     q, k, v = inputs = tuple(tensor.requires_grad_() for tensor in make_inputs(shape))
     upstream = torch.randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype, device=q.device)
-    options = {"causal": shape["causal"], "softcap": shape.get("softcap")}
+    options: dict[str, Any] = {key: shape.get(key) for key in ("causal", "softcap", "backend")}
     ours = partial(softfuse.attention, *inputs, **options, precision=shape.get("precision"))
     forwards: dict[str, Callable[[], Tensor]] = {
         OURS: ours,

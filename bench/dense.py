@@ -72,7 +72,7 @@ def count_work(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[float, fl
 def build(shape: dict[str, Any]) -> Case:
     q, k, v = make_inputs(shape)
     heads = shape["heads"]
-    options = {"causal": shape["causal"], "softcap": shape.get("softcap")}
+    options: dict[str, Any] = {key: shape.get(key) for key in ("causal", "softcap", "backend")}
     if shape.get("alibi"):
         options["alibi_slopes"] = 0.5 ** (torch.arange(1, heads + 1, device="cuda") * 8 / heads)
 

@@ -79,7 +79,7 @@ class Case:
         ]
         self.options = {key: shape[key] for key in ("softcap", "label_smoothing") if key in shape}
         self.scale = LOSS_SCALE.get(self.inputs[0].dtype, 1)
-        ours = partial(softfuse.linear_cross_entropy, **self.options)
+        ours = partial(softfuse.linear_cross_entropy, **self.options, backend=shape.get("backend"))
         self.contenders: dict[str, Loss] = {OURS: ours}
         if shape.get("peers") == "all":
             self.contenders[TIGHT] = partial(ours, max_scratch_bytes=256 * MIB)

@@ -59,7 +59,7 @@ class Batch:
 
     def ours(self) -> Cycle:
         indices = self.table, self.offsets, self.lengths
-        call = partial(softfuse.paged_attention, **self.options)
+        call = partial(softfuse.paged_attention, **self.options, backend=self.shape.get("backend"))
         return [partial(call, self.q, *caches, *indices) for caches in self.caches]
 
     def flash_attention_3(self, num_splits: int) -> Cycle:

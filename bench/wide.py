@@ -30,7 +30,15 @@ def _unfused(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None) -> Tensor:
 def build(shape: dict[str, Any]) -> Case:
     q, k, v = make_inputs(shape | {"head_major": True})
     causal, precision = shape["causal"], shape.get("precision")
-    ours = partial(softfuse.attention, q, k, v, causal=causal, precision=precision)
+    ours = partial(
+        softfuse.attention,
+        q,
+        k,
+        v,
+        causal=causal,
+        precision=precision,
+        backend=shape.get("backend"),
+    )
     contenders: dict[str, Cycle] = {OURS: [ours]}
 
     # Neither peer takes grouped heads. Their copies are made ahead, and not timed.

@@ -1,5 +1,7 @@
 # How every .cu file is compiled.
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+# For all but Hopper's own kernels. Later cards compile the PTX when they first load it.
+set(SOFTFUSE_ANY_GPU 80-real 90 CACHE STRING "CUDA architectures of the portable kernels")
 enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
 

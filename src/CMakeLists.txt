@@ -10,8 +10,11 @@ target_link_libraries(softfuse_objects INTERFACE softfuse_internals)
 
 # Each part is a target, so that one kernel can be built alone.
 function(add_part name)
-  cmake_parse_arguments(PARSE_ARGV 1 part "" "" "SOURCES;DEFINE;OPTIONS")
+  cmake_parse_arguments(PARSE_ARGV 1 part "" "" "SOURCES;DEFINE;OPTIONS;ARCHITECTURES")
   add_library(${name} OBJECT ${part_SOURCES})
+  if(part_ARCHITECTURES)
+    set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES ${part_ARCHITECTURES})
+  endif()
   target_link_libraries(${name} PRIVATE softfuse_internals)
   target_compile_definitions(${name} PRIVATE ${part_DEFINE})
   target_compile_options(${name} PRIVATE ${part_OPTIONS})
@@ -66,26 +69,49 @@ endif()
 
 if(SOFTFUSE_CUDA)
   target_link_libraries(softfuse_internals INTERFACE CUDA::cudart_static)
-  add_part(gpu SOURCES
-    attention/backward/sm90/back_end.cu
-    attention/backward/sm90/fused/back_end.cpp
-    attention/backward/sm90/fused/round.cu
-    attention/backward/sm90/wide/back_end.cpp
-    attention/sm90/finish.cu
-    attention/sm90/forward.cpp
-    attention/sm90/plan.cu
-    attention/sm90/wide/count_crews.cu
-    attention/sm90/wide/plan.cpp
+  add_part(gpu ARCHITECTURES ${SOFTFUSE_ANY_GPU} SOURCES
+    attention/backward/gpu/back_end.cu
+    attention/backward/sm80/back_end.cpp
+    attention/gpu/finish.cu
+    attention/gpu/plan.cu
+    attention/sm80/forward.cpp
     cuda/device.cpp
     cuda/repack.cu
-    cuda/tensor_map.cpp
-    loss/sm90/back_end.cpp
-    loss/sm90/sort.cu
-    loss/sm90/steps.cu
+    loss/gpu/back_end.cpp
+    loss/gpu/sort.cu
+    loss/gpu/steps.cu
+    loss/sm80/back_end.cu
     merge/kernel.cu
     paged/uniform_step_kernel.cu
     paged/write_kernel.cu)
 
+  # The variants of the two sm80/params.h. The last shape of each is the wide one.
+  foreach(scores Plain Biased)
+    string(TOLOWER ${scores} suffix)
+    set(common ARCHITECTURES ${SOFTFUSE_ANY_GPU} DEFINE SOFTFUSE_SCORES=k${scores})
+    foreach(shape RANGE 4)
+      if(shape LESS 4 OR scores STREQUAL Biased)
+        add_part(sm80_tensor_${shape}_${suffix} SOURCES attention/sm80/kernel.cu
+                 ${common} SOFTFUSE_SHAPE=${shape} SOFTFUSE_PAGED=false)
+        add_part(sm80_pages_${shape}_${suffix} SOURCES attention/sm80/kernel.cu
+                 ${common} SOFTFUSE_SHAPE=${shape} SOFTFUSE_PAGED=true)
+      endif()
+    endforeach()
+    foreach(shape RANGE 2)
+      add_part(sm80_backward_${shape}_${suffix} SOURCES attention/backward/sm80/kernel.cu
+               ${common} SOFTFUSE_SHAPE=${shape})
+    endforeach()
+  endforeach()
+
+  add_part(sm90 SOURCES
+    attention/backward/sm90/fused/back_end.cpp
+    attention/backward/sm90/fused/round.cu
+    attention/backward/sm90/wide/back_end.cpp
+    attention/sm90/forward.cpp
+    attention/sm90/wide/count_crews.cu
+    attention/sm90/wide/plan.cpp
+    cuda/tensor_map.cpp
+    loss/sm90/back_end.cpp)
   add_part(sm90_loss SOURCES loss/sm90/gradients.cu loss/sm90/logits.cu OPTIONS ${SOFTFUSE_NO_SPILLS})
 
   # Kernels that read a bias are not tuned, and may spill. The backward kernels that hold the

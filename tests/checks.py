@@ -8,6 +8,7 @@ Each sequence is judged alone.
 
 import contextlib
 import math
+import os
 from itertools import pairwise
 
 import torch
@@ -15,6 +16,13 @@ import torch
 import softfuse
 
 GUARD = 64
+
+
+def automatic_backend(device):
+    if device == "cpu":
+        return "cpu"
+    is_hopper = torch.cuda.get_device_capability()[0] == 9
+    return "sm90" if is_hopper and "SOFTFUSE_CAPABILITY" not in os.environ else "sm80"
 
 
 @contextlib.contextmanager

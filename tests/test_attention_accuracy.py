@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import softfuse
 from tests import inputs
-from tests.checks import assert_same_bits, check_attention, judge
+from tests.checks import assert_same_bits, automatic_backend, check_attention, judge
 
 each_kernel_shape = pytest.mark.parametrize("dims", inputs.TUNED_HEADS, ids=str)
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
@@ -24,7 +24,7 @@ def test_every_kernel(device, dtype, dims, scores):
     options = {"plain": {}, "modified": {"softcap": 3.0}, "biased": {"bias": torch.randn(150, 290)}}
     options = {"causal": True, **options[scores]}
     out, _ = check_attention(*tensors, **options)
-    if device == "cuda":
+    if automatic_backend(device) == "sm90":
         kernel = softfuse.explain(softfuse.attention, *tensors, **options).kernel
         assert kernel == f"attention_forward_{str(dtype)[6:]}_d{dims[0]}v{dims[1]}_{scores}"
     assert_same_bits(softfuse.attention(*tensors, **options), out)

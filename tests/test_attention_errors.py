@@ -7,7 +7,7 @@ import torch
 
 import softfuse
 from tests import inputs
-from tests.checks import assert_same_bits, run_guarded
+from tests.checks import assert_same_bits, automatic_backend, run_guarded
 
 
 def zeros(*shape, dtype=torch.bfloat16):
@@ -77,7 +77,7 @@ def test_wrong_arguments(device, message):
 
 def test_a_forced_backend_must_fit(device):
     tensors = inputs.dense(4, 4)
-    own, other = ("cpu", "sm90") if device == "cpu" else ("sm90", "cpu")
+    own, other = ("cpu", "sm90") if device == "cpu" else (automatic_backend(device), "cpu")
     assert softfuse.explain(softfuse.attention, *tensors, backend=own).backend == own
     with pytest.raises(ValueError, match=f'backend is "{other}", which needs'):
         softfuse.attention(*tensors, backend=other)
@@ -86,11 +86,6 @@ def test_a_forced_backend_must_fit(device):
 def test_tensors_on_two_devices(gpu):
     with pytest.raises(ValueError, match="sinks is on cpu; it must be on cuda:0"):
         softfuse.attention(*inputs.dense(4, 4), sinks=torch.ones(1, device="cpu"))
-
-
-def test_what_the_gpu_lacks_says_so(gpu):
-    with pytest.raises(RuntimeError, match="not built yet"):
-        softfuse.attention(*inputs.dense(4, 4), backend="sm80")
 
 
 # The argument, its wrong value, and the rows that must turn NaN on a GPU.

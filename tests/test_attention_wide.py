@@ -7,7 +7,13 @@ from hypothesis import strategies as st
 
 import softfuse
 from tests import inputs
-from tests.checks import assert_same_bits, check_attention, round_to_tf32, run_guarded
+from tests.checks import (
+    assert_same_bits,
+    automatic_backend,
+    check_attention,
+    round_to_tf32,
+    run_guarded,
+)
 from tests.paging import FP8, MIXED, attend, check_paged, paged
 
 each_cache = pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
@@ -21,7 +27,7 @@ def test_every_kernel(device, wide_shape, queries, scores):
     modifiers = inputs.features(2) | {"bias": torch.randn(queries, 690), "window": (600, 0)}
     options = modifiers if scores == "modified" else {"causal": True}
     check_attention(*tensors, **options)
-    if device == "cuda":
+    if automatic_backend(device) == "sm90":
         kernel = softfuse.explain(softfuse.attention, *tensors, **options).kernel
         assert kernel.startswith("attention_wide_")
         assert kernel.endswith(scores)
@@ -180,6 +186,12 @@ def test_wide_pages_repeat_and_take_any_layout(device, cache_dtype):
 def test_the_limits_are_named(device):
     with pytest.raises(ValueError, match="1024"):
         run_guarded(softfuse.attention, *inputs.dense(4, 4, dims=(64, 1025)))
-    if device == "cuda":
+    if automatic_backend(device) == "sm90":
         with pytest.raises(ValueError, match="limits are 576 and 512"):
-            attend(*paged([(1, 9)], dims=(576, 576)))
+            attend(*paged([(1, 9)], dims=(576, 576)), backend="sm90")
+
+
+@each_cache
+@pytest.mark.parametrize("dims", [(576, 576), (1024, 1024), (8, 1000)], ids=str)
+def test_the_widest_paged_heads(device, dims, cache_dtype):
+    check_paged(*paged([(1, 300), (40, 90)], heads=(4, 2), dims=dims, cache_dtype=cache_dtype))

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import softfuse
-from tests.checks import assert_same_bits
+from tests.checks import assert_same_bits, automatic_backend
 from tests.losses import (
     differentiate,
     explain_loss,
@@ -225,7 +225,7 @@ def test_explain_says_what_is_kept(device):
     assert "keeps 1 of them" in explain_loss(*inputs).reason
     assert "keeps 0 of them" in explain_loss(*inputs, label_smoothing=0.1).reason
     explanation = explain_loss(*inputs, frozen=("hidden", "weight"))
-    assert explanation.backend == {"cpu": "cpu", "cuda": "sm90"}[device]
+    assert explanation.backend == automatic_backend(device)
     assert "keeps" not in explanation.reason
 
 

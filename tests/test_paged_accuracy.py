@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import softfuse
 from tests import inputs
-from tests.checks import assert_same_bits
+from tests.checks import assert_same_bits, automatic_backend
 from tests.paging import FP8, MIXED, attend, check_paged, paged, tree_mask
 
 each_kernel_shape = pytest.mark.parametrize("dims", inputs.PAGED_HEADS, ids=str)
@@ -31,7 +31,7 @@ def test_every_kernel(device, dtype, dims, cache_dtype, scores):
         "biased": {"qq_bias": torch.randn(90, 99)},
     }
     check_paged(*tensors, **options[scores])
-    if device == "cuda":
+    if automatic_backend(device) == "sm90":
         kernel = softfuse.explain(softfuse.paged_attention, *tensors, **options[scores]).kernel
         source = "paged_fp8" if cache_dtype else "paged"
         assert kernel == f"{source}_{str(dtype)[6:]}_d{dims[0]}v{dims[1]}_{scores}"

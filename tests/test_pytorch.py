@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import softfuse
 from tests import inputs
-from tests.checks import assert_same_bits
+from tests.checks import assert_same_bits, automatic_backend
 from tests.paging import paged
 
 
@@ -175,7 +175,7 @@ def test_explain_runs_nothing(device):
     q, k, v = inputs.dense(4, 4)
     out = torch.zeros_like(q)
     choice = softfuse.explain(softfuse.attention, q, k, v, causal=True, out=out)
-    assert choice.backend == {"cpu": "cpu", "cuda": "sm90"}[device]
+    assert choice.backend == automatic_backend(device)
     assert choice.kernel.startswith("attention_forward")
     assert choice.workspace_bytes == 0
     assert (out == 0).all()

@@ -2,6 +2,7 @@
 
 #include "attention/cpu/forward.h"
 #include "attention/index_check.h"
+#include "attention/sm80/forward.h"
 #include "attention/sm90/forward.h"
 #include "core/backend.h"
 
@@ -12,8 +13,12 @@ template <class Use>
 auto with_plan(const Dispatch& call, Use use) {
   const Hardware hardware = choose_backend(call.device, call.forced);
   if constexpr (kWithCuda) {
-    if (hardware.backend == Backend::kSm90) {
+    if (hardware.backend == Backend::kSm90 &&
+        (call.forced || sm90::ForwardPlan::serves(call.problem))) {
       return use(sm90::ForwardPlan(call.problem, call.device, hardware.multiprocessors));
+    }
+    if (hardware.backend != Backend::kCpu) {
+      return use(sm80::ForwardPlan(call.problem, call.device, hardware));
     }
   }
   return use(cpu::ForwardPlan(call.problem));

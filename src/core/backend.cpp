@@ -17,17 +17,16 @@ Hardware choose_backend(Device device, std::optional<Backend> forced) {
            " tensors; these are on ", device);
   }
   if (on_cpu) return {};
-  if (forced == Backend::kSm80) {
-    fail(R"(backend "sm80" is not built yet; "sm90" serves Hopper GPUs)");
-  }
 
   if constexpr (kWithCuda) {
     const cuda::DeviceFacts facts = cuda::facts_of(device.index);
-    if (facts.major != 9) {
+    if (facts.major < 8 || (forced == Backend::kSm90 && facts.major != 9)) {
       fail(device, " has compute capability ", facts.major, '.', facts.minor,
-           "; the only GPU back end built so far, \"sm90\", needs 9.0 (H100, H200)");
+           facts.major < 8 ? "; the GPU kernels need 8.0 or later (A100, RTX 30 series)"
+                           : R"(; backend "sm90" needs 9.0 (H100, H200))");
     }
-    return {Backend::kSm90, facts.multiprocessors};
+    return {forced.value_or(facts.major == 9 ? Backend::kSm90 : Backend::kSm80),
+            facts.multiprocessors, facts.shared};
   }
   fail("the tensors are on ", device,
        ", but this build has no CUDA kernels; build it again with nvcc on the PATH");

@@ -3,19 +3,13 @@
 
 #include <optional>
 
-#include "softfuse/context.h"
+#include "core/hardware.h"
 #include "softfuse/tensor.h"
 
 namespace softfuse {
 
 // Entry points test this with `if constexpr`, so a build without CUDA needs no stand-ins.
 inline constexpr bool kWithCuda = SOFTFUSE_WITH_CUDA;
-
-// All that a plan may know of a device.
-struct Hardware {
-  Backend backend = Backend::kCpu;
-  int multiprocessors = 0;
-};
 
 // Throws, and says why, if no back end serves the device or the forced one does not.
 Hardware choose_backend(Device device, std::optional<Backend> forced);

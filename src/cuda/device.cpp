@@ -2,18 +2,50 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
 #include "cuda/status.h"
 
 namespace softfuse::cuda {
+namespace {
+
+int attribute(int device, cudaDeviceAttr which) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "query the device");
+  return value;
+}
+
+void pass_for(std::string_view capability, DeviceFacts& facts) {
+  require(capability.size() == 3 && '1' <= capability[0] && capability[0] <= '8' &&
+              capability[1] == '.' && '0' <= capability[2] && capability[2] <= '9',
+          "SOFTFUSE_CAPABILITY is \"", capability, "\"; it must be under 9.0, as in 8.6");
+  facts.major = std::min(facts.major, capability[0] - '0');
+  facts.minor = capability[2] - '0';
+  const int bytes = (capability == "8.0" || capability == "8.7" ? 164 : 100) << 10;
+  facts.shared = {std::min(facts.shared.block_bytes, bytes - kReservedSharedBytes),
+                  std::min(facts.shared.multiprocessor_bytes, bytes)};
+}
+
+const char* pretended_capability() { return std::getenv("SOFTFUSE_CAPABILITY"); }
+
+}  // namespace
 
 DeviceFacts facts_of(int device) {
-  const auto attribute = [device](cudaDeviceAttr which) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, which, device), "query the device");
-    return value;
-  };
-  return {attribute(cudaDevAttrComputeCapabilityMajor),
-          attribute(cudaDevAttrComputeCapabilityMinor), attribute(cudaDevAttrMultiProcessorCount)};
+  DeviceFacts facts{attribute(device, cudaDevAttrComputeCapabilityMajor),
+                    attribute(device, cudaDevAttrComputeCapabilityMinor),
+                    attribute(device, cudaDevAttrMultiProcessorCount),
+                    {attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                     attribute(device, cudaDevAttrMaxSharedMemoryPerMultiprocessor)}};
+  if (const char* capability = pretended_capability()) pass_for(capability, facts);
+  return facts;
+}
+
+bool can_overlap_kernels() {
+  int device = 0;
+  check(cudaGetDevice(&device), "read the current device");
+  return attribute(device, cudaDevAttrComputeCapabilityMajor) >= 9 && !pretended_capability();
 }
 
 // The device is set even if it is the current one: on a new thread, that is what binds its context

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "cuda/device.h"
 #include "cuda/status.h"
 #include "math/portable.h"
 
@@ -29,14 +30,17 @@ struct Launch {
 };
 
 // Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
-// remembers the device on which it last made it for this kernel.
-template <auto kKernel, int kBytes>
+// remembers the device on which it last made it for this kernel. It allows all that the device has.
+template <auto kKernel>
 void allow_shared_bytes() {
   thread_local int allowed_device = -1;
   int device = 0;
   check(cudaGetDevice(&device), "read the current device");
   if (device == allowed_device) return;
-  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
+  int bytes = 0;
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "query the device");
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserve shared memory");
   allowed_device = device;
 }
@@ -46,7 +50,7 @@ template <class Use>
 cudaError_t with_config(const Launch& shape, Use use) {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (shape.overlaps_previous) {
+  if (shape.overlaps_previous && can_overlap_kernels()) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -38,9 +38,15 @@ __global__ void repack_kernel(const __grid_constant__ RepackParams params) {
 
 }  // namespace
 
-Repack::Repack(const View<4>& source, const std::array<int, 4>& shape, WorkspaceLayout& workspace)
+bool can_read(RowReader reader, const View<4>& view, int columns) {
+  return tma_can_address(view) &&
+         (reader == RowReader::kTma || columns * size_of(view.dtype) % kTmaAlignmentBytes == 0);
+}
+
+Repack::Repack(const View<4>& source, const std::array<int, 4>& shape, WorkspaceLayout& workspace,
+               RowReader reader)
     : source_(source), copy_(source), shape_(shape) {
-  if (std::ranges::count(shape, 0) > 0 || tma_can_address(source)) return;
+  if (std::ranges::count(shape, 0) > 0 || can_read(reader, source, shape[3])) return;
   copy_.stride_bytes[3] = size_of(source.dtype);
   int64_t bytes = round_up(shape[3] * size_of(source.dtype), kTmaAlignmentBytes);
   for (int axis = 2; axis >= 0; --axis) {

@@ -1,4 +1,4 @@
-// Copies an input that TMA cannot read into the workspace.
+// Copies an input that a kernel cannot read into the workspace.
 #pragma once
 
 #include <array>
@@ -11,14 +11,20 @@
 
 namespace softfuse::cuda {
 
+// Both need rows that are contiguous and 16-byte aligned. Threads copy whole pieces of that size.
+enum class RowReader : uint8_t { kTma, kThreads };
+
+bool can_read(RowReader reader, const View<4>& view, int columns);
+
 class Repack {
  public:
   // Reserves room only if the view needs a copy.
-  Repack(const View<4>& source, const std::array<int, 4>& shape, WorkspaceLayout& workspace);
+  Repack(const View<4>& source, const std::array<int, 4>& shape, WorkspaceLayout& workspace,
+         RowReader reader);
 
   bool is_needed() const { return offset_.has_value(); }
 
-  // Returns a view that TMA can read.
+  // Returns a view that the reader can read.
   View<4> run(std::byte* workspace, void* stream) const;
 
  private:

@@ -7,7 +7,12 @@
 namespace softfuse::cuda {
 
 inline void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess) fail("CUDA could not ", action, ": ", cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    fail("the NVIDIA driver is missing or too old; this build needs one for CUDA ",
+         CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, " or later");
+  }
+  fail("CUDA could not ", action, ": ", cudaGetErrorString(status));
 }
 
 }  // namespace softfuse::cuda

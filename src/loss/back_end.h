@@ -6,6 +6,7 @@
 #include <string>
 #include <variant>
 
+#include "core/hardware.h"
 #include "cpu/isa.h"
 #include "loss/plan.h"
 #include "loss/steps/join.h"
@@ -46,7 +47,8 @@ class BackEnd {
 
 // The context must outlive it.
 std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context);
-// The device is the current one for as long as it lives.
+// For these two, the device is the current one for as long as it lives.
 std::unique_ptr<BackEnd> make_sm90_back_end(int device, int multiprocessors, void* stream);
+std::unique_ptr<BackEnd> make_sm80_back_end(int device, const Hardware& hardware, void* stream);
 
 }  // namespace softfuse::loss

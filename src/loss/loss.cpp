@@ -68,6 +68,9 @@ class Call {
         return loss::make_sm90_back_end(inputs_.hidden.device.index, hardware_.multiprocessors,
                                         context_.stream);
       }
+      if (hardware_.backend == Backend::kSm80) {
+        return loss::make_sm80_back_end(inputs_.hidden.device.index, hardware_, context_.stream);
+      }
     }
     return loss::make_cpu_back_end(cpu::best_isa(), context_);
   }

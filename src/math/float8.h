@@ -16,7 +16,7 @@ struct Float8 {
   Float8() = default;
 
   SOFTFUSE_INLINE explicit Float8(float value) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 890
     uint16_t pair;
     if constexpr (kExponentBits == 4) {
       asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));

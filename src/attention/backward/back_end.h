@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "attention/backward/steps.h"
+#include "core/hardware.h"
 #include "core/workspace.h"
 #include "cpu/isa.h"
 #include "softfuse/context.h"
@@ -36,8 +37,10 @@ class BackEnd {
 
 // The context must outlive it.
 std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context);
-// The device is the current one for as long as it lives.
+// For these two, the device is the current one for as long as it lives.
 std::unique_ptr<BackEnd> make_sm90_back_end(const AttentionProblem& problem, Device device,
                                             int multiprocessors, void* stream);
+std::unique_ptr<BackEnd> make_sm80_back_end(const AttentionProblem& problem, Device device,
+                                            const Hardware& hardware, void* stream);
 
 }  // namespace softfuse::backward

@@ -82,6 +82,8 @@ auto with_pass(const AttentionBackwardInputs& inputs, const Context& context, Us
     if (hardware.backend == Backend::kSm90) {
       back_end = backward::make_sm90_back_end(job.problem, device, hardware.multiprocessors,
                                               context.stream);
+    } else if (hardware.backend == Backend::kSm80) {
+      back_end = backward::make_sm80_back_end(job.problem, device, hardware, context.stream);
     }
   }
   if (!back_end) back_end = backward::make_cpu_back_end(cpu::best_isa(), context);

@@ -61,6 +61,11 @@ struct alignas(16) Work {
 struct Schedule {
   // Returns false for a ticket that stands for nothing.
   SOFTFUSE_INLINE bool find_work(const Job& job, int ticket, Work& work) const {
+    return find_work(job, ticket, job.slot_rows(), work);
+  }
+
+  // A tile of queries may take its keys in blocks of another size than the slots'.
+  SOFTFUSE_INLINE bool find_work(const Job& job, int ticket, int block_rows, Work& work) const {
     const Batch& batch = job.problem.batch;
     const Offsets& own = side == Side::kKeys ? batch.keys : batch.queries;
     int index = 0;
@@ -78,7 +83,7 @@ struct Schedule {
     }
     take_sequence(job, index, work);
     take_heads(job.problem.group(), strip, work);
-    return take_rows(job.slot_rows(), work);
+    return take_rows(block_rows, work);
   }
 
   Side side = Side::kQueries;

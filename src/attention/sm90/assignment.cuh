@@ -1,15 +1,13 @@
-// Work, with what the scheduler has time to compute and the other warps have not.
+// What Hopper's kernels add to an assignment.
 #pragma once
 
+#include "attention/gpu/assignment.cuh"
 #include "attention/sm90/params.h"
-#include "attention/work.h"
 #include "cuda/tile/shared_tile.cuh"
 
 namespace softfuse::sm90 {
 
-struct alignas(16) Assignment : Work {
-  SOFTFUSE_DEVICE bool is_end() const { return blocks == 0; }
-
+struct alignas(16) Assignment : gpu::Assignment {
   SOFTFUSE_DEVICE const CUtensorMap& query_map(const ForwardParams& params) const {
     return has_prefill_shape ? params.prefill_queries : params.decode_queries;
   }
@@ -31,15 +29,23 @@ struct alignas(16) Assignment : Work {
             keys_from_end};
   }
 
-  int missing_rows;  // Before the first query of a short tile
-  int rotation;      // Warpgroup w takes the rows of warpgroup w + rotation, counted round.
-  bool is_lone;      // One warpgroup has all the rows.
+  int rotation;  // Warpgroup w takes the rows of warpgroup w + rotation, counted round.
+  bool is_lone;  // One warpgroup has all the rows.
   hw::Reuse key_reuse;
   bool has_prefill_shape;
-  bool resumes;      // Its partial rows hold the sums over earlier keys.
-  float key_scale;   // For FP8 pages
-  float out_factor;  // These two for any pages
-  int first_live_key;
+  int first_live_key;  // For pages
+};
+
+// For the epilogue, as a part of a kernel's Config.
+struct StoresByTma {
+  // Null if the tile's rows cannot be stored that way.
+  static SOFTFUSE_DEVICE const CUtensorMap* out_map(const gpu::Job& job,
+                                                    const gpu::Assignment& work) {
+    const auto& params = static_cast<const ForwardParams&>(job);
+    const bool fits =
+        params.out_takes_tma && static_cast<const Assignment&>(work).has_prefill_shape;
+    return fits ? &params.out : nullptr;
+  }
 };
 
 }  // namespace softfuse::sm90

@@ -4,24 +4,12 @@
 #include <array>
 #include <cstdint>
 
-#include "attention/problem.h"
+#include "attention/gpu/variants.h"
 
 namespace softfuse::sm90 {
 
-// Each of these has kernels of its own, so that a call pays in neither instructions nor registers
-// for what it does not use.
-enum class Source : uint8_t { kTensor, kPages, kFp8Pages };
-enum class Scores : uint8_t { kPlain, kModified, kBiased };
-
-inline Source source_of(const AttentionProblem& problem) {
-  if (!problem.pages) return Source::kTensor;
-  return is_float8(problem.k.dtype) ? Source::kFp8Pages : Source::kPages;
-}
-
-inline Scores scores_of(const ScoreRule& rule) {
-  if (rule.is_plain()) return Scores::kPlain;
-  return rule.bias ? Scores::kBiased : Scores::kModified;
-}
+using gpu::Scores;
+using gpu::Source;
 
 struct ForwardShape {
   constexpr int row_groups() const { return consumers / value_parts; }
@@ -76,10 +64,5 @@ constexpr const auto& shapes_for(Source source) {
 
 // Pages whose size is a multiple of this are read by TMA, this many keys at a time.
 inline constexpr int kSpanKeys = 16;
-
-// Tensor cores truncate as they add, which costs a sum of n terms of one sign n * 2^-27 of its
-// value. So no sum stays in them for more keys than this: it is set aside, and the next added to
-// it.
-inline constexpr int kMostSummedKeys = 16384;
 
 }  // namespace softfuse::sm90

@@ -12,9 +12,9 @@
 // So all that can be done sooner is done while the products run.
 #pragma once
 
-#include "attention/sm90/epilogue.cuh"
+#include "attention/gpu/epilogue.cuh"
+#include "attention/gpu/rows.cuh"
 #include "attention/sm90/params.h"
-#include "attention/sm90/rows.cuh"
 #include "attention/sm90/shared_storage.cuh"
 #include "cuda/tile/online_softmax.cuh"
 #include "cuda/tile/product.cuh"
@@ -36,7 +36,7 @@ class Consumer {
 
  private:
   using Element = typename Config::Element;
-  using Rows = WarpRows<Config>;
+  using Rows = gpu::WarpRows<Config>;
   static constexpr ForwardShape kShape = Config::kShape;
   static constexpr int kBlockKeys = Config::kBlockKeys;
   // Modifiers make the softmax outlast the other consumers' products. They leave the weights alone,
@@ -132,7 +132,7 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE void close_tile(tile::Cursor<Config::kWorkSlots> place) {
-    Epilogue<Config>(rows_at(place), value_part())
+    gpu::Epilogue<Config>(rows_at(place), value_part())
         .store(weighted_, softmax_, shared_.staging[warp_]);
     release_work(place);
   }

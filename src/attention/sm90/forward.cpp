@@ -17,7 +17,7 @@ constexpr int kUnfused = -1;
 constexpr int kQueryBoxRows = wide::kBoxRows;
 
 int choose_shape(const AttentionProblem& problem) {
-  const auto& shapes = shapes_for(source_of(problem));
+  const auto& shapes = shapes_for(gpu::source_of(problem));
   const auto* shape = std::ranges::find_if(shapes, [&](const ForwardShape& candidate) {
     return problem.dim <= candidate.dim && problem.dim_v <= candidate.dim_v;
   });
@@ -25,7 +25,7 @@ int choose_shape(const AttentionProblem& problem) {
   if (!problem.pages)
     return problem.q.dtype == DType::kFloat32 || index >= kTensorShapes ? kUnfused : index;
   require(shape != shapes.end(), "k_cache and v_cache have head sizes ", problem.dim, " and ",
-          problem.dim_v, "; on the GPU their limits are ", shapes.back().dim, " and ",
+          problem.dim_v, "; for \"sm90\" their limits are ", shapes.back().dim, " and ",
           shapes.back().dim_v);
   return index;
 }
@@ -47,18 +47,24 @@ constexpr std::array kLaunchers = {
 
 }  // namespace
 
+bool ForwardPlan::serves(const AttentionProblem& problem) {
+  const ForwardShape& widest = kHalfShapes.back();
+  return !problem.pages || (problem.dim <= widest.dim && problem.dim_v <= widest.dim_v);
+}
+
 ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int multiprocessors)
     : problem_(problem),
       device_(device),
-      source_(source_of(problem)),
+      source_(gpu::source_of(problem)),
       shape_index_(choose_shape(problem)),
       wide_(shape_index_ == kUnfused ? std::make_optional<wide::Plan>(problem, device)
                                      : std::nullopt),
       workforce_(wide_ ? wide_->workforce() : fused_workforce(multiprocessors)),
-      layout_(problem, workforce_, rows_to_set_aside(), workspace_),
-      q_(problem.q, problem.query_shape(problem.dim), workspace_),
-      k_(problem.k, problem.key_shape(problem.dim), workspace_),
-      v_(problem.v, problem.key_shape(problem.dim_v), workspace_) {
+      layout_(problem, workforce_,
+              gpu::rows_to_set_aside(problem, workforce_,
+                                     wide_ ? wide_->segment_keys() : gpu::kMostSummedKeys),
+              workspace_),
+      inputs_(problem, workspace_, cuda::RowReader::kTma) {
   if (wide_) wide_->reserve_weights(layout_->workers, workspace_);
 }
 
@@ -72,29 +78,16 @@ Workforce ForwardPlan::fused_workforce(int multiprocessors) const {
           .partial_parts = shape().value_parts};
 }
 
-int ForwardPlan::rows_to_set_aside() const {
-  if (problem_.batch.keys.longest() <= (wide_ ? wide_->segment_keys() : kMostSummedKeys)) return 0;
-  const int64_t rows = int64_t{problem_.batch.query_count()} * problem_.heads;
-  return static_cast<int>(std::min(rows, int64_t{workforce_.workers} * workforce_.tile_rows));
-}
-
 bool ForwardPlan::pages_take_boxes() const {
   return problem_.pages.page_size.value() % kSpanKeys == 0 && problem_.pages.page_count > 0 &&
          cuda::tma_can_address(problem_.k) && cuda::tma_can_address(problem_.v);
-}
-
-bool ForwardPlan::pages_take_vectors() const {
-  constexpr int kBytes = 16;
-  const int element_bytes = size_of(problem_.k.dtype);
-  return problem_.k.rows_aligned_to(kBytes) && problem_.dim * element_bytes % kBytes == 0 &&
-         problem_.v.rows_aligned_to(kBytes) && problem_.dim_v * element_bytes % kBytes == 0;
 }
 
 std::string ForwardPlan::fused_kernel_name() const {
   static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
   static constexpr const char* kScoreNames[] = {"_plain", "_modified", "_biased"};
   return text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
-              shape().dim_v, kScoreNames[static_cast<int>(scores_of(problem_.rule))]);
+              shape().dim_v, kScoreNames[static_cast<int>(gpu::scores_of(problem_.rule))]);
 }
 
 Explanation ForwardPlan::explain() const {
@@ -103,26 +96,21 @@ Explanation ForwardPlan::explain() const {
           ? text("A Hopper GPU, and float32 or heads past 256. ", wide_->describe())
           : text("A Hopper GPU and 16-bit heads of at most ", shape().dim, '/', shape().dim_v, '.');
   reason += text(' ', layout_.describe(problem_));
-  constexpr const char* kAwkward = " rows are not contiguous and 16-byte aligned.";
-  for (const auto& [repack, name] :
-       {std::pair{&q_, 'q'}, std::pair{&k_, 'k'}, std::pair{&v_, 'v'}}) {
-    if (repack->is_needed()) reason += text(' ', name, " is copied first, since its", kAwkward);
-  }
+  reason += inputs_.describe();
   if (problem_.pages && !pages_take_boxes()) {
-    reason += pages_take_vectors()
+    reason += gpu::pages_take_pieces(problem_, cuda::kTmaAlignmentBytes)
                   ? text(
                         " Pages are gathered row by row, which is slower than TMA: that needs a "
                         "page size that is a multiple of ",
                         kSpanKeys, '.')
-                  : text(" The caches are read an element at a time, which is slow, since their",
-                         kAwkward);
+                  : gpu::Inputs::describe_awkward_caches();
   }
   return {Backend::kSm90, wide_ ? wide_->kernel_name() : fused_kernel_name(), workspace_bytes(),
           reason};
 }
 
 void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* stream) const {
-  const View<4> q = q_.run(workspace, stream);
+  const View<4> q = inputs_.q.run(workspace, stream);
   const auto query_map = [&](TileShape tile) {
     return cuda::make_row_map(
         q, problem_.query_shape(problem_.dim),
@@ -135,7 +123,7 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
     params.decode_queries = query_map(decode);
 
   if (problem_.pages) {
-    params.pages_take_vectors = pages_take_vectors();
+    params.pages_take_vectors = gpu::pages_take_pieces(problem_, cuda::kTmaAlignmentBytes);
     params.pages_take_boxes = pages_take_boxes();
     if (!params.pages_take_boxes) return;
     const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {
@@ -157,16 +145,12 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
     }
     return cuda::make_row_map(input.run(workspace, stream), problem_.key_shape(columns), box);
   };
-  params.keys = key_map(k_, problem_.dim, wide::kBoxRows);
-  params.values = key_map(v_, problem_.dim_v, kPanelRowBytes / size_of(q.dtype));
+  params.keys = key_map(inputs_.k, problem_.dim, wide::kBoxRows);
+  params.values = key_map(inputs_.v, problem_.dim_v, kPanelRowBytes / size_of(q.dtype));
 }
 
 void ForwardPlan::map_out(ForwardParams& params) const {
   const View<4>& out = params.results.out;
-  const bool is_float = out.dtype == DType::kFloat32;
-  const int vector = is_float ? 4 : 8;
-  params.out_takes_vectors =
-      problem_.dim_v % vector == 0 && out.rows_aligned_to(vector * size_of(out.dtype));
   params.out_takes_tma =
       params.out_takes_vectors && size_of(out.dtype) == 2 && cuda::tma_can_address(out);
   if (!params.out_takes_tma) return;
@@ -181,19 +165,19 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   std::byte* const workspace = workspace_.base_in(context);
   const cuda::DeviceGuard guard(device_.index);
   ForwardParams params{};
-  static_cast<Job&>(params) = {problem_, results, layout_.place_in(workspace)};
-  params.sets_aside_by_worker = rows_to_set_aside() == workforce_.workers * workforce_.tile_rows;
+  static_cast<gpu::Job&>(params) =
+      gpu::make_job(problem_, results, layout_.place_in(workspace), workforce_);
   map_out(params);
   map_inputs(params, workspace, context.stream);
 
-  if (layout_.is_dynamic()) launch_plan(params, context.stream);
+  if (layout_.is_dynamic()) gpu::launch_plan(params, context.stream);
   if (wide_) {
     wide_->launch(params, workspace, context.stream);
   } else {
-    const auto scores = static_cast<int>(scores_of(problem_.rule));
+    const auto scores = static_cast<int>(gpu::scores_of(problem_.rule));
     kLaunchers[static_cast<int>(source_)][shape_index_][scores](params, context.stream);
   }
-  if (problem_.pages || layout_->split_row_limit > 0) launch_finish(params, context.stream);
+  if (problem_.pages || layout_->split_row_limit > 0) gpu::launch_finish(params, context.stream);
 }
 
 }  // namespace softfuse::sm90

@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <optional>
 
+#include "attention/gpu/inputs.h"
 #include "attention/problem.h"
 #include "attention/results.h"
 #include "attention/schedule_layout.h"
 #include "attention/sm90/config.h"
 #include "attention/sm90/wide/plan.h"
 #include "core/workspace.h"
-#include "cuda/repack.h"
 #include "softfuse/context.h"
 
 namespace softfuse::sm90 {
@@ -20,6 +20,7 @@ struct ForwardParams;
 // Depends on shapes, strides and options, never on what a tensor holds.
 class ForwardPlan {
  public:
+  static bool serves(const AttentionProblem& problem);
   // Throws if no kernel serves the problem, which must outlive the plan.
   ForwardPlan(const AttentionProblem& problem, Device device, int multiprocessors);
 
@@ -30,10 +31,8 @@ class ForwardPlan {
  private:
   const ForwardShape& shape() const { return shapes_for(source_)[shape_index_]; }
   Workforce fused_workforce(int multiprocessors) const;
-  int rows_to_set_aside() const;
   std::string fused_kernel_name() const;
   bool pages_take_boxes() const;
-  bool pages_take_vectors() const;
   void map_inputs(ForwardParams& params, std::byte* workspace, void* stream) const;
   void map_out(ForwardParams& params) const;
 
@@ -45,9 +44,7 @@ class ForwardPlan {
   Workforce workforce_;
   WorkspaceLayout workspace_;
   ScheduleLayout layout_;
-  cuda::Repack q_;
-  cuda::Repack k_;
-  cuda::Repack v_;
+  gpu::Inputs inputs_;
 };
 
 }  // namespace softfuse::sm90

@@ -35,7 +35,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
     if (warp == 2) Loader<Config>(params, shared).run();
     if (warp == 3 && hw::elect_lane()) {
       const Worker worker{static_cast<int>(blockIdx.x), Config::kRowGroups * hw::kMmaRows,
-                          kMostSummedKeys / Config::kBlockKeys};
+                          gpu::kMostSummedKeys / Config::kBlockKeys};
       Scheduler<Config, SharedStorage<Config>>(params, shared, worker).run();
     }
   } else {
@@ -47,7 +47,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
 template <class Config>
 void launch_config(const ForwardParams& params, void* stream) {
   static_assert(sizeof(SharedStorage<Config>) <= 227 * 1024, "a block's limit on Hopper");
-  cuda::allow_shared_bytes<attention_forward<Config>, sizeof(SharedStorage<Config>)>();
+  cuda::allow_shared_bytes<attention_forward<Config>>();
   cuda::launch(attention_forward<Config>,
                {.blocks = params.schedule.workers,
                 .threads = Config::kThreads,

@@ -75,8 +75,7 @@ class PageWalk {
     hw::prefetch(pages().entry_of(work_.sequence.index, greater(row.key - stride, 0)));
     const KeyPlace place = pages().find(work_.sequence.index, row.key);
     if (place.page != kNoPage) return place;
-    params_.schedule.has_bad_page[work_.sequence.index] = 1;
-    params_.schedule.plan->has_bad_pages = 1;
+    work_.report_bad_page(params_.schedule);
     return place;
   }
 

@@ -7,12 +7,7 @@
 
 namespace softfuse::sm90 {
 
-// A block, or a cluster of them.
-struct Worker {
-  int index;
-  int rows;
-  int segment_blocks;  // The most that it takes without setting its sums aside
-};
+using gpu::Worker;
 
 template <class Config, class Shared>
 class Scheduler {
@@ -22,7 +17,7 @@ class Scheduler {
 
   SOFTFUSE_DEVICE void run() {
     const Schedule& schedule = params_.schedule;
-    hw::prefetch_parameters(static_cast<const Job&>(params_));
+    hw::prefetch_parameters(static_cast<const gpu::Job&>(params_));
     // No other warp touches global memory before it has work.
     hw::wait_for_previous_kernel();
     hw::let_next_kernel_start();
@@ -36,7 +31,9 @@ class Scheduler {
       Assignment& work = claim();
       if (!schedule.find_work(params_.problem, ticket, Config::kBlockKeys, work)) break;
       complete(work);
-      if (work.blocks > worker_.segment_blocks) segment = take_segment(work, segment);
+      if (work.blocks > worker_.segment_blocks) {
+        segment = work.take_segment(params_, worker_, Config::kBlockKeys, segment);
+      }
       publish();
 
       // A tile drawn early could wait here while other blocks have nothing to do.
@@ -69,13 +66,12 @@ class Scheduler {
   }
 
   SOFTFUSE_DEVICE void complete(Assignment& work) const {
-    work.missing_rows = (work.shape.tokens - work.queries.size()) << work.shape.heads_log2;
+    work.complete<Config::kSource>(params_.problem);
     // Lone tiles go round the warpgroups, so that one's epilogue does not hold up the next.
     work.is_lone =
         Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * hw::kMmaRows;
     work.rotation = work.is_lone ? rotation_ : 0;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
-    work.resumes = false;
     const bool has_keys_to_itself = work.queries.size() == work.sequence.queries.size() &&
                                     params_.schedule.tilings[kDecodes].group == work.heads;
     // A cache that holds values within its keys is read twice.
@@ -83,40 +79,13 @@ class Scheduler {
     work.key_reuse = !has_keys_to_itself ? hw::Reuse::kOften
                      : is_read_twice     ? hw::Reuse::kUsual
                                          : hw::Reuse::kOnce;
-    if constexpr (Config::kSource == Source::kFp8Pages) {
-      work.key_scale = params_.problem.key_scale.of(work.kv_head);
-    }
     if constexpr (Config::kIsPaged) {
       // Where the page loaders will start.
       const int last_key = work.keys.end - 1;
       if (last_key >= 0)
         hw::prefetch(params_.problem.pages.entry_of(work.sequence.index, last_key));
-      work.out_factor = params_.problem.out_factor(work.kv_head);
       work.first_live_key = params_.problem.rule.band.visible(work.sequence.position(0), 0).begin;
     }
-  }
-
-  // Narrows the work to one segment of its keys, and returns the next, or 0 after the last. Each
-  // but the last sets its sums aside, and each but the first takes them up.
-  SOFTFUSE_DEVICE int take_segment(Assignment& work, int segment) const {
-    const int segments = ceil_div(work.blocks, worker_.segment_blocks);
-    const int next = segment + 1 < segments ? segment + 1 : 0;
-    if (!work.is_partial) work.partial = own_rows(work);
-    work.is_partial |= next > 0;
-    work.resumes = segment > 0;
-    work.take_keys(work.keys, segment, segments, params_.problem.rule.band, Config::kBlockKeys);
-    return next;
-  }
-
-  SOFTFUSE_DEVICE PartialPlace own_rows(const Work& work) const {
-    const int first = params_.schedule.split_row_limit;
-    if (params_.sets_aside_by_worker) {
-      return {first + worker_.index * worker_.rows, work.shape.heads()};
-    }
-    const Batch& batch = params_.problem.batch;
-    const int query = batch.outer_index(work.sequence) * batch.queries.tokens +
-                      work.sequence.queries.begin + work.queries.begin;
-    return {first + query * params_.problem.heads + work.first_head, params_.problem.heads};
   }
 
   const ForwardParams& params_;

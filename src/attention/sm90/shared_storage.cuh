@@ -13,7 +13,7 @@
 namespace softfuse::sm90 {
 
 template <class Given_, Source kSource_, int kShapeIndex, Scores kScores_>
-struct ForwardConfig {
+struct ForwardConfig : StoresByTma {
   // The type of q, and that of the products. One instruction widens two FP8 values to float16, but
   // it takes four to get bfloat16. So it is the queries that are converted.
   using Given = Given_;

@@ -56,7 +56,7 @@ void launch_config(const ProductShape& shape, const Matrix& left, const Matrix& 
   static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
   queue.pairs = lesser(queue.pairs, ceil_div(shape.rows.limit, kSquare) * shape.splits *
                                         ceil_div(shape.columns, Config::kColumns));
-  cuda::allow_shared_bytes<product<Config, Epilogue>, kSharedBytes>();
+  cuda::allow_shared_bytes<product<Config, Epilogue>>();
   cuda::launch(product<Config, Epilogue>,
                {.blocks = queue.pairs * hw::kPairBlocks,
                 .threads = kThreads,

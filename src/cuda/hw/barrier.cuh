@@ -91,10 +91,17 @@ SOFTFUSE_DEVICE void arrive_at(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
-SOFTFUSE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Before Hopper, kernels never overlap.
+SOFTFUSE_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 SOFTFUSE_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 }  // namespace softfuse::hw

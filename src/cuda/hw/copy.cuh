@@ -20,6 +20,23 @@ SOFTFUSE_DEVICE void start_copy(uint32_t destination, const std::byte* source, b
       : "memory");
 }
 
+// The same for 8 bytes.
+SOFTFUSE_DEVICE void start_half_copy(uint32_t destination, const std::byte* source, bool is_live) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 8, p; "
+      "}" ::"r"(destination),
+      "l"(source), "r"(uint32_t{is_live})
+      : "memory");
+}
+
+// The thread's copies since the last call become one group.
+SOFTFUSE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPendingGroups>
+SOFTFUSE_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
+}
+
 SOFTFUSE_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 SOFTFUSE_DEVICE uint4 load_shared(uint32_t address) {
@@ -49,8 +66,13 @@ SOFTFUSE_DEVICE void store_global(std::byte* address, uint2 words, uint64_t poli
 
 // It does not wait for the old values.
 SOFTFUSE_DEVICE void add_to_global(float2* address, float2 pair) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(pair.x), "f"(pair.y)
                : "memory");
+#else
+  atomicAdd(&address->x, pair.x);
+  atomicAdd(&address->y, pair.y);
+#endif
 }
 
 SOFTFUSE_DEVICE void prefetch(const void* address) {

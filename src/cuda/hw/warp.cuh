@@ -62,6 +62,13 @@ SOFTFUSE_DEVICE void load_matrices(uint32_t* registers, uint32_t row_address) {
                : "memory");
 }
 
+SOFTFUSE_DEVICE void load_transposed_matrices(uint32_t* registers, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 SOFTFUSE_DEVICE void store_matrices(uint32_t row_address, const uint32_t* registers) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
@@ -97,6 +104,12 @@ SOFTFUSE_DEVICE uint32_t round_to_tf32(float value) {
 }
 
 // Each in the low byte of a half. It saturates; the other format is e5m2.
+#if __CUDA_ARCH__ < 890
+__device__ __noinline__ inline uint32_t pack_fp8(bool is_e4m3, float low, float high) {
+  return is_e4m3 ? Float8E4M3(low).bits | Float8E4M3(high).bits << 16
+                 : Float8E5M2(low).bits | Float8E5M2(high).bits << 16;
+}
+#else
 SOFTFUSE_DEVICE uint32_t pack_fp8(bool is_e4m3, float low, float high) {
   uint16_t e4m3;
   uint16_t e5m2;
@@ -104,6 +117,7 @@ SOFTFUSE_DEVICE uint32_t pack_fp8(bool is_e4m3, float low, float high) {
   asm volatile("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(e5m2) : "f"(high), "f"(low));
   return __byte_perm(e4m3, e5m2, is_e4m3 ? 0x1100 : 0x5544);
 }
+#endif
 
 // Four FP8 values as two pairs of float16, which holds them all exactly.
 template <class Narrow>

@@ -90,6 +90,10 @@ struct Operand {
 
   SOFTFUSE_DEVICE const Operand& operand() const { return *this; }
   SOFTFUSE_DEVICE const uint32_t* columns_from(int first) const { return pairs + first / 4; }
+  // From an accumulator's elements i and i + 1.
+  SOFTFUSE_DEVICE void set_pair(int i, float low, float high) {
+    pairs[i / 2] = hw::pack<Element>(low, high);
+  }
 
   template <class Tile>
   SOFTFUSE_DEVICE void load(const Tile& tile, int first_row) {
@@ -108,6 +112,15 @@ struct Operand {
   }
 
   uint32_t pairs[kPairs];
+};
+
+template <int kColumns>
+struct Operand<float, kColumns> : Accumulator<kColumns> {
+  SOFTFUSE_DEVICE float operator[](int i) const { return this->values[i]; }
+  SOFTFUSE_DEVICE void set_pair(int i, float low, float high) {
+    this->values[i] = low;
+    this->values[i + 1] = high;
+  }
 };
 
 // Over the four lanes that share a row.

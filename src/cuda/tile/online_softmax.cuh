@@ -58,7 +58,7 @@ class OnlineSoftmax {
   // Bounds every weight: to what float16 holds, or so that float32 has room for their products.
   static constexpr float kLargestSum = std::is_same_v<Element, Float16> ? 0x1p15F : 0x1p30F;
   // Past this exponent, rounding it apart from the scores' would show in the result.
-  static constexpr float kLargestFoldedLog2 = 1024;
+  static constexpr float kLargestFoldedLog2 = std::is_same_v<Element, float> ? 32 : 1024;
 
   template <int kKeys>
   SOFTFUSE_DEVICE void exponentiate(const Accumulator<kKeys>& scores,
@@ -73,7 +73,7 @@ class OnlineSoftmax {
       const float low = hw::exp2(fmaf(scores.values[i], scale_log2, offset_log2));
       const float high = hw::exp2(fmaf(scores.values[i + 1], scale_log2, offset_log2));
       sums[row] = element_rank(i) == 0 ? low + high : sums[row] + (low + high);
-      weights.pairs[i / 2] = hw::pack<Element>(low, high);
+      weights.set_pair(i, low, high);
     }
   }
 

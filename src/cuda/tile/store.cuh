@@ -10,11 +10,12 @@
 namespace softfuse::tile {
 
 // All calls are made by the whole warp.
-template <class Element, int kColumns>
+template <class Element, int kColumns, bool kIsOnHopper_ = true>
 class Staging {
  public:
   using Tile = SharedTile<Element, kWarpRows, kColumns>;
   static constexpr int kWidth = kColumns;
+  static constexpr bool kIsOnHopper = kIsOnHopper_;
 
   // Takes up to `kColumns` columns from `first`, and multiplies each row by its factor. `pack`
   // narrows two values to the halves of a word.
@@ -32,7 +33,7 @@ class Staging {
         const float factor = factors[element_row(i)];
         pairs[pair] = pack(source.values[i] * factor, source.values[i + 1] * factor);
       }
-      hw::store_matrices(tile_.matrix_address(0, column), pairs);
+      store_square(column, pairs);
     }
   }
 
@@ -93,12 +94,51 @@ class Staging {
 
   // Before the tile is refilled, and before the block ends.
   static SOFTFUSE_DEVICE void wait_until_sent() {
-    hw::wait_for_stores_to_read();
+    if constexpr (kIsOnHopper) hw::wait_for_stores_to_read();
     __syncwarp();
   }
 
  private:
+  SOFTFUSE_DEVICE void store_square(int column, const uint32_t (&pairs)[4]) {
+    if constexpr (kIsOnHopper) {
+      hw::store_matrices(tile_.matrix_address(0, column), pairs);
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const int own = column + element_column(2 * pair) + fragment_first_column(hw::lane());
+        const int offset = swizzled_offset(kWarpRows, fragment_row(hw::lane(), pair % 2), 2 * own);
+        *reinterpret_cast<uint32_t*>(tile_.bytes + offset) = pairs[pair];
+      }
+    }
+  }
+
   Tile tile_;
 };
+
+// Floats need no staging, since a quad's pairs fill a sector. The arguments are as for `copy`.
+template <int kColumns, class RowAddress>
+SOFTFUSE_DEVICE void store_floats(const Accumulator<kColumns>& source,
+                                  const float (&factors)[kThreadRows], int columns,
+                                  bool takes_vectors, int64_t stride_bytes,
+                                  RowAddress row_address) {
+  const int first = fragment_first_column(hw::lane());
+#pragma unroll
+  for (int own = 0; own < kThreadRows; ++own) {
+    std::byte* const row = row_address(fragment_row(hw::lane(), own));
+    const int count = row == nullptr ? 0 : columns - first;
+#pragma unroll
+    for (int i = 2 * own; i < source.kCount; i += 4) {
+      const float2 pair{source.values[i] * factors[own], source.values[i + 1] * factors[own]};
+      std::byte* const address = row + (first + element_column(i)) * stride_bytes;
+      if (element_column(i) >= count) continue;
+      if (takes_vectors) {
+        *reinterpret_cast<float2*>(address) = pair;
+        continue;
+      }
+      *reinterpret_cast<float*>(address) = pair.x;
+      if (element_column(i) + 1 < count) *reinterpret_cast<float*>(address + stride_bytes) = pair.y;
+    }
+  }
+}
 
 }  // namespace softfuse::tile

@@ -1,72 +1,15 @@
 // The products that give the hidden and the weight's gradients.
 #include "cuda/gemm/kernel.cuh"
-#include "cuda/hw/copy.cuh"
+#include "loss/gpu/gradients.cuh"
 #include "loss/sm90/kernels.h"
 
 namespace softfuse::loss::sm90 {
 namespace {
 
-struct GradientEpilogue : GradientProduct {
-  template <class Config, int kColumns, class Staging>
-  SOFTFUSE_DEVICE void finish(tile::Accumulator<kColumns>& result, ProductTile place,
-                              Staging& staging) const {
-    if constexpr (Config::kTransposesLeft && !Config::kHasPlanes) {
-      if (!sums) return round<typename Config::Element>(result, place, staging);
-    }
-    adds ? sum<true>(result, place) : sum<false>(result, place);
-  }
-
-  // A launch adds to each sum once, so the order of the additions is that of the launches.
-  template <bool kAdds, int kColumns>
-  SOFTFUSE_DEVICE void sum(const tile::Accumulator<kColumns>& result, ProductTile place) const {
-    const int first = place.column + fragment_first_column(hw::lane());
-#pragma unroll
-    for (int own = 0; own < tile::kThreadRows; ++own) {
-      const int row = place.row + fragment_row(hw::lane(), own);
-      const float factor = row_factors ? row_factors[row] : 1;
-      float* const values = sums.row(place.split, row) + first;
-#pragma unroll
-      for (int i = 2 * own; i < result.kCount; i += 4) {
-        if (element_column(i) >= sums.pitch - place.column) continue;
-        const float2 pair{result.values[i] * factor, result.values[i + 1] * factor};
-        auto* const address = reinterpret_cast<float2*>(values + element_column(i));
-        kAdds ? hw::add_to_global(address, pair) : __stcg(address, pair);
-      }
-    }
-  }
-
-  template <class Element, int kColumns, class Staging>
-  SOFTFUSE_DEVICE void round(const tile::Accumulator<kColumns>& result, ProductTile place,
-                             Staging& staging) const {
-    const float factor = *unit;
-    const int own_row = place.row + hw::lane() % kWarpRows;
-    const auto own_address =
-        reinterpret_cast<uintptr_t>(own_row < shape.rows.limit ? out[own_row].data : nullptr);
-    const int64_t stride_bytes = out.rows.first.stride_bytes[0];
-#pragma unroll
-    for (int first = 0; first < kColumns; first += kPanelColumns) {
-      const int column = place.column + first;
-      staging.fill(result, first, {factor, factor}, hw::pack<Element>);
-      const int count = lesser(shape.columns - column, kColumns - first);
-      staging.copy(0, count, false, takes_vectors, stride_bytes, [&](int row) {
-        auto* const address =
-            reinterpret_cast<std::byte*>(__shfl_sync(hw::kAllLanes, own_address, row));
-        return address ? address + column * stride_bytes : nullptr;
-      });
-    }
-  }
-
-  bool takes_vectors;
-};
-
 template <gemm::Along kLeft>
 void launch_along(const GradientProduct& product, const gemm::Queue& queue) {
-  const Rows& out = product.out.rows;
-  const bool takes_vectors =
-      out.first.width % kOctet == 0 && out.first.moves_whole(0) && out.stride_bytes[0] % 16 == 0;
   gemm::launch<kGradientTeamwork, kLeft, gemm::Along::kResult>(
-      product.logits, product.right, product.shape, GradientEpilogue{product, takes_vectors},
-      queue);
+      product.logits, product.right, product.shape, GradientEpilogue(product), queue);
 }
 
 }  // namespace

@@ -16,9 +16,4 @@ void launch(const ForwardProduct& product, const gemm::Queue& queue);
 void launch(const BackwardProduct& product, const gemm::Queue& queue);
 void launch(const GradientProduct& product, const gemm::Queue& queue);
 
-void launch(const Step& step, int items, void* stream);
-
-size_t sort_bytes(int count);
-void sort(const Sorting& sorting, void* stream);
-
 }  // namespace softfuse::loss::sm90

@@ -2,7 +2,7 @@
 // waits for an earlier one waits for a worker that is running.
 #pragma once
 
-#include "attention/backward/work.h"
+#include "attention/backward/gpu/draw.cuh"
 #include "cuda/tile/shared_tile.cuh"
 #include "cuda/tile/work_queue.cuh"
 
@@ -15,20 +15,12 @@ SOFTFUSE_DEVICE void draw_tiles(const Job& job, const Schedule& schedule,
   hw::wait_for_previous_kernel();
   hw::let_next_kernel_start();
 
-  const auto draw = [&](Work& work) {
-    while (job.control->has_bad_offsets == 0) {
-      const int ticket = atomicAdd(&job.control->next_tickets[static_cast<int>(schedule.side)], 1);
-      if (ticket >= schedule.tickets) break;
-      if (schedule.find_work(job, ticket, work)) return;
-    }
-    work.heads = 0;
-  };
   // The slots are an even number, so a slot's parity is that of the request for it.
   static_assert(kSlots % 2 == 0);
   tile::Cursor<kSlots> place;
   for (;; place.advance()) {
     queue.work_ring.claim(place);
-    draw(queue.work[place.slot]);
+    draw_tile(job, schedule, job.slot_rows(), queue.work[place.slot]);
     queue.announce(place);
     if (queue.work[place.slot].is_end()) break;
     queue.wants_work.wait_or_trap(place.slot % 2);

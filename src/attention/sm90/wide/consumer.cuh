@@ -2,7 +2,7 @@
 // weights to one part of the values' columns after another.
 #pragma once
 
-#include "attention/sm90/epilogue.cuh"
+#include "attention/gpu/epilogue.cuh"
 #include "attention/sm90/wide/float_epilogue.cuh"
 #include "attention/sm90/wide/products.cuh"
 #include "attention/sm90/wide/softmax.cuh"
@@ -38,7 +38,7 @@ class Consumer {
 
   SOFTFUSE_DEVICE const Crew& crew() const { return params_.crew; }
 
-  SOFTFUSE_DEVICE WarpRows<Config> rows_of(const Assignment& work) const {
+  SOFTFUSE_DEVICE gpu::WarpRows<Config> rows_of(const Assignment& work) const {
     return {params_, work, Place<Config>(params_).row * kBlockRows + hw::opaque(warp_) * kWarpRows};
   }
 
@@ -83,7 +83,7 @@ class Consumer {
       store_transposed(weighted, params_, work, shared_.outcomes + weighted.first_query(warp_),
                        part * Config::kOwnColumns + weighted.first_column(warp_));
     } else {
-      Epilogue<Config>(rows_of(work), part).store(weighted, softmax_, shared_.staging[warp_]);
+      gpu::Epilogue<Config>(rows_of(work), part).store(weighted, softmax_, shared_.staging[warp_]);
     }
     __syncwarp();
   }

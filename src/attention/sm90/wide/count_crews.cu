@@ -19,7 +19,7 @@ int count_crews(int size, Device device) {
   int& count = known[{device.index, size}];
   if (count > 0) return count;
   const cuda::DeviceGuard guard(device.index);
-  cuda::allow_shared_bytes<stand_in, kSharedBytes>();
+  cuda::allow_shared_bytes<stand_in>();
   const auto ask = [&](auto* config) {
     return cudaOccupancyMaxActiveClusters(&count, stand_in, config);
   };

@@ -6,33 +6,11 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "attention/problem.h"
+#include "attention/gpu/variants.h"
 #include "math/key_range.h"
 #include "math/portable.h"
 
 namespace softfuse::sm90::wide {
-
-enum class Arithmetic : uint8_t { kBFloat16, kFloat16, kTf32, kFp32 };
-
-inline Arithmetic arithmetic_of(const AttentionProblem& problem) {
-  if (problem.q.dtype == DType::kBFloat16) return Arithmetic::kBFloat16;
-  if (problem.q.dtype == DType::kFloat16) return Arithmetic::kFloat16;
-  return problem.allows_tf32 ? Arithmetic::kTf32 : Arithmetic::kFp32;
-}
-
-inline const char* name(Arithmetic arithmetic) {
-  return std::array{"bfloat16", "float16", "tf32", "fp32"}[static_cast<int>(arithmetic)];
-}
-
-// Calls `use` with it as a std::integral_constant.
-template <class Use>
-void with_arithmetic(Arithmetic arithmetic, Use use) {
-  using enum Arithmetic;
-  if (arithmetic == kBFloat16) return use(std::integral_constant<Arithmetic, kBFloat16>());
-  if (arithmetic == kFloat16) return use(std::integral_constant<Arithmetic, kFloat16>());
-  if (arithmetic == kTf32) return use(std::integral_constant<Arithmetic, kTf32>());
-  use(std::integral_constant<Arithmetic, kFp32>());
-}
 
 inline constexpr int kBlockRows = 128;
 inline constexpr int kBlockKeys = 128;
@@ -52,7 +30,7 @@ struct Crew {
   // multiprocessors unused, so it pays only where there are many tiles and memory is what is short.
   static Crew choose(const AttentionProblem& problem) {
     constexpr int64_t kManyRows = 1 << 15;
-    const Arithmetic arithmetic = arithmetic_of(problem);
+    const Arithmetic arithmetic = gpu::arithmetic_of(problem);
     const int columns = columns_for(arithmetic);
     const int across = problem.dim_v > columns ? 2 : 1;
     const bool fills_two = int64_t{problem.batch.queries.tokens} * problem.group() > kBlockRows;

@@ -1,7 +1,7 @@
 // What becomes of transposed sums: a float32 result, or partial rows.
 #pragma once
 
-#include "attention/sm90/rows.cuh"
+#include "attention/gpu/rows.cuh"
 #include "attention/sm90/wide/products.cuh"
 #include "attention/sm90/wide/shared_storage.cuh"
 
@@ -9,15 +9,18 @@ namespace softfuse::sm90::wide {
 
 // By the warp that took a row's softmax, for the warps that hold its sums.
 template <class Config>
-class OutcomeWriter : WarpRows<Config> {
+class OutcomeWriter : gpu::WarpRows<Config> {
  public:
-  SOFTFUSE_DEVICE explicit OutcomeWriter(const WarpRows<Config>& rows) : WarpRows<Config>(rows) {}
+  SOFTFUSE_DEVICE explicit OutcomeWriter(const gpu::WarpRows<Config>& rows)
+      : gpu::WarpRows<Config>(rows) {}
 
   // `row` is one of the warp's, and `part` the block's place among those with the same rows.
   SOFTFUSE_DEVICE RowOutcome settle(int row, SoftmaxState state, int part) const {
     if (!this->is_real(row)) return {};
-    const Assignment& work = this->work_;
-    const auto& [problem, results, schedule] = static_cast<const Job&>(this->params_);
+    const gpu::Assignment& work = this->work_;
+    const AttentionProblem& problem = this->job_.problem;
+    const AttentionResults& results = this->job_.results;
+    const Schedule& schedule = this->job_.schedule;
     const int partial_row = this->partial_row(row);
     float* const partial = schedule.partials.weighted_row(partial_row);
     Shares shares{1, 0};

@@ -40,7 +40,7 @@ void launch_crews(const typename Pass::Params& params, int crews, void* stream) 
   constexpr int kSharedBytes = sizeof(typename Pass::Shared);
   static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
   const int size = params.crew.size();
-  cuda::allow_shared_bytes<wide_attention<Pass>, kSharedBytes>();
+  cuda::allow_shared_bytes<wide_attention<Pass>>();
   cuda::launch(wide_attention<Pass>,
                {crews * size, kThreads, stream, kSharedBytes, /*overlaps_previous=*/true, size},
                params);

@@ -13,7 +13,8 @@ namespace {
 int stagger_ns(const ForwardParams& params) {
   constexpr int kLeastTiles = 48;
   constexpr int kNsPerRowByte = 5;
-  const auto& [problem, results, schedule] = static_cast<const Job&>(params);
+  const AttentionProblem& problem = params.problem;
+  const Schedule& schedule = params.schedule;
   if (schedule.plan != nullptr || schedule.ticket_limit < kLeastTiles * schedule.workers) return 0;
   const int round_ns = (problem.dim + problem.dim_v) * size_of(problem.q.dtype) * kNsPerRowByte;
   return round_ns / ((schedule.workers + 1) / 2);
@@ -22,7 +23,7 @@ int stagger_ns(const ForwardParams& params) {
 }  // namespace
 
 Plan::Plan(const AttentionProblem& problem, Device device)
-    : arithmetic_(arithmetic_of(problem)),
+    : arithmetic_(gpu::arithmetic_of(problem)),
       is_plain_(problem.rule.is_plain()),
       crew_(Crew::choose(problem)),
       workforce_{.workers = count_crews(crew_.size(), device),

@@ -9,7 +9,7 @@ namespace softfuse::sm90::wide {
 
 // These are for the scheduler, the rows and the epilogue, which the fused kernel has too.
 template <Arithmetic kArithmetic, Scores kScores_>
-struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)> {
+struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma {
   static constexpr Source kSource = Source::kTensor;
   static constexpr Scores kScores = kScores_;
   static constexpr bool kIsPaged = false;

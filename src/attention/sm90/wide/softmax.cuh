@@ -1,7 +1,7 @@
 // Turns a warp's scores into weights, a round at a time, and writes them to the workspace.
 #pragma once
 
-#include "attention/sm90/rows.cuh"
+#include "attention/gpu/rows.cuh"
 #include "attention/sm90/wide/shared_storage.cuh"
 
 namespace softfuse::sm90::wide {
@@ -20,7 +20,8 @@ class Softmax {
   }
 
   SOFTFUSE_DEVICE void absorb(const tile::Accumulator<Config::kOwnColumns>& dots,
-                              const Assignment& work, const WarpRows<Config>& rows, int round) {
+                              const Assignment& work, const gpu::WarpRows<Config>& rows,
+                              int round) {
     const int first_block =
         (round * params_.crew.across + Place<Config>(params_).column) * Config::kOwnBlocks;
     Block blocks[Config::kOwnBlocks];
@@ -61,7 +62,7 @@ class Softmax {
   SOFTFUSE_DEVICE float scale() const { return kIsPlain ? params_.problem.rule.scale : 1; }
 
   SOFTFUSE_DEVICE void make_scores(Block& scores, const Assignment& work,
-                                   const WarpRows<Config>& rows, int block) const {
+                                   const gpu::WarpRows<Config>& rows, int block) const {
     const bool exists = block < work.blocks;
     if (exists && !kIsPlain) rows.modify(scores, block, rows.load_factors({1, 1}));
     if (block < work.unmasked_blocks.begin || block >= work.unmasked_blocks.end) {

@@ -29,8 +29,7 @@ template <Arithmetic kArithmetic, int kColumns>
 struct StageConfig {
   static constexpr bool kSplitsFloats = kArithmetic == Arithmetic::kFp32;
   static constexpr bool kIsFloat = kSplitsFloats || kArithmetic == Arithmetic::kTf32;
-  using Given = std::conditional_t<
-      kIsFloat, float, std::conditional_t<kArithmetic == Arithmetic::kFloat16, Float16, BFloat16>>;
+  using Given = OperandOf<kArithmetic>;
 
   static constexpr int kOwnColumns = kColumns;
   static constexpr int kOwnBlocks = kOwnColumns / kBlockKeys;

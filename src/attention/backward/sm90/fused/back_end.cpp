@@ -1,5 +1,5 @@
 // The host's side of the fused backward kernel.
-#include "attention/backward/sm90/back_end.h"
+#include "attention/backward/gpu/back_end.h"
 
 #include <algorithm>
 
@@ -10,18 +10,18 @@ namespace softfuse::backward {
 namespace fused {
 namespace {
 
-using sm90::Scores;
+using gpu::Scores;
 
 template <int kShape>
 constexpr std::array<void (*)(const Params&, int, void*), 2> launchers_for() {
   return {&launch_tiles<kShape, Scores::kPlain>, &launch_tiles<kShape, Scores::kBiased>};
 }
 
-class FusedBackEnd : public Sm90BackEnd {
+class FusedBackEnd : public GpuBackEnd {
  public:
   FusedBackEnd(const AttentionProblem& problem, Device device, int multiprocessors, int shape_index,
                void* stream)
-      : Sm90BackEnd(problem, device, stream),
+      : GpuBackEnd(problem, device, stream),
         workers_(multiprocessors / kShapes[shape_index].blocks),
         shape_index_(shape_index),
         is_plain_(problem.rule.is_plain()),
@@ -45,7 +45,7 @@ class FusedBackEnd : public Sm90BackEnd {
                                (problem.group() / schedule_.splits);
     const size_t tile_bytes = sizeof(float) * kTileKeys * columns;
     aside_offset_ = memory.layout.reserve(
-        most_terms > kMostSummedQueries ? tile_bytes * workers_ * shape().blocks : 0);
+        most_terms > gpu::kMostSummedGradients ? tile_bytes * workers_ * shape().blocks : 0);
     operands_.emplace(job, memory.layout);
   }
 
@@ -60,7 +60,7 @@ class FusedBackEnd : public Sm90BackEnd {
   }
 
   void run_tiles(const Job& job, std::byte* workspace) const override {
-    Operands operands = operands_.value();
+    MappedOperands operands = operands_.value();
     operands.copy_awkward(workspace, stream_);
     const Sums sums{shape(),
                     schedule_.splits,
@@ -121,7 +121,7 @@ class FusedBackEnd : public Sm90BackEnd {
   size_t counters_offset_ = 0;
   size_t key_sums_offset_ = 0;
   size_t aside_offset_ = 0;
-  std::optional<Operands> operands_;
+  std::optional<MappedOperands> operands_;
 };
 
 }  // namespace

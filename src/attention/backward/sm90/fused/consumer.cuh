@@ -6,8 +6,8 @@
 // has to wait for the other, and one multiplies while the other takes its exponentials.
 #pragma once
 
+#include "attention/backward/gpu/weights.cuh"
 #include "attention/backward/sm90/fused/key_sums.cuh"
-#include "attention/backward/sm90/weights.cuh"
 #include "cuda/hw/copy.cuh"
 #include "cuda/tile/product.cuh"
 
@@ -52,7 +52,7 @@ class Consumer {
   using Block = tile::Accumulator<Config::kQueries>;
   using Piece = tile::Accumulator<kPieceSide>;
   static constexpr Shape kShape = Config::kShape;
-  static constexpr int kMostSteps = kMostSummedQueries / Config::kQueries;
+  static constexpr int kMostSteps = gpu::kMostSummedGradients / Config::kQueries;
 
   SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
   SOFTFUSE_DEVICE int first_row(const Work& work) const {

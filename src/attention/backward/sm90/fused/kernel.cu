@@ -52,7 +52,7 @@ template <class Config>
 void launch_config(const Params& params, int workers, void* stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
   static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
-  cuda::allow_shared_bytes<attention_backward<Config>, kSharedBytes>();
+  cuda::allow_shared_bytes<attention_backward<Config>>();
   cuda::launch(attention_backward<Config>,
                {workers * Config::kShape.blocks, kThreads, stream, kSharedBytes,
                 /*overlaps_previous=*/true, Config::kShape.blocks},
@@ -61,7 +61,7 @@ void launch_config(const Params& params, int workers, void* stream) {
 
 }  // namespace
 
-template <int kShape, sm90::Scores kScores>
+template <int kShape, gpu::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream) {
   if (params.problem.q.dtype == DType::kBFloat16) {
     launch_config<Config<BFloat16, kShape, kScores>>(params, workers, stream);
@@ -70,7 +70,6 @@ void launch_tiles(const Params& params, int workers, void* stream) {
   }
 }
 
-template void launch_tiles<SOFTFUSE_SHAPE, sm90::Scores::SOFTFUSE_SCORES>(const Params&, int,
-                                                                          void*);
+template void launch_tiles<SOFTFUSE_SHAPE, gpu::Scores::SOFTFUSE_SCORES>(const Params&, int, void*);
 
 }  // namespace softfuse::backward::fused

@@ -1,8 +1,8 @@
 // A warp's rows of the gradient of k or of v, while they are summed and when they are done.
 #pragma once
 
+#include "attention/backward/gpu/store.cuh"
 #include "attention/backward/sm90/fused/shared_storage.cuh"
-#include "attention/backward/sm90/store.cuh"
 
 namespace softfuse::backward::fused {
 

@@ -12,8 +12,6 @@ inline constexpr int kTileKeys = 128;
 // The queries' gradient is summed in square pieces of this side.
 inline constexpr int kPieceSide = 64;
 inline constexpr int kPieceFloats = kPieceSide * kPieceSide;
-// Tensor cores truncate as they add, so the keys' sums are set aside after this many terms.
-inline constexpr int kMostSummedQueries = 1 << 15;
 
 struct Shape {
   SOFTFUSE_INLINE constexpr int panels() const { return dim / kPieceSide; }
@@ -63,7 +61,7 @@ struct Params : Job {
 };
 
 // Each is compiled in a file of its own. The biased kernels serve modified scores too.
-template <int kShape, sm90::Scores kScores>
+template <int kShape, gpu::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream);
 
 // Turns the sums into gradients.

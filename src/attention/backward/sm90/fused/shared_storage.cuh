@@ -21,11 +21,11 @@ namespace softfuse::backward::fused {
 inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = kConsumers * hw::kWarpgroupWarps;
 
-template <class Given_, int kShapeIndex, sm90::Scores kScores_>
+template <class Given_, int kShapeIndex, gpu::Scores kScores_>
 struct Config {
   using Given = Given_;
   static constexpr Shape kShape = kShapes[kShapeIndex];
-  static constexpr sm90::Scores kScores = kScores_;
+  static constexpr gpu::Scores kScores = kScores_;
   static constexpr int kQueries = kShape.block_queries;
   static constexpr int kPieces = kShape.pieces();
   static constexpr int kPanels = kShape.panels();

@@ -1,5 +1,5 @@
 // The host's side of the wide backward kernel.
-#include "attention/backward/sm90/back_end.h"
+#include "attention/backward/gpu/back_end.h"
 
 #include <algorithm>
 #include <vector>
@@ -25,12 +25,12 @@ struct SidePlan {
   size_t sum_bytes;
 };
 
-class WideBackEnd : public Sm90BackEnd {
+class WideBackEnd : public GpuBackEnd {
  public:
   WideBackEnd(const AttentionProblem& problem, Device device, void* stream)
-      : Sm90BackEnd(problem, device, stream),
+      : GpuBackEnd(problem, device, stream),
         device_(device),
-        arithmetic_(sm90::wide::arithmetic_of(problem)),
+        arithmetic_(gpu::arithmetic_of(problem)),
         scores_(problem.rule.is_plain() ? Scores::kPlain : Scores::kBiased) {}
 
   int block_rows() const override { return kBlockKeys; }
@@ -60,7 +60,7 @@ class WideBackEnd : public Sm90BackEnd {
   }
 
   void run_tiles(const Job& job, std::byte* workspace) const override {
-    Operands operands = operands_.value();
+    MappedOperands operands = operands_.value();
     operands.copy_awkward(workspace, stream_);
     for (const SidePlan& plan : sides_) {
       const Side side = plan.schedule.side;
@@ -117,7 +117,7 @@ class WideBackEnd : public Sm90BackEnd {
   std::vector<SidePlan> sides_;
   size_t weights_offset_ = 0;
   size_t sums_offset_ = 0;
-  std::optional<Operands> operands_;
+  std::optional<MappedOperands> operands_;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // A consumer: one warpgroup that takes 64 rows of a tile through the wide backward kernel.
 #pragma once
 
-#include "attention/backward/sm90/store.cuh"
-#include "attention/backward/sm90/weights.cuh"
+#include "attention/backward/gpu/store.cuh"
+#include "attention/backward/gpu/weights.cuh"
 #include "attention/backward/sm90/wide/walk.cuh"
 #include "attention/sm90/wide/products.cuh"
 

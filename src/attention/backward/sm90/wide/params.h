@@ -7,8 +7,7 @@
 
 namespace softfuse::backward::wide {
 
-using sm90::Scores;
-using sm90::wide::Arithmetic;
+using gpu::Scores;
 using sm90::wide::Crew;
 using sm90::wide::CrewMemory;
 

@@ -1,9 +1,9 @@
 // Joins the pieces of split sequences, and turns those with a bad page id into NaN.
-#include "attention/sm90/params.h"
+#include "attention/gpu/job.h"
 #include "cuda/hw/barrier.cuh"
 #include "cuda/launch.cuh"
 
-namespace softfuse::sm90 {
+namespace softfuse::gpu {
 namespace {
 
 constexpr int kThreads = 128;
@@ -14,7 +14,9 @@ SOFTFUSE_INLINE int count_quads(const Job& job) {
 }
 
 __device__ __noinline__ void spoil_bad_sequences(const Job& job) {
-  const auto& [problem, results, schedule] = job;
+  const AttentionProblem& problem = job.problem;
+  const AttentionResults& results = job.results;
+  const Schedule& schedule = job.schedule;
   for (int sequence = 0; sequence < problem.batch.size(); ++sequence) {
     if (schedule.has_bad_page[sequence] == 0) continue;
     const Range tokens = problem.batch.queries.span(sequence);
@@ -29,7 +31,9 @@ __device__ __noinline__ void spoil_bad_sequences(const Job& job) {
 
 __global__ __launch_bounds__(kThreads,
                              kBlocksPerWorker) void finish_kernel(const __grid_constant__ Job job) {
-  const auto& [problem, results, schedule] = job;
+  const AttentionProblem& problem = job.problem;
+  const AttentionResults& results = job.results;
+  const Schedule& schedule = job.schedule;
   hw::let_next_kernel_start();
 
   // The plan was complete before the attention kernel let this one start.
@@ -66,4 +70,4 @@ void launch_finish(const Job& job, void* stream) {
                job);
 }
 
-}  // namespace softfuse::sm90
+}  // namespace softfuse::gpu

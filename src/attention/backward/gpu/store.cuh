@@ -43,10 +43,11 @@ SOFTFUSE_DEVICE bool takes_vectors(const View<4>& gradient, int width) {
 }
 
 // `first_row` counts within the sequence, and may be negative.
-template <class Given, int kColumns, int kStaged>
+template <class Given, int kColumns, int kStaged, bool kIsOnHopper>
 SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float factor,
                                 const View<4>& gradient, int width, const Work& work, int first_row,
-                                int first_column, tile::Staging<Given, kStaged>& staging) {
+                                int first_column,
+                                tile::Staging<Given, kStaged, kIsOnHopper>& staging) {
   const int first_token = work.view.queries.begin + first_row;
 #pragma unroll
   for (int first = 0; first < kColumns; first += kStaged) {
@@ -57,6 +58,20 @@ SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float f
                    return gradient.at(work.outer, first_token + row, work.head, column);
                  });
   }
+}
+
+template <int kColumns, int kStaged>
+SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float factor,
+                                const View<4>& gradient, int width, const Work& work, int first_row,
+                                int first_column,
+                                tile::Staging<float, kStaged, false>& /*unused*/) {
+  tile::store_floats(sums, {factor, factor}, width - first_column, takes_vectors(gradient, width),
+                     gradient.stride_bytes[3], [&](int row) {
+                       const int token = work.view.queries.begin + first_row + row;
+                       return first_row + row < 0
+                                  ? nullptr
+                                  : gradient.at(work.outer, token, work.head, first_column);
+                     });
 }
 
 }  // namespace softfuse::backward

@@ -1,9 +1,9 @@
-#include "attention/backward/sm90/back_end.h"
+#include "attention/backward/gpu/back_end.h"
 #include "cuda/team.cuh"
 
 namespace softfuse::backward {
 
-void Sm90BackEnd::run(const Step& step, int64_t items) const {
+void GpuBackEnd::run(const Step& step, int64_t items) const {
   std::visit([&](const auto& chosen) { cuda::launch_step<cuda::RowTeam>(chosen, items, stream_); },
              step);
 }

@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "attention/backward/work.h"
-#include "attention/sm90/config.h"
+#include "attention/gpu/variants.h"
 #include "cuda/tile/fragment.cuh"
 #include "math/tanh.h"
 
@@ -46,7 +46,7 @@ struct Kept<float, kColumns> {
 
 // `lse` and `delta` take a thread's row, and columns past its first. For 16 bits the lse is in
 // units of ln 2, so that one instruction gives the exponent.
-template <class Given, int kColumns, Side kSide, sm90::Scores kScores>
+template <class Given, int kColumns, Side kSide, gpu::Scores kScores>
 class Weights {
  public:
   using Block = tile::Accumulator<kColumns>;
@@ -87,7 +87,7 @@ class Weights {
   }
 
  private:
-  static constexpr bool kIsPlain = kScores == sm90::Scores::kPlain;
+  static constexpr bool kIsPlain = kScores == gpu::Scores::kPlain;
   static constexpr bool kIsFloat = std::is_same_v<Given, float>;
 
   static SOFTFUSE_DEVICE int first_column(const Patch& patch) {

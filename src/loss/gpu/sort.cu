@@ -1,9 +1,9 @@
 #include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/status.h"
-#include "loss/sm90/kernels.h"
+#include "loss/gpu/back_end.h"
 
-namespace softfuse::loss::sm90 {
+namespace softfuse::loss {
 namespace {
 
 // Without scratch it only says how much it needs.
@@ -18,8 +18,8 @@ size_t run_sort(Sorting sorting, void* stream) {
 
 }  // namespace
 
-size_t sort_bytes(int count) { return run_sort({.count = count}, nullptr); }
+size_t GpuBackEnd::sort_bytes(int count) { return run_sort({.count = count}, nullptr); }
 
-void sort(const Sorting& sorting, void* stream) { run_sort(sorting, stream); }
+void GpuBackEnd::sort(const Sorting& sorting) const { run_sort(sorting, stream_); }
 
-}  // namespace softfuse::loss::sm90
+}  // namespace softfuse::loss

@@ -1,11 +1,11 @@
 // What becomes of a warp's rows when their keys run out: a result, or partial rows.
 #pragma once
 
-#include "attention/sm90/rows.cuh"
+#include "attention/gpu/rows.cuh"
 #include "cuda/tile/store.cuh"
 #include "math/softmax.h"
 
-namespace softfuse::sm90 {
+namespace softfuse::gpu {
 
 template <class Config>
 class Epilogue : WarpRows<Config> {
@@ -28,11 +28,11 @@ class Epilogue : WarpRows<Config> {
  private:
   using Rows = WarpRows<Config>;
   using Rows::head, Rows::is_real, Rows::missing_rows, Rows::own, Rows::partial_row, Rows::token;
-  using Rows::params_, Rows::work_;
+  using Rows::job_, Rows::work_;
   using States = SoftmaxState[tile::kThreadRows];
   using RowFactors = float[tile::kThreadRows];
 
-  SOFTFUSE_DEVICE const Partials& partials() const { return params_.schedule.partials; }
+  SOFTFUSE_DEVICE const Partials& partials() const { return job_.schedule.partials; }
   SOFTFUSE_DEVICE SoftmaxState& partial_state(int row) const {
     return partials().state(partial_row(own(row)), part_);
   }
@@ -77,7 +77,7 @@ class Epilogue : WarpRows<Config> {
 
   SOFTFUSE_DEVICE void finish(const Weighted& weighted, const States& states,
                               Staging& staging) const {
-    const AttentionProblem& problem = params_.problem;
+    const AttentionProblem& problem = job_.problem;
     float sinks[] = {-kInfinity, -kInfinity};
     if (problem.rule.sinks || work_.sequence.kind == Sequence::Kind::kInvalid) {
       sinks[0] = problem.sink(work_.sequence.kind, head(own(0)));
@@ -87,11 +87,15 @@ class Epilogue : WarpRows<Config> {
                                     join(states[1], SoftmaxState::of_term(sinks[1]))};
     const float out_factor = Config::kIsPaged ? work_.out_factor : 1;
     const RowFactors factors = {totals[0].factor_a * out_factor, totals[1].factor_a * out_factor};
-    store_out(weighted, factors, staging);
+    if constexpr (std::is_same_v<typename Config::Given, float>) {
+      store_floats(weighted, factors);
+    } else {
+      store_narrowed(weighted, factors, staging);
+    }
 
     // Last, since the fence before a TMA store would wait for it. Each row's four lanes know both
     // results, so two of them store one each.
-    if (const View<3>& lse = params_.results.lse) {
+    if (const View<3>& lse = job_.results.lse) {
       const int row = own(hw::lane() & 1);
       float* address = &lse.template element<float>(work_.sequence.index, head(row), token(row));
       if ((hw::lane() & 2) == 0 && is_real(row) && part_ == 0) {
@@ -100,10 +104,20 @@ class Epilogue : WarpRows<Config> {
     }
   }
 
-  SOFTFUSE_DEVICE void store_out(const Weighted& weighted, const RowFactors& factors,
-                                 Staging& staging) const {
-    const View<4>& out = params_.results.out;
-    const int sequence = params_.problem.batch.outer_index(work_.sequence);
+  SOFTFUSE_DEVICE std::byte* out_address(int row, int column) const {
+    const int sequence = job_.problem.batch.outer_index(work_.sequence);
+    return is_real(row) ? job_.results.out.at(sequence, token(row), head(row), column) : nullptr;
+  }
+
+  SOFTFUSE_DEVICE void store_floats(const Weighted& weighted, const RowFactors& factors) const {
+    tile::store_floats(weighted, factors, job_.problem.dim_v - first_column(),
+                       job_.out_takes_vectors, job_.results.out.stride_bytes[3],
+                       [&](int row) { return out_address(row, first_column()); });
+  }
+
+  SOFTFUSE_DEVICE void store_narrowed(const Weighted& weighted, const RowFactors& factors,
+                                      Staging& staging) const {
+    const View<4>& out = job_.results.out;
     const bool is_fp8 = Config::kIsPaged && is_float8(out.dtype);
 #pragma unroll
     for (int first = 0; first < Config::kOwnColumns; first += Staging::kWidth) {
@@ -117,19 +131,20 @@ class Epilogue : WarpRows<Config> {
           return hw::pack<typename Config::Given>(low, high);
         });
       }
-      if (params_.out_takes_tma && work_.has_prefill_shape && missing_rows() <= 0) {
-        staging.send(params_.out, {sequence, {token(0), token(0)}, head(0), 0}, column);
-        continue;
+      if constexpr (Staging::kIsOnHopper) {
+        if (const auto* map = Config::out_map(job_, work_); map && missing_rows() <= 0) {
+          const int sequence = job_.problem.batch.outer_index(work_.sequence);
+          staging.send(*map, {sequence, {token(0), token(0)}, head(0), 0}, column);
+          continue;
+        }
       }
-      staging.copy(greater(missing_rows(), 0), params_.problem.dim_v - column, is_fp8,
-                   params_.out_takes_vectors, out.stride_bytes[3], [&](int row) {
-                     return is_real(row) ? out.at(sequence, token(row), head(row), column)
-                                         : nullptr;
-                   });
+      staging.copy(greater(missing_rows(), 0), job_.problem.dim_v - column, is_fp8,
+                   job_.out_takes_vectors, out.stride_bytes[3],
+                   [&](int row) { return out_address(row, column); });
     }
   }
 
   int part_;
 };
 
-}  // namespace softfuse::sm90
+}  // namespace softfuse::gpu

@@ -1,10 +1,10 @@
 // The planner's team on a GPU: one block.
+#include "attention/gpu/job.h"
 #include "attention/planner.h"
-#include "attention/sm90/params.h"
 #include "cuda/hw/barrier.cuh"
 #include "cuda/launch.cuh"
 
-namespace softfuse::sm90 {
+namespace softfuse::gpu {
 namespace {
 
 constexpr int kMostThreads = 512;
@@ -135,4 +135,4 @@ void launch_plan(const Job& job, void* stream) {
                {.blocks = 1, .threads = threads, .stream = stream, .overlaps_previous = true}, job);
 }
 
-}  // namespace softfuse::sm90
+}  // namespace softfuse::gpu

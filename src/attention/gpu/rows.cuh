@@ -4,24 +4,24 @@
 #include <cfloat>
 #include <type_traits>
 
-#include "attention/sm90/assignment.cuh"
+#include "attention/gpu/assignment.cuh"
 #include "cuda/hw/copy.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "math/score.h"
 #include "math/tanh.h"
 
-namespace softfuse::sm90 {
+namespace softfuse::gpu {
 
 // A warp's 16 rows of a tile. Facts about them are derived from the work when needed, since most
-// blocks need none and registers are scarce. As `tile::load_rows` leaves them, a short tile lies at
+// blocks need none and registers are scarce. A short tile lies at
 // the end of its rows, and a short block at the end of its columns.
 template <class Config>
 class WarpRows {
  public:
   using BlockScores = tile::Accumulator<Config::kBlockKeys>;
 
-  SOFTFUSE_DEVICE WarpRows(const ForwardParams& params, const Assignment& work, int first_row)
-      : params_(params), work_(work), first_row_(first_row) {}
+  SOFTFUSE_DEVICE WarpRows(const Job& job, const Assignment& work, int first_row)
+      : job_(job), work_(work), first_row_(first_row) {}
 
   // What a thread keeps for its rows throughout a tile.
   struct Factors {
@@ -96,7 +96,7 @@ class WarpRows {
     return work_.partial.row(query_in_tile(row), head_in_tile(row));
   }
 
-  const ForwardParams& params_;
+  const Job& job_;
   const Assignment& work_;
 
  private:
@@ -175,7 +175,7 @@ class WarpRows {
     int block_start;
   };
 
-  SOFTFUSE_DEVICE const ScoreRule& rule() const { return params_.problem.rule; }
+  SOFTFUSE_DEVICE const ScoreRule& rule() const { return job_.problem.rule; }
   // The softmax multiplies by this, and the slopes are divided by it.
   SOFTFUSE_DEVICE float score_unit() const {
     return kCountsInCaps && rule().softcap > 0 ? rule().softcap : 1;
@@ -187,4 +187,4 @@ class WarpRows {
   int first_row_;
 };
 
-}  // namespace softfuse::sm90
+}  // namespace softfuse::gpu

@@ -1,0 +1,20 @@
+// Hands a worker its next tile.
+#pragma once
+
+#include "attention/backward/work.h"
+#include "cuda/hw/warp.cuh"
+
+namespace softfuse::backward {
+
+// By one thread. After the last tile, and after a bad offset, the work `is_end`.
+SOFTFUSE_DEVICE void draw_tile(const Job& job, const Schedule& schedule, int block_rows,
+                               Work& work) {
+  while (job.control->has_bad_offsets == 0) {
+    const int ticket = atomicAdd(&job.control->next_tickets[static_cast<int>(schedule.side)], 1);
+    if (ticket >= schedule.tickets) break;
+    if (schedule.find_work(job, ticket, block_rows, work)) return;
+  }
+  work.heads = 0;
+}
+
+}  // namespace softfuse::backward

@@ -1,0 +1,57 @@
+// Attention backward on Ampere and later GPUs: persistent blocks, which run once for the queries'
+// tiles and once for the keys'.
+//
+// The build compiles this file once for each SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
+#include "attention/backward/gpu/draw.cuh"
+#include "attention/backward/sm80/resident_tile.cuh"
+#include "attention/backward/sm80/wide_tile.cuh"
+#include "cuda/hw/barrier.cuh"
+#include "cuda/launch.cuh"
+
+namespace softfuse::backward::sm80 {
+namespace {
+
+template <class Config>
+__global__ __launch_bounds__(Config::kThreads, Config::kShape.blocks) void attention_backward(
+    const __grid_constant__ Params params) {
+  extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
+  using Tile = std::conditional_t<Config::kShape.is_wide(), WideTile<Config>, ResidentTile<Config>>;
+  hw::wait_for_previous_kernel();
+  hw::let_next_kernel_start();
+  for (int slot = 0;; slot ^= 1) {
+    Work& work = reinterpret_cast<Work*>(memory)[slot];
+    if (threadIdx.x == 0) draw_tile(params, params.schedule, Config::kBlockRows, work);
+    __syncthreads();
+    if (work.is_end()) return;
+    Tile(params, work, memory + mma::kHeaderBytes).run();
+  }
+}
+
+template <class Config>
+void launch_config(const Params& params, int workers, void* stream) {
+  cuda::allow_shared_bytes<attention_backward<Config>>();
+  cuda::launch(attention_backward<Config>,
+               {workers, Config::kThreads, stream, Config::kFootprint.bytes(params.stages),
+                /*overlaps_previous=*/true},
+               params);
+}
+
+}  // namespace
+
+template <int kShape, gpu::Scores kScores>
+void launch_tiles(const Params& params, int workers, void* stream) {
+  with_arithmetic(gpu::arithmetic_of(params.problem), [&](auto arithmetic) {
+    if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
+                  (kShape == kWideShape && kScores != gpu::Scores::kPlain)) {
+      params.schedule.side == Side::kKeys
+          ? launch_config<Config<arithmetic(), kShape, Side::kKeys, kScores>>(params, workers,
+                                                                              stream)
+          : launch_config<Config<arithmetic(), kShape, Side::kQueries, kScores>>(params, workers,
+                                                                                 stream);
+    }
+  });
+}
+
+template void launch_tiles<SOFTFUSE_SHAPE, gpu::Scores::SOFTFUSE_SCORES>(const Params&, int, void*);
+
+}  // namespace softfuse::backward::sm80

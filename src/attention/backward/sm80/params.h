@@ -1,0 +1,54 @@
+// The table of backward kernels for Ampere and later GPUs, and what the host hands to them.
+#pragma once
+
+#include <array>
+
+#include "attention/backward/work.h"
+#include "attention/gpu/variants.h"
+#include "cuda/mma/stages.h"
+
+namespace softfuse::backward::sm80 {
+
+struct Shape {
+  // Both sides' rows come in strips, and it computes the scores again for each part of a gradient's
+  // columns. So it serves any head, and float32.
+  constexpr bool is_wide() const { return row_bytes == 0; }
+  constexpr int rows() const { return warps * slabs * kWarpRows; }
+
+  // A stage of queries ends with their lse and delta.
+  constexpr mma::Footprint footprint(Side side) const {
+    if (is_wide()) return {mma::kHeaderBytes, (rows() + block_rows) * mma::kStripBytes, blocks};
+    return {mma::kHeaderBytes + 2 * rows() * row_bytes,
+            2 * block_rows * row_bytes + (side == Side::kKeys ? kSwizzleAtomBytes : 0), blocks};
+  }
+
+  int row_bytes;  // Of the longest that it holds at once. Shorter ones are padded with zeros.
+  int warps;
+  int slabs;       // Of 16 rows of the tile, for each warp
+  int block_rows;  // Of the other side
+  int blocks;      // That a multiprocessor's registers hold
+};
+
+// For a tile of queries, and for one of keys. The first that fits is the fastest.
+inline constexpr std::array kShapes = {std::array{Shape{128, 4, 2, 64, 2}, Shape{128, 4, 2, 32, 2}},
+                                       std::array{Shape{256, 4, 2, 32, 2}, Shape{256, 4, 1, 64, 2}},
+                                       std::array{Shape{0, 8, 1, 64, 1}, Shape{0, 8, 1, 64, 1}}};
+inline constexpr int kWideShape = kShapes.size() - 1;
+
+// What a thread keeps of its sums while it sets them aside, at most.
+inline constexpr int kAsideFloats = 128;
+
+struct Params : Job {
+  Schedule schedule;
+  // q and the upstream out, or k and v.
+  View<4> own[2];
+  View<4> other[2];
+  int stages;
+  float* set_aside;  // A tile for each block, if any is long enough
+};
+
+// Each is compiled in a file of its own. Biased scores include the modified ones.
+template <int kShape, gpu::Scores kScores>
+void launch_tiles(const Params& params, int workers, void* stream);
+
+}  // namespace softfuse::backward::sm80

@@ -1,0 +1,94 @@
+// A tile whose own two operands stay in shared memory. An item of the ring is one step's two
+// operands, and for a tile of keys their statistics.
+#pragma once
+
+#include "attention/backward/sm80/walk.cuh"
+
+namespace softfuse::backward::sm80 {
+
+template <class Config>
+class ResidentTile : Walk<Config> {
+ public:
+  SOFTFUSE_DEVICE ResidentTile(const Params& params, const Work& work, std::byte* tiles)
+      : Walk<Config>(params, work, tiles) {}
+
+  SOFTFUSE_DEVICE void run() {
+    const uint32_t own = hw::shared_address(this->tiles_);
+    this->template load_own<kPanels>(own, 0, 0);
+    this->template load_own<kPanels>(own + kOwnBytes, 1, 0);
+    Step loading(this->work_);
+    const auto load = [&](uint32_t stage) {
+      if (loading.is_past(this->work_)) return;
+      load_step(stage, loading);
+      loading.advance(this->work_);
+    };
+    mma::Ring<Config::kFootprint.stage_bytes> ring(own + 2 * kOwnBytes, this->params_.stages, load);
+
+    Sums sums = {};
+    this->for_each_step(sums, [&](Step step) { add_step(sums, own, ring.take(load), step); });
+    this->store(sums.of[0], 0, 0);
+    if constexpr (Config::kIsOfKeys) this->store(sums.of[1], 1, 0);
+  }
+
+ private:
+  static constexpr Arithmetic kArithmetic = Config::kArithmetic;
+  static constexpr int kSlabs = Config::kSlabs;
+  static constexpr int kRowBytes = Config::kShape.row_bytes;
+  static constexpr int kPanels = kRowBytes / kPanelRowBytes;
+  static constexpr int kOwnBytes = Config::kRows * kRowBytes;
+  static constexpr int kOtherBytes = Config::kBlockRows * kRowBytes;
+
+  // For each operand that has a gradient.
+  struct Sums {
+    tile::Accumulator<kRowBytes / 2> of[Config::kIsOfKeys ? 2 : 1][kSlabs];
+  };
+
+  SOFTFUSE_DEVICE void load_step(uint32_t stage, Step step) const {
+    this->template load_other<kPanels>(stage, 0, step, 0);
+    this->template load_other<kPanels>(stage + kOtherBytes, 1, step, 0);
+    const int byte = threadIdx.x * hw::kCopyBytes;
+    if (Config::kIsOfKeys && byte < Config::kBlockRows * sizeof(RowStats)) {
+      hw::start_copy(stage + 2 * kOtherBytes + byte,
+                     reinterpret_cast<const std::byte*>(this->stats_of(step)) + byte, true);
+    }
+  }
+
+  SOFTFUSE_DEVICE void add_step(Sums& sums, uint32_t own, uint32_t stage, Step step) const {
+    const auto other = [&](int operand) {
+      return mma::Tile<Config::kBlockRows>{stage + operand * kOtherBytes};
+    };
+    const auto multiply = [&](typename Config::Block(&dots)[kSlabs], int operand) {
+      const mma::Tile<Config::kRows> rows{own + operand * kOwnBytes};
+      mma::add_tile_product<kArithmetic, kPanels>(dots, rows.from_row(this->warp_row_),
+                                                  other(operand));
+    };
+    const auto* stats =
+        static_cast<const float*>(__cvta_shared_to_generic(stage + 2 * kOtherBytes));
+
+    typename Config::Block dots[kSlabs] = {};
+    typename Config::BlockWeights weights[kSlabs];
+    multiply(dots, 0);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      weights[slab].take(dots[slab], this->patch(slab, step), this->lse(slab, stats));
+    }
+
+    typename Config::Block upstream[kSlabs] = {};
+    Kept<typename Config::Given, Config::kBlockRows> gradients[kSlabs];
+    multiply(upstream, 1);
+    if constexpr (Config::kIsOfKeys) {
+      mma::add_product<kArithmetic>(
+          sums.of[1], [&](int slab) -> auto& { return weights[slab].values(); }, other(1));
+    }
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      weights[slab].differentiate(upstream[slab], this->patch(slab, step),
+                                  this->delta(slab, stats));
+      gradients[slab].set(upstream[slab]);
+    }
+    mma::add_product<kArithmetic>(
+        sums.of[0], [&](int slab) -> auto& { return gradients[slab]; }, other(0));
+  }
+};
+
+}  // namespace softfuse::backward::sm80

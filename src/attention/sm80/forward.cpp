@@ -1,0 +1,96 @@
+#include "attention/sm80/forward.h"
+
+#include <utility>
+
+#include "cuda/device.h"
+#include "math/rows.h"
+
+namespace softfuse::sm80 {
+namespace {
+
+int choose_shape(const AttentionProblem& problem) {
+  int index = problem.q.dtype == DType::kFloat32 ? kWideShape : 0;
+  while (index < kWideShape && (2 * problem.dim > kShapes[index].key_bytes ||
+                                2 * problem.dim_v > kShapes[index].value_bytes)) {
+    ++index;
+  }
+  return index;
+}
+
+template <int kShape>
+void launch_shape(const ForwardParams& params, bool is_plain, void* stream) {
+  constexpr Scores kLeanest = kShape == kWideShape ? Scores::kBiased : Scores::kPlain;
+  static constexpr std::array kLaunchers = {
+      std::array{&launch_forward<kShape, false, Scores::kBiased>,
+                 &launch_forward<kShape, false, kLeanest>},
+      std::array{&launch_forward<kShape, true, Scores::kBiased>,
+                 &launch_forward<kShape, true, kLeanest>}};
+  kLaunchers[params.problem.pages ? 1 : 0][is_plain ? 1 : 0](params, stream);
+}
+
+}  // namespace
+
+ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, const Hardware& hardware)
+    : problem_(problem),
+      device_(device),
+      shape_index_(choose_shape(problem)),
+      occupancy_(mma::fit(shape().footprint(), hardware.shared)),
+      workforce_(workforce_for(hardware.multiprocessors)),
+      layout_(problem, workforce_,
+              gpu::rows_to_set_aside(problem, workforce_, gpu::kMostSummedKeys), workspace_),
+      inputs_(problem, workspace_, cuda::RowReader::kThreads) {}
+
+Workforce ForwardPlan::workforce_for(int multiprocessors) const {
+  constexpr int kMostTileHeads = 64;
+  const int part_columns = shape().value_bytes / size_of(problem_.q.dtype);
+  const int parts = ceil_div(problem_.dim_v, part_columns);
+  return {.workers = multiprocessors * occupancy_.blocks,
+          .tile_rows = shape().rows(),
+          .most_tile_heads = kMostTileHeads,
+          .block_keys = shape().block_keys,
+          .partial_columns = parts * part_columns,
+          .partial_parts = parts};
+}
+
+bool ForwardPlan::is_plain() const {
+  return problem_.rule.is_plain() && !is_float8(problem_.k.dtype) && !shape().is_wide();
+}
+
+bool ForwardPlan::pages_take_pieces() const {
+  return gpu::pages_take_pieces(problem_, kOctet * size_of(problem_.k.dtype));
+}
+
+Explanation ForwardPlan::explain() const {
+  const std::string heads =
+      shape().is_wide() ? "wide" : text('d', shape().key_bytes / 2, 'v', shape().value_bytes / 2);
+  std::string reason = text("A GPU with mma.sync, whose shared memory holds ", occupancy_.blocks,
+                            " x ", occupancy_.stages, " stages. ", layout_.describe(problem_));
+  if (workforce_.partial_parts > 1) {
+    reason += text(" Scores are computed ", workforce_.partial_parts,
+                   " times, once for each part of the values' columns.");
+  }
+  reason += inputs_.describe();
+  if (problem_.pages && !pages_take_pieces()) reason += gpu::Inputs::describe_awkward_caches();
+  return {Backend::kSm80,
+          text(problem_.pages ? "paged_sm80_" : "attention_forward_sm80_",
+               name(gpu::arithmetic_of(problem_)), '_', heads, is_plain() ? "_plain" : "_modified"),
+          workspace_bytes(), reason};
+}
+
+void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
+  std::byte* const workspace = workspace_.base_in(context);
+  const cuda::DeviceGuard guard(device_.index);
+  ForwardParams params{gpu::make_job(problem_, results, layout_.place_in(workspace), workforce_),
+                       occupancy_.stages, pages_take_pieces()};
+  params.problem.q = inputs_.q.run(workspace, context.stream);
+  params.problem.k = inputs_.k.run(workspace, context.stream);
+  params.problem.v = inputs_.v.run(workspace, context.stream);
+
+  static constexpr std::array kLaunchers = {&launch_shape<0>, &launch_shape<1>, &launch_shape<2>,
+                                            &launch_shape<3>, &launch_shape<kWideShape>};
+  if (layout_.is_dynamic()) gpu::launch_plan(params, context.stream);
+  kLaunchers[shape_index_](params, is_plain(), context.stream);
+  if (problem_.pages || layout_->split_row_limit > 0) gpu::launch_finish(params, context.stream);
+}
+
+}  // namespace softfuse::sm80

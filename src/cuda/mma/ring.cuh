@@ -1,0 +1,110 @@
+// A block's way from global to swizzled shared memory: every thread copies, and every warp reads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/hw/copy.cuh"
+#include "cuda/mma/stages.h"
+#include "math/fragment_map.h"
+
+namespace softfuse::mma {
+
+// Eight neighbouring threads take a row of a panel, a piece each.
+template <int kThreads>
+struct Copier {
+  static constexpr int kRowThreads = kPanelRowBytes / hw::kCopyBytes;
+  static constexpr int kPassRows = kThreads / kRowThreads;
+
+  static SOFTFUSE_DEVICE int row(int pass) { return pass * kPassRows + threadIdx.x / kRowThreads; }
+  static SOFTFUSE_DEVICE int byte() { return threadIdx.x % kRowThreads * hw::kCopyBytes; }
+
+  // Where this thread's piece lies in a tile of `kRows` rows.
+  template <int kRows>
+  static SOFTFUSE_DEVICE uint32_t piece(uint32_t tile, int pass, int panel) {
+    static_assert(kRows % kPassRows == 0);
+    return tile + swizzled_offset(kRows, row(0), byte()) +
+           (panel * kRows + pass * kPassRows) * kPanelRowBytes;
+  }
+
+  // Rows that lie a stride apart. Those outside `live`, and the bytes from `row_bytes` on, become
+  // zeros.
+  template <int kRows, int kPanels>
+  static SOFTFUSE_DEVICE void start(uint32_t tile, const std::byte* first_row, int64_t stride_bytes,
+                                    Range live, int row_bytes,
+                                    int64_t panel_bytes = kPanelRowBytes) {
+    const std::byte* source = first_row + row(0) * stride_bytes + byte();
+    const auto copy = [&](auto is_live) {
+#pragma unroll
+      for (int pass = 0; pass < kRows / kPassRows; ++pass, source += kPassRows * stride_bytes) {
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          hw::start_copy(piece<kRows>(tile, pass, panel), source + panel * panel_bytes,
+                         is_live(pass, panel));
+        }
+      }
+    };
+    if (live.begin <= 0 && live.end >= kRows && row_bytes >= kPanels * kPanelRowBytes) {
+      return copy([](int, int) { return true; });
+    }
+    copy([&](int pass, int panel) {
+      return (live.begin <= row(pass)) & (row(pass) < live.end) &
+             (panel * kPanelRowBytes + byte() < row_bytes);
+    });
+  }
+};
+
+// Items pass through it in order, all but one stage ahead. `load(stage)` starts the copies of the
+// next item, or does nothing after the last. All calls are made by the whole block.
+template <int kStageBytes>
+class Ring {
+ public:
+  // No warp may still be reading the stages. The first item also waits for earlier copies.
+  template <class Load>
+  SOFTFUSE_DEVICE Ring(uint32_t first, int stages, Load load)
+      : first_(first), stages_(stages), stage_(last()) {
+#pragma unroll 1
+    for (uint32_t stage = first; stage != last(); stage += kStageBytes) {
+      load(stage);
+      hw::commit_copies();
+    }
+  }
+
+  // Returns the next item's stage, and gives up the last one's. `mend(stage)` may change the pieces
+  // that this thread copied, before any other sees them.
+  template <class Load, class Mend>
+  SOFTFUSE_DEVICE uint32_t take(Load load, Mend mend) {
+    const uint32_t spent = stage_;
+    stage_ = spent == last() ? first_ : spent + kStageBytes;
+    wait<kLeastStages>();
+    mend(stage_);
+    __syncthreads();
+    load(spent);
+    hw::commit_copies();
+    return stage_;
+  }
+
+  template <class Load>
+  SOFTFUSE_DEVICE uint32_t take(Load load) {
+    return take(load, [](uint32_t) {});
+  }
+
+ private:
+  SOFTFUSE_DEVICE uint32_t last() const { return first_ + (stages_ - 1) * kStageBytes; }
+
+  // The instruction takes only a constant.
+  template <int kStages>
+  SOFTFUSE_DEVICE void wait() const {
+    if constexpr (kStages == kLeastStages) hw::wait_for_copies<kMostStages - 2>();
+    if constexpr (kStages < kMostStages) {
+      if (stages_ == kStages) hw::wait_for_copies<kStages - 2>();
+      wait<kStages + 1>();
+    }
+  }
+
+  uint32_t first_;
+  int stages_;
+  uint32_t stage_;
+};
+
+}  // namespace softfuse::mma
