@@ -85,19 +85,22 @@ if(SOFTFUSE_CUDA)
     paged/uniform_step_kernel.cu
     paged/write_kernel.cu)
 
-  # The variants of the two sm80/params.h. The last shape of each is the wide one.
+  # The variants of the two sm80/params.h. Forward shape 4 has no plain one.
   foreach(scores Plain Biased)
     string(TOLOWER ${scores} suffix)
     set(common ARCHITECTURES ${SOFTFUSE_ANY_GPU} DEFINE SOFTFUSE_SCORES=k${scores})
-    foreach(shape RANGE 4)
-      if(shape LESS 4 OR scores STREQUAL Biased)
+    foreach(shape RANGE 6)
+      if(shape EQUAL 4 AND scores STREQUAL Plain)
+        continue()
+      endif()
+      add_part(sm80_pages_${shape}_${suffix} SOURCES attention/sm80/kernel.cu
+               ${common} SOFTFUSE_SHAPE=${shape} SOFTFUSE_PAGED=true)
+      if(shape LESS 5)
         add_part(sm80_tensor_${shape}_${suffix} SOURCES attention/sm80/kernel.cu
                  ${common} SOFTFUSE_SHAPE=${shape} SOFTFUSE_PAGED=false)
-        add_part(sm80_pages_${shape}_${suffix} SOURCES attention/sm80/kernel.cu
-                 ${common} SOFTFUSE_SHAPE=${shape} SOFTFUSE_PAGED=true)
       endif()
     endforeach()
-    foreach(shape RANGE 2)
+    foreach(shape RANGE 3)
       add_part(sm80_backward_${shape}_${suffix} SOURCES attention/backward/sm80/kernel.cu
                ${common} SOFTFUSE_SHAPE=${shape})
     endforeach()

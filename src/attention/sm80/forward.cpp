@@ -9,20 +9,28 @@ namespace softfuse::sm80 {
 namespace {
 
 int choose_shape(const AttentionProblem& problem) {
-  int index = problem.q.dtype == DType::kFloat32 ? kWideShape : 0;
-  while (index < kWideShape && (2 * problem.dim > kShapes[index].key_bytes ||
-                                2 * problem.dim_v > kShapes[index].value_bytes)) {
-    ++index;
+  if (problem.q.dtype == DType::kFloat32) return kWideShape;
+  const auto fits = [&](int index) {
+    return 2 * problem.dim <= kShapes[index].key_bytes &&
+           2 * problem.dim_v <= kShapes[index].value_bytes;
+  };
+  const bool may_suit_batch = problem.pages && !problem.splitting.is_batch_invariant;
+  const int64_t rows = int64_t{problem.batch.query_count()} * problem.group();
+  for (int index = kWideShape + 1; may_suit_batch && index < std::ssize(kShapes); ++index) {
+    if (fits(index) && rows <= int64_t{problem.batch.size()} * kShapes[index].rows()) return index;
   }
+  int index = 0;
+  while (index < kWideShape && !fits(index)) ++index;
   return index;
 }
 
 template <int kShape>
 void launch_shape(const ForwardParams& params, bool is_plain, void* stream) {
   constexpr Scores kLeanest = kShape == kWideShape ? Scores::kBiased : Scores::kPlain;
+  constexpr bool kIsOnlyPaged = kShape > kWideShape;
   static constexpr std::array kLaunchers = {
-      std::array{&launch_forward<kShape, false, Scores::kBiased>,
-                 &launch_forward<kShape, false, kLeanest>},
+      std::array{&launch_forward<kShape, kIsOnlyPaged, Scores::kBiased>,
+                 &launch_forward<kShape, kIsOnlyPaged, kLeanest>},
       std::array{&launch_forward<kShape, true, Scores::kBiased>,
                  &launch_forward<kShape, true, kLeanest>}};
   kLaunchers[params.problem.pages ? 1 : 0][is_plain ? 1 : 0](params, stream);
@@ -87,7 +95,9 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   params.problem.v = inputs_.v.run(workspace, context.stream);
 
   static constexpr std::array kLaunchers = {&launch_shape<0>, &launch_shape<1>, &launch_shape<2>,
-                                            &launch_shape<3>, &launch_shape<kWideShape>};
+                                            &launch_shape<3>, &launch_shape<4>, &launch_shape<5>,
+                                            &launch_shape<6>};
+  static_assert(kLaunchers.size() == kShapes.size());
   if (layout_.is_dynamic()) gpu::launch_plan(params, context.stream);
   kLaunchers[shape_index_](params, is_plain(), context.stream);
   if (problem_.pages || layout_->split_row_limit > 0) gpu::launch_finish(params, context.stream);

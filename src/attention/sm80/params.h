@@ -32,12 +32,16 @@ struct ForwardShape {
   int blocks;  // That a multiprocessor's registers hold
 };
 
-// The first that fits is the fastest.
-inline constexpr std::array kShapes = {
-    ForwardShape{128, 128, 2, 64, 2}, ForwardShape{256, 256, 2, 64, 2},
-    ForwardShape{384, 256, 2, 64, 2}, ForwardShape{512, 512, 1, 64, 2},
-    ForwardShape{0, mma::kPartBytes, 1, 64, 2}};
-inline constexpr int kWideShape = kShapes.size() - 1;
+// The first that fits is the fastest. Those after the wide one are for pages with few queries,
+// where one warp of a block has all the rows, and more blocks are what hides its latency.
+inline constexpr std::array kShapes = {ForwardShape{128, 128, 2, 64, 2},
+                                       ForwardShape{256, 256, 2, 64, 2},
+                                       ForwardShape{384, 256, 2, 64, 2},
+                                       ForwardShape{512, 512, 1, 64, 2},
+                                       ForwardShape{0, mma::kPartBytes, 1, 64, 2},
+                                       ForwardShape{128, 128, 1, 64, 4},
+                                       ForwardShape{256, 256, 1, 64, 3}};
+inline constexpr int kWideShape = 4;
 
 // Its problem's q, k and v are the copies, where there are any.
 struct ForwardParams : gpu::Job {

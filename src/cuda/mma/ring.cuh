@@ -76,7 +76,7 @@ class Ring {
   SOFTFUSE_DEVICE uint32_t take(Load load, Mend mend) {
     const uint32_t spent = stage_;
     stage_ = spent == last() ? first_ : spent + kStageBytes;
-    wait<kLeastStages>();
+    wait();
     mend(stage_);
     __syncthreads();
     load(spent);
@@ -93,13 +93,12 @@ class Ring {
   SOFTFUSE_DEVICE uint32_t last() const { return first_ + (stages_ - 1) * kStageBytes; }
 
   // The instruction takes only a constant.
-  template <int kStages>
   SOFTFUSE_DEVICE void wait() const {
-    if constexpr (kStages == kLeastStages) hw::wait_for_copies<kMostStages - 2>();
-    if constexpr (kStages < kMostStages) {
-      if (stages_ == kStages) hw::wait_for_copies<kStages - 2>();
-      wait<kStages + 1>();
-    }
+    static_assert(kLeastStages == 2 && kMostStages == 4);
+    hw::wait_for_copies<2>();
+    if (stages_ == 4) return;
+    hw::wait_for_copies<1>();
+    if (stages_ == 2) hw::wait_for_copies<0>();
   }
 
   uint32_t first_;

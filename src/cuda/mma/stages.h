@@ -8,7 +8,7 @@
 namespace softfuse::mma {
 
 inline constexpr int kLeastStages = 2;
-inline constexpr int kMostStages = 5;
+inline constexpr int kMostStages = 4;
 // The least that a block can have from compute capability 8.0 on.
 inline constexpr int kLeastBlockBytes = 99 << 10;
 

@@ -68,6 +68,16 @@ class Weights {
 
   SOFTFUSE_DEVICE const auto& values() const { return weights_; }
 
+  // Visits all that `differentiate` needs, four registers at a time.
+  template <class Visit>
+  SOFTFUSE_DEVICE void for_each_quad(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < weights_.kPairs; i += 4) {
+      visit(weights_.pairs + i);
+      if constexpr (!kIsPlain) visit(cap_slopes_.pairs + i);
+    }
+  }
+
   // Takes upstream out . value. The scale is left to the end.
   template <class Delta>
   SOFTFUSE_DEVICE void differentiate(Block& upstream, const Patch& patch, Delta delta,

@@ -11,11 +11,14 @@ namespace {
 
 constexpr std::array kSides = {Side::kQueries, Side::kKeys};
 
-int choose_shape(const AttentionProblem& problem) {
-  int index = problem.q.dtype == DType::kFloat32 ? kWideShape : 0;
-  while (index < kWideShape &&
-         2 * greater(problem.dim, problem.dim_v) > kShapes[index][0].row_bytes)
-    ++index;
+int choose_shape(const AttentionProblem& problem, Side side, SharedMemory shared) {
+  if (problem.q.dtype == DType::kFloat32) return kWideShape;
+  const auto fits = [&](const Shape& shape) {
+    return 2 * greater(problem.dim, problem.dim_v) <= shape.row_bytes &&
+           shape.footprint(side).bytes(mma::kLeastStages) <= shared.block_bytes;
+  };
+  int index = 0;
+  while (index < kWideShape && !fits(kShapes[index][static_cast<size_t>(side)])) ++index;
   return index;
 }
 
@@ -30,7 +33,8 @@ class Sm80BackEnd : public GpuBackEnd {
               void* stream)
       : GpuBackEnd(problem, device, stream),
         hardware_(hardware),
-        shape_index_(choose_shape(problem)),
+        shapes_{choose_shape(problem, Side::kQueries, hardware.shared),
+                choose_shape(problem, Side::kKeys, hardware.shared)},
         arithmetic_(gpu::arithmetic_of(problem)),
         is_plain_(problem.rule.is_plain() && !is_float_) {}
 
@@ -69,7 +73,7 @@ class Sm80BackEnd : public GpuBackEnd {
 
   void run_tiles(const Job& job, std::byte* workspace) const override {
     static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
-                                              launchers_for<kWideShape>()};
+                                              launchers_for<2>(), launchers_for<kWideShape>()};
     Operands operands = operands_.value();
     operands.copy_awkward(workspace, stream_);
     for (const auto& [schedule, workers, stages] : plans_) {
@@ -80,7 +84,8 @@ class Sm80BackEnd : public GpuBackEnd {
                           {operands.view(other, 0), operands.view(other, 1)},
                           stages,
                           reinterpret_cast<float*>(workspace + aside_offset_)};
-      kLaunchers[shape_index_][is_plain_ ? 0 : 1](params, workers, stream_);
+      kLaunchers[shapes_[static_cast<size_t>(schedule.side)]][is_plain_ ? 0 : 1](params, workers,
+                                                                                 stream_);
     }
   }
 
@@ -91,10 +96,13 @@ class Sm80BackEnd : public GpuBackEnd {
     int stages = 0;
   };
 
-  const Shape& shape(Side side) const { return kShapes[shape_index_][static_cast<size_t>(side)]; }
+  const Shape& shape(Side side) const {
+    const auto index = static_cast<size_t>(side);
+    return kShapes[shapes_[index]][index];
+  }
 
   Hardware hardware_;
-  int shape_index_;
+  std::array<int, 2> shapes_;
   Arithmetic arithmetic_;
   bool is_plain_;
   std::array<SidePlan, 2> plans_;

@@ -13,12 +13,14 @@ struct Shape {
   // Both sides' rows come in strips, and it computes the scores again for each part of a gradient's
   // columns. So it serves any head, and float32.
   constexpr bool is_wide() const { return row_bytes == 0; }
-  constexpr int rows() const { return warps * slabs * kWarpRows; }
+  constexpr int rows() const { return warps / (has_pairs ? 2 : 1) * slabs * kWarpRows; }
+  // For a block's weights and the slopes of their cap, in 16 bits.
+  constexpr int handover_bytes() const { return has_pairs ? 4 * rows() * block_rows : 0; }
 
   // A stage of queries ends with their lse and delta.
   constexpr mma::Footprint footprint(Side side) const {
     if (is_wide()) return {mma::kHeaderBytes, (rows() + block_rows) * mma::kStripBytes, blocks};
-    return {mma::kHeaderBytes + 2 * rows() * row_bytes,
+    return {mma::kHeaderBytes + 2 * rows() * row_bytes + handover_bytes(),
             2 * block_rows * row_bytes + (side == Side::kKeys ? kSwizzleAtomBytes : 0), blocks};
   }
 
@@ -27,13 +29,17 @@ struct Shape {
   int slabs;       // Of 16 rows of the tile, for each warp
   int block_rows;  // Of the other side
   int blocks;      // That a multiprocessor's registers hold
+  // Two warps share their keys and sum one gradient each, so each has room for twice the rows.
+  bool has_pairs = false;
 };
 
 // For a tile of queries, and for one of keys. The first that fits is the fastest.
-inline constexpr std::array kShapes = {std::array{Shape{128, 4, 2, 64, 2}, Shape{128, 4, 2, 32, 2}},
-                                       std::array{Shape{256, 4, 2, 32, 2}, Shape{256, 4, 1, 64, 2}},
-                                       std::array{Shape{0, 8, 1, 64, 1}, Shape{0, 8, 1, 64, 1}}};
-inline constexpr int kWideShape = kShapes.size() - 1;
+inline constexpr std::array kShapes = {
+    std::array{Shape{128, 4, 2, 64, 2}, Shape{128, 4, 2, 32, 2}},
+    std::array{Shape{256, 4, 2, 32, 2}, Shape{256, 4, 2, 32, 2, true}},
+    std::array{Shape{512, 8, 1, 32, 1}, Shape{512, 8, 1, 64, 1, true}},
+    std::array{Shape{0, 8, 1, 64, 1}, Shape{0, 8, 1, 64, 1}}};
+inline constexpr int kWideShape = 3;
 
 // What a thread keeps of its sums while it sets them aside, at most.
 inline constexpr int kAsideFloats = 128;

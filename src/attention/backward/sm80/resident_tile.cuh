@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/backward/sm80/walk.cuh"
+#include "cuda/hw/barrier.cuh"
 
 namespace softfuse::backward::sm80 {
 
@@ -22,25 +23,33 @@ class ResidentTile : Walk<Config> {
       load_step(stage, loading);
       loading.advance(this->work_);
     };
-    mma::Ring<Config::kFootprint.stage_bytes> ring(own + 2 * kOwnBytes, this->params_.stages, load);
+    mma::Ring<Config::kFootprint.stage_bytes> ring(
+        own + 2 * kOwnBytes + Config::kShape.handover_bytes(), this->params_.stages, load);
 
     Sums sums = {};
-    this->for_each_step(sums, [&](Step step) { add_step(sums, own, ring.take(load), step); });
-    this->store(sums.of[0], 0, 0);
-    if constexpr (Config::kIsOfKeys) this->store(sums.of[1], 1, 0);
+    if constexpr (kHasPairs) {
+      this->for_each_step(sums, [&](Step step) { add_half(sums, own, ring.take(load), step); });
+      this->store(sums.of[0], 1 - role(), 0);
+    } else {
+      this->for_each_step(sums, [&](Step step) { add_step(sums, own, ring.take(load), step); });
+      this->store(sums.of[0], 0, 0);
+      if constexpr (Config::kIsOfKeys) this->store(sums.of[1], 1, 0);
+    }
   }
 
  private:
   static constexpr Arithmetic kArithmetic = Config::kArithmetic;
   static constexpr int kSlabs = Config::kSlabs;
+  static constexpr bool kHasPairs = Config::kShape.has_pairs;
+  static constexpr int kPairs = Config::kShape.warps / 2;
   static constexpr int kRowBytes = Config::kShape.row_bytes;
   static constexpr int kPanels = kRowBytes / kPanelRowBytes;
   static constexpr int kOwnBytes = Config::kRows * kRowBytes;
   static constexpr int kOtherBytes = Config::kBlockRows * kRowBytes;
 
-  // For each operand that has a gradient.
+  // For each gradient that the warp sums.
   struct Sums {
-    tile::Accumulator<kRowBytes / 2> of[Config::kIsOfKeys ? 2 : 1][kSlabs];
+    tile::Accumulator<kRowBytes / 2> of[Config::kIsOfKeys && !kHasPairs ? 2 : 1][kSlabs];
   };
 
   SOFTFUSE_DEVICE void load_step(uint32_t stage, Step step) const {
@@ -88,6 +97,54 @@ class ResidentTile : Walk<Config> {
     }
     mma::add_product<kArithmetic>(
         sums.of[0], [&](int slab) -> auto& { return gradients[slab]; }, other(0));
+  }
+
+  // The operand that this warp of a pair multiplies first. It sums the other one's gradient.
+  static SOFTFUSE_DEVICE int role() { return hw::warp() / kPairs; }
+
+  SOFTFUSE_DEVICE void add_half(Sums& sums, uint32_t own, uint32_t stage, Step step) const {
+    using Other = mma::Tile<Config::kBlockRows>;
+    const auto* stats =
+        static_cast<const float*>(__cvta_shared_to_generic(stage + 2 * kOtherBytes));
+    typename Config::Block dots[kSlabs] = {};
+    const mma::Tile<Config::kRows> rows{own + role() * kOwnBytes};
+    mma::add_tile_product<kArithmetic, kPanels>(dots, rows.from_row(this->warp_row_),
+                                                Other{stage + role() * kOtherBytes});
+
+    // The ring's barrier keeps the first warp from writing again before the second has read.
+    const int pair = hw::warp() % kPairs;
+    constexpr int kQuadStride = kPairs * hw::kWarpThreads * sizeof(uint4);
+    uint32_t handover =
+        own + 2 * kOwnBytes + (pair * hw::kWarpThreads + hw::lane()) * sizeof(uint4);
+    typename Config::BlockWeights weights[kSlabs];
+    Kept<typename Config::Given, Config::kBlockRows> terms[kSlabs];
+    if (role() == 0) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        weights[slab].take(dots[slab], this->patch(slab, step), this->lse(slab, stats));
+        weights[slab].for_each_quad([&](uint32_t* quad) {
+          hw::store_shared(handover, {quad[0], quad[1], quad[2], quad[3]});
+          handover += kQuadStride;
+        });
+        terms[slab] = weights[slab].values();
+      }
+      hw::arrive_at<2 * hw::kWarpThreads>(1 + pair);
+    } else {
+      hw::sync_at<2 * hw::kWarpThreads>(1 + pair);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        weights[slab].for_each_quad([&](uint32_t* quad) {
+          const uint4 words = hw::load_shared(handover);
+          memcpy(quad, &words, sizeof(words));
+          handover += kQuadStride;
+        });
+        weights[slab].differentiate(dots[slab], this->patch(slab, step), this->delta(slab, stats));
+        terms[slab].set(dots[slab]);
+      }
+    }
+    mma::add_product<kArithmetic>(
+        sums.of[0], [&](int slab) -> auto& { return terms[slab]; },
+        Other{stage + (1 - role()) * kOtherBytes});
   }
 };
 

@@ -21,7 +21,7 @@ struct Config {
   static constexpr int kSlabs = kShape.slabs;
   static constexpr int kBlockRows = kShape.block_rows;
   static constexpr mma::Footprint kFootprint = kShape.footprint(kSide);
-  static_assert(kFootprint.bytes(mma::kLeastStages) <= mma::kLeastBlockBytes);
+  static_assert(!kShape.is_wide() || kFootprint.bytes(mma::kLeastStages) <= mma::kLeastBlockBytes);
 
   using Block = tile::Accumulator<kBlockRows>;
   using BlockWeights = Weights<Given, kBlockRows, kSide, kScores_>;
@@ -52,7 +52,10 @@ class Walk {
   using Copier = mma::Copier<Config::kThreads>;
 
   SOFTFUSE_DEVICE Walk(const Params& params, const Work& work, std::byte* tiles)
-      : params_(params), work_(work), tiles_(tiles), warp_row_(hw::warp() * kSlabs * kWarpRows) {
+      : params_(params),
+        work_(work),
+        tiles_(tiles),
+        warp_row_(hw::warp() * kSlabs * kWarpRows % Config::kRows) {
 #pragma unroll
     for (int i = 0; !Config::kIsOfKeys && i < kSlabs * tile::kThreadRows; ++i) {
       const int query = first_row(i / 2) + fragment_row(hw::lane(), i % 2);
