@@ -82,8 +82,8 @@ struct Gather {
   }
 
   // In place, for the pieces that this thread copied. Both formats fit both types exactly.
-  template <class Element>
-  static SOFTFUSE_DEVICE void widen(uint32_t tile, bool is_e4m3) {
+  template <class Element, bool kIsE4m3>
+  static SOFTFUSE_DEVICE void widen(uint32_t tile) {
 #pragma unroll 1
     for (int panel = 0; panel < kPanels; ++panel) {
       uint2 narrow[kPasses];
@@ -95,7 +95,7 @@ struct Gather {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const auto pair = [&](uint32_t word, int half) {
-          return widen_pair<Element>(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424), is_e4m3);
+          return widen_pair<Element, kIsE4m3>(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424));
         };
         const auto [low, high] = narrow[pass];
         hw::store_shared(Copier::template piece<kRows>(tile, pass, panel),
@@ -106,9 +106,9 @@ struct Gather {
 
  private:
   // Each value comes in the high byte of a half, where e5m2 is a float16 already.
-  template <class Element>
-  static SOFTFUSE_DEVICE uint32_t widen_pair(uint32_t pair, bool is_e4m3) {
-    if (is_e4m3) {
+  template <class Element, bool kIsE4m3>
+  static SOFTFUSE_DEVICE uint32_t widen_pair(uint32_t pair) {
+    if constexpr (kIsE4m3) {
       constexpr uint32_t kRebias = 0x5C005C00;  // 256
       const uint32_t size = pair >> 1 & 0x3F803F80;
       const uint32_t nan_bit = size + 0x00800080 & 0x40004000;

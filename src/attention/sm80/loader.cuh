@@ -51,9 +51,10 @@ class Loader {
   template <int kPanels>
   SOFTFUSE_DEVICE void widen(uint32_t stage) const {
     if constexpr (Config::kTakesFp8) {
-      if (!is_fp8()) return;
-      Gather<Config::kThreads, kKeys, kPanels>::template widen<typename Config::Given>(
-          stage, problem().k.dtype == DType::kFloat8E4M3);
+      using Rows = Gather<Config::kThreads, kKeys, kPanels>;
+      using Given = typename Config::Given;
+      if (problem().k.dtype == DType::kFloat8E4M3) Rows::template widen<Given, true>(stage);
+      if (problem().k.dtype == DType::kFloat8E5M2) Rows::template widen<Given, false>(stage);
     }
   }
 

@@ -34,23 +34,22 @@ struct Copier {
                                     Range live, int row_bytes,
                                     int64_t panel_bytes = kPanelRowBytes) {
     const std::byte* source = first_row + row(0) * stride_bytes + byte();
-    const auto copy = [&](auto is_live) {
+    const auto copy = [&](int pass, bool is_live) {
 #pragma unroll
-      for (int pass = 0; pass < kRows / kPassRows; ++pass, source += kPassRows * stride_bytes) {
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          hw::start_copy(piece<kRows>(tile, pass, panel), source + panel * panel_bytes,
-                         is_live(pass, panel));
-        }
+      for (int panel = 0; panel < kPanels; ++panel) {
+        hw::start_copy(piece<kRows>(tile, pass, panel), source + panel * panel_bytes,
+                       is_live & (panel * kPanelRowBytes + byte() < row_bytes));
       }
+      source += kPassRows * stride_bytes;
     };
-    if (live.begin <= 0 && live.end >= kRows && row_bytes >= kPanels * kPanelRowBytes) {
-      return copy([](int, int) { return true; });
+    if (live.begin <= 0 && live.end >= kRows) {
+#pragma unroll
+      for (int pass = 0; pass < kRows / kPassRows; ++pass) copy(pass, true);
+      return;
     }
-    copy([&](int pass, int panel) {
-      return (live.begin <= row(pass)) & (row(pass) < live.end) &
-             (panel * kPanelRowBytes + byte() < row_bytes);
-    });
+#pragma unroll 1
+    for (int pass = 0; pass < kRows / kPassRows; ++pass)
+      copy(pass, (live.begin <= row(pass)) & (row(pass) < live.end));
   }
 };
 

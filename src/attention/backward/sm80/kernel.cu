@@ -19,8 +19,11 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.blocks) void atten
   hw::wait_for_previous_kernel();
   hw::let_next_kernel_start();
   for (int slot = 0;; slot ^= 1) {
-    Work& work = reinterpret_cast<Work*>(memory)[slot];
-    if (threadIdx.x == 0) draw_tile(params, params.schedule, Config::kBlockRows, work);
+    Assignment& work = reinterpret_cast<Assignment*>(memory)[slot];
+    if (threadIdx.x == 0) {
+      draw_tile(params, params.schedule, Config::kBlockRows, work);
+      work.complete(params);
+    }
     __syncthreads();
     if (work.is_end()) return;
     Tile(params, work, memory + mma::kHeaderBytes).run();

@@ -10,7 +10,7 @@ namespace softfuse::backward::sm80 {
 template <class Config>
 class ResidentTile : Walk<Config> {
  public:
-  SOFTFUSE_DEVICE ResidentTile(const Params& params, const Work& work, std::byte* tiles)
+  SOFTFUSE_DEVICE ResidentTile(const Params& params, const Assignment& work, std::byte* tiles)
       : Walk<Config>(params, work, tiles) {}
 
   SOFTFUSE_DEVICE void run() {
@@ -42,6 +42,7 @@ class ResidentTile : Walk<Config> {
   static constexpr int kSlabs = Config::kSlabs;
   static constexpr bool kHasPairs = Config::kShape.has_pairs;
   static constexpr int kPairs = Config::kShape.warps / 2;
+  static constexpr int kHandedOver = 1;  // A named barrier
   static constexpr int kRowBytes = Config::kShape.row_bytes;
   static constexpr int kPanels = kRowBytes / kPanelRowBytes;
   static constexpr int kOwnBytes = Config::kRows * kRowBytes;
@@ -128,9 +129,9 @@ class ResidentTile : Walk<Config> {
         });
         terms[slab] = weights[slab].values();
       }
-      hw::arrive_at<2 * hw::kWarpThreads>(1 + pair);
+      hw::arrive_at<Config::kThreads>(kHandedOver);
     } else {
-      hw::sync_at<2 * hw::kWarpThreads>(1 + pair);
+      hw::sync_at<Config::kThreads>(kHandedOver);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         weights[slab].for_each_quad([&](uint32_t* quad) {

@@ -28,6 +28,19 @@ struct Config {
   using Staging = tile::Staging<Given, kPanelRowBytes / sizeof(Given), /*kIsOnHopper=*/false>;
 };
 
+// Work, with the addresses that every step starts from.
+struct Assignment : Work {
+  SOFTFUSE_DEVICE void complete(const Params& params) {
+    for (int operand = 0; operand < 2; ++operand) {
+      other_ends[operand] = params.other[operand].at(outer, view.keys.end, first_other_head);
+    }
+    live_others = view.keys.size() - first_live_other;
+  }
+
+  const std::byte* other_ends[2];
+  int live_others;
+};
+
 // One block of one head of the other side.
 struct Step {
   SOFTFUSE_DEVICE explicit Step(const Work& work) : block(work.blocks.begin) {}
@@ -51,7 +64,7 @@ class Walk {
   static constexpr int kBlockRows = Config::kBlockRows;
   using Copier = mma::Copier<Config::kThreads>;
 
-  SOFTFUSE_DEVICE Walk(const Params& params, const Work& work, std::byte* tiles)
+  SOFTFUSE_DEVICE Walk(const Params& params, const Assignment& work, std::byte* tiles)
       : params_(params),
         work_(work),
         tiles_(tiles),
@@ -72,16 +85,22 @@ class Walk {
 
   template <int kPanels>
   SOFTFUSE_DEVICE void load_own(uint32_t tile, int operand, int first_byte) const {
-    load<Config::kRows, kPanels>(tile, params_.own[operand], work_.view.queries.begin,
-                                 work_.rows.end, work_.first_live_row, work_.head, first_byte,
-                                 row_bytes(operand));
+    const View<4>& tensor = params_.own[operand];
+    const int first = work_.rows.end - Config::kRows;
+    Copier::template start<Config::kRows, kPanels>(
+        tile, tensor.at(work_.outer, work_.view.queries.begin + first, work_.head) + first_byte,
+        tensor.stride_bytes[1], {work_.first_live_row - first, Config::kRows},
+        row_bytes(operand) - first_byte);
   }
 
   template <int kPanels>
   SOFTFUSE_DEVICE void load_other(uint32_t tile, int operand, Step step, int first_byte) const {
-    load<kBlockRows, kPanels>(tile, params_.other[operand], work_.view.keys.begin,
-                              work_.block(step.block, kBlockRows).end, work_.first_live_other,
-                              work_.first_other_head + step.head, first_byte, row_bytes(operand));
+    const View<4>& tensor = params_.other[operand];
+    const int from_end = (step.block + 1) * kBlockRows;
+    Copier::template start<kBlockRows, kPanels>(
+        tile, work_.other_ends[operand] + tensor.offset(0, -from_end, step.head) + first_byte,
+        tensor.stride_bytes[1], {from_end - work_.live_others, kBlockRows},
+        row_bytes(operand) - first_byte);
   }
 
   // For a tile of keys: the lse of the step's queries, and then their delta.
@@ -142,7 +161,7 @@ class Walk {
   }
 
   const Params& params_;
-  const Work& work_;
+  const Assignment& work_;
   std::byte* tiles_;
   int warp_row_;  // The warp's first, within the tile
 
@@ -156,15 +175,6 @@ class Walk {
     const auto* pairs =
         reinterpret_cast<const Piece<float, 2>*>(values + fragment_first_column(hw::lane()));
     return Piece<float, 2>(pairs[column / 2]).values[column % 2];
-  }
-
-  template <int kRows, int kPanels>
-  SOFTFUSE_DEVICE void load(uint32_t tile, const View<4>& tensor, int first_token, int end,
-                            int first_live, int head, int first_byte, int bytes) const {
-    const int first = end - kRows;
-    Copier::template start<kRows, kPanels>(
-        tile, tensor.at(work_.outer, first_token + first, head) + first_byte,
-        tensor.stride_bytes[1], {first_live - first, kRows}, bytes - first_byte);
   }
 
   RowStats own_stats_[kSlabs][tile::kThreadRows];  // For a tile of queries

@@ -9,7 +9,7 @@ namespace softfuse::backward::sm80 {
 template <class Config>
 class WideTile : Walk<Config> {
  public:
-  SOFTFUSE_DEVICE WideTile(const Params& params, const Work& work, std::byte* tiles)
+  SOFTFUSE_DEVICE WideTile(const Params& params, const Assignment& work, std::byte* tiles)
       : Walk<Config>(params, work, tiles) {}
 
   SOFTFUSE_DEVICE void run() {
