@@ -44,12 +44,13 @@ SOFTFUSE_INLINE void multiply_patch(ScalarMatrix a, const Floats (*b)[kPitch], i
   }
 }
 
-template <int kVectors, int kPitch, class Take>
+template <int kVectors, int kPitch, class Take, class Between>
 SOFTFUSE_INLINE void multiply_strip(ScalarMatrix a, const Floats (*b)[kPitch], ProductSize size,
-                                    int vector, Take take) {
-  constexpr int kRows = 6;
+                                    int vector, Take take, Between between) {
+  constexpr int kRows = kVectors == 1 ? 8 : 6;
   int row = 0;
   for (; row + kRows <= size.rows; row += kRows) {
+    between(kRows * kVectors);
     multiply_patch<kRows, kVectors>(a, b, size.depth, row, vector, take);
   }
   for (; row + 2 <= size.rows; row += 2) {
@@ -58,17 +59,18 @@ SOFTFUSE_INLINE void multiply_strip(ScalarMatrix a, const Floats (*b)[kPitch], P
   if (row < size.rows) multiply_patch<1, kVectors>(a, b, size.depth, row, vector, take);
 }
 
-// Calls `take(row, vector, sum)` for each vector of a b.
-template <int kPitch, class Take>
+// Calls `take(row, vector, sum)` for each vector of a b, and now and then `between(vectors)` with
+// how many come next.
+template <int kPitch, class Take, class Between = decltype([](int) {})>
 SOFTFUSE_INLINE void multiply(ScalarMatrix a, const Floats (*b)[kPitch], ProductSize size,
-                              Take take) {
+                              Take take, Between between = {}) {
   // Six rows of these fill three quarters of the registers.
   constexpr int kVectors = kLanes == 16 ? 4 : 2;
   int vector = 0;
   for (; vector + kVectors <= size.vectors; vector += kVectors) {
-    multiply_strip<kVectors>(a, b, size, vector, take);
+    multiply_strip<kVectors>(a, b, size, vector, take, between);
   }
-  for (; vector < size.vectors; ++vector) multiply_strip<1>(a, b, size, vector, take);
+  for (; vector < size.vectors; ++vector) multiply_strip<1>(a, b, size, vector, take, between);
 }
 
 }  // namespace SOFTFUSE_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "math/element.h"
 #include "math/portable.h"
@@ -25,6 +26,17 @@ using Ints [[gnu::vector_size(kLanes * sizeof(int32_t)), gnu::may_alias]] = int3
 SOFTFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
 SOFTFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 SOFTFUSE_INLINE Floats abs(Floats x) { return bits_as<Floats>(bits_as<Ints>(x) & INT32_MAX); }
+
+// From any address.
+SOFTFUSE_INLINE Floats load(const float* values) {
+  Floats vector;
+  memcpy(&vector, values, sizeof(vector));
+  return vector;
+}
+
+SOFTFUSE_INLINE void store(float* values, Floats vector) {
+  memcpy(values, &vector, sizeof(vector));
+}
 
 // For x <= 88, to about an ulp. What would be subnormal is 0, and NaN stays NaN.
 SOFTFUSE_INLINE Floats exp(Floats x) {

@@ -1,4 +1,4 @@
-// Reads a tensor's row as floats.
+// Reads a tensor's row as floats, and writes one from them.
 #pragma once
 
 #include <cstddef>
@@ -17,6 +17,18 @@ SOFTFUSE_INLINE void widen_row(const View<4>& tensor, const std::byte* row, int 
     } else {
       for (int i = 0; i < count; ++i) widened[i] = load_as_float<Element>(row + i * stride_bytes);
     }
+  });
+}
+
+SOFTFUSE_INLINE void narrow_row(const float* widened, float factor, int count,
+                                const View<4>& tensor, std::byte* row) {
+  with_stored_type(tensor.dtype, [=, stride_bytes = tensor.stride_bytes[3]](auto type) {
+    using Element = decltype(type);
+    const auto write = [=](int64_t step) {
+      for (int i = 0; i < count; ++i)
+        *reinterpret_cast<Element*>(row + i * step) = Element(widened[i] * factor);
+    };
+    stride_bytes == sizeof(Element) ? write(sizeof(Element)) : write(stride_bytes);
   });
 }
 

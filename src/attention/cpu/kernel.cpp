@@ -1,8 +1,10 @@
 // The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
 #include "attention/cpu/kernel.h"
 
+#include "cpu/prefetch.h"
 #include "cpu/product.h"
 #include "cpu/simd.h"
+#include "cpu/transpose.h"
 #include "cpu/widen.h"
 #include "math/softmax.h"
 
@@ -10,6 +12,7 @@ namespace softfuse::cpu {
 namespace {
 
 constexpr int kTileVectors = kTileRows / kLanes;
+static_assert(kTileRows <= kBlockKeys, "a tile's rows pass through the block");
 using Vectors = Floats[kTileVectors];
 
 class Tile {
@@ -26,15 +29,22 @@ class Tile {
 
   void run() {
     const Work& work = task_.work;
+    expect(problem_.k, problem_.dim, 0);
     open();
     for (int block = 0; block < work.blocks; ++block) {
       keys_ = block_of(work.keys, block, kBlockKeys);
+      read_block(problem_.k, problem_.dim);
+      expect(problem_.v, problem_.dim_v, block);
       compute_scores();
       apply_score_rule(problem_.rule, *this);
       if (block < work.unmasked_blocks.begin || block >= work.unmasked_blocks.end) mask();
       take_softmax();
+      read_block(problem_.v, problem_.dim_v);
+      expect(problem_.k, problem_.dim, block + 1);
       add_values();
     }
+    transpose(task_.scratch.weighted->of_row, kTileRows, task_.scratch.block, problem_.dim_v,
+              problem_.dim_v, vectors_ * kLanes);
     work.is_partial ? store_partial() : store();
   }
 
@@ -78,6 +88,8 @@ class Tile {
   int token(int row) const { return sequence_.queries.begin + query(row); }
   int outer_index() const { return problem_.batch.outer_index(sequence_); }
 
+  float* block_row(ptrdiff_t row, int columns) const { return task_.scratch.block + row * columns; }
+
   // Spare lanes of the last vector repeat the last row, and are not stored.
   void open() {
     const ScoreRule& rule = problem_.rule;
@@ -85,10 +97,8 @@ class Tile {
       const int row = lesser(place, rows_ - 1);
       const int vector = place / kLanes;
       const int lane = place % kLanes;
-      float* const widened = task_.scratch.block;
       widen_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
-                widened);
-      for (int i = 0; i < problem_.dim; ++i) queries_[i][vector][lane] = widened[i];
+                block_row(place, problem_.dim));
 
       const Range visible =
           rule.band.visible(sequence_.position(query(row)), sequence_.keys.size());
@@ -100,6 +110,8 @@ class Tile {
         bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
       }
     }
+    transpose(task_.scratch.block, problem_.dim, task_.scratch.queries->of_row, kTileRows,
+              vectors_ * kLanes, problem_.dim);
     for (int vector = 0; vector < vectors_; ++vector) {
       maximum_[vector] = splat(-kInfinity);
       for (int i = 0; i < problem_.dim_v; ++i) weighted_[i][vector] = Floats{};
@@ -114,18 +126,32 @@ class Tile {
     return tensor.at(place.page, place.slot, kv_head);
   }
 
-  void read_block(const View<4>& tensor, ptrdiff_t columns) const {
+  // Finds the rows that `read_block` will read next.
+  void expect(const View<4>& tensor, int columns, int block) {
+    const Work& work = task_.work;
+    const Range keys = block < work.blocks ? block_of(work.keys, block, kBlockKeys) : Range{};
+    ahead_.aim(keys.size(), columns * size_of(tensor.dtype),
+               [&](int i) { return key_row(tensor, keys.begin + i); });
+  }
+
+  void read_block(const View<4>& tensor, int columns) const {
     for (int i = 0; i < keys_.size(); ++i) {
-      widen_row(tensor, key_row(tensor, keys_.begin + i), static_cast<int>(columns),
-                task_.scratch.block + i * columns);
+      widen_row(tensor, ahead_.row(i), columns, block_row(i, columns));
     }
   }
 
+  // Spreads the next block's rows over a product.
+  template <class Take>
+  void multiply_ahead(ScalarMatrix a, const Vectors* b, ProductSize size, Take take) {
+    multiply(a, b, size, take, [&](int vectors) {
+      ahead_.advance(ceil_div(kBlockKeys * vectors, size.rows * size.vectors));
+    });
+  }
+
   void compute_scores() {
-    read_block(problem_.k, problem_.dim);
-    multiply({task_.scratch.block, problem_.dim, 1}, queries_,
-             {keys_.size(), problem_.dim, vectors_},
-             [&](int column, int vector, Floats dots) { scores_[column][vector] = dots; });
+    multiply_ahead({task_.scratch.block, problem_.dim, 1}, queries_,
+                   {keys_.size(), problem_.dim, vectors_},
+                   [&](int column, int vector, Floats dots) { scores_[column][vector] = dots; });
   }
 
   void mask() {
@@ -153,11 +179,10 @@ class Tile {
   }
 
   void add_values() {
-    read_block(problem_.v, problem_.dim_v);
-    multiply({task_.scratch.block, 1, problem_.dim_v}, scores_,
-             {problem_.dim_v, keys_.size(), vectors_}, [&](int i, int vector, Floats added) {
-               weighted_[i][vector] = weighted_[i][vector] * rescale_[vector] + added;
-             });
+    multiply_ahead({task_.scratch.block, 1, problem_.dim_v}, scores_,
+                   {problem_.dim_v, keys_.size(), vectors_}, [&](int i, int vector, Floats added) {
+                     weighted_[i][vector] = weighted_[i][vector] * rescale_[vector] + added;
+                   });
   }
 
   void store_partial() const {
@@ -169,7 +194,7 @@ class Tile {
       task_.partials.states[place] = {maximum_[vector][lane], sum_[vector][lane]};
       float* const weighted = task_.partials.weighted_row(place);
       for (int i = 0; i < task_.partials.columns; ++i) {
-        weighted[i] = i < problem_.dim_v ? weighted_[i][vector][lane] : 0;
+        weighted[i] = i < problem_.dim_v ? block_row(row, problem_.dim_v)[i] : 0;
       }
     }
   }
@@ -183,15 +208,9 @@ class Tile {
           join({maximum_[vector][lane], sum_[vector][lane]},
                SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
       if (lse) lse.element<float>(sequence_.index, head(row), token(row)) = total.lse;
-      std::byte* const first = out.at(outer_index(), token(row), head(row));
-      const float factor = total.factor_a * problem_.out_factor(task_.work.kv_head);
-      with_stored_type(out.dtype, [&, stride = out.stride_bytes[3]](auto type) {
-        using Element = decltype(type);
-        for (int i = 0; i < problem_.dim_v; ++i) {
-          *reinterpret_cast<Element*>(first + i * stride) =
-              Element(weighted_[i][vector][lane] * factor);
-        }
-      });
+      narrow_row(block_row(row, problem_.dim_v),
+                 total.factor_a * problem_.out_factor(task_.work.kv_head), problem_.dim_v, out,
+                 out.at(outer_index(), token(row), head(row)));
     }
   }
 
@@ -213,6 +232,7 @@ class Tile {
   int vectors_;
   Vectors* queries_;
   Vectors* weighted_;
+  Prefetcher<kBlockKeys> ahead_;
   Range keys_;  // Of the block in hand
 };
 

@@ -3,14 +3,16 @@
 
 #include <climits>
 
+#include "cpu/prefetch.h"
 #include "cpu/product.h"
-#include "cpu/simd.h"
+#include "cpu/transpose.h"
 
 namespace softfuse::loss {
 namespace {
 
 using cpu::Floats;
 using cpu::kLanes;
+using cpu::load;
 
 constexpr int kVectors = kPanelColumns / kLanes;
 
@@ -45,29 +47,32 @@ struct PanelRow {
   Floats vectors[kVectors];
 };
 
-Floats load(const float* values) {
-  Floats vector;
-  memcpy(&vector, values, sizeof(vector));
-  return vector;
-}
-
 // A square of a matrix as floats, with zeros past its edges.
 struct Square {
-  template <bool kTransposes>
   void load(const Matrix& matrix, int row, int column) {
     const int rows = lesser(matrix.rows - row, kPanelColumns);
     const int columns = lesser(matrix.columns - column, kPanelColumns);
     if (rows < kPanelColumns || columns < kPanelColumns) *this = {};
     with_operand_type(matrix.dtype, [&](auto type) {
-      for (int i = 0; i < rows; ++i) {
-        const auto* source = reinterpret_cast<const decltype(type)*>(matrix.at(row + i, column));
-        for (int j = 0; j < columns; ++j) {
-          reinterpret_cast<float*>(vectors[kTransposes ? j : i])[kTransposes ? i : j] =
-              static_cast<float>(source[j]);
-        }
+      const std::byte* first = matrix.at(row, column);
+      for (int i = 0; i < rows; ++i, first += matrix.row_bytes) {
+        const auto* source = reinterpret_cast<const decltype(type)*>(first);
+        const auto widen = [&](int count) {
+          for (int j = 0; j < count; ++j) floats(i)[j] = static_cast<float>(source[j]);
+        };
+        columns == kPanelColumns ? widen(kPanelColumns) : widen(columns);
       }
     });
   }
+
+  void load_transposed(const Matrix& matrix, int row, int column) {
+    Square upright;
+    upright.load(matrix, row, column);
+    cpu::transpose(upright.floats(0), kPanelColumns, floats(0), kPanelColumns, kPanelColumns,
+                   kPanelColumns);
+  }
+
+  float* floats(int row) { return reinterpret_cast<float*>(vectors[row]); }
 
   Floats vectors[kPanelColumns][kVectors];
 };
@@ -87,10 +92,15 @@ class Tile {
   void multiply(const Matrix& left, bool transposes_left, const Matrix& right) {
     const ptrdiff_t pitch = left.row_bytes / ptrdiff_t{sizeof(float)};
     Square square;
+    const auto look_ahead = [&](int vectors) {
+      left_ahead_.advance(ceil_div(vectors, kVectors));
+      right_ahead_.advance(ceil_div(vectors * kPanelColumns, kVectors * size_));
+    };
     for (int k = depth_.begin; k < depth_.end; k += kPanelColumns) {
       if (!shape_.of_left.has(place_.row, k)) continue;
-      kTransposesRight ? square.load<true>(right, place_.column, k)
-                       : square.load<false>(right, k, place_.column);
+      kTransposesRight ? square.load_transposed(right, place_.column, k)
+                       : square.load(right, k, place_.column);
+      expect(left, transposes_left, right, kTransposesRight, k + kPanelColumns);
       const int strip_rows = transposes_left ? kPanelColumns : kSquare;
       for (int first = 0; first < size_; first += strip_rows) {
         const auto* scalars = reinterpret_cast<const float*>(
@@ -100,8 +110,8 @@ class Tile {
         const auto add = [strip = rows_ + first](int row, int vector, Floats sum) {
           strip[row].vectors[vector] += sum;
         };
-        transposes_left ? cpu::multiply({scalars, 1, pitch}, square.vectors, size, add)
-                        : cpu::multiply({scalars, pitch, 1}, square.vectors, size, add);
+        transposes_left ? cpu::multiply({scalars, 1, pitch}, square.vectors, size, add, look_ahead)
+                        : cpu::multiply({scalars, pitch, 1}, square.vectors, size, add, look_ahead);
       }
     }
   }
@@ -113,6 +123,24 @@ class Tile {
   }
 
  private:
+  void expect(const Matrix& left, bool transposes_left, const Matrix& right, bool transposes_right,
+              int k) {
+    const int depth = clamped(depth_.end - k, 0, kPanelColumns);
+    const int left_rows = transposes_left ? round_up(size_, kPanelColumns) : size_;
+    left_ahead_.aim(depth > 0 ? left_rows : 0, sizeof(PanelRow), [&](int i) {
+      return transposes_left
+                 ? left.at(k + i % kPanelColumns, place_.row + i / kPanelColumns * kPanelColumns)
+                 : left.at(place_.row + i, k);
+    });
+    const int right_rows =
+        transposes_right ? lesser(right.rows - place_.column, kPanelColumns) : depth;
+    right_ahead_.aim(depth > 0 ? right_rows : 0, kPanelColumns * size_of(right.dtype), [&](int i) {
+      return transposes_right ? right.at(place_.column + i, k) : right.at(k + i, place_.column);
+    });
+  }
+
+  cpu::Prefetcher<kSquare> left_ahead_;
+  cpu::Prefetcher<kPanelColumns> right_ahead_;
   const ProductShape& shape_;
   ProductTile place_;
   Range depth_;
