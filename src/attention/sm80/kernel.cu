@@ -57,8 +57,10 @@ class Attender {
     open();
 
     // A decode's rows all lie with the last warp. The others only copy.
-    const bool has_rows = first_row_ + kSlabs * kWarpRows > work_.missing_rows;
+    const bool has_rows = !Config::kIsPaged || first_row_ + kSlabs * kWarpRows > work_.missing_rows;
     for (int block = work_.blocks - 1; block >= 0; --block) {
+      const bool is_masked =
+          (block < work_.unmasked_blocks.begin) | (block >= work_.unmasked_blocks.end);
       tile::Accumulator<kKeys> scores[kSlabs] = {};
 #pragma unroll 1
       for (int strip = 0; strip < loader.strips(); ++strip) {
@@ -76,7 +78,7 @@ class Attender {
         }
       }
       Weights weights[kSlabs];
-      if (has_rows) weigh(scores, block, weights);
+      if (has_rows) weigh(scores, block, is_masked, weights);
 
       const mma::Tile<kKeys> values{ring.take(
           load, [&](uint32_t stage) { loader.template widen<Config::kValuePanels>(stage); })};
@@ -120,10 +122,8 @@ class Attender {
     }
   }
 
-  SOFTFUSE_DEVICE void weigh(tile::Accumulator<kKeys> (&scores)[kSlabs], int block,
+  SOFTFUSE_DEVICE void weigh(tile::Accumulator<kKeys> (&scores)[kSlabs], int block, bool is_masked,
                              Weights (&weights)[kSlabs]) {
-    const bool is_masked =
-        block < work_.unmasked_blocks.begin || block >= work_.unmasked_blocks.end;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if constexpr (Config::kScores != Scores::kPlain) {

@@ -34,7 +34,7 @@ struct ForwardShape {
 
 // The first that fits is the fastest. Those after the wide one are for pages with few queries,
 // where one warp of a block has all the rows, and more blocks are what hides its latency.
-inline constexpr std::array kShapes = {ForwardShape{128, 128, 2, 64, 2},
+inline constexpr std::array kShapes = {ForwardShape{128, 128, 2, 96, 2},
                                        ForwardShape{256, 256, 2, 64, 2},
                                        ForwardShape{384, 256, 2, 64, 2},
                                        ForwardShape{512, 512, 1, 64, 2},

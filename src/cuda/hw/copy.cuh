@@ -20,7 +20,16 @@ SOFTFUSE_DEVICE void start_copy(uint32_t destination, const std::byte* source, b
       : "memory");
 }
 
-// The same for 8 bytes.
+// If not `is_wanted`, it does nothing.
+SOFTFUSE_DEVICE void start_copy_if(uint32_t destination, const std::byte* source, bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          destination),
+      "l"(source), "r"(uint32_t{is_wanted})
+      : "memory");
+}
+
+// As `start_copy`, for 8 bytes.
 SOFTFUSE_DEVICE void start_half_copy(uint32_t destination, const std::byte* source, bool is_live) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 8, p; "

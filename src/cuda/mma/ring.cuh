@@ -28,8 +28,8 @@ struct Copier {
   }
 
   // Rows that lie a stride apart. Those outside `live`, and the bytes from `row_bytes` on, become
-  // zeros.
-  template <int kRows, int kPanels>
+  // zeros. Without branches it takes more instructions, but they can run between a product's.
+  template <int kRows, int kPanels, bool kMayBranch = true>
   static SOFTFUSE_DEVICE void start(uint32_t tile, const std::byte* first_row, int64_t stride_bytes,
                                     Range live, int row_bytes,
                                     int64_t panel_bytes = kPanelRowBytes) {
@@ -42,14 +42,14 @@ struct Copier {
       }
       source += kPassRows * stride_bytes;
     };
-    if (live.begin <= 0 && live.end >= kRows) {
+    if (kMayBranch && live.begin <= 0 && live.end >= kRows) {
 #pragma unroll
       for (int pass = 0; pass < kRows / kPassRows; ++pass) copy(pass, true);
       return;
     }
-#pragma unroll 1
+#pragma unroll(kMayBranch ? 1 : kRows / kPassRows)
     for (int pass = 0; pass < kRows / kPassRows; ++pass)
-      copy(pass, (live.begin <= row(pass)) & (row(pass) < live.end));
+      copy(pass, (live.begin <= row(pass)) & (live.end >= kRows | row(pass) < live.end));
   }
 };
 

@@ -28,6 +28,7 @@ struct Footprint {
   int fixed_bytes;
   int stage_bytes;
   int most_blocks;  // That a multiprocessor's registers hold
+  int most_stages = kMostStages;
 };
 
 struct Occupancy {
@@ -41,7 +42,7 @@ inline Occupancy fit(const Footprint& footprint, SharedMemory shared) {
     const int room =
         lesser(shared.block_bytes, shared.multiprocessor_bytes / blocks - kReservedSharedBytes);
     const int stages = (room - footprint.fixed_bytes) / footprint.stage_bytes;
-    if (stages >= kLeastStages) return {blocks, lesser(stages, kMostStages)};
+    if (stages >= kLeastStages) return {blocks, lesser(stages, footprint.most_stages)};
   }
   fail("this GPU gives a block ", shared.block_bytes, " bytes of shared memory; this kernel needs ",
        footprint.bytes(kLeastStages));

@@ -17,11 +17,12 @@ struct Shape {
   // For a block's weights and the slopes of their cap, in 16 bits.
   constexpr int handover_bytes() const { return has_pairs ? 4 * rows() * block_rows : 0; }
 
-  // A stage of queries ends with their lse and delta.
+  // A stage of queries ends with their lse and delta. A whole step is long enough to cover a copy.
   constexpr mma::Footprint footprint(Side side) const {
     if (is_wide()) return {mma::kHeaderBytes, (rows() + block_rows) * mma::kStripBytes, blocks};
     return {mma::kHeaderBytes + 2 * rows() * row_bytes + handover_bytes(),
-            2 * block_rows * row_bytes + (side == Side::kKeys ? kSwizzleAtomBytes : 0), blocks};
+            2 * block_rows * row_bytes + (side == Side::kKeys ? kSwizzleAtomBytes : 0), blocks,
+            /*most_stages=*/2};
   }
 
   int row_bytes;  // Of the longest that it holds at once. Shorter ones are padded with zeros.
@@ -36,8 +37,8 @@ struct Shape {
 // For a tile of queries, and for one of keys. The first that fits is the fastest.
 inline constexpr std::array kShapes = {
     std::array{Shape{128, 4, 2, 64, 2}, Shape{128, 4, 2, 32, 2}},
-    std::array{Shape{256, 4, 2, 32, 2}, Shape{256, 4, 2, 32, 2, true}},
-    std::array{Shape{512, 8, 1, 32, 1}, Shape{512, 8, 1, 64, 1, true}},
+    std::array{Shape{256, 4, 2, 32, 2}, Shape{256, 4, 1, 64, 2}},
+    std::array{Shape{512, 8, 1, 32, 1}, Shape{512, 8, 1, 32, 1, true}},
     std::array{Shape{0, 8, 1, 64, 1}, Shape{0, 8, 1, 64, 1}}};
 inline constexpr int kWideShape = 3;
 

@@ -1,4 +1,4 @@
-// A tile whose own two operands stay in shared memory. An item of the ring is one step's two
+// A tile whose own two operands stay in shared memory. Each of two stages has one step's two
 // operands, and for a tile of keys their statistics.
 #pragma once
 
@@ -17,21 +17,16 @@ class ResidentTile : Walk<Config> {
     const uint32_t own = hw::shared_address(this->tiles_);
     this->template load_own<kPanels>(own, 0, 0);
     this->template load_own<kPanels>(own + kOwnBytes, 1, 0);
-    Step loading(this->work_);
-    const auto load = [&](uint32_t stage) {
-      if (loading.is_past(this->work_)) return;
-      load_step(stage, loading);
-      loading.advance(this->work_);
-    };
-    mma::Ring<Config::kFootprint.stage_bytes> ring(
-        own + 2 * kOwnBytes + Config::kShape.handover_bytes(), this->params_.stages, load);
+    const uint32_t first_stage = own + 2 * kOwnBytes + Config::kShape.handover_bytes();
+    Stages stages{first_stage + Config::kFootprint.stage_bytes, first_stage};
+    load_step(first_stage, Step(this->work_));
 
     Sums sums = {};
     if constexpr (kHasPairs) {
-      this->for_each_step(sums, [&](Step step) { add_half(sums, own, ring.take(load), step); });
+      this->for_each_step(sums, [&](Step step) { add_half(sums, own, stages.turn(), step); });
       this->store(sums.of[0], 1 - role(), 0);
     } else {
-      this->for_each_step(sums, [&](Step step) { add_step(sums, own, ring.take(load), step); });
+      this->for_each_step(sums, [&](Step step) { add_step(sums, own, stages.turn(), step); });
       this->store(sums.of[0], 0, 0);
       if constexpr (Config::kIsOfKeys) this->store(sums.of[1], 1, 0);
     }
@@ -53,17 +48,37 @@ class ResidentTile : Walk<Config> {
     tile::Accumulator<kRowBytes / 2> of[Config::kIsOfKeys && !kHasPairs ? 2 : 1][kSlabs];
   };
 
+  struct Stages {
+    SOFTFUSE_DEVICE Stages turn() {
+      hw::wait_for_all_copies();
+      __syncthreads();
+      return *this = {spare, full};
+    }
+
+    uint32_t full;
+    uint32_t spare;
+  };
+
+  // It has no branches, and is called after a step's first product, whose waits then hide it.
   SOFTFUSE_DEVICE void load_step(uint32_t stage, Step step) const {
     this->template load_other<kPanels>(stage, 0, step, 0);
     this->template load_other<kPanels>(stage + kOtherBytes, 1, step, 0);
-    const int byte = threadIdx.x * hw::kCopyBytes;
-    if (Config::kIsOfKeys && byte < Config::kBlockRows * sizeof(RowStats)) {
-      hw::start_copy(stage + 2 * kOtherBytes + byte,
-                     reinterpret_cast<const std::byte*>(this->stats_of(step)) + byte, true);
+    if constexpr (Config::kIsOfKeys) {
+      const int byte = threadIdx.x * hw::kCopyBytes;
+      hw::start_copy_if(
+          stage + 2 * kOtherBytes + byte,
+          reinterpret_cast<const std::byte*>(this->stats_of(step)) + byte,
+          !step.is_past(this->work_) & (byte < Config::kBlockRows * sizeof(RowStats)));
     }
   }
 
-  SOFTFUSE_DEVICE void add_step(Sums& sums, uint32_t own, uint32_t stage, Step step) const {
+  SOFTFUSE_DEVICE void load_after(Step step, Stages stages) const {
+    step.advance(this->work_);
+    load_step(stages.spare, step);
+  }
+
+  SOFTFUSE_DEVICE void add_step(Sums& sums, uint32_t own, Stages stages, Step step) const {
+    const uint32_t stage = stages.full;
     const auto other = [&](int operand) {
       return mma::Tile<Config::kBlockRows>{stage + operand * kOtherBytes};
     };
@@ -78,6 +93,7 @@ class ResidentTile : Walk<Config> {
     typename Config::Block dots[kSlabs] = {};
     typename Config::BlockWeights weights[kSlabs];
     multiply(dots, 0);
+    load_after(step, stages);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       weights[slab].take(dots[slab], this->patch(slab, step), this->lse(slab, stats));
@@ -103,7 +119,8 @@ class ResidentTile : Walk<Config> {
   // The operand that this warp of a pair multiplies first. It sums the other one's gradient.
   static SOFTFUSE_DEVICE int role() { return hw::warp() / kPairs; }
 
-  SOFTFUSE_DEVICE void add_half(Sums& sums, uint32_t own, uint32_t stage, Step step) const {
+  SOFTFUSE_DEVICE void add_half(Sums& sums, uint32_t own, Stages stages, Step step) const {
+    const uint32_t stage = stages.full;
     using Other = mma::Tile<Config::kBlockRows>;
     const auto* stats =
         static_cast<const float*>(__cvta_shared_to_generic(stage + 2 * kOtherBytes));
@@ -111,8 +128,9 @@ class ResidentTile : Walk<Config> {
     const mma::Tile<Config::kRows> rows{own + role() * kOwnBytes};
     mma::add_tile_product<kArithmetic, kPanels>(dots, rows.from_row(this->warp_row_),
                                                 Other{stage + role() * kOtherBytes});
+    load_after(step, stages);
 
-    // The ring's barrier keeps the first warp from writing again before the second has read.
+    // The step's barrier keeps the first warp from writing again before the second has read.
     const int pair = hw::warp() % kPairs;
     constexpr int kQuadStride = kPairs * hw::kWarpThreads * sizeof(uint4);
     uint32_t handover =

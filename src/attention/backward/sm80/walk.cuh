@@ -47,9 +47,9 @@ struct Step {
 
   SOFTFUSE_DEVICE bool is_past(const Work& work) const { return block >= work.blocks.end; }
   SOFTFUSE_DEVICE void advance(const Work& work) {
-    if (++head < work.heads) return;
-    head = 0;
-    ++block;
+    const bool ends_block = head + 1 == work.heads;
+    head = ends_block ? 0 : head + 1;
+    block += ends_block ? 1 : 0;
   }
 
   int block;
@@ -93,14 +93,15 @@ class Walk {
         row_bytes(operand) - first_byte);
   }
 
+  // A step that is past the end gets zeros.
   template <int kPanels>
   SOFTFUSE_DEVICE void load_other(uint32_t tile, int operand, Step step, int first_byte) const {
     const View<4>& tensor = params_.other[operand];
     const int from_end = (step.block + 1) * kBlockRows;
-    Copier::template start<kBlockRows, kPanels>(
+    const int first_live = step.is_past(work_) ? kBlockRows : from_end - work_.live_others;
+    Copier::template start<kBlockRows, kPanels, /*kMayBranch=*/Config::kShape.is_wide()>(
         tile, work_.other_ends[operand] + tensor.offset(0, -from_end, step.head) + first_byte,
-        tensor.stride_bytes[1], {from_end - work_.live_others, kBlockRows},
-        row_bytes(operand) - first_byte);
+        tensor.stride_bytes[1], {first_live, kBlockRows}, row_bytes(operand) - first_byte);
   }
 
   // For a tile of keys: the lse of the step's queries, and then their delta.
