@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test build lint bench gpu-test sanitize packaging clean
+.PHONY: demo test build lint bench gpu-test sanitize sanitize-cpu arm packaging clean
 
 # Without a GPU there is no reason to wait for nvcc.
 demo: $(VENV)/ready
@@ -42,6 +42,26 @@ TOOL ?= memcheck
 sanitize:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 	  --kernel-name kns=softfuse $(PYTHON) -m pytest -q -m 'gpu and tiny' --require-gpu $(ARGS)
+
+# The C++ tests of a CPU-only build in folder $1, with options $2.
+define test_on_cpu
+	cmake -S . -B $1 -G Ninja -DSOFTFUSE_CUDA=OFF -DSOFTFUSE_TESTS=ON $2
+	cmake --build $1 --parallel $(JOBS)
+	ctest --test-dir $1 --output-on-failure --parallel $(JOBS) --no-tests=error -E Package
+endef
+
+# PyTorch's own threads are not instrumented, so ThreadSanitizer gets no Python tests.
+sanitize-cpu: $(VENV)/ready
+	$(call test_on_cpu,build/tsan,-DCMAKE_CXX_FLAGS='-g1 -fsanitize=thread')
+	$(call test_on_cpu,build/asan,-DSOFTFUSE_TORCH=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	  -DCMAKE_CXX_FLAGS='-g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all')
+	cp -r python build/asan
+	cmake --install build/asan --component python --prefix build/asan/python
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
+	  $(BIN)/python -m pytest -q -n $(JOBS) -o pythonpath='build/asan/python .' -m 'not slow' $(ARGS)
+
+arm:
+	$(call test_on_cpu,build/arm,--toolchain cmake/arm_under_qemu.cmake)
 
 packaging:
 	tests/packaging.sh

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "math/portable.h"
 
@@ -20,7 +21,7 @@ class Prefetcher {
     next_ = 0;
   }
 
-  SOFTFUSE_INLINE const std::byte* row(int index) const { return rows_[index]; }
+  SOFTFUSE_INLINE std::span<const std::byte* const> rows() const { return {rows_, rows_ + count_}; }
 
   // Brings `count` more rows to the second-level cache.
   SOFTFUSE_INLINE void advance(int count) {

@@ -22,6 +22,7 @@ inline constexpr int kLanes = 4;
 
 using Floats [[gnu::vector_size(kLanes * sizeof(float)), gnu::may_alias]] = float;
 using Ints [[gnu::vector_size(kLanes * sizeof(int32_t)), gnu::may_alias]] = int32_t;
+using Bits [[gnu::vector_size(kLanes * sizeof(uint32_t))]] = uint32_t;
 
 SOFTFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
 SOFTFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
@@ -38,21 +39,22 @@ SOFTFUSE_INLINE void store(float* values, Floats vector) {
   memcpy(values, &vector, sizeof(vector));
 }
 
-// For x <= 88, to about an ulp. What would be subnormal is 0, and NaN stays NaN.
+// For x <= 88, to about two ulps. What would be subnormal is 0, and NaN stays NaN.
 SOFTFUSE_INLINE Floats exp(Floats x) {
-  // Adding this leaves the nearest integer in the low bits.
-  constexpr float kRounder = 0x1.8p23F;
+  // Adding this leaves the nearest integer in the low bits, with an exponent's bias.
+  constexpr float kRounder = 0x1.8p23F + 127;
   // The first part is short enough for its multiples to be exact.
   constexpr float kLn2High = 0x1.62E4p-1F;
   constexpr float kLn2Low = 0x1.7F7D1Cp-20F;
   const Floats rounded = x * kLog2E + kRounder;
   const Floats twos = rounded - kRounder;
   const Floats rest = x - twos * kLn2High - twos * kLn2Low;
-  Floats series = splat(1.0F / 5040);
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+  // Of least relative error, 9e-8, among those that give 1 for 0.
+  Floats series = splat(0.00829030667F);
+  for (const float term : {0.0418979749F, 0.166676372F, 0.499991506F, 0.999999702F, 1.0F}) {
     series = series * rest + term;
   }
-  const auto power = bits_as<Floats>(((bits_as<Ints>(rounded) + 127) & 0xFF) << 23);
+  const auto power = bits_as<Floats>(bits_as<Bits>(rounded) << 23);
   return x < -87.0F ? Floats{} : series * power;
 }
 

@@ -1,7 +1,7 @@
 #include "attention/cpu/forward.h"
 
 #include <algorithm>
-#include <vector>
+#include <memory>
 
 #include "attention/cpu/kernel.h"
 #include "attention/cpu/plan.h"
@@ -14,8 +14,16 @@ namespace {
 // Keys are split as if for this many threads, so that the real number changes no bit of a result.
 constexpr int kPlannedWorkers = 32;
 
+// Tiles that go together read their keys once, but leave fewer works to share out.
+int count_tiles_together(const AttentionProblem& problem) {
+  constexpr int kLeastWorks = 2 * kPlannedWorkers;
+  const int64_t rows = int64_t{problem.batch.query_count()} * problem.heads;
+  if (problem.splitting.is_batch_invariant) return 1;
+  return static_cast<int>(std::clamp<int64_t>(rows / kTileRows / kLeastWorks, 1, kMostTiles));
+}
+
 Workforce workforce_for(const AttentionProblem& problem) {
-  return {kPlannedWorkers, kTileRows, kTileRows, kBlockKeys,
+  return {kPlannedWorkers, count_tiles_together(problem) * kTileRows, kTileRows, kBlockKeys,
           round_up(problem.dim_v, Partials::kQuadColumns)};
 }
 
@@ -43,20 +51,22 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
       1.0 * problem_.batch.query_count() * problem_.heads * (problem_.batch.keys.longest() + 1.0);
   const int workers =
       std::min(count_workers(context, scores * static_cast<double>(columns)), tickets);
-  const ptrdiff_t block_floats = ptrdiff_t{kBlockKeys} * std::max(problem_.dim, problem_.dim_v);
-  std::vector<TileColumn> tiles(workers * columns);
-  std::vector<float> blocks(workers * block_floats);
+  const ptrdiff_t tile_columns =
+      count_tiles_together(problem_) * TileScratch::tile_columns(problem_);
+  const ptrdiff_t own_columns =
+      tile_columns + ceil_div<ptrdiff_t>(kBlockKeys * block_pitch(problem_), kTileRows);
+  const auto scratch = std::make_unique_for_overwrite<TileColumn[]>(workers * own_columns);
 
   auto* const kernel = with_isa(isa_, [](auto isa) { return &attend_tile<isa()>; });
   run_tasks(context, workers, tickets, [&](int worker, int64_t ticket) {
-    TileColumn* const own = &tiles[worker * columns];
+    TileColumn* const own = &scratch[worker * own_columns];
     Work work;
     schedule.find_work(problem_, static_cast<int>(ticket), kBlockKeys, work);
     kernel({problem_,
             results,
             schedule.partials,
             work,
-            {own, own + problem_.dim, &blocks[worker * block_floats]}});
+            {own, reinterpret_cast<float*>(own + tile_columns)}});
   });
 
   if (schedule.split_row_limit == 0) return;

@@ -1,7 +1,9 @@
 // The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
 #include "attention/cpu/kernel.h"
 
-#include "cpu/prefetch.h"
+#include <optional>
+
+#include "attention/cpu/key_blocks.h"
 #include "cpu/product.h"
 #include "cpu/simd.h"
 #include "cpu/transpose.h"
@@ -15,47 +17,69 @@ constexpr int kTileVectors = kTileRows / kLanes;
 static_assert(kTileRows <= kBlockKeys, "a tile's rows pass through the block");
 using Vectors = Floats[kTileVectors];
 
+int count_rows(const Work& work) { return work.queries.size() * work.heads; }
+
 class Tile {
  public:
-  explicit Tile(const TileTask& task)
+  Tile(const TileTask& task, int index, KeyBlocks& blocks)
       : task_(task),
         problem_(task.problem),
         sequence_(task.work.sequence),
+        blocks_(blocks),
         key_scale_(task.problem.key_scale.of(task.work.kv_head)),
-        rows_(task.work.queries.size() * task.work.heads),
+        first_row_(index * kTileRows),
+        rows_(lesser(count_rows(task.work) - first_row_, kTileRows)),
         vectors_(ceil_div(rows_, kLanes)),
-        queries_(reinterpret_cast<Vectors*>(task.scratch.queries)),
-        weighted_(reinterpret_cast<Vectors*>(task.scratch.weighted)) {}
-
-  void run() {
-    const Work& work = task_.work;
-    expect(problem_.k, problem_.dim, 0);
+        queries_(reinterpret_cast<Vectors*>(task.scratch.tiles +
+                                            index * TileScratch::tile_columns(problem_))),
+        weighted_(queries_ + problem_.dim),
+        scores_(weighted_ + problem_.dim_v) {
     open();
-    for (int block = 0; block < work.blocks; ++block) {
-      keys_ = block_of(work.keys, block, kBlockKeys);
-      read_block(problem_.k, problem_.dim);
-      expect(problem_.v, problem_.dim_v, block);
-      compute_scores();
-      apply_score_rule(problem_.rule, *this);
-      if (block < work.unmasked_blocks.begin || block >= work.unmasked_blocks.end) mask();
-      take_softmax();
-      read_block(problem_.v, problem_.dim_v);
-      expect(problem_.k, problem_.dim, block + 1);
-      add_values();
-    }
-    transpose(task_.scratch.weighted->of_row, kTileRows, task_.scratch.block, problem_.dim_v,
-              problem_.dim_v, vectors_ * kLanes);
-    work.is_partial ? store_partial() : store();
+  }
+
+  // While the block's keys are in the scratch.
+  void weigh(int block) {
+    const Range all = block_of(task_.work.keys, block, kBlockKeys);
+    keys_ = {greater(all.begin, any_visible_.begin), lesser(all.end, any_visible_.end)};
+    if (keys_.size() <= 0) return;
+    first_key_row_ = block_row(keys_.begin - all.begin);
+    multiply_ahead(
+        {first_key_row_, block_pitch(problem_), 1}, queries_,
+        {keys_.size(), problem_.dim, vectors_},
+        [scores = scores_](int column, int vector, Floats dots) { scores[column][vector] = dots; });
+    apply_score_rule(problem_.rule, *this);
+    if (keys_.begin < all_visible_.begin || keys_.end > all_visible_.end) mask();
+    for (int vector = 0; vector < vectors_; ++vector) take_softmax(vector);
+  }
+
+  // And then its values.
+  void add_values() {
+    if (keys_.size() <= 0) return;
+    multiply_ahead({first_key_row_, 1, block_pitch(problem_)}, scores_,
+                   {problem_.dim_v, keys_.size(), vectors_},
+                   [weighted = weighted_, this](int i, int vector, Floats added) {
+                     weighted[i][vector] = weighted[i][vector] * rescale_[vector] + added;
+                   });
+  }
+
+  void close() const {
+    transpose(reinterpret_cast<const float*>(weighted_), kTileRows, block_row(0),
+              block_pitch(problem_), problem_.dim_v, vectors_ * kLanes);
+    task_.work.is_partial ? store_partial() : store();
   }
 
   // What `apply_score_rule` asks of a tile. Its rows are vectors.
   template <class Change>
   void update(Change change) {
-    for (int column = 0; column < keys_.size(); ++column) {
-      for (int vector = 0; vector < vectors_; ++vector) {
-        scores_[column][vector] = change(scores_[column][vector], vector, column);
+    Vectors* const scores = scores_;
+    const auto each = [=, columns = keys_.size()](int vectors) {
+      for (int column = 0; column < columns; ++column) {
+        for (int vector = 0; vector < vectors; ++vector) {
+          scores[column][vector] = change(scores[column][vector], vector, column);
+        }
       }
-    }
+    };
+    vectors_ == kTileVectors ? each(kTileVectors) : each(vectors_);
   }
   void cap(float scale, float limit) {
     update([&](Floats dots, int, int) { return limit * tanh(dots * (key_scale_ * scale)); });
@@ -83,12 +107,14 @@ class Tile {
   }
 
  private:
-  int head(int row) const { return task_.work.first_head + row % task_.work.heads; }
-  int query(int row) const { return task_.work.queries.begin + row / task_.work.heads; }
+  int head(int row) const { return task_.work.first_head + (first_row_ + row) % task_.work.heads; }
+  int query(int row) const {
+    return task_.work.queries.begin + (first_row_ + row) / task_.work.heads;
+  }
   int token(int row) const { return sequence_.queries.begin + query(row); }
   int outer_index() const { return problem_.batch.outer_index(sequence_); }
 
-  float* block_row(ptrdiff_t row, int columns) const { return task_.scratch.block + row * columns; }
+  float* block_row(int row) const { return task_.scratch.block + row * block_pitch(problem_); }
 
   // Spare lanes of the last vector repeat the last row, and are not stored.
   void open() {
@@ -98,7 +124,7 @@ class Tile {
       const int vector = place / kLanes;
       const int lane = place % kLanes;
       widen_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
-                block_row(place, problem_.dim));
+                block_row(place));
 
       const Range visible =
           rule.band.visible(sequence_.position(query(row)), sequence_.keys.size());
@@ -110,7 +136,10 @@ class Tile {
         bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
       }
     }
-    transpose(task_.scratch.block, problem_.dim, task_.scratch.queries->of_row, kTileRows,
+    const Range positions = sequence_.positions({query(0), query(rows_ - 1) + 1});
+    any_visible_ = rule.band.visible_to_any(positions, sequence_.keys.size());
+    all_visible_ = rule.band.visible_to_all(positions, sequence_.keys.size());
+    transpose(block_row(0), block_pitch(problem_), reinterpret_cast<float*>(queries_), kTileRows,
               vectors_ * kLanes, problem_.dim);
     for (int vector = 0; vector < vectors_; ++vector) {
       maximum_[vector] = splat(-kInfinity);
@@ -118,40 +147,13 @@ class Tile {
     }
   }
 
-  // Page ids have been checked.
-  const std::byte* key_row(const View<4>& tensor, int key) const {
-    const int kv_head = task_.work.kv_head;
-    if (!problem_.pages) return tensor.at(outer_index(), sequence_.keys.begin + key, kv_head);
-    const KeyPlace place = problem_.pages.find(sequence_.index, key);
-    return tensor.at(place.page, place.slot, kv_head);
-  }
-
-  // Finds the rows that `read_block` will read next.
-  void expect(const View<4>& tensor, int columns, int block) {
-    const Work& work = task_.work;
-    const Range keys = block < work.blocks ? block_of(work.keys, block, kBlockKeys) : Range{};
-    ahead_.aim(keys.size(), columns * size_of(tensor.dtype),
-               [&](int i) { return key_row(tensor, keys.begin + i); });
-  }
-
-  void read_block(const View<4>& tensor, int columns) const {
-    for (int i = 0; i < keys_.size(); ++i) {
-      widen_row(tensor, ahead_.row(i), columns, block_row(i, columns));
-    }
-  }
-
   // Spreads the next block's rows over a product.
   template <class Take>
   void multiply_ahead(ScalarMatrix a, const Vectors* b, ProductSize size, Take take) {
-    multiply(a, b, size, take, [&](int vectors) {
-      ahead_.advance(ceil_div(kBlockKeys * vectors, size.rows * size.vectors));
-    });
-  }
-
-  void compute_scores() {
-    multiply_ahead({task_.scratch.block, problem_.dim, 1}, queries_,
-                   {keys_.size(), problem_.dim, vectors_},
-                   [&](int column, int vector, Floats dots) { scores_[column][vector] = dots; });
+    const int tiles = ceil_div(count_rows(task_.work), kTileRows);
+    const Divisor all_vectors(tiles * size.rows * size.vectors);
+    multiply(a, b, size, take,
+             [&](int vectors) { blocks_.prefetch(all_vectors.quotient_up(kBlockKeys * vectors)); });
   }
 
   void mask() {
@@ -162,27 +164,25 @@ class Tile {
     });
   }
 
-  void take_softmax() {
-    for (int vector = 0; vector < vectors_; ++vector) {
-      Floats top = maximum_[vector];
-      for (int column = 0; column < keys_.size(); ++column) top = max(scores_[column][vector], top);
-      const Floats base = top == -kInfinity ? Floats{} : top;
-      Floats sum{};
-      for (int column = 0; column < keys_.size(); ++column) {
-        scores_[column][vector] = exp(scores_[column][vector] - base);
-        sum += scores_[column][vector];
-      }
-      rescale_[vector] = exp(maximum_[vector] - base);
-      sum_[vector] = sum_[vector] * rescale_[vector] + sum;
-      maximum_[vector] = top;
+  void take_softmax(int vector) {
+    Vectors* const scores = scores_;
+    const int columns = keys_.size();
+    // Two chains, to hide their latency.
+    Floats tops[2] = {maximum_[vector], max(scores[columns - 1][vector], maximum_[vector])};
+    for (int column = 1; column < columns; column += 2) {
+      tops[0] = max(scores[column - 1][vector], tops[0]);
+      tops[1] = max(scores[column][vector], tops[1]);
     }
-  }
-
-  void add_values() {
-    multiply_ahead({task_.scratch.block, 1, problem_.dim_v}, scores_,
-                   {problem_.dim_v, keys_.size(), vectors_}, [&](int i, int vector, Floats added) {
-                     weighted_[i][vector] = weighted_[i][vector] * rescale_[vector] + added;
-                   });
+    const Floats top = max(tops[0], tops[1]);
+    const Floats base = top == -kInfinity ? Floats{} : top;
+    Floats sum{};
+    for (int column = 0; column < columns; ++column) {
+      scores[column][vector] = exp(scores[column][vector] - base);
+      sum += scores[column][vector];
+    }
+    rescale_[vector] = exp(maximum_[vector] - base);
+    sum_[vector] = sum_[vector] * rescale_[vector] + sum;
+    maximum_[vector] = top;
   }
 
   void store_partial() const {
@@ -190,11 +190,12 @@ class Tile {
     for (int row = 0; row < rows_; ++row) {
       const int vector = row / kLanes;
       const int lane = row % kLanes;
-      const int place = work.partial.row(row / work.heads, row % work.heads);
+      const int place =
+          work.partial.row(query(row) - work.queries.begin, head(row) - work.first_head);
       task_.partials.states[place] = {maximum_[vector][lane], sum_[vector][lane]};
       float* const weighted = task_.partials.weighted_row(place);
       for (int i = 0; i < task_.partials.columns; ++i) {
-        weighted[i] = i < problem_.dim_v ? block_row(row, problem_.dim_v)[i] : 0;
+        weighted[i] = i < problem_.dim_v ? block_row(row)[i] : 0;
       }
     }
   }
@@ -208,13 +209,11 @@ class Tile {
           join({maximum_[vector][lane], sum_[vector][lane]},
                SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
       if (lse) lse.element<float>(sequence_.index, head(row), token(row)) = total.lse;
-      narrow_row(block_row(row, problem_.dim_v),
-                 total.factor_a * problem_.out_factor(task_.work.kv_head), problem_.dim_v, out,
-                 out.at(outer_index(), token(row), head(row)));
+      narrow_row(block_row(row), total.factor_a * problem_.out_factor(task_.work.kv_head),
+                 problem_.dim_v, out, out.at(outer_index(), token(row), head(row)));
     }
   }
 
-  Vectors scores_[kBlockKeys];
   Vectors maximum_{};
   Vectors sum_{};
   Vectors rescale_{};
@@ -227,13 +226,19 @@ class Tile {
   const TileTask& task_;
   const AttentionProblem& problem_;
   const Sequence& sequence_;
+  KeyBlocks& blocks_;
   float key_scale_;
+  int first_row_;  // Within the work
   int rows_;
   int vectors_;
   Vectors* queries_;
   Vectors* weighted_;
-  Prefetcher<kBlockKeys> ahead_;
-  Range keys_;  // Of the block in hand
+  Vectors* scores_;
+  Range any_visible_;
+  Range all_visible_;
+  // What the tile sees of the block in hand.
+  Range keys_;
+  const float* first_key_row_ = nullptr;
 };
 
 }  // namespace
@@ -241,7 +246,24 @@ class Tile {
 // Flattened, so that no inline function shared with other files is emitted with these instructions.
 template <>
 [[gnu::flatten]] void attend_tile<Isa::SOFTFUSE_ISA>(const TileTask& task) {
-  Tile(task).run();
+  KeyBlocks blocks(task);
+  std::optional<Tile> tiles[kMostTiles];
+  const auto for_each_tile = [&](auto visit) {
+#pragma GCC unroll 1
+    for (std::optional<Tile>& tile : tiles) {
+      if (tile) visit(*tile);
+    }
+  };
+  for (int index = 0; index * kTileRows < count_rows(task.work); ++index) {
+    tiles[index].emplace(task, index, blocks);
+  }
+  for (int block = 0; block < task.work.blocks; ++block) {
+    blocks.read_keys(block);
+    for_each_tile([&](Tile& tile) { tile.weigh(block); });
+    blocks.read_values(block);
+    for_each_tile([](Tile& tile) { tile.add_values(); });
+  }
+  for_each_tile([](Tile& tile) { tile.close(); });
 }
 
 }  // namespace softfuse::cpu

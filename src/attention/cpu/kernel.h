@@ -1,4 +1,4 @@
-// What one CPU thread does with one tile of queries.
+// What one CPU thread does with one work: up to four tiles of queries, which share their keys.
 #pragma once
 
 #include "attention/partials.h"
@@ -9,7 +9,14 @@
 namespace softfuse::cpu {
 
 inline constexpr int kTileRows = 64;
+inline constexpr int kMostTiles = 4;
 inline constexpr int kBlockKeys = 96;
+
+// An odd number of cache lines, so that a column's values fall in all of the cache's sets.
+SOFTFUSE_INLINE ptrdiff_t block_pitch(const AttentionProblem& problem) {
+  constexpr ptrdiff_t kLineFloats = 16;
+  return (ceil_div<ptrdiff_t>(greater(problem.dim, problem.dim_v), kLineFloats) | 1) * kLineFloats;
+}
 
 // One float for each row of a tile.
 struct alignas(64) TileColumn {
@@ -19,9 +26,13 @@ struct alignas(64) TileColumn {
 // A thread's scratch. Tiles are transposed, so that a vector's lanes are rows and the softmax never
 // reduces across lanes.
 struct TileScratch {
-  TileColumn* queries;   // [dim]
-  TileColumn* weighted;  // [dim_v]
-  float* block;          // [kBlockKeys][the larger of the two], for keys and then values
+  // A tile has its queries, then its weighted values, and then its scores.
+  SOFTFUSE_INLINE static ptrdiff_t tile_columns(const AttentionProblem& problem) {
+    return problem.dim + problem.dim_v + kBlockKeys;
+  }
+
+  TileColumn* tiles;
+  float* block;  // [kBlockKeys][block_pitch], for keys and then values
 };
 
 struct TileTask {

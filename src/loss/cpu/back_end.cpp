@@ -24,7 +24,8 @@ class CpuBackEnd : public BackEnd {
         .format = {DType::kFloat32},
         .tile_columns = kPanelColumns,
         .workers = kPlannedWorkers,
-        .reads_weight_in_place = row.rows_aligned_to(size_of(row.dtype)) && !problem.is_filtered()};
+        .reads_weight_in_place = row.rows_aligned_to(size_of(row.dtype)) && !problem.is_filtered(),
+        .rounds_in_product = true};
   }
 
   std::string kernel_name(const Problem& /*problem*/) const override {

@@ -6,6 +6,7 @@
 #include "cpu/prefetch.h"
 #include "cpu/product.h"
 #include "cpu/transpose.h"
+#include "cpu/widen.h"
 
 namespace softfuse::loss {
 namespace {
@@ -258,6 +259,13 @@ void CpuKernel<kIsa>::run(const GradientProduct& product, const ProductTiling& t
                           ProductTile tile) {
   Tile result(product.shape, tiling, tile);
   result.multiply<false>(product.logits, product.is_transposed, product.right);
+  if (!product.sums) {
+    return result.for_each_row([&](PanelRow& values, int row) {
+      const Row out = product.out[row];
+      const int count = lesser(out.width - tile.column, kPanelColumns);
+      cpu::narrow_row(&values[0], *product.unit, count, out, out.at(tile.column));
+    });
+  }
   const int columns = lesser(product.sums.pitch - tile.column, kPanelColumns);
   result.for_each_row([&](PanelRow& values, int row) {
     const float factor = product.row_factors ? product.row_factors[row] : 1;
