@@ -13,10 +13,13 @@ BURST_US = 10_000
 PAUSE_S = 0.05
 # A graph shorter than this would show the gaps between replays.
 GRAPH_US = 500
+# The GPU waits while the host, slow after its pause, queues a burst's first call.
+HEAD_START_CYCLES = 3_000_000
 
 
 def _elapsed_us(call: Call, repeats: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(HEAD_START_CYCLES)
     start.record()
     for _ in range(repeats):
         call()

@@ -72,6 +72,7 @@ if(SOFTFUSE_CUDA)
   add_part(gpu ARCHITECTURES ${SOFTFUSE_ANY_GPU} SOURCES
     attention/backward/gpu/back_end.cu
     attention/backward/sm80/back_end.cpp
+    attention/backward/sm80/round.cu
     attention/gpu/finish.cu
     attention/gpu/plan.cu
     attention/sm80/forward.cpp

@@ -27,7 +27,8 @@ def test_attention_and_its_gradients(forced, shape, options):
     tensors = inputs.dense(150, 290, heads=(2, 1), **shape)
     assert "sm80" in softfuse.explain(softfuse.attention, *tensors, **forced).kernel
     check_attention(*tensors, causal=True, **options, **forced)
-    check_gradients(*tensors, causal=True, **options, **forced)
+    for deterministic in (False, True):
+        check_gradients(*tensors, causal=True, deterministic=deterministic, **options, **forced)
 
 
 @each_half

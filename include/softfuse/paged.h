@@ -41,6 +41,7 @@ struct PagedAttentionInputs {
   std::optional<int64_t> num_splits{};  // Chosen on the device if unset
   bool batch_invariant = false;
   std::optional<Backend> backend{};
+  bool seqlens_k_are_offsets = false;  // It is then [B + 1], and its differences are the lengths.
 };
 
 // The outputs are in the packed layout. out is of q's type or FP8.

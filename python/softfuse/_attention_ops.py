@@ -114,5 +114,5 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 torch.library.register_fake("softfuse::attention_no_grad", _arguments.fake_attention)
 torch.library.register_fake("softfuse::attention_into", _arguments.fake_into)
 torch.library.register_autograd("softfuse::attention", _backward, setup_context=_save)
-has_no_gradient("attention_no_grad", "attention_into")
+has_no_gradient("attention_no_grad", "attention_heads_first", "attention_into")
 has_no_second_derivative("attention")

@@ -96,6 +96,27 @@ def paged_attention(
     return (out, lse) if return_lse else out
 
 
+def paged_attention_by_offsets(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *indices: Tensor,
+    causal: bool,
+    scale: float | None,
+    window: tuple[int, int] | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+) -> Any:
+    """With `cu_seqlens_k` in the place of `seqlens_k`. Its differences would cost a launch."""
+    out, lse = call(
+        ops.paged_attention_by_offsets, _autocast(q, k_cache), k_cache, v_cache, *indices,
+        None, None, causal, scale, *_arguments.window_sides(window or (-1, -1)), softcap,
+        alibi_slopes, *[None] * 9, False, None, return_lse,
+    )  # fmt: skip
+    return (out, lse) if return_lse else out
+
+
 def write_kv_cache(
     k: Tensor,
     v: Tensor,
@@ -127,5 +148,6 @@ _WRITES = "write_kv_cache", "write_k_cache", "write_v_cache"
 for _write in _WRITES:
     torch.library.register_fake(f"softfuse::{_write}", _arguments.check_devices)
 torch.library.register_fake("softfuse::paged_attention", _arguments.fake_attention)
+torch.library.register_fake("softfuse::paged_attention_by_offsets", _arguments.fake_attention)
 torch.library.register_fake("softfuse::paged_attention_into", _arguments.fake_into)
-has_no_gradient("paged_attention", "paged_attention_into", *_WRITES)
+has_no_gradient("paged_attention", "paged_attention_by_offsets", "paged_attention_into", *_WRITES)

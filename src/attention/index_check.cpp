@@ -26,7 +26,7 @@ void check_offsets(const Offsets& offsets, char side) {
 
 void check_pages(const Batch& batch, const PageTable& pages, Band band) {
   for (int i = 0; i < batch.size(); ++i) {
-    const int64_t length = batch.key_lengths.load_index(i);
+    const int64_t length = batch.key_length(i);
     require(batch.keys.in_range(length), "seqlens_k[", i, "] is ", length,
             "; it must be from 0 to ", batch.keys.tokens, ", which a row of block_table holds");
     check_max(length, batch.keys, 'k', i);
@@ -53,7 +53,8 @@ void check_indices(const AttentionProblem& problem, Device device, const Context
   batch.queries.values = reader.read(batch.queries.values, {batch.size() + 1});
   check_offsets(batch.queries, 'q');
   if (PageTable pages = problem.pages) {
-    batch.key_lengths = reader.read(batch.key_lengths, {batch.size()});
+    batch.key_lengths =
+        reader.read(batch.key_lengths, {batch.size() + (batch.has_key_offsets ? 1 : 0)});
     pages.ids =
         reader.read(pages.ids, {batch.size(), pages.page_size.quotient_up(batch.keys.tokens)});
     check_pages(batch, pages, problem.rule.band);

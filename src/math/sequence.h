@@ -69,6 +69,13 @@ struct Batch {
     return {index, {0, queries.tokens}, {0, keys.tokens}};
   }
 
+  // Of a paged sequence. It wraps, so that any two offsets give some number to check.
+  SOFTFUSE_INLINE int64_t key_length(int index) const {
+    const uint64_t first = key_lengths.load_index(index);
+    return static_cast<int64_t>(has_key_offsets ? key_lengths.load_index(index + 1) - first
+                                                : first);
+  }
+
   // The query offsets before `trusted` are not suspect; with sound offsets that is size() + 1 of
   // them. For each index up to size() this gives rows of q, and together they cover q exactly once:
   // the trusted sequences, then all the remaining rows as padding or, after a bad offset, invalid.
@@ -84,7 +91,7 @@ struct Batch {
     const Sequence invalid{index, rows, {}, Sequence::Kind::kInvalid};
     if (rows.size() > queries.max_length) return invalid;
     if (key_lengths) {
-      const int64_t length = key_lengths.load_index(index);
+      const int64_t length = key_length(index);
       if (length < 0 || length > keys.longest()) return invalid;
       return {index, rows, {0, static_cast<int>(length)}};
     }
@@ -95,7 +102,8 @@ struct Batch {
 
   Offsets queries;
   Offsets keys;
-  View<1> key_lengths;  // Paged only
+  View<1> key_lengths;           // Paged only
+  bool has_key_offsets = false;  // Those are then running totals, and one more.
 };
 
 }  // namespace softfuse

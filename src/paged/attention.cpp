@@ -13,8 +13,11 @@ void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
   const Offsets queries =
       check_offset_tensor(Argument("cu_seqlens_q", inputs.cu_seqlens_q), q,
                           check_max_length("max_seqlen_q", inputs.max_seqlen_q));
-  const Argument lengths("seqlens_k", inputs.seqlens_k);
-  lengths.has_type(kIndexTypes).is_beside(q).has_shape({queries.sequences}, "[B]");
+  const Argument lengths(inputs.seqlens_k_are_offsets ? "cu_seqlens_k" : "seqlens_k",
+                         inputs.seqlens_k);
+  lengths.has_type(kIndexTypes).is_beside(q);
+  inputs.seqlens_k_are_offsets ? lengths.has_shape({queries.sequences + int64_t{1}}, "[B + 1]")
+                               : lengths.has_shape({queries.sequences}, "[B]");
   const Argument table("block_table", inputs.block_table);
   table.has_type(kIndexTypes).is_beside(q).has_rank(2, "[B, max_pages]");
   const int entries = table.count(1, "width");
@@ -27,7 +30,7 @@ void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
                      queries.sequences,
                      saturate(entries * cache[1]),
                      check_max_length("max_seqlen_k", inputs.max_seqlen_k)};
-  problem.batch = {queries, keys, lengths.view<1>()};
+  problem.batch = {queries, keys, lengths.view<1>(), inputs.seqlens_k_are_offsets};
 }
 
 void check_query_bias(const Argument& bias, const Argument& q, ScoreRule& rule) {

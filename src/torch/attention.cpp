@@ -37,6 +37,17 @@ void run(Call& call) {
   run_attention<kForm>(call, inputs, inputs.q, inputs.v, attention);
 }
 
+// For `[B, heads, S, D]`, where three views in Python would cost half as much as the call.
+void run_heads_first(Call& call) {
+  AttentionInputs inputs = take_inputs(call);
+  call.take<std::optional<bool>>();
+  for (Tensor* tensor : {&inputs.q, &inputs.k, &inputs.v}) {
+    std::swap(tensor->shape[1], tensor->shape[2]);
+    std::swap(tensor->strides[1], tensor->strides[2]);
+  }
+  run_attention<Form::kLean>(call, inputs, inputs.q, inputs.v, attention);
+}
+
 // An unwanted gradient is empty.
 void run_backward(Call& call) {
   const AttentionInputs forward = take_inputs(call);
@@ -67,6 +78,7 @@ const Operator kOperators[] = {
     {"attention", kForwardArguments + ") -> (Tensor, Tensor)", boxed<run<Form::kPlain>>},
     // The same without an autograd rule, which is in Python and costs more than the launch.
     {"attention_no_grad", kForwardArguments + ") -> (Tensor, Tensor?)", boxed<run<Form::kLean>>},
+    {"attention_heads_first", kForwardArguments + ") -> (Tensor, Tensor?)", boxed<run_heads_first>},
     {"attention_into", kForwardArguments + ", Tensor(a!) out) -> Tensor",
      boxed<run<Form::kIntoOut>>},
     {"attention_backward",

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <array>
+
 #include "call.h"
 #include "results.h"
 
@@ -48,9 +51,10 @@ PagedAttentionInputs take_inputs(Call& call) {
           .backend = call.take_choice<Backend>()};
 }
 
-template <Form kForm>
+template <Form kForm, bool kTakesOffsets = false>
 void run(Call& call) {
-  const PagedAttentionInputs inputs = take_inputs(call);
+  PagedAttentionInputs inputs = take_inputs(call);
+  inputs.seqlens_k_are_offsets = kTakesOffsets;
   run_attention<kForm>(call, inputs, inputs.q, inputs.v_cache, paged_attention);
 }
 
@@ -75,7 +79,21 @@ void run_uniform_step(Call& call) {
   inputs.softcap = call.take<std::optional<double>>();
   inputs.alibi_slopes = call.take_optional_tensor("alibi_slopes");
   inputs.num_splits = call.take<std::optional<int64_t>>();
-  run_attention<Form::kLean>(call, step, inputs.q, inputs.v_cache, append_and_attend);
+  const bool return_lse = call.take<bool>();
+  call.check_arguments();
+
+  // out has an axis of sequences, which saves the host a view.
+  const size_t scratch_bytes = workspace_bytes(step);
+  const Tensor& q = inputs.q;
+  const auto [tokens, heads, columns] = std::array{q.shape[0], q.shape[1], inputs.v_cache.shape[3]};
+  const int64_t queries = tokens / std::max<int64_t>(step.sequences, 1);
+  void* const out =
+      call.add_result({step.sequences, queries, heads, columns}, q.dtype, q.device).data;
+  const AttentionOutputs outputs{
+      Tensor::contiguous(out, q.dtype, {tokens, heads, columns}, q.device),
+      call.add_optional_result(return_lse, lse_shape(q), DType::kFloat32, q.device)};
+  call.run(q.device, scratch_bytes,
+           [&](const Context& context) { append_and_attend(step, outputs, context); });
 }
 
 std::string write_arguments(const std::string& caches) {
@@ -99,6 +117,8 @@ void run_write(Call& call) {
 
 const Operator kOperators[] = {
     {"paged_attention", kArguments + ") -> (Tensor, Tensor?)", boxed<run<Form::kLean>>},
+    {"paged_attention_by_offsets", kArguments + ") -> (Tensor, Tensor?)",
+     boxed<run<Form::kLean, true>>},
     {"paged_attention_into", kArguments + ", Tensor(a!) out) -> Tensor",
      boxed<run<Form::kIntoOut>>},
     {"explain_paged_attention", kArguments + ") -> " + kExplanationSchema,

@@ -8,7 +8,7 @@ from torch import Tensor
 from softfuse import _arguments
 from softfuse._attention import attention
 from softfuse._library import call, ops
-from softfuse._paged import paged_attention
+from softfuse._paged import paged_attention_by_offsets
 from softfuse.compat._conventions import positive_or_none, refuse, refuse_if
 
 
@@ -88,7 +88,9 @@ def flash_attn_varlen_func(
     elif _arguments.needs_gradient(q, k, v):
         refuse("block_table together with gradients")
     else:
-        result = paged_attention(q, k, v, block_table, cu_seqlens_q, cu_seqlens_k.diff(), **options)
+        result = paged_attention_by_offsets(
+            q, k, v, block_table, cu_seqlens_q, cu_seqlens_k, **options
+        )
     return _with_probs(result, return_attn_probs)
 
 
@@ -171,7 +173,8 @@ def flash_attn_with_kvcache(
     )  # fmt: skip
     if k is not None:
         torch.autograd.graph.increment_version((k_cache, v_cache))
-    out = out.view(shape[0], shape[1], shape[2], out.shape[2])
+    if not shape[0]:
+        out = out.view(*shape[:3], out.shape[3])
     if return_softmax_lse:
         return out, lse.view(shape[2], shape[0], shape[1]).transpose(0, 1)
     return out

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from softfuse._attention import attention
+from softfuse import _arguments
+from softfuse._attention import attention, matmul_precision
+from softfuse._library import call, ops
 from softfuse.compat import _conventions
 
 
@@ -39,17 +41,33 @@ def scaled_dot_product_attention(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    window = None
+    right = -1
     if is_causal:
-        queries, keys = q.shape[1], k.shape[1]
+        queries, keys = q.shape[2], k.shape[2]
         if keys > queries:
-            k, v = k[:, :queries], v[:, :queries]
+            k, v = k[:, :, :queries], v[:, :, :queries]
             if mask is not None:
                 mask = mask.expand(*mask.shape[:-1], keys)[..., :queries]
-        window = (-1, max(queries - keys, 0))
-    out: Tensor = attention(q, k, v, scale=scale, window=window, bias=mask)
+        right = max(queries - keys, 0)
+    out: Tensor
+    if _is_bare(q, k, v, mask):
+        out, _ = call(
+            ops.attention_heads_first, q, k, v, False, scale, -1, right, None, None, None, mask,
+            None, None, None, None, None, None, None, False,
+        )  # fmt: skip
+    else:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out = attention(q, k, v, scale=scale, window=(-1, right), bias=mask)
     return out.transpose(1, 2)
+
+
+def _is_bare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Whether `attention` would only pass the call on."""
+    return _arguments.runs_for_real(q) and not (
+        _arguments.needs_gradient(q, k, v, mask)
+        or _arguments.autocast_type(q)
+        or matmul_precision(q) == "tf32"
+    )
 
 
 def _with_one_batch_axis(

@@ -73,14 +73,18 @@ SOFTFUSE_DEVICE void store_global(std::byte* address, uint2 words, uint64_t poli
                "r"(words.x), "r"(words.y), "l"(policy));
 }
 
-// It does not wait for the old values.
+// These do not wait for the old values.
+SOFTFUSE_DEVICE void add_to_global(float* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
+
 SOFTFUSE_DEVICE void add_to_global(float2* address, float2 pair) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(pair.x), "f"(pair.y)
                : "memory");
 #else
-  atomicAdd(&address->x, pair.x);
-  atomicAdd(&address->y, pair.y);
+  add_to_global(&address->x, pair.x);
+  add_to_global(&address->y, pair.y);
 #endif
 }
 

@@ -34,13 +34,16 @@ struct Tile {
   uint32_t address;
 };
 
-// What lies in a tile from a multiple of 64 bytes of its rows on, for up to 64 bytes.
+// Up to 64 bytes of a tile's rows, from a multiple of that width on.
 template <int kRows>
 struct ColumnsOf {
-  SOFTFUSE_DEVICE uint32_t across(int row, int byte) const {
-    return tile.from_panel(first_byte / kPanelRowBytes).across(row, byte) ^
-           first_byte % kPanelRowBytes;
+  SOFTFUSE_DEVICE uint32_t down(int row, int byte) const {
+    return panel().down(row, byte) ^ first_byte % kPanelRowBytes;
   }
+  SOFTFUSE_DEVICE uint32_t across(int row, int byte) const {
+    return panel().across(row, byte) ^ first_byte % kPanelRowBytes;
+  }
+  SOFTFUSE_DEVICE Tile<kRows> panel() const { return tile.from_panel(first_byte / kPanelRowBytes); }
 
   Tile<kRows> tile;
   int first_byte;

@@ -1,6 +1,7 @@
-// The host's side of the backward pass on Ampere and later GPUs. Each side's tiles compute their
-// own scores, so no two blocks share a sum.
+// The host's side of the backward pass on Ampere and later GPUs.
 #include "attention/backward/gpu/back_end.h"
+
+#include <vector>
 
 #include "attention/backward/gpu/operands.h"
 #include "attention/backward/sm80/params.h"
@@ -8,19 +9,6 @@
 namespace softfuse::backward {
 namespace sm80 {
 namespace {
-
-constexpr std::array kSides = {Side::kQueries, Side::kKeys};
-
-int choose_shape(const AttentionProblem& problem, Side side, SharedMemory shared) {
-  if (problem.q.dtype == DType::kFloat32) return kWideShape;
-  const auto fits = [&](const Shape& shape) {
-    return 2 * greater(problem.dim, problem.dim_v) <= shape.row_bytes &&
-           shape.footprint(side).bytes(mma::kLeastStages) <= shared.block_bytes;
-  };
-  int index = 0;
-  while (index < kWideShape && !fits(kShapes[index][static_cast<size_t>(side)])) ++index;
-  return index;
-}
 
 template <int kShape>
 constexpr std::array<void (*)(const Params&, int, void*), 2> launchers_for() {
@@ -33,42 +21,45 @@ class Sm80BackEnd : public GpuBackEnd {
               void* stream)
       : GpuBackEnd(problem, device, stream),
         hardware_(hardware),
-        shapes_{choose_shape(problem, Side::kQueries, hardware.shared),
-                choose_shape(problem, Side::kKeys, hardware.shared)},
+        row_bytes_(2 * greater(problem.dim, problem.dim_v)),
         arithmetic_(gpu::arithmetic_of(problem)),
-        is_plain_(problem.rule.is_plain() && !is_float_) {}
+        is_plain_(problem.rule.is_plain() && !is_float_),
+        key_shape_(choose_shape(Duty::kKeys)) {}
 
-  int block_rows() const override { return shape(Side::kKeys).block_rows; }
+  int block_rows() const override { return shape_of(key_shape_, Duty::kKeys).block_rows; }
 
   void plan(const Job& job, Memory& memory) override {
     const AttentionProblem& problem = job.problem;
-    int most_workers = 0;
-    for (const Side side : kSides) {
-      const mma::Occupancy occupancy = mma::fit(shape(side).footprint(side), hardware_.shared);
-      const int workers = hardware_.multiprocessors * occupancy.blocks;
-      const Schedule schedule = make_schedule(problem, side, shape(side).rows(), workers);
-      plans_[static_cast<size_t>(side)] = {schedule, lesser(workers, schedule.tickets),
-                                           occupancy.stages};
-      most_workers = greater(most_workers, lesser(workers, schedule.tickets));
+    if (!job.is_deterministic && key_shape_ != kWideShape && fits(key_shape_, Duty::kBoth)) {
+      add_launch(problem, key_shape_, Duty::kBoth);
+      const size_t rows = size_t{1} * problem.heads * job.slot_count * block_rows();
+      query_sums_offset_ = memory.layout.reserve(rows * summed_columns() * sizeof(float));
+      memory.cleared_bytes = memory.layout.reserve(0);
+    } else {
+      add_launch(problem, choose_shape(Duty::kQueries), Duty::kQueries);
+      add_launch(problem, key_shape_, Duty::kKeys);
     }
     const int64_t most_terms = greater<int64_t>(
         problem.batch.keys.longest(),
         round_up<int64_t>(problem.batch.queries.longest(), block_rows()) * problem.group());
     constexpr size_t kWorkerBytes = sizeof(float) * kAsideFloats * 256;
-    aside_offset_ = memory.layout.reserve(
-        most_terms > gpu::kMostSummedGradients ? most_workers * kWorkerBytes : 0);
+    const int workers = greater(launches_.front().workers, launches_.back().workers);
+    aside_offset_ =
+        memory.layout.reserve(most_terms > gpu::kMostSummedGradients ? workers * kWorkerBytes : 0);
     operands_.emplace(job, memory.layout, cuda::RowReader::kThreads);
   }
 
   Explanation explain() const override {
-    const Shape& keys = shape(Side::kKeys);
+    const Shape& keys = shape_of(key_shape_, launches_.back().duty);
     return {Backend::kSm80,
             text("attention_backward_sm80_", name(arithmetic_), '_',
                  keys.is_wide() ? "wide" : text('d', keys.row_bytes / 2),
                  is_plain_ ? "_plain" : "_modified"),
             0,
-            text("A GPU with mma.sync. Tiles of ", shape(Side::kQueries).rows(),
-                 " queries and then of ", keys.rows(), " keys compute their own scores.")};
+            text("A GPU with mma.sync. A tile is ", keys.rows(), " keys by ", block_rows(),
+                 " queries, ",
+                 launches_.size() == 1 ? "and adds to the queries' gradient."
+                                       : "and the queries have tiles of their own.")};
   }
 
   void run_tiles(const Job& job, std::byte* workspace) const override {
@@ -76,36 +67,60 @@ class Sm80BackEnd : public GpuBackEnd {
                                               launchers_for<2>(), launchers_for<kWideShape>()};
     Operands operands = operands_.value();
     operands.copy_awkward(workspace, stream_);
-    for (const auto& [schedule, workers, stages] : plans_) {
+    for (const auto& [shape, duty, schedule, workers, stages] : launches_) {
       const Side other = schedule.side == Side::kKeys ? Side::kQueries : Side::kKeys;
       const Params params{job,
+                          duty,
                           schedule,
                           {operands.view(schedule.side, 0), operands.view(schedule.side, 1)},
                           {operands.view(other, 0), operands.view(other, 1)},
                           stages,
-                          reinterpret_cast<float*>(workspace + aside_offset_)};
-      kLaunchers[shapes_[static_cast<size_t>(schedule.side)]][is_plain_ ? 0 : 1](params, workers,
-                                                                                 stream_);
+                          reinterpret_cast<float*>(workspace + aside_offset_),
+                          reinterpret_cast<float*>(workspace + query_sums_offset_)};
+      kLaunchers[shape][is_plain_ ? 0 : 1](params, workers, stream_);
+      if (duty == Duty::kBoth) launch_rounding(params, summed_columns(), stream_);
     }
   }
 
  private:
-  struct SidePlan {
+  struct Launch {
+    int shape;
+    Duty duty;
     Schedule schedule;
-    int workers = 0;
-    int stages = 0;
+    int workers;
+    int stages;
   };
 
-  const Shape& shape(Side side) const {
-    const auto index = static_cast<size_t>(side);
-    return kShapes[shapes_[index]][index];
+  int summed_columns() const { return shape_of(key_shape_, Duty::kBoth).row_bytes / 2; }
+
+  bool fits(int index, Duty duty) const {
+    const Shape& shape = shape_of(index, duty);
+    return !is_float_ && row_bytes_ <= shape.row_bytes &&
+           shape.footprint(duty).bytes(mma::kLeastStages) <= hardware_.shared.block_bytes;
+  }
+
+  int choose_shape(Duty duty) const {
+    int index = 0;
+    while (index < kWideShape && !fits(index, duty)) ++index;
+    return index;
+  }
+
+  void add_launch(const AttentionProblem& problem, int index, Duty duty) {
+    const Shape& shape = shape_of(index, duty);
+    const mma::Occupancy occupancy = mma::fit(shape.footprint(duty), hardware_.shared);
+    const int workers = hardware_.multiprocessors * occupancy.blocks;
+    const Schedule schedule = make_schedule(problem, side_of(duty), shape.rows(), workers);
+    launches_.push_back(
+        {index, duty, schedule, lesser(workers, schedule.tickets), occupancy.stages});
   }
 
   Hardware hardware_;
-  std::array<int, 2> shapes_;
+  int row_bytes_;
   Arithmetic arithmetic_;
   bool is_plain_;
-  std::array<SidePlan, 2> plans_;
+  int key_shape_;
+  std::vector<Launch> launches_;
+  size_t query_sums_offset_ = 0;
   size_t aside_offset_ = 0;
   std::optional<Operands> operands_;
 };

@@ -1,5 +1,4 @@
-// Attention backward on Ampere and later GPUs: persistent blocks, which run once for the queries'
-// tiles and once for the keys'.
+// Attention backward on Ampere and later GPUs: persistent blocks, which draw tiles of one side.
 //
 // The build compiles this file once for each SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
 #include "attention/backward/gpu/draw.cuh"
@@ -46,11 +45,14 @@ void launch_tiles(const Params& params, int workers, void* stream) {
   with_arithmetic(gpu::arithmetic_of(params.problem), [&](auto arithmetic) {
     if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
                   (kShape == kWideShape && kScores != gpu::Scores::kPlain)) {
-      params.schedule.side == Side::kKeys
-          ? launch_config<Config<arithmetic(), kShape, Side::kKeys, kScores>>(params, workers,
-                                                                              stream)
-          : launch_config<Config<arithmetic(), kShape, Side::kQueries, kScores>>(params, workers,
-                                                                                 stream);
+      const auto launch_if = [&]<Duty kDuty>(std::integral_constant<Duty, kDuty>) {
+        if (params.duty != kDuty) return;
+        launch_config<Config<decltype(arithmetic)::value, kShape, kDuty, kScores>>(params, workers,
+                                                                                   stream);
+      };
+      launch_if(std::integral_constant<Duty, Duty::kQueries>());
+      launch_if(std::integral_constant<Duty, Duty::kKeys>());
+      if constexpr (kShape != kWideShape) launch_if(std::integral_constant<Duty, Duty::kBoth>());
     }
   });
 }

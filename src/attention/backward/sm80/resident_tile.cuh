@@ -2,7 +2,7 @@
 // operands, and for a tile of keys their statistics.
 #pragma once
 
-#include "attention/backward/sm80/walk.cuh"
+#include "attention/backward/sm80/query_sums.cuh"
 #include "cuda/hw/barrier.cuh"
 
 namespace softfuse::backward::sm80 {
@@ -17,7 +17,7 @@ class ResidentTile : Walk<Config> {
     const uint32_t own = hw::shared_address(this->tiles_);
     this->template load_own<kPanels>(own, 0, 0);
     this->template load_own<kPanels>(own + kOwnBytes, 1, 0);
-    const uint32_t first_stage = own + 2 * kOwnBytes + Config::kShape.handover_bytes();
+    const uint32_t first_stage = own + Config::kFootprint.fixed_bytes - mma::kHeaderBytes;
     Stages stages{first_stage + Config::kFootprint.stage_bytes, first_stage};
     load_step(first_stage, Step(this->work_));
 
@@ -77,6 +77,25 @@ class ResidentTile : Walk<Config> {
     load_step(stages.spare, step);
   }
 
+  static SOFTFUSE_DEVICE QuerySums<Config> query_sums(uint32_t own) {
+    return {own, own + 2 * kOwnBytes + Config::kShape.handover_bytes()};
+  }
+
+  template <class Gradients>
+  SOFTFUSE_DEVICE void share(uint32_t own, const Gradients& gradients, int slab) const {
+    if constexpr (Config::kDuty == Duty::kBoth)
+      query_sums(own).put(gradients, this->warp_row_ + slab * kWarpRows);
+  }
+
+  SOFTFUSE_DEVICE void add_to_queries(uint32_t own, Step step) const {
+    if constexpr (Config::kDuty == Duty::kBoth) {
+      const Assignment& work = this->work_;
+      const int run = (work.first_other_head + step.head) * this->params_.slot_count +
+                      work.first_slot + step.block;
+      query_sums(own).add_to(this->params_.query_sums + int64_t{run} * (kOtherBytes / 2));
+    }
+  }
+
   SOFTFUSE_DEVICE void add_step(Sums& sums, uint32_t own, Stages stages, Step step) const {
     const uint32_t stage = stages.full;
     const auto other = [&](int operand) {
@@ -111,9 +130,11 @@ class ResidentTile : Walk<Config> {
       weights[slab].differentiate(upstream[slab], this->patch(slab, step),
                                   this->delta(slab, stats));
       gradients[slab].set(upstream[slab]);
+      share(own, gradients[slab], slab);
     }
     mma::add_product<kArithmetic>(
         sums.of[0], [&](int slab) -> auto& { return gradients[slab]; }, other(0));
+    add_to_queries(own, step);
   }
 
   // The operand that this warp of a pair multiplies first. It sums the other one's gradient.
@@ -159,11 +180,13 @@ class ResidentTile : Walk<Config> {
         });
         weights[slab].differentiate(dots[slab], this->patch(slab, step), this->delta(slab, stats));
         terms[slab].set(dots[slab]);
+        share(own, terms[slab], slab);
       }
     }
     mma::add_product<kArithmetic>(
         sums.of[0], [&](int slab) -> auto& { return terms[slab]; },
         Other{stage + (1 - role()) * kOtherBytes});
+    add_to_queries(own, step);
   }
 };
 

@@ -9,18 +9,19 @@
 
 namespace softfuse::backward::sm80 {
 
-template <Arithmetic kArithmetic_, int kShapeIndex, Side kSide_, gpu::Scores kScores_>
+template <Arithmetic kArithmetic_, int kShapeIndex, Duty kDuty_, gpu::Scores kScores_>
 struct Config {
   static constexpr Arithmetic kArithmetic = kArithmetic_;
   using Given = OperandOf<kArithmetic>;
-  static constexpr Side kSide = kSide_;
+  static constexpr Duty kDuty = kDuty_;
+  static constexpr Side kSide = side_of(kDuty);
   static constexpr bool kIsOfKeys = kSide == Side::kKeys;
-  static constexpr Shape kShape = kShapes[kShapeIndex][kIsOfKeys ? 1 : 0];
+  static constexpr Shape kShape = shape_of(kShapeIndex, kDuty);
   static constexpr int kThreads = kShape.warps * hw::kWarpThreads;
   static constexpr int kRows = kShape.rows();
   static constexpr int kSlabs = kShape.slabs;
   static constexpr int kBlockRows = kShape.block_rows;
-  static constexpr mma::Footprint kFootprint = kShape.footprint(kSide);
+  static constexpr mma::Footprint kFootprint = kShape.footprint(kDuty);
   static_assert(!kShape.is_wide() || kFootprint.bytes(mma::kLeastStages) <= mma::kLeastBlockBytes);
 
   using Block = tile::Accumulator<kBlockRows>;

@@ -1,4 +1,5 @@
 // Turns the fused kernel's float32 sums into gradients.
+#include "attention/backward/gpu/query_slot.h"
 #include "attention/backward/sm90/fused/params.h"
 #include "cuda/team.cuh"
 #include "math/fragment_map.h"
@@ -29,27 +30,15 @@ struct RoundQueries : Job {
       rows[1].values[2 * lane + 1] = values.w;
     }
 
-    const Batch& batch = problem.batch;
     const auto run = static_cast<int>(sums.shape.pieces() == 2 ? piece_index / 2
                                                                : piece_index / sums.shape.pieces());
     const auto piece = static_cast<int>(piece_index - int64_t{run} * sums.shape.pieces());
-    const int head = run / slot_count;
-    const int slot = run - head * slot_count;
-    if (control->has_bad_offsets != 0) return;
-    const int index = slots.sequence_of(batch.queries, slot);
-    if (index == batch.size()) return;
-    const Sequence owner = sequence(index);
-    const int block_end =
-        owner.queries.end - (slot - slots.first_of(batch.queries, index)) * slot_rows();
+    const QuerySlot slot(*this, run);
     const int column = piece % sums.shape.panels() * kPieceSide + octet * kOctet;
     for (int own = 0; own < 2; ++own) {
       const int row =
           piece / sums.shape.panels() * kPieceSide + warp * kWarpRows + fragment_row(4 * quad, own);
-      const int token = block_end - slot_rows() + row;
-      if (token < owner.queries.begin) continue;
-      rows[own].scale(problem.rule.scale);
-      row_of(gradients.q, problem.dim, batch.outer_index(owner), token, head)
-          .store(column, rows[own]);
+      slot.store(row, column, rows[own]);
     }
   }
 
