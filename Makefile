@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test build lint bench gpu-test sanitize sanitize-cpu arm packaging clean
+.PHONY: demo test build lint bench gpu-test differential sanitize sanitize-cpu arm packaging clean
 
 # Without a GPU there is no reason to wait for nvcc.
 demo: $(VENV)/ready
@@ -31,12 +31,15 @@ lint: build/dev/build.ninja
 	$(BIN)/mypy
 	echo $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy -p build/dev --quiet
 
-# These three use the tree as `make build` left it, here or on another machine, and install nothing.
+# These four use the tree as `make build` left it, here or on another machine, and install nothing.
 bench:
 	PYTHONPATH=python $(PYTHON) -m bench $(ARGS)
 
 gpu-test:
 	$(PYTHON) -m pytest -q -m 'gpu and not slow' -n 12 --require-gpu $(ARGS)
+
+differential:
+	$(PYTHON) -m pytest -q -m gpu -n 12 --require-gpu tests/test_differential.py --cases 5000 $(ARGS)
 
 TOOL ?= memcheck
 sanitize:

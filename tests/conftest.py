@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where there is no GPU")
+    parser.addoption("--cases", type=int, default=60, help="of each differential test")
 
 
 def pytest_configure(config):

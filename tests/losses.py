@@ -10,6 +10,32 @@ from tests.checks import assert_accurate, assert_same_bits, poisoned_allocations
 TYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
+OPTIONS = {
+    "bias": lambda words: {"bias": torch.randn(words)},
+    "softcap": lambda _: {"softcap": 3.0},
+    "scale": lambda _: {"logit_scale": -0.7},
+    "shift": lambda _: {"shift": 2},
+    "ignore": lambda _: {"ignore_index": 7},
+    "smoothing": lambda _: {"label_smoothing": 0.2},
+    "z_loss": lambda _: {"z_loss": 0.05},
+    "classes": lambda words: {"class_weight": 3 * torch.rand(words)},
+    "stats": lambda _: {"return_stats": True},
+    "sum": lambda _: {"reduction": "sum"},
+    "none": lambda _: {"reduction": "none"},
+    "divisor": lambda _: {"divisor": 37.5},
+    "tensor_divisor": lambda _: {"divisor": torch.tensor(37)},
+}
+REDUCING = {"sum", "none", "divisor", "tensor_divisor"}
+
+
+def with_options(names, inputs):
+    hidden, weight, targets = inputs
+    options = {key: value for name in names for key, value in OPTIONS[name](len(weight)).items()}
+    if "ignore" in names:
+        targets = targets.where(targets >= 0, 7)
+    return (hidden, weight, targets), options
+
+
 def loss_inputs(tokens, words, width, dtype=torch.bfloat16, *, ignored=0.2, sharpness=2):
     shape = tokens if isinstance(tokens, tuple) else (tokens,)
     hidden = (sharpness * torch.randn(*shape, width)).to(dtype)

@@ -4,7 +4,7 @@ import torch
 
 import softfuse
 from tests import inputs
-from tests.checks import judge, run_guarded
+from tests.checks import assert_same_bits, judge, run_guarded
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 # Decodes, a draft, prefill chunks, and sequences without queries or without keys.
@@ -37,6 +37,13 @@ def check_paged(*tensors, **options):
     out, lse = attend(*tensors, **options)
     judge(out, lse, softfuse.reference.paged_attention, tensors, options, tensors[4])
     return out, lse
+
+
+def check_write(k, v, k_cache, v_cache, slots, **scales):
+    expected = [cache.clone() for cache in (k_cache, v_cache)]
+    softfuse.reference.write_kv_cache(k, v, *expected, slots, **scales)
+    softfuse.write_kv_cache(k, v, k_cache, v_cache, slots, **scales)
+    assert_same_bits([k_cache.float(), v_cache.float()], [cache.float() for cache in expected])
 
 
 def tree_mask(parents):

@@ -7,7 +7,7 @@ import softfuse
 from tests import inputs
 from tests.checks import check_attention
 from tests.gradients import check_gradients
-from tests.losses import check_loss, explain_loss, loss_inputs
+from tests.losses import check_loss, explain_loss, loss_inputs, relative_error
 from tests.paging import FP8, check_paged, paged
 
 pytestmark = pytest.mark.tiny
@@ -15,7 +15,7 @@ each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
 each_score = pytest.mark.parametrize("options", [{}, {"softcap": 3.0}], ids=["plain", "modified"])
 
 
-@pytest.fixture(params=[None, "8.6"], ids=["own_memory", "99_KB"])
+@pytest.fixture(params=[None, "8.0", "8.6"], ids=["own_memory", "163_KB", "99_KB"])
 def forced(gpu, request, monkeypatch):
     if request.param:
         monkeypatch.setenv("SOFTFUSE_CAPABILITY", request.param)
@@ -45,6 +45,16 @@ def test_the_loss(forced, dtype, smoothing):
     tensors = loss_inputs(300, 700, 136, dtype)
     assert explain_loss(*tensors, **forced).backend == "sm80"
     check_loss(*tensors, label_smoothing=smoothing, **forced)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("keys", [16320, 16321, 16384, 16385])
+def test_where_sums_begin_to_be_set_aside(forced, dim, keys):
+    tensors = paged([(3, keys)], dims=(dim, dim))
+    check_paged(*tensors, max_seqlen_k=keys, num_splits=1, **forced)
+    q, k, v = inputs.dense(8200, keys, dims=(dim, dim))
+    out = softfuse.attention(q, k, v, **forced)
+    assert relative_error(out[:, :9], softfuse.reference.attention(q[:, :9], k, v)) < 0.01
 
 
 def test_an_older_gpu_is_told_what_it_needs(gpu, monkeypatch):

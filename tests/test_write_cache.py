@@ -3,8 +3,7 @@ import torch
 
 import softfuse
 from tests import inputs
-from tests.checks import assert_same_bits
-from tests.paging import FP8
+from tests.paging import FP8, check_write
 
 
 def arguments(dtype=torch.bfloat16, cache_dtype=None, dims=(64, 32), page=5):
@@ -13,13 +12,6 @@ def arguments(dtype=torch.bfloat16, cache_dtype=None, dims=(64, 32), page=5):
     slots = torch.randperm(9 * page)[:30]
     slots[::7] = -1
     return [k[0], v[0], *caches, slots]
-
-
-def check_write(k, v, k_cache, v_cache, slots, **scales):
-    expected = [cache.clone() for cache in (k_cache, v_cache)]
-    softfuse.reference.write_kv_cache(k, v, *expected, slots, **scales)
-    softfuse.write_kv_cache(k, v, k_cache, v_cache, slots, **scales)
-    assert_same_bits([k_cache.float(), v_cache.float()], [cache.float() for cache in expected])
 
 
 @pytest.mark.tiny

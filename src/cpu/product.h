@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <type_traits>
 
 #include "cpu/simd.h"
 
@@ -14,6 +15,16 @@ struct ScalarMatrix {
   ptrdiff_t depth_stride;
 };
 
+// Where an array of rows will not do.
+struct VectorRows {
+  SOFTFUSE_INLINE const Floats* operator[](int row) const {
+    return reinterpret_cast<const Floats*>(data + row * pitch);
+  }
+
+  const float* data;
+  ptrdiff_t pitch;
+};
+
 struct ProductSize {
   int rows;
   int depth;
@@ -21,9 +32,9 @@ struct ProductSize {
 };
 
 // One patch of the result, whose sums stay in registers.
-template <int kRows, int kVectors, int kPitch, class Take>
-SOFTFUSE_INLINE void multiply_patch(ScalarMatrix a, const Floats (*b)[kPitch], int depth,
-                                    int first_row, int first_vector, Take take) {
+template <int kRows, int kVectors, class Rows, class Take>
+SOFTFUSE_INLINE void multiply_patch(ScalarMatrix a, Rows b, int depth, int first_row,
+                                    int first_vector, Take take) {
   Floats sums[kRows][kVectors] = {};
   const float* scalars = a.data + first_row * a.row_stride;
   for (int k = 0; k < depth; ++k, scalars += a.depth_stride) {
@@ -44,26 +55,28 @@ SOFTFUSE_INLINE void multiply_patch(ScalarMatrix a, const Floats (*b)[kPitch], i
   }
 }
 
-template <int kVectors, int kPitch, class Take, class Between>
-SOFTFUSE_INLINE void multiply_strip(ScalarMatrix a, const Floats (*b)[kPitch], ProductSize size,
-                                    int vector, Take take, Between between) {
+template <int kVectors, class Rows, class Take, class Between>
+SOFTFUSE_INLINE void multiply_strip(ScalarMatrix a, Rows b, ProductSize size, int vector, Take take,
+                                    Between between) {
   constexpr int kRows = kVectors == 1 ? 8 : 6;
   int row = 0;
-  for (; row + kRows <= size.rows; row += kRows) {
-    between(kRows * kVectors);
-    multiply_patch<kRows, kVectors>(a, b, size.depth, row, vector, take);
-  }
-  for (; row + 2 <= size.rows; row += 2) {
-    multiply_patch<2, kVectors>(a, b, size.depth, row, vector, take);
-  }
-  if (row < size.rows) multiply_patch<1, kVectors>(a, b, size.depth, row, vector, take);
+  const auto take_patches = [&]<int kHeight>(std::integral_constant<int, kHeight>) {
+    for (; row + kHeight <= size.rows; row += kHeight) {
+      between(kHeight * kVectors);
+      multiply_patch<kHeight, kVectors>(a, b, size.depth, row, vector, take);
+    }
+  };
+  take_patches(std::integral_constant<int, kRows>());
+  take_patches(std::integral_constant<int, 4>());
+  take_patches(std::integral_constant<int, 2>());
+  take_patches(std::integral_constant<int, 1>());
 }
 
 // Calls `take(row, vector, sum)` for each vector of a b, and now and then `between(vectors)` with
 // how many come next.
-template <int kPitch, class Take, class Between = decltype([](int) {})>
-SOFTFUSE_INLINE void multiply(ScalarMatrix a, const Floats (*b)[kPitch], ProductSize size,
-                              Take take, Between between = {}) {
+template <class Rows, class Take, class Between = decltype([](int) {})>
+SOFTFUSE_INLINE void multiply(ScalarMatrix a, Rows b, ProductSize size, Take take,
+                              Between between = {}) {
   // Six rows of these fill three quarters of the registers.
   constexpr int kVectors = kLanes == 16 ? 4 : 2;
   int vector = 0;

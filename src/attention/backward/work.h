@@ -12,6 +12,9 @@ namespace softfuse::backward {
 
 enum class Side : uint8_t { kQueries, kKeys };
 
+// On a GPU, the threads of a block that hold sums.
+inline constexpr int kMostSummingThreads = 256;
+
 struct alignas(16) Work {
   SOFTFUSE_INLINE bool is_end() const { return heads == 0; }
 

@@ -1,9 +1,11 @@
 // The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
 #include "attention/cpu/kernel.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "attention/cpu/key_blocks.h"
+#include "cpu/dots.h"
 #include "cpu/product.h"
 #include "cpu/simd.h"
 #include "cpu/transpose.h"
@@ -30,6 +32,8 @@ class Tile {
         first_row_(index * kTileRows),
         rows_(lesser(count_rows(task.work) - first_row_, kTileRows)),
         vectors_(ceil_div(rows_, kLanes)),
+        is_flat_(round_up(rows_, kDotRows) < kLanes && problem_.dim % kLanes == 0 &&
+                 problem_.dim_v % kLanes == 0),
         queries_(reinterpret_cast<Vectors*>(task.scratch.tiles +
                                             index * TileScratch::tile_columns(problem_))),
         weighted_(queries_ + problem_.dim),
@@ -43,10 +47,7 @@ class Tile {
     keys_ = {greater(all.begin, any_visible_.begin), lesser(all.end, any_visible_.end)};
     if (keys_.size() <= 0) return;
     first_key_row_ = block_row(keys_.begin - all.begin);
-    multiply_ahead(
-        {first_key_row_, block_pitch(problem_), 1}, queries_,
-        {keys_.size(), problem_.dim, vectors_},
-        [scores = scores_](int column, int vector, Floats dots) { scores[column][vector] = dots; });
+    is_flat_ ? compute_flat_scores() : compute_scores();
     apply_score_rule(problem_.rule, *this);
     if (keys_.begin < all_visible_.begin || keys_.end > all_visible_.end) mask();
     for (int vector = 0; vector < vectors_; ++vector) take_softmax(vector);
@@ -55,6 +56,15 @@ class Tile {
   // And then its values.
   void add_values() {
     if (keys_.size() <= 0) return;
+    if (is_flat_) {
+      const int vectors = problem_.dim_v / kLanes;
+      return multiply_ahead(
+          {floats(scores_), 1, kTileRows}, VectorRows{first_key_row_, block_pitch(problem_)},
+          {rows_, keys_.size(), vectors}, [=, this](int row, int vector, Floats added) {
+            Floats& sum = reinterpret_cast<Floats*>(weighted_)[row * vectors + vector];
+            sum = sum * rescale_[0][row] + added;
+          });
+    }
     multiply_ahead({first_key_row_, 1, block_pitch(problem_)}, scores_,
                    {problem_.dim_v, keys_.size(), vectors_},
                    [weighted = weighted_, this](int i, int vector, Floats added) {
@@ -63,8 +73,10 @@ class Tile {
   }
 
   void close() const {
-    transpose(reinterpret_cast<const float*>(weighted_), kTileRows, block_row(0),
-              block_pitch(problem_), problem_.dim_v, vectors_ * kLanes);
+    if (!is_flat_) {
+      transpose(floats(weighted_), kTileRows, block_row(0), block_pitch(problem_), problem_.dim_v,
+                vectors_ * kLanes);
+    }
     task_.work.is_partial ? store_partial() : store();
   }
 
@@ -116,6 +128,12 @@ class Tile {
 
   float* block_row(int row) const { return task_.scratch.block + row * block_pitch(problem_); }
 
+  static float* floats(Vectors* vectors) { return reinterpret_cast<float*>(vectors); }
+  float* flat_query(ptrdiff_t row) const { return floats(queries_) + row * problem_.dim; }
+  const float* result_row(int row) const {
+    return is_flat_ ? floats(weighted_) + ptrdiff_t{row} * problem_.dim_v : block_row(row);
+  }
+
   // Spare lanes of the last vector repeat the last row, and are not stored.
   void open() {
     const ScoreRule& rule = problem_.rule;
@@ -124,7 +142,7 @@ class Tile {
       const int vector = place / kLanes;
       const int lane = place % kLanes;
       widen_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
-                block_row(place));
+                is_flat_ ? flat_query(place) : block_row(place));
 
       const Range visible =
           rule.band.visible(sequence_.position(query(row)), sequence_.keys.size());
@@ -139,21 +157,43 @@ class Tile {
     const Range positions = sequence_.positions({query(0), query(rows_ - 1) + 1});
     any_visible_ = rule.band.visible_to_any(positions, sequence_.keys.size());
     all_visible_ = rule.band.visible_to_all(positions, sequence_.keys.size());
-    transpose(block_row(0), block_pitch(problem_), reinterpret_cast<float*>(queries_), kTileRows,
-              vectors_ * kLanes, problem_.dim);
-    for (int vector = 0; vector < vectors_; ++vector) {
-      maximum_[vector] = splat(-kInfinity);
-      for (int i = 0; i < problem_.dim_v; ++i) weighted_[i][vector] = Floats{};
-    }
+    for (int vector = 0; vector < vectors_; ++vector) maximum_[vector] = splat(-kInfinity);
+    std::fill_n(floats(weighted_), problem_.dim_v * (is_flat_ ? rows_ : kTileRows), 0.0F);
+    if (is_flat_) return;
+    transpose(block_row(0), block_pitch(problem_), floats(queries_), kTileRows, vectors_ * kLanes,
+              problem_.dim);
   }
 
   // Spreads the next block's rows over a product.
-  template <class Take>
-  void multiply_ahead(ScalarMatrix a, const Vectors* b, ProductSize size, Take take) {
+  template <class Rows, class Take>
+  void multiply_ahead(ScalarMatrix a, Rows b, ProductSize size, Take take) {
     const int tiles = ceil_div(count_rows(task_.work), kTileRows);
     const Divisor all_vectors(tiles * size.rows * size.vectors);
     multiply(a, b, size, take,
              [&](int vectors) { blocks_.prefetch(all_vectors.quotient_up(kBlockKeys * vectors)); });
+  }
+
+  void compute_scores() {
+    multiply_ahead(
+        {first_key_row_, block_pitch(problem_), 1}, queries_,
+        {keys_.size(), problem_.dim, vectors_},
+        [scores = scores_](int column, int vector, Floats dots) { scores[column][vector] = dots; });
+  }
+
+  void compute_flat_scores() {
+    const ptrdiff_t pitch = block_pitch(problem_);
+    for (int first = 0; first < keys_.size(); first += kDotColumns) {
+      blocks_.prefetch(kDotColumns);
+      for (int i = 0; i < kDotColumns; ++i) scores_[first + i][0] = Floats{};
+      for (int row = 0; row < rows_; row += kDotRows) {
+        float dots[kDotColumns][kDotRows];
+        cpu::store(dots[0], take_dots({flat_query(row), problem_.dim},
+                                      {first_key_row_ + first * pitch, pitch}, keys_.size() - first,
+                                      problem_.dim / kLanes));
+        for (int i = 0; i < kDotColumns; ++i)
+          memcpy(floats(scores_ + first + i) + row, dots[i], sizeof(dots[i]));
+      }
+    }
   }
 
   void mask() {
@@ -195,7 +235,7 @@ class Tile {
       task_.partials.states[place] = {maximum_[vector][lane], sum_[vector][lane]};
       float* const weighted = task_.partials.weighted_row(place);
       for (int i = 0; i < task_.partials.columns; ++i) {
-        weighted[i] = i < problem_.dim_v ? block_row(row)[i] : 0;
+        weighted[i] = i < problem_.dim_v ? result_row(row)[i] : 0;
       }
     }
   }
@@ -209,7 +249,7 @@ class Tile {
           join({maximum_[vector][lane], sum_[vector][lane]},
                SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
       if (lse) lse.element<float>(sequence_.index, head(row), token(row)) = total.lse;
-      narrow_row(block_row(row), total.factor_a * problem_.out_factor(task_.work.kv_head),
+      narrow_row(result_row(row), total.factor_a * problem_.out_factor(task_.work.kv_head),
                  problem_.dim_v, out, out.at(outer_index(), token(row), head(row)));
     }
   }
@@ -231,6 +271,8 @@ class Tile {
   int first_row_;  // Within the work
   int rows_;
   int vectors_;
+  // A decode would leave most lanes idle, so its queries and weighted values are not transposed.
+  bool is_flat_;
   Vectors* queries_;
   Vectors* weighted_;
   Vectors* scores_;

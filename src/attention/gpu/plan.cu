@@ -106,7 +106,8 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
   const bool is_paged = static_cast<bool>(batch.key_lengths);
   View<1> keys_view = is_paged ? batch.key_lengths : batch.keys.values;
   const EarlyIndex queries(batch.queries.values, batch.size() + 1, copies[0]);
-  const EarlyIndex keys(keys_view, batch.size() + (is_paged ? 0 : 1), copies[1]);
+  const EarlyIndex keys(keys_view, batch.size() + (is_paged && !batch.has_key_offsets ? 0 : 1),
+                        copies[1]);
   batch.key_lengths = is_paged ? keys_view : View<1>{};
   batch.keys.values = is_paged ? View<1>{} : keys_view;
 

@@ -45,7 +45,9 @@ ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, const H
       occupancy_(mma::fit(shape().footprint(), hardware.shared)),
       workforce_(workforce_for(hardware.multiprocessors)),
       layout_(problem, workforce_,
-              gpu::rows_to_set_aside(problem, workforce_, gpu::kMostSummedKeys), workspace_),
+              gpu::rows_to_set_aside(problem, workforce_,
+                                     shape().segment_blocks() * shape().block_keys),
+              workspace_),
       inputs_(problem, workspace_, cuda::RowReader::kThreads) {}
 
 Workforce ForwardPlan::workforce_for(int multiprocessors) const {

@@ -1,5 +1,5 @@
-// Attention forward on Ampere and later GPUs: persistent blocks of four warps, one or two on each
-// multiprocessor. All threads copy, and each warp takes its rows through both products.
+// Attention forward on Ampere and later GPUs: persistent blocks of four warps. All threads copy,
+// and each warp takes its rows through both products.
 //
 // Shared memory holds two assignments, the tile's queries unless the kernel is wide, and a ring of
 // keys and values. There is one block-wide barrier for each item of the ring.
@@ -31,8 +31,7 @@ SOFTFUSE_DEVICE void assign(const ForwardParams& params, Header& header, Assignm
     return;
   }
   work.complete<Config::kSource>(problem);
-  const gpu::Worker worker{static_cast<int>(blockIdx.x), Config::kRows,
-                           gpu::kMostSummedKeys / Config::kBlockKeys};
+  const gpu::Worker worker{static_cast<int>(blockIdx.x), Config::kRows, Config::kSegmentBlocks};
   if (work.blocks > worker.segment_blocks) {
     header.segment = work.take_segment(params, worker, Config::kBlockKeys, header.segment);
   }

@@ -17,6 +17,7 @@ struct ForwardShape {
   // part of the values' columns. So it serves any head, and float32.
   constexpr bool is_wide() const { return key_bytes == 0; }
   constexpr int rows() const { return kWarps * slabs * kWarpRows; }
+  constexpr int segment_blocks() const { return gpu::kMostSummedKeys / block_keys; }
 
   constexpr mma::Footprint footprint() const {
     const int keys = is_wide() ? (block_keys + rows()) * mma::kStripBytes : block_keys * key_bytes;

@@ -6,11 +6,11 @@
 
 namespace softfuse::backward {
 
-// Where the consumers' threads keep their float32 sums for later: in the order of their registers,
+// Where a block's threads keep their float32 sums for later: in the order of their registers,
 // and each its own.
 class Aside {
  public:
-  static constexpr int kThreads = 2 * hw::kWarpgroupThreads;
+  static constexpr int kThreads = kMostSummingThreads;
 
   // `earlier` counts the values that lie before these, for one thread.
   SOFTFUSE_DEVICE Aside(float* memory, int64_t earlier, int warp)

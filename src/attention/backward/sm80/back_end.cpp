@@ -42,7 +42,7 @@ class Sm80BackEnd : public GpuBackEnd {
     const int64_t most_terms = greater<int64_t>(
         problem.batch.keys.longest(),
         round_up<int64_t>(problem.batch.queries.longest(), block_rows()) * problem.group());
-    constexpr size_t kWorkerBytes = sizeof(float) * kAsideFloats * 256;
+    constexpr size_t kWorkerBytes = sizeof(float) * kAsideFloats * kMostSummingThreads;
     const int workers = greater(launches_.front().workers, launches_.back().workers);
     aside_offset_ =
         memory.layout.reserve(most_terms > gpu::kMostSummedGradients ? workers * kWorkerBytes : 0);

@@ -98,10 +98,11 @@ class Walk {
   template <int kPanels>
   SOFTFUSE_DEVICE void load_other(uint32_t tile, int operand, Step step, int first_byte) const {
     const View<4>& tensor = params_.other[operand];
-    const int from_end = (step.block + 1) * kBlockRows;
-    const int first_live = step.is_past(work_) ? kBlockRows : from_end - work_.live_others;
+    // From the end, where 32 bits reach one row further.
+    const int first = -kBlockRows - (step.is_past(work_) ? 0 : step.block) * kBlockRows;
+    const int first_live = step.is_past(work_) ? kBlockRows : -work_.live_others - first;
     Copier::template start<kBlockRows, kPanels, /*kMayBranch=*/Config::kShape.is_wide()>(
-        tile, work_.other_ends[operand] + tensor.offset(0, -from_end, step.head) + first_byte,
+        tile, work_.other_ends[operand] + tensor.offset(0, first, step.head) + first_byte,
         tensor.stride_bytes[1], {first_live, kBlockRows}, row_bytes(operand) - first_byte);
   }
 
