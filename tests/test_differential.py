@@ -58,9 +58,10 @@ def test_malformed(device, random):
     expected = results_of(call, call.tensors, call.options)
     given = dict(enumerate(call.tensors)) | call.options
     tensors = {key: t for key, t in given.items() if isinstance(t, torch.Tensor) and t.numel()}
+    tensors.pop("divisor", None)  # Any number is sound.
     indices = [key for key, t in tensors.items() if t.dtype in (torch.int32, torch.int64)]
     spoils_index = indices and random.random() < 0.7
-    key = random.choice(indices if spoils_index else [key for key in tensors if key != "divisor"])
+    key = random.choice(indices if spoils_index else [*tensors])
     given[key] = (with_a_wrong_index if spoils_index else with_a_wrong_form)(random, given[key])
     arguments = [given.pop(place) for place in range(len(call.tensors))]
     try:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 #include "math/portable.h"
@@ -27,9 +28,9 @@ class Prefetcher {
   SOFTFUSE_INLINE void advance(int count) {
     constexpr int kLineBytes = 64;
     for (const int end = lesser(next_ + count, count_); next_ < end; ++next_) {
-      for (int byte = 0; byte < row_bytes_; byte += kLineBytes)
+      const int offset = static_cast<int>(reinterpret_cast<uintptr_t>(rows_[next_]) % kLineBytes);
+      for (int byte = -offset; byte < row_bytes_; byte += kLineBytes)
         __builtin_prefetch(rows_[next_] + byte, 0, 2);
-      __builtin_prefetch(rows_[next_] + row_bytes_ - 1, 0, 2);
     }
   }
 

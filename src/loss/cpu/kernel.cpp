@@ -7,6 +7,7 @@
 #include "cpu/product.h"
 #include "cpu/transpose.h"
 #include "cpu/widen.h"
+#include "math/divisor.h"
 
 namespace softfuse::loss {
 namespace {
@@ -93,9 +94,10 @@ class Tile {
   void multiply(const Matrix& left, bool transposes_left, const Matrix& right) {
     const ptrdiff_t pitch = left.row_bytes / ptrdiff_t{sizeof(float)};
     Square square;
+    const Divisor all_vectors(kVectors * size_);
     const auto look_ahead = [&](int vectors) {
       left_ahead_.advance(ceil_div(vectors, kVectors));
-      right_ahead_.advance(ceil_div(vectors * kPanelColumns, kVectors * size_));
+      right_ahead_.advance(all_vectors.quotient_up(vectors * kPanelColumns));
     };
     for (int k = depth_.begin; k < depth_.end; k += kPanelColumns) {
       if (!shape_.of_left.has(place_.row, k)) continue;
@@ -126,18 +128,18 @@ class Tile {
  private:
   void expect(const Matrix& left, bool transposes_left, const Matrix& right, bool transposes_right,
               int k) {
-    const int depth = clamped(depth_.end - k, 0, kPanelColumns);
-    const int left_rows = transposes_left ? round_up(size_, kPanelColumns) : size_;
-    left_ahead_.aim(depth > 0 ? left_rows : 0, sizeof(PanelRow), [&](int i) {
-      return transposes_left
-                 ? left.at(k + i % kPanelColumns, place_.row + i / kPanelColumns * kPanelColumns)
-                 : left.at(place_.row + i, k);
-    });
-    const int right_rows =
-        transposes_right ? lesser(right.rows - place_.column, kPanelColumns) : depth;
-    right_ahead_.aim(depth > 0 ? right_rows : 0, kPanelColumns * size_of(right.dtype), [&](int i) {
-      return transposes_right ? right.at(place_.column + i, k) : right.at(k + i, place_.column);
-    });
+    if (k >= depth_.end) return;
+    const std::byte* first = transposes_left ? left.at(k, place_.row) : left.at(place_.row, k);
+    const int64_t square_bytes =
+        transposes_left ? left.panel_bytes : kPanelColumns * left.row_bytes;
+    left_ahead_.aim(round_up(size_, kPanelColumns), sizeof(PanelRow),
+                    [=, pitch = left.row_bytes](unsigned i) {
+                      return first + i / kPanelColumns * square_bytes + i % kPanelColumns * pitch;
+                    });
+    first = transposes_right ? right.at(place_.column, k) : right.at(k, place_.column);
+    const int rows = right.rows - (transposes_right ? place_.column : k);
+    right_ahead_.aim(lesser(rows, kPanelColumns), kPanelColumns * size_of(right.dtype),
+                     [=, pitch = right.row_bytes](int i) { return first + i * pitch; });
   }
 
   cpu::Prefetcher<kSquare> left_ahead_;
