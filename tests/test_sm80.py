@@ -5,7 +5,7 @@ import torch
 
 import softfuse
 from tests import inputs
-from tests.checks import check_attention
+from tests.checks import automatic_backend, check_attention
 from tests.gradients import check_gradients
 from tests.losses import check_loss, explain_loss, loss_inputs, relative_error
 from tests.paging import FP8, check_paged, paged
@@ -55,6 +55,18 @@ def test_where_sums_begin_to_be_set_aside(forced, dim, keys):
     q, k, v = inputs.dense(8200, keys, dims=(dim, dim))
     out = softfuse.attention(q, k, v, **forced)
     assert relative_error(out[:, :9], softfuse.reference.attention(q[:, :9], k, v)) < 0.01
+
+
+def test_hopper_leaves_it_the_decodes_on_which_it_is_faster(gpu):
+    def backend_for(sequence, page=16, dim=128, **options):
+        tensors = paged([sequence], page=page, dims=(dim, dim))
+        return softfuse.explain(softfuse.paged_attention, *tensors, **options).backend
+
+    long = 1, 2000
+    assert backend_for((1, 500)) == backend_for(long, window=(99, 0)) == "sm80"
+    assert backend_for(long, page=1) == backend_for(long, dim=256) == "sm80"
+    assert backend_for(long) == backend_for((9, 500)) == automatic_backend(gpu)
+    assert backend_for((1, 500), batch_invariant=True) == automatic_backend(gpu)
 
 
 def test_an_older_gpu_is_told_what_it_needs(gpu, monkeypatch):

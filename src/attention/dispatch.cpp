@@ -14,7 +14,7 @@ auto with_plan(const Dispatch& call, Use use) {
   const Hardware hardware = choose_backend(call.device, call.forced);
   if constexpr (kWithCuda) {
     if (hardware.backend == Backend::kSm90 &&
-        (call.forced || sm90::ForwardPlan::serves(call.problem))) {
+        (call.forced || sm90::ForwardPlan::is_fastest(call.problem))) {
       return use(sm90::ForwardPlan(call.problem, call.device, hardware.multiprocessors));
     }
     if (hardware.backend != Backend::kCpu) {

@@ -1,6 +1,6 @@
 """Stands in for the functions of FlashAttention-2's `flash_attn`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from softfuse import _arguments
 from softfuse._attention import attention
 from softfuse._library import call, ops
 from softfuse._paged import paged_attention_by_offsets
-from softfuse.compat._conventions import positive_or_none, refuse, refuse_if
+from softfuse.compat._conventions import positive_or_none, refuse
 
 
 def _options(
@@ -122,6 +122,10 @@ def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs:
     return flash_attn_varlen_func(q, k, v, *args, **kwargs)
 
 
+def _refuse_shape(name: str, tokens: Tensor) -> NoReturn:
+    raise ValueError(f"softfuse: {name} has shape {[*tokens.shape]}; it must be [B, S, H, D]")
+
+
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -144,17 +148,17 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """`cache_seqlens` counts the tokens before k and v, which are written behind them in place."""
-    refuse_if(
-        rotary_cos=rotary_cos is not None,
-        rotary_sin=rotary_sin is not None,
-        cache_leftpad=cache_leftpad is not None,
-    )
+    if rotary_cos is not None or rotary_sin is not None:
+        refuse("rotary_sin" if rotary_cos is None else "rotary_cos")
+    if cache_leftpad is not None:
+        refuse("cache_leftpad")
     shape = q.shape
-    for name, tokens in (("q", q), ("k", k), ("v", v)):
-        if tokens is not None and (tokens.dim() != 4 or tokens.shape[0] != shape[0]):
-            raise ValueError(
-                f"softfuse: {name} has shape {[*tokens.shape]}; it must be [B, S, H, D]"
-            )
+    if len(shape) != 4:
+        _refuse_shape("q", q)
+    if k is not None and (k.dim() != 4 or k.shape[0] != shape[0]):
+        _refuse_shape("k", k)
+    if v is not None and (v.dim() != 4 or v.shape[0] != shape[0]):
+        _refuse_shape("v", v)
     if block_table is not None and cache_batch_idx is not None:
         raise ValueError("softfuse: block_table and cache_batch_idx are both given; give one")
     if cache_seqlens is None:

@@ -47,9 +47,21 @@ constexpr std::array kLaunchers = {
 
 }  // namespace
 
-bool ForwardPlan::serves(const AttentionProblem& problem) {
-  const ForwardShape& widest = kHalfShapes.back();
-  return !problem.pages || (problem.dim <= widest.dim && problem.dim_v <= widest.dim_v);
+// Several small blocks start sooner than one large one, and gather rows better.
+bool ForwardPlan::is_fastest(const AttentionProblem& problem) {
+  constexpr int kFewKeys = 1024;
+  constexpr int kFewHeads = 16;
+  if (!problem.pages) return true;
+  if (problem.dim > kHalfShapes.back().dim || problem.dim_v > kHalfShapes.back().dim_v)
+    return false;
+  const int width = greater(problem.dim, problem.dim_v);
+  const bool is_small_decode = problem.batch.queries.tokens <= problem.batch.size() &&
+                               problem.heads <= int64_t{kFewHeads} * problem.kv_heads &&
+                               width <= 256 && !is_float8(problem.k.dtype) &&
+                               !problem.splitting.is_batch_invariant;
+  const int keys = lesser(problem.batch.keys.longest(), problem.rule.band.left);
+  return !is_small_decode ||
+         (width <= 192 && keys > kFewKeys && problem.pages.page_size.value() >= kSpanKeys);
 }
 
 ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int multiprocessors)

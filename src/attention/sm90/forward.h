@@ -20,7 +20,7 @@ struct ForwardParams;
 // Depends on shapes, strides and options, never on what a tensor holds.
 class ForwardPlan {
  public:
-  static bool serves(const AttentionProblem& problem);
+  static bool is_fastest(const AttentionProblem& problem);
   // Throws if no kernel serves the problem, which must outlive the plan.
   ForwardPlan(const AttentionProblem& problem, Device device, int multiprocessors);
 
