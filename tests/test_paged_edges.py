@@ -8,7 +8,7 @@ import torch
 
 import softfuse
 from tests import inputs
-from tests.checks import assert_same_bits, capture
+from tests.checks import assert_same_bits, automatic_backend, capture
 from tests.paging import FP8, MIXED, attend, check_paged, paged
 
 each_cache = pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
@@ -26,7 +26,8 @@ def test_empty_sequences(device, sequences, padding):
 def test_a_sink_counts_once_however_keys_are_split(device, num_splits):
     q, k_cache, v_cache, *rest = paged([(1, 1000)])
     sinks = torch.tensor([math.log(3000)])
-    out, lse = attend(q * 0, k_cache, v_cache.fill_(1), *rest, sinks=sinks, num_splits=num_splits)
+    options = {"sinks": sinks, "num_splits": num_splits, "backend": automatic_backend(device)}
+    out, lse = attend(q * 0, k_cache, v_cache.fill_(1), *rest, **options)
     assert (out == 0.25).all()
     assert lse.item() == pytest.approx(math.log(4000))
 
@@ -35,7 +36,8 @@ def test_a_sink_counts_once_however_keys_are_split(device, num_splits):
 def test_pieces_with_huge_scores_weigh_the_same(device, size):
     q, k_cache, v_cache, table, *rest = paged([(1, 1024)])
     v_cache[table[0, :16]], v_cache[table[0, 16:64]] = 1, 0
-    out, _ = attend(q.fill_(abs(size)), k_cache.fill_(size), v_cache, table, *rest, num_splits=4)
+    options = {"num_splits": 4, "backend": automatic_backend(device)}
+    out, _ = attend(q.fill_(abs(size)), k_cache.fill_(size), v_cache, table, *rest, **options)
     assert (out == 0.25).all()
 
 

@@ -49,7 +49,6 @@ def _attend(
             if mask is not None:
                 mask = mask.expand(*mask.shape[:-1], keys)[..., :queries]
         right = max(queries - keys, 0)
-    out: Tensor
     if _is_bare(q, k, v, mask):
         out, _ = call(
             ops.attention_heads_first, q, k, v, False, scale, -1, right, None, None, None, mask,
@@ -58,7 +57,7 @@ def _attend(
     else:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = attention(q, k, v, scale=scale, window=(-1, right), bias=mask)
-    return out.transpose(1, 2)
+    return torch.transpose(out, 1, 2)
 
 
 def _is_bare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
