@@ -45,7 +45,8 @@ DeviceFacts facts_of(int device) {
 bool can_overlap_kernels() {
   int device = 0;
   check(cudaGetDevice(&device), "read the current device");
-  return attribute(device, cudaDevAttrComputeCapabilityMajor) >= 9 && !pretended_capability();
+  return attribute(device, cudaDevAttrComputeCapabilityMajor) >= 9 &&
+         pretended_capability() == nullptr;
 }
 
 // The device is set even if it is the current one: on a new thread, that is what binds its context

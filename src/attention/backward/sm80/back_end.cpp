@@ -39,7 +39,7 @@ class Sm80BackEnd : public GpuBackEnd {
       add_launch(problem, choose_shape(Duty::kQueries), Duty::kQueries);
       add_launch(problem, key_shape_, Duty::kKeys);
     }
-    const int64_t most_terms = greater<int64_t>(
+    const auto most_terms = greater<int64_t>(
         problem.batch.keys.longest(),
         round_up<int64_t>(problem.batch.queries.longest(), block_rows()) * problem.group());
     constexpr size_t kWorkerBytes = sizeof(float) * kAsideFloats * kMostSummingThreads;
