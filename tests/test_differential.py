@@ -57,9 +57,10 @@ def test_malformed(device, random):
     call = calls.draw(random, device)
     expected = results_of(call, call.tensors, call.options)
     given = dict(enumerate(call.tensors)) | call.options
-    tensors = {key: t for key, t in given.items() if isinstance(t, torch.Tensor) and t.numel()}
+    tensors = {key: t for key, t in given.items() if isinstance(t, torch.Tensor)}
     tensors.pop("divisor", None)  # Any number is sound.
-    indices = [key for key, t in tensors.items() if t.dtype in (torch.int32, torch.int64)]
+    index_types = torch.int32, torch.int64
+    indices = [key for key, t in tensors.items() if t.dtype in index_types and t.numel()]
     spoils_index = indices and random.random() < 0.7
     key = random.choice(indices if spoils_index else [*tensors])
     given[key] = (with_a_wrong_index if spoils_index else with_a_wrong_form)(random, given[key])
