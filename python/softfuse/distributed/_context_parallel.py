@@ -65,7 +65,7 @@ def context_parallel_attention(
 
 
 def _check_ranks_agree(group: Any, own: tuple[Any, ...]) -> None:
-    everyone = [None] * dist.get_world_size(group)
+    everyone: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(everyone, own, group=group)
     if any(other != own for other in everyone):
         raise ValueError(f"softfuse: the ranks' k, v and masks must agree; they are {everyone}")
