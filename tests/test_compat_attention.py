@@ -137,6 +137,14 @@ def test_flash_varlen_and_its_packed_forms(device):
     assert_same_bits(out, softfuse.paged_attention(*tensors, causal=False))
 
 
+def test_a_missing_kv_is_named():
+    q, cuts = torch.zeros(1, 4, 3, 2, 8), torch.tensor([0, 4])
+    with pytest.raises(ValueError, match="softfuse: kv is None"):
+        flash_attn.flash_attn_kvpacked_func(q, None)
+    with pytest.raises(ValueError, match="softfuse: kv is None"):
+        flash_attn.flash_attn_varlen_kvpacked_func(q[0], None, cuts, cuts, 4, 4)
+
+
 JOINED = {
     "qkv": flash_attn.flash_attn_qkvpacked_func,
     "kv": lambda qkv, **rest: flash_attn.flash_attn_kvpacked_func(

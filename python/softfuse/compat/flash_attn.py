@@ -97,6 +97,12 @@ def _refuse_shape(name: str, tensor: Tensor, axes: str) -> NoReturn:
     raise ValueError(f"softfuse: {name} has shape {[*tensor.shape]}; it must be {axes}")
 
 
+def _given(kv: Tensor | None) -> Tensor:
+    if kv is None:
+        raise ValueError("softfuse: kv is None; it must be a tensor")
+    return kv
+
+
 def _attend_joined(
     q: Tensor,
     kv: Tensor | None,
@@ -135,7 +141,7 @@ def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """kv is `[B, S, 2, Hkv, D]`. The rest is as in `flash_attn_func`."""
-    return _attend_joined(q, kv, None, None, *args, **kwargs)
+    return _attend_joined(q, _given(kv), None, None, *args, **kwargs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -156,7 +162,7 @@ def flash_attn_varlen_kvpacked_func(
     **kwargs: Any,
 ) -> Any:
     """kv is `[T, 2, Hkv, D]`. The rest is as in `flash_attn_func`."""
-    return _attend_joined(q, kv, cu_seqlens_q, cu_seqlens_k, *args, **kwargs)
+    return _attend_joined(q, _given(kv), cu_seqlens_q, cu_seqlens_k, *args, **kwargs)
 
 
 def flash_attn_with_kvcache(
