@@ -119,10 +119,10 @@ if(SOFTFUSE_CUDA)
   add_part(sm90_loss SOURCES loss/sm90/gradients.cu loss/sm90/logits.cu OPTIONS ${SOFTFUSE_NO_SPILLS})
 
   # Kernels that read a bias are not tuned, and may spill. The backward kernels that hold the
-  # most in registers do so too, outside their main loops.
+  # most in registers spill a little too, and so do the producers of two forward kernels.
   function(add_attention_kernel name file scores)
     string(TOLOWER sm90_${name}_${scores} name)
-    if(NOT name MATCHES "biased|backward_(2|bfloat16|float16|fp32)")
+    if(NOT name MATCHES "biased|tensor_4_modified|_pages_0|backward_(2|._modified|bfloat16|float16|fp32)")
       set(options ${SOFTFUSE_NO_SPILLS})
     endif()
     add_part(${name} SOURCES attention/${file} DEFINE SOFTFUSE_SCORES=k${scores} ${ARGN}
@@ -144,6 +144,8 @@ if(SOFTFUSE_CUDA)
       add_attention_kernel(wide_${arithmetic} sm90/wide/kernel.cu ${scores} ${define})
       add_attention_kernel(backward_${arithmetic} backward/sm90/wide/kernel.cu ${scores} ${define})
     endforeach()
+  endforeach()
+  foreach(scores Plain Modified Biased)
     foreach(shape RANGE 3)
       add_attention_kernel(backward_${shape} backward/sm90/fused/kernel.cu ${scores} SOFTFUSE_SHAPE=${shape})
     endforeach()

@@ -269,6 +269,21 @@ def test_checkpointing_and_autocast(device):
     assert_same_bits([ours[name] for name in "kv"], [expected[name].float() for name in "kv"])
 
 
+@pytest.mark.parametrize("dim", [64, 128, 512])
+def test_ten_times_the_length_takes_no_more_memory_for_each_token(gpu, dim):
+    def peak(tokens):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        leaves = [
+            t.requires_grad_() for t in inputs.dense(tokens, tokens, heads=(8, 2), dims=(dim, dim))
+        ]
+        out = softfuse.attention(*leaves, causal=True)
+        torch.autograd.grad(out, leaves, out.detach())
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(20_000) <= 10.5 * peak(2_000)
+
+
 def test_only_what_is_wanted_gets_a_gradient(device):
     q, k, v = inputs.dense(30, 40)
     bias = torch.randn(40)

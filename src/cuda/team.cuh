@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cuda/hw/barrier.cuh"
+#include "cuda/hw/copy.cuh"
 #include "cuda/launch.cuh"
 #include "math/team.h"
 
@@ -50,6 +51,7 @@ struct Items {
 template <class Team, class Step>
 __global__ void run_step(const __grid_constant__ Items<Step> items) {
 #ifdef __CUDA_ARCH__
+  if (threadIdx.x == 0) hw::prefetch_parameters(items);
   hw::wait_for_previous_kernel();
   hw::let_next_kernel_start();
   for_each_item(items.count * Team::kLanes,

@@ -29,6 +29,7 @@ class BackEnd {
   virtual void plan(const Job& job, Memory& memory) = 0;
   virtual Explanation explain() const = 0;
 
+  // Whole, aligned words of eight bytes.
   virtual void clear(std::byte* bytes, size_t count) const = 0;
   virtual void run(const Step& step, int64_t items) const = 0;
   // Writes the gradients of q, k and v within each sequence, and adds to the bias's sums.

@@ -64,6 +64,11 @@ struct RowStats {
 };
 
 struct Job {
+  // A dense batch does not wait for the flag's load, or for its clearing.
+  SOFTFUSE_INLINE bool has_bad_offsets() const {
+    return problem.batch.is_packed() && control->has_bad_offsets != 0;
+  }
+
   // For sound offsets.
   SOFTFUSE_INLINE Sequence sequence(int index) const {
     const Batch& batch = problem.batch;

@@ -41,6 +41,18 @@ Job Pass::placed_in(std::byte* workspace, const Gradients& gradients) const {
   return job;
 }
 
+void Pass::prepare(const Job& job, std::byte* workspace) const {
+  const Batch& batch = job.problem.batch;
+  const int64_t items =
+      int64_t{job.slot_count} * job.problem.heads * job.slot_rows() / PrepareRows::kRows;
+  const auto words = static_cast<int64_t>(memory_.cleared_bytes / sizeof(uint64_t));
+  const bool clears_first = batch.is_packed() || words > items;
+  if (clears_first) back_end_.clear(workspace, memory_.cleared_bytes);
+  if (batch.is_packed()) back_end_.run(CheckOffsets{job}, batch.size() + int64_t{1});
+  back_end_.run(PrepareRows{job, reinterpret_cast<uint64_t*>(workspace), clears_first ? 0 : words},
+                items);
+}
+
 void Pass::run_tiles(const Job& job, std::byte* workspace) const {
   if (job.wants_bias && !job.tiles_add_to_bias()) {
     back_end_.run(AddRowsToBias{job}, int64_t{job.problem.batch.query_count()} * job.problem.heads);
@@ -69,9 +81,7 @@ void Pass::run(const Gradients& gradients, const Context& context) const {
   const int64_t slots = int64_t{job.slot_count} * problem.heads;
   const bool has_tiles = !problem.is_empty() && batch.size() > 0 && batch.keys.tokens > 0;
 
-  back_end_.clear(workspace, memory_.cleared_bytes);
-  if (batch.is_packed()) back_end_.run(CheckOffsets{job}, batch.size() + int64_t{1});
-  back_end_.run(PrepareRows{job}, slots * job.slot_rows() / PrepareRows::kRows);
+  prepare(job, workspace);
   if (has_tiles && job.bias_terms == BiasTerms::kAddedAsIntegers) {
     Job trial = job;
     trial.bias_terms = BiasTerms::kMeasured;

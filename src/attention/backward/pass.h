@@ -16,6 +16,7 @@ class Pass {
  private:
   int64_t bias_elements() const;
   Job placed_in(std::byte* workspace, const Gradients& gradients) const;
+  void prepare(const Job& job, std::byte* workspace) const;
   void run_tiles(const Job& job, std::byte* workspace) const;
   void clear_rest(const Job& job, bool has_tiles) const;
 

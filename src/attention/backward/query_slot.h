@@ -12,7 +12,7 @@ class QuerySlot {
   SOFTFUSE_INLINE QuerySlot(const Job& job, int run) : job_(job), head_(run / job.slot_count) {
     const Batch& batch = job.problem.batch;
     const int slot = run - head_ * job.slot_count;
-    if (batch.is_packed() && job.control->has_bad_offsets != 0) return;
+    if (job.has_bad_offsets()) return;
     const int index = job.slots.sequence_of(batch.queries, slot);
     if (index == batch.size()) return;
     const Sequence owner = job.sequence(index);

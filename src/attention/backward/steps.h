@@ -43,6 +43,12 @@ struct PrepareRows : Job {
     const int first_row = static_cast<int>(item * kRows & (slot_rows() - 1));
     const auto run = static_cast<int>(item * kRows >> (31 - leading_zeros(slot_rows())));
     const QuerySlot slot(*this, run);
+    if (item < word_count && Team::lane() == 0) words_to_clear[item] = 0;
+    // Loaded first, so that they arrive together with the rows.
+    float lses[kRows];
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      lses[i] = slot.has(first_row + i) ? slot.value(results.lse, first_row + i) : kInfinity;
     float dots[kRows] = {};
     if (slot.has(first_row + kRows - 1)) multiply<Team>(slot, first_row, dots);
 
@@ -51,17 +57,28 @@ struct PrepareRows : Job {
       // Such an lse has no digit left to tell its weights by, and they could overflow.
       constexpr float kLargestLse = 0x1p24F;
       const int row = first_row + own;
-      const float lse = slot.has(row) ? slot.value(results.lse, row) : kInfinity;
+      const float lse = select(lses, own);
       const bool is_weightless = fabsf(lse) >= kLargestLse;
-      float delta = upstream.lse && !is_weightless ? -slot.value(upstream.lse, row) : 0;
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < kRows; ++i) delta += i == own ? dots[i] : 0;
+      float delta = select(dots, own);
+      if (upstream.lse && !is_weightless) delta -= slot.value(upstream.lse, row);
       slot_stats[row] = is_weightless ? kInfinity : lse * lse_unit;
       slot_stats[slot_rows() + row] = is_weightless ? 0 : delta;
     });
   }
 
+  // At most one for each item. Clearing them here saves a launch.
+  uint64_t* words_to_clear;
+  int64_t word_count;
+
  private:
+  // Unlike an index, it leaves them in registers.
+  SOFTFUSE_INLINE static float select(const float (&values)[kRows], int index) {
+    float chosen = values[0];
+    SOFTFUSE_UNROLL
+    for (int i = 1; i < kRows; ++i) chosen = i == index ? values[i] : chosen;
+    return chosen;
+  }
+
   // The last of the rows stands in for those that the slot lacks.
   template <class Team>
   SOFTFUSE_INLINE void multiply(const QuerySlot& slot, int first_row, float (&dots)[kRows]) const {
@@ -156,7 +173,7 @@ struct RoundSinks : Job {
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t head) const {
-    double sum = control->has_bad_offsets != 0 ? kNaN : 0;
+    double sum = has_bad_offsets() ? kNaN : 0;
     for_each_in<Team>({0, slot_count}, [&](int slot) {
       sum += stats_of(static_cast<int>(head), slot)[slot_rows()];
     });

@@ -1,6 +1,7 @@
 // What a GPU kernel of attention knows when it is compiled.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "attention/problem.h"
@@ -21,6 +22,11 @@ inline Source source_of(const AttentionProblem& problem) {
 inline Scores scores_of(const ScoreRule& rule) {
   if (rule.is_plain()) return Scores::kPlain;
   return rule.bias ? Scores::kBiased : Scores::kModified;
+}
+
+// Of a kernel's name.
+inline const char* suffix(Scores scores) {
+  return std::array{"_plain", "_modified", "_biased"}[static_cast<int>(scores)];
 }
 
 inline Arithmetic arithmetic_of(const AttentionProblem& problem) {

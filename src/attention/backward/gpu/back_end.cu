@@ -2,6 +2,26 @@
 #include "cuda/team.cuh"
 
 namespace softfuse::backward {
+namespace {
+
+// For each word. Unlike a memset, it overlaps the launches around it.
+struct ClearWords {
+  static constexpr bool kIsTeamwork = false;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int64_t item) const {
+    words[item] = 0;
+  }
+
+  uint64_t* words;
+};
+
+}  // namespace
+
+void GpuBackEnd::clear(std::byte* bytes, size_t count) const {
+  cuda::launch_step(ClearWords{reinterpret_cast<uint64_t*>(bytes)},
+                    static_cast<int64_t>(count / sizeof(uint64_t)), stream_);
+}
 
 void GpuBackEnd::run(const Step& step, int64_t items) const {
   std::visit([&](const auto& chosen) { cuda::launch_step<cuda::RowTeam>(chosen, items, stream_); },

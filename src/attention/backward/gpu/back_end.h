@@ -14,7 +14,7 @@ class GpuBackEnd : public BackEnd {
       : guard_(device.index), is_float_(problem.q.dtype == DType::kFloat32), stream_(stream) {}
 
   float lse_unit() const override { return is_float_ ? 1 : kLog2E; }
-  void clear(std::byte* bytes, size_t count) const override { cuda::clear(bytes, count, stream_); }
+  void clear(std::byte* bytes, size_t count) const override;
   void run(const Step& step, int64_t items) const override;
 
  protected:

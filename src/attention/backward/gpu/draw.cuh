@@ -9,7 +9,7 @@ namespace softfuse::backward {
 // By one thread. After the last tile, and after a bad offset, the work `is_end`.
 SOFTFUSE_DEVICE void draw_tile(const Job& job, const Schedule& schedule, int block_rows,
                                Work& work) {
-  while (job.control->has_bad_offsets == 0) {
+  while (!job.has_bad_offsets()) {
     const int ticket = atomicAdd(&job.control->next_tickets[static_cast<int>(schedule.side)], 1);
     if (ticket >= schedule.tickets) break;
     if (schedule.find_work(job, ticket, block_rows, work)) return;

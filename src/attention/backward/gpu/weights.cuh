@@ -57,7 +57,7 @@ class Weights {
     const ScoreRule& rule = patch.job.problem.rule;
     if constexpr (!kIsPlain) {
       ScoreTile view{patch, dots, cap_slopes_};
-      apply_score_rule(rule, view);
+      apply_score_rule<kIsBiased>(rule, view);
     }
     const float scale = (kIsPlain ? rule.scale : 1) * (kIsFloat ? 1 : kLog2E);
     dots.update([&](float dot, int row, int column) {
@@ -89,7 +89,7 @@ class Weights {
           weights_[i] * (upstream.values[i] - delta(element_row(i), element_column(i)));
     }
     if constexpr (!kIsPlain) {
-      if (kSide == Side::kKeys && patch.job.tiles_add_to_bias() && counts)
+      if (kIsBiased && kSide == Side::kKeys && patch.job.tiles_add_to_bias() && counts)
         add_to_bias(upstream, patch);
       if (patch.job.problem.rule.softcap == 0) return;
 #pragma unroll
@@ -99,6 +99,7 @@ class Weights {
 
  private:
   static constexpr bool kIsPlain = kScores == gpu::Scores::kPlain;
+  static constexpr bool kIsBiased = kScores == gpu::Scores::kBiased;
   static constexpr bool kIsFloat = std::is_same_v<Given, float>;
 
   static SOFTFUSE_DEVICE int first_column(const Patch& patch) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/backward/gpu/draw.cuh"
+#include "cuda/hw/copy.cuh"
 #include "cuda/tile/work_queue.cuh"
 
 namespace softfuse::backward {
@@ -10,6 +11,8 @@ namespace softfuse::backward {
 template <int kSlots>
 SOFTFUSE_DEVICE void draw_tiles(const Job& job, const Schedule& schedule,
                                 tile::WorkQueue<Work, kSlots>& queue) {
+  hw::prefetch_parameters(job);
+  hw::prefetch_parameters(schedule);
   // No other warp touches global memory before it has work.
   hw::wait_for_previous_kernel();
   hw::let_next_kernel_start();

@@ -13,8 +13,9 @@ namespace {
 using gpu::Scores;
 
 template <int kShape>
-constexpr std::array<void (*)(const Params&, int, void*), 2> launchers_for() {
-  return {&launch_tiles<kShape, Scores::kPlain>, &launch_tiles<kShape, Scores::kBiased>};
+constexpr std::array<void (*)(const Params&, int, void*), 3> launchers_for() {
+  return {&launch_tiles<kShape, Scores::kPlain>, &launch_tiles<kShape, Scores::kModified>,
+          &launch_tiles<kShape, Scores::kBiased>};
 }
 
 class FusedBackEnd : public GpuBackEnd {
@@ -24,7 +25,7 @@ class FusedBackEnd : public GpuBackEnd {
       : GpuBackEnd(problem, device, stream),
         workers_(multiprocessors / kShapes[shape_index].blocks),
         shape_index_(shape_index),
-        is_plain_(problem.rule.is_plain()),
+        scores_(gpu::scores_of(problem.rule)),
         dtype_(problem.q.dtype) {}
 
   int block_rows() const override { return shape().block_queries; }
@@ -37,7 +38,7 @@ class FusedBackEnd : public GpuBackEnd {
     counters_offset_ = memory.layout.reserve(squares * sizeof(int));
     memory.cleared_bytes = memory.layout.reserve(0);
     query_sums_offset_ = memory.layout.reserve(squares * kSquareFloats * sizeof(float));
-    const auto [outer, tokens, heads, columns] = problem.key_shape(shape().dim + shape().dim_v);
+    const auto [outer, tokens, heads, columns] = problem.key_shape(shape().key_columns());
     const size_t split_bytes = sizeof(float) * outer * tokens * heads * columns;
     key_sums_offset_ =
         memory.layout.reserve(schedule_.splits > 1 ? schedule_.splits * split_bytes : 0);
@@ -52,7 +53,7 @@ class FusedBackEnd : public GpuBackEnd {
   Explanation explain() const override {
     return {Backend::kSm90,
             text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
-                 is_plain_ ? "_plain" : "_modified"),
+                 gpu::suffix(scores_)),
             0,
             text("A Hopper GPU and 16-bit heads of at most ", shape().dim, '/', shape().dim_v,
                  ". A tile is ", kTileKeys, " keys by ", block_rows(),
@@ -72,8 +73,8 @@ class FusedBackEnd : public GpuBackEnd {
                         operands.maps(Side::kQueries, block_rows())};
     static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
                                               launchers_for<2>(), launchers_for<3>()};
-    kLaunchers[shape_index_][is_plain_ ? 0 : 1](params, std::min(schedule_.tickets, workers_),
-                                                stream_);
+    kLaunchers[shape_index_][static_cast<int>(scores_)](
+        params, std::min(schedule_.tickets, workers_), stream_);
     launch_rounding(job, sums, stream_);
   }
 
@@ -114,7 +115,7 @@ class FusedBackEnd : public GpuBackEnd {
 
   int workers_;
   int shape_index_;
-  bool is_plain_;
+  Scores scores_;
   DType dtype_;
   Schedule schedule_;
   size_t query_sums_offset_ = 0;

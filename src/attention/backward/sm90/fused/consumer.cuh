@@ -61,8 +61,9 @@ class Consumer {
   using Block = tile::Accumulator<Config::kQueries>;
   using Square = tile::Accumulator<kSquareSide>;
   static constexpr Shape kShape = Config::kShape;
-  // In pairs. At 192 / 128, the registers hold fewer.
-  static constexpr int kEarlyStats = kShape.dim == kShape.dim_v ? 8 : 4;
+  // In pairs. At 192 / 128, or beside a softcap's slopes, the registers hold fewer.
+  static constexpr int kEarlyStats =
+      kShape.dim == kShape.dim_v && Config::kScores == gpu::Scores::kPlain ? 8 : 4;
   static constexpr int kMostSteps = gpu::kMostSummedGradients / Config::kQueries;
 
   SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }

@@ -37,7 +37,7 @@ struct KeySums : tile::Accumulator<kOfValues ? Config::kShape.dim_v : Config::kS
 #pragma unroll
       for (int i = 2 * own; i < this->kCount; i += 4) {
         const float2 pair{this->values[i], this->values[i + 1]};
-        if (key >= 0) __stcs(reinterpret_cast<float2*>(first + element_column(i)), pair);
+        if (key >= 0) __stcg(reinterpret_cast<float2*>(first + element_column(i)), pair);
       }
     }
   }

@@ -10,7 +10,11 @@ template <class Config>
 class Loader {
  public:
   SOFTFUSE_DEVICE Loader(const Params& params, SharedStorage<Config>& shared)
-      : params_(params), shared_(shared) {}
+      : params_(params), shared_(shared) {
+    const auto prefetch = [](auto&, const CUtensorMap& map) { hw::prefetch_map(map); };
+    for_each_operand(shared.stages[0], params.queries, prefetch);
+    for_each_operand(shared.keys[0], params.keys, prefetch);
+  }
 
   SOFTFUSE_DEVICE void run() {
     shared_.queue.for_each_work([&](const Work& work) {

@@ -16,6 +16,7 @@ inline constexpr int kSquareFloats = kSquareSide * kSquareSide;
 struct Shape {
   SOFTFUSE_INLINE constexpr int panels() const { return dim / kSquareSide; }
   SOFTFUSE_INLINE constexpr int squares() const { return block_queries / kSquareSide * panels(); }
+  SOFTFUSE_INLINE constexpr int key_columns() const { return dim + dim_v; }
 
   // The widest heads it serves.
   int dim;
@@ -52,7 +53,7 @@ struct Sums {
                                  int split) const {
     const int64_t row =
         (int64_t{outer} * job.problem.batch.keys.tokens + token) * job.problem.kv_heads + kv_head;
-    return of_keys + (row * splits + split) * (shape.dim + shape.dim_v);
+    return of_keys + (row * splits + split) * shape.key_columns();
   }
 
   Shape shape;
@@ -70,7 +71,7 @@ struct Params : Job {
   SideMaps queries;
 };
 
-// Each is compiled in a file of its own. The biased kernels serve modified scores too.
+// Each is compiled in a file of its own.
 template <int kShape, gpu::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream);
 

@@ -7,13 +7,18 @@
 namespace softfuse::backward::fused {
 namespace {
 
-// For each eight columns of two rows of each square: what one quad of lanes held.
-struct RoundQueries : Job {
+// The queries' items come first, and then those of any split keys.
+struct RoundSums : Job {
   static constexpr bool kIsTeamwork = false;
   static constexpr int kSquareItems = kSquareFloats / (2 * kOctet);
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
+    item < query_items ? round_queries(item) : round_key(item - query_items);
+  }
+
+  // For each eight columns of two rows of each square: what one quad of lanes held.
+  SOFTFUSE_INLINE void round_queries(int64_t item) const {
     const int octet = item % 8;
     const int quad = item / 8 % 8;
     const int warp = item / 64 % 4;
@@ -43,51 +48,44 @@ struct RoundQueries : Job {
     }
   }
 
-  Sums sums;
-};
-
-// For each row of k. It adds the splits in order.
-struct RoundKeys : Job {
-  static constexpr bool kIsTeamwork = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t item) const {
+  // For each eight columns of a key's two gradients. It adds the splits in order.
+  SOFTFUSE_INLINE void round_key(int64_t item) const {
     const Offsets& keys = problem.batch.keys;
-    const auto head = static_cast<int>(item % problem.kv_heads);
-    const auto key = static_cast<int>(item / problem.kv_heads);
+    const int octets = sums.shape.key_columns() / kOctet;
+    const int column = static_cast<int>(item % octets) * kOctet;
+    const auto head = static_cast<int>(item / octets % problem.kv_heads);
+    const auto key = static_cast<int>(item / octets / problem.kv_heads);
     const int outer = key / keys.tokens;
     const int token = key % keys.tokens;
-    if (keys.values && (control->has_bad_offsets != 0 || token >= keys[keys.sequences])) return;
-    const auto round = [&](const View<4>& gradient, int width, int first, float factor) {
-      const auto add_splits = [&](int column) {
-        Octet sum{};
-        for (int split = 0; split < sums.splits; ++split) {
-          sum.add(Row::of_floats(sums.key_row(*this, outer, token, head, split) + first + column,
-                                 kOctet)
-                      .load(0));
-        }
-        sum.scale(factor);
-        row_of(gradient, width, outer, token, head).store(column, sum);
-      };
-      for_each_in<Team>({0, width}, add_splits, kOctet);
-    };
-    round(gradients.k, problem.dim, 0, problem.rule.scale);
-    round(gradients.v, problem.dim_v, sums.shape.dim, 1);
+    if (has_bad_offsets() || (keys.values && token >= keys[keys.sequences])) return;
+
+    const Row splits = Row::of_floats(sums.key_row(*this, outer, token, head, 0), 0);
+    Octet sum{};
+#pragma unroll 4
+    for (int split = 0; split < sums.splits; ++split) {
+      sum.add(splits.load_whole<float>(split * sums.shape.key_columns() + column));
+    }
+    if (column < sums.shape.dim) {
+      sum.scale(problem.rule.scale);
+      row_of(gradients.k, problem.dim, outer, token, head).store(column, sum);
+    } else {
+      row_of(gradients.v, problem.dim_v, outer, token, head).store(column - sums.shape.dim, sum);
+    }
   }
 
   Sums sums;
+  int64_t query_items;
 };
 
 }  // namespace
 
 void launch_rounding(const Job& job, const Sums& sums, void* stream) {
-  const AttentionProblem& problem = job.problem;
-  cuda::launch_step(RoundQueries{job, sums},
-                    sums.square_index(job, problem.heads, 0, 0) * RoundQueries::kSquareItems,
-                    stream);
-  if (sums.splits == 1) return;
-  const auto [outer, tokens, heads, columns] = problem.key_shape(0);
-  cuda::launch_step<cuda::RowTeam>(RoundKeys{job, sums}, int64_t{outer} * tokens * heads, stream);
+  const int64_t query_items =
+      sums.square_index(job, job.problem.heads, 0, 0) * RoundSums::kSquareItems;
+  const auto [outer, tokens, heads, octets] =
+      job.problem.key_shape(sums.splits > 1 ? sums.shape.key_columns() / kOctet : 0);
+  cuda::launch_step(RoundSums{job, sums, query_items},
+                    query_items + int64_t{outer} * tokens * heads * octets, stream);
 }
 
 }  // namespace softfuse::backward::fused
