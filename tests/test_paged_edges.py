@@ -92,6 +92,19 @@ def test_a_cache_past_32_bits(device, pages):
     assert (attend(ones, cache, cache, *indices)[0] == 1).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("gib", [9, 65])
+def test_small_pages_that_lie_far_apart(gpu, gib):
+    """Past 64 GiB, 32 bits no longer count a cache's packets."""
+    if torch.cuda.mem_get_info()[0] < gib + 1 << 30:
+        pytest.skip("needs more memory")
+    memory = torch.empty((gib << 29) + 8 * 64, dtype=torch.bfloat16)
+    cache = memory.as_strided((2, 8, 1, 64), (gib << 29, 64, 64, 1))
+    cache[0], cache[1] = -1, 1
+    indices = torch.tensor([[1]]), torch.tensor([0, 8]), torch.tensor([8])
+    assert (attend(cache[1], cache, cache, *indices)[0] == 1).all()
+
+
 def test_65536_sequences(device):
     q, k_cache, v_cache = inputs.dense(1, 1, batch=65536, dims=(8, 8))
     offsets = torch.arange(65537)
@@ -164,18 +177,29 @@ def test_a_graph_follows_lengths_tables_and_scales(gpu, captured):
         assert_same_bits(results, check_paged(*tensors, k_scale=scale, v_scale=scale))
 
 
-def test_lengths_that_the_kernel_before_is_still_writing(gpu):
+@pytest.mark.parametrize("sequences", [1, 4])
+def test_lengths_that_the_kernel_before_is_still_writing(gpu, sequences):
     """The plan starts while a cache write runs. Here the write's last row is the lengths."""
-    *tensors, _ = paged([(1, 3000)] * 4, heads=(8, 2))
+    *tensors, _ = paged([(1, 3000)] * sequences, heads=(8, 2))
     k, v, k_cache, v_cache = torch.zeros(4, 2**22, 1, 8, dtype=torch.bfloat16)
     slots = torch.arange(2**22)
-    lengths, new_lengths = (t[-1, 0].view(torch.int32) for t in (k_cache, k))
+    lengths, new_lengths = (t[-1, 0].view(torch.int32)[:sequences] for t in (k_cache, k))
     for _ in range(10):
         new_lengths.random_(0, 3000)
         torch.cuda._sleep(2_000_000)
         softfuse.write_kv_cache(k, v, k_cache[:, None], v_cache[:, None], slots)
         out = softfuse.paged_attention(*tensors, lengths)
         assert_same_bits(out, softfuse.paged_attention(*tensors, new_lengths))
+
+
+def test_a_graph_follows_a_sole_sequence(gpu):
+    tensors = paged([(40, 6000)], heads=(8, 2))
+    *_, offsets, lengths = tensors
+    graph, results = capture(lambda: softfuse.paged_attention(*tensors, return_lse=True))
+    for queries, keys in [(1, 6000), (40, 50), (0, 9), (33, 5000), (3, 0)]:
+        offsets[1], lengths[0] = queries, keys
+        graph.replay()
+        assert_same_bits(results, check_paged(*tensors))
 
 
 def test_two_streams_at_once(gpu):
@@ -243,14 +267,46 @@ def test_bad_metadata_raises_where_it_is_checked(device, monkeypatch, which, whe
 @pytest.mark.tiny
 @pytest.mark.parametrize("queries", [1, 200])
 @pytest.mark.parametrize(("which", "where", "value"), [case[:3] for case in BAD_METADATA])
-def test_bad_metadata_turns_one_sequence_into_nan(gpu, queries, which, where, value):
+def test_bad_metadata_gives_nan_in_one_sequence_only(gpu, queries, which, where, value):
     sound, spoiled, options = spoil(queries, which, where, value)
     out, lse = attend(*sound, **options)
-    out[1:-2] = lse[:, 1:-2] = torch.nan
     results = softfuse.paged_attention(
         *spoiled, **options, out=torch.zeros_like(out), return_lse=True
     )
+    is_spoiled = results[1].isnan()
+    # The last query sees every key.
+    is_spoiled[:, -3 if which == 3 else 1 : -2] = True
+    assert not is_spoiled[:, [0, -2, -1]].any()
+    out[is_spoiled.T] = lse[is_spoiled] = torch.nan
     assert_same_bits(results, (out, lse))
+
+
+@pytest.mark.tiny
+@each_cache
+@pytest.mark.parametrize("backend", [None, "sm80"])
+@pytest.mark.parametrize("page", [16, 5])
+@pytest.mark.parametrize("num_splits", [1, 3])
+def test_every_query_that_sees_a_bad_page_gets_nan(gpu, cache_dtype, backend, page, num_splits):
+    tensors = paged([(500, 900)], page=page, heads=(4, 2), cache_dtype=cache_dtype)
+    options = {"num_splits": num_splits, "backend": backend, "return_lse": True}
+    out, lse = softfuse.paged_attention(*tensors, **options)
+    tensors[3][0, 720 // page] = -1
+    results = softfuse.paged_attention(*tensors, **options)
+    is_spoiled = results[1].isnan() | (torch.arange(400, 900) >= 720)
+    out[is_spoiled.T] = lse[is_spoiled] = torch.nan
+    assert_same_bits(results, (out, lse))
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize(
+    ("offsets", "length", "spoiled"),
+    [([0, 3], -1, 3), ([0, 3], 2**32 + 9, 3), ([1, 3], 9, 5), ([0, 6], 9, 5), ([0, -1], 9, 5)],
+)
+def test_bad_metadata_of_a_sole_sequence(gpu, offsets, length, spoiled):
+    *tensors, _, _ = paged([(3, 2000)], padding=2, heads=(4, 2))
+    out = softfuse.paged_attention(*tensors, torch.tensor(offsets), torch.tensor([length]))
+    assert out[:spoiled].isnan().all()
+    assert (out[spoiled:] == 0).all()
 
 
 WRONG = {

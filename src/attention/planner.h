@@ -73,7 +73,6 @@ class Planner {
         measure(problem_.batch, index);
         split();
       }
-      if (schedule_.has_bad_page != nullptr) schedule_.has_bad_page[index] = 0;
       write_slots();
     });
     Threads::for_each(1, [&](int) {
@@ -83,7 +82,6 @@ class Planner {
       *schedule_.plan = {.tickets = {tickets(kPrefills), tickets(kDecodes)},
                          .first_decode_slot = state_.queue_slots[kPrefills],
                          .split_queries = state_.split_queries,
-                         .has_bad_pages = 0,
                          .next_ticket = schedule_.workers};
     });
   }

@@ -2,7 +2,8 @@
 //
 // A dense batch with enough tiles needs nothing but arithmetic. Any other is planned from its real
 // lengths by planner.h, into two queues: decodes, which are bound by memory, and prefills, which
-// are bound by arithmetic. Tickets alternate between them, so that both run at once.
+// are bound by arithmetic. Tickets alternate between them, so that both run at once. A short paged
+// call of one sequence is planned by each worker for itself, in find_work.h.
 #pragma once
 
 #include <cstdint>
@@ -31,9 +32,7 @@ struct alignas(16) Plan {
   int tickets[kQueues];
   int first_decode_slot;
   int split_queries;
-  // These two change while the work is done.
-  int has_bad_pages;
-  int next_ticket;
+  int next_ticket;  // This alone changes while the work is done.
 };
 
 struct QueuePlace {
@@ -54,28 +53,42 @@ SOFTFUSE_INLINE QueuePlace interleave(int ticket, int prefills, int decodes) {
   return {kDecodes, ticket - prefills_before};
 }
 
+// What a ticket stands for.
+struct Lot {
+  Slot slot;
+  QueuePlace place;
+};
+
+// Who works out the slots.
+enum class Planning : uint8_t { kNone, kPlanner, kEachWorker };
+
 struct Schedule {
-  // False if the ticket is past the last. It writes in place, since a kernel's scheduler has too
-  // few registers to hold a Work. A kernel passes its constant for the block size.
-  SOFTFUSE_INLINE bool find_work(const AttentionProblem& problem, int ticket, int keys_per_block,
-                                 Work& work) const {
-    Slot slot{problem.batch.dense_sequence(0), 0, 0, 1, 0};
+  SOFTFUSE_INLINE bool has_slots() const { return planning != Planning::kNone; }
+
+  // False if the ticket is past the last. Not for `Planning::kEachWorker`.
+  SOFTFUSE_INLINE bool look_up(const AttentionProblem& problem, int ticket, Lot& lot) const {
+    if (!has_slots()) {
+      lot = {{problem.batch.dense_sequence(0), 0, 0, 1, 0}, {kPrefills, ticket}};
+      return ticket < ticket_limit;
+    }
+    const int prefills = plan->tickets[kPrefills];
+    const int decodes = plan->tickets[kDecodes];
+    const int first_decode_slot = plan->first_decode_slot;
+    if (ticket >= prefills + decodes) return false;
+    lot.place = interleave(ticket, prefills, decodes);
+    lot.slot = slots[slot_index(lot.place) + (lot.place.queue == kDecodes ? first_decode_slot : 0)];
+    return true;
+  }
+
+  // It writes in place, since a kernel's scheduler has too few registers to hold a Work.
+  SOFTFUSE_INLINE void fill_work(const AttentionProblem& problem, const Lot& lot,
+                                 int keys_per_block, Work& work) const {
+    auto [slot, place] = lot;
     int piece = 0;
-    QueuePlace place{kPrefills, ticket};
-    if (is_planned) {
-      const int prefills = plan->tickets[kPrefills];
-      const int decodes = plan->tickets[kDecodes];
-      const int first_decode_slot = plan->first_decode_slot;
-      if (ticket >= prefills + decodes) return false;
-      place = interleave(ticket, prefills, decodes);
-      const int index = tilings[place.queue].strips.quotient(place.ticket);
-      slot = slots[index + (place.queue == kDecodes ? first_decode_slot : 0)];
-      if (slot.pieces > 1) {
-        piece = slot.tiles == 1 ? index - slot.first_slot : (index - slot.first_slot) / slot.tiles;
-        slot.first_slot += piece * slot.tiles;
-      }
-    } else if (ticket >= ticket_limit) {
-      return false;
+    if (slot.pieces > 1) {
+      const int index = slot_index(place) - slot.first_slot;
+      piece = slot.tiles == 1 ? index : index / slot.tiles;
+      slot.first_slot += piece * slot.tiles;
     }
 
     const Tiling& tiling = tilings[place.queue];
@@ -83,10 +96,10 @@ struct Schedule {
     TilePlace tile{place.ticket - slot.first_slot * tiling.strips.value(), 0};
     if (place.queue == kPrefills) {
       // Dense sequences are all alike, so their strips are ordered together.
-      const int strips = tiling.strips.value() * (is_planned ? 1 : problem.batch.size());
+      const int strips = tiling.strips.value() * (has_slots() ? 1 : problem.batch.size());
       tile = TileOrder(slot.sequence, band, tiling.tiles_along(slot.sequence), strips,
                        workers)[tile.strip];
-      if (!is_planned) {
+      if (!has_slots()) {
         slot.sequence.index = tiling.strips.quotient(tile.strip);
         tile.strip = tiling.strips.remainder(tile.strip);
       }
@@ -104,11 +117,17 @@ struct Schedule {
         band.visible_to_any(slot.sequence.positions(work.queries), slot.sequence.keys.size());
     keys.begin &= -key_alignment;
     work.take_keys(keys, piece, slot.pieces, band, keys_per_block);
-    return true;
   }
 
-  // Without a plan. The workers shift by one in each round, or some could get all the short tiles.
+  // Within its queue.
+  SOFTFUSE_INLINE int slot_index(QueuePlace place) const {
+    return tilings[place.queue].strips.quotient(place.ticket);
+  }
+
+  // Without a counter. Where some tiles are short, the workers shift by one in each round, or a few
+  // could get all of those. Otherwise neighbours stay together, and share their keys in L2.
   SOFTFUSE_INLINE int ticket_after(int ticket) const {
+    if (!has_short_tiles) return ticket + workers;
     return ticket + 1 + ((ticket + 1) % workers == 0 ? 0 : workers);
   }
 
@@ -116,16 +135,15 @@ struct Schedule {
   Divisor block_keys;
   int key_alignment = 1;
   int workers = 0;
-  int ticket_limit = 0;  // Exact without a plan
-  bool is_planned = false;
-  int slot_limit = 0;
+  int ticket_limit = 0;  // Exact without slots
+  Planning planning = Planning::kNone;
+  bool has_short_tiles = false;
   int split_row_limit = 0;  // 0 if keys are never split
 
   // In the workspace.
   Plan* plan = nullptr;
   Slot* slots = nullptr;
   SplitQuery* split_queries = nullptr;
-  int* has_bad_page = nullptr;  // For each sequence of a paged batch
   Partials partials;
 };
 

@@ -77,8 +77,7 @@ SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce
 }  // namespace
 
 ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce& workforce,
-                               int extra_partial_rows, WorkspaceLayout& workspace)
-    : is_paged_(static_cast<bool>(problem.pages)) {
+                               int extra_partial_rows, WorkspaceLayout& workspace) {
   const Batch& batch = problem.batch;
   const int group = std::max(problem.group(), 1);
   const int rows = workforce.tile_rows;
@@ -104,24 +103,25 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce&
   }
   schedule_.ticket_limit = static_cast<int>(slots * prefill.strips.value());
   schedule_.workers = std::min(schedule_.ticket_limit, workforce.workers);
+  schedule_.has_short_tiles = batch.queries.tokens % prefill.shape.tokens != 0;
   schedule_.split_row_limit = static_cast<int>(room.rows);
-  schedule_.is_planned = batch.is_packed() || room.rows > 0 ||
-                         (batch.queries.tokens <= decode.shape.tokens &&
-                          decode.strips.value() < prefill.strips.value());
+  const bool packs_more_heads =
+      batch.queries.tokens <= decode.shape.tokens && decode.strips.value() < prefill.strips.value();
+  // Without a counter, only one round of uneven tiles is sure to be balanced.
+  if (problem.pages && batch.size() == 1 && tiles * prefill.strips.value() <= workforce.workers) {
+    schedule_.planning = Planning::kEachWorker;
+  } else if (batch.is_packed() || room.rows > 0 || packs_more_heads) {
+    schedule_.planning = Planning::kPlanner;
+    slot_limit_ = static_cast<int>(slots);
+    slots_offset_ = workspace.reserve(slots * sizeof(Slot));
+    split_queries_offset_ = workspace.reserve(
+        room.rows / (2 * int64_t{std::max(problem.heads, 1)}) * sizeof(SplitQuery));
+  }
 
   const bool tiles_differ = problem.rule.band.is_bounded() && tiles > 1;
-  is_dynamic_ =
-      schedule_.is_planned || (tiles_differ && schedule_.ticket_limit > schedule_.workers);
+  is_dynamic_ = schedule_.has_slots() ? schedule_.planning == Planning::kPlanner
+                                      : tiles_differ && schedule_.ticket_limit > schedule_.workers;
   if (is_dynamic_) plan_offset_ = workspace.reserve(sizeof(Plan));
-  if (schedule_.is_planned) {
-    schedule_.slot_limit = static_cast<int>(slots);
-    slots_offset_ = workspace.reserve(slots * sizeof(Slot));
-  }
-  if (is_paged_) bad_pages_offset_ = workspace.reserve((batch.size() + size_t{1}) * sizeof(int));
-  if (room.rows > 0) {
-    split_queries_offset_ =
-        workspace.reserve(room.rows / (2 * int64_t{problem.heads}) * sizeof(SplitQuery));
-  }
   const size_t partial_rows = room.rows + extra_partial_rows;
   schedule_.partials.columns = workforce.partial_columns;
   schedule_.partials.rows = static_cast<int>(partial_rows);
@@ -134,7 +134,7 @@ std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
   std::string description = text("A tile is ", prefill.tokens, " queries of ", prefill.heads(),
                                  " heads by ", schedule_.block_keys.value(), " keys, taken ",
                                  is_dynamic_ ? "longest first." : "in a fixed order.");
-  if (schedule_.is_planned) {
+  if (schedule_.has_slots()) {
     description += text(" Sequences of up to ", schedule_.tilings[kDecodes].shape.tokens,
                         " queries take their whole group of heads at once.");
   }
@@ -150,7 +150,6 @@ std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
 Schedule ScheduleLayout::place_in(std::byte* workspace) const {
   Schedule schedule = schedule_;
   if (is_dynamic_) schedule.plan = reinterpret_cast<Plan*>(workspace + plan_offset_);
-  if (is_paged_) schedule.has_bad_page = reinterpret_cast<int*>(workspace + bad_pages_offset_);
   schedule.slots = reinterpret_cast<Slot*>(workspace + slots_offset_);
   schedule.split_queries = reinterpret_cast<SplitQuery*>(workspace + split_queries_offset_);
   schedule.partials.states = reinterpret_cast<SoftmaxState*>(workspace + states_offset_);

@@ -32,8 +32,9 @@ class ScheduleLayout {
   const Schedule* operator->() const { return &schedule_; }
   // Whether tickets are drawn from the plan's counter.
   bool is_dynamic() const { return is_dynamic_; }
-  // Whether split rows must be joined after the tiles, or bad pages turned into NaN.
-  bool needs_finish() const { return is_paged_ || schedule_.split_row_limit > 0; }
+  int slot_limit() const { return slot_limit_; }
+  // Whether split rows must be joined after the tiles.
+  bool needs_finish() const { return schedule_.split_row_limit > 0; }
   std::string describe(const AttentionProblem& problem) const;
 
   Schedule place_in(std::byte* workspace) const;
@@ -41,11 +42,10 @@ class ScheduleLayout {
  private:
   Schedule schedule_;
   bool is_dynamic_;
-  bool is_paged_;
+  int slot_limit_ = 0;
   size_t plan_offset_ = 0;
   size_t slots_offset_ = 0;
   size_t split_queries_offset_ = 0;
-  size_t bad_pages_offset_ = 0;
   size_t states_offset_ = 0;
   size_t weighted_offset_ = 0;
 };

@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <tuple>
 #include <vector>
 
 #include "attention/cpu/plan.h"
+#include "attention/find_work.h"
 #include "attention/schedule_layout.h"
 #include "random.h"
 
@@ -56,18 +58,29 @@ class Case {
     const ScheduleLayout sized(problem, workforce, 0, layout);
     workspace_.assign(layout.bytes(), std::byte{0xFF});
     schedule = sized.place_in(layout.base_in({workspace_.data(), workspace_.size()}));
-    if (schedule.is_planned) state = cpu::make_plan(schedule, problem);
+    slot_limit = sized.slot_limit();
+    if (schedule.planning == Planning::kPlanner) state = cpu::make_plan(schedule, problem);
     std::vector<Work> list;
     for (Work work;
-         schedule.find_work(problem, static_cast<int>(list.size()), workforce.block_keys, work);) {
+         find_work(schedule, problem, static_cast<int>(list.size()), workforce.block_keys, work);) {
       list.push_back(work);
     }
+    return list;
+  }
+
+  // After `list_work`.
+  std::vector<SplitQuery> list_split_queries() const {
+    if (schedule.split_row_limit == 0) return {};
+    const SplitQueries queries(schedule, problem);
+    std::vector<SplitQuery> list(queries.size());
+    for (int i = 0; i < queries.size(); ++i) list[i] = queries[i];
     return list;
   }
 
   AttentionProblem problem;
   std::vector<int> offsets{0};
   Schedule schedule;
+  int slot_limit = 0;
   PlannerState state{};
 
  private:
@@ -90,7 +103,7 @@ void expect_exact_cover(Case& tested, const Workforce& workforce) {
   ASSERT_LE(std::ssize(list), schedule.ticket_limit);
   ASSERT_LE(tested.state.split_rows, schedule.split_row_limit);
   ASSERT_LE(tested.state.queue_slots[kPrefills] + tested.state.queue_slots[kDecodes],
-            schedule.slot_limit);
+            tested.slot_limit);
 
   struct Row {
     int visible = -1;
@@ -130,8 +143,7 @@ void expect_exact_cover(Case& tested, const Workforce& workforce) {
   }
 
   std::set<int> used;
-  for (int i = 0; i < tested.state.split_queries; ++i) {
-    const SplitQuery query = schedule.split_queries[i];
+  for (const SplitQuery query : tested.list_split_queries()) {
     for (int head = 0; head < problem.heads; ++head) {
       Row& row = row_at(query.sequence, query.token, head);
       for (int piece = 0; piece < query.pieces; ++piece) {
@@ -164,7 +176,7 @@ TEST(Schedule, CoversEveryRowAndKeyOnce) {
     if (random.one_in(3)) {
       tested.make_dense(random.between(1, 3), lengths());
     } else {
-      std::vector<Lengths> sequences(random.between(1, 8));
+      std::vector<Lengths> sequences(random.among({1, random.between(1, 8)}));
       std::ranges::generate(sequences, lengths);
       tested.make_paged(sequences, random.among({0, 0, 70}));
       tested.problem.splitting = {random.among({0, 0, 1, 5}), random.one_in(4)};
@@ -187,9 +199,45 @@ TEST(Schedule, CoversEveryRowOnceWhateverTheOffsetsHold) {
   }
 }
 
+TEST(Schedule, GivesASoleSequenceWhatThePlannerWould) {
+  for (int seed = 0; seed < 500 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    Case tested(1, 2, {});
+    tested.make_paged({{random.between(1, 90), random.between(0, 5000)}}, random.among({0, 5}));
+    Batch& batch = tested.problem.batch;
+    for (int& offset : tested.offsets) {
+      if (random.one_in(3)) offset = random.among({random.between(-3, 99), INT32_MAX, INT32_MIN});
+    }
+    if (random.one_in(4)) batch.queries.max_length = random.between(0, 90);
+    if (random.one_in(4)) batch.key_lengths.element<int>(0) = random.among({-1, 5001});
+    expect_exact_cover(tested, kHopper);
+    ASSERT_EQ(tested.schedule.planning, Planning::kEachWorker);
+
+    const int sound = batch.queries.is_suspect(0) ? 0 : batch.queries.is_suspect(1) ? 1 : 2;
+    for (const Work& work : tested.list_work(kHopper)) {
+      const bool is_padding = work.sequence.kind == Sequence::Kind::kPadding;
+      const Sequence expected = batch.sequence(is_padding ? 1 : 0, sound);
+      const auto parts = [](const Sequence& sequence) {
+        return std::tuple(sequence.kind, sequence.queries.begin, sequence.queries.end,
+                          sequence.keys.begin, sequence.keys.end);
+      };
+      ASSERT_EQ(parts(work.sequence), parts(expected));
+    }
+  }
+}
+
+TEST(Schedule, KeepsNeighboursTogetherWhereTilesAreAlike) {
+  Case tested(32, 1, {});
+  tested.make_dense(32, {512, 512});
+  tested.list_work(kHopper);
+  EXPECT_EQ(tested.schedule.ticket_after(0), kHopper.workers);
+}
+
 TEST(Schedule, SharesFixedTicketsOfEveryKindEvenly) {
   constexpr int kRounds = 20;
-  const Schedule schedule{.tilings = {}, .block_keys = {}, .workers = 132, .partials = {}};
+  const Schedule schedule{
+      .tilings = {}, .block_keys = {}, .workers = 132, .has_short_tiles = true, .partials = {}};
   std::set<int> taken;
   for (int worker = 0; worker < schedule.workers; ++worker) {
     int odd_tickets = 0;

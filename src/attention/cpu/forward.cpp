@@ -5,6 +5,7 @@
 
 #include "attention/cpu/kernel.h"
 #include "attention/cpu/plan.h"
+#include "attention/find_work.h"
 #include "core/errors.h"
 #include "cpu/parallel.h"
 
@@ -41,9 +42,13 @@ Explanation ForwardPlan::explain() const {
 void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
   const Schedule schedule = layout_.place_in(workspace_.base_in(context));
   int tickets = schedule.ticket_limit;
-  if (schedule.is_planned) {
+  if (schedule.planning == Planning::kPlanner) {
     make_plan(schedule, problem_);
     tickets = schedule.plan->tickets[kPrefills] + schedule.plan->tickets[kDecodes];
+  } else if (schedule.planning == Planning::kEachWorker) {
+    const SolePlan plan(schedule, problem_);
+    tickets = 0;
+    for (Lot lot{}; plan.look_up(tickets, lot);) ++tickets;
   }
 
   const ptrdiff_t columns = problem_.dim + problem_.dim_v;
@@ -61,7 +66,7 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   run_tasks(context, workers, tickets, [&](int worker, int64_t ticket) {
     TileColumn* const own = &scratch[worker * own_columns];
     Work work;
-    schedule.find_work(problem_, static_cast<int>(ticket), kBlockKeys, work);
+    find_work(schedule, problem_, static_cast<int>(ticket), kBlockKeys, work);
     kernel({problem_,
             results,
             schedule.partials,
@@ -70,9 +75,10 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   });
 
   if (schedule.split_row_limit == 0) return;
-  const int64_t split_rows = int64_t{schedule.plan->split_queries} * problem_.heads;
+  const SplitQueries split_queries(schedule, problem_);
+  const int64_t split_rows = int64_t{split_queries.size()} * problem_.heads;
   for_each_row(context, split_rows, 32 * problem_.dim_v, [&](int64_t row) {
-    const SplitQuery query = schedule.split_queries[row / problem_.heads];
+    const SplitQuery query = split_queries[static_cast<int>(row / problem_.heads)];
     const auto head = static_cast<int>(row % problem_.heads);
     for (int column = 0; column < problem_.dim_v; column += Partials::kQuadColumns) {
       SplitRow split(problem_, results, schedule.partials, query, head, column);

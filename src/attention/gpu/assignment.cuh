@@ -22,11 +22,12 @@ struct alignas(16) Assignment : Work {
     return problem.rule.sinks || sequence.kind == Sequence::Kind::kInvalid;
   }
 
-  // After `Schedule::find_work`.
+  // After `find_work`.
   template <Source kSource>
   SOFTFUSE_DEVICE void complete(const AttentionProblem& problem) {
     missing_rows = (shape.tokens - queries.size()) << shape.heads_log2;
     resumes = false;
+    has_bad_page = false;
     if constexpr (kSource == Source::kFp8Pages) key_scale = problem.key_scale.of(kv_head);
     if constexpr (kSource != Source::kTensor) out_factor = problem.out_factor(kv_head);
   }
@@ -43,14 +44,10 @@ struct alignas(16) Assignment : Work {
     return next;
   }
 
-  // The finishing kernel then turns the sequence's results into NaN.
-  SOFTFUSE_DEVICE void report_bad_page(const Schedule& schedule) const {
-    schedule.has_bad_page[sequence.index] = 1;
-    schedule.plan->has_bad_pages = 1;
-  }
-
   int missing_rows;  // Before the first query of a short tile
   bool resumes;      // Its partial rows hold the sums over earlier keys.
+  // Set by whoever loads the keys, before it hands them on. The rows then turn into NaN.
+  mutable bool has_bad_page;
   float key_scale;   // For FP8 pages
   float out_factor;  // For any pages
 

@@ -19,10 +19,17 @@ class Epilogue : WarpRows<Config> {
 
   template <class Softmax>
   SOFTFUSE_DEVICE void store(Weighted& weighted, const Softmax& softmax, Staging& staging) const {
-    if (missing_rows() >= kWarpRows) return;
+    // Each load from shared memory takes long, so these wait together.
+    const bool has_bad_page = Config::kIsPaged && work_.has_bad_page;
+    const bool resumes = work_.resumes;
+    const bool is_partial = work_.is_partial;
+    const Ending ending = load_ending();
     States states = {softmax.state(0), softmax.state(1)};
-    if (work_.resumes) take_up(weighted, states);
-    work_.is_partial ? set_aside(weighted, states) : finish(weighted, states, staging);
+    if (missing_rows() >= kWarpRows) return;
+    if (has_bad_page) states[0].sum = states[1].sum = kNaN;
+    if (resumes) take_up(weighted, states);
+    if (is_partial) return set_aside(weighted, states);
+    finish(weighted, states, ending, staging);
   }
 
  private:
@@ -31,6 +38,36 @@ class Epilogue : WarpRows<Config> {
   using Rows::job_, Rows::work_;
   using States = SoftmaxState[tile::kThreadRows];
   using RowFactors = float[tile::kThreadRows];
+
+  // What finished rows need of their work.
+  struct Ending {
+    float sinks[tile::kThreadRows];
+    float out_factor;
+    int sequence;
+    int first_token;
+    int first_head;
+    bool takes_tma;
+  };
+
+  SOFTFUSE_DEVICE Ending load_ending() const {
+    Ending ending{{-kInfinity, -kInfinity},
+                  Config::kIsPaged ? work_.out_factor : 1,
+                  job_.problem.batch.outer_index(work_.sequence),
+                  token(0),
+                  head(0),
+                  false};
+    const bool has_sinks = work_.has_sinks(job_.problem);
+    if (Rows::kHasSinksAtHand || has_sinks) {
+      for (int row = 0; row < tile::kThreadRows; ++row) {
+        const float sink = Rows::sink(own(row));
+        if (has_sinks) ending.sinks[row] = sink;
+      }
+    }
+    if constexpr (requires { Config::takes_tma(job_, work_); }) {
+      ending.takes_tma = Config::takes_tma(job_, work_) & (missing_rows() <= 0);
+    }
+    return ending;
+  }
 
   SOFTFUSE_DEVICE const Partials& partials() const { return job_.schedule.partials; }
   SOFTFUSE_DEVICE SoftmaxState& partial_state(int row) const {
@@ -75,21 +112,17 @@ class Epilogue : WarpRows<Config> {
     __syncwarp();
   }
 
-  SOFTFUSE_DEVICE void finish(const Weighted& weighted, const States& states,
+  SOFTFUSE_DEVICE void finish(const Weighted& weighted, const States& states, const Ending& ending,
                               Staging& staging) const {
-    float sinks[] = {-kInfinity, -kInfinity};
-    if (work_.has_sinks(job_.problem)) {
-      sinks[0] = Rows::sink(own(0));
-      sinks[1] = Rows::sink(own(1));
-    }
+    const auto& sinks = ending.sinks;
     const JoinedSoftmax totals[] = {join(states[0], SoftmaxState::of_term(sinks[0])),
                                     join(states[1], SoftmaxState::of_term(sinks[1]))};
-    const float out_factor = Config::kIsPaged ? work_.out_factor : 1;
+    const float out_factor = ending.out_factor;
     const RowFactors factors = {totals[0].factor_a * out_factor, totals[1].factor_a * out_factor};
     if constexpr (std::is_same_v<typename Config::Given, float>) {
       store_floats(weighted, factors);
     } else {
-      store_narrowed(weighted, factors, staging);
+      store_narrowed(weighted, factors, ending, staging);
     }
 
     // Last, since the fence before a TMA store would wait for it. Each row's four lanes know both
@@ -115,7 +148,7 @@ class Epilogue : WarpRows<Config> {
   }
 
   SOFTFUSE_DEVICE void store_narrowed(const Weighted& weighted, const RowFactors& factors,
-                                      Staging& staging) const {
+                                      const Ending& ending, Staging& staging) const {
     const View<4>& out = job_.results.out;
     const bool is_fp8 = Config::kIsPaged && is_float8(out.dtype);
 #pragma unroll
@@ -131,9 +164,10 @@ class Epilogue : WarpRows<Config> {
         });
       }
       if constexpr (Staging::kIsOnHopper) {
-        if (const auto* map = Config::out_map(job_, work_); map && missing_rows() <= 0) {
-          const int sequence = job_.problem.batch.outer_index(work_.sequence);
-          staging.send(*map, {sequence, {token(0), token(0)}, head(0), 0}, column);
+        if (ending.takes_tma) {
+          const Range tokens{ending.first_token, ending.first_token};
+          staging.send(Config::out_map(job_), {ending.sequence, tokens, ending.first_head, 0},
+                       column);
           continue;
         }
       }

@@ -93,7 +93,7 @@ class EarlyIndex {
 // counts while that one still runs, and counts again only if the lengths have changed after all.
 __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constant__ Job job) {
   hw::let_next_kernel_start();
-  if (!job.schedule.is_planned) {
+  if (!job.schedule.has_slots()) {
     hw::wait_for_previous_kernel();
     if (threadIdx.x == 0) job.schedule.plan->next_ticket = job.schedule.workers;
     return;
@@ -130,7 +130,7 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
 }  // namespace
 
 void launch_plan(const Job& job, void* stream) {
-  const int sequences = job.schedule.is_planned ? job.problem.batch.size() + 1 : 0;
+  const int sequences = job.schedule.has_slots() ? job.problem.batch.size() + 1 : 0;
   const int threads = round_up(clamped(sequences, kLeastThreads, kMostThreads), hw::kWarpThreads);
   cuda::launch(plan_kernel,
                {.blocks = 1, .threads = threads, .stream = stream, .overlaps_previous = true}, job);

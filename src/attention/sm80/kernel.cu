@@ -5,6 +5,7 @@
 // keys and values. There is one block-wide barrier for each item of the ring.
 //
 // The build compiles this file once for each SOFTFUSE_SHAPE, SOFTFUSE_PAGED and SOFTFUSE_SCORES.
+#include "attention/find_work.h"
 #include "attention/gpu/epilogue.cuh"
 #include "attention/sm80/loader.cuh"
 #include "cuda/hw/barrier.cuh"
@@ -26,7 +27,8 @@ static_assert(sizeof(Header) <= mma::kHeaderBytes);
 template <class Config>
 SOFTFUSE_DEVICE void assign(const ForwardParams& params, Header& header, Assignment& work) {
   const AttentionProblem& problem = params.problem;
-  if (!params.schedule.find_work(problem, header.ticket, Config::kBlockKeys, work)) {
+  if (!find_work<Config::kIsPaged>(params.schedule, problem, header.ticket, Config::kBlockKeys,
+                                   work)) {
     work.blocks = 0;
     return;
   }

@@ -77,7 +77,7 @@ class Loader {
       const std::byte* own = nullptr;
       if (key >= keys.begin) {
         const KeyPlace place = problem().pages.find(work_.sequence.index, key);
-        if (place.page == kNoPage) work_.report_bad_page(params_.schedule);
+        if (place.page == kNoPage) work_.has_bad_page = true;
         if (place.page != kNoPage) own = origin + tensor.offset(place.page, place.slot);
       }
       Rows::start(tile, own, first_byte,

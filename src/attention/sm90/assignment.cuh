@@ -30,7 +30,7 @@ struct alignas(16) Assignment : gpu::Assignment {
   }
 
   int rotation;  // Warpgroup w takes the rows of warpgroup w + rotation, counted round.
-  bool is_lone;  // One warpgroup has all the rows.
+  bool takes_turns;
   hw::Reuse key_reuse;
   bool has_prefill_shape;
   int first_live_key;  // For pages
@@ -39,13 +39,12 @@ struct alignas(16) Assignment : gpu::Assignment {
 
 // For the epilogue, as a part of a kernel's Config.
 struct StoresByTma {
-  // Null if the tile's rows cannot be stored that way.
-  static SOFTFUSE_DEVICE const CUtensorMap* out_map(const gpu::Job& job,
-                                                    const gpu::Assignment& work) {
-    const auto& params = static_cast<const ForwardParams&>(job);
-    const bool fits =
-        params.out_takes_tma && static_cast<const Assignment&>(work).has_prefill_shape;
-    return fits ? &params.out : nullptr;
+  static SOFTFUSE_DEVICE bool takes_tma(const gpu::Job& job, const gpu::Assignment& work) {
+    return static_cast<const ForwardParams&>(job).out_takes_tma &
+           static_cast<const Assignment&>(work).has_prefill_shape;
+  }
+  static SOFTFUSE_DEVICE const CUtensorMap& out_map(const gpu::Job& job) {
+    return static_cast<const ForwardParams&>(job).out;
   }
 };
 

@@ -110,7 +110,7 @@ class Consumer {
 
   SOFTFUSE_DEVICE const Assignment& next_tile() {
     shared_.work_ring.wait(cursors_.work);
-    takes_turns_ = !shared_.work[cursors_.work.slot].is_lone;
+    takes_turns_ = shared_.work[cursors_.work.slot].takes_turns;
     return shared_.work[cursors_.work.slot];
   }
 
@@ -260,7 +260,7 @@ class Consumer {
   tile::Turns<Config::kConsumers> turns_;
   Cursors<Config> cursors_;
 
-  bool takes_turns_;  // Not on a lone tile
+  bool takes_turns_;  // The scheduler excuses some tiles.
   int block_;
   Range unmasked_blocks_;
   // This block's values and the next one's keys have come. The next may be of another tile.

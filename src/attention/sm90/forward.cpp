@@ -32,6 +32,12 @@ int choose_shape(const AttentionProblem& problem) {
   return index;
 }
 
+bool takes_offsets(const View<4>& cache, const PageTable& pages) {
+  const int64_t last_row = cache.offset(pages.page_count - 1, pages.page_size.value() - 1);
+  return cache.stride_bytes[0] >= 0 && cache.stride_bytes[1] >= 0 &&
+         last_row / cuda::kTmaAlignmentBytes < UINT32_MAX;
+}
+
 using Launchers =
     std::array<std::array<void (*)(const ForwardParams&, void*), 3>, kTensorShapes.size()>;
 
@@ -102,9 +108,8 @@ bool ForwardPlan::pages_take_boxes() const {
 
 std::string ForwardPlan::fused_kernel_name() const {
   static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
-  static constexpr const char* kScoreNames[] = {"_plain", "_modified", "_biased"};
   return text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
-              shape().dim_v, kScoreNames[static_cast<int>(gpu::scores_of(problem_.rule))]);
+              shape().dim_v, gpu::suffix(gpu::scores_of(problem_.rule)));
 }
 
 Explanation ForwardPlan::explain() const {
@@ -136,12 +141,15 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
   const TileShape prefill = layout_->tilings[kPrefills].shape;
   const TileShape decode = layout_->tilings[kDecodes].shape;
   params.prefill_queries = query_map(prefill);
-  if (layout_->is_planned && decode.tokens != prefill.tokens)
+  if (layout_->has_slots() && decode.tokens != prefill.tokens)
     params.decode_queries = query_map(decode);
 
   if (problem_.pages) {
     params.pages_take_packets = gpu::pages_take_packets(problem_, cuda::kTmaAlignmentBytes);
     params.pages_take_boxes = pages_take_boxes();
+    params.pages_take_offsets = !params.pages_take_boxes && params.pages_take_packets &&
+                                takes_offsets(problem_.k, problem_.pages) &&
+                                takes_offsets(problem_.v, problem_.pages);
     if (!params.pages_take_boxes) return;
     const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {
       const PageTable& pages = problem_.pages;

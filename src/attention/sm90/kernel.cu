@@ -7,7 +7,7 @@
 //   loader.cuh           its warp 2
 //   scheduler.cuh        its warp 3
 //   consumer.cuh         the other two or three warpgroups
-//   warm_up.cuh          what they do until there is a plan
+//   warm_up.cuh          what they do until there is work
 //
 // The build compiles this file once for each SOFTFUSE_SOURCE, SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
 #include "attention/sm90/consumer.cuh"
@@ -22,14 +22,15 @@ namespace softfuse::sm90 {
 namespace {
 
 // The job of warp 0 or 1, if it has one.
-template <class Config, bool kIsFirst>
-SOFTFUSE_DEVICE void supply(const ForwardParams& params, SharedStorage<Config>& shared) {
+template <class Config>
+SOFTFUSE_DEVICE void supply(const ForwardParams& params, SharedStorage<Config>& shared, int warp) {
   if constexpr (Config::kSource == Source::kPages) {
-    PageLoader<Config, kIsFirst>(params, shared).run();
+    load_pages(params, shared, warp == 0);
   } else if constexpr (Config::kSource == Source::kFp8Pages) {
-    widen_fp8<kIsFirst>(shared, params.problem.k.dtype);
+    const DType dtype = params.problem.k.dtype;
+    warp == 0 ? widen_fp8<true>(shared, dtype) : widen_fp8<false>(shared, dtype);
   } else if constexpr (Config::kIsTf32) {
-    transpose_values(shared, kIsFirst ? 0 : 1);
+    warp == 0 ? transpose_values(shared, 0) : transpose_values(shared, 1);
   }
 }
 
@@ -45,7 +46,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
   if (warp < hw::kWarpgroupWarps) {
     hw::shrink_registers<Config::kProducerRegisters>();
     if (warp < 2) {
-      warp == 0 ? supply<Config, true>(params, shared) : supply<Config, false>(params, shared);
+      supply(params, shared, warp);
     } else if (warp == 2) {
       Loader<Config>(params, shared).run();
     } else if (Config::kSchedulesInLane ? hw::lane() == 0 : hw::elect_lane()) {

@@ -24,7 +24,7 @@ class Loader {
     } else if constexpr (Config::kSource == Source::kPages) {
       for_each_tile([&](const Assignment& work) { load_queries(work); });
     } else {
-      load_fp8_pages();
+      params_.pages_take_offsets ? load_fp8_pages<true>() : load_fp8_pages<false>();
     }
   }
 
@@ -57,15 +57,19 @@ class Loader {
     }
   }
 
+  // Chunks alternate, so that neither ring has free slots while the warp waits for the other.
+  template <bool kListsRows>
   SOFTFUSE_DEVICE void load_fp8_pages() {
-    PageLoader<Config, true> keys(params_, shared_);
-    PageLoader<Config, false> values(params_, shared_);
+    auto& narrow = shared_.narrow;
+    PageLoader keys(params_, shared_, true, narrow.keys, narrow.rings[true]);
+    PageLoader values(params_, shared_, false, narrow.values, narrow.rings[false]);
+    tile::Cursor<Config::kShape.fp8_stages> place;
     for_each_tile([&](const Assignment& work) {
 #pragma unroll 1
-      for (int step = 0; step < work.blocks; ++step) {
-        keys.load_block(work, step);
-        if (step == 0) load_queries(work);
-        values.load_block(work, step);
+      for (int chunk = 0, end = keys.count_chunks(work); chunk < end; ++chunk, place.advance()) {
+        keys.template load_chunk<kListsRows>(work, chunk, end, place);
+        if (chunk == 0) load_queries(work);
+        values.template load_chunk<kListsRows>(work, chunk, end, place);
       }
     });
     hw::wait_for_all_copies();

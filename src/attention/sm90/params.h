@@ -17,6 +17,7 @@ struct ForwardParams : gpu::Job {
   bool out_takes_tma;
   bool pages_take_boxes;
   bool pages_take_packets;
+  bool pages_take_offsets;  // They take no boxes, and 32 bits count the packets of either cache.
 };
 
 // Each is compiled in a file of its own.

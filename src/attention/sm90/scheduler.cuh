@@ -1,6 +1,7 @@
 // The scheduler: one thread that draws a worker's tiles and announces them to the other warps.
 #pragma once
 
+#include "attention/find_work.h"
 #include "attention/sm90/assignment.cuh"
 #include "cuda/hw/copy.cuh"
 #include "cuda/tile/ring.cuh"
@@ -22,14 +23,33 @@ class Scheduler {
     hw::wait_for_previous_kernel();
     hw::let_next_kernel_start();
 
-    // Most likely the first slot, which then comes from memory while the plan does.
-    const int likely_slot = schedule.tilings[kPrefills].strips.quotient(worker_.index);
-    if (schedule.is_planned) hw::prefetch(&schedule.slots[likely_slot]);
+    // A loop for each way, since short tiles feel every instruction that this one fetches.
+    constexpr Planning kOther = Config::kIsPaged ? Planning::kEachWorker : Planning::kNone;
+    schedule.planning == kOther ? draw_tiles<kOther>() : draw_tiles<Planning::kPlanner>();
+    shared_.work[place().slot].blocks = 0;
+    publish();
+
+    // Stay until the last rows are stored, so that the time limit on waits covers them too.
+    for (int slot = 1; slot < Config::kWorkSlots; ++slot) {
+      claim();
+      ++announced_;
+    }
+  }
+
+ private:
+  template <Planning kPlanning>
+  SOFTFUSE_DEVICE void draw_tiles() {
+    const Schedule& schedule = params_.schedule;
+    if constexpr (kPlanning == Planning::kPlanner) {
+      // Most likely the first slot, which then comes from memory while the plan does.
+      hw::prefetch(&schedule.slots[schedule.slot_index({kPrefills, worker_.index})]);
+    }
 
     int segment = 0;
     for (int ticket = worker_.index;;) {
       Assignment& work = claim();
-      if (!schedule.find_work(params_.problem, ticket, Config::kBlockKeys, work)) break;
+      __builtin_assume(schedule.planning == kPlanning);
+      if (!find_work(schedule, params_.problem, ticket, Config::kBlockKeys, work)) return;
       complete(work);
       if (work.blocks > worker_.segment_blocks) {
         segment = work.take_segment(params_, worker_, Config::kBlockKeys, segment);
@@ -41,40 +61,37 @@ class Scheduler {
       publish();
 
       // A tile drawn early could wait here while other blocks have nothing to do.
-      shared_.wants_work.wait(parity_);
-      parity_ ^= 1;
+      shared_.wants_work.wait((announced_ - 1) & 1);
       if (segment > 0) continue;
       rotation_ = rotation_ + 1 == Config::kRowGroups ? 0 : rotation_ + 1;
       ticket = schedule.plan == nullptr ? schedule.ticket_after(ticket)
                                         : atomicAdd(&schedule.plan->next_ticket, 1);
     }
-    shared_.work[cursor_.slot].blocks = 0;
-    publish();
-
-    // Stay until the last rows are stored, so that the time limit on waits covers them too.
-    for (int slot = 1; slot < Config::kWorkSlots; ++slot) {
-      claim();
-      cursor_.advance();
-    }
   }
 
- private:
+  SOFTFUSE_DEVICE tile::Cursor<Config::kWorkSlots> place() const {
+    return {static_cast<int>(announced_ % Config::kWorkSlots), announced_ / Config::kWorkSlots % 2};
+  }
+
   SOFTFUSE_DEVICE Assignment& claim() {
-    shared_.work_ring.claim(cursor_);
-    return shared_.work[cursor_.slot];
+    shared_.work_ring.claim(place());
+    return shared_.work[place().slot];
   }
 
   SOFTFUSE_DEVICE void publish() {
-    shared_.announce(cursor_);
-    cursor_.advance();
+    shared_.announce(place());
+    ++announced_;
   }
 
   SOFTFUSE_DEVICE void complete(Assignment& work) const {
     work.complete<Config::kSource>(params_.problem);
     // Lone tiles go round the warpgroups, so that one's epilogue does not hold up the next.
-    work.is_lone =
+    const bool is_lone =
         Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * hw::kWgmmaRows;
-    work.rotation = work.is_lone ? rotation_ : 0;
+    work.rotation = is_lone ? rotation_ : 0;
+    // In short sequences every other tile may be lone, and turns would make all wait for it.
+    const bool is_brief = work.blocks <= 2 && work.sequence.queries.size() < 2 * work.shape.tokens;
+    work.takes_turns = !is_lone && !is_brief;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     const bool has_keys_to_itself = work.queries.size() == work.sequence.queries.size() &&
                                     params_.schedule.tilings[kDecodes].group == work.heads;
@@ -95,8 +112,7 @@ class Scheduler {
   const ForwardParams& params_;
   Shared& shared_;
   Worker worker_;
-  tile::Cursor<Config::kWorkSlots> cursor_;
-  uint32_t parity_ = 0;
+  uint32_t announced_ = 0;  // A count takes fewer registers than a cursor and a parity.
   int rotation_ = 0;
 };
 

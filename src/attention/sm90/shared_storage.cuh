@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/sm90/config.cuh"
-#include "cuda/tile/narrow_tile.cuh"
+#include "cuda/tile/gather.cuh"
 #include "cuda/tile/ring.cuh"
 
 namespace softfuse::sm90 {
@@ -13,9 +13,10 @@ SOFTFUSE_DEVICE tile::Cursor<kSlots> place_after(uint32_t count) {
   return {static_cast<int>(count % kSlots), count / kSlots % 2};
 }
 
-// The spans that a page loader has looked up. Its registers are too few to hold them.
-struct SpanPlaces {
-  alignas(16) KeyPlace of_lane[hw::kWarpThreads];
+// What a page loader has looked up. Its registers are too few to hold them.
+union Places {
+  KeyPlace spans[hw::kWarpThreads];
+  tile::RowList rows;
 };
 
 // FP8 keys and values, between the loader and the wideners.
@@ -81,7 +82,7 @@ struct SharedStorage {
   typename Config::ValueTile values[kShape.value_stages];
   typename Config::Staging staging[Config::kConsumers * hw::kWarpgroupWarps];
   NarrowQueues<Config> narrow;
-  SpanPlaces span_places[2];
+  Places places[2];
   AssignmentWithSinks work[Config::kWorkSlots];
 
   tile::Ring<kShape.query_stages> query_rings[Config::kRowGroups];

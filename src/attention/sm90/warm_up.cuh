@@ -1,4 +1,4 @@
-// Memory would idle for microseconds while a paged call is planned and finds its first pages. So
+// Memory would idle for microseconds while a paged call finds its first tiles and pages. So
 // the consumers, idle too, bring an even sample of the batch's keys and values into L2.
 //
 // The kernel before may still be writing the lengths and the table. Whatever they hold is safe: TMA

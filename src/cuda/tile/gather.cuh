@@ -7,8 +7,61 @@
 #include "cuda/hw/copy.cuh"
 #include "cuda/tile/narrow_tile.cuh"
 #include "cuda/tile/shared_tile.cuh"
+#include "math/view.h"
 
 namespace softfuse::tile {
+
+// How the lanes share a tile's rows: `kRowLanes` neighbours take a row, a packet each and lap after
+// lap. The warp takes `kStepRows` rows in a step.
+template <class Unit_, int kColumns, int kRowLanes>
+class Lanes {
+ public:
+  using Unit = Unit_;
+  static constexpr int kStepRows = hw::kWarpThreads / kRowLanes;
+  static constexpr int kLapBytes = kRowLanes * hw::kCopyBytes;
+  static constexpr int kLaps = kColumns * sizeof(Unit) / kLapBytes;
+
+  SOFTFUSE_DEVICE int row(int step) const { return step * kStepRows + lane_ / kRowLanes; }
+  SOFTFUSE_DEVICE int byte(int lap) const {
+    return lap * kLapBytes + lane_ % kRowLanes * hw::kCopyBytes;
+  }
+
+ protected:
+  // Gathers are rare, so nothing that follows from the lane should be kept between them.
+  int lane_ = hw::opaque(hw::lane());
+};
+
+// `packets(tile, first row)(step, lap)` is the shared address of this lane's packet.
+template <class Tile>
+struct LanesOf;
+
+template <class Element, int kRows, int kColumns>
+struct LanesOf<SharedTile<Element, kRows, kColumns>>
+    : Lanes<uint16_t, kColumns, kPanelRowBytes / hw::kCopyBytes> {
+  using Tile = SharedTile<Element, kRows, kColumns>;
+
+  SOFTFUSE_DEVICE auto packets(Tile& tile, int first_row) const {
+    const uint32_t even =
+        tile.panel_address(0, first_row) + swizzled_offset(kRows, this->row(0), this->byte(0));
+    // Every other step is half an atom further on, where the swizzle swaps the halves of a row.
+    const uint32_t odd = (even ^ kPanelRowBytes / 2) + kSwizzleAtomBytes / 2;
+    return [=](int step, int lap) {
+      return (step % 2 == 0 ? even : odd) + step / 2 * kSwizzleAtomBytes + lap * Tile::kPanelBytes;
+    };
+  }
+};
+
+template <int kRows, int kColumns>
+struct LanesOf<NarrowTile<kRows, kColumns>> : Lanes<uint8_t, kColumns, 4> {
+  using Tile = NarrowTile<kRows, kColumns>;
+
+  SOFTFUSE_DEVICE auto packets(Tile& tile, int first_row) const {
+    return [first = tile.panel_address(0, first_row + this->row(0)) + this->byte(0)](int step,
+                                                                                     int lap) {
+      return first + Tile::offset(step * LanesOf::kStepRows, lap * LanesOf::kLapBytes);
+    };
+  }
+};
 
 inline constexpr int kRunRows = hw::kWarpThreads;
 
@@ -21,24 +74,14 @@ struct RowSource {
   bool takes_packets;  // Rows are whole, aligned packets of 16 bytes.
 };
 
-// How the lanes share a run: `kRowLanes` neighbours take a row, a packet each and lap after lap.
-template <int kRowBytes, int kRowLanes>
-class RunWalk {
+// Serves any rows, a run at a time.
+template <class Tile>
+class RunWalk : LanesOf<Tile> {
  public:
-  static constexpr int kStepRows = hw::kWarpThreads / kRowLanes;
-  static constexpr int kSteps = kRunRows / kStepRows;
-  static constexpr int kLapBytes = kRowLanes * hw::kCopyBytes;
-  static constexpr int kLaps = kRowBytes / kLapBytes;
-
-  SOFTFUSE_DEVICE int row(int step) const { return step * kStepRows + lane_ / kRowLanes; }
-  SOFTFUSE_DEVICE int byte(int lap) const {
-    return lap * kLapBytes + lane_ % kRowLanes * hw::kCopyBytes;
-  }
-
-  // `destination(step, lap)` is the shared address of this lane's packet.
-  template <class Unit, class Destination>
-  SOFTFUSE_DEVICE void start_copies(const RowSource& source, Destination destination) const {
-    if (!source.takes_packets) return copy_elements<Unit>(source, destination);
+  // `first_row` is a multiple of the run's length.
+  SOFTFUSE_DEVICE void start_copies(Tile& tile, int first_row, const RowSource& source) const {
+    const auto destination = this->packets(tile, first_row);
+    if (!source.takes_packets) return copy_elements(source, destination);
     const int row_bytes = source.columns * sizeof(Unit);
     uint32_t live[kLaps];
 #pragma unroll
@@ -50,19 +93,24 @@ class RunWalk {
       const std::byte* first = address_of(source, step) + byte(0);
 #pragma unroll
       for (int lap = 0; lap < kLaps; ++lap) {
-        hw::start_copy(destination(step, lap), first + lap * kLapBytes,
-                       (live[lap] & 1U << step * kStepRows) != 0);
+        hw::start_copy(destination(step, lap), first + lap * Base::kLapBytes,
+                       (live[lap] & 1U << step * Base::kStepRows) != 0);
       }
     }
   }
 
  private:
+  using Base = LanesOf<Tile>;
+  using Base::byte, Base::row, Base::kLaps;
+  using Unit = typename Base::Unit;
+  static constexpr int kSteps = kRunRows / Base::kStepRows;
+
   SOFTFUSE_DEVICE const std::byte* address_of(const RowSource& source, int step) const {
     return reinterpret_cast<const std::byte*>(
         __shfl_sync(hw::kAllLanes, reinterpret_cast<uintptr_t>(source.own_row), row(step)));
   }
 
-  template <class Unit, class Destination>
+  template <class Destination>
   SOFTFUSE_DEVICE void copy_elements(const RowSource& source, Destination destination) const {
     constexpr int kUnits = hw::kCopyBytes / sizeof(Unit);
 #pragma unroll 1
@@ -78,33 +126,62 @@ class RunWalk {
       }
     }
   }
-
-  // Gathers are rare, so nothing that follows from the lane should be kept between them.
-  int lane_ = hw::opaque(hw::lane());
 };
 
-// `first_row` is a multiple of the run's length.
-template <class Element, int kRows, int kColumns>
-SOFTFUSE_DEVICE void start_gather(SharedTile<Element, kRows, kColumns>& tile, int first_row,
-                                  const RowSource& source) {
-  const RunWalk<kColumns * sizeof(Element), kPanelRowBytes / hw::kCopyBytes> walk;
-  const uint32_t even =
-      tile.panel_address(0, first_row) + swizzled_offset(kRows, walk.row(0), walk.byte(0));
-  // Every other step is half an atom further on, where the swizzle swaps the halves of a row.
-  const uint32_t odd = (even ^ kPanelRowBytes / 2) + kSwizzleAtomBytes / 2;
-  walk.template start_copies<uint16_t>(source, [&](int step, int lap) {
-    return (step % 2 == 0 ? even : odd) + step / 2 * kSwizzleAtomBytes + lap * tile.kPanelBytes;
-  });
-}
+// Where a lane's rows of four steps start, in packets from some origin.
+inline constexpr int kQuadRows = 4;
+inline constexpr uint32_t kDeadRow = UINT32_MAX;
+using RowQuad = Packet<uint32_t, kQuadRows>;
+using RowList = RowQuad[hw::kWarpThreads];
 
-template <int kRows, int kColumns>
-SOFTFUSE_DEVICE void start_gather(NarrowTile<kRows, kColumns>& tile, int first_row,
-                                  const RowSource& source) {
-  const RunWalk<kColumns, 4> walk;
-  const uint32_t first = tile.panel_address(0, first_row + walk.row(0)) + walk.byte(0);
-  walk.template start_copies<uint8_t>(source, [&](int step, int lap) {
-    return first + tile.offset(step * walk.kStepRows, lap * walk.kLapBytes);
-  });
-}
+// Serves a whole tile of aligned rows from a list in shared memory. That takes one load where runs
+// take eight shuffles, and each of either waits for hundreds of clocks while products run.
+template <class Tile>
+class ChunkWalk : LanesOf<Tile> {
+  using Base = LanesOf<Tile>;
+
+ public:
+  using Base::kStepRows;
+
+  // The first of the rows that this lane must list. The others follow `kStepRows` apart.
+  SOFTFUSE_DEVICE int listed_row() const {
+    return this->lane_ / kStepRows % kQuads * kQuadRows * kStepRows + this->lane_ % kStepRows;
+  }
+
+  SOFTFUSE_DEVICE void list(RowList& rows, RowQuad own) const {
+    rows[this->lane_] = own;
+    __syncwarp();
+  }
+
+  // Dead rows, and columns past the last, become zeros.
+  SOFTFUSE_DEVICE void start_copies(Tile& tile, const std::byte* origin, const RowList& rows,
+                                    int columns) const {
+    const auto destination = this->packets(tile, 0);
+    const std::byte* const first = origin + this->byte(0);
+    const int row_bytes = columns * sizeof(typename Base::Unit);
+    const uint32_t quads = hw::shared_address(&rows[this->row(0)]);
+    const auto load = [&](int quad) {
+      return bits_as<RowQuad>(hw::load_shared(quads + quad * kStepRows * sizeof(RowQuad)));
+    };
+    RowQuad next = load(0);
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const RowQuad offsets = next;
+      if (quad + 1 < kQuads) next = load(quad + 1);
+#pragma unroll
+      for (int i = 0; i < kQuadRows; ++i) {
+        const std::byte* const source = first + uint64_t{offsets.values[i]} * hw::kCopyBytes;
+#pragma unroll
+        for (int lap = 0; lap < Base::kLaps; ++lap) {
+          hw::start_copy(destination(quad * kQuadRows + i, lap), source + lap * Base::kLapBytes,
+                         (offsets.values[i] != kDeadRow) & (this->byte(lap) < row_bytes));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kQuads = Tile::kRowCount / (kQuadRows * kStepRows);
+};
 
 }  // namespace softfuse::tile
