@@ -44,13 +44,15 @@ gpu-test:
 differential:
 	$(PYTHON) -m pytest -q -m gpu -n 12 --require-gpu tests/test_differential.py --cases 5000 $(ARGS)
 
-# Only memcheck can follow the references' cuBLAS calls, and initcheck must see every write.
+# Only memcheck can follow the references' cuBLAS calls.
 # Each shard has a sanitizer of its own, since xdist's workers never start under one.
+# initcheck does not see TMA's stores, so it must pass over those that read them.
 TOOL ?= memcheck
+initcheck_options := --check-api-memory-access no \
+  $(addprefix --kernel-name-exclude kns=,PrepareRows RoundSums SumColumns)
 sanitize:
 	seq $(JOBS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -I SHARD \
-	  compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
-	  $(if $(filter initcheck,$(TOOL)),,--kernel-name kns=softfuse) \
+	  compute-sanitizer --tool $(TOOL) --error-exitcode 1 --kernel-name kns=softfuse $($(TOOL)_options) \
 	  $(PYTHON) -m pytest -q -m 'gpu and tiny' --shard SHARD/$(JOBS) --require-gpu $(ARGS) \
 	  $(if $(filter memcheck,$(TOOL)),,tests/test_every_variant.py)
 

@@ -67,6 +67,29 @@ def test_packed_attention_with_awkward_rows(backend, deterministic):
     assert_like_on_the_cpu(attend_and_differentiate, *tensors, tensors[0].cos(), **options)
 
 
+@each_score
+@each_half
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_deterministic_gradients_on_sm80(scores, dtype, dim):
+    q, k, v = inputs.dense(70, 150, heads=(2, 1), dims=(dim, dim), dtype=dtype)
+    options = score_options(scores, "bias", 70, 150) | {"deterministic": True, "backend": "sm80"}
+    assert_like_on_the_cpu(attend_and_differentiate, q, k, v, q.cos(), **options)
+
+
+@each_backend
+@pytest.mark.parametrize("dim", [64, 256, 264])
+def test_more_tiles_than_workers(backend, dim):
+    q, k, v = inputs.dense(9, 9, batch=300, heads=(1, 1), dims=(dim, dim))
+    assert_like_on_the_cpu(attend_and_differentiate, q, k, v, q.cos(), backend=backend)
+
+
+@pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
+@pytest.mark.parametrize("page", [5, 16])
+def test_more_paged_tiles_than_workers(cache_dtype, page):
+    tensors = paged([(2, 20)] * 300 + [(9, 700)], page=page, cache_dtype=cache_dtype)
+    assert_like_on_the_cpu(softfuse.paged_attention, *tensors, return_lse=True)
+
+
 @each_backend
 @each_score
 @each_half

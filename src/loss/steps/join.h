@@ -49,10 +49,12 @@ struct JoinTiles {
     double weighted_logits = 0;
     int argmax = INT_MAX;
     for_each_tile<Team>(row, [&](int, int64_t place) {
+      const TileExtras& tile = product.extras[place];
+      // The product writes only those for which it has columns.
+      if (product.columns.class_weight) weighted_logits += tile.weighted_logits;
+      if (!product.columns.word) return;
       const TileSum sum = product.sums[place];
-      const TileExtras tile = product.extras[place];
       moment += moment_at_top(tile.moment, sum.others, reference_for(token.estimate, sum.top));
-      weighted_logits += tile.weighted_logits;
       if (sum.top == largest) argmax = lesser(argmax, tile.argmax);
     });
     moment = sum_over<Team>(moment);
