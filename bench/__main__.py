@@ -64,6 +64,9 @@ def main() -> None:
         parser.error("every suite but 'cpu/*' needs a GPU")
 
     torch.manual_seed(0)
+    if needs_gpu:
+        # A backward pass runs on its forward pass's stream, and the default one cannot be captured.
+        torch.cuda.set_stream(torch.cuda.Stream())
     record: dict[str, Any] = {
         "device": torch.cuda.get_device_name() if needs_gpu else "CPU",
         "threads": torch.get_num_threads(),
@@ -80,7 +83,7 @@ def main() -> None:
         record[suite] = [asdict(result) for result in results]
         print(f"\n## {suite}\n\n{table(results)}", flush=True)
     if is_chosen("host"):
-        calls = dense.small_calls() | paged.small_calls()
+        calls = dense.small_calls() | backward.small_calls() | paged.small_calls()
         record["host"] = {name: host_microseconds(calls[name], options.rounds) for name in calls}
         for name, pair in compat.small_calls().items():
             record["host"][f"added by compat: {name}"] = added_microseconds(*pair, options.rounds)

@@ -1,4 +1,4 @@
-"""Attention backward, alone and eager, beside PyTorch's kernels and FlashAttention-3."""
+"""Attention backward, alone, beside PyTorch's kernels and FlashAttention-3."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 import softfuse
 from bench.case import OURS, Case, Cycle
 from bench.dense import count_work, make_inputs, peers, sample, sdpa
+from bench.timing import Call
 
 
 def _in_a_row(*tensors: Tensor) -> Tensor:
@@ -59,4 +60,13 @@ def build(shape: dict[str, Any]) -> Case:
     # Three products as wide as q, and two as wide as v.
     flop *= 2 + q.shape[-1] / (q.shape[-1] + v.shape[-1])
     timed = shape | {"target_us": shape.get("backward_target_us")}
-    return Case(timed, flop, 2 * bytes_moved, contenders, _in_a_row, exact, exact, is_eager=True)
+    # The targets are for eager calls. Other shapes may be so short that those would time the host.
+    eager = timed["target_us"] is not None
+    return Case(timed, flop, 2 * bytes_moved, contenders, _in_a_row, exact, exact, is_eager=eager)
+
+
+def small_calls() -> dict[str, Call]:
+    """Calls whose cost is all on the host, most of it in autograd's engine."""
+    shape = {"batch": 1, "seq": 128, "heads": 8, "kv_heads": 8, "dim": 128, "causal": True}
+    contenders = build(shape).contenders
+    return {f"attention backward, {name}": contenders[name][0] for name in (OURS, "cuDNN")}

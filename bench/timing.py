@@ -30,7 +30,7 @@ def _elapsed_us(call: Call, repeats: int) -> float:
 
 def _capture(calls: Sequence[Call]) -> Call:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for call in calls:
             call()
     graph.replay()
