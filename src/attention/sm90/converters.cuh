@@ -6,6 +6,16 @@
 
 namespace softfuse::sm90 {
 
+// Of keys or of values.
+template <bool kForKeys, class Keys, class Values>
+SOFTFUSE_DEVICE auto& pick(Keys& keys, Values& values) {
+  if constexpr (kForKeys) {
+    return keys;
+  } else {
+    return values;
+  }
+}
+
 // `convert(place, blocks before)` makes that slot of the ring ready.
 template <class Config, int kSlots, class Convert>
 SOFTFUSE_DEVICE void convert_blocks(SharedStorage<Config>& shared, tile::Ring<kSlots>& ring,
@@ -13,7 +23,7 @@ SOFTFUSE_DEVICE void convert_blocks(SharedStorage<Config>& shared, tile::Ring<kS
   uint32_t done = 0;
   shared.for_each_tile([&](const Assignment& work) {
     for (const uint32_t end = done + hw::uniform(work.blocks); done != end; ++done) {
-      const auto place = place_after<kSlots>(done);
+      const auto place = tile::Cursor<kSlots>::after(done);
       convert(place, done);
       hw::publish_shared_writes();
       __syncwarp();
@@ -45,7 +55,8 @@ SOFTFUSE_DEVICE void widen_fp8(SharedStorage<Config>& shared, DType dtype) {
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int row = chunk * Config::kShape.fp8_keys;
-      const auto narrow_place = place_after<Config::kShape.fp8_stages>(blocks * kChunks + chunk);
+      const auto narrow_place =
+          tile::Cursor<Config::kShape.fp8_stages>::after(blocks * kChunks + chunk);
       const auto& narrow =
           pick<kForKeys>(shared.narrow.keys, shared.narrow.values)[narrow_place.slot];
       narrow_ring.wait(narrow_place);

@@ -70,7 +70,7 @@ class Scheduler {
   }
 
   SOFTFUSE_DEVICE tile::Cursor<Config::kWorkSlots> place() const {
-    return {static_cast<int>(announced_ % Config::kWorkSlots), announced_ / Config::kWorkSlots % 2};
+    return tile::Cursor<Config::kWorkSlots>::after(announced_);
   }
 
   SOFTFUSE_DEVICE Assignment& claim() {

@@ -7,12 +7,6 @@
 
 namespace softfuse::sm90 {
 
-// A count takes fewer registers than the cursors that follow from it.
-template <int kSlots>
-SOFTFUSE_DEVICE tile::Cursor<kSlots> place_after(uint32_t count) {
-  return {static_cast<int>(count % kSlots), count / kSlots % 2};
-}
-
 // What a page loader has looked up. Its registers are too few to hold them.
 union Places {
   KeyPlace spans[hw::kWarpThreads];
@@ -67,7 +61,7 @@ struct SharedStorage {
   template <class Use>
   SOFTFUSE_DEVICE void for_each_tile(Use use) {
     for (uint32_t tiles = 0;; ++tiles) {
-      const auto place = place_after<Config::kWorkSlots>(tiles);
+      const auto place = tile::Cursor<Config::kWorkSlots>::after(tiles);
       work_ring.wait(place);
       if (hw::uniform(work[place.slot].is_end())) return;
       use(work[place.slot]);
@@ -92,16 +86,6 @@ struct SharedStorage {
   hw::Barrier wants_work;
   hw::Barrier values_landed[kShape.value_stages];  // For the transposers
 };
-
-// Of keys or of values.
-template <bool kForKeys, class Keys, class Values>
-SOFTFUSE_DEVICE auto& pick(Keys& keys, Values& values) {
-  if constexpr (kForKeys) {
-    return keys;
-  } else {
-    return values;
-  }
-}
 
 // Where one party stands in each ring.
 template <class Config>

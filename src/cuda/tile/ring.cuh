@@ -10,6 +10,11 @@ namespace softfuse::tile {
 // Each party keeps its own place in a ring.
 template <int kSlots>
 struct Cursor {
+  // A count takes fewer registers than the cursors that follow from it.
+  static SOFTFUSE_DEVICE Cursor after(uint32_t count) {
+    return {static_cast<int>(count % kSlots), count / kSlots % 2};
+  }
+
   SOFTFUSE_DEVICE void advance() {
     if (++slot == kSlots) {
       slot = 0;
