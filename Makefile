@@ -49,7 +49,7 @@ differential:
 # initcheck does not see TMA's stores, so it must pass over those that read them.
 TOOL ?= memcheck
 initcheck_options := --check-api-memory-access no \
-  $(addprefix --kernel-name-exclude kns=,PrepareRows RoundSums SumColumns)
+  $(addprefix --kernel-name-exclude kns=,PrepareRows round_sums RoundSums SumColumns)
 sanitize:
 	seq $(JOBS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -I SHARD \
 	  compute-sanitizer --tool $(TOOL) --error-exitcode 1 --kernel-name kns=softfuse $($(TOOL)_options) \

@@ -151,6 +151,28 @@ def test_250_runs_find_no_race(gpu, shape, options):
     assert sum(((run - first).abs() > first.abs() / 100 + 1e-5).sum() for run in runs(False)) == 0
 
 
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(("batch", "heads"), [(16, (8, 4)), (2, (16, 2))], ids=["whole", "split"])
+def test_sums_are_not_rounded_before_their_last_tile(gpu, dim, is_packed, batch, heads):
+    shape = {"heads": heads, "dims": (dim, 128 if dim == 192 else dim)}
+    tensors, options = inputs.dense(1500, 1500, batch=batch, **shape), {}
+    if is_packed:
+        lengths = [2900, 0, 100] * (batch // 2)
+        tensors, options = inputs.packed(lengths, lengths, **shape)
+    leaves = [tensor.requires_grad_() for tensor in tensors]
+    out = softfuse.attention(*leaves, causal=True, **options)
+    upstream = torch.randn_like(out)
+    other = softfuse.attention(*leaves, causal=True, backend="sm80", **options)
+    expected = torch.autograd.grad(other, leaves, upstream)
+    # With each change of sign, the sums that the last run left are wrong.
+    for sign in [1, -1] * 10:
+        gradients = torch.autograd.grad(out, leaves, sign * upstream, retain_graph=True)
+        for gradient, truth in zip(gradients, expected, strict=True):
+            error = (sign * gradient - truth).float().norm(dim=-1)
+            assert (error <= 0.03 * truth.float().norm(dim=-1) + 0.03).all()
+
+
 def test_pytorchs_switch_gives_the_same_bits(device, family_shape):
     q, k, v = inputs.dense(512, 512, heads=(4, 1), **family_shape)
     arguments = q, k, v, upstream_for(q, v)

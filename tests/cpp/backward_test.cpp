@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "attention/backward/rounding_order.h"
 #include "attention/backward/work.h"
 #include "random.h"
 
@@ -94,7 +95,63 @@ TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
         make_schedule(tested.job.problem, side, random.among({64, 128, 256}), random.between(1, 9),
                       side == Side::kKeys ? random.between(1, 2) : 1);
     schedule.section = random.between(1, 5);
+    schedule.bunch = random.between(1, 4);
     expect_cover(tested, schedule);
+  }
+}
+
+// By side, sequence and head.
+using Head = std::tuple<Side, int, int>;
+
+// How many tiles each strip has that adds to a head.
+std::map<Head, std::map<int, int>> count_tiles(const Job& job, const Schedule& schedule) {
+  std::map<Head, std::map<int, int>> tiles;
+  for (int ticket = 0; ticket < schedule.tickets; ++ticket) {
+    Work work;
+    if (!schedule.find_work(job, ticket, work)) continue;
+    ++tiles[{Side::kKeys, work.view.index, work.head}][schedule.strip_of(work)];
+    for (int head = work.first_other_head; head < work.first_other_head + work.heads; ++head) {
+      ++tiles[{Side::kQueries, work.view.index, head}][schedule.strip_of(work)];
+    }
+  }
+  return tiles;
+}
+
+void expect_rounding(const Job& job, const Schedule& schedule) {
+  auto tiles = count_tiles(job, schedule);
+  std::map<Head, int> rows_done;
+  int64_t rows = 0;
+  const RoundingOrder order(job, schedule);
+  for (int index = 0; index < order.size(); ++index) {
+    Rounding rounding{};
+    if (!order.find(index, rounding)) continue;
+    const Head head{rounding.side, rounding.sequence, rounding.head};
+    std::map<int, int> awaited;
+    for (int strip = rounding.strips.begin; strip < rounding.strips.end; ++strip) {
+      if (rounding.strip_tiles > 0) awaited[strip] = rounding.strip_tiles;
+    }
+    ASSERT_EQ(awaited, tiles[head]);
+    const Sequence sequence = job.sequence(rounding.sequence);
+    const Range tokens = rounding.side == Side::kKeys ? sequence.keys : sequence.queries;
+    ASSERT_EQ(rounding.rows.end, tokens.size() - rows_done[head]);
+    rows_done[head] += rounding.rows.size();
+    rows += rounding.rows.end - std::max(rounding.rows.begin, 0);
+  }
+  for (int index = 0; index < job.problem.batch.size(); ++index) {
+    rows -= int64_t{job.sequence(index).queries.size()} * job.problem.heads;
+    if (schedule.splits > 1)
+      rows -= int64_t{job.sequence(index).keys.size()} * job.problem.kv_heads;
+  }
+  EXPECT_EQ(rows, 0);
+}
+
+TEST(BackwardSchedule, RoundsEveryRowOnceAndAfterItsTiles) {
+  for (int seed = 0; seed < 1000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Case tested(random);
+    expect_rounding(tested.job, make_schedule(tested.job.problem, Side::kKeys, 128,
+                                              random.between(1, 9), random.between(1, 2)));
   }
 }
 

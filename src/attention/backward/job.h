@@ -11,6 +11,19 @@
 
 namespace softfuse::backward {
 
+// For things that are numbered sequence by sequence, from `first_of(sequence)`. Past the last
+// sequence's, it gives the number of sequences.
+template <class FirstOf>
+SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int number, FirstOf first_of) {
+  if (!offsets.values) return number / greater(first_of(1), 1);
+  int low = 0;
+  for (int high = offsets.sequences; low < high;) {
+    const int middle = high - (high - low) / 2;
+    first_of(middle) <= number ? low = middle : high = middle - 1;
+  }
+  return low;
+}
+
 // A slot is a run of `rows` tokens of one sequence. This numbers a batch's without a pass over it,
 // so a packed sequence may get one more than it needs.
 struct Slots {
@@ -19,15 +32,9 @@ struct Slots {
     return rows.quotient(static_cast<int>(offsets[sequence])) + sequence;
   }
 
-  // Past the last sequence's slots, that is the number of sequences.
   SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int slot) const {
-    if (!offsets.values) return slot / greater(rows.quotient_up(offsets.tokens), 1);
-    int low = 0;
-    for (int high = offsets.sequences; low < high;) {
-      const int middle = high - (high - low) / 2;
-      first_of(offsets, middle) <= slot ? low = middle : high = middle - 1;
-    }
-    return low;
+    return backward::sequence_of(offsets, slot,
+                                 [&](int index) { return first_of(offsets, index); });
   }
 
   int64_t count(const Offsets& offsets) const {

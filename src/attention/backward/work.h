@@ -91,6 +91,9 @@ struct Schedule {
     return take_rows(block_rows, work);
   }
 
+  // Within its sequence.
+  SOFTFUSE_INLINE int strip_of(const Work& work) const { return work.head * splits + work.split; }
+
   Side side = Side::kQueries;
   Slots tiles;
   int splits = 1;  // It divides the group.
@@ -98,6 +101,7 @@ struct Schedule {
   int section = 1;
   int last_section = 0;
   int tickets = 0;
+  int bunch = 1;  // How many tiles a strip gives on its turn
 
  private:
   SOFTFUSE_INLINE void place(int ticket, int strip_tiles, int run_strips, bool is_last, int& strip,
@@ -106,8 +110,11 @@ struct Schedule {
     const bool is_in_lead = ticket < lead * strip_tiles;
     const int first = is_in_lead ? ticket / greater(strip_tiles, 1) / section * section : lead;
     const int width = greater(is_in_lead ? lesser(section, lead - first) : run_strips - lead, 1);
-    strip = first + (ticket - first * strip_tiles) % width;
-    tile = (ticket - first * strip_tiles) / width;
+    const int in_section = ticket - first * strip_tiles;
+    const int first_tile = in_section / (width * bunch) * bunch;
+    const int size = clamped(strip_tiles - first_tile, 1, bunch);
+    strip = first + (in_section - first_tile * width) / size;
+    tile = first_tile + (in_section - first_tile * width) % size;
   }
 
   SOFTFUSE_INLINE void take_sequence(const Job& job, int index, Work& work) const {

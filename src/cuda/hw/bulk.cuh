@@ -20,13 +20,17 @@ SOFTFUSE_DEVICE void add_floats(float* sums, uint32_t source, int bytes) {
       : "memory");
 }
 
-// These two put stores of several blocks in order, through a number in global memory.
-SOFTFUSE_DEVICE void finish_stores_and_set(int& number, int value) {
-  asm volatile(
-      "cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.s32 [%0], %1;" ::
-          "l"(&number),
-      "r"(value)
-      : "memory");
+SOFTFUSE_DEVICE void finish_stores() {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+}
+
+// These put the finished stores of several blocks in order, through a number in global memory.
+SOFTFUSE_DEVICE void set_after_stores(int& number, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(&number), "r"(value) : "memory");
+}
+
+SOFTFUSE_DEVICE void count_after_stores(int& number) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&number) : "memory");
 }
 
 SOFTFUSE_DEVICE int load_after_stores(const int& number) {

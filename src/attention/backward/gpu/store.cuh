@@ -42,34 +42,45 @@ SOFTFUSE_DEVICE bool takes_packets(const View<4>& gradient, int width) {
   return width * size_of(gradient.dtype) % 16 == 0 && gradient.rows_aligned_to(16);
 }
 
+// Where the rows of one sequence and head lie in a gradient.
+struct RowOrigin {
+  int outer;
+  int token;
+  int head;
+};
+
+SOFTFUSE_DEVICE RowOrigin origin_of(const Work& work) {
+  return {work.outer, work.view.queries.begin, work.head};
+}
+
 // `first_row` counts within the sequence, and may be negative.
 template <class Given, int kColumns, int kStaged, bool kIsOnHopper>
 SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float factor,
-                                const View<4>& gradient, int width, const Work& work, int first_row,
+                                const View<4>& gradient, int width, RowOrigin origin, int first_row,
                                 int first_column,
                                 tile::Staging<Given, kStaged, kIsOnHopper>& staging) {
-  std::byte* const origin = gradient.at(work.outer, work.view.queries.begin + first_row, work.head);
+  std::byte* const start = gradient.at(origin.outer, origin.token + first_row, origin.head);
 #pragma unroll
   for (int first = 0; first < kColumns; first += kStaged) {
     const int column = first_column + first;
     staging.fill(sums, first, {factor, factor}, hw::pack<Given>);
     staging.copy(greater(-first_row, 0), lesser(width - column, kColumns - first), false,
                  takes_packets(gradient, width), gradient.stride_bytes[3],
-                 [&](int row) { return origin + gradient.offset(0, row, 0, column); });
+                 [&](int row) { return start + gradient.offset(0, row, 0, column); });
   }
 }
 
 template <int kColumns, int kStaged>
 SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float factor,
-                                const View<4>& gradient, int width, const Work& work, int first_row,
+                                const View<4>& gradient, int width, RowOrigin origin, int first_row,
                                 int first_column,
                                 tile::Staging<float, kStaged, false>& /*unused*/) {
   tile::store_floats(sums, {factor, factor}, width - first_column, takes_packets(gradient, width),
                      gradient.stride_bytes[3], [&](int row) {
-                       const int token = work.view.queries.begin + first_row + row;
+                       const int token = origin.token + first_row + row;
                        return first_row + row < 0
                                   ? nullptr
-                                  : gradient.at(work.outer, token, work.head, first_column);
+                                  : gradient.at(origin.outer, token, origin.head, first_column);
                      });
 }
 

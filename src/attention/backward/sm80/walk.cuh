@@ -159,8 +159,8 @@ class Walk {
     const float factor = operand == 0 ? params_.problem.rule.scale : 1;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      store_rows(sums[slab], factor, gradient, width, work_, first_row(slab), first_column,
-                 reinterpret_cast<typename Config::Staging*>(tiles_)[hw::warp()]);
+      store_rows(sums[slab], factor, gradient, width, origin_of(work_), first_row(slab),
+                 first_column, reinterpret_cast<typename Config::Staging*>(tiles_)[hw::warp()]);
     }
   }
 

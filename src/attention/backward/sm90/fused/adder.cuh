@@ -33,10 +33,14 @@ class Adder {
         for (int square = first; square < Config::kSquares; square += kConsumers) {
           send(params_.sums.of_queries + (index + square) * kSquareFloats, adds);
         }
-        if ((params_.is_deterministic || !adds) && hw::elect_lane())
-          hw::finish_stores_and_set(params_.sums.tiles_added[index + first], work.tile + 1);
+        if ((params_.is_deterministic || !adds) && hw::elect_lane()) {
+          hw::finish_stores();
+          hw::set_after_stores(params_.sums.tiles_added[index + first], work.tile + 1);
+        }
         __syncwarp();
       });
+      // Before the tile is counted as done.
+      hw::finish_stores();
     });
   }
 

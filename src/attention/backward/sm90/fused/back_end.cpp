@@ -33,9 +33,11 @@ class FusedBackEnd : public GpuBackEnd {
   void plan(const Job& job, Memory& memory) override {
     const AttentionProblem& problem = job.problem;
     schedule_ = make_schedule(problem, Side::kKeys, kTileKeys, workers_, count_splits(problem));
-    if (job.is_deterministic) space_tiles(problem);
+    order_tiles(job);
     const size_t squares = size_t{1} * problem.heads * job.slot_count * shape().squares();
     counters_offset_ = memory.layout.reserve(squares * sizeof(int));
+    tiles_done_offset_ =
+        memory.layout.reserve(sizeof(int) * problem.batch.size() * schedule_.strips);
     memory.cleared_bytes = memory.layout.reserve(0);
     query_sums_offset_ = memory.layout.reserve(squares * kSquareFloats * sizeof(float));
     const auto [outer, tokens, heads, columns] = problem.key_shape(shape().key_columns());
@@ -67,37 +69,57 @@ class FusedBackEnd : public GpuBackEnd {
                     schedule_.splits,
                     reinterpret_cast<float*>(workspace + query_sums_offset_),
                     reinterpret_cast<int*>(workspace + counters_offset_),
+                    reinterpret_cast<int*>(workspace + tiles_done_offset_),
                     reinterpret_cast<float*>(workspace + key_sums_offset_),
                     reinterpret_cast<float*>(workspace + aside_offset_)};
-    const Params params{job, schedule_, sums, operands.maps(Side::kKeys, kTileKeys),
+    const Params params{{job, schedule_, sums},
+                        operands.maps(Side::kKeys, kTileKeys),
                         operands.maps(Side::kQueries, block_rows())};
     static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
                                               launchers_for<2>(), launchers_for<3>()};
     kLaunchers[shape_index_][static_cast<int>(scores_)](
         params, std::min(schedule_.tickets, workers_), stream_);
-    launch_rounding(job, sums, stream_);
+    launch_rounding(params, stream_);
   }
 
  private:
   const Shape& shape() const { return kShapes[shape_index_]; }
 
+  static int usual_queries(const AttentionProblem& problem) {
+    return problem.batch.query_count() / std::max(problem.batch.size(), 1);
+  }
+
   // Of a usual tile, for one head.
   int64_t count_steps(const AttentionProblem& problem) const {
     const Band band = problem.rule.band;
-    const int queries = problem.batch.query_count() / std::max(problem.batch.size(), 1);
+    const int queries = usual_queries(problem);
     const auto reach = [&](int side) { return std::min(side, queries / 2); };
     return ceil_div<int64_t>(int64_t{reach(band.left)} + reach(band.right) + 1, block_rows());
+  }
+
+  // Whether the tiles have all lengths, and L2 keeps most of their blocks in any order.
+  bool is_small_triangle(const AttentionProblem& problem) const {
+    constexpr int64_t kMostBytes = int64_t{96} << 20;
+    // A section does not reach across packed sequences.
+    if (problem.batch.is_packed() && problem.batch.size() > 1) return false;
+    const Band band = problem.rule.band;
+    const int queries = usual_queries(problem);
+    const int64_t row_bytes =
+        shape().dim * size_of(DType::kFloat32) + shape().key_columns() * size_of(dtype_);
+    return (band.left >= queries) != (band.right >= queries) &&
+           int64_t{problem.batch.query_count()} * problem.heads <= kMostBytes / row_bytes;
   }
 
   // A tile sums its whole group of heads on chip, unless that leaves too few tiles, or such long
   // ones that L2 loses a block between one tile's visit and the next's.
   int count_splits(const AttentionProblem& problem) const {
-    constexpr int64_t kLeastWaves = 3;
     constexpr int64_t kMostSteps = 512;
+    // Taken longest first, about two tiles for each worker come out even.
+    const int least_tiles = is_small_triangle(problem) ? workers_ * 9 / 5 : workers_ * 3;
     const int64_t tiles = Slots{Divisor(kTileKeys)}.count(problem.batch.keys) * problem.kv_heads;
     const int group = problem.group();
     const auto serves = [&](int splits) {
-      return group % splits == 0 && tiles * splits >= kLeastWaves * workers_ &&
+      return group % splits == 0 && tiles * splits >= least_tiles &&
              count_steps(problem) * (group / splits) <= kMostSteps;
     };
     int splits = 1;
@@ -105,12 +127,33 @@ class FusedBackEnd : public GpuBackEnd {
     return splits;
   }
 
-  // A tile that must add after the one before it should be drawn some steps after that one.
-  void space_tiles(const AttentionProblem& problem) {
-    constexpr int64_t kLagSteps = 2;
+  void order_tiles(const Job& job) {
+    constexpr int64_t kShortSteps = 32;
+    const AttentionProblem& problem = job.problem;
     const int64_t steps = count_steps(problem) * std::max(problem.group() / schedule_.splits, 1);
-    schedule_.section = static_cast<int>(ceil_div(kLagSteps * workers_, steps));
+    const int strips = schedule_.strips * problem.batch.size();
+    if (job.is_deterministic) {
+      space_tiles(2, steps);
+    } else if (is_small_triangle(problem)) {
+      schedule_.last_section = strips;
+    } else if (steps <= kShortSteps) {
+      // Only a strip's first tile is waited for. Wide heads leave less room in L2 for a lag.
+      space_tiles(shape().dim <= 64 ? 2 : 1, steps);
+    } else {
+      bunch_tiles(schedule_.tickets / std::max(strips, 1));
+    }
+  }
+
+  // A tile that must add after the one before it should be drawn some steps after that one.
+  void space_tiles(int64_t lag_steps, int64_t tile_steps) {
+    schedule_.section = static_cast<int>(ceil_div(lag_steps * workers_, tile_steps));
     schedule_.last_section = std::max(schedule_.last_section, schedule_.section);
+  }
+
+  // Long tiles, drawn in turn from many strips, would find nothing of each other's in L2.
+  void bunch_tiles(int strip_tiles) {
+    schedule_.bunch = std::max({strip_tiles / 4, std::min(strip_tiles / 2, 4), 1});
+    schedule_.last_section += ceil_div(schedule_.last_section, 2);
   }
 
   int workers_;
@@ -120,6 +163,7 @@ class FusedBackEnd : public GpuBackEnd {
   Schedule schedule_;
   size_t query_sums_offset_ = 0;
   size_t counters_offset_ = 0;
+  size_t tiles_done_offset_ = 0;
   size_t key_sums_offset_ = 0;
   size_t aside_offset_ = 0;
   std::optional<MappedOperands> operands_;

@@ -8,6 +8,7 @@
 //   adder.cuh            its warps 2 and 3
 //   consumer.cuh         the other two warpgroups
 //   key_sums.cuh         what they hold
+//   round.cu             the kernel that follows, and overlaps its end
 //
 // The build compiles this file once for each SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
 #include "attention/backward/sm90/fused/adder.cuh"
@@ -34,8 +35,13 @@ __global__ __launch_bounds__(kThreads,
   if (warp < hw::kWarpgroupWarps) {
     hw::shrink_registers<Config::kProducerRegisters>();
     if (warp == 0) Loader<Config>(params, shared).run();
-    if (warp == 1 && is_first && hw::elect_lane())
-      draw_tiles(params, params.schedule, shared.queue);
+    if (warp == 1 && is_first && hw::elect_lane()) {
+      draw_tiles(params, params.schedule, shared.queue, [&](const Work& done) {
+        hw::count_after_stores(params.tiles_done(done.view.index)[params.schedule.strip_of(done)]);
+      });
+    }
+    // The rounding starts once every block has allowed it.
+    if (warp == 1 && !is_first) hw::let_next_kernel_start();
     if (warp >= 2) Adder<Config>(params, shared, warp - 2).run();
   } else {
     hw::grow_registers<Config::kConsumerRegisters>();

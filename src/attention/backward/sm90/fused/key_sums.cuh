@@ -24,7 +24,7 @@ struct KeySums : tile::Accumulator<kOfValues ? Config::kShape.dim_v : Config::kS
     if (params.sums.splits > 1) return store_split(params, work, first_row);
     store_rows(*this, kOfValues ? 1 : problem.rule.scale,
                kOfValues ? params.gradients.v : params.gradients.k,
-               kOfValues ? problem.dim_v : problem.dim, work, first_row, 0, staging);
+               kOfValues ? problem.dim_v : problem.dim, origin_of(work), first_row, 0, staging);
   }
 
   SOFTFUSE_DEVICE void store_split(const Params& params, const Work& work, int first_row) const {
@@ -40,6 +40,8 @@ struct KeySums : tile::Accumulator<kOfValues ? Config::kShape.dim_v : Config::kS
         if (key >= 0) __stcg(reinterpret_cast<float2*>(first + element_column(i)), pair);
       }
     }
+    // The scheduler's own fence, as it counts the tile, covers only its block.
+    if constexpr (Config::kIsPair && kOfValues) __threadfence();
   }
 };
 

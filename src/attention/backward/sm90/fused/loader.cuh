@@ -69,7 +69,7 @@ class Loader {
     if (hw::elect_lane()) {
       filled.arrive_and_expect(sizeof(stage) + sizeof(stats));
       for_each_operand(stage, params_.queries, [&](auto& tile, const CUtensorMap& map) {
-        tile::start_loading(tile, map, run, filled, hw::Reuse::kUsual);
+        tile::start_loading(tile, map, run, filled, hw::Reuse::kOften);
       });
       hw::load_bytes(params_.stats_of(head, work.first_slot + block), sizeof(stats),
                      hw::shared_address(stats), filled);

@@ -60,13 +60,21 @@ struct Sums {
   int splits;
   float* of_queries;  // A square lies as [warp][8 columns][lane][4], like its accumulator.
   int* tiles_added;   // For a slot's first two squares: 1 + a tile that they hold, or 0
+  int* tiles_done;    // For each strip of each sequence
   float* of_keys;     // If there are splits
   float* set_aside;   // A tile for each block, if any is long enough
 };
 
-struct Params : Job {
+struct Summing : Job {
+  SOFTFUSE_INLINE int* tiles_done(int sequence) const {
+    return sums.tiles_done + int64_t{sequence} * schedule.strips;
+  }
+
   Schedule schedule;
   Sums sums;
+};
+
+struct Params : Summing {
   SideMaps keys;
   SideMaps queries;
 };
@@ -75,7 +83,7 @@ struct Params : Job {
 template <int kShape, gpu::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream);
 
-// Turns the sums into gradients.
-void launch_rounding(const Job& job, const Sums& sums, void* stream);
+// Turns the sums into gradients. It must directly follow the tiles.
+void launch_rounding(const Summing& params, void* stream);
 
 }  // namespace softfuse::backward::fused

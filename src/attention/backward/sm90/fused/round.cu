@@ -1,65 +1,73 @@
-// Turns the fused kernel's float32 sums into gradients.
-#include "attention/backward/query_slot.h"
+// Turns the fused kernel's float32 sums into gradients, while that kernel still runs. Memory has
+// little else to do then. Blocks start on whichever multiprocessors it leaves, and each waits for
+// just the strips that add to its rows.
+#include "attention/backward/gpu/store.cuh"
+#include "attention/backward/rounding_order.h"
 #include "attention/backward/sm90/fused/params.h"
-#include "cuda/team.cuh"
-#include "math/fragment_map.h"
+#include "cuda/hw/bulk.cuh"
+#include "cuda/launch.cuh"
 
 namespace softfuse::backward::fused {
 namespace {
 
-// The queries' items come first, and then those of any split keys.
-struct RoundSums : Job {
-  static constexpr bool kIsTeamwork = false;
-  static constexpr int kSquareItems = kSquareFloats / (2 * kOctet);
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * hw::kWarpThreads;
 
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t item) const {
-    item < query_items ? round_queries(item) : round_key(item - query_items);
-  }
-
-  // For each eight columns of two rows of each square: what one quad of lanes held.
-  SOFTFUSE_INLINE void round_queries(int64_t item) const {
-    const int octet = item % 8;
-    const int quad = item / 8 % 8;
-    const int warp = item / 64 % 4;
-    const int64_t square_index = item / kSquareItems;
-    const auto run = static_cast<int>(
-        sums.shape.squares() == 2 ? square_index / 2 : square_index / sums.shape.squares());
-    const auto square = static_cast<int>(square_index - int64_t{run} * sums.shape.squares());
-    const bool has_sums = sums.tiles_added[square_index - square + square % 2] != 0;
-    const auto* const lanes =
-        reinterpret_cast<const float4*>(sums.of_queries + square_index * kSquareFloats) +
-        (warp * 8 + octet) * 32 + quad * 4;
-    Octet rows[2];
-    for (int lane = 0; lane < 4; ++lane) {
-      const float4 values = has_sums ? lanes[lane] : float4{};
-      rows[0].values[2 * lane] = values.x;
-      rows[0].values[2 * lane + 1] = values.y;
-      rows[1].values[2 * lane] = values.z;
-      rows[1].values[2 * lane + 1] = values.w;
-    }
-
-    const QuerySlot slot(*this, run);
-    const int column = square % sums.shape.panels() * kSquareSide + octet * kOctet;
-    for (int own = 0; own < 2; ++own) {
-      const int row = square / sums.shape.panels() * kSquareSide + warp * kWarpRows +
-                      fragment_row(4 * quad, own);
-      slot.store(row, column, rows[own]);
+SOFTFUSE_DEVICE void await_strips(const Summing& params, const Rounding& rounding) {
+  constexpr int kPauseNs = 200;
+  constexpr int kMostPauses = 1 << 20;
+  const int* const counts = params.tiles_done(rounding.sequence);
+  for (int strip = rounding.strips.begin + threadIdx.x; strip < rounding.strips.end;
+       strip += kThreads) {
+    for (int pauses = 0; hw::load_after_stores(counts[strip]) < rounding.strip_tiles; ++pauses) {
+      // A count that is still short when the tiles have ended would hang it.
+      if (pauses > kMostPauses) __trap();
+      pauses < kMostPauses ? __nanosleep(kPauseNs) : hw::wait_for_previous_kernel();
     }
   }
+  __syncthreads();
+}
 
-  // For each eight columns of a key's two gradients. It adds the splits in order.
-  SOFTFUSE_INLINE void round_key(int64_t item) const {
-    const Offsets& keys = problem.batch.keys;
-    const int octets = sums.shape.key_columns() / kOctet;
-    const int column = static_cast<int>(item % octets) * kOctet;
-    const auto head = static_cast<int>(item / octets % problem.kv_heads);
-    const auto key = static_cast<int>(item / octets / problem.kv_heads);
-    const int outer = key / keys.tokens;
-    const int token = key % keys.tokens;
-    if (has_bad_offsets() || (keys.values && token >= keys[keys.sequences])) return;
+// A warp takes up what a warp of the fused kernel held of a square.
+template <class Given>
+SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& rounding, int slot) {
+  __shared__ tile::Staging<Given, kSquareSide> stagings[kWarps];
+  const Sums& sums = params.sums;
+  const AttentionProblem& problem = params.problem;
+  const Sequence sequence = params.sequence(rounding.sequence);
+  const int64_t first_square = sums.square_index(params, rounding.head, slot, 0);
+  for (int part = hw::warp(); part < sums.shape.squares() * hw::kWarpgroupWarps; part += kWarps) {
+    const int square = part / hw::kWarpgroupWarps;
+    const int first_row = rounding.rows.begin + square / sums.shape.panels() * kSquareSide +
+                          part % hw::kWarpgroupWarps * kWarpRows;
+    if (first_row + kWarpRows <= 0) continue;
+    const auto* const first =
+        reinterpret_cast<const float4*>(sums.of_queries + first_square * kSquareFloats +
+                                        part * kWarpRows * kSquareSide) +
+        hw::lane();
+    std::array<float4, kSquareSide / 8> quads;
+#pragma unroll
+    for (int i = 0; i < kSquareSide / 8; ++i) quads[i] = __ldcs(first + i * hw::kWarpThreads);
+    if (__ldcg(&sums.tiles_added[first_square + square % 2]) == 0) quads = {};
+    store_rows(bits_as<tile::Accumulator<kSquareSide>>(quads), problem.rule.scale,
+               params.gradients.q, problem.dim,
+               {problem.batch.outer_index(sequence), sequence.queries.begin, rounding.head},
+               first_row, square % sums.shape.panels() * kSquareSide, stagings[hw::warp()]);
+  }
+}
 
-    const Row splits = Row::of_floats(sums.key_row(*this, outer, token, head, 0), 0);
+// A thread takes eight columns of a key's two gradients, and adds the splits in order.
+SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding) {
+  const Sums& sums = params.sums;
+  const AttentionProblem& problem = params.problem;
+  const Sequence sequence = params.sequence(rounding.sequence);
+  const int outer = problem.batch.outer_index(sequence);
+  const int octets = sums.shape.key_columns() / kOctet;
+  const Range keys{greater(rounding.rows.begin, 0), rounding.rows.end};
+  for (int item = threadIdx.x; item < keys.size() * octets; item += kThreads) {
+    const int token = sequence.keys.begin + keys.begin + item / octets;
+    const int column = item % octets * kOctet;
+    const Row splits = Row::of_floats(sums.key_row(params, outer, token, rounding.head, 0), 0);
     Octet sum{};
 #pragma unroll 4
     for (int split = 0; split < sums.splits; ++split) {
@@ -67,25 +75,38 @@ struct RoundSums : Job {
     }
     if (column < sums.shape.dim) {
       sum.scale(problem.rule.scale);
-      row_of(gradients.k, problem.dim, outer, token, head).store(column, sum);
+      row_of(params.gradients.k, problem.dim, outer, token, rounding.head).store(column, sum);
     } else {
-      row_of(gradients.v, problem.dim_v, outer, token, head).store(column - sums.shape.dim, sum);
+      row_of(params.gradients.v, problem.dim_v, outer, token, rounding.head)
+          .store(column - sums.shape.dim, sum);
     }
   }
+}
 
-  Sums sums;
-  int64_t query_items;
-};
+template <class Given>
+__global__ __launch_bounds__(kThreads, 4) void round_sums(const __grid_constant__ Summing params) {
+  // Later kernels wait for this one alone, so one block must outlast the tiles. The others may read
+  // what earlier kernels wrote, since the tiles let this one start only once those had ended.
+  if (blockIdx.x + 1 == gridDim.x) hw::wait_for_previous_kernel();
+  hw::let_next_kernel_start();
+  const RoundingOrder order(params, params.schedule);
+  if (Rounding rounding; !params.has_bad_offsets() && order.find(blockIdx.x, rounding)) {
+    await_strips(params, rounding);
+    if (rounding.side == Side::kQueries) {
+      round_queries<Given>(params, rounding, order.first_slot_of(rounding.sequence) + rounding.run);
+    } else {
+      round_keys(params, rounding);
+    }
+  }
+}
 
 }  // namespace
 
-void launch_rounding(const Job& job, const Sums& sums, void* stream) {
-  const int64_t query_items =
-      sums.square_index(job, job.problem.heads, 0, 0) * RoundSums::kSquareItems;
-  const auto [outer, tokens, heads, octets] =
-      job.problem.key_shape(sums.splits > 1 ? sums.shape.key_columns() / kOctet : 0);
-  cuda::launch_step(RoundSums{job, sums, query_items},
-                    query_items + int64_t{outer} * tokens * heads * octets, stream);
+void launch_rounding(const Summing& params, void* stream) {
+  const auto blocks = static_cast<int>(RoundingOrder(params, params.schedule).size());
+  cuda::launch(
+      params.problem.q.dtype == DType::kBFloat16 ? round_sums<BFloat16> : round_sums<Float16>,
+      {.blocks = blocks, .threads = kThreads, .stream = stream, .overlaps_previous = true}, params);
 }
 
 }  // namespace softfuse::backward::fused

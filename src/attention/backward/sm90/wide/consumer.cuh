@@ -170,8 +170,9 @@ class Consumer {
                                             work.head);
                  });
     } else {
-      store_rows(sums, factor, gradient, width, work, first_row_of_block(work) + warp_ * kWarpRows,
-                 first_column, shared_.staging[warp_]);
+      store_rows(sums, factor, gradient, width, origin_of(work),
+                 first_row_of_block(work) + warp_ * kWarpRows, first_column,
+                 shared_.staging[warp_]);
     }
   }
 

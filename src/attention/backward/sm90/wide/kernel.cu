@@ -80,7 +80,7 @@ struct Backward {
     Loader<Config>(params, shared).run();
   }
   static SOFTFUSE_DEVICE void schedule(const Params& params, Shared& shared) {
-    draw_tiles(params, params.schedule, shared.queue);
+    draw_tiles(params, params.schedule, shared.queue, [](const Work& /*done*/) {});
   }
   static SOFTFUSE_DEVICE void consume(const Params& params, Shared& shared, int warp) {
     Consumer<Config>(params, shared, warp).run();
