@@ -162,6 +162,16 @@ def test_more_tiles_than_workers(gpu, dims, cache_dtype, options):
     check_paged(*paged(sequences, heads=(16, 4), dims=dims, cache_dtype=cache_dtype), **options)
 
 
+@each_kernel_shape
+def test_fp8_tiles_of_every_height_in_a_row(gpu, dims):
+    sequences = [(queries, 300) for queries in torch.randint(1, 70, (400,)).tolist()]
+    tensors = paged(sequences, heads=(4, 2), dims=dims, cache_dtype=FP8[0])
+    check_paged(*tensors)
+    first = attend(*tensors)
+    for _ in range(20):
+        assert_same_bits(attend(*tensors), first)
+
+
 @settings(max_examples=40)
 @given(data=st.data())
 def test_random_calls(device, data):

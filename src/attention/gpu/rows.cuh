@@ -71,6 +71,11 @@ class WarpRows {
     return kept;
   }
 
+  // How many of each thread's rows the whole warp lacks.
+  SOFTFUSE_DEVICE int missing_thread_rows() const {
+    return clamped(missing_rows(), 0, kWarpRows) / (kWarpRows / tile::kThreadRows);
+  }
+
  protected:
   static constexpr bool kHasSinksAtHand = requires { &Config::sink; };
 

@@ -38,6 +38,13 @@ struct ForwardConfig : StoresByTma {
   // With wider heads, the products hide the softmax anyway.
   static constexpr bool kSkipsEmptyColumns = kShape.dim <= 192;
 
+  // Widening leaves a decode little time, so its warps do not weigh the rows that they lack.
+  static constexpr bool kSkipsMissingRows = kSource == Source::kFp8Pages;
+  // Once the queries are in registers, results can leave through their slot. That makes room for
+  // more FP8 rows on their way.
+  static constexpr bool kStagesInQuerySlot =
+      kSource == Source::kFp8Pages && kShape.queries_in_registers;
+
   static constexpr int kConsumers = kShape.consumers;
   static constexpr int kRowGroups = kShape.row_groups();
   static constexpr int kOwnColumns = kShape.dim_v / kShape.value_parts;
@@ -67,6 +74,9 @@ struct ForwardConfig : StoresByTma {
   static constexpr int kWorkSlots = 4;
   // The next tile is drawn when this many blocks are left to load, which hides the latency.
   static constexpr int kBlocksAhead = 2;
+  // Queries come from memory, and the loader gets to a lone slot only just before they are needed.
+  static constexpr bool kPrefetchesQueries =
+      kShape.query_stages == 1 && !(kIsPaged && kShape.queries_in_registers);
 
   static SOFTFUSE_DEVICE float sink(const gpu::Assignment& work, int head_in_tile) {
     return static_cast<const AssignmentWithSinks&>(work).sinks[head_in_tile];

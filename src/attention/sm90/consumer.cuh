@@ -75,6 +75,9 @@ class Consumer {
     tile::prepare(weighted_);
     start_values(has_values);
     finish_values<0>();
+    // Or the queries of the tile that it sits out could land on these rows.
+    if (Config::kStagesInQuerySlot && next_tile().blocks > 0)
+      shared_.query_rings[row_group()].wait(cursors_.queries);
     close_tile(closing);
   }
 
@@ -127,14 +130,27 @@ class Consumer {
     unmasked_blocks_ = work.unmasked_blocks;
     if constexpr (kShape.queries_in_registers) release_queries();
     const Rows rows = rows_at(cursors_.work);
+    if constexpr (Config::kSkipsMissingRows)
+      missing_thread_rows_ = hw::uniform(rows.missing_thread_rows());
     factors_ = rows.load_factors(query_units_);
     softmax_.reset({rows.softmax_scale(factors_, 0), rows.softmax_scale(factors_, 1)});
   }
 
   SOFTFUSE_DEVICE void close_tile(tile::Cursor<Config::kWorkSlots> place) {
-    gpu::Epilogue<Config>(rows_at(place), value_part())
-        .store(weighted_, softmax_, shared_.staging[warp_]);
+    gpu::Epilogue<Config>(rows_at(place), value_part()).store(weighted_, softmax_, staging());
     release_work(place);
+  }
+
+  SOFTFUSE_DEVICE typename Config::Staging& staging() const {
+    if constexpr (Config::kStagesInQuerySlot) {
+      // The warp's own rows of the first panel.
+      static_assert(kShape.query_stages == 1 &&
+                    kShape.staged_columns == Config::QueryTile::kPanelColumns);
+      return reinterpret_cast<typename Config::Staging*>(
+          &query_tile())[warp_ % hw::kWarpgroupWarps];
+    } else {
+      return shared_.staging[warp_];
+    }
   }
 
   SOFTFUSE_DEVICE void release_work(tile::Cursor<Config::kWorkSlots> place) {
@@ -174,6 +190,10 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE void release_queries() {
+    if constexpr (Config::kStagesInQuerySlot) {
+      hw::publish_shared_writes();
+      Config::Staging::wait_until_sent();
+    }
     shared_.query_rings[row_group()].release(cursors_.queries);
     cursors_.queries.advance();
   }
@@ -251,7 +271,7 @@ class Consumer {
           if (kIsFirst) return;
           weighted_.update([&](float value, int row, int) { return value * factors[row]; });
         },
-        empty);
+        empty, Config::kSkipsMissingRows && !kIsFirst ? missing_thread_rows_ : 0);
   }
 
   const ForwardParams& params_;
@@ -262,6 +282,7 @@ class Consumer {
 
   bool takes_turns_;  // The scheduler excuses some tiles.
   int block_;
+  int missing_thread_rows_;
   Range unmasked_blocks_;
   // This block's values and the next one's keys have come. The next may be of another tile.
   bool next_block_is_ready_;

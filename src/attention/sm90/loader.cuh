@@ -32,7 +32,6 @@ class Loader {
   template <class Load>
   SOFTFUSE_DEVICE void for_each_tile(Load load) {
     shared_.for_each_tile([&](AssignmentWithSinks& work) {
-      prefetch_queries(work);
       if (work.has_sinks(params_.problem)) add_sinks(work);
       load(work);
     });
@@ -45,16 +44,6 @@ class Loader {
       work.sinks[first + hw::lane()] = params_.problem.sink(work.sequence.kind, head);
     }
     __syncwarp();
-  }
-
-  SOFTFUSE_DEVICE void prefetch_queries(const Assignment& work) const {
-    // Queries come from memory, and a lone slot is free only just before they are needed.
-    if constexpr (!Config::kShape.queries_in_registers && Config::kShape.query_stages == 1) {
-      for (int group = 0; group < Config::kRowGroups; ++group) {
-        tile::prefetch_rows<typename Config::QueryTile>(work.query_map(params_),
-                                                        query_run(work, group));
-      }
-    }
   }
 
   // Chunks alternate, so that neither ring has free slots while the warp waits for the other.

@@ -59,6 +59,7 @@ class Scheduler {
         work.empty_columns = last.begin - Config::first_key_of(last);
       }
       publish();
+      if constexpr (Config::kPrefetchesQueries) prefetch_queries(work);
 
       // A tile drawn early could wait here while other blocks have nothing to do.
       shared_.wants_work.wait((announced_ - 1) & 1);
@@ -81,6 +82,17 @@ class Scheduler {
   SOFTFUSE_DEVICE void publish() {
     shared_.announce(place());
     ++announced_;
+  }
+
+  SOFTFUSE_DEVICE void prefetch_queries(const Assignment& work) const {
+    using Tile = typename Config::QueryTile;
+#pragma unroll 1
+    for (int rows = hw::kWgmmaRows; rows <= worker_.rows; rows += hw::kWgmmaRows) {
+      const tile::RowRun run = work.query_run(params_.problem.batch, rows);
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        hw::prefetch_box(work.query_map(params_), run.origin(panel * Tile::kPanelColumns));
+      }
+    }
   }
 
   SOFTFUSE_DEVICE void complete(Assignment& work) const {

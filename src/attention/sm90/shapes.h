@@ -51,7 +51,7 @@ inline constexpr std::array kHalfShapes = {
 // These give up stages to make room for the queue.
 inline constexpr std::array kFp8Shapes = {
     ForwardShape{ 64,    64,   3,    128,    3, 3, 2,      64,   false,   4, 64},
-    ForwardShape{128,   128,   2,    128,    2, 2, 1,      64,   true,    3, 64},
+    ForwardShape{128,   128,   2,    128,    2, 2, 1,      64,   true,    4, 64},
     ForwardShape{192,   128,   2,     64,    2, 2, 1,     128,   false,   4, 32},
     ForwardShape{256,   256,   2,     64,    2, 1, 1,      64,   false,   3, 32},
     ForwardShape{576,   512,   2,     32,    1, 1, 1,      64,   false,   2, 32,   2},

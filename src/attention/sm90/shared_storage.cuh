@@ -1,6 +1,8 @@
 // The shared memory through which a forward kernel's warpgroups talk.
 #pragma once
 
+#include <array>
+
 #include "attention/sm90/config.cuh"
 #include "cuda/tile/gather.cuh"
 #include "cuda/tile/ring.cuh"
@@ -38,9 +40,9 @@ struct NarrowQueues<Config, 0> {
 template <class Config>
 struct SharedStorage {
   static constexpr ForwardShape kShape = Config::kShape;
+  static constexpr int kConsumerWarps = Config::kConsumers * hw::kWarpgroupWarps;
 
   SOFTFUSE_DEVICE void init_barriers() {
-    constexpr int kConsumerWarps = Config::kConsumers * hw::kWarpgroupWarps;
     work_ring.init(kConsumerWarps + (Config::kIsPaged || Config::kIsTf32 ? 3 : 1));
     wants_work.init(1);
     key_ring.init(kConsumerWarps);
@@ -74,7 +76,7 @@ struct SharedStorage {
   typename Config::QueryTile queries[Config::kRowGroups][kShape.query_stages];
   typename Config::KeyTile keys[kShape.key_stages];
   typename Config::ValueTile values[kShape.value_stages];
-  typename Config::Staging staging[Config::kConsumers * hw::kWarpgroupWarps];
+  std::array<typename Config::Staging, Config::kStagesInQuerySlot ? 0 : kConsumerWarps> staging;
   NarrowQueues<Config> narrow;
   Places places[2];
   AssignmentWithSinks work[Config::kWorkSlots];

@@ -30,14 +30,21 @@ class OnlineSoftmax {
 
   // Turns scores into weights. If the reference has to move, it calls `rescale(factors)` with what
   // each row's earlier weights must be multiplied by. The `empty` first columns, which are
-  // masked or never to be read, cost next to nothing.
+  // masked or never to be read, cost next to nothing. So do each thread's first
+  // `unwanted_rows`, whose weights and state are then of no use.
   template <int kKeys, class Rescale>
   SOFTFUSE_DEVICE void absorb(Accumulator<kKeys>& scores, Operand<Element, kKeys>& weights,
-                              Rescale rescale, int empty = 0) {
-    float sums[kThreadRows];
+                              Rescale rescale, int empty = 0, int unwanted_rows = 0) {
+    float sums[kThreadRows] = {};
     bool fits = false;
     if (is_settled_) {
-      exponentiate(scores, reference_, weights, sums, empty);
+      if (unwanted_rows == 0) {
+        exponentiate(scores, reference_, weights, sums, empty);
+      } else if (unwanted_rows == 1) {
+        exponentiate</*kFirstRow=*/1>(scores, reference_, weights, sums, empty);
+      } else {
+        weights = {};
+      }
       fits = __all_sync(hw::kAllLanes, sums[0] + sums[1] <= kLargestSum);
     }
     if (!fits) {
@@ -61,7 +68,7 @@ class OnlineSoftmax {
   // Past this exponent, rounding it apart from the scores' would show in the result.
   static constexpr float kLargestFoldedLog2 = sizeof(Element) == sizeof(float) ? 32 : 1024;
 
-  template <int kKeys>
+  template <int kFirstRow = 0, int kKeys>
   SOFTFUSE_DEVICE void exponentiate(const Accumulator<kKeys>& scores,
                                     const float (&subtrahend)[kThreadRows],
                                     Operand<Element, kKeys>& weights, float (&sums)[kThreadRows],
@@ -69,6 +76,7 @@ class OnlineSoftmax {
     const auto weigh_pair = [&](int i) {
       if (i % 2 == 1) return;
       const int row = element_row(i);
+      if (row < kFirstRow) return weights.set_pair(i, 0, 0);
       const float scale_log2 = scale_[row] * kLog2E;
       const float offset_log2 = -subtrahend[row] * scale_log2;
       const float low = hw::exp2(fmaf(scores.values[i], scale_log2, offset_log2));

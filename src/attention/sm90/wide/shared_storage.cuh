@@ -12,6 +12,7 @@ template <Arithmetic kArithmetic, Scores kScores_>
 struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma {
   static constexpr Source kSource = Source::kTensor;
   static constexpr bool kSkipsEmptyColumns = false;
+  static constexpr bool kPrefetchesQueries = false;
   static constexpr Scores kScores = kScores_;
   static constexpr bool kIsPaged = false;
   static constexpr int kBlockKeys = wide::kBlockKeys;
