@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from softfuse._attention import attention
-from softfuse.integrations.transformers._masks import Mask
+from softfuse.integrations.transformers._inputs import inputs_of_running_layers
+from softfuse.integrations.transformers._masks import MASK_ATTRIBUTE, Mask, mask_of_layer
+from softfuse.integrations.transformers._packing import attend_packed
 
 # transformers gives a meaning to names that hold "flash", "sdpa", "flex_attention" or a slash.
 NAME = "softfuse"
@@ -15,19 +17,28 @@ NAME = "softfuse"
 # the ones by which a model changes what attention does.
 _REFUSED = ("indices", "block_indices", "sinks", "head_mask", "cache", "block_table")
 
-# Float masks hide a key with a huge finite number. A row of those would have no accurate gradient.
-_HIDDEN = -1e4
-
-
-def _mask_of_layer(is_causal: bool, sliding_window: int | None) -> Mask:
-    reach = -1 if sliding_window is None else sliding_window - 1
-    return Mask((reach, 0 if is_causal else reach))
-
 
 def _add(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if mask is None or bias is None:
         return bias if mask is None else mask
     return bias.where(mask, -torch.inf) if mask.dtype == torch.bool else mask + bias
+
+
+@torch.compiler.disable
+def _separate_documents(mask: Mask, positions: Tensor | None, offsets: Tensor | None) -> None:
+    """The first layer does this for all, where the mask was made without the model's inputs."""
+    assert mask.pending is not None
+    request, _ = mask.pending
+    switches = "is_decoder", "is_encoder_decoder", "add_cross_attention"
+    inputs = inputs_of_running_layers()
+    inputs.has_decoder = any(getattr(request.config, switch, False) for switch in switches)
+    inputs.offsets = offsets
+    if positions is not None:
+        inputs.positions = positions
+    if not inputs.describe(request.rows, request.queries):
+        inputs.positions = None
+    mask.separate_documents(inputs)
+    inputs.update_cache()
 
 
 def attend(
@@ -62,14 +73,18 @@ def attend(
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if attention_mask is None:
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        mask = _mask_of_layer(bool(is_causal), sliding_window)
+        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        mask = mask_of_layer(q, k, bool(is_causal), sliding_window)
     elif isinstance(attention_mask, Mask):
         mask = attention_mask
-    elif attention_mask.is_floating_point():
-        mask = Mask((-1, -1), bias=torch.threshold(attention_mask, _HIDDEN, -torch.inf))
     else:
-        mask = Mask((-1, -1), bias=attention_mask)
+        mask = getattr(attention_mask, MASK_ATTRIBUTE, None) or Mask(bias=attention_mask)
+    has_bias = mask.bias is not None or position_bias is not None
+    if mask.pending is not None:
+        may_have_positions = position_ids is not None or mask.is_of_unpatched_model
+        has_offsets = cu_seq_lens_q is not None and has_bias
+        if has_offsets or (may_have_positions and mask.pending[0].has_documents):
+            _separate_documents(mask, position_ids, cu_seq_lens_q)
     if mask.lengths not in (None, (q.shape[1], k.shape[1])):
         raise NotImplementedError(
             "softfuse: this model attends to other tokens than its mask describes; load it again, "
@@ -78,7 +93,6 @@ def attend(
     if mask.keys is not None:
         k, v = k[:, : mask.keys], v[:, : mask.keys]
         position_bias = None if position_bias is None else position_bias[..., : mask.keys]
-    bias = _add(None if mask.bias is None else mask.bias.to(q.device), position_bias)
     options: dict[str, Any] = {
         "scale": scaling,
         "softcap": softcap,
@@ -86,21 +100,18 @@ def attend(
         "window": mask.window,
     }
 
-    is_whole_text = mask.window[1] == 0 and mask.bias is None and q.shape[1] == k.shape[1] > 1
-    is_unknown = cu_seq_lens_q is None and not mask.has_seen_positions
-    if is_whole_text and is_unknown and position_ids is not None and position_ids.dim() == 2:
-        mask.find_documents(position_ids.expand(len(q), -1))
-    offsets_q = mask.offsets if cu_seq_lens_q is None else cu_seq_lens_q
-    offsets_k = offsets_q if cu_seq_lens_k is None else cu_seq_lens_k
-    if offsets_q is None or offsets_k is None:
-        return attention(q, k, v, bias=bias, **options), None
-    if bias is not None or (cu_seq_lens_k is None and q.shape[1] != k.shape[1]):
-        raise NotImplementedError(
-            "softfuse: packed documents cannot be combined with padding, a dense mask, a position "
-            "bias or cached keys"
-        )
-    out = attention(
-        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
-        cu_seqlens_q=offsets_q.to(q.device), cu_seqlens_k=offsets_k.to(q.device), **options,
-    )  # fmt: skip
-    return out.unflatten(0, q.shape[:2]), None
+    if cu_seq_lens_q is not None:
+        is_cached = q.shape[1] != k.shape[1]
+        if not has_bias and (cu_seq_lens_k is not None or not is_cached):
+            offsets_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
+            return attend_packed(q, k, v, cu_seq_lens_q, offsets_k, **options), None
+        if not mask.has_seen_offsets:
+            raise NotImplementedError(
+                "softfuse: cu_seq_lens_q cannot be combined with a dense mask of the caller's, and "
+                "with cached keys it needs cu_seq_lens_k and no padding; use position_ids"
+            )
+    if mask.packing is not None and position_bias is None:
+        return mask.packing.attend(q, k, v, **options), None
+    bias = mask.bias if mask.packing is None else mask.packing.as_mask()
+    bias = _add(None if bias is None else bias.to(q.device), position_bias)
+    return attention(q, k, v, bias=bias, **options), None

@@ -1,187 +1,255 @@
 """Logits that are not computed until something other than the loss reads them.
 
-Between its head and its loss a model may scale the logits, cap them or add an adapter's. This
-follows those steps as a formula, so no model needs code of its own.
+They have no memory of their own, so nothing can read them without asking. To autograd they are an
+ordinary tensor, with the ordinary graph behind it.
 """
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from numbers import Real
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._pytree import tree_map_only
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from softfuse.integrations.transformers._calls import Call
+from softfuse.integrations.transformers._checksum import Checksum
+from softfuse.integrations.transformers._formula import CONVERSIONS, Formula, Product
 
-class Product(NamedTuple):
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class Formula:
-    """The sum of the products; or with a cap, cap x tanh(that sum)."""
-
-    products: tuple[Product, ...]
-    cap: float | None = None
-
-    def times(self, factor: float) -> "Formula | None":
-        if self.cap is not None:
-            return replace(self, cap=self.cap * factor) if factor > 0 else None
-        return Formula(tuple(term._replace(scale=term.scale * factor) for term in self.products))
-
-    def as_options(self) -> dict[str, Any]:
-        """The arguments of `linear_cross_entropy`. A sum of products is one wider product."""
-        first, *rest = self.products
-        hidden, weight, bias, scale = first
-        if rest:
-            hidden = torch.cat(
-                [hidden, *((t.hidden * (t.scale / scale)).to(hidden) for t in rest)], -1
-            )
-            weight = torch.cat([weight, *(t.weight.to(weight) for t in rest)], -1)
-            biases = [t.bias * (t.scale / scale) for t in self.products if t.bias is not None]
-            bias = sum(biases[1:], biases[0]) if biases else None
-        return {
-            "hidden": hidden,
-            "weight": weight,
-            "bias": bias,
-            "logit_scale": scale * (self.cap or 1),
-            "softcap": self.cap,
-        }
-
-
+# These need no values.
 _DESCRIPTIONS = {
     *("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse"),
-    *("requires_grad", "grad_fn", "is_leaf", "is_nested", "_version", "_base", "register_hook"),
+    *("requires_grad", "grad_fn", "is_leaf", "is_nested", "_version", "_base", "grad", "output_nr"),
     *("size", "dim", "numel", "is_floating_point", "is_complex", "__len__", "__hash__"),
+    *("stride", "is_contiguous", "element_size", "is_inference", "register_hook", "retain_grad"),
 }
-_CONVERSIONS = {"to", "float", "contiguous", "type_as", "clone"}
+# These read a tensor's memory, and call no operator to do so.
+_READERS = {
+    *("numpy", "tolist", "__array__", "__dlpack__", "__cuda_array_interface__", "__repr__"),
+    *("data_ptr", "const_data_ptr", "storage", "untyped_storage", "__format__", "is_shared"),
+    *("share_memory_", "apply_", "map_", "map2_"),
+}
+# Their hooks on a module's outputs only wait for the backward pass to begin.
+_SHARDERS = ("torch.distributed.", "deepspeed.")
+
+_NO_MEMORY = "softfuse: deferred logits have no memory of their own; use logits.computed()"
+
+_is_deferring = ContextVar("softfuse_is_deferring", default=False)
 
 
-def _follow(name: str, formula: Formula, operand: Any) -> Formula | None:
-    """The formula after an operation, if there is one."""
-    is_number = isinstance(operand, Real) and operand != 0
-    if name in _CONVERSIONS:
-        return formula
-    if name in ("mul", "__mul__", "__rmul__") and is_number:
-        return formula.times(operand)
-    if name in ("div", "true_divide", "__truediv__") and is_number:
-        return formula.times(1 / operand)
-    if name == "tanh" and formula.cap is None:
-        return replace(formula, cap=1.0)
-    other = operand.formula if isinstance(operand, DeferredLogits) else None
-    if name in ("add", "__add__") and other and formula.cap is None and other.cap is None:
-        return Formula(formula.products + other.products)
-    return None
-
-
-class _DeadEnd(torch.autograd.Function):
-    """Ties a tensor to the graph of the others, as DDP needs, but has no gradient to give."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, *_: Tensor | None) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        if gradients[0] is None:
-            return (None,) * len(ctx.needs_input_grad)
+def _check(checksums: list[Checksum]) -> None:
+    if any(checksum.has_changed() for checksum in checksums):
         raise RuntimeError(
-            "softfuse: deferred logits have no gradient after a custom autograd function, such as "
-            "DDP's with find_unused_parameters; load the model again, and patch it with loss=False"
+            "softfuse: the logits were deferred, and since then the head's weight or input has "
+            "been changed or sharded; call logits.computed() before that"
         )
 
 
-class _Steps:
-    """Counts optimisers' steps, since fused ones leave a weight's version as it was."""
+class _Value:
+    """Shared by deferred logits that are views of each other."""
 
-    taken = 0
+    def __init__(
+        self, compute: Callable[[], Tensor], checksums: list[Checksum], call: Call
+    ) -> None:
+        self.compute, self.checksums, self.call = compute, checksums, call
+        self.is_inference = torch.is_inference_mode_enabled()
+        self.tensor: Tensor | None = None
 
-    @classmethod
-    def count(cls, *_: Any) -> None:
-        cls.taken += 1
+    def get(self) -> Tensor:
+        if self.tensor is None:
+            _check(self.checksums)
+            with torch.inference_mode(self.is_inference), torch.no_grad():
+                self.tensor = self.compute().contiguous()
+        return self.tensor
 
 
-register_optimizer_step_post_hook(_Steps.count)
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call
+    ) -> Tensor:
+        device = hidden.device.type
+        is_cast = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if is_cast else hidden.dtype
+        # Saving them would let a hook that offloads saved tensors copy the weight for nothing.
+        ctx.hidden, ctx.weight = hidden, weight
+        ctx.checksums = [Checksum(t) for t in (hidden, weight, bias) if t is not None]
+        ctx.set_materialize_grads(False)
 
+        def compute() -> Tensor:
+            with torch.autocast(device, enabled=False):
+                operands = hidden.to(dtype), weight.to(dtype)
+                return torch.nn.functional.linear(
+                    *operands, None if bias is None else bias.to(dtype)
+                )
 
-def _version(weight: Tensor) -> tuple[int, int] | None:
-    return None if weight.is_inference() else (weight._version, _Steps.taken * weight.requires_grad)
+        shape = (*hidden.shape[:-1], len(weight))
+        return DeferredLogits(_Value(compute, ctx.checksums, call), shape, dtype, hidden.device)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (gradient,) = gradients
+        if gradient is None:
+            return None, None, None, None
+        _check(ctx.checksums)
+        rows, wants = gradient.reshape(-1, gradient.shape[-1]), ctx.needs_input_grad
+        return (
+            gradient @ ctx.weight.to(gradient.dtype) if wants[0] else None,
+            rows.T @ ctx.hidden.reshape(len(rows), -1).to(gradient.dtype) if wants[1] else None,
+            rows.sum(0) if wants[2] else None,
+            None,
+        )
 
 
 class DeferredLogits(Tensor):
-    formula: Formula | None  # None once they are computed, since they may then be changed
-    _compute: Callable[[], Tensor]
-    _value: Tensor
+    _value: _Value
+    _formula: Formula | None
 
     @staticmethod
-    def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "DeferredLogits":
-        device = hidden.device.type
-        dtype, is_cast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        version = _version(weight)
-
-        def compute() -> Tensor:
-            if version != _version(weight) or not weight.untyped_storage().size():
-                raise RuntimeError(
-                    "softfuse: the logits were deferred, and since then an optimiser has stepped "
-                    "or the head's weight has been changed; call logits.computed() before that"
-                )
-            with torch.autocast(device, dtype, enabled=is_cast):
-                return torch.nn.functional.linear(hidden, weight, bias)
-
-        like = hidden.new_empty((), dtype=dtype if is_cast else hidden.dtype)
-        shape = torch.Size([*hidden.shape[:-1], len(weight)])
-        return DeferredLogits._make(Formula((Product(hidden, weight, bias),)), compute, like, shape)
-
-    @staticmethod
-    def _make(
-        formula: Formula, compute: Callable[[], Tensor], like: Tensor, shape: torch.Size
+    def __new__(
+        cls: Any, value: _Value, shape: Any, dtype: torch.dtype, device: torch.device
     ) -> "DeferredLogits":
-        inputs = [tensor for product in formula.products for tensor in product[:3]]
-        # Code that reaches past the subclass finds NaN.
-        nan = like.new_full((), torch.nan).expand(shape)
-        logits: DeferredLogits = _DeadEnd.apply(nan, *inputs).as_subclass(DeferredLogits)
-        logits.formula = formula
-        logits._compute = torch.set_grad_enabled(torch.is_grad_enabled())(compute)
+        logits: DeferredLogits = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=device
+        )
+        # Native code that takes the pointer then raises, and does not read from address 0.
+        with torch._C.DisableTorchFunction():
+            storage = logits.untyped_storage()
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
+        logits._value, logits._formula = value, None
         return logits
 
-    def computed(self) -> Tensor:
-        if self.formula is not None:
-            self._value, self.formula = self._compute(), None
-            if self.requires_grad and not self._value.requires_grad:
-                with torch.enable_grad():
-                    self._value = _DeadEnd.apply(self._value, self)
-        return self._value
+    @staticmethod
+    def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
+        logits: DeferredLogits = _Linear.apply(hidden, weight, bias, call)
+        logits._formula = Formula((Product(hidden, weight, bias),))
+        return logits
 
-    def _afresh(self) -> Tensor:
-        """As a step towards other logits, which need not keep these alive."""
-        return self._value if self.formula is None else self._compute()
+    @property
+    def call(self) -> Call:
+        return self._value.call
+
+    @property
+    def formula(self) -> Formula | None:
+        """None once they are computed, since they may then be changed."""
+        return self._formula if self._value.tensor is None else None
+
+    def check_inputs(self) -> None:
+        _check(self._value.checksums)
+
+    @torch.compiler.disable
+    def computed(self) -> Tensor:
+        """The logits as a plain tensor, which later changes to the weights leave as it is."""
+        self._value.get()
+        return self.view(self.shape)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.computed().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        copied: Tensor = copy.deepcopy(self.computed(), memo)
+        return copied
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _DESCRIPTIONS:
-            with torch._C.DisableTorchFunctionSubclass():
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if name in ("register_hook", "retain_grad"):
+            hook = [*args, *kwargs.values()][-1]
+            module = getattr(hook, "__module__", None) or ""
+            args[0].call.logits_have_hooks |= not module.startswith(_SHARDERS)
+        if name == "__set__" and func.__self__.__name__ == "data":
+            raise NotImplementedError(_NO_MEMORY)
+        if name in _READERS:
+            args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in _DESCRIPTIONS:
                 return func(*args, **kwargs)
+            if args and isinstance(args[0], cls):
+                result = args[0]._follow(name, func, args, kwargs)
+                if result is not None:
+                    return result
+            for logits in tree_leaves((args, kwargs)):
+                if isinstance(logits, cls):
+                    logits._value.get()
+            return func(*args, **kwargs)
 
-        def run(read: Callable[["DeferredLogits"], Tensor]) -> Any:
-            return func(*tree_map_only(cls, read, args), **tree_map_only(cls, read, kwargs))
+    def _follow(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The operation's result, if that can be deferred too."""
+        if self._value.tensor is not None:
+            return None
+        # The formula knows nothing of a custom autograd function's backward, or of `no_grad`.
+        is_detached = self.requires_grad and not torch.is_grad_enabled()
+        formula = None if is_detached else self._formula
+        operand = args[1] if len(args) == 2 else None
+        if name in CONVERSIONS:
+            # DDP clones a model's outputs. Whoever else clones them afterwards wants to keep them.
+            is_copy = name == "clone" or kwargs.get("copy")
+            if is_copy and self.call.is_over and not _is_in_autograd_function():
+                return None
+        else:
+            if isinstance(operand, DeferredLogits):
+                is_alike = operand.shape == self.shape and operand.call is self.call
+                operand = operand.formula if is_alike else None
+            if formula is None or kwargs or self.call.is_over:
+                return None
+            if (formula := formula.after(name, operand)) is None:
+                return None
 
-        first = args[0] if args else None
-        if isinstance(first, cls) and first.formula and (name in _CONVERSIONS or not kwargs):
-            formula = _follow(name, first.formula, args[1] if len(args) == 2 else None)
-            if formula is not None:
-                like = run(lambda t: torch.empty((), dtype=t.dtype, device=t.device))
-                return cls._make(formula, lambda: run(cls._afresh), like, first.shape)
-        return run(cls.computed)
+        token = _is_deferring.set(True)
+        try:
+            # A dispatch mode, or a hook on the tensor that tanh saves, might read the result.
+            with _disable_current_modes(), saved_tensors_hooks(_unlinked_copy, lambda t: t):
+                result: Tensor = func(*args, **kwargs)
+        finally:
+            _is_deferring.reset(token)
+        if isinstance(result, DeferredLogits) and result is not self:
+            result._formula = formula
+        return result
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def run(read: Callable[[DeferredLogits], Tensor]) -> Any:
+            return func(*tree_map_only(cls, read, args), **tree_map_only(cls, read, kwargs or {}))
+
+        if torch.Tag.inplace_view in func.tags:
+            raise NotImplementedError(
+                f"softfuse: deferred logits cannot take {func}; use logits.computed()"
+            )
+        first, aten = args[0] if args else None, torch.ops.aten
+        if isinstance(first, cls) and first._value.tensor is None:
+            is_same_view = func is aten.view.default and first.shape == tuple(args[1])
+            if func is aten.detach.default or is_same_view:
+                with torch.inference_mode(first.is_inference()):
+                    return cls(first._value, first.shape, first.dtype, first.device)
+            if _is_deferring.get():
+                like = run(lambda t: torch.empty(0, dtype=t.dtype, device=t.device))
+                return cls(_after(func, args, kwargs or {}), first.shape, like.dtype, like.device)
+        return run(lambda logits: logits._value.get())
 
 
-# The compiler would trace the placeholder in the place of the logits.
-torch._dynamo.config.nontraceable_tensor_subclasses.add(DeferredLogits)
+def _is_in_autograd_function() -> bool:
+    """Unlike `no_grad`, its `forward` turns forward-mode derivatives off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _unlinked_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def _after(func: Any, args: Any, kwargs: Any) -> _Value:
+    """It computes its operands afresh, since they may be read and changed in the meantime."""
+    values = [a._value for a in args if isinstance(a, DeferredLogits)]
+    operands = [a._value.compute if isinstance(a, DeferredLogits) else a for a in args]
+
+    def compute() -> Tensor:
+        result: Tensor = func(*(a() if callable(a) else a for a in operands), **kwargs)
+        return result
+
+    return _Value(compute, [c for value in values for c in value.checksums], values[0].call)

@@ -1,27 +1,24 @@
 """Turns the mask that a model asks for into options of attention, where there are such."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from inspect import getclosurevars
+import inspect
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
-Rule = Callable[..., Any]
+from softfuse.integrations.transformers._cache import remembered
+from softfuse.integrations.transformers._inputs import Inputs, current_inputs
+from softfuse.integrations.transformers._packing import Packing
+from softfuse.integrations.transformers._patterns import Pattern, recognise
 
-# transformers builds masks from closures, which are known by their code.
-_BOTH = masking_utils.and_masks().__code__
-_CAUSAL = masking_utils.causal_mask_function.__code__
-_EVERYTHING = masking_utils.bidirectional_mask_function.__code__
-_WINDOW = masking_utils.sliding_window_overlay(1).__code__
-_TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
-_DOCUMENTS = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
-# Older versions lack this one, so it goes by name.
-_BY_POSITIONS = "remap_positions_for_packed_sequence.<locals>.inner_mask"
+# A dense mask goes through the model as a tensor, and has its `Mask` under this name.
+MASK_ATTRIBUTE = "softfuse_mask"
 
-_COMPILED_DOCUMENTS = "softfuse: under torch.compile, give packed documents cu_seq_lens_q"
+_ENCODERS_FIND_DOCUMENTS = (
+    "position_ids" in inspect.signature(masking_utils.create_bidirectional_mask).parameters
+)
 
 
 def _refuse_tensor_use(*_: Any) -> NoReturn:
@@ -31,101 +28,198 @@ def _refuse_tensor_use(*_: Any) -> NoReturn:
     )
 
 
-@dataclass
+class Request:
+    """The arguments with which transformers asks for a mask."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self.rows, self.device = arguments["batch_size"], torch.device(arguments["device"])
+        self.queries, self.keys = arguments["q_length"], arguments["kv_length"]
+        # A static cache's offset is a tensor, which the first layer advances.
+        past = arguments.get("q_offset", 0)
+        self.past = int(past) if isinstance(past, Tensor) else past
+        self.first_key = arguments.get("kv_offset", 0)
+        # Only the makers of bidirectional masks pass this.
+        self.is_causal = "allow_is_bidirectional_skip" not in arguments
+        self.config = arguments.get("config")
+        # The positions of an image's patches, for one, fall without starting anything.
+        is_text = hasattr(self.config, "vocab_size")
+        self.has_documents = self.is_causal or (_ENCODERS_FIND_DOCUMENTS and is_text)
+        # If so, the model is ready to get something other than a tensor.
+        self.may_skip = arguments.get("allow_is_causal_skip", True) or arguments.get(
+            "allow_is_bidirectional_skip", False
+        )
+        self.padding: Tensor | None = masking_utils.prepare_padding_mask(
+            arguments.get("attention_mask"), self.keys, self.first_key
+        )
+        # The queries are the last of these keys. A static cache has more, not yet written.
+        self.written = self.past + self.queries - self.first_key
+
+    def dense(self, **changes: Any) -> Tensor:
+        changes |= {"q_offset": self.past, "allow_is_bidirectional_skip": False}
+        mask: Tensor = masking_utils.eager_mask(**self.arguments | changes)
+        return mask
+
+
 class Mask:
     """Goes through the model in the place of a `[B, 1, Sq, Sk]` tensor."""
 
-    window: tuple[int, int]
-    lengths: tuple[int, int] | None = None  # Sq and Sk, as the model announced them
-    keys: int | None = None  # A static cache has more, which are not yet written.
-    bias: Tensor | None = None  # Padding, `[B, 1, 1, keys]`; or a dense mask of any type
-    offsets: Tensor | None = None  # Of packed documents, through the whole batch
-    has_seen_positions: bool = False
+    def __init__(self, window: tuple[int, int] = (-1, -1), bias: Tensor | None = None) -> None:
+        self.window = window
+        self.bias = bias  # Padding, `[B, 1, 1, keys]`; or a dense mask of any type
+        self.lengths: tuple[int, int] | None = None  # Sq and Sk, if the mask depends on them
+        self.keys: int | None = None  # How many to read, if not all
+        self.packing: Packing | None = None
+        # Set until `separate_documents` has been called.
+        self.pending: tuple[Request, Pattern | None] | None = None
+        self.is_of_unpatched_model = self.has_seen_offsets = False
 
     # `generate` hands a mask back to the model, which then asks for this.
     ndim = 4
     shape = dtype = property(_refuse_tensor_use)
-    __getitem__ = __radd__ = __add__ = size = dim = to = _refuse_tensor_use
+    __getitem__ = __radd__ = __add__ = __invert__ = size = dim = _refuse_tensor_use
 
-    def find_documents(self, positions: Tensor) -> None:
-        """Positions that start again mark documents, even where the model has not looked for it."""
-        if torch.compiler.is_compiling():
-            torch._assert_async(positions[:, 1:].all(), _COMPILED_DOCUMENTS)
-        else:
-            self.offsets, self.has_seen_positions = _offsets((positions == 0).cumsum(1)), True
+    def to(self, target: Any = None, *args: Any, **kwargs: Any) -> "Mask":
+        """Accelerate sends each argument to its layer's device. Attention does that for us."""
+        if not isinstance(target, (torch.device, str, int)) or args or "dtype" in kwargs:
+            _refuse_tensor_use()
+        return self
+
+    def contiguous(self) -> "Mask":
+        return self
+
+    def separate_documents(self, inputs: Inputs | None) -> None:
+        assert self.pending is not None
+        (request, pattern), self.pending = self.pending, None
+        numbers = None
+        if inputs is not None and _is_within_one_text(request, inputs):
+            numbers = _numbers(request, inputs)
+            self.has_seen_offsets = inputs.offsets is not None and request.past == 0
+        if pattern is None:
+            if numbers is not None and inputs is not None and self.bias is not None:
+                # In place, for the model may already hold this tensor.
+                self.bias.copy_(_separated(self.bias, request, numbers, inputs))
+            return
+        if pattern.numbers is not None:
+            # Both rise at each start, so their sum rises at the starts of either.
+            numbers = pattern.numbers if numbers is None else numbers + pattern.numbers
+        if numbers is None:
+            return
+        numbers = numbers[:, request.first_key :]
+        if pattern.numbers is None or numbers[:, -1].any():
+            is_real = None if self.bias is None else self.bias[:, 0, 0]
+            self.packing = Packing(numbers, is_real, request.queries, self.window)
+            self.lengths = request.queries, request.keys
 
 
-def _terms(rule: Rule) -> Iterator[tuple[Any, list[Any]]]:
-    """The code of each rule that a key must pass, and the values that it closes over."""
-    code = getattr(rule, "__code__", None)
-    captured = [*getclosurevars(rule).nonlocals.values()] if code else []
-    if code is _BOTH:
-        for part in captured[0]:
-            yield from _terms(part)
-    elif code and rule.__qualname__ == _BY_POSITIONS:
-        # It comes with documents, within each of which positions and indices differ alike.
-        yield from _terms(captured[0])
-    else:
-        yield code, captured
+def _is_within_one_text(request: Request, inputs: Inputs) -> bool:
+    """Whether the queries are the last of the keys, as they are not in cross-attention."""
+    if request.is_causal:
+        return bool(0 < request.queries <= request.written <= request.keys)
+    is_marked = request.has_documents or inputs.offsets is not None
+    is_square = request.queries == request.keys > 0 and request.past == 0
+    return is_marked and is_square and not inputs.has_decoder
 
 
-def _offsets(documents: Tensor) -> Tensor | None:
-    """From each token's document. None if every row is one document."""
-    is_first = documents.diff(prepend=documents[:, :1] - 1) != 0
-    offsets = torch.cat([is_first.flatten(), is_first.new_ones(1)]).nonzero()[:, 0]
-    return offsets if len(offsets) > len(documents) + 1 else None
+def _numbers(request: Request, inputs: Inputs) -> Tensor | None:
+    """Each token's document, cached ones included; or None if every row is one document."""
+    end = request.past + request.queries
+    is_real = None if request.padding is None else request.padding[:, :end].bool()
+    found = inputs.find(request.rows, request.past, request.queries, is_real, request.device)
+    return None if found.numbers is None else found.numbers.expand(request.rows, -1)
 
 
-def _recognise(
-    mask_function: Rule,
-    q_length: int,
-    kv_length: int,
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    attention_mask: Tensor | None = None,
-    allow_is_causal_skip: bool = True,
-    allow_is_bidirectional_skip: bool = False,
-    **_: Any,
-) -> Mask | None:
-    lefts, rights, documents = [], [], None
-    for code, captured in _terms(mask_function):
-        if code is _CAUSAL:
-            rights.append(0)
-        elif code is _WINDOW and captured[0] > 0:
-            lefts.append(captured[0] - 1)
-        elif code is _TWO_SIDED_WINDOW and captured[0] >= 0:
-            lefts.append(captured[0])
-            rights.append(captured[0])
-        elif code is _DOCUMENTS and documents is None:
-            (documents,) = captured
-        elif code is not _EVERYTHING:
-            return None
-    window = min(lefts, default=-1), min(rights, default=-1)
-    if documents is not None:
-        return Mask(
-            window, (q_length, kv_length), offsets=_offsets(documents), has_seen_positions=True
-        )
-    # The caller then wants a tensor, as for a compiled step of decoding.
-    if not allow_is_causal_skip and not allow_is_bidirectional_skip:
+def _separated(mask: Tensor, request: Request, numbers: Tensor, inputs: Inputs) -> Tensor:
+    """A dense mask, with the keys of other documents hidden."""
+    unwritten = request.keys - request.written
+    numbers = torch.cat([numbers, numbers[:, -1:].expand(-1, unwritten)], 1)
+    chunk = getattr(request.config, "attention_chunk_size", None)
+    has_looked = request.padding is None and inputs.cache is None and not request.may_skip
+    if chunk and chunk == request.arguments.get("local_size") and not has_looked:
+        mask = request.dense(mask_function=_in_each_document(request, numbers))
+    of_queries = numbers[:, None, request.past : request.past + request.queries, None]
+    return mask.where(of_queries == numbers[:, None, None, request.first_key :], -torch.inf)
+
+
+def _in_each_document(request: Request, numbers: Tensor) -> Any:
+    """The mask function, with chunks counted from the start of each document."""
+    starts = torch.searchsorted(numbers, numbers)
+    if request.padding is not None:
+        # The function itself takes away the padding on the left.
+        starts = (starts - request.padding.int().argmax(1, keepdim=True)).clamp(min=0)
+    indices = torch.arange(numbers.shape[1], device=numbers.device) - starts
+    function = request.arguments["mask_function"]
+    return lambda row, head, query, key: function(row, head, indices[row, query], indices[row, key])
+
+
+def _without_tensor(request: Request, pattern: Pattern) -> Mask | None:
+    # Models that find documents never allow a skip. Any other that does not wants a tensor.
+    if not request.may_skip and pattern.numbers is None:
         return None
-
-    keys = kv_length if window == (-1, -1) else int(q_offset) + q_length - kv_offset
-    if keys != kv_length and not (window[1] == 0 and 0 < keys < kv_length):
-        return None
-    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    is_real = None if padding is None else padding[:, None, None, kv_offset : kv_offset + keys]
-    return Mask(
-        window,
-        (q_length, kv_length),
-        keys=None if keys == kv_length else keys,
-        bias=None if is_real is None or is_real.all() else is_real.bool(),
-    )
+    mask, keys = Mask(pattern.window), request.keys
+    if pattern.window != (-1, -1):
+        mask.lengths = request.queries, request.keys
+        if request.written != keys:
+            if pattern.window[1] != 0 or not 0 < request.written < keys:
+                return None
+            mask.keys = keys = request.written
+    if request.padding is not None:
+        is_real = request.padding[:, None, None, request.first_key : request.first_key + keys]
+        if is_tracing(is_real) or not is_real.all():
+            mask.bias = is_real.bool()
+    return mask
 
 
 @torch.compiler.disable
-def describe_mask(**request: Any) -> Mask | Tensor | None:
-    """Any other pattern, such as an image's, becomes the eager model's dense mask."""
-    if isinstance(request.get("attention_mask"), Mask):
-        mask: Mask = request["attention_mask"]
+def describe_mask(**arguments: Any) -> Mask | Tensor | None:
+    """Any pattern but a window, such as an image's, becomes the eager model's dense mask."""
+    if isinstance(arguments.get("attention_mask"), Mask):
+        given: Mask = arguments["attention_mask"]
+        return given
+    inputs = current_inputs.get()
+    if isinstance(arguments.get("q_offset"), Tensor) and is_tracing(arguments["q_offset"]):
+        return _for_recorded_step(inputs, arguments)
+
+    request = Request(arguments)
+    is_square = request.past == request.first_key == 0 and request.queries == request.keys
+    shape = (request.rows, request.queries) if is_square else None
+    pattern = recognise(arguments["mask_function"], shape)
+    mask = None if pattern is None else _without_tensor(request, pattern)
+    if mask is None:
+        mask, pattern = Mask(bias=request.dense()), None
+    mask.pending, mask.is_of_unpatched_model = (request, pattern), inputs is None
+    if inputs is not None:
+        inputs.has_decoder |= request.is_causal
+    if inputs is not None and inputs.describe(request.rows, request.queries):
+        mask.separate_documents(inputs)
+    elif pattern is not None and pattern.numbers is not None:
+        mask.separate_documents(None)
+    if pattern is not None or mask.bias is None:
         return mask
-    return _recognise(**request) or masking_utils.eager_mask(**request)
+    # A second tensor on the same memory, or the two would refer to each other.
+    dense = mask.bias.detach()
+    if mask.pending is not None:
+        setattr(dense, MASK_ATTRIBUTE, mask)
+    return dense
+
+
+def _for_recorded_step(inputs: Inputs | None, arguments: dict[str, Any]) -> Tensor | None:
+    """A graph that is captured or exported serves every step, so it cannot follow documents."""
+    documents = None if inputs is None else remembered(inputs.cache)
+    if documents is not None and documents.numbers is not None:
+        raise NotImplementedError(
+            "softfuse: a step on a cache with packed documents cannot be captured or exported"
+        )
+    mask: Tensor | None = masking_utils.eager_mask(**arguments)
+    return mask
+
+
+def mask_of_layer(q: Tensor, k: Tensor, is_causal: bool, sliding_window: int | None) -> Mask:
+    """For a layer that is given no mask."""
+    reach = -1 if sliding_window is None else sliding_window - 1
+    mask = Mask((reach, 0 if is_causal else reach))
+    rows, length = q.shape[:2]
+    if is_causal and length == k.shape[1] > 1:
+        sizes = {"batch_size": rows, "q_length": length, "kv_length": length, "device": q.device}
+        mask.pending = Request(sizes), Pattern(mask.window)
+    return mask
