@@ -1,6 +1,5 @@
 """A training step of a transformers model, with `patch` and with its own SDPA and loss."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -70,8 +69,6 @@ class Case:
         return {"input_ids": ids, "labels": ids.where(mask, -100), "attention_mask": mask}
 
     def measure(self, rounds: int) -> Result:
-        # A patched model refers to itself, so the last shape's weights would count in the peak.
-        gc.collect()
         models, inputs = self._models(), self._inputs()
         # The two share their parameters. A rate of 0 keeps their losses comparable.
         optimiser = torch.optim.AdamW(models[PEER].parameters(), lr=0, fused=True)
