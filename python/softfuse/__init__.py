@@ -8,6 +8,9 @@ from softfuse._loss import LinearCrossEntropy, LossStats, linear_cross_entropy
 from softfuse._merge import merge_attention
 from softfuse._paged import paged_attention, write_kv_cache
 
+# pyproject.toml and CMakeLists.txt read this line.
+__version__ = "0.2.0"
+
 __all__ = [
     "Explanation",
     "LinearCrossEntropy",
