@@ -7,11 +7,13 @@ export PATH := $(abspath $(BIN)):$(PATH)
 .PHONY: demo test build lint bench charts gpu-test differential sanitize sanitize-cpu arm packaging clean
 
 # Without a GPU there is no reason to wait for nvcc.
-demo: $(VENV)/ready
-	$(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())' && cuda=OFF || cuda=ON; \
+demo: export PIP_DISABLE_PIP_VERSION_CHECK := 1
+demo:
+	@$(MAKE) --silent --no-print-directory $(VENV)/ready
+	@cuda=$$($(BIN)/python -c 'import torch; print("ON" if torch.cuda.is_available() else "OFF")') && \
 	$(BIN)/pip install --quiet --no-build-isolation . \
 	  -C build-dir=build/demo -C cmake.define.SOFTFUSE_CUDA=$$cuda
-	$(BIN)/python examples/demo.py
+	@$(BIN)/python examples/demo.py
 
 test: build
 	ctest --test-dir build/dev --output-on-failure --parallel $(JOBS) --no-tests=error

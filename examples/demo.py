@@ -1,14 +1,16 @@
 """Runs each operator at a model's shape: error against float64, and speed beside PyTorch."""
 
+import os
+import time
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
+from statistics import median
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.profiler import ProfilerActivity, profile
-from torch.utils.benchmark import Timer
 
 import softfuse
 
@@ -19,14 +21,29 @@ HEADS, KV_HEADS, DIM = 32, 8, 128
 TOKENS = 4096 if ON_GPU else 512
 
 
+def seconds_per_call(call: Callable[[], Tensor]) -> float:
+    """The median of rounds that are long enough to hide the wait for the GPU."""
+    wait = torch.cuda.synchronize if ON_GPU else torch.cpu.synchronize
+
+    def timed(calls: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    first = timed(1)
+    return median(timed(1 + int(0.05 / first)) for _ in range(3 if first > 0.05 else 7))
+
+
 def compare(
     name: str, ours: Callable[[], Tensor], theirs: Callable[[], Tensor], exact: Tensor
 ) -> None:
     print(name)
     for who, call in (("softfuse", ours), ("PyTorch", theirs)):
         error = (call() - exact).norm() / exact.norm()
-        timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-        seconds = timer.blocked_autorange(min_run_time=0.3).median
+        seconds = seconds_per_call(call)
         print(f"  {who:9}{1e3 * seconds:9.3f} ms   relative error {error:.1e}")
 
 
@@ -84,6 +101,13 @@ def show_merge() -> None:
 
 
 def peak_bytes(call: Callable[[], Tensor]) -> int:
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    # Only the profiler counts the CPU's allocations. This level is above all of its messages.
+    os.environ["KINETO_LOG_LEVEL"] = "6"
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
         call()
     events = run.profiler.kineto_results.events()

@@ -11,7 +11,10 @@ git clone --quiet "$repository" source
 
 run_demo() {
   "$1/bin/python" -c 'import torch; print("torch", torch.__version__)'
-  "$1/bin/python" source/examples/demo.py
+  "$1/bin/python" -c 'import importlib.metadata as m, softfuse
+assert softfuse.__version__ == m.version("softfuse")'
+  "$1/bin/python" source/examples/demo.py 2> noise || { cat noise; exit 1; }
+  diff /dev/null noise
   "$1/bin/pip" uninstall --quiet --yes softfuse
 }
 

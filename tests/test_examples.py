@@ -1,9 +1,13 @@
 import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+import softfuse
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -14,9 +18,16 @@ def test_continuous_batching(device, capsys):
 
 
 @pytest.mark.slow
-def test_the_demo_reports_small_errors(capsys):
-    runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
-    report = capsys.readouterr().out
+def test_the_demo_prints_only_its_table_of_small_errors(device):
+    environment = os.environ | {"PYTHONPATH": str(Path(softfuse.__file__).parent.parent)}
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    run = subprocess.run(
+        [sys.executable, EXAMPLES / "demo.py"], env=environment, capture_output=True, text=True
+    )
+    assert (run.returncode, run.stderr) == (0, "")
+    report = run.stdout
+    assert len(report.splitlines()) == 14
     ours, theirs = map(int, re.findall(r"(\d+) MiB", report))
     assert 0 < ours < theirs / 2
     lines = [line for line in report.splitlines() if "relative error" in line]
