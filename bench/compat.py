@@ -77,7 +77,7 @@ def _pairs(with_gradients: bool) -> dict[str, tuple[Call, Call]]:
         ),
         "cut_cross_entropy": (
             partial(cut_cross_entropy.linear_cross_entropy, hidden, weight, targets),
-            partial(loss, filter_eps="auto"),
+            loss,
         ),
         "liger": (partial(liger.LigerFusedLinearCrossEntropyLoss(), weight, hidden, targets), loss),
     }

@@ -1,6 +1,7 @@
 """Stands in for Apple's `cut_cross_entropy`."""
 
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from typing import Any, Literal
 
 import torch
@@ -10,15 +11,21 @@ from torch import Tensor
 from softfuse import _loss
 from softfuse.compat._conventions import refuse
 
-# None of these filters both gradients. Ours are filtered together or not at all.
-_UNFILTERED = (
-    "torch_compile",
-    "cce_exact",
-    "cce_kahan_full",
-    "cce_kahan_full_c",
-    "cce_kahan_full_e",
-    "cce_kahan_full_c_full_e",
-)
+# "unset" tells a caller's choice from none: only a choice can turn the filter on.
+FilterEps = float | Literal["auto", "high", "unset"] | None
+
+
+class LinearCrossEntropyImpl(IntEnum):
+    CCE = auto()
+    TORCH_COMPILE = auto()
+    CCE_KAHAN_FULL_C = auto()
+    CCE_KAHAN_FULL_E = auto()
+    CCE_EXACT = auto()
+    CCE_KAHAN_FULL_C_FULL_E = auto()
+    CCE_KAHAN_FULL = auto()
+
+
+_METHODS = tuple(method.name for method in LinearCrossEntropyImpl)
 
 
 @dataclass
@@ -51,6 +58,16 @@ def _sharding(options: VocabParallelOptions, c: Tensor) -> dict[str, Any]:
     return {"process_group": group, "vocab_start": options.start}
 
 
+def _threshold(filter_eps: FilterEps, impl: str | IntEnum | None) -> Any:
+    method = "CCE" if impl is None else str(getattr(impl, "name", impl)).upper()
+    if method not in _METHODS:
+        refuse(f"impl={impl!r}")
+    # No other method filters both gradients, and ours are filtered together or not at all.
+    if method != "CCE" or (filter_eps == "unset" and impl is None):
+        return None
+    return "auto" if filter_eps in ("unset", "high") else filter_eps
+
+
 def linear_cross_entropy(
     e: Tensor,
     c: Tensor,
@@ -61,22 +78,20 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     shift: bool | int = 0,
     return_lse: bool = False,
-    filter_eps: float | Literal["auto"] | None = "auto",
+    filter_eps: FilterEps = "unset",
     accum_e_fp32: bool = False,
     accum_c_fp32: bool = False,
     filter_e_grad: bool = True,
     filter_c_grad: bool = True,
-    impl: Any = "cce",
+    impl: str | IntEnum | None = None,
     vocab_parallel_options: VocabParallelOptions | None = None,
 ) -> Any:
-    """Gradients are filtered by default, as there, and always summed in float32."""
-    method = getattr(impl, "name", impl).lower()
-    if method != "cce" and method not in _UNFILTERED:
-        refuse(f"impl={impl!r}")
+    """Gradients are exact, unless `filter_eps` or `impl="cce"` asks for the filter."""
+    threshold = _threshold(filter_eps, impl)
     result = _loss.linear_cross_entropy(
         e, c, targets, bias=bias, ignore_index=ignore_index, softcap=softcap, reduction=reduction,
         shift=int(shift), return_stats=return_lse,
-        filter_eps=filter_eps if method == "cce" and filter_e_grad and filter_c_grad else None,
+        filter_eps=threshold if filter_e_grad and filter_c_grad else None,
         **({} if vocab_parallel_options is None else _sharding(vocab_parallel_options, c)),
     )  # fmt: skip
     return (result[0], result[1].lse) if return_lse else result
@@ -89,12 +104,12 @@ class LinearCrossEntropy(torch.nn.Module):
         softcap: float | None = None,
         reduction: Literal["mean", "sum", "none"] = "mean",
         shift: bool | int = 0,
-        filter_eps: float | Literal["auto"] | None = "auto",
+        filter_eps: FilterEps = "unset",
         accum_e_fp32: bool = False,
         accum_c_fp32: bool = False,
         filter_e_grad: bool = True,
         filter_c_grad: bool = True,
-        impl: Any = "cce",
+        impl: str | IntEnum | None = None,
         return_lse: bool = False,
     ) -> None:
         super().__init__()

@@ -68,12 +68,47 @@ def liger_fused_linear_cross_entropy(
         return loss
     return CrossEntropyOutput(
         loss,
-        reduced(z_losses).detach() if return_z_loss else None,  # type: ignore[arg-type]
+        reduced(z_losses) if return_z_loss else None,  # type: ignore[arg-type]
         reduced((is_kept & (stats.argmax == target)).float(), True)
         if return_token_accuracy
         else None,
         stats.argmax if return_predicted_tokens else None,
     )
+
+
+class LigerFusedLinearCrossEntropyFunction:
+    """Has the `apply` of Liger's autograd function."""
+
+    @staticmethod
+    def apply(
+        _input: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        ce_impl: Any = None,
+        ce_mode: Any = None,
+        chunk_mem_const: int = 1,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """(loss, z_loss, token_accuracy, predicted_tokens), with None for those not asked for."""
+        result = liger_fused_linear_cross_entropy(
+            _input, weight, target, bias, ce_weight, ignore_index, lse_square_scale,
+            label_smoothing, reduction, softcap, return_z_loss, accum_dtype, use_token_scaling,
+            return_token_accuracy, return_predicted_tokens,
+        )  # fmt: skip
+        if isinstance(result, Tensor):
+            return result, None, None, None
+        return result.loss, result.z_loss, result.token_accuracy, result.predicted_tokens
 
 
 class LigerFusedLinearCrossEntropyLoss(torch.nn.Module):
