@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse import _arguments, _results
+from softfuse import _arguments, _no_gradient, _results
 from softfuse._arguments import BACKENDS, HALF_TYPES, Backend
 from softfuse._library import call, has_no_gradient, ops
 
@@ -114,6 +114,9 @@ def paged_attention_by_offsets(
         None, None, causal, scale, *_arguments.window_sides(window or (-1, -1)), softcap,
         alibi_slopes, *[None] * 9, False, None, return_lse,
     )  # fmt: skip
+    inputs = q, k_cache, v_cache, alibi_slopes
+    if _no_gradient.is_expected(*inputs):
+        out, lse = _no_gradient.guard_both(out, lse, "attention with a block_table", *inputs)
     return (out, lse) if return_lse else out
 
 
@@ -134,11 +137,10 @@ def write_kv_cache(
     k, v = _autocast(k, k_cache), _autocast(v, v_cache)
     scales = *_tensor_or_number(k_scale), *_tensor_or_number(v_scale)
     if torch.compiler.is_compiling():
-        # Inductor takes the symbolic offset of a written view for 0.
-        torch._dynamo.mark_static(k_cache)
-        torch._dynamo.mark_static(v_cache)
-        call(ops.write_k_cache, k, v, k_cache, v_cache, slots, *scales)
-        call(ops.write_v_cache, k, v, k_cache, v_cache, slots, *scales)
+        from softfuse import _compiled_write
+
+        with torch.no_grad():
+            _compiled_write.write(k, v, k_cache, v_cache, slots, *scales)
     else:
         call(ops.write_kv_cache, k, v, k_cache, v_cache, slots, *scales)
         _arguments.mark_written(k_cache, v_cache)

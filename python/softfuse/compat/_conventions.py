@@ -1,12 +1,16 @@
 """What the peers' signatures have in common."""
 
 from collections.abc import Sequence
+from operator import index
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from softfuse import _no_gradient
 from softfuse._paged import paged_attention
+
+Window = Sequence[int] | Tensor
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -21,12 +25,38 @@ def refuse_if(**is_used: Any) -> None:
             refuse(name)
 
 
-def positive_or_none(softcap: float | None) -> float | None:
+def refuse_shape(name: str, tensor: Tensor, axes: str) -> NoReturn:
+    raise ValueError(f"softfuse: {name} has shape {[*tensor.shape]}; it must be {axes}")
+
+
+def number(value: Any) -> Any:
+    """The peers read a tensor given for a number."""
+    if value is None or type(value) is float or not isinstance(value, Tensor):
+        return value
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError("softfuse: a scale or softcap needs a gradient, and has none; detach it")
+    return value.item()
+
+
+def positive_or_none(softcap: float | None) -> Any:
     """The peers switch a softcap off with 0."""
-    return None if softcap is None or softcap <= 0 else softcap
+    return None if softcap is None or softcap <= 0 else number(softcap)
 
 
-def _first_element(scale: Any) -> Any:
+def sides(window_size: Any) -> tuple[int, int]:
+    """The peers take any two integers, and any negative one is unbounded."""
+    try:
+        left, right = (-1, -1) if window_size is None else window_size
+        if type(left) is not int or type(right) is not int:
+            left, right = index(left), index(right)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"softfuse: window_size is {window_size!r}; it must be two integers, (left, right)"
+        ) from None
+    return -1 if left < 0 else left, -1 if right < 0 else right
+
+
+def first_element(scale: Any) -> Any:
     """Servers expand one scale to `[B, Hkv]`, and the peers read only its first element."""
     return scale.as_strided((1,), (1,)) if isinstance(scale, Tensor) else scale
 
@@ -40,7 +70,7 @@ def unified_attention(
     seqused_k: Tensor,
     softmax_scale: float,
     causal: bool,
-    window_size: Sequence[int],
+    window_size: Window,
     block_table: Tensor,
     softcap: float | None,
     k_descale: Any,
@@ -64,18 +94,22 @@ def unified_attention(
     # Their ALiBi is ours plus a constant for each row, which only a plain causal softmax cancels.
     if alibi_slopes is not None and (sinks is not None or not causal):
         refuse(f"alibi_slopes {'together with sinks' if causal else 'without causal'}")
-    left = window_size[0]
+    left, _ = sides(window_size)
+    inputs = q, k, v, alibi_slopes, qq_bias, sinks
+    target = out.detach() if _no_gradient.is_expected(*inputs, out) else out
     paged_attention(
         q, k, v, block_table, cu_seqlens_q, seqused_k,
         causal=causal,
-        scale=softmax_scale,
+        scale=number(softmax_scale),
         window=None if left < 0 else (left, left),
         softcap=positive_or_none(softcap),
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         qq_bias=qq_bias,
-        k_scale=_first_element(k_descale) if is_quantised else None,
-        v_scale=_first_element(v_descale) if is_quantised else None,
-        out_scale=_first_element(output_scale),
-        out=out,
+        k_scale=first_element(k_descale) if is_quantised else None,
+        v_scale=first_element(v_descale) if is_quantised else None,
+        out_scale=first_element(output_scale),
+        out=target,
     )  # fmt: skip
+    if target is not out:
+        out.copy_(_no_gradient.guard(target, "unified_attention", *inputs))

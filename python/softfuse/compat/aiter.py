@@ -1,7 +1,5 @@
 """Stands in for aiter's Triton `unified_attention`."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from softfuse.compat import _conventions
@@ -18,7 +16,7 @@ def unified_attention(
     max_seqlen_k: int,
     softmax_scale: float,
     causal: bool,
-    window_size: Sequence[int],
+    window_size: _conventions.Window,
     block_table: Tensor,
     softcap: float,
     q_descale: Tensor | None,
@@ -39,8 +37,18 @@ def unified_attention(
         shuffled_kv_cache=shuffled_kv_cache,
         skip_reduce=skip_reduce,
     )
+    # Unlike vLLM, aiter applies the descales to a 16-bit cache too. Our kernels take none there.
+    out_factor = None
+    if (k_descale is not None or v_descale is not None) and k.itemsize == 2 == q.itemsize:
+        if k_descale is not None:
+            q = (q * _conventions.first_element(k_descale)).to(q.dtype)
+        if v_descale is not None and out.itemsize == 2:
+            out_factor = _conventions.first_element(v_descale)
+        elif v_descale is not None:
+            stated = 1 if output_scale is None else _conventions.first_element(output_scale)
+            output_scale = stated / _conventions.first_element(v_descale)
     _conventions.unified_attention(
         q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, window_size, block_table,
         softcap, k_descale, v_descale, alibi_slopes, output_scale, qq_bias, sinks,
     )  # fmt: skip
-    return out
+    return out if out_factor is None else out.mul_(out_factor)

@@ -1,31 +1,48 @@
 """Stands in for the functions of FlashAttention-2's `flash_attn`."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
-from softfuse import _arguments
 from softfuse._attention import attend, attention
-from softfuse._library import call, ops
 from softfuse._paged import paged_attention_by_offsets
-from softfuse.compat._conventions import positive_or_none, refuse
+from softfuse.compat._conventions import (
+    Window,
+    number,
+    positive_or_none,
+    refuse,
+    refuse_shape,
+    sides,
+)
+from softfuse.compat._kvcache import flash_attn_with_kvcache
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def _options(
     dropout_p: float,
     softmax_scale: float | None,
     causal: bool,
-    window_size: tuple[int, int],
+    window_size: Window,
     softcap: float,
     alibi_slopes: Tensor | None,
     return_attn_probs: bool,
 ) -> dict[str, Any]:
     if dropout_p:
         refuse("dropout_p")
+    window = sides(window_size)
     return {
-        "scale": softmax_scale,
+        "scale": number(softmax_scale),
         "causal": causal,
-        "window": None if window_size == (-1, -1) else window_size,
+        "window": None if window == (-1, -1) else window,
         "softcap": positive_or_none(softcap),
         "alibi_slopes": alibi_slopes,
         "return_lse": return_attn_probs,
@@ -44,7 +61,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -68,14 +85,17 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """The longest lengths are not needed, so a tensor given for one costs no wait."""
+    """The longest lengths are not needed, so a tensor given for one costs no wait.
+
+    With `block_table`, asking for a gradient raises.
+    """
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     )
@@ -84,17 +104,11 @@ def flash_attn_varlen_func(
             q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
             deterministic=deterministic or None, **options,
         )  # fmt: skip
-    elif _arguments.needs_gradient(q, k, v):
-        refuse("block_table together with gradients")
     else:
         result = paged_attention_by_offsets(
             q, k, v, block_table, cu_seqlens_q, cu_seqlens_k, **options
         )
     return _with_probs(result, return_attn_probs)
-
-
-def _refuse_shape(name: str, tensor: Tensor, axes: str) -> NoReturn:
-    raise ValueError(f"softfuse: {name} has shape {[*tensor.shape]}; it must be {axes}")
 
 
 def _given(kv: Tensor | None) -> Tensor:
@@ -112,7 +126,7 @@ def _attend_joined(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -123,7 +137,7 @@ def _attend_joined(
     tokens, rank = ("B, S", 5) if cu_seqlens_q is None else ("T", 4)
     shape = joined.shape
     if len(shape) != rank or shape[-3] != parts:
-        _refuse_shape(name, joined, f"[{tokens}, {parts}, H, D]")
+        refuse_shape(name, joined, f"[{tokens}, {parts}, H, D]")
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     )
@@ -163,62 +177,3 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """kv is `[T, 2, Hkv, D]`. The rest is as in `flash_attn_func`."""
     return _attend_joined(q, _given(kv), cu_seqlens_q, cu_seqlens_k, *args, **kwargs)
-
-
-def flash_attn_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    cache_seqlens: int | Tensor | None = None,
-    cache_batch_idx: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    rotary_interleaved: bool = True,
-    alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
-    return_softmax_lse: bool = False,
-) -> Any:
-    """`cache_seqlens` counts the tokens before k and v, which are written behind them in place."""
-    if rotary_cos is not None or rotary_sin is not None:
-        refuse("rotary_sin" if rotary_cos is None else "rotary_cos")
-    if cache_leftpad is not None:
-        refuse("cache_leftpad")
-    shape = q.shape
-    if len(shape) != 4:
-        _refuse_shape("q", q, "[B, S, H, D]")
-    for name, new in (("k", k), ("v", v)):
-        if new is not None and (new.dim() != 4 or new.shape[0] != shape[0]):
-            _refuse_shape(name, new, f"[B, S, Hkv, D], with q's B = {shape[0]}")
-    if cache_batch_idx is not None and cache_batch_idx.shape != (shape[0],):
-        _refuse_shape("cache_batch_idx", cache_batch_idx, f"[B] = [{shape[0]}]")
-    if block_table is not None and cache_batch_idx is not None:
-        raise ValueError("softfuse: block_table and cache_batch_idx are both given; give one")
-    if cache_seqlens is None:
-        if k is not None:
-            raise ValueError("softfuse: k is given without cache_seqlens, which says where it goes")
-        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
-
-    # An unpaged cache is a paged one with a page for each sequence.
-    out, lse = call(
-        ops.append_and_attend, q.flatten(0, 1), k_cache, v_cache, shape[0],
-        cache_batch_idx if block_table is None else block_table,
-        *((cache_seqlens, 0) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)),
-        None if k is None else k.flatten(0, 1), None if v is None else v.flatten(0, 1),
-        causal, softmax_scale, *window_size, positive_or_none(softcap), alibi_slopes,
-        num_splits or None, return_softmax_lse,
-    )  # fmt: skip
-    if k is not None:
-        _arguments.mark_written(k_cache, v_cache)
-    if not shape[0]:
-        out = out.view(*shape[:3], out.shape[3])
-    if return_softmax_lse:
-        return out, lse.view(shape[2], shape[0], shape[1]).transpose(0, 1)
-    return out

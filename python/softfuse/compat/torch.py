@@ -1,10 +1,15 @@
 """Stands in for `torch.nn.functional.scaled_dot_product_attention`."""
 
+from math import lcm
+from typing import Any, Literal
+
 import torch
 from torch import Tensor
 
 from softfuse._attention import attend
-from softfuse.compat import _conventions
+from softfuse.compat import _conventions, _nested
+
+Alignment = Literal["UPPER_LEFT", "LOWER_RIGHT"] | None
 
 
 def scaled_dot_product_attention(
@@ -23,26 +28,87 @@ def scaled_dot_product_attention(
         _conventions.refuse("dropout_p")
     if query.dtype is torch.float64:
         _conventions.refuse("query of type torch.float64")
+    scale = _conventions.number(scale)
+    if query.is_nested or key.is_nested or value.is_nested:
+        _check_nested(query, key, value, attn_mask)
+        return _attend_nested(query, key, value, is_causal, scale, enable_gqa)
+    alignment: Alignment = "UPPER_LEFT" if is_causal else None
+    # By name, since importing its module loads the compiler.
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
-        _conventions.refuse("attn_mask as a CausalBias", "softfuse.attention is lower-right")
+        alignment, attn_mask = _alignment_of(attn_mask, query, key, is_causal), None
     shape, key_shape, value_shape = query.shape, key.shape, value.shape
-    if not (
+    if (
         len(shape) == len(key_shape) == len(value_shape) == 4
         and shape[0] == key_shape[0] == value_shape[0]
         and key_shape[1] == value_shape[1]
         and (enable_gqa or shape[1] == key_shape[1])
     ):
-        q, k, v, mask, leading = _with_one_batch_axis(query, key, value, attn_mask, enable_gqa)
-        out = _attend(q, k, v, mask, is_causal, scale)
-        return out.reshape(*leading, *out.shape[-2:])
-    return _attend(query, key, value, attn_mask, is_causal, scale)
+        return _attend(query, key, value, attn_mask, alignment, scale)
+    q, k, v, mask, leading = _with_one_batch_axis(query, key, value, attn_mask, enable_gqa)
+    out = _attend(q, k, v, mask, alignment, scale)
+    out = out.reshape(*leading, *out.shape[-2:])
+    # PyTorch's result follows the query's strides only where its fused kernels apply.
+    is_fused = len(shape) <= 4 and shape[:-2] == leading and shape[:-3] == key_shape[:-3]
+    return out if is_fused else out.contiguous()
+
+
+def _alignment_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> Alignment:
+    if is_causal:
+        raise ValueError("softfuse: attn_mask is a CausalBias, and is_causal is set; give one")
+    lengths = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant.name == "UPPER_LEFT" or lengths[0] == lengths[1]:
+        return "UPPER_LEFT"
+    if lengths != (query.shape[-2], key.shape[-2]):
+        raise ValueError(
+            f"softfuse: attn_mask is a CausalBias for lengths {lengths}; query and key have "
+            f"{query.shape[-2]} and {key.shape[-2]}"
+        )
+    return "LOWER_RIGHT"
+
+
+def _check_nested(q: Any, k: Any, v: Any, mask: Tensor | None) -> None:
+    if mask is not None:
+        raise ValueError("softfuse: attn_mask is given; as in PyTorch, nested tensors take none")
+    for name, tensor in (("query", q), ("key", k), ("value", v)):
+        if not (
+            tensor.is_nested
+            and (tensor.layout, tensor.dim(), tensor.size(0)) == (q.layout, q.dim(), q.size(0))
+            and (q.layout != torch.jagged or tensor._ragged_idx == q._ragged_idx)
+        ):
+            raise ValueError(
+                f"softfuse: {name} is unlike the others; if one is nested all must be, with the "
+                "same layout, rank, batch size and ragged axis"
+            )
+
+
+def _attend_nested(
+    q: Any, k: Any, v: Any, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> Tensor:
+    is_jagged, rank = q.layout == torch.jagged, q.dim()
+    if is_jagged and rank > 3 and q._ragged_idx == 1:
+        # The ragged axis is then one more batch axis.
+        queries, keys, values = (_nested.values_of(tensor) for tensor in (q, k, v))
+        out = scaled_dot_product_attention(
+            queries, keys, values, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        return _nested.with_values(q, out)
+    if rank not in (3, 4) or (is_jagged and q._ragged_idx != rank - 2):
+        raise ValueError("softfuse: a nested query must be [B, heads, ragged, D] or [B, ragged, D]")
+    if rank == 4 and not enable_gqa and k.size(1) not in (1, q.size(1)):
+        raise ValueError(
+            f"softfuse: query has {q.size(1)} heads, and key {k.size(1)}; they must match, or "
+            "enable_gqa must be set"
+        )
+    if is_jagged:
+        return _nested.with_values(q, _nested.attend_jagged(q, k, v, is_causal, scale))
+    return _nested.attend_strided(q, k, v, is_causal, scale)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: Alignment, scale: float | None
 ) -> Tensor:
-    right = -1
-    if is_causal:
+    right = -1 if causal is None else 0
+    if causal == "UPPER_LEFT":
         queries, keys = q.shape[2], k.shape[2]
         if keys > queries:
             k, v = k[:, :, :queries], v[:, :, :queries]
@@ -62,6 +128,9 @@ def _with_one_batch_axis(
             raise ValueError(f"softfuse: {name} has shape {[*tensor.shape]}; it needs two axes")
     rank = max(q.dim(), k.dim(), v.dim())
     q, k, v = (t[(None,) * (max(rank, 3) - t.dim())] for t in (q, k, v))
+    if enable_gqa and 1 < k.shape[-3] != v.shape[-3] > 1:
+        shared = lcm(k.shape[-3], v.shape[-3])
+        k, v = (t.repeat_interleave(shared // t.shape[-3], -3) for t in (k, v))
     try:
         batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
         (kv_heads,) = torch.broadcast_shapes(k.shape[-3], v.shape[-3])

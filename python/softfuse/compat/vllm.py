@@ -1,6 +1,5 @@
 """Stands in for vLLM's Triton `unified_attention`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +21,7 @@ def unified_attention(
     max_seqlen_k: int,
     softmax_scale: float,
     causal: bool,
-    window_size: Sequence[int],
+    window_size: _conventions.Window,
     block_table: Tensor,
     softcap: float,
     q_descale: Tensor | None,
