@@ -52,7 +52,7 @@ def paged_attention(
     out: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Any:
-    """Attention for any mix of decodes, drafts and prefill chunks. It has no gradient.
+    """Attention for any mix of decodes, drafts and prefill chunks. Asking for a gradient raises.
 
     Options that are not listed here mean what they do in `softfuse.attention`.
 
@@ -86,9 +86,12 @@ def paged_attention(
         None if backend is None else _arguments.choice("backend", backend, BACKENDS),
         return_lse,
     )  # fmt: skip
+    inputs = q, k_cache, v_cache, sinks, qq_bias
     if out is None:
         out, lse = call(ops.paged_attention, *arguments)
-    elif _arguments.needs_gradient(out):
+        if _no_gradient.is_expected(*inputs):
+            out, lse = _no_gradient.guard_both(out, lse, "paged_attention", *inputs)
+    elif _arguments.needs_gradient(out, *inputs):
         raise ValueError("softfuse: out needs a gradient, and paged_attention has none")
     else:
         lse = call(ops.paged_attention_into, *arguments, out)

@@ -96,7 +96,10 @@ def unified_attention(
         refuse(f"alibi_slopes {'together with sinks' if causal else 'without causal'}")
     left, _ = sides(window_size)
     inputs = q, k, v, alibi_slopes, qq_bias, sinks
-    target = out.detach() if _no_gradient.is_expected(*inputs, out) else out
+    target = out
+    if _no_gradient.is_expected(*inputs, out):
+        q, k, v, target = q.detach(), k.detach(), v.detach(), out.detach()
+        qq_bias, sinks = (None if t is None else t.detach() for t in (qq_bias, sinks))
     paged_attention(
         q, k, v, block_table, cu_seqlens_q, seqused_k,
         causal=causal,
