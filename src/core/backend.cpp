@@ -30,7 +30,8 @@ Hardware choose_backend(Device device, std::optional<Backend> forced) {
             facts.multiprocessors, facts.shared};
   }
   fail("the tensors are on ", device,
-       ", but this build has no CUDA kernels; build it again with nvcc on the PATH");
+       ", but this build has no CUDA kernels; build it again with nvcc on the PATH or under "
+       "CUDA_HOME");
 }
 
 }  // namespace softfuse

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "cuda/status.h"
+#include "cuda/driver.h"
 
 namespace softfuse::cuda {
 namespace {
@@ -30,6 +30,19 @@ void pass_for(std::string_view capability, DeviceFacts& facts) {
 
 const char* pretended_capability() { return std::getenv("SOFTFUSE_CAPABILITY"); }
 
+// The runtime knows only each device's primary context.
+struct Contexts {
+  PFN_cuCtxGetCurrent_v4000 get_current = find_in_driver<decltype(get_current)>("cuCtxGetCurrent");
+  PFN_cuCtxSetCurrent_v4000 set_current = find_in_driver<decltype(set_current)>("cuCtxSetCurrent");
+  PFN_cuCtxGetDevice_v2000 get_device = find_in_driver<decltype(get_device)>("cuCtxGetDevice");
+  PFN_cuCtxGetId_v12000 get_id = find_in_driver<decltype(get_id)>("cuCtxGetId");
+};
+
+const Contexts& contexts() {
+  static const Contexts functions;
+  return functions;
+}
+
 }  // namespace
 
 DeviceFacts facts_of(int device) {
@@ -49,15 +62,25 @@ bool can_overlap_kernels() {
          pretended_capability() == nullptr;
 }
 
-// The device is set even if it is the current one: on a new thread, that is what binds its context
-// for the driver calls that encode tensor maps.
-DeviceGuard::DeviceGuard(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "read the current device");
+DeviceGuard::DeviceGuard(int device) {
+  CUcontext context = nullptr;
+  CUdevice current = -1;
+  check(contexts().get_current(&context), "read the current context");
+  if (context != nullptr) check(contexts().get_device(&current), "read the current device");
+  if (current == device) return;
   check(cudaSetDevice(device), "select the tensors' device");
+  previous_ = context;
+  has_switched_ = true;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  if (has_switched_) contexts().set_current(static_cast<CUcontext>(previous_));
+}
+
+uint64_t current_context_id() {
+  unsigned long long id = 0;
+  check(contexts().get_id(nullptr, &id), "identify the current context");
+  return id;
 }
 
 void clear(std::byte* bytes, size_t count, void* stream) {

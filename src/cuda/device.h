@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "core/hardware.h"
@@ -22,7 +23,8 @@ DeviceFacts facts_of(int device);
 // Whether a kernel on the current device can start before the previous one has ended.
 bool can_overlap_kernels();
 
-// Makes a device current for a scope.
+// For a scope, makes a context of the device current. If the caller's is one, a green context for
+// example, it stays.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -31,9 +33,12 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int device_;
-  int previous_ = 0;
+  void* previous_ = nullptr;
+  bool has_switched_ = false;
 };
+
+// No other context of this process ever has the same.
+uint64_t current_context_id();
 
 void clear(std::byte* bytes, size_t count, void* stream);
 

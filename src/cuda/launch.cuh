@@ -30,19 +30,21 @@ struct Launch {
 };
 
 // Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
-// remembers the device on which it last made it for this kernel. It allows all that the device has.
+// remembers the context in which it last made it for this kernel. It allows all that the device
+// has.
 template <auto kKernel>
 void allow_shared_bytes() {
-  thread_local int allowed_device = -1;
+  thread_local uint64_t allowed_context = UINT64_MAX;
+  const uint64_t context = current_context_id();
+  if (context == allowed_context) return;
   int device = 0;
   check(cudaGetDevice(&device), "read the current device");
-  if (device == allowed_device) return;
   int bytes = 0;
   check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "query the device");
   check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserve shared memory");
-  allowed_device = device;
+  allowed_context = context;
 }
 
 // Returns `use(config)`.

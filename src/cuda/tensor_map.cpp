@@ -1,23 +1,12 @@
 #include "cuda/tensor_map.h"
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 
-#include "cuda/status.h"
+#include "cuda/driver.h"
 #include "math/fragment_map.h"
 
 namespace softfuse::cuda {
 namespace {
-
-// Looked up through the runtime, so that the library loads on a machine without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault),
-        "find cuTensorMapEncodeTiled");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 // Innermost axis first. It has no stride, since its elements are neighbours.
 struct Axis {
@@ -32,7 +21,8 @@ CUtensorMapDataType stored_type(DType dtype) {
 }
 
 CUtensorMap encode_map(std::byte* data, CUtensorMapDataType type, const std::array<Axis, 5>& axes) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      find_in_driver<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   cuuint64_t sizes[5];
   cuuint64_t strides[5];
   cuuint32_t box_sizes[5];
@@ -49,7 +39,7 @@ CUtensorMap encode_map(std::byte* data, CUtensorMapDataType type, const std::arr
       &map, type, 5, data, sizes, strides + 1, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
       is_fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) fail("CUDA could not encode a tensor map: driver error ", status);
+  check(status, "encode a tensor map");
   return map;
 }
 

@@ -15,10 +15,10 @@ __global__ void stand_in() {}
 
 int count_crews(int size, Device device) {
   // Asking is slow.
-  thread_local std::map<std::pair<int, int>, int> known;
-  int& count = known[{device.index, size}];
-  if (count > 0) return count;
+  thread_local std::map<std::pair<uint64_t, int>, int> known;
   const cuda::DeviceGuard guard(device.index);
+  int& count = known[{cuda::current_context_id(), size}];
+  if (count > 0) return count;
   cuda::allow_shared_bytes<stand_in>();
   const auto ask = [&](auto* config) {
     return cudaOccupancyMaxActiveClusters(&count, stand_in, config);
