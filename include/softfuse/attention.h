@@ -44,6 +44,8 @@ struct AttentionInputs {
 struct AttentionOutputs {
   Tensor out;                   // q's shape and type, with Dv in place of D
   std::optional<Tensor> lse{};  // float32 [B, Hq, Sq], or packed [Hq, Tq]
+  // For the backward pass of `attention`: what rounding to float32 took from the lse. Like the lse.
+  std::optional<Tensor> lse_residual{};
 };
 
 SOFTFUSE_API void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
@@ -57,6 +59,8 @@ struct AttentionBackwardInputs {
   std::optional<Tensor> grad_lse{};  // 0 if unset
   bool wants_bias_gradient = false;
   bool deterministic = false;  // The same bits on every run
+  // As the forward pass gave it. If it is unset, that pass runs again to find it.
+  std::optional<Tensor> lse_residual{};
 };
 
 // Each has its input's shape and type.

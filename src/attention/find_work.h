@@ -20,12 +20,12 @@ class SolePlan {
     const int64_t end = batch.queries[1];
     const int64_t length = batch.key_length(0);
     // NOLINTBEGIN(readability-implicit-bool-conversion): a branch would part the loads.
-    const bool is_sound = (begin == 0) & batch.queries.in_range(end);
-    const bool is_valid = is_sound & (end <= batch.queries.max_length) & (length >= 0) &
-                          (length <= batch.keys.longest());
+    const bool has_end = batch.queries.in_range(end);
+    const bool is_valid = (begin == 0) & has_end & (end <= batch.queries.max_length) &
+                          (length >= 0) & (length <= batch.keys.longest());
     // NOLINTEND(readability-implicit-bool-conversion)
     sequence_ = {0,
-                 {0, is_sound ? static_cast<int>(end) : batch.queries.tokens},
+                 {0, has_end ? static_cast<int>(end) : batch.queries.tokens},
                  {0, is_valid ? static_cast<int>(length) : 0},
                  is_valid ? Sequence::Kind::kValid : Sequence::Kind::kInvalid};
   }

@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "core/host_reader.h"
+#include "math/offset_faults.h"
 
 namespace softfuse {
 namespace {
@@ -32,7 +33,7 @@ void check_pages(const Batch& batch, const PageTable& pages, Band band) {
             ", which its pages hold");
     check_max(length, batch.keys, 'k', i);
 
-    const Sequence sequence = batch.sequence(i, batch.size() + 1);
+    const Sequence sequence = sequence_of(batch, i, {});
     if (sequence.queries.size() == 0 || length == 0) continue;
     const int first_live = band.visible(sequence.position(0), sequence.keys.size()).begin;
     for (int entry = pages.page_size.quotient(first_live);

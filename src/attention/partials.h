@@ -53,9 +53,8 @@ class SplitRow {
         out_{results.out.at(query.sequence, query.token, head, first_column),
              {results.out.stride_bytes[3]},
              results.out.dtype},
-        lse_(results.lse && first_column == 0
-                 ? &results.lse.element<float>(query.sequence, head, query.token)
-                 : nullptr) {}
+        lse_(first_column == 0 ? place_in(results.lse, query, head) : nullptr),
+        lse_residual_(first_column == 0 ? place_in(results.lse_residual, query, head) : nullptr) {}
 
   // In a fixed order.
   SOFTFUSE_INLINE void join_pieces() {
@@ -75,7 +74,8 @@ class SplitRow {
         if (i < columns_) out_.element<Element>(i) = value;
       }
     });
-    if (lse_ != nullptr) *lse_ = total.lse;
+    if (lse_ != nullptr) *lse_ = total.state.lse();
+    if (lse_residual_ != nullptr) *lse_residual_ = total.state.lse_residual();
   }
 
  private:
@@ -83,6 +83,10 @@ class SplitRow {
   // The pieces of a run are loaded at once.
   static constexpr int kShortRun = 4;
   static constexpr int kLongRun = 16;
+
+  SOFTFUSE_INLINE static float* place_in(const View<3>& values, SplitQuery query, int head) {
+    return values ? &values.element<float>(query.sequence, head, query.token) : nullptr;
+  }
 
   template <int kRun>
   SOFTFUSE_INLINE int join_run(int first) {
@@ -120,6 +124,7 @@ class SplitRow {
   float out_factor_;
   View<1> out_;
   float* lse_;
+  float* lse_residual_;
   SoftmaxState state_;
   Quad sum_{};
 };

@@ -6,6 +6,7 @@
 
 #include "attention/schedule.h"
 #include "attention/split_rule.h"
+#include "math/offset_faults.h"
 #include "math/portable.h"
 
 namespace softfuse {
@@ -16,7 +17,7 @@ inline constexpr int kLengthClasses = 32;
 
 // What the planning threads share.
 struct PlannerState {
-  int unsound_offsets;  // From the first that is suspect
+  OffsetFaults faults;
   int split_rows;
   int split_queries;
   int class_slots[kQueues][kLengthClasses];
@@ -47,12 +48,18 @@ class Planner {
   SOFTFUSE_INLINE void count(const Batch& batch) {
     Threads::for_each(kQueues * kLengthClasses, [&](int i) {
       state_.class_slots[i / kLengthClasses][i % kLengthClasses] = 0;
-      if (i == 0) state_.unsound_offsets = state_.split_rows = state_.split_queries = 0;
+      if (i != 0) return;
+      state_.faults = {};
+      state_.split_rows = state_.split_queries = 0;
     });
     Threads::for_each(batch.is_packed() ? sequences_ : 0, [&](int index) {
-      if (batch.queries.is_suspect(index))
-        Threads::raise(state_.unsound_offsets, sequences_ - index);
+      if (looks_wrong(batch, index)) Threads::raise(state_.faults.has_suspects, 1);
     });
+    if (state_.faults.has_suspects != 0) [[unlikely]] {
+      Threads::for_each(sequences_, [&](int index) {
+        Threads::raise(state_.faults.lost_offsets, count_lost_after(batch, index));
+      });
+    }
     load_ = {};
     Threads::for_each(sequences_, [&](int index) {
       measure(batch, index);
@@ -88,7 +95,7 @@ class Planner {
 
  private:
   SOFTFUSE_INLINE void measure(const Batch& batch, int index) {
-    sequence_ = batch.sequence(index, sequences_ - state_.unsound_offsets);
+    sequence_ = sequence_of(batch, index, state_.faults);
     demand_ = Demand(sequence_, schedule_, problem_.rule.band);
   }
 

@@ -1,6 +1,7 @@
 #include "attention/results.h"
 
 #include "core/argument.h"
+#include "core/errors.h"
 
 namespace softfuse {
 
@@ -22,7 +23,8 @@ const Argument& check_out(const Argument& out, const Argument& like, int64_t dim
                                        shape.rank() == 4 ? "[B, Sq, Hq, Dv]" : "[Tq, Hq, Dv]");
 }
 
-AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim) {
+AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim,
+                               bool has_lse_residual) {
   const Argument out("out", outputs.out);
   check_out(out, like, dim).is_writable();
   AttentionResults results{out.view<4>(), {}};
@@ -30,6 +32,13 @@ AttentionResults check_results(const AttentionOutputs& outputs, const Argument& 
     const Argument lse("lse", *outputs.lse);
     results.lse = check_lse(lse, out);
     lse.is_writable().is_apart_from("out", outputs.out);
+  }
+  if (outputs.lse_residual) {
+    require(has_lse_residual && outputs.lse,
+            "lse_residual is given; only attention has one, and only beside its lse");
+    const Argument residual("lse_residual", *outputs.lse_residual);
+    results.lse_residual = check_lse(residual, out);
+    residual.is_writable().is_apart_from("out", outputs.out).is_apart_from("lse", outputs.lse);
   }
   return results;
 }
@@ -39,6 +48,8 @@ void check_apart(const AttentionOutputs& outputs, const char* name,
   if (!input) return;
   Argument("out", outputs.out).is_apart_from(name, input);
   if (outputs.lse) Argument("lse", *outputs.lse).is_apart_from(name, input);
+  if (outputs.lse_residual)
+    Argument("lse_residual", *outputs.lse_residual).is_apart_from(name, input);
 }
 
 }  // namespace softfuse

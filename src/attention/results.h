@@ -1,6 +1,7 @@
 // The out and lse of attention, which the merge reads and writes too.
 #pragma once
 
+#include "math/softmax.h"
 #include "math/view.h"
 #include "softfuse/attention.h"
 
@@ -9,8 +10,14 @@ namespace softfuse {
 class Argument;
 
 struct AttentionResults {
-  View<4> out;  // [sequence, token, head, column]
-  View<3> lse;  // [sequence, head, token]; optional
+  SOFTFUSE_INLINE void store_lse(SoftmaxState state, int sequence, int head, int token) const {
+    if (lse) lse.element<float>(sequence, head, token) = state.lse();
+    if (lse_residual) lse_residual.element<float>(sequence, head, token) = state.lse_residual();
+  }
+
+  View<4> out;             // [sequence, token, head, column]
+  View<3> lse;             // [sequence, head, token]; optional
+  View<3> lse_residual{};  // Only beside an lse
 };
 
 // Checks that `lse` goes with `out`, in the dense or the packed layout.
@@ -20,8 +27,9 @@ View<3> check_lse(const Argument& lse, const Argument& out);
 // the caller.
 const Argument& check_out(const Argument& out, const Argument& like, int64_t dim);
 
-// The same, and that both can be written.
-AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim);
+// The same, and that all can be written.
+AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim,
+                               bool has_lse_residual = false);
 
 void check_apart(const AttentionOutputs& outputs, const char* name,
                  const std::optional<Tensor>& input);

@@ -14,8 +14,12 @@ Argument::Argument(const char* name, const Tensor& tensor) : name_(name), tensor
   require(std::ranges::all_of(tensor.shape, [](int64_t size) { return size >= 0; }), name,
           " has shape ", tensor.shape, "; no size may be negative");
   require(tensor.data != nullptr || is_empty(), name, " has shape ", tensor.shape, " but no data");
-  require(reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0, name,
-          " starts at ", tensor.data, "; it must be aligned to one ", tensor.dtype);
+  if (tensor.device.kind != Device::Kind::kCpu) check_alignment();
+}
+
+void Argument::check_alignment() const {
+  require(reinterpret_cast<uintptr_t>(tensor_->data) % size_of(tensor_->dtype) == 0, name_,
+          " starts at ", tensor_->data, "; it must be aligned to one ", tensor_->dtype);
 }
 
 bool Argument::is_empty() const { return std::ranges::count(tensor_->shape, 0) > 0; }
@@ -72,6 +76,7 @@ int Argument::count(int axis, const char* unit, int64_t least, int64_t most) con
 }
 
 const Argument& Argument::is_writable() const {
+  check_alignment();
   require(is_empty() || !may_overlap_itself(*tensor_), name_, " has shape ", tensor_->shape,
           " and strides ", tensor_->strides, "; the elements of an output must not overlap");
   return *this;

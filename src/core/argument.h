@@ -43,7 +43,7 @@ class Argument {
   // The size of an axis that kernels index with 32 bits.
   int count(int axis, const char* unit, int64_t least = 0, int64_t most = kMaxTokens) const;
 
-  // For outputs: no two elements share memory, and none lies in `other`.
+  // For outputs: elements are aligned, no two share memory, and none lies in `other`.
   const Argument& is_writable() const;
   const Argument& is_apart_from(const char* other_name, const std::optional<Tensor>& other) const;
 
@@ -60,6 +60,8 @@ class Argument {
   }
 
  private:
+  void check_alignment() const;
+
   const char* name_;
   const Tensor* tensor_;
 };

@@ -58,10 +58,15 @@ Repack::Repack(const View<4>& source, const std::array<int, 4>& shape, Workspace
   offset_ = workspace.reserve(bytes);
 }
 
+View<4> Repack::view_in(std::byte* workspace) const {
+  View<4> view = copy_;
+  if (is_needed()) view.data = workspace + *offset_;
+  return view;
+}
+
 View<4> Repack::run(std::byte* workspace, void* stream) const {
-  if (!is_needed()) return source_;
-  View<4> copy = copy_;
-  copy.data = workspace + *offset_;
+  const View<4> copy = view_in(workspace);
+  if (!is_needed()) return copy;
   const auto [batch, tokens, heads, columns] = shape_;
   const int64_t packets =
       int64_t{batch} * tokens * heads * ceil_div(columns * size_of(copy.dtype), kTmaAlignmentBytes);

@@ -24,7 +24,9 @@ class Repack {
 
   bool is_needed() const { return offset_.has_value(); }
 
-  // Returns a view that the reader can read.
+  // A view that the reader can read, once the copy has run.
+  View<4> view_in(std::byte* workspace) const;
+  // Returns that view.
   View<4> run(std::byte* workspace, void* stream) const;
 
  private:

@@ -17,16 +17,20 @@ SOFTFUSE_INLINE void add_atomically(T& sum, T term) {
 #endif
 }
 
-// `largest` has the bits of a float's magnitude. NaN counts as the largest.
-SOFTFUSE_INLINE void raise_magnitude(uint32_t& largest, float value) {
-  const uint32_t bits = bits_as<uint32_t>(value) & INT32_MAX;
+template <class Int>
+SOFTFUSE_INLINE void raise_atomically(Int& largest, Int value) {
 #ifdef __CUDA_ARCH__
-  if (largest < bits) atomicMax(&largest, bits);
+  if (__ldcg(&largest) < value) atomicMax(&largest, value);
 #else
-  const std::atomic_ref<uint32_t> shared(largest);
-  for (uint32_t seen = shared; seen < bits && !shared.compare_exchange_weak(seen, bits);) {
+  const std::atomic_ref<Int> shared(largest);
+  for (Int seen = shared; seen < value && !shared.compare_exchange_weak(seen, value);) {
   }
 #endif
+}
+
+// `largest` has the bits of a float's magnitude. NaN counts as the largest.
+SOFTFUSE_INLINE void raise_magnitude(uint32_t& largest, float value) {
+  raise_atomically<uint32_t>(largest, bits_as<uint32_t>(value) & INT32_MAX);
 }
 
 }  // namespace softfuse

@@ -112,14 +112,14 @@ SOFTFUSE_INLINE auto with_stored_type(DType dtype, Use use) {
 
 template <class T>
 SOFTFUSE_INLINE float load_as_float(const std::byte* address) {
-  return static_cast<float>(*reinterpret_cast<const T*>(address));
+  return static_cast<float>(load_from<T>(address));
 }
 
 // A finite float64 stays finite, so that its most negative value does not turn into a mask.
 template <>
 SOFTFUSE_INLINE float load_as_float<double>(const std::byte* address) {
   constexpr float kLargest = 0x1.FFFFFEp127F;
-  const double value = *reinterpret_cast<const double*>(address);
+  const auto value = load_from<double>(address);
   const auto narrow = static_cast<float>(value);
   return fabs(value) < HUGE_VAL ? fmaxf(fminf(narrow, kLargest), -kLargest) : narrow;
 }

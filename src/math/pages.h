@@ -47,7 +47,7 @@ struct PageTable {
 // real = stored * scale
 struct HeadScale {
   SOFTFUSE_INLINE float of(int kv_head) const {
-    return per_head ? per_head.element<float>(kv_head) : number;
+    return per_head ? per_head.load<float>(kv_head) : number;
   }
 
   View<1> per_head;

@@ -2,13 +2,16 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
 #ifdef __CUDACC__
 #define SOFTFUSE_INLINE __host__ __device__ __forceinline__
+#define SOFTFUSE_RARELY_RUN __host__ __device__ __noinline__
 #else
 #define SOFTFUSE_INLINE [[gnu::always_inline]] inline
+#define SOFTFUSE_RARELY_RUN [[gnu::noinline]]
 #endif
 
 #ifdef __CUDA_ARCH__
@@ -31,6 +34,18 @@ SOFTFUSE_INLINE To bits_as(const From& from) {
   To to;
   memcpy(&to, &from, sizeof(To));
   return to;
+}
+
+// On the host the address may have any alignment: weights that are mapped from a file do.
+template <class T>
+SOFTFUSE_INLINE T load_from(const std::byte* address) {
+#ifdef __CUDA_ARCH__
+  return *reinterpret_cast<const T*>(address);
+#else
+  T value;
+  memcpy(&value, address, sizeof(T));
+  return value;
+#endif
 }
 
 // Of a positive number.

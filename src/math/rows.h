@@ -37,7 +37,7 @@ struct Row : View<1> {
 
   template <class Element>
   SOFTFUSE_INLINE Octet load_whole(int column) const {
-    const auto stored = element<StoredOctet<Element>>(column);
+    const auto stored = View::load<StoredOctet<Element>>(column);
     Octet octet;
     for (int i = 0; i < kOctet; ++i) octet.values[i] = static_cast<float>(stored.values[i]);
     return octet;
@@ -50,7 +50,7 @@ struct Row : View<1> {
       if (moves_whole(column)) return load_whole<Element>(column);
       Octet octet{};
       for (int i = 0; i < kOctet; ++i) {
-        if (column + i < width) octet.values[i] = static_cast<float>(element<Element>(column + i));
+        if (column + i < width) octet.values[i] = load_as_float<Element>(at(column + i));
       }
       return octet;
     });

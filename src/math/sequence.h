@@ -28,26 +28,10 @@ struct Sequence {
 // One cu_seqlens argument.
 struct Offsets {
   SOFTFUSE_INLINE int64_t operator[](int i) const { return values.load_index(i); }
-
-  // Out of range, or out of order with a neighbour that is in range: either of the two may be
-  // wrong.
-  SOFTFUSE_INLINE bool is_suspect(int i) const {
-    const int64_t offset = (*this)[i];
-    if (!in_range(offset) || (i == 0 && offset != 0)) return true;
-    if (i > 0 && in_range((*this)[i - 1]) && (*this)[i - 1] > offset) return true;
-    return i < sequences && in_range((*this)[i + 1]) && (*this)[i + 1] < offset;
-  }
-
   SOFTFUSE_INLINE bool in_range(int64_t offset) const { return 0 <= offset && offset <= tokens; }
-
-  // Only for a sequence whose two offsets are not suspect.
-  SOFTFUSE_INLINE Range span(int sequence) const {
-    return {static_cast<int>((*this)[sequence]), static_cast<int>((*this)[sequence + 1])};
-  }
-
   SOFTFUSE_INLINE int longest() const { return lesser(tokens, max_length); }
 
-  View<1> values;  // No data in the dense form, nor for paged keys
+  View<1> values;  // Absent in the dense form
   int sequences = 0;
   int tokens = 0;  // The size of the token axis, or what a row of the page table can hold
   int max_length = INT32_MAX;
@@ -75,33 +59,6 @@ struct Batch {
     const uint64_t first = key_lengths.load_index(index);
     return static_cast<int64_t>(has_key_offsets ? key_lengths.load_index(index + 1) - first
                                                 : first);
-  }
-
-  // `sound_offsets` counts the query offsets before the first suspect one: size() + 1 if none is.
-  // For each index up to size() this gives rows of q, and together they cover q exactly once: the
-  // sound sequences, then all the remaining rows as padding or, after a bad offset, as invalid.
-  SOFTFUSE_INLINE Sequence sequence(int index, int sound_offsets) const {
-    if (!is_packed()) return dense_sequence(index);
-    const int rest = greater(sound_offsets - 1, 0);
-    if (index > rest) return {};
-    if (index == rest) {
-      const Range rows{sound_offsets > 0 ? static_cast<int>(queries[rest]) : 0, queries.tokens};
-      return {0,
-              rows,
-              {},
-              sound_offsets > size() ? Sequence::Kind::kPadding : Sequence::Kind::kInvalid};
-    }
-    const Range rows = queries.span(index);
-    const Sequence invalid{index, rows, {}, Sequence::Kind::kInvalid};
-    if (rows.size() > queries.max_length) return invalid;
-    if (key_lengths) {
-      const int64_t length = key_length(index);
-      if (length < 0 || length > keys.longest()) return invalid;
-      return {index, rows, {0, static_cast<int>(length)}};
-    }
-    if (keys.is_suspect(index) || keys.is_suspect(index + 1)) return invalid;
-    return keys.span(index).size() > keys.max_length ? invalid
-                                                     : Sequence{index, rows, keys.span(index)};
   }
 
   Offsets queries;

@@ -5,6 +5,9 @@
 
 namespace softfuse {
 
+// Up to this size, a float32 lse and float32 scores give probabilities of float32's accuracy.
+inline constexpr float kModerateScore = 16;
+
 // What two sides' weighted values are multiplied by.
 struct Shares {
   float own;
@@ -28,6 +31,13 @@ struct alignas(8) SoftmaxState {
     return shares;
   }
 
+  SOFTFUSE_INLINE float lse() const { return reference + std::log(sum); }
+
+  // What rounding took from the lse. Beside a huge reference, that is the whole log of the sum.
+  SOFTFUSE_INLINE float lse_residual() const {
+    return sum == 0 || reference == -kInfinity ? 0 : (reference - lse()) + std::log(sum);
+  }
+
   float reference = -kInfinity;
   float sum = 0;
 };
@@ -36,14 +46,14 @@ struct JoinedSoftmax {
   // What to multiply each side's weighted values by.
   float factor_a;
   float factor_b;
-  float lse;
+  SoftmaxState state;
 };
 
 // Two empty sides give factors of 0 and an lse of -inf. NaN on either side gives NaN throughout.
 SOFTFUSE_INLINE JoinedSoftmax join(SoftmaxState a, SoftmaxState b) {
   const Shares shares = a.add(b);
   const float inverse = a.sum == 0 ? 0 : 1 / a.sum;
-  return {shares.own * inverse, shares.other * inverse, a.reference + std::log(a.sum)};
+  return {shares.own * inverse, shares.other * inverse, a};
 }
 
 }  // namespace softfuse

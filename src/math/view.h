@@ -40,6 +40,12 @@ struct View {
     return *reinterpret_cast<T*>(at(index...));
   }
 
+  // For inputs, which need not be aligned on the CPU.
+  template <class T, class... Index>
+  SOFTFUSE_INLINE T load(Index... index) const {
+    return load_from<T>(at(index...));
+  }
+
   template <class... Index>
   SOFTFUSE_INLINE float load_float(Index... index) const {
     const std::byte* address = at(index...);
@@ -57,7 +63,7 @@ struct View {
 
   template <class... Index>
   SOFTFUSE_INLINE int64_t load_index(Index... index) const {
-    return dtype == DType::kInt32 ? element<int32_t>(index...) : element<int64_t>(index...);
+    return dtype == DType::kInt32 ? load<int32_t>(index...) : load<int64_t>(index...);
   }
 
   // Whether rows can be moved in aligned packets of `bytes`.

@@ -19,8 +19,8 @@ struct MergeBackward : MergeProblem {
     const auto out = [&](const AttentionResults& of) {
       return row_of(of.out, dim, sequence, token, head);
     };
-    const auto lse = [&](const AttentionResults& of) -> float& {
-      return of.lse.element<float>(sequence, head, token);
+    const auto lse = [&](const AttentionResults& of) {
+      return of.lse.load<float>(sequence, head, token);
     };
     const JoinedSoftmax total = join(SoftmaxState::of_term(lse(a)), SoftmaxState::of_term(lse(b)));
 
@@ -44,8 +44,8 @@ struct MergeBackward : MergeProblem {
     const float both = total.factor_a * total.factor_b;
     const float shift = both == 0 ? 0 : both * dot;
     const float of_lse = joined.lse ? lse(joined) : 0;
-    lse(of_a) = total.factor_a * of_lse + shift;
-    lse(of_b) = total.factor_b * of_lse - shift;
+    of_a.lse.element<float>(sequence, head, token) = total.factor_a * of_lse + shift;
+    of_b.lse.element<float>(sequence, head, token) = total.factor_b * of_lse - shift;
   }
 
   AttentionResults of_a;

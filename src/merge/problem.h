@@ -22,18 +22,18 @@ struct MergeProblem {
     const int64_t token = row / heads % tokens;
     const int64_t sequence = row / heads / tokens;
     const JoinedSoftmax total =
-        join(SoftmaxState::of_term(a.lse.element<float>(sequence, head, token)),
-             SoftmaxState::of_term(b.lse.element<float>(sequence, head, token)));
+        join(SoftmaxState::of_term(a.lse.load<float>(sequence, head, token)),
+             SoftmaxState::of_term(b.lse.load<float>(sequence, head, token)));
     if (joined.lse && first_packet == 0)
-      joined.lse.element<float>(sequence, head, token) = total.lse;
+      joined.lse.element<float>(sequence, head, token) = total.state.lse();
 
     // A side without weight may hold anything.
     const auto share = [](Element value, float factor) {
       return factor == 0 ? 0 : factor * static_cast<float>(value);
     };
     for (int packet = first_packet; packet < first_packet + count; ++packet) {
-      Values sum = a.out.element<Values>(sequence, token, head, packet * kWidth);
-      const Values other = b.out.element<Values>(sequence, token, head, packet * kWidth);
+      auto sum = a.out.load<Values>(sequence, token, head, packet * kWidth);
+      const auto other = b.out.load<Values>(sequence, token, head, packet * kWidth);
       for (int i = 0; i < kWidth; ++i) {
         sum.values[i] =
             Element(share(sum.values[i], total.factor_a) + share(other.values[i], total.factor_b));

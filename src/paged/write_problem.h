@@ -37,8 +37,7 @@ struct WriteProblem {
       for (int column = first_packet * kWidth; column < end; column += kWidth) {
         side.cache.element<Packet<Stored, kWidth>>(slot / page_size, slot % page_size, head,
                                                    column) =
-            store_as<Stored>(side.source.element<Packet<Element, kWidth>>(token, head, column),
-                             scale);
+            store_as<Stored>(side.source.load<Packet<Element, kWidth>>(token, head, column), scale);
       }
     };
     write_side(keys);

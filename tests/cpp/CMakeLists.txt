@@ -7,7 +7,7 @@ FetchContent_MakeAvailable(GTest)
 
 add_executable(softfuse_tests
   backward_test.cpp element_test.cpp interface_test.cpp loss_plan_test.cpp loss_test.cpp
-  overlap_test.cpp range_test.cpp schedule_test.cpp threads_test.cpp)
+  offsets_test.cpp overlap_test.cpp range_test.cpp schedule_test.cpp threads_test.cpp)
 target_link_libraries(softfuse_tests PRIVATE softfuse_objects GTest::gmock_main)
 gtest_discover_tests(softfuse_tests)
 

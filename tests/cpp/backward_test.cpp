@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attention/backward/rounding_order.h"
+#include "attention/backward/steps/sequences.h"
 #include "attention/backward/work.h"
 #include "random.h"
 
@@ -15,7 +16,7 @@ namespace {
 class Case {
  public:
   explicit Case(Random& random) {
-    const int sequences = random.between(1, 3);
+    const int sequences = random.between(1, 4);
     const bool is_packed = random.one_in(2);
     const auto make_side = [&](std::vector<int>& values) {
       const int length = random.between(0, 300);
@@ -32,11 +33,22 @@ class Case {
     problem.kv_heads = random.between(1, 2);
     problem.heads = 2 * problem.kv_heads;
     job.slots = {Divisor(random.among({64, 128}))};
+
+    magnitudes_.resize(size_t{1} * sequences * problem.kv_heads);
+    job.magnitudes = magnitudes_.data();
+    job.control = &control_;
+    if (is_packed) {
+      sequences_.resize(sequences + 1);
+      job.sequences = sequences_.data();
+      for (int index = 0; index <= sequences; ++index) ListSequences{job}.run<Solo>(index);
+    }
+    const int first = random.between(0, sequences - 1);
+    job.chunk = Chunk(problem.batch, job.sequences, {first, random.between(first + 1, sequences)});
   }
 
   int64_t count_scores() const {
     int64_t count = 0;
-    for (int index = 0; index < job.problem.batch.size(); ++index) {
+    for (int index = 0; index < job.chunk.size(); ++index) {
       const Sequence sequence = job.sequence(index);
       for (int query = 0; query < sequence.queries.size(); ++query) {
         const Range visible =
@@ -52,6 +64,9 @@ class Case {
  private:
   std::vector<int> queries_;
   std::vector<int> keys_;
+  std::vector<Sequence> sequences_;
+  std::vector<Magnitudes> magnitudes_;
+  Control control_{};
 };
 
 int64_t count_scores(const Work& work, int block, int block_rows) {
@@ -69,7 +84,8 @@ int64_t count_scores(const Work& work, int block, int block_rows) {
 void expect_cover(const Case& tested, const Schedule& schedule) {
   int64_t scores = 0;
   std::map<std::tuple<int, int, int>, int> tiles_added;
-  for (int ticket = 0; ticket < schedule.tickets; ++ticket) {
+  ASSERT_LE(schedule.count_tickets(tested.job), schedule.tickets);
+  for (int ticket = 0; ticket < schedule.count_tickets(tested.job); ++ticket) {
     Work work;
     if (!schedule.find_work(tested.job, ticket, work)) continue;
     for (int step = 0; step < work.steps(); ++step) {
@@ -92,7 +108,7 @@ TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
     const Case tested(random);
     const Side side = random.among({Side::kQueries, Side::kKeys});
     Schedule schedule =
-        make_schedule(tested.job.problem, side, random.among({64, 128, 256}), random.between(1, 9),
+        make_schedule(tested.job, side, random.among({64, 128, 256}), random.between(1, 9),
                       side == Side::kKeys ? random.between(1, 2) : 1);
     schedule.section = random.between(1, 5);
     schedule.bunch = random.between(1, 4);
@@ -106,12 +122,12 @@ using Head = std::tuple<Side, int, int>;
 // How many tiles each strip has that adds to a head.
 std::map<Head, std::map<int, int>> count_tiles(const Job& job, const Schedule& schedule) {
   std::map<Head, std::map<int, int>> tiles;
-  for (int ticket = 0; ticket < schedule.tickets; ++ticket) {
+  for (int ticket = 0; ticket < schedule.count_tickets(job); ++ticket) {
     Work work;
     if (!schedule.find_work(job, ticket, work)) continue;
-    ++tiles[{Side::kKeys, work.view.index, work.head}][schedule.strip_of(work)];
+    ++tiles[{Side::kKeys, work.view.index - job.chunk.first, work.head}][schedule.strip_of(work)];
     for (int head = work.first_other_head; head < work.first_other_head + work.heads; ++head) {
-      ++tiles[{Side::kQueries, work.view.index, head}][schedule.strip_of(work)];
+      ++tiles[{Side::kQueries, work.view.index - job.chunk.first, head}][schedule.strip_of(work)];
     }
   }
   return tiles;
@@ -137,7 +153,7 @@ void expect_rounding(const Job& job, const Schedule& schedule) {
     rows_done[head] += rounding.rows.size();
     rows += rounding.rows.end - std::max(rounding.rows.begin, 0);
   }
-  for (int index = 0; index < job.problem.batch.size(); ++index) {
+  for (int index = 0; index < job.chunk.size(); ++index) {
     rows -= int64_t{job.sequence(index).queries.size()} * job.problem.heads;
     if (schedule.splits > 1)
       rows -= int64_t{job.sequence(index).keys.size()} * job.problem.kv_heads;
@@ -150,8 +166,8 @@ TEST(BackwardSchedule, RoundsEveryRowOnceAndAfterItsTiles) {
     SCOPED_TRACE(seed);
     Random random(seed);
     const Case tested(random);
-    expect_rounding(tested.job, make_schedule(tested.job.problem, Side::kKeys, 128,
-                                              random.between(1, 9), random.between(1, 2)));
+    expect_rounding(tested.job, make_schedule(tested.job, Side::kKeys, 128, random.between(1, 9),
+                                              random.between(1, 2)));
   }
 }
 

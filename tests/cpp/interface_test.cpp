@@ -102,9 +102,14 @@ TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
   EXPECT_NEAR(dot(v_, of_v), dot(out_, q_), 1e-4);
   EXPECT_NEAR(dot(q_, of_q), dot(k_, of_k), 1e-4);
 
+  std::vector<float> residual(kQueries);
+  const AttentionOutputs outputs{
+      rows(out_), lse_tensor,
+      Tensor::contiguous(residual.data(), DType::kFloat32, {1, 1, kQueries})};
+  attention(inputs_, outputs, context_with(workspace_bytes(inputs_)));
   backward::Job job;
   job.problem = check_attention(inputs_);
-  job.results = check_results({rows(out_), lse_tensor}, {"q", inputs_.q}, kDim);
+  job.results = check_results(outputs, {"q", inputs_.q}, kDim, /*has_lse_residual=*/true);
   job.upstream.out = job.problem.q;
   const auto view = [](const Tensor& tensor) { return Argument("", tensor).view<4>(); };
   const std::vector<float> first = of_k;
@@ -114,8 +119,32 @@ TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
     const Context context = context_with(workspace_bytes(inputs));
     const auto back_end = backward::make_cpu_back_end(isa, context);
     backward::Pass(job, *back_end)
-        .run({view(gradients.q), view(gradients.k), view(gradients.v), {}, {}}, context);
+        .run(job.results.lse_residual,
+             {view(gradients.q), view(gradients.k), view(gradients.v), {}, {}}, context);
     EXPECT_THAT(of_k, Pointwise(FloatNear(1e-6F), first)) << name(isa);
+  }
+}
+
+TEST_F(Interface, GradientsHoldAtHugeScoresWithOrWithoutTheResidual) {
+  std::ranges::fill(q_, 2048);
+  std::ranges::fill(k_, 2048);
+  std::vector<float> statistics(2 * kQueries);
+  const auto like_lse = [&](int64_t first) {
+    return Tensor::contiguous(&statistics[first], DType::kFloat32, {1, 1, kQueries});
+  };
+  attention(inputs_, {rows(out_), like_lse(0), like_lse(kQueries)},
+            context_with(workspace_bytes(inputs_)));
+  std::vector<float> ones(q_.size(), 1);
+  for (const bool has_residual : {true, false}) {
+    AttentionBackwardInputs inputs{inputs_, rows(out_), like_lse(0), rows(ones)};
+    if (has_residual) inputs.lse_residual = like_lse(kQueries);
+    std::vector<float> of_q = q_;
+    std::vector<float> of_k = k_;
+    std::vector<float> of_v = v_;
+    attention_backward(inputs, {rows(of_q), rows(of_k), rows(of_v)},
+                       context_with(workspace_bytes(inputs)));
+    EXPECT_THAT(of_v, testing::Each(FloatNear(1.0F * kQueries / kKeys, 1e-7F)));
+    EXPECT_EQ(explain(inputs).reason.ends_with("runs again first."), !has_residual);
   }
 }
 
@@ -184,6 +213,13 @@ TEST_F(Interface, RefusesASmallWorkspace) {
               ThrowsMessage<std::invalid_argument>(HasSubstr("this call needs")));
 }
 
+TEST_F(Interface, RefusesAnOutputThatIsNotAligned) {
+  Tensor out = rows(out_);
+  out.data = static_cast<char*>(out.data) + 1;
+  EXPECT_THAT([&] { attention(inputs_, {out}); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("must be aligned")));
+}
+
 TEST_F(Interface, RefusesTensorsThatDescribeNoMemory) {
   const auto expect_refusal = [&](auto spoil, const char* message) {
     AttentionInputs spoiled = inputs_;
@@ -192,7 +228,6 @@ TEST_F(Interface, RefusesTensorsThatDescribeNoMemory) {
                 ThrowsMessage<std::invalid_argument>(HasSubstr(message)));
   };
   expect_refusal([](Tensor& k) { k.data = nullptr; }, "but no data");
-  expect_refusal([](Tensor& k) { k.data = static_cast<char*>(k.data) + 1; }, "must be aligned");
   expect_refusal([](Tensor& k) { k.strides = {1}; }, "one stride for each axis");
   expect_refusal([](Tensor& k) { k.shape[1] = -1; }, "no size may be negative");
 }

@@ -214,10 +214,10 @@ TEST(Schedule, GivesASoleSequenceWhatThePlannerWould) {
     expect_exact_cover(tested, kHopper);
     ASSERT_EQ(tested.schedule.planning, Planning::kEachWorker);
 
-    const int sound = batch.queries.is_suspect(0) ? 0 : batch.queries.is_suspect(1) ? 1 : 2;
+    const OffsetFaults faults{looks_wrong(batch, 0) || looks_wrong(batch, 1) ? 1 : 0, 0};
     for (const Work& work : tested.list_work(kHopper)) {
       const bool is_padding = work.sequence.kind == Sequence::Kind::kPadding;
-      const Sequence expected = batch.sequence(is_padding ? 1 : 0, sound);
+      const Sequence expected = sequence_of(batch, is_padding ? 1 : 0, faults);
       const auto parts = [](const Sequence& sequence) {
         return std::tuple(sequence.kind, sequence.queries.begin, sequence.queries.end,
                           sequence.keys.begin, sequence.keys.end);

@@ -3,14 +3,22 @@
 
 #include <cstddef>
 #include <memory>
+#include <variant>
 
-#include "attention/backward/steps.h"
+#include "attention/backward/steps/bias_and_sinks.h"
+#include "attention/backward/steps/rows.h"
+#include "attention/backward/steps/sequences.h"
 #include "core/hardware.h"
 #include "core/workspace.h"
 #include "cpu/isa.h"
 #include "softfuse/context.h"
 
 namespace softfuse::backward {
+
+// The small kernels before and after the tiles, written once for every device (math/team.h).
+using Step =
+    std::variant<CheckOffsets, ListSequences, MeasureValues, PrepareRows<false>, PrepareRows<true>,
+                 AddRowsToBias, RoundBias, SumSinkSlots, RoundSinks, ClearTokens>;
 
 struct Memory {
   WorkspaceLayout layout;
@@ -24,15 +32,18 @@ class BackEnd {
 
   // A power of two.
   virtual int block_rows() const = 0;
-  virtual float lse_unit() const { return 1; }
-  // Once, before the rest. It may add to the cleared bytes, which end where the layout does.
+  virtual Scaling scaling() const { return {}; }
+  // Once, before the rest, for the largest chunk. It may add to the cleared bytes, which end where
+  // the layout does, and are cleared again for each chunk.
   virtual void plan(const Job& job, Memory& memory) = 0;
   virtual Explanation explain() const = 0;
 
   // Whole, aligned words of eight bytes.
   virtual void clear(std::byte* bytes, size_t count) const = 0;
   virtual void run(const Step& step, int64_t items) const = 0;
-  // Writes the gradients of q, k and v within each sequence, and adds to the bias's sums.
+  // Of those that the tiles could not read, once before them.
+  virtual void copy_operands(std::byte* /*workspace*/) const {}
+  // Writes the gradients of q, k and v within the chunk's sequences, and adds to the bias's sums.
   virtual void run_tiles(const Job& job, std::byte* workspace) const = 0;
 };
 

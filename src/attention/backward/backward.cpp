@@ -1,5 +1,8 @@
 // The entry points of the backward pass: check, choose a back end, and hand over.
+#include <utility>
+
 #include "attention/backward/pass.h"
+#include "attention/backward/repeated_forward.h"
 #include "attention/checks.h"
 #include "attention/index_check.h"
 #include "core/backend.h"
@@ -33,6 +36,9 @@ backward::Job check_inputs(const AttentionBackwardInputs& inputs) {
   check_out(out.has_type_of(q), q, job.problem.dim_v);
   check_out(grad_out.has_type_of(q), q, job.problem.dim_v);
   job.results = {out.view<4>(), check_lse(Argument("lse", inputs.lse), out)};
+  if (inputs.lse_residual) {
+    job.results.lse_residual = check_lse(Argument("lse_residual", *inputs.lse_residual), out);
+  }
   job.upstream.out = grad_out.view<4>();
   if (inputs.grad_lse) job.upstream.lse = check_lse(Argument("grad_lse", *inputs.grad_lse), out);
   job.is_deterministic = inputs.deterministic;
@@ -56,6 +62,7 @@ backward::Gradients check_gradients(const AttentionBackwardInputs& inputs,
                    {"cu_seqlens_k", forward.cu_seqlens_k},
                    {"out", inputs.out},
                    {"lse", inputs.lse},
+                   {"lse_residual", inputs.lse_residual},
                    {"grad_out", inputs.grad_out},
                    {"grad_lse", inputs.grad_lse}});
   backward::Gradients checked{
@@ -72,46 +79,77 @@ backward::Gradients check_gradients(const AttentionBackwardInputs& inputs,
   return checked;
 }
 
-template <class Use>
-auto with_pass(const AttentionBackwardInputs& inputs, const Context& context, Use use) {
-  const backward::Job job = check_inputs(inputs);
-  const Device device = inputs.forward.q.device;
-  const Hardware hardware = choose_backend(device, inputs.forward.backend);
-  std::unique_ptr<backward::BackEnd> back_end;
+std::unique_ptr<backward::BackEnd> make_back_end(const AttentionInputs& inputs,
+                                                 const AttentionProblem& problem,
+                                                 const Context& context) {
+  const Device device = inputs.q.device;
+  const Hardware hardware = choose_backend(device, inputs.backend);
   if constexpr (kWithCuda) {
     if (hardware.backend == Backend::kSm90) {
-      back_end = backward::make_sm90_back_end(job.problem, device, hardware.multiprocessors,
-                                              context.stream);
-    } else if (hardware.backend == Backend::kSm80) {
-      back_end = backward::make_sm80_back_end(job.problem, device, hardware, context.stream);
+      return backward::make_sm90_back_end(problem, device, hardware.multiprocessors,
+                                          context.stream);
+    }
+    if (hardware.backend == Backend::kSm80) {
+      return backward::make_sm80_back_end(problem, device, hardware, context.stream);
     }
   }
-  if (!back_end) back_end = backward::make_cpu_back_end(cpu::best_isa(), context);
-  return use(backward::Pass(job, *back_end), *back_end, job.problem);
+  return backward::make_cpu_back_end(cpu::best_isa(), context);
 }
+
+class Call {
+ public:
+  explicit Call(const AttentionBackwardInputs& inputs, Context context = {})
+      : inputs_(inputs),
+        context_(std::move(context)),
+        job_(check_inputs(inputs)),
+        back_end_(make_back_end(inputs.forward, job_.problem, context_)),
+        pass_(job_, *back_end_) {
+    if (!inputs.lse_residual)
+      repeated_.emplace(inputs.forward, job_.problem, pass_.workspace_bytes());
+  }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  size_t workspace_bytes() const {
+    return repeated_ ? repeated_->workspace_bytes() : pass_.workspace_bytes();
+  }
+
+  Explanation explain() const {
+    Explanation explanation = back_end_->explain();
+    explanation.workspace_bytes = workspace_bytes();
+    if (repeated_)
+      explanation.reason += " Without lse_residual, the forward pass runs again first.";
+    return explanation;
+  }
+
+  void run(const AttentionGradients& gradients) {
+    const backward::Gradients checked = check_gradients(inputs_, gradients);
+    check_indices(job_.problem, inputs_.forward.q.device, context_);
+    const View<3> lse_residual =
+        repeated_ ? repeated_->find_lse_residual(context_) : job_.results.lse_residual;
+    pass_.run(lse_residual, checked, context_);
+  }
+
+ private:
+  const AttentionBackwardInputs& inputs_;
+  Context context_;
+  backward::Job job_;
+  std::unique_ptr<backward::BackEnd> back_end_;
+  backward::Pass pass_;
+  std::optional<backward::RepeatedForward> repeated_;
+};
 
 }  // namespace
 
 void attention_backward(const AttentionBackwardInputs& inputs, const AttentionGradients& gradients,
                         const Context& context) {
-  with_pass(inputs, context, [&](const auto& pass, const auto& /*back_end*/, const auto& problem) {
-    const backward::Gradients checked = check_gradients(inputs, gradients);
-    check_indices(problem, inputs.forward.q.device, context);
-    pass.run(checked, context);
-  });
+  Call(inputs, context).run(gradients);
 }
 
 size_t workspace_bytes(const AttentionBackwardInputs& inputs) {
-  return with_pass(inputs, {},
-                   [](const auto& pass, const auto&...) { return pass.workspace_bytes(); });
+  return Call(inputs).workspace_bytes();
 }
 
-Explanation explain(const AttentionBackwardInputs& inputs) {
-  return with_pass(inputs, {}, [](const auto& pass, const auto& back_end, const auto& /*problem*/) {
-    Explanation explanation = back_end.explain();
-    explanation.workspace_bytes = pass.workspace_bytes();
-    return explanation;
-  });
-}
+Explanation explain(const AttentionBackwardInputs& inputs) { return Call(inputs).explain(); }
 
 }  // namespace softfuse

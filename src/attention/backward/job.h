@@ -3,53 +3,22 @@
 
 #include <cstdint>
 
+#include "attention/backward/scaling.h"
+#include "attention/backward/slots.h"
 #include "attention/problem.h"
 #include "attention/results.h"
 #include "math/atomic.h"
-#include "math/divisor.h"
+#include "math/offset_faults.h"
 #include "math/rows.h"
 
 namespace softfuse::backward {
 
-// For things that are numbered sequence by sequence, from `first_of(sequence)`. Past the last
-// sequence's, it gives the number of sequences.
-template <class FirstOf>
-SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int number, FirstOf first_of) {
-  if (!offsets.values) return number / greater(first_of(1), 1);
-  int low = 0;
-  for (int high = offsets.sequences; low < high;) {
-    const int middle = high - (high - low) / 2;
-    first_of(middle) <= number ? low = middle : high = middle - 1;
-  }
-  return low;
-}
-
-// A slot is a run of `rows` tokens of one sequence. This numbers a batch's without a pass over it,
-// so a packed sequence may get one more than it needs.
-struct Slots {
-  SOFTFUSE_INLINE int first_of(const Offsets& offsets, int sequence) const {
-    if (!offsets.values) return sequence * rows.quotient_up(offsets.tokens);
-    return rows.quotient(static_cast<int>(offsets[sequence])) + sequence;
-  }
-
-  SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int slot) const {
-    return backward::sequence_of(offsets, slot,
-                                 [&](int index) { return first_of(offsets, index); });
-  }
-
-  int64_t count(const Offsets& offsets) const {
-    if (!offsets.values) return int64_t{offsets.sequences} * rows.quotient_up(offsets.tokens);
-    return int64_t{rows.quotient(offsets.tokens)} + offsets.sequences;
-  }
-
-  Divisor rows;
-};
-
 // It starts as zeros.
 struct Control {
-  uint8_t has_bad_offsets;
+  OffsetFaults faults;
+  uint8_t has_invalid_sequences;
+  uint8_t has_invalid_queries;
   uint32_t largest_bias_term;  // The bits of a float
-  int next_tickets[2];         // From here on, the workspace is cleared for each run of the tiles.
 };
 
 // What becomes of a term of the bias's gradient. Integers give the same sum in any order, but their
@@ -64,23 +33,27 @@ struct Gradients {
   View<4> bias;
 };
 
-// A score's gradient is exp(score - lse) x (upstream out . value - delta).
+// dS = P x (dP - delta), where dP = dO . v. The lse is that of `SplitLse`.
 struct RowStats {
   float lse;
   float delta;
 };
 
 struct Job {
-  // A dense batch does not wait for the flag's load, or for its clearing.
-  SOFTFUSE_INLINE bool has_bad_offsets() const {
-    return problem.batch.is_packed() && control->has_bad_offsets != 0;
+  // Its index counts within the chunk, and the result's within the batch. An invalid sequence has
+  // no tokens here.
+  SOFTFUSE_INLINE Sequence sequence(int in_chunk) const {
+    const int index = chunk.first + in_chunk;
+    if (!problem.batch.is_packed()) return problem.batch.dense_sequence(index);
+    const Sequence listed = sequences[index];
+    return listed.kind == Sequence::Kind::kValid ? listed : Sequence{index, {}, {}};
   }
 
-  // For sound offsets.
-  SOFTFUSE_INLINE Sequence sequence(int index) const {
-    const Batch& batch = problem.batch;
-    if (!batch.is_packed()) return batch.dense_sequence(index);
-    return {index, batch.queries.span(index), batch.keys.span(index)};
+  // The sequence, valid or not, or the padding. `side` is the chunk's, which must be the batch.
+  SOFTFUSE_INLINE Sequence owner_of(const Offsets& side, int outer, int token) const {
+    if (!problem.batch.is_packed()) return problem.batch.dense_sequence(outer);
+    return sequences[sequence_of(side, token,
+                                 [&](int index) { return static_cast<int>(side[index]); })];
   }
 
   SOFTFUSE_INLINE int slot_rows() const { return slots.rows.value(); }
@@ -89,12 +62,34 @@ struct Job {
   SOFTFUSE_INLINE float* stats_of(int head, int slot) const {
     return stats + (int64_t{head} * slot_count + slot) * 2 * slot_rows();
   }
+  SOFTFUSE_INLINE float* references_of(int head, int slot) const {
+    return references + (int64_t{head} * slot_count + slot) * slot_rows();
+  }
 
-  // `from_end` is 0 for a sequence's last query.
+  // For these two, `from_end` is 0 for a sequence's last query.
   SOFTFUSE_INLINE RowStats row_stats(int head, int first_slot, int from_end) const {
-    const float* lse = stats_of(head, first_slot + slots.rows.quotient(from_end)) +
-                       (slot_rows() - 1 - slots.rows.remainder(from_end));
+    const float* lse =
+        stats_of(head, first_slot + slots.rows.quotient(from_end)) + row_in_slot(from_end);
     return {lse[0], lse[slot_rows()]};
+  }
+  SOFTFUSE_INLINE float reference(int head, int first_slot, int from_end) const {
+    return references_of(head, first_slot + slots.rows.quotient(from_end))[row_in_slot(from_end)];
+  }
+  SOFTFUSE_INLINE int row_in_slot(int from_end) const {
+    return slot_rows() - 1 - slots.rows.remainder(from_end);
+  }
+
+  // From here on, a sequence counts within the batch.
+  SOFTFUSE_INLINE Magnitudes& magnitudes_of(int sequence, int kv_head) const {
+    return magnitudes[int64_t{sequence} * problem.kv_heads + kv_head];
+  }
+  // These two turn the tiles' float32 sums into gradients.
+  SOFTFUSE_INLINE float dq_and_dk_factor(int sequence, int kv_head) const {
+    if (!scaling.is_for_float16) return problem.rule.scale;
+    return problem.rule.scale / magnitudes_of(sequence, kv_head).ds_scale() / kFloat16PScale;
+  }
+  SOFTFUSE_INLINE float dv_factor() const {
+    return scaling.is_for_float16 ? 1 / kFloat16PScale : 1;
   }
 
   SOFTFUSE_INLINE bool tiles_add_to_bias() const { return wants_bias && bias_shape[3] > 1; }
@@ -130,12 +125,21 @@ struct Job {
   int bias_shape[4] = {};
   double rows_per_bias = 0;  // How many rows of scores share one of the bias
 
+  Chunk chunk;
   Slots slots;  // Of the queries
   int slot_count = 0;
-  float lse_unit = 1;  // What the stored lse has been multiplied by
+  Scaling scaling;
+
+  // In the workspace, for the whole batch.
   Control* control = nullptr;
-  float* stats = nullptr;
+  Sequence* sequences = nullptr;  // Of a packed batch, and then its padding
+  Magnitudes* magnitudes = nullptr;
   View<4> bias_sums;
+  double* sink_sums = nullptr;
+  // And for the chunk.
+  int* next_tickets = nullptr;  // Of each side
+  float* stats = nullptr;
+  float* references = nullptr;
 };
 
 }  // namespace softfuse::backward

@@ -10,7 +10,7 @@ namespace softfuse::backward {
 // Rows of one head: a slot of queries, or a few keys whose gradients were summed in splits.
 struct Rounding {
   Side side;
-  int sequence;
+  int sequence;  // Within the chunk
   int head;
   int run;     // Of such rows, counted back from the sequence's end
   Range rows;  // Within the sequence. They start before 0 if they are short.
@@ -27,17 +27,17 @@ class RoundingOrder {
       : job_(job), schedule_(schedule) {}
 
   int64_t size() const {
-    const Batch& batch = job_.problem.batch;
-    return job_.problem.kv_heads * (job_.problem.group() * job_.slots.count(batch.queries) +
-                                    runs_per_tile() * schedule_.tiles.count(batch.keys));
+    const Chunk& chunk = job_.chunk;
+    return job_.problem.kv_heads * (job_.problem.group() * job_.slots.count(chunk.queries) +
+                                    runs_per_tile() * schedule_.tiles.count(chunk.keys));
   }
 
   // Returns false for an index that stands for nothing.
   SOFTFUSE_INLINE bool find(int index, Rounding& found) const {
     const AttentionProblem& problem = job_.problem;
-    found.sequence = sequence_of(problem.batch.queries, index / problem.kv_heads,
+    found.sequence = sequence_of(job_.chunk.queries, index / problem.kv_heads,
                                  [&](int sequence) { return first_of(sequence); });
-    if (found.sequence == problem.batch.size()) return false;
+    if (found.sequence == job_.chunk.size()) return false;
     const int first = first_of(found.sequence);
     const int count = first_of(found.sequence + 1) - first;
     const int kv_head = (index - first * problem.kv_heads) / count;
@@ -64,7 +64,7 @@ class RoundingOrder {
   }
 
   SOFTFUSE_INLINE int first_slot_of(int sequence) const {
-    return job_.slots.first_of(job_.problem.batch.queries, sequence);
+    return job_.slots.first_of(job_.chunk.queries, sequence);
   }
 
  private:
@@ -75,7 +75,7 @@ class RoundingOrder {
   // How many the sequences before it have, for one KV head.
   SOFTFUSE_INLINE int first_of(int sequence) const {
     return job_.problem.group() * first_slot_of(sequence) +
-           runs_per_tile() * schedule_.tiles.first_of(job_.problem.batch.keys, sequence);
+           runs_per_tile() * schedule_.tiles.first_of(job_.chunk.keys, sequence);
   }
 
   SOFTFUSE_INLINE static Range from_end(Range tokens, int run, int size) {

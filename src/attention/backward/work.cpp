@@ -4,9 +4,9 @@
 
 namespace softfuse::backward {
 
-Schedule make_schedule(const AttentionProblem& problem, Side side, int tile_rows, int workers,
-                       int splits) {
-  const Offsets& own = side == Side::kKeys ? problem.batch.keys : problem.batch.queries;
+Schedule make_schedule(const Job& job, Side side, int tile_rows, int workers, int splits) {
+  const AttentionProblem& problem = job.problem;
+  const Offsets& own = side == Side::kKeys ? job.chunk.keys : job.chunk.queries;
   const Slots tiles{Divisor(tile_rows)};
   const int strips = side == Side::kKeys ? problem.kv_heads * splits : problem.heads;
   // Every worker draws one ticket past the last.
@@ -16,8 +16,8 @@ Schedule make_schedule(const AttentionProblem& problem, Side side, int tile_rows
          " heads; the limit for their product is ", limit);
   }
   const bool tiles_differ = problem.rule.band.is_bounded();
-  const int strip_tiles =
-      greater(ceil_div(own.tokens / greater(own.values ? own.sequences : 1, 1), tile_rows), 1);
+  const int strip_tiles = greater(
+      ceil_div(own.tokens / greater(own.values ? problem.batch.size() : 1, 1), tile_rows), 1);
   return {side,
           tiles,
           splits,

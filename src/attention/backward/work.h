@@ -55,8 +55,10 @@ struct alignas(16) Work {
   int outer = 0;       // The sequence's place along its tensors' first axis
   int first_slot = 0;  // Of its queries
   int split = 0;
-  int tile = 0;         // In the order of drawing
-  Range blocks_before;  // Those of the tile drawn before
+  int tile = 0;                 // In the order of drawing
+  Range blocks_before;          // Those of the tile drawn before
+  bool has_references = false;  // Without them, it need not load its rows' references.
+  float ds_scale = 1;
 };
 
 // Numbers one side's tiles. A strip is a sequence's tiles for one head, and one split of the heads
@@ -64,30 +66,42 @@ struct alignas(16) Work {
 // blocks together and share them through L2. A section is a run of strips whose tiles are drawn in
 // turn. The last section is wider, to even out the finish.
 struct Schedule {
-  // Returns false for a ticket that stands for nothing.
+  SOFTFUSE_INLINE const Offsets& own_offsets(const Job& job) const {
+    return side == Side::kKeys ? job.chunk.keys : job.chunk.queries;
+  }
+
+  // Of the job's chunk.
+  SOFTFUSE_INLINE int count_tickets(const Job& job) const {
+    return tiles.first_of(own_offsets(job), job.chunk.size()) * strips;
+  }
+
+  // Takes one of those, and returns false if it stands for nothing.
   SOFTFUSE_INLINE bool find_work(const Job& job, int ticket, Work& work) const {
     return find_work(job, ticket, job.slot_rows(), work);
   }
 
   // A tile of queries may take its keys in blocks of another size than the slots'.
   SOFTFUSE_INLINE bool find_work(const Job& job, int ticket, int block_rows, Work& work) const {
-    const Batch& batch = job.problem.batch;
-    const Offsets& own = side == Side::kKeys ? batch.keys : batch.queries;
+    const int sequences = job.chunk.size();
+    const Offsets& own = own_offsets(job);
     int index = 0;
     int strip = 0;
-    if (batch.is_packed()) {
+    if (own.values) {
       index = tiles.sequence_of(own, ticket / strips);
-      if (index == batch.size()) return false;
       const int first = tiles.first_of(own, index);
       place(ticket - first * strips, tiles.first_of(own, index + 1) - first, strips,
-            index + 1 == batch.size(), strip, work.tile);
+            index + 1 == sequences, strip, work.tile);
     } else {
-      place(ticket, tiles.first_of(own, 1), strips * batch.size(), true, strip, work.tile);
+      place(ticket, tiles.first_of(own, 1), strips * sequences, true, strip, work.tile);
       index = strip / strips;
       strip -= index * strips;
     }
     take_sequence(job, index, work);
     take_heads(job.problem.group(), strip, work);
+    const Magnitudes largest =
+        job.magnitudes_of(work.view.index, side == Side::kKeys ? work.head : work.first_other_head);
+    work.has_references = largest.reference != 0;
+    work.ds_scale = job.scaling.is_for_float16 ? largest.ds_scale() : 1;
     return take_rows(block_rows, work);
   }
 
@@ -100,8 +114,8 @@ struct Schedule {
   int strips = 0;  // In each sequence
   int section = 1;
   int last_section = 0;
-  int tickets = 0;
-  int bunch = 1;  // How many tiles a strip gives on its turn
+  int tickets = 0;  // Of any chunk, at most
+  int bunch = 1;    // How many tiles a strip gives on its turn
 
  private:
   SOFTFUSE_INLINE void place(int ticket, int strip_tiles, int run_strips, bool is_last, int& strip,
@@ -122,12 +136,12 @@ struct Schedule {
     const Band band = job.problem.rule.band;
     const int first_live_key = band.visible(sequence.position(0), 0).begin;
     const bool is_of_keys = side == Side::kKeys;
-    work.view = is_of_keys ? Sequence{index, sequence.keys, sequence.queries} : sequence;
+    work.view = is_of_keys ? Sequence{sequence.index, sequence.keys, sequence.queries} : sequence;
     work.band = is_of_keys ? Band{band.right, band.left} : band;
     work.first_live_row = is_of_keys ? first_live_key : 0;
     work.first_live_other = is_of_keys ? 0 : first_live_key;
     work.outer = job.problem.batch.outer_index(sequence);
-    work.first_slot = job.slots.first_of(job.problem.batch.queries, index);
+    work.first_slot = job.slots.first_of(job.chunk.queries, index);
   }
 
   SOFTFUSE_INLINE void take_heads(int group, int strip, Work& work) const {
@@ -165,7 +179,6 @@ struct Schedule {
 };
 
 // Throws if there are too many tiles to number.
-Schedule make_schedule(const AttentionProblem& problem, Side side, int tile_rows, int workers,
-                       int splits = 1);
+Schedule make_schedule(const Job& job, Side side, int tile_rows, int workers, int splits = 1);
 
 }  // namespace softfuse::backward

@@ -23,7 +23,7 @@ int count_rows(const Work& work) { return work.queries.size() * work.heads; }
 
 class Tile {
  public:
-  Tile(const TileTask& task, int index, KeyBlocks& blocks)
+  Tile(const TileTask& task, int index, KeyBlocks& blocks, bool may_be_flat)
       : task_(task),
         problem_(task.problem),
         sequence_(task.work.sequence),
@@ -32,7 +32,7 @@ class Tile {
         first_row_(index * kTileRows),
         rows_(lesser(count_rows(task.work) - first_row_, kTileRows)),
         vectors_(ceil_div(rows_, kLanes)),
-        is_flat_(round_up(rows_, kDotRows) < kLanes && problem_.dim % kLanes == 0 &&
+        is_flat_(may_be_flat && round_up(rows_, kDotRows) < kLanes && problem_.dim % kLanes == 0 &&
                  problem_.dim_v % kLanes == 0),
         queries_(reinterpret_cast<Vectors*>(task.scratch.tiles +
                                             index * TileScratch::tile_columns(problem_))),
@@ -70,6 +70,16 @@ class Tile {
                    [weighted = weighted_, this](int i, int vector, Floats added) {
                      weighted[i][vector] = weighted[i][vector] * rescale_[vector] + added;
                    });
+  }
+
+  // A flat tile sums a dot product in another order than the backward pass does. At large scores
+  // the last bit of that sum shows in the probabilities.
+  bool suits_backward() const {
+    for (int row = 0; is_flat_ && row < rows_; ++row) {
+      const float size = std::abs(maximum_[0][row]);
+      if (kModerateScore < size && size < kInfinity) return false;
+    }
+    return true;
   }
 
   void close() const {
@@ -241,14 +251,14 @@ class Tile {
   }
 
   void store() const {
-    const auto& [out, lse] = task_.results;
+    const View<4>& out = task_.results.out;
     for (int row = 0; row < rows_; ++row) {
       const int vector = row / kLanes;
       const int lane = row % kLanes;
       const JoinedSoftmax total =
           join({maximum_[vector][lane], sum_[vector][lane]},
                SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
-      if (lse) lse.element<float>(sequence_.index, head(row), token(row)) = total.lse;
+      task_.results.store_lse(total.state, sequence_.index, head(row), token(row));
       narrow_row(result_row(row), total.factor_a * problem_.out_factor(task_.work.kv_head),
                  problem_.dim_v, out, out.at(outer_index(), token(row), head(row)));
     }
@@ -296,14 +306,21 @@ template <>
       if (tile) visit(*tile);
     }
   };
-  for (int index = 0; index * kTileRows < count_rows(task.work); ++index) {
-    tiles[index].emplace(task, index, blocks);
-  }
-  for (int block = 0; block < task.work.blocks; ++block) {
-    blocks.read_keys(block);
-    for_each_tile([&](Tile& tile) { tile.weigh(block); });
-    blocks.read_values(block);
-    for_each_tile([](Tile& tile) { tile.add_values(); });
+  bool is_done = false;
+  for (bool may_be_flat = true; !is_done; may_be_flat = false) {
+    blocks.start();
+    for (int index = 0; index * kTileRows < count_rows(task.work); ++index) {
+      tiles[index].emplace(task, index, blocks, may_be_flat);
+    }
+    for (int block = 0; block < task.work.blocks; ++block) {
+      blocks.read_keys(block);
+      for_each_tile([&](Tile& tile) { tile.weigh(block); });
+      blocks.read_values(block);
+      for_each_tile([](Tile& tile) { tile.add_values(); });
+    }
+    is_done = true;
+    if (task.results.lse_residual)
+      for_each_tile([&](Tile& tile) { is_done &= tile.suits_backward(); });
   }
   for_each_tile([](Tile& tile) { tile.close(); });
 }

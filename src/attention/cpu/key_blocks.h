@@ -10,11 +10,11 @@ inline namespace SOFTFUSE_ISA {
 
 class KeyBlocks {
  public:
-  explicit KeyBlocks(const TileTask& task) : task_(task), problem_(task.problem) {
-    expect(problem_.k, problem_.dim, 0);
-  }
+  explicit KeyBlocks(const TileTask& task) : task_(task), problem_(task.problem) {}
 
-  // These two are called in turn, for each block in order.
+  void start() { expect(problem_.k, problem_.dim, 0); }
+
+  // After that, these two are called in turn, for each block in order.
   void read_keys(int block) {
     read(problem_.k, problem_.dim);
     expect(problem_.v, problem_.dim_v, block);

@@ -125,14 +125,20 @@ class Epilogue : WarpRows<Config> {
       store_narrowed(weighted, factors, ending, staging);
     }
 
-    // Last, since the fence before a TMA store would wait for it. Each row's four lanes know both
-    // results, so two of them store one each.
-    if (const View<3>& lse = job_.results.lse) {
-      const int row = own(hw::lane() & 1);
-      float* address = &lse.template element<float>(work_.sequence.index, head(row), token(row));
-      if ((hw::lane() & 2) == 0 && is_real(row) && part_ == 0) {
-        __stcs(address, (hw::lane() & 1) == 0 ? totals[0].lse : totals[1].lse);
-      }
+    // Last, since the fence before a TMA store would wait for it.
+    if (job_.results.lse) store_lse((hw::lane() & 1) == 0 ? totals[0].state : totals[1].state);
+  }
+
+  // Four lanes know both of a thread's rows. Two store an lse each, and two its residual.
+  SOFTFUSE_DEVICE void store_lse(SoftmaxState state) const {
+    const int row = own(hw::lane() & 1);
+    const auto store_if = [&](bool is_due, const View<3>& values, float value) {
+      float* address = &values.element<float>(work_.sequence.index, head(row), token(row));
+      if (is_due && is_real(row) && part_ == 0) __stcs(address, value);
+    };
+    store_if((hw::lane() & 2) == 0, job_.results.lse, state.lse());
+    if (!Config::kIsPaged && job_.results.lse_residual) {
+      store_if((hw::lane() & 2) != 0, job_.results.lse_residual, state.lse_residual());
     }
   }
 

@@ -36,8 +36,7 @@ class WarpRows {
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const bool has_slopes = Config::kScores != Scores::kPlain && rule().slopes;
       factors.slopes[row] =
-          has_slopes ? rule().slopes.load_float(work_.sequence.index, head(own(row))) / score_unit()
-                     : 0;
+          has_slopes ? rule().slopes.load_float(work_.sequence.index, head(own(row))) : 0;
       factors.key_scales[row] = kHasKeyScale ? fabsf(work_.key_scale) * units[row] : 1;
     }
     // For the epilogue, which would otherwise wait for memory.
@@ -47,7 +46,7 @@ class WarpRows {
 
   // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
   SOFTFUSE_DEVICE float softmax_scale(const Factors& factors, int row) const {
-    if constexpr (Config::kScores != Scores::kPlain) return score_unit();
+    if constexpr (Config::kScores != Scores::kPlain) return counts_in_caps() ? rule().softcap : 1;
     return kHasKeyScale ? greater(rule().scale * factors.key_scales[row], FLT_MIN) : rule().scale;
   }
 
@@ -116,8 +115,6 @@ class WarpRows {
 
  private:
   static constexpr int kKeys = Config::kBlockKeys;
-  // Capped scores stay in units of the cap, which then costs nothing: see `score_unit`.
-  static constexpr bool kCountsInCaps = Config::kScores == Scores::kModified;
   static constexpr bool kHasKeyScale = Config::kSource == Source::kFp8Pages;
 
   // Loads from the nearest element and then selects, since branches would keep the loads apart. A
@@ -148,9 +145,12 @@ class WarpRows {
       if constexpr (std::is_same_v<typename Config::Given, float>) {
         update([=](float dot, int, int) { return precise_tanh(dot * scale); });
       } else {
-        tile::take_tanh(scores, {key_scale(0) * scale, key_scale(1) * scale});
+        // The backward pass has no polynomial, and a wider cap would magnify the difference.
+        constexpr float kWidestPolynomialCap = 64;
+        tile::take_tanh(scores, {key_scale(0) * scale, key_scale(1) * scale},
+                        limit <= kWidestPolynomialCap);
       }
-      if (!kCountsInCaps) update([=](float share, int, int) { return share * limit; });
+      if (!rows.counts_in_caps()) update([=](float share, int, int) { return share * limit; });
     }
     static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
 
@@ -191,9 +191,9 @@ class WarpRows {
   };
 
   SOFTFUSE_DEVICE const ScoreRule& rule() const { return job_.problem.rule; }
-  // The softmax multiplies by this, and the slopes are divided by it.
-  SOFTFUSE_DEVICE float score_unit() const {
-    return kCountsInCaps && rule().softcap > 0 ? rule().softcap : 1;
+  // Capped scores to which nothing is added stay in units of the cap, which then costs nothing.
+  SOFTFUSE_DEVICE bool counts_in_caps() const {
+    return Config::kScores == Scores::kModified && rule().softcap > 0 && !rule().slopes;
   }
   SOFTFUSE_DEVICE int head_slot(int row) const {
     return (first_row_ + row) & (work_.shape.heads() - 1);

@@ -68,8 +68,8 @@ struct Factor {
   uint32_t low[4];
 };
 
-// 16 columns of a slab.
-template <Arithmetic kArithmetic>
+// 16 columns of a slab. With `kIsTransposed`, it has the bits of right x left.
+template <Arithmetic kArithmetic, bool kIsTransposed = false>
 SOFTFUSE_DEVICE void add_square(float* sums, const Factor<kArithmetic>& left,
                                 const Factor<kArithmetic>& right) {
 #pragma unroll
@@ -77,8 +77,9 @@ SOFTFUSE_DEVICE void add_square(float* sums, const Factor<kArithmetic>& left,
     if constexpr (kArithmetic == Arithmetic::kFp32) {
       // Tensor cores truncate as they add, so they get no long sum.
       float terms[4] = {};
-      hw::multiply_add<float>(terms, left.low, right.high + 2 * half);
+      if (!kIsTransposed) hw::multiply_add<float>(terms, left.low, right.high + 2 * half);
       hw::multiply_add<float>(terms, left.high, right.low + 2 * half);
+      if (kIsTransposed) hw::multiply_add<float>(terms, left.low, right.high + 2 * half);
       hw::multiply_add<float>(terms, left.high, right.high + 2 * half);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[4 * half + i] += terms[i];
@@ -91,7 +92,8 @@ SOFTFUSE_DEVICE void add_square(float* sums, const Factor<kArithmetic>& left,
 // sums += left right^T over whole panels of depth, or with either tile lying the other way. `left`
 // starts at the warp's first row of the result. Floats must run along the depth.
 template <Arithmetic kArithmetic, int kPanels, Along kLeft = Along::kDepth,
-          Along kRight = Along::kDepth, int kSlabs, int kColumns, class Left, class Right>
+          Along kRight = Along::kDepth, bool kIsTransposed = false, int kSlabs, int kColumns,
+          class Left, class Right>
 SOFTFUSE_DEVICE void add_tile_product(tile::Accumulator<kColumns> (&sums)[kSlabs], Left left,
                                       Right right) {
 #pragma unroll
@@ -115,7 +117,7 @@ SOFTFUSE_DEVICE void add_tile_product(tile::Accumulator<kColumns> (&sums)[kSlabs
       columns.prepare();
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab)
-        add_square(sums[slab].values + column / 2, rows[slab], columns);
+        add_square<kArithmetic, kIsTransposed>(sums[slab].values + column / 2, rows[slab], columns);
     }
   }
 }
@@ -172,11 +174,12 @@ SOFTFUSE_DEVICE void add_product(tile::Accumulator<kColumns> (&sums)[kSlabs], Le
 }
 
 // These two leave out the half that lies past `row_bytes`.
-template <Arithmetic kArithmetic, class Sums, class Left, class Right>
+template <Arithmetic kArithmetic, bool kIsTransposed = false, class Sums, class Left, class Right>
 SOFTFUSE_DEVICE void add_slice_product(Sums& sums, Left left, Right right, int row_bytes) {
 #pragma unroll 1
   for (int panel = 0; panel < kSlicePanels && panel * kPanelRowBytes < row_bytes; ++panel) {
-    add_tile_product<kArithmetic, 1>(sums, left.from_panel(panel), right.from_panel(panel));
+    add_tile_product<kArithmetic, 1, Along::kDepth, Along::kDepth, kIsTransposed>(
+        sums, left.from_panel(panel), right.from_panel(panel));
   }
 }
 

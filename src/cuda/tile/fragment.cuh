@@ -77,7 +77,8 @@ struct Accumulator {
 // exponential. So where values are small, as under a softcap they mostly are, a polynomial serves
 // one row of the two.
 template <int kColumns>
-SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, const float (&scales)[kThreadRows]) {
+SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, const float (&scales)[kThreadRows],
+                               bool allows_polynomial) {
   const float scale = scales[0];
   float largest[2] = {};
 #pragma unroll
@@ -86,7 +87,7 @@ SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, const float (&scales
   }
   const bool has_fifth_power = 0x1p-24F < fabsf(scale) && fabsf(scale) < 0x1p24F;
   const bool is_small = fmaxf(largest[0], largest[1]) * fabsf(scale) <= 0.5F;
-  if (!__all_sync(hw::kAllLanes, has_fifth_power & is_small)) {
+  if (!__all_sync(hw::kAllLanes, allows_polynomial & has_fifth_power & is_small)) {
     return tile.update([&](float x, int row, int) { return hw::tanh(x * scales[row]); });
   }
   // Its relative error is under 3e-5 there, where the instruction's may be 5e-4.

@@ -22,7 +22,7 @@ class CpuBackEnd : public BackEnd {
   void plan(const Job& job, Memory& /*memory*/) override {
     constexpr int kUsualWorkers = 8;
     for (const Side side : {Side::kKeys, Side::kQueries}) {
-      schedules_.push_back(make_schedule(job.problem, side, cpu::kTileRows, kUsualWorkers));
+      schedules_.push_back(make_schedule(job, side, cpu::kTileRows, kUsualWorkers));
     }
   }
 
@@ -53,7 +53,8 @@ class CpuBackEnd : public BackEnd {
     auto* const kernel = cpu::with_isa(isa_, [](auto isa) { return &differentiate_tile<isa()>; });
 
     for (const Schedule& schedule : schedules_) {
-      cpu::run_tasks(context_, std::min(threads, schedule.tickets), schedule.tickets,
+      const int tickets = schedule.count_tickets(job);
+      cpu::run_tasks(context_, std::min(threads, tickets), tickets,
                      [&](int worker, int64_t ticket) {
                        Work work;
                        if (!schedule.find_work(job, static_cast<int>(ticket), work)) return;

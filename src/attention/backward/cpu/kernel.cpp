@@ -118,8 +118,9 @@ class Tile {
       end_visible_[vector][lane] = visible.end;
       rows_from_first_[vector][lane] = static_cast<float>(place);
       if (is_of_keys_) continue;
-      const RowStats stats =
-          job_.row_stats(work_.head, work_.first_slot, work_.view.queries.size() - 1 - row);
+      const int from_end = work_.view.queries.size() - 1 - row;
+      const RowStats stats = job_.row_stats(work_.head, work_.first_slot, from_end);
+      references_[vector][lane] = job_.reference(work_.head, work_.first_slot, from_end);
       lse_[vector][lane] = stats.lse;
       deltas_[vector][lane] = stats.delta;
     }
@@ -152,16 +153,19 @@ class Tile {
     const double bias_factor = adds_to_bias ? job_.bias_factor() : 0;
     update([&](Floats scores, int vector, int column) {
       const int other = columns_.begin + column;
+      Floats reference = references_[vector];
       Floats lse = lse_[vector];
       Floats delta = deltas_[vector];
       if (is_of_keys_) {
-        const RowStats stats =
-            job_.row_stats(head_, work_.first_slot, work_.view.keys.size() - 1 - other);
+        const int from_end = work_.view.keys.size() - 1 - other;
+        const RowStats stats = job_.row_stats(head_, work_.first_slot, from_end);
+        reference = cpu::splat(job_.reference(head_, work_.first_slot, from_end));
         lse = cpu::splat(stats.lse);
         delta = cpu::splat(stats.delta);
       }
       const Ints is_visible = (other >= first_visible_[vector]) & (other < end_visible_[vector]);
-      const Floats weights = is_visible ? cpu::exp(scores - lse) : Floats{};
+      const Floats weights =
+          is_visible ? cpu::exp(SplitLse::relative(scores, reference) - lse) : Floats{};
       Floats& gradients = upstream_[column][vector];
       gradients = weights * (gradients - delta);
       if (adds_to_bias) {
@@ -187,6 +191,7 @@ class Tile {
   Vectors scores_[kCpuBlockRows];
   Vectors upstream_[kCpuBlockRows];
   Vectors cap_slopes_[kCpuBlockRows];
+  Vectors references_{};
   Vectors lse_{};
   Vectors deltas_{};
   Vectors rows_from_first_{};

@@ -18,6 +18,13 @@ struct ClearWords {
 
 }  // namespace
 
+Scaling GpuBackEnd::scaling() const {
+  if (dtype_ == DType::kFloat32) return {1, kModerateScore};
+  // Up to here, a whole lse costs P less than a quarter of float16's rounding.
+  constexpr float kLargestWholeLse = 256;
+  return {kLog2E, kLargestWholeLse, dtype_ == DType::kFloat16};
+}
+
 void GpuBackEnd::clear(std::byte* bytes, size_t count) const {
   cuda::launch_step(ClearWords{reinterpret_cast<uint64_t*>(bytes)},
                     static_cast<int64_t>(count / sizeof(uint64_t)), stream_);

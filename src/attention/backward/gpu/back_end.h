@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "attention/backward/back_end.h"
+#include "attention/backward/gpu/operands.h"
 #include "cuda/device.h"
 
 namespace softfuse::backward {
@@ -11,16 +12,20 @@ namespace softfuse::backward {
 class GpuBackEnd : public BackEnd {
  public:
   GpuBackEnd(const AttentionProblem& problem, Device device, void* stream)
-      : guard_(device.index), is_float_(problem.q.dtype == DType::kFloat32), stream_(stream) {}
+      : guard_(device.index), dtype_(problem.q.dtype), stream_(stream) {}
 
-  float lse_unit() const override { return is_float_ ? 1 : kLog2E; }
+  Scaling scaling() const override;
   void clear(std::byte* bytes, size_t count) const override;
   void run(const Step& step, int64_t items) const override;
+  void copy_operands(std::byte* workspace) const override {
+    operands_.value().copy_awkward(workspace, stream_);
+  }
 
  protected:
   cuda::DeviceGuard guard_;
-  bool is_float_;
+  DType dtype_;
   void* stream_;
+  std::optional<Operands> operands_;  // From the plan on
 };
 
 // Hopper's two kinds. The first is null if no fused kernel serves the problem.

@@ -6,12 +6,12 @@
 
 namespace softfuse::backward {
 
-// By one thread. After the last tile, and after a bad offset, the work `is_end`.
+// By one thread. After the last tile, the work `is_end`.
 SOFTFUSE_DEVICE void draw_tile(const Job& job, const Schedule& schedule, int block_rows,
                                Work& work) {
-  while (!job.has_bad_offsets()) {
-    const int ticket = atomicAdd(&job.control->next_tickets[static_cast<int>(schedule.side)], 1);
-    if (ticket >= schedule.tickets) break;
+  while (true) {
+    const int ticket = atomicAdd(&job.next_tickets[static_cast<int>(schedule.side)], 1);
+    if (ticket >= schedule.count_tickets(job)) break;
     if (schedule.find_work(job, ticket, block_rows, work)) return;
   }
   work.heads = 0;

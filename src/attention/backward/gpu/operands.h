@@ -19,13 +19,14 @@ class Operands {
                   {job.problem.k, shapes_[2], layout, reader},
                   {job.problem.v, shapes_[3], layout, reader}}} {}
 
-  // Before `view`.
-  void copy_awkward(std::byte* workspace, void* stream) {
-    for (size_t i = 0; i < views_.size(); ++i) views_[i] = repacks_[i].run(workspace, stream);
+  void copy_awkward(std::byte* workspace, void* stream) const {
+    for (const cuda::Repack& repack : repacks_) repack.run(workspace, stream);
   }
 
   // A side's operands are q and the upstream out, or k and v.
-  const View<4>& view(Side side, int operand) const { return views_[index_of(side, operand)]; }
+  View<4> view(std::byte* workspace, Side side, int operand) const {
+    return repacks_[index_of(side, operand)].view_in(workspace);
+  }
   const std::array<int, 4>& shape(Side side, int operand) const {
     return shapes_[index_of(side, operand)];
   }
@@ -35,7 +36,6 @@ class Operands {
 
   std::array<std::array<int, 4>, 4> shapes_;
   std::array<cuda::Repack, 4> repacks_;
-  std::array<View<4>, 4> views_;
 };
 
 }  // namespace softfuse::backward

@@ -42,6 +42,14 @@ SOFTFUSE_DEVICE bool takes_packets(const View<4>& gradient, int width) {
   return width * size_of(gradient.dtype) % 16 == 0 && gradient.rows_aligned_to(16);
 }
 
+// What turns a tile's sums into a gradient.
+template <class Given>
+SOFTFUSE_DEVICE float gradient_factor(const Job& job, const Work& work, bool is_dv) {
+  const float scale = job.problem.rule.scale;
+  if constexpr (!std::is_same_v<Given, Float16>) return is_dv ? 1 : scale;
+  return (is_dv ? 1 : scale / work.ds_scale) / kFloat16PScale;
+}
+
 // Where the rows of one sequence and head lie in a gradient.
 struct RowOrigin {
   int outer;

@@ -20,6 +20,8 @@ struct Patch {
   int block;
   int head;  // Of the queries
   bool needs_mask = work.needs_mask(block);
+  bool has_references = work.has_references;
+  float ds_scale = work.ds_scale;
 };
 
 // Values that wait for a product. Those of 16-bit attention are rounded, to save registers.
@@ -59,6 +61,8 @@ class Weights {
       ScoreTile view{patch, dots, cap_slopes_};
       apply_score_rule<kIsBiased>(rule, view);
     }
+    if (patch.has_references) [[unlikely]]
+      subtract_references(dots, patch);
     const float scale = (kIsPlain ? rule.scale : 1) * (kIsFloat ? 1 : kLog2E);
     dots.update([&](float dot, int row, int column) {
       return hw::exp2(fmaf(dot, scale, -lse(row, column)) * (kIsFloat ? kLog2E : 1));
@@ -85,8 +89,9 @@ class Weights {
                                      bool counts = true) const {
 #pragma unroll
     for (int i = 0; i < Block::kCount; ++i) {
-      upstream.values[i] =
-          weights_[i] * (upstream.values[i] - delta(element_row(i), element_column(i)));
+      float& dp = upstream.values[i];
+      const float own = delta(element_row(i), element_column(i));
+      dp = weights_[i] * (kIsFloat16 ? fmaf(dp, patch.ds_scale, -own * patch.ds_scale) : dp - own);
     }
     if constexpr (!kIsPlain) {
       if (kIsBiased && kSide == Side::kKeys && patch.job.tiles_add_to_bias() && counts)
@@ -101,9 +106,35 @@ class Weights {
   static constexpr bool kIsPlain = kScores == gpu::Scores::kPlain;
   static constexpr bool kIsBiased = kScores == gpu::Scores::kBiased;
   static constexpr bool kIsFloat = std::is_same_v<Given, float>;
+  static constexpr bool kIsFloat16 = std::is_same_v<Given, Float16>;
 
   static SOFTFUSE_DEVICE int first_column(const Patch& patch) {
     return patch.work.block(patch.block, kColumns).begin + fragment_first_column(hw::lane());
+  }
+
+  // A plain score is rounded as the forward pass rounded its maximum, so those two cancel exactly.
+  // Rows without a reference keep their bits.
+  static SOFTFUSE_DEVICE void subtract_references(Block& dots, const Patch& patch) {
+    const Work& work = patch.work;
+    const float scale = kIsPlain ? patch.job.problem.rule.scale : 1;
+    const auto subtract = [&](auto reference_of) {
+      dots.update([&](float dot, int row, int column) {
+        const float reference = reference_of(row, column);
+        return reference == 0 ? dot : SplitLse::relative(__fmul_rn(dot, scale), reference) / scale;
+      });
+    };
+    if constexpr (kSide == Side::kKeys) {
+      const float* references = patch.job.references_of(patch.head, work.first_slot + patch.block) +
+                                fragment_first_column(hw::opaque(hw::lane()));
+      subtract([&](int /*row*/, int column) { return references[column]; });
+    } else {
+      const auto of_row = [&](int own) {
+        const int from_end = work.view.queries.size() - 1 - greater(patch.row(own), 0);
+        return patch.job.reference(patch.head, work.first_slot, from_end);
+      };
+      const float references[] = {of_row(0), of_row(1)};
+      subtract([&](int row, int /*column*/) { return references[row]; });
+    }
   }
 
   static SOFTFUSE_DEVICE tile::ColumnMask mask(const Patch& patch) {
@@ -122,7 +153,8 @@ class Weights {
 
   // A score that does not exist has no weight, but its gradient may be NaN.
   static SOFTFUSE_DEVICE void add_to_bias(Block& gradients, const Patch& patch) {
-    const double factor = patch.job.bias_factor();
+    const double factor =
+        patch.job.bias_factor() * (kIsFloat16 ? 1 / (kFloat16PScale * patch.ds_scale) : 1);
     const int first = first_column(patch);
     gradients.update([&](float gradient, int row, int column) {
       if (patch.row(row) >= 0 && first + column >= 0) {

@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "attention/backward/gpu/operands.h"
 #include "attention/backward/sm80/params.h"
 
 namespace softfuse::backward {
@@ -23,7 +22,7 @@ class Sm80BackEnd : public GpuBackEnd {
         hardware_(hardware),
         row_bytes_(2 * greater(problem.dim, problem.dim_v)),
         arithmetic_(gpu::arithmetic_of(problem)),
-        is_plain_(problem.rule.is_plain() && !is_float_),
+        is_plain_(problem.rule.is_plain() && dtype_ != DType::kFloat32),
         key_shape_(choose_shape(Duty::kKeys)) {}
 
   int block_rows() const override { return shape_of(key_shape_, Duty::kKeys).block_rows; }
@@ -31,13 +30,13 @@ class Sm80BackEnd : public GpuBackEnd {
   void plan(const Job& job, Memory& memory) override {
     const AttentionProblem& problem = job.problem;
     if (!job.is_deterministic && key_shape_ != kWideShape && fits(key_shape_, Duty::kBoth)) {
-      add_launch(problem, key_shape_, Duty::kBoth);
+      add_launch(job, key_shape_, Duty::kBoth);
       const size_t rows = size_t{1} * problem.heads * job.slot_count * block_rows();
       query_sums_offset_ = memory.layout.reserve(rows * summed_columns() * sizeof(float));
       memory.cleared_bytes = memory.layout.reserve(0);
     } else {
-      add_launch(problem, choose_shape(Duty::kQueries), Duty::kQueries);
-      add_launch(problem, key_shape_, Duty::kKeys);
+      add_launch(job, choose_shape(Duty::kQueries), Duty::kQueries);
+      add_launch(job, key_shape_, Duty::kKeys);
     }
     const auto most_terms = greater<int64_t>(
         problem.batch.keys.longest(),
@@ -65,15 +64,16 @@ class Sm80BackEnd : public GpuBackEnd {
   void run_tiles(const Job& job, std::byte* workspace) const override {
     static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
                                               launchers_for<2>(), launchers_for<kWideShape>()};
-    Operands operands = operands_.value();
-    operands.copy_awkward(workspace, stream_);
+    const auto view = [&](Side side, int operand) {
+      return operands_.value().view(workspace, side, operand);
+    };
     for (const auto& [shape, duty, schedule, workers, stages] : launches_) {
       const Side other = opposite(schedule.side);
       const Params params{job,
                           duty,
                           schedule,
-                          {operands.view(schedule.side, 0), operands.view(schedule.side, 1)},
-                          {operands.view(other, 0), operands.view(other, 1)},
+                          {view(schedule.side, 0), view(schedule.side, 1)},
+                          {view(other, 0), view(other, 1)},
                           stages,
                           reinterpret_cast<float*>(workspace + aside_offset_),
                           reinterpret_cast<float*>(workspace + query_sums_offset_)};
@@ -95,7 +95,7 @@ class Sm80BackEnd : public GpuBackEnd {
 
   bool fits(int index, Duty duty) const {
     const Shape& shape = shape_of(index, duty);
-    return !is_float_ && row_bytes_ <= shape.row_bytes &&
+    return dtype_ != DType::kFloat32 && row_bytes_ <= shape.row_bytes &&
            shape.footprint(duty).bytes(mma::kLeastStages) <= hardware_.shared.block_bytes;
   }
 
@@ -105,11 +105,11 @@ class Sm80BackEnd : public GpuBackEnd {
     return index;
   }
 
-  void add_launch(const AttentionProblem& problem, int index, Duty duty) {
+  void add_launch(const Job& job, int index, Duty duty) {
     const Shape& shape = shape_of(index, duty);
     const mma::Occupancy occupancy = mma::fit(shape.footprint(duty), hardware_.shared);
     const int workers = hardware_.multiprocessors * occupancy.blocks;
-    const Schedule schedule = make_schedule(problem, side_of(duty), shape.rows(), workers);
+    const Schedule schedule = make_schedule(job, side_of(duty), shape.rows(), workers);
     launches_.push_back(
         {index, duty, schedule, lesser(workers, schedule.tickets), occupancy.stages});
   }
@@ -122,7 +122,6 @@ class Sm80BackEnd : public GpuBackEnd {
   std::vector<Launch> launches_;
   size_t query_sums_offset_ = 0;
   size_t aside_offset_ = 0;
-  std::optional<Operands> operands_;
 };
 
 }  // namespace

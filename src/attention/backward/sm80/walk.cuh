@@ -156,7 +156,7 @@ class Walk {
     const Gradients& all = params_.gradients;
     const View<4>& gradient = !Config::kIsOfKeys ? all.q : operand == 0 ? all.k : all.v;
     const int width = operand == 0 ? params_.problem.dim : params_.problem.dim_v;
-    const float factor = operand == 0 ? params_.problem.rule.scale : 1;
+    const float factor = gradient_factor<typename Config::Given>(params_, work_, operand == 1);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       store_rows(sums[slab], factor, gradient, width, origin_of(work_), first_row(slab),

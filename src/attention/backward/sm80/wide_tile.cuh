@@ -62,8 +62,8 @@ class WideTile : Walk<Config> {
       for (int rest = this->row_bytes(factor); rest > 0; rest -= mma::kSliceBytes) {
         const uint32_t stage = ring.take(load);
         const mma::Tile<Config::kRows> own{stage + kOtherBytes};
-        mma::add_slice_product<kArithmetic>(dots, own.from_row(this->warp_row_), Other{stage},
-                                            rest);
+        mma::add_slice_product<kArithmetic, Config::kIsOfKeys>(dots, own.from_row(this->warp_row_),
+                                                               Other{stage}, rest);
       }
     };
 

@@ -13,22 +13,15 @@ struct SideMaps {
   CUtensorMap second;
 };
 
-class MappedOperands : public Operands {
- public:
-  MappedOperands(const Job& job, WorkspaceLayout& layout)
-      : Operands(job, layout, cuda::RowReader::kTma), allows_tf32_(job.problem.allows_tf32) {}
-
-  SideMaps maps(Side side, int box_rows) const {
-    constexpr int kLongestRun = 256;
-    const auto map = [&](int operand) {
-      return cuda::make_row_map(view(side, operand), shape(side, operand),
-                                {1, box_rows, kLongestRun, allows_tf32_});
-    };
-    return {map(0), map(1)};
-  }
-
- private:
-  bool allows_tf32_;
-};
+inline SideMaps map_side(const Job& job, const Operands& operands, std::byte* workspace, Side side,
+                         int box_rows) {
+  constexpr int kLongestRun = 256;
+  const auto map = [&](int operand) {
+    return cuda::make_row_map(operands.view(workspace, side, operand),
+                              operands.shape(side, operand),
+                              {1, box_rows, kLongestRun, job.problem.allows_tf32});
+  };
+  return {map(0), map(1)};
+}
 
 }  // namespace softfuse::backward

@@ -34,8 +34,7 @@ class OutcomeWriter : gpu::WarpRows<Config> {
     const int token = this->token(row);
     const JoinedSoftmax total =
         join(state, SoftmaxState::of_term(problem.sink(work.sequence.kind, head)));
-    if (results.lse && part == 0)
-      results.lse.template element<float>(work.sequence.index, head, token) = total.lse;
+    if (part == 0) results.store_lse(total.state, work.sequence.index, head, token);
     return {{shares.own * total.factor_a, shares.other * total.factor_a},
             partial,
             results.out.at(problem.batch.outer_index(work.sequence), token, head)};

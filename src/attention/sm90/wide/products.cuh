@@ -268,8 +268,10 @@ class Products {
         },
         [&](const Stage<Config>& stage, const Stage<Config>& low) {
           tile::prepare(part);
-          start_scores(part, low, stage, false);
-          start_scores(part, stage, low, true);
+          // The queries' low parts go first on either side, so that both passes get the same bits.
+          constexpr bool kSwaps = Config::kTransposesScores;
+          start_scores(part, kSwaps ? stage : low, kSwaps ? low : stage, false);
+          start_scores(part, kSwaps ? low : stage, kSwaps ? stage : low, true);
           start_scores(part, stage, stage, true);
         });
   }

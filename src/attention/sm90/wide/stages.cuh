@@ -37,6 +37,7 @@ struct StageConfig {
   static constexpr int kStepDepth = kPanelRowBytes / sizeof(Given);
   static constexpr int kBlockSteps = kBlockKeys / kStepDepth;
   static constexpr int kWorkSlots = 2;
+  static constexpr bool kTransposesScores = false;
   using Staging = tile::Staging<Given, kStepDepth>;
 };
 

@@ -25,23 +25,22 @@ class FusedBackEnd : public GpuBackEnd {
       : GpuBackEnd(problem, device, stream),
         workers_(multiprocessors / kShapes[shape_index].blocks),
         shape_index_(shape_index),
-        scores_(gpu::scores_of(problem.rule)),
-        dtype_(problem.q.dtype) {}
+        scores_(gpu::scores_of(problem.rule)) {}
 
   int block_rows() const override { return shape().block_queries; }
 
   void plan(const Job& job, Memory& memory) override {
     const AttentionProblem& problem = job.problem;
-    schedule_ = make_schedule(problem, Side::kKeys, kTileKeys, workers_, count_splits(problem));
+    schedule_ = make_schedule(job, Side::kKeys, kTileKeys, workers_, count_splits(job));
     order_tiles(job);
     const size_t squares = size_t{1} * problem.heads * job.slot_count * shape().squares();
     counters_offset_ = memory.layout.reserve(squares * sizeof(int));
-    tiles_done_offset_ =
-        memory.layout.reserve(sizeof(int) * problem.batch.size() * schedule_.strips);
+    tiles_done_offset_ = memory.layout.reserve(sizeof(int) * job.chunk.size() * schedule_.strips);
     memory.cleared_bytes = memory.layout.reserve(0);
     query_sums_offset_ = memory.layout.reserve(squares * kSquareFloats * sizeof(float));
-    const auto [outer, tokens, heads, columns] = problem.key_shape(shape().key_columns());
-    const size_t split_bytes = sizeof(float) * outer * tokens * heads * columns;
+    const int columns = shape().key_columns();
+    const size_t split_bytes = sizeof(float) * (problem.batch.is_packed() ? 1 : job.chunk.size()) *
+                               problem.batch.keys.tokens * problem.kv_heads * columns;
     key_sums_offset_ =
         memory.layout.reserve(schedule_.splits > 1 ? schedule_.splits * split_bytes : 0);
     const int64_t most_terms = round_up<int64_t>(problem.batch.queries.longest(), block_rows()) *
@@ -49,7 +48,7 @@ class FusedBackEnd : public GpuBackEnd {
     const size_t tile_bytes = sizeof(float) * kTileKeys * columns;
     aside_offset_ = memory.layout.reserve(
         most_terms > gpu::kMostSummedGradients ? tile_bytes * workers_ * shape().blocks : 0);
-    operands_.emplace(job, memory.layout);
+    operands_.emplace(job, memory.layout, cuda::RowReader::kTma);
   }
 
   Explanation explain() const override {
@@ -63,8 +62,6 @@ class FusedBackEnd : public GpuBackEnd {
   }
 
   void run_tiles(const Job& job, std::byte* workspace) const override {
-    MappedOperands operands = operands_.value();
-    operands.copy_awkward(workspace, stream_);
     const Sums sums{shape(),
                     schedule_.splits,
                     reinterpret_cast<float*>(workspace + query_sums_offset_),
@@ -73,8 +70,8 @@ class FusedBackEnd : public GpuBackEnd {
                     reinterpret_cast<float*>(workspace + key_sums_offset_),
                     reinterpret_cast<float*>(workspace + aside_offset_)};
     const Params params{{job, schedule_, sums},
-                        operands.maps(Side::kKeys, kTileKeys),
-                        operands.maps(Side::kQueries, block_rows())};
+                        map_side(job, operands_.value(), workspace, Side::kKeys, kTileKeys),
+                        map_side(job, operands_.value(), workspace, Side::kQueries, block_rows())};
     static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
                                               launchers_for<2>(), launchers_for<3>()};
     kLaunchers[shape_index_][static_cast<int>(scores_)](
@@ -112,11 +109,12 @@ class FusedBackEnd : public GpuBackEnd {
 
   // A tile sums its whole group of heads on chip, unless that leaves too few tiles, or such long
   // ones that L2 loses a block between one tile's visit and the next's.
-  int count_splits(const AttentionProblem& problem) const {
+  int count_splits(const Job& job) const {
+    const AttentionProblem& problem = job.problem;
     constexpr int64_t kMostSteps = 512;
     // Taken longest first, about two tiles for each worker come out even.
     const int least_tiles = is_small_triangle(problem) ? workers_ * 9 / 5 : workers_ * 3;
-    const int64_t tiles = Slots{Divisor(kTileKeys)}.count(problem.batch.keys) * problem.kv_heads;
+    const int64_t tiles = Slots{Divisor(kTileKeys)}.count(job.chunk.keys) * problem.kv_heads;
     const int group = problem.group();
     const auto serves = [&](int splits) {
       return group % splits == 0 && tiles * splits >= least_tiles &&
@@ -131,7 +129,7 @@ class FusedBackEnd : public GpuBackEnd {
     constexpr int64_t kShortSteps = 32;
     const AttentionProblem& problem = job.problem;
     const int64_t steps = count_steps(problem) * std::max(problem.group() / schedule_.splits, 1);
-    const int strips = schedule_.strips * problem.batch.size();
+    const int strips = schedule_.strips * job.chunk.size();
     if (job.is_deterministic) {
       space_tiles(2, steps);
     } else if (is_small_triangle(problem)) {
@@ -159,14 +157,12 @@ class FusedBackEnd : public GpuBackEnd {
   int workers_;
   int shape_index_;
   Scores scores_;
-  DType dtype_;
   Schedule schedule_;
   size_t query_sums_offset_ = 0;
   size_t counters_offset_ = 0;
   size_t tiles_done_offset_ = 0;
   size_t key_sums_offset_ = 0;
   size_t aside_offset_ = 0;
-  std::optional<MappedOperands> operands_;
 };
 
 }  // namespace

@@ -28,13 +28,17 @@ class Consumer {
       for_each_sum([](auto& sums) { sums = {}; });
       if (const int steps = hw::uniform(work.steps()); steps > 0) {
         const Range unmasked = uniform(work.unmasked_blocks);
+        const bool has_references = hw::uniform(work.has_references);
+        const float ds_scale =
+            kIsFloat16 ? bits_as<float>(hw::uniform(bits_as<int>(work.ds_scale))) : 1;
         shared_.key_ring.wait(keys_);
         for_each_step(work, [&](int step, int block, int head) {
           if (step > 0 && step % kMostSteps == 0) set_aside(step > kMostSteps);
           if constexpr (kRole == Role::kValues) {
             take_step_for_values();
           } else {
-            take_step({params_, work, first_row(work), block, head, !contains(unmasked, block)},
+            take_step({params_, work, first_row(work), block, head, !contains(unmasked, block),
+                       has_references, ds_scale},
                       step);
           }
         });
@@ -61,6 +65,7 @@ class Consumer {
   using Block = tile::Accumulator<Config::kQueries>;
   using Square = tile::Accumulator<kSquareSide>;
   static constexpr Shape kShape = Config::kShape;
+  static constexpr bool kIsFloat16 = std::is_same_v<Given, Float16>;
   // In pairs. At 192 / 128, or beside a softcap's slopes, the registers hold fewer.
   static constexpr int kEarlyStats =
       kShape.dim == kShape.dim_v && Config::kScores == gpu::Scores::kPlain ? 8 : 4;

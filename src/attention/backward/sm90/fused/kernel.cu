@@ -37,7 +37,8 @@ __global__ __launch_bounds__(kThreads,
     if (warp == 0) Loader<Config>(params, shared).run();
     if (warp == 1 && is_first && hw::elect_lane()) {
       draw_tiles(params, params.schedule, shared.queue, [&](const Work& done) {
-        hw::count_after_stores(params.tiles_done(done.view.index)[params.schedule.strip_of(done)]);
+        int* const counts = params.tiles_done(done.view.index - params.chunk.first);
+        hw::count_after_stores(counts[params.schedule.strip_of(done)]);
       });
     }
     // The rounding starts once every block has allowed it.

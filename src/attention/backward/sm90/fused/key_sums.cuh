@@ -22,7 +22,7 @@ struct KeySums : tile::Accumulator<kOfValues ? Config::kShape.dim_v : Config::kS
                              Staging& staging) const {
     const AttentionProblem& problem = params.problem;
     if (params.sums.splits > 1) return store_split(params, work, first_row);
-    store_rows(*this, kOfValues ? 1 : problem.rule.scale,
+    store_rows(*this, gradient_factor<typename Config::Given>(params, work, kOfValues),
                kOfValues ? params.gradients.v : params.gradients.k,
                kOfValues ? problem.dim_v : problem.dim, origin_of(work), first_row, 0, staging);
   }

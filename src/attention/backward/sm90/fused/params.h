@@ -51,8 +51,9 @@ struct Sums {
   // A key's row has the columns of both gradients.
   SOFTFUSE_INLINE float* key_row(const Job& job, int outer, int token, int kv_head,
                                  int split) const {
+    const int64_t in_chunk = job.problem.batch.is_packed() ? 0 : outer - job.chunk.first;
     const int64_t row =
-        (int64_t{outer} * job.problem.batch.keys.tokens + token) * job.problem.kv_heads + kv_head;
+        (in_chunk * job.problem.batch.keys.tokens + token) * job.problem.kv_heads + kv_head;
     return of_keys + (row * splits + split) * shape.key_columns();
   }
 
@@ -66,8 +67,8 @@ struct Sums {
 };
 
 struct Summing : Job {
-  SOFTFUSE_INLINE int* tiles_done(int sequence) const {
-    return sums.tiles_done + int64_t{sequence} * schedule.strips;
+  SOFTFUSE_INLINE int* tiles_done(int in_chunk) const {
+    return sums.tiles_done + int64_t{in_chunk} * schedule.strips;
   }
 
   Schedule schedule;

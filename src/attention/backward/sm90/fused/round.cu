@@ -36,6 +36,7 @@ SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& roundi
   const AttentionProblem& problem = params.problem;
   const Sequence sequence = params.sequence(rounding.sequence);
   const int64_t first_square = sums.square_index(params, rounding.head, slot, 0);
+  const float factor = params.dq_and_dk_factor(sequence.index, rounding.head / problem.group());
   for (int part = hw::warp(); part < sums.shape.squares() * hw::kWarpgroupWarps; part += kWarps) {
     const int square = part / hw::kWarpgroupWarps;
     const int first_row = rounding.rows.begin + square / sums.shape.panels() * kSquareSide +
@@ -49,8 +50,8 @@ SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& roundi
 #pragma unroll
     for (int i = 0; i < kSquareSide / 8; ++i) quads[i] = __ldcs(first + i * hw::kWarpThreads);
     if (__ldcg(&sums.tiles_added[first_square + square % 2]) == 0) quads = {};
-    store_rows(bits_as<tile::Accumulator<kSquareSide>>(quads), problem.rule.scale,
-               params.gradients.q, problem.dim,
+    store_rows(bits_as<tile::Accumulator<kSquareSide>>(quads), factor, params.gradients.q,
+               problem.dim,
                {problem.batch.outer_index(sequence), sequence.queries.begin, rounding.head},
                first_row, square % sums.shape.panels() * kSquareSide, stagings[hw::warp()]);
   }
@@ -74,9 +75,10 @@ SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding)
       sum.add(splits.load_whole<float>(split * sums.shape.key_columns() + column));
     }
     if (column < sums.shape.dim) {
-      sum.scale(problem.rule.scale);
+      sum.scale(params.dq_and_dk_factor(sequence.index, rounding.head));
       row_of(params.gradients.k, problem.dim, outer, token, rounding.head).store(column, sum);
     } else {
+      sum.scale(params.dv_factor());
       row_of(params.gradients.v, problem.dim_v, outer, token, rounding.head)
           .store(column - sums.shape.dim, sum);
     }
@@ -90,7 +92,7 @@ __global__ __launch_bounds__(kThreads, 4) void round_sums(const __grid_constant_
   if (blockIdx.x + 1 == gridDim.x) hw::wait_for_previous_kernel();
   hw::let_next_kernel_start();
   const RoundingOrder order(params, params.schedule);
-  if (Rounding rounding; !params.has_bad_offsets() && order.find(blockIdx.x, rounding)) {
+  if (Rounding rounding; order.find(blockIdx.x, rounding)) {
     await_strips(params, rounding);
     if (rounding.side == Side::kQueries) {
       round_queries<Given>(params, rounding, order.first_slot_of(rounding.sequence) + rounding.run);

@@ -40,14 +40,14 @@ class WideBackEnd : public GpuBackEnd {
     size_t weight_bytes = 0;
     size_t sum_bytes = 0;
     for (const Side side : {Side::kKeys, Side::kQueries}) {
-      const SidePlan& plan = sides_.emplace_back(plan_side(job.problem, side));
+      const SidePlan& plan = sides_.emplace_back(plan_side(job, side));
       weight_bytes =
           std::max<size_t>(weight_bytes, plan.weight_bytes * plan.crews * plan.crew.down);
       sum_bytes = std::max(sum_bytes, plan.sum_bytes);
     }
     weights_offset_ = memory.layout.reserve(weight_bytes);
     sums_offset_ = memory.layout.reserve(sum_bytes);
-    operands_.emplace(job, memory.layout);
+    operands_.emplace(job, memory.layout, cuda::RowReader::kTma);
   }
 
   Explanation explain() const override {
@@ -60,8 +60,9 @@ class WideBackEnd : public GpuBackEnd {
   }
 
   void run_tiles(const Job& job, std::byte* workspace) const override {
-    MappedOperands operands = operands_.value();
-    operands.copy_awkward(workspace, stream_);
+    const auto map = [&](Side side, int box_rows) {
+      return map_side(job, operands_.value(), workspace, side, box_rows);
+    };
     for (const SidePlan& plan : sides_) {
       const Side side = plan.schedule.side;
       const Side other = opposite(side);
@@ -70,9 +71,9 @@ class WideBackEnd : public GpuBackEnd {
                           plan.schedule,
                           plan.value_parts,
                           reinterpret_cast<float*>(workspace + sums_offset_),
-                          operands.maps(side, kBoxRows),
-                          operands.maps(other, kBoxRows),
-                          operands.maps(other, kPanelRowBytes / size_of(job.problem.q.dtype))};
+                          map(side, kBoxRows),
+                          map(other, kBoxRows),
+                          map(other, kPanelRowBytes / size_of(job.problem.q.dtype))};
       with_arithmetic(arithmetic_, [&](auto arithmetic) {
         scores_ == Scores::kPlain
             ? launch_tiles<arithmetic(), Scores::kPlain>(params, plan.crews, stream_)
@@ -82,7 +83,8 @@ class WideBackEnd : public GpuBackEnd {
   }
 
  private:
-  SidePlan plan_side(const AttentionProblem& problem, Side side) const {
+  SidePlan plan_side(const Job& job, Side side) const {
+    const AttentionProblem& problem = job.problem;
     constexpr int kMostWeightBytes = 2 << 20;  // For each 128 rows
     const bool is_of_keys = side == Side::kKeys;
     const Offsets& own = is_of_keys ? problem.batch.keys : problem.batch.queries;
@@ -96,7 +98,7 @@ class WideBackEnd : public GpuBackEnd {
                     count_parts(problem.dim), kMostWeightBytes / step_bytes};
 
     const int workers = sm90::wide::count_crews(crew.size(), device_);
-    const Schedule schedule = make_schedule(problem, side, crew.rows(), workers);
+    const Schedule schedule = make_schedule(job, side, crew.rows(), workers);
     const int crews = std::min(workers, schedule.tickets);
     const int value_parts = is_of_keys ? count_parts(problem.dim_v) : 0;
     const int64_t steps =
@@ -117,7 +119,6 @@ class WideBackEnd : public GpuBackEnd {
   std::vector<SidePlan> sides_;
   size_t weights_offset_ = 0;
   size_t sums_offset_ = 0;
-  std::optional<MappedOperands> operands_;
 };
 
 }  // namespace

@@ -152,7 +152,7 @@ class Consumer {
     const Gradients& all = params_.gradients;
     const View<4>& gradient = is_of_values ? all.v : kIsOfKeys ? all.k : all.q;
     const int width = is_of_values ? params_.problem.dim_v : params_.problem.dim;
-    const float factor = is_of_values ? 1 : params_.problem.rule.scale;
+    const float factor = gradient_factor<Given>(params_, work, is_of_values);
     const int first_column =
         (is_of_values ? part - params_.crew.parts : part) * Config::kOwnColumns;
     if constexpr (Config::kIsFloat) {

@@ -14,6 +14,7 @@ template <Arithmetic kArithmetic, Scores kScores_, Side kSide_>
 struct Config : sm90::wide::StageConfig<kArithmetic, columns_for(kArithmetic, kScores_)> {
   static constexpr Scores kScores = kScores_;
   static constexpr Side kSide = kSide_;
+  static constexpr bool kTransposesScores = kSide == Side::kKeys;
 };
 
 template <class Config>
