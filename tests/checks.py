@@ -9,9 +9,10 @@ Each sequence is judged alone.
 import contextlib
 import math
 import os
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import softfuse
 
@@ -102,6 +103,20 @@ def check_attention(q, k, v, **options):
     out, lse = run_guarded(softfuse.attention, q, k, v, **options)
     judge(out, lse, softfuse.reference.attention, (q, k, v), options, options.get("cu_seqlens_q"))
     return out, lse
+
+
+def peak_bytes(call):
+    """The most that the call allocates at once, on the default device."""
+    if torch.get_default_device().type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
+        call()
+    events = run.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(accumulate(change for _, change in changes))
 
 
 def capture(call):

@@ -61,6 +61,15 @@ def gpu(request):
     yield from _as_default(request.param)
 
 
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("automatic", "sm80"))]
+)
+def backend(request):
+    """Like `device`, but for each back end. It gives the option that selects it."""
+    with torch.device("cpu" if request.param == "cpu" else "cuda"):
+        yield {"backend": "sm80"} if request.param == "sm80" else {}
+
+
 def _shape_for(request):
     dims, arithmetic = request.param
     if arithmetic == "tf32" and torch.get_default_device().type == "cpu":

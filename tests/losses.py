@@ -52,13 +52,13 @@ class Outcome:
 
 
 def differentiate(function, hidden, weight, targets, *, frozen=(), upstream=None, **options):
-    """`upstream` has the gradients of the loss and, with statistics, of the first two of them."""
+    """`upstream` has the gradients of the loss and, with statistics, of up to three of them."""
     given = {"hidden": hidden, "weight": weight, "bias": options.pop("bias", None)}
     leaves = {name: t.detach() for name, t in given.items() if t is not None}
     wanted = {name: t.requires_grad_() for name, t in leaves.items() if name not in frozen}
     result = function(targets=targets, **leaves, **options)
     loss, stats = result if options.get("return_stats") else (result, None)
-    outputs = [loss, *stats[:2]] if stats and upstream else [loss]
+    outputs = [loss, *stats[: len(upstream) - 1]] if stats and upstream else [loss]
     upstream = upstream or [torch.ones_like(loss)]
     gradients = torch.autograd.grad(outputs, [*wanted.values()], upstream) if wanted else []
     return Outcome(loss, stats, dict(zip(wanted, gradients, strict=True)))

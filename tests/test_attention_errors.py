@@ -98,7 +98,8 @@ BAD_OFFSETS = [
     ("cu_seqlens_k", [1, 10, 210, 220], slice(0, 10)),
     ("cu_seqlens_q", [0, 10, 210, 2**31 - 1], slice(210, 220)),
     ("cu_seqlens_q", [0, 10, 210, 100], slice(10, 220)),
-    ("cu_seqlens_q", [-1, 10, 210, 220], slice(0, 220)),
+    ("cu_seqlens_q", [-1, 10, 210, 220], slice(0, 10)),
+    ("cu_seqlens_q", [0, -1, 210, 220], slice(0, 210)),
     ("max_seqlen_q", 199, slice(10, 210)),
     ("max_seqlen_k", 199, slice(10, 210)),
 ]

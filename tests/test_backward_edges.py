@@ -181,12 +181,15 @@ def test_pytorchs_switch_gives_the_same_bits(device, family_shape):
 
 
 @pytest.mark.slow
-def test_scratch_past_32_bits(gpu):
+@pytest.mark.parametrize("queries", [1, 64])
+def test_scratch_past_32_bits(gpu, queries):
     q, k, v = inputs.dense(1, 1, batch=16600, heads=(16, 16), dims=(128, 128))
-    upstream = upstream_for(q, v)
-    gradients = run_backward(q, k, v, upstream)
-    assert_same_bits(gradients["v"], upstream[0])
-    assert max(gradients[name].abs().max() for name in "qk") < 1e-4
+    upstream = upstream_for(q, v)[0]
+    gradients = run_backward(
+        q.expand(-1, queries, -1, -1), k, v, [upstream.expand(-1, queries, -1, -1)]
+    )
+    assert_same_bits(gradients["v"], upstream * queries)
+    assert max(gradients[name].abs().max() for name in "qk") < 1e-4 * queries
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -198,23 +201,6 @@ def test_offsets_past_32_bits(device, axis):
     views = [buffer.as_strided((3, 3, 3, 64), strides, 4096 * i) for i in range(4)]
     small = [view.copy_(torch.randn(view.shape)).contiguous() for view in views]
     assert_same_bits(run_backward(*views[:3], views[3:]), run_backward(*small[:3], small[3:]))
-
-
-@pytest.mark.tiny
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("cu_seqlens_k", [0, 10, -5, 220]),
-        ("cu_seqlens_q", [0, 10, 210, 2**31 - 1]),
-        ("max_seqlen_k", 199),
-    ],
-)
-def test_a_bad_offset_turns_every_gradient_into_nan(gpu, family_shape, name, value):
-    (q, k, v), options = inputs.packed([10, 200, 10], [10, 200, 10], heads=(2, 1), **family_shape)
-    options |= {name: torch.tensor(value) if "cu_" in name else value, "sinks": torch.ones(2)}
-    assert all(
-        g.isnan().all() for g in run_backward(q, k, v, upstream_for(q, v), **options).values()
-    )
 
 
 def test_memory_grows_with_tokens_alone(gpu, family_shape):

@@ -108,16 +108,17 @@ def test_unified_runs_with_gradients_on_and_raises_for_them(device, peer):
     expected, out = unified(peer, tensors), torch.empty_like(q)
     for _ in range(2):
         assert_same_bits(unified(peer, [q.requires_grad_(), *rest], out=out), expected)
-    with pytest.raises(NotImplementedError, match="unified_attention has no gradient"):
+    with pytest.raises(NotImplementedError, match="paged_attention has no gradient"):
         out.sum().backward()
 
 
-def test_paged_attention_itself_loses_no_gradient_in_silence(device):
+@pytest.mark.parametrize("has_out", [False, True])
+def test_paged_attention_itself_loses_no_gradient_in_silence(device, has_out):
     q, *rest = tensors = paged(MIXED, heads=HEADS)
     expected = softfuse.paged_attention(*tensors)
-    out = softfuse.paged_attention(q.requires_grad_(), *rest)
+    given = torch.empty_like(expected) if has_out else None
+    out = softfuse.paged_attention(q.requires_grad_(), *rest, out=given)
+    assert out is given or not has_out
     assert_same_bits(out, expected)
     with pytest.raises(NotImplementedError, match="paged_attention has no gradient"):
         out.sum().backward()
-    with pytest.raises(ValueError, match="out needs a gradient"):
-        softfuse.paged_attention(q, *rest, out=expected)

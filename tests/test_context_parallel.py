@@ -88,6 +88,27 @@ def test_one_rank(one_rank):
     matches_the_whole(torch.bfloat16, length=400)
 
 
+def at_huge_scores():
+    length = 8 * dist.get_world_size()
+    q, k, v = dense(length, length, dtype=torch.float32)
+    # Two keys score alike wherever they lie, which a float32 lse of that size cannot tell.
+    q, k = q * 3e3, k[:, :2].repeat(1, length // 2, 1, 1) * 3e3
+    upstream = upstream_for(q, v)
+    parts = [split_sequence(t) for t in (q, k, v)]
+    reference = softfuse.reference.attention
+    out = context_parallel_attention(*parts, causal=True)
+    assert_accurate(join_sequence(out), reference(q, k, v, causal=True), None)
+    ours = differentiate(
+        context_parallel_attention, *parts, [split_sequence(upstream[0])], causal=True
+    )
+    exact = differentiate(reference, q, k, v, upstream, dtype=torch.float64, causal=True)
+    assert_accurate(join_sequence(ours["v"]), exact["v"], None)
+
+
+def test_huge_scores(ranks):
+    ranks.run(at_huge_scores)
+
+
 def in_a_subgroup():
     group = dist.new_group([1, 2])
     q, k, v = dense(16, 16, dtype=torch.float32)

@@ -7,13 +7,14 @@ import numpy
 import pytest
 import torch
 from torch import distributed
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import softfuse
 from tests.checks import assert_same_bits, automatic_backend, poisoned_allocations
 from tests.losses import (
+    assert_same_outcome,
     differentiate,
     explain_loss,
     least_scratch,
@@ -130,7 +131,7 @@ def test_only_the_statistics_need_a_gradient(device):
     )
     assert max(relative_error(ours[name], exact[name]) for name in exact) < 2e-5
     _, stats = softfuse.linear_cross_entropy(*leaves(4, 8, 16), return_stats=True)
-    assert [stat.requires_grad for stat in stats] == [True, True, False, False]
+    assert [stat.requires_grad for stat in stats] == [True, True, True, False]
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -279,6 +280,50 @@ def test_fsdp_wraps_the_module_and_its_shards_are_refused(one_process):
     for module in head, whole:
         module(hidden, targets).backward()
     assert_same_bits(head.weight.grad.full_tensor(), whole.weight.grad)
+
+
+@pytest.mark.slow
+def test_fsdp_does_not_round_a_divisor_or_class_weights(one_process):
+    head = softfuse.LinearCrossEntropy(32, 128)
+    weight = head.weight.detach().bfloat16()
+    fully_shard(head, mesh=one_process, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+    hidden, _, targets = loss_inputs(20, 128, 32)
+    options = {"divisor": torch.tensor(4097.0), "class_weight": torch.rand(128)}
+    expected = softfuse.linear_cross_entropy(hidden, weight, targets, **options)
+    assert_same_bits(head(hidden, targets, **options), expected)
+
+
+def test_the_module_compiles_with_a_tensor_divisor():
+    head = softfuse.LinearCrossEntropy(16, 50)
+    hidden, _, targets = loss_inputs(9, 50, 16, torch.float32)
+    torch.compiler.reset()
+
+    def step(divisor):
+        return head(hidden, targets, divisor=divisor)
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(torch.tensor(7.0)), step(torch.tensor(7.0)))
+
+
+def off_its_alignment(tensor):
+    """As a tensor that is mapped from a file may be."""
+    memory = bytearray(1) + tensor.contiguous().view(torch.uint8).numpy().tobytes()
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_inputs_that_are_not_aligned_to_their_type(dtype):
+    inputs = loss_inputs(30, 700, 72, dtype)
+    options = {"bias": torch.randn(700), "class_weight": torch.rand(700)}
+    moved = {name: off_its_alignment(value) for name, value in options.items()}
+    assert_same_outcome(
+        run_loss(*map(off_its_alignment, inputs), **moved), run_loss(*inputs, **options)
+    )
+    q, k, v, sinks = *torch.randn(3, 1, 9, 2, 40).to(dtype), torch.randn(2)
+    assert_same_bits(
+        softfuse.attention(*map(off_its_alignment, (q, k, v)), sinks=off_its_alignment(sinks)),
+        softfuse.attention(q, k, v, sinks=sinks),
+    )
 
 
 def test_training_follows_plain_pytorch(device):

@@ -63,5 +63,5 @@ def test_wrong_arguments(device):
     }.items():
         with pytest.raises(ValueError, match=message):
             softfuse.merge_attention(*sides)
-    with pytest.raises(RuntimeError, match="out_a is "):
+    with pytest.raises(ValueError, match="out_a is "):
         torch.ops.softfuse.merge_attention_backward(*(out.cfloat(), lse) * 3)

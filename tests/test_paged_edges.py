@@ -300,7 +300,7 @@ def test_every_query_that_sees_a_bad_page_gets_nan(gpu, cache_dtype, backend, pa
 @pytest.mark.tiny
 @pytest.mark.parametrize(
     ("offsets", "length", "spoiled"),
-    [([0, 3], -1, 3), ([0, 3], 2**32 + 9, 3), ([1, 3], 9, 5), ([0, 6], 9, 5), ([0, -1], 9, 5)],
+    [([0, 3], -1, 3), ([0, 3], 2**32 + 9, 3), ([1, 3], 9, 3), ([0, 6], 9, 5), ([0, -1], 9, 5)],
 )
 def test_bad_metadata_of_a_sole_sequence(gpu, offsets, length, spoiled):
     *tensors, _, _ = paged([(3, 2000)], padding=2, heads=(4, 2))

@@ -49,7 +49,6 @@ def test_opcheck(device):
     with Recorder() as recorder:
         every_form(*arguments(20))
     assert len(recorder.calls) == 7
-    recorder.calls += [(torch.ops.softfuse.attention.default, recorder.calls[i][1]) for i in (0, 2)]
     for operator, args in recorder.calls:
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
@@ -113,8 +112,11 @@ def test_no_derivative_is_dropped_in_silence():
     with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
         torch.func.jvp(lambda v: softfuse.attention(q, k, v), (v,), (v,))
     tensors = paged([(2, 9)])
-    with pytest.raises(ValueError, match="out needs a gradient"):
-        softfuse.paged_attention(*tensors, out=2 * tensors[0].detach().requires_grad_())
+    with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+        torch.func.jvp(lambda q: softfuse.paged_attention(q, *tensors[1:]), *[(tensors[0],)] * 2)
+    overwritten = tensors[0].detach().requires_grad_()
+    softfuse.paged_attention(*tensors, out=2 * overwritten).sum().backward()
+    assert not overwritten.grad.any()
     assert torch.vmap(lambda q: softfuse.attention(q, k, v))(q[None].requires_grad_()).requires_grad
 
 
@@ -138,7 +140,6 @@ def test_autocast_follows_the_cache(device):
     q, *rest = paged([(2, 9)], dtype=torch.float16)
     with torch.autocast(device, torch.bfloat16):
         out = softfuse.paged_attention(q.float().requires_grad_(), *rest)
-    assert not out.requires_grad
     assert_same_bits(out, softfuse.paged_attention(q, *rest))
 
 

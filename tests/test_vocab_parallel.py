@@ -40,7 +40,7 @@ def run_sharded(hidden, weight, targets, *, bias=None, function=None, **options)
 def check_sharded(hidden, weight, targets, *, function=None, **options):
     if options.get("reduction") == "none":
         shape = targets[..., options.get("shift", 0) :].shape
-        options["upstream"] = [*torch.randn(3 if options.get("return_stats") else 1, *shape)]
+        options["upstream"] = [*torch.randn(4 if options.get("return_stats") else 1, *shape)]
     ours = run_sharded(hidden, weight, targets, function=function, **options)
     exact = run_exactly(hidden, weight, targets, **options)
     reference = softfuse.reference.linear_cross_entropy
@@ -101,7 +101,9 @@ def edges():
     assert run_sharded(hidden, tied, targets, return_stats=True).stats.argmax.max() < 100
 
     masked = torch.zeros(WORDS).masked_fill(torch.arange(WORDS) >= 700, -torch.inf)
-    check_sharded(hidden, weight, targets.clamp(max=699), bias=masked, return_stats=True)
+    for reduction in ("mean", "none"):
+        options = {"bias": masked, "return_stats": True, "reduction": reduction}
+        check_sharded(hidden, weight, targets.clamp(max=699), **options)
 
     # A loss near 1e-7 keeps its digits.
     certain = targets.clamp(min=0)

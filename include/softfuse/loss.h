@@ -84,6 +84,7 @@ struct LossUpstream {
   std::optional<Tensor> loss{};
   std::optional<Tensor> log_prob{};
   std::optional<Tensor> lse{};
+  std::optional<Tensor> entropy{};  // Only with `return_stats`
 };
 
 // Exactly those that are wanted, each with its input's shape and type.

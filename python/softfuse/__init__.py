@@ -1,6 +1,6 @@
 """Fast, exact kernels for the costly softmaxes of a language model."""
 
-from softfuse import distributed, reference
+from softfuse import _flops, distributed, reference  # noqa: F401
 from softfuse._attention import attention
 from softfuse._explain import Explanation, explain
 from softfuse._library import built_with_cuda

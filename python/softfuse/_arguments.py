@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 Backend = Literal["cpu", "sm80", "sm90"]
 Precision = Literal["fp32", "tf32"]
@@ -67,30 +67,18 @@ def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if type_of(tensor, OPERAND_TYPES) else tensor
 
 
-def refuse_forward_mode() -> None:
-    if forward_ad._current_level >= 0:
-        raise NotImplementedError("softfuse: there are no forward-mode derivatives")
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    refuse_forward_mode()
-    # A tensor under vmap hides whether it needs one.
-    if torch._C._are_functorch_transforms_active():
-        return True
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and getattr(tensor, "requires_grad", False):
-                return True
-    return False
+def has_values(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
 
 
 def runs_for_real(tensor: Tensor) -> bool:
     """Whether a call on it is eager, and neither traced nor transformed."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
-        or tensor.is_meta
+    return (
+        not torch.compiler.is_compiling()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+        and has_values(tensor)
+        and get_proxy_mode() is None
     )
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from softfuse import _arguments, _attention_ops
 from softfuse._arguments import BACKENDS, OPERAND_TYPES, PRECISIONS, Backend, Precision
-from softfuse._library import call, ops
 
 
 def attention(
@@ -90,8 +89,9 @@ def attend(
 ) -> Any:
     """`attention`, with the layouts of its stand-ins.
 
-    With `heads_first`, q, k, v and out are `[B, heads, S, D]`. If v is None, k holds both, on an
-    axis before the heads; if k is None too, q holds all three.
+    With `heads_first`, q, k, v and out are `[B, heads, S, D]`, and out's axes lie in memory in the
+    order of q's. If v is None, k holds both, on an axis before the heads; if k is None too, q holds
+    all three.
     """
     if deterministic not in (None, False, True):
         raise ValueError(f"softfuse: deterministic is {deterministic!r}; it must be None or a bool")
@@ -104,23 +104,18 @@ def attend(
     if precision is None:
         precision = matmul_precision(q)
     left, right = (-1, -1) if window is None else _arguments.window_sides(window)
-    needs_gradient = _arguments.needs_gradient(q, k, v, alibi_slopes, sinks, bias, out)
     arguments = (
         q, k, v, causal, scale, left, right, softcap, alibi_slopes, sinks, bias,
         cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         None if precision is None else _arguments.choice("precision", precision, PRECISIONS),
         None if backend is None else _arguments.choice("backend", backend, BACKENDS),
         None if deterministic is None else bool(deterministic),
-        heads_first, return_lse or needs_gradient,
+        heads_first, False, return_lse,
     )  # fmt: skip
-    if out is None and needs_gradient:
-        out, lse = _attention_ops.run_with_gradients(*arguments)
-    elif out is None:
-        out, lse = call(ops.attention_no_grad, *arguments)
-    elif needs_gradient:
-        raise ValueError("softfuse: out is given, but a tensor needs a gradient; leave out unset")
+    if out is None:
+        out, lse, _ = _attention_ops.attention(*arguments)
     else:
-        lse = call(ops.attention_into, *arguments, out)
+        lse = _attention_ops.attention_into(*arguments, out)
         _arguments.mark_written(out)
     return (out, lse) if return_lse else out
 

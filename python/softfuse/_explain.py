@@ -29,7 +29,7 @@ class _Interception(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "namespace", None) != "softfuse" or func.__name__.startswith("explain_"):
             return func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__.removesuffix("_no_grad")
+        name = func.overloadpacket.__name__
         if name.endswith("_into"):
             name, args = name.removesuffix("_into"), args[:-1]
         raise _Explained(Explanation(*call(getattr(ops, f"explain_{name}"), *args)))

@@ -8,30 +8,20 @@ import torch
 torch.ops.load_library(Path(__file__).parent / "lib" / "libsoftfuse_torch.so")
 ops = torch.ops.softfuse
 _WRONG_ARGUMENT = "invalid argument: "
-_autograd_rules = torch.library.Library("softfuse", "IMPL", "Autograd")
+_NO_MEMORY = ("softfuse: CUDA out of memory", "softfuse: DefaultCPUAllocator")
 
 
 def call(operator: Any, *arguments: Any) -> Any:
-    """Runs an operator, and gives a wrong argument the same ValueError in every PyTorch version."""
+    """Runs an operator, and gives its errors back the types that PyTorch's stable ABI drops."""
     try:
         return operator.default(*arguments)
     except RuntimeError as error:
-        if not str(error).startswith(_WRONG_ARGUMENT):
-            raise
-        raise ValueError(str(error).removeprefix(_WRONG_ARGUMENT)) from None
-
-
-def has_no_gradient(*operators: str) -> None:
-    """Autograd then passes them by, and their results need no gradient."""
-    for operator in operators:
-        _autograd_rules.impl(operator, torch.library.fallthrough_kernel)
-
-
-def has_no_second_derivative(function: str) -> None:
-    def refuse(*_: Any) -> None:
-        raise NotImplementedError(f"softfuse: {function} has no second derivatives")
-
-    torch.library.register_autograd(f"softfuse::{function}_backward", refuse)
+        message = str(error)
+        if message.startswith(_WRONG_ARGUMENT):
+            raise ValueError(message.removeprefix(_WRONG_ARGUMENT)) from None
+        if message.startswith(_NO_MEMORY):
+            raise torch.OutOfMemoryError(message) from None
+        raise
 
 
 def built_with_cuda() -> bool:

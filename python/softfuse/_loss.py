@@ -8,10 +8,11 @@ from torch import Tensor
 
 from softfuse import _arguments, _loss_ops, _vocab_parallel
 from softfuse._arguments import BACKENDS, OPERAND_TYPES, Backend
+from softfuse._shared_cast import shared_cast
 
 
 class LossStats(NamedTuple):
-    """For each token; 0 for an ignored one, and an argmax of -1. The first two have gradients."""
+    """For each token; 0 for an ignored one, and an argmax of -1. All but that have gradients."""
 
     log_prob: Tensor
     lse: Tensor
@@ -76,12 +77,12 @@ def linear_cross_entropy(
     )  # fmt: skip
     for name, constant in (("class_weight", class_weight), ("divisor", divisor)):
         if isinstance(constant, Tensor) and constant.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"softfuse: {name} needs a gradient, and has none; detach it")
+            _loss_ops.refuse_gradient(name)
     if divisor is not None and not isinstance(divisor, Tensor) and torch.compiler.is_compiling():
         # A number would be compiled in, and this one changes with every step.
         divisor = hidden.new_ones((), dtype=torch.float64) * divisor
     if dtype := _arguments.autocast_type(hidden):
-        hidden, weight = _arguments.autocast(hidden, dtype), _arguments.autocast(weight, dtype)
+        hidden, weight = _arguments.autocast(hidden, dtype), shared_cast(weight, dtype)
     if isinstance(filter_eps, str):
         _arguments.choice("filter_eps", filter_eps, ("auto",), "None, a number or")
         filter_eps = (
@@ -98,7 +99,6 @@ def linear_cross_entropy(
         filter_eps, max_scratch_bytes,
         None if backend is None else _arguments.choice("backend", backend, BACKENDS),
         return_stats,
-        _needs_gradient(hidden), _needs_gradient(weight), _needs_gradient(bias),
     )  # fmt: skip
     if process_group is None:
         loss, *stats = _loss_ops.run(arguments)
@@ -115,8 +115,11 @@ def check_option_names(function: str, given: Collection[str], allowed: Collectio
         raise TypeError(f"softfuse: {function} has no option {min(unknown)!r}")
 
 
-def _needs_gradient(value: Any) -> bool:
-    return isinstance(value, Tensor) and _arguments.needs_gradient(value)
+class _Uncast:
+    """Hides a tensor from FSDP, which rounds a module's float arguments to the parameters' type."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
 class LinearCrossEntropy(torch.nn.Linear):
@@ -144,9 +147,16 @@ class LinearCrossEntropy(torch.nn.Linear):
         self.register_buffer("class_weight", class_weight, persistent=False)
         self.options = options
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for name in ("divisor", "class_weight"):
+            if isinstance(kwargs.get(name), Tensor):
+                kwargs[name] = _Uncast(kwargs[name])
+        return super().__call__(*args, **kwargs)
+
     def forward(self, input: Tensor, targets: Tensor | None = None, **options: Any) -> Any:
         """The loss; or without targets the logits, after the scale and the softcap."""
-        options = {"class_weight": self.class_weight, **self.options, **options}
+        given = {n: o.tensor if isinstance(o, _Uncast) else o for n, o in options.items()}
+        options = {"class_weight": self.class_weight, **self.options, **given}
         if targets is not None:
             return linear_cross_entropy(input, self.weight, targets, bias=self.bias, **options)
         check_option_names("linear_cross_entropy", options, _OPTIONS)

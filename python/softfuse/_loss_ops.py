@@ -4,13 +4,15 @@ There are two pairs. One writes to no argument, so it can be traced. The other i
 which the forward pass leaves logits for the backward pass.
 """
 
-from typing import Any, NamedTuple
+from operator import or_
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from softfuse import _arguments, _results
-from softfuse._library import call, has_no_gradient, has_no_second_derivative, ops
+from softfuse import _arguments, _autograd, _kept_logits, _results
+from softfuse._library import call, ops
+from softfuse._vmap import register_vmap
 
 # In the order of the C++ enum.
 REDUCTIONS = ("mean", "sum", "none")
@@ -37,90 +39,79 @@ class Arguments(NamedTuple):
     max_scratch_bytes: int | None
     backend: int | None
     return_stats: bool
-    wants_hidden: bool
-    wants_weight: bool
-    wants_bias: bool
+    # Autograd sets these each time the call runs, so a traced call holds no grad mode.
+    wants_hidden: bool = False
+    wants_weight: bool = False
+    wants_bias: bool = False
 
 
 _COUNT = len(Arguments._fields)
 _TENSORS = 6
+_DIFFERENTIABLE = 4  # Of the results: the loss, log_prob, lse and entropy
 
 
 def run(arguments: Arguments) -> Any:
     """Returns the loss, four statistics, the largest logits, and what the backward pass reads."""
-    if any(arguments[-3:]) and _arguments.runs_for_real(arguments.hidden):
+    return _loss(*arguments)
+
+
+def refuse_gradient(name: str) -> NoReturn:
+    raise ValueError(f"softfuse: {name} needs a gradient, and has none; detach it")
+
+
+def _forward(ctx: Any, *inputs: Any) -> Any:
+    hidden, weight, _, bias, class_weight, divisor = ctx.needs_input_grad[:_TENSORS]
+    if class_weight or divisor:
+        refuse_gradient("class_weight" if class_weight else "divisor")
+    # Under nested transforms, the one further in has had its wishes already.
+    arguments = Arguments(*inputs[:-3], *map(or_, inputs[-3:], (hidden, weight, bias)))
+    ctx.kept = None
+    if _arguments.runs_for_real(arguments.hidden):
         workspace_bytes, borrows = call(ops.linear_cross_entropy_loans, *arguments)
+        _kept_logits.release(arguments.weight.device)
         if workspace_bytes > 0:
-            return _Keeping.apply(*arguments, workspace_bytes, borrows)
-    return call(ops.linear_cross_entropy, *arguments)
-
-
-def _save(ctx: Any, inputs: Any, output: Any, *loans: Tensor) -> None:
-    saved = output[-1]
-    ctx.save_for_backward(*inputs[:_TENSORS], saved, *loans)
-    ctx.options = inputs[_TENSORS:_COUNT]
-    ctx.mark_non_differentiable(*output[3:])
+            ctx.kept = _kept_logits.KeptLogits(arguments.weight, workspace_bytes, borrows)
+    if ctx.kept:
+        memory = ctx.kept.allocate(arguments.weight)
+        output = call(ops.linear_cross_entropy_keeping, *arguments, *memory)
+        ctx.kept.hold(memory)
+    else:
+        output = _autograd.call_below_autograd(ops.linear_cross_entropy, *arguments)
+    ctx.save_for_backward(*arguments[:_TENSORS], output[-1])
+    ctx.options = arguments[_TENSORS:]
+    ctx.mark_non_differentiable(*output[_DIFFERENTIABLE:])
     ctx.set_materialize_grads(False)
-
-
-def _differentiate(
-    ctx: Any, operator: Any, tensors: Any, upstream: Any, *loans: Tensor
-) -> tuple[Tensor | None, ...]:
-    arguments = Arguments(*tensors[:_TENSORS], *ctx.options)
-    of_loss, *of_stats = upstream[:3]
-    of_stats = of_stats if arguments.return_stats else [None, None]
-    gradients = call(operator, *arguments, tensors[_TENSORS], of_loss, *of_stats, *loans)
-    hidden, weight, bias = (
-        gradient if is_wanted else None
-        for gradient, is_wanted in zip(gradients, arguments[-3:], strict=True)
-    )
-    return hidden, weight, None, bias, *[None] * (_COUNT - 4)
+    return output
 
 
 def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-    return _differentiate(ctx, ops.linear_cross_entropy_backward, ctx.saved_tensors, upstream)
-
-
-def _layout(*tensors: Tensor) -> list[Any]:
-    """What a plan and its offsets depend on, and a hook on saved tensors may change."""
-    return [(tensor.stride(), tensor.data_ptr() % 64) for tensor in tensors]
-
-
-class _Keeping(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        *arguments, workspace_bytes, borrows = inputs
-        weight = arguments[1]
-        workspace = weight.new_empty(workspace_bytes, dtype=torch.uint8)
-        if torch._C._len_torch_dispatch_stack():
-            # A mode may skip the operator, as selective checkpointing does. Zeros say: no logits.
-            workspace.zero_()
-        grad_weight = weight.new_empty(weight.shape if borrows else 0)
-        output = call(ops.linear_cross_entropy_keeping, *arguments, workspace, grad_weight)
-        _save(ctx, inputs, output, workspace, grad_weight)
-        ctx.layout = _layout(weight, workspace, grad_weight)
-        ctx.has_given_gradient = False
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        *tensors, workspace, grad_weight = ctx.saved_tensors
-        # The other operator refuses a second derivative, and needs nothing where it was left.
-        if torch.is_grad_enabled() or ctx.layout != _layout(tensors[1], workspace, grad_weight):
-            operator = ops.linear_cross_entropy_backward
-            return *_differentiate(ctx, operator, tensors, upstream), None, None
-        # The gradient is the caller's to change, so it gets a version counter of its own.
-        grad_weight = grad_weight.data
-        if ctx.has_given_gradient:
-            # The logits are gone, even if a hook has brought back a workspace that says otherwise.
-            workspace.data.zero_()
-            grad_weight = torch.empty_like(grad_weight)
-        ctx.has_given_gradient = True
+    *tensors, saved = ctx.saved_tensors
+    arguments = Arguments(*tensors, *ctx.options)
+    of_loss, *of_stats = upstream[:_DIFFERENTIABLE]
+    inputs = (
+        *arguments,
+        saved,
+        of_loss,
+        *(of if arguments.return_stats else None for of in of_stats),
+    )
+    weight = arguments.weight
+    is_real = _arguments.runs_for_real(weight)
+    # Only the other operator refuses a second derivative.
+    if is_real and ctx.kept and ctx.kept.fits(weight) and not torch.is_grad_enabled():
+        workspace, borrowed = ctx.kept.take(weight)
         operator = ops.linear_cross_entropy_keeping_backward
-        hidden, weight, *rest = _differentiate(
-            ctx, operator, tensors, upstream, workspace, grad_weight
-        )
-        return hidden, grad_weight if grad_weight.numel() else weight, *rest, None, None
+        of_hidden, of_weight, of_bias = call(operator, *inputs, workspace, borrowed)
+        of_weight = borrowed if borrowed.numel() else of_weight
+    else:
+        if is_real:
+            _kept_logits.release(weight.device)
+        of_hidden, of_weight, of_bias = _loss_backward(*inputs)
+    gradients = {0: of_hidden, 1: of_weight, 3: of_bias}
+    return tuple(gradients[i] if wanted else None for i, wanted in enumerate(ctx.needs_input_grad))
+
+
+_loss = _autograd.Differentiable("linear_cross_entropy", _forward, _backward)
+_loss_backward = _autograd.backward_of("linear_cross_entropy")
 
 
 def _saved_bytes(arguments: Arguments, positions: int) -> int:
@@ -128,7 +119,7 @@ def _saved_bytes(arguments: Arguments, positions: int) -> int:
     words = arguments.weight.shape[0]
     squares = (positions + 255) // 256 * ((words + 255) // 256)
     is_filtered = arguments.filter_eps and any(arguments[-3:])
-    return 32 + 36 * positions + (4 * words + squares if is_filtered else 0)
+    return 32 + 40 * positions + ((4 * words + squares + 7) // 8 * 8 if is_filtered else 0)
 
 
 def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
@@ -151,7 +142,7 @@ def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
 
 def _fake_backward(*inputs: Any) -> tuple[Tensor, ...]:
     hidden, weight, _, bias, *_, wants_hidden, wants_weight, wants_bias = inputs[:_COUNT]
-    is_borrowed = len(inputs) > _COUNT + 4 and inputs[-1].numel() > 0
+    is_borrowed = len(inputs) > _COUNT + 1 + _DIFFERENTIABLE and inputs[-1].numel() > 0
     return tuple(
         like.new_empty(like.shape if is_wanted else 0)
         for like, is_wanted in (
@@ -165,6 +156,8 @@ def _fake_backward(*inputs: Any) -> tuple[Tensor, ...]:
 for _name in ("softfuse::linear_cross_entropy", "softfuse::linear_cross_entropy_keeping"):
     torch.library.register_fake(_name, _fake_forward)
     torch.library.register_fake(f"{_name}_backward", _fake_backward)
-torch.library.register_autograd("softfuse::linear_cross_entropy", _backward, setup_context=_save)
-has_no_second_derivative("linear_cross_entropy")
-has_no_gradient("linear_cross_entropy_keeping", "linear_cross_entropy_keeping_backward")
+# Without values there are no logits to keep.
+torch.library.register_fake("softfuse::linear_cross_entropy_loans", lambda *_: (0, False))
+register_vmap("linear_cross_entropy")
+register_vmap("linear_cross_entropy_backward")
+_autograd.has_no_gradient("linear_cross_entropy_keeping", "linear_cross_entropy_keeping_backward")

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse import _arguments, _results
-from softfuse._library import call, has_no_second_derivative, ops
+from softfuse import _autograd, _results
+from softfuse._library import ops
+from softfuse._vmap import register_vmap
 
 
 def merge_attention(
@@ -14,10 +15,9 @@ def merge_attention(
 ) -> tuple[Tensor, Tensor]:
     """The `(out, lse)` that one call over both sets of keys would give, dense or packed.
 
-    Give sinks to one side only. The result holds while |lse| < 1e4.
+    Give sinks to one side only. The sides' shares are as exact as the difference of their lse.
     """
-    _arguments.refuse_forward_mode()
-    out, lse = call(ops.merge_attention, out_a, lse_a, out_b, lse_b)
+    out, lse = _merge(out_a, lse_a, out_b, lse_b)
     return out, lse
 
 
@@ -32,13 +32,16 @@ def _fake_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape) for tensor in tensors[:4])
 
 
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
+def _forward(ctx: Any, *inputs: Tensor) -> Any:
     ctx.save_for_backward(*inputs)
+    return _autograd.call_below_autograd(ops.merge_attention, *inputs)
 
 
 def _backward(ctx: Any, *upstream: Tensor) -> Any:
-    return call(ops.merge_attention_backward, *ctx.saved_tensors, *upstream)
+    return _merge_backward(*ctx.saved_tensors, *upstream)
 
 
-torch.library.register_autograd("softfuse::merge_attention", _backward, setup_context=_save)
-has_no_second_derivative("merge_attention")
+_merge = _autograd.Differentiable("merge_attention", _forward, _backward)
+_merge_backward = _autograd.backward_of("merge_attention")
+register_vmap("merge_attention")
+register_vmap("merge_attention_backward")

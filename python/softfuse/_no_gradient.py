@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse._autograd import refuse_forward_mode
+
 
 def is_expected(*inputs: Tensor | None) -> bool:
     """Whether a gradient may be asked for. An exported graph may be run in either grad mode."""
+    refuse_forward_mode()
     if torch.is_grad_enabled():
         for tensor in inputs:
             if tensor is not None and getattr(tensor, "requires_grad", False):

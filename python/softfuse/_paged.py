@@ -7,7 +7,8 @@ from torch import Tensor
 
 from softfuse import _arguments, _no_gradient, _results
 from softfuse._arguments import BACKENDS, HALF_TYPES, Backend
-from softfuse._library import call, has_no_gradient, ops
+from softfuse._autograd import has_no_gradient
+from softfuse._library import call, ops
 
 Scale = float | Tensor | None
 
@@ -86,13 +87,16 @@ def paged_attention(
         None if backend is None else _arguments.choice("backend", backend, BACKENDS),
         return_lse,
     )  # fmt: skip
-    inputs = q, k_cache, v_cache, sinks, qq_bias
+    inputs = q, k_cache, v_cache, alibi_slopes, sinks, qq_bias
     if out is None:
         out, lse = call(ops.paged_attention, *arguments)
         if _no_gradient.is_expected(*inputs):
             out, lse = _no_gradient.guard_both(out, lse, "paged_attention", *inputs)
-    elif _arguments.needs_gradient(out, *inputs):
-        raise ValueError("softfuse: out needs a gradient, and paged_attention has none")
+    elif _no_gradient.is_expected(*inputs, out):
+        result = torch.empty_like(out)
+        lse = call(ops.paged_attention_into, *arguments, result)
+        result, lse = _no_gradient.guard_both(result, lse, "paged_attention", *inputs)
+        out.copy_(result)
     else:
         lse = call(ops.paged_attention_into, *arguments, out)
         _arguments.mark_written(out)

@@ -1,5 +1,7 @@
 """Empty results of the right shapes, which the compiler gets from the operators' fake kernels."""
 
+from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import torch
@@ -8,6 +10,23 @@ from torch import Tensor
 
 def empty_out(q: Tensor, v: Tensor) -> Tensor:
     return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+def operands(q: Tensor, k: Tensor | None, v: Tensor | None) -> Sequence[Tensor]:
+    """q, k and v, which may have come joined."""
+    if k is None:
+        return q.unbind(-3)
+    return (q, *k.unbind(-3)) if v is None else (q, k, v)
+
+
+def empty_like(like: Tensor, columns: int, heads_first: bool) -> Tensor:
+    """As `Call::add_result_like` in src/torch/call.cpp."""
+    shape = (*like.shape[:-1], columns)
+    if not heads_first or like.dim() != 4:
+        return like.new_empty(shape)
+    strides = like.stride()
+    order = sorted(range(3), key=lambda axis: -strides[axis] if strides[axis] else -inf)
+    return torch.empty_permuted(shape, [*order, 3], dtype=like.dtype, device=like.device)
 
 
 def empty_lse(q: Tensor) -> Tensor:

@@ -182,13 +182,11 @@ def run(arguments: _loss_ops.Arguments, group: Any, start: int) -> tuple[Tensor,
     if not arguments.return_stats:
         return (loss,)
 
-    with torch.no_grad():
-        shares = log_shares.exp()
-        entropy = (shares * (shards.entropy - log_shares)).where(shares != 0, 0).sum(0)
-        is_largest = shards.largest_logit == shards.largest_logit.amax(0)
-        argmax = shards.argmax.where(is_largest, sizes.sum()).amin(0).long()
-        entropy, argmax = (
-            entropy.where(is_counted, 0),
-            argmax.where(is_counted & is_largest.any(0), -1),
-        )
+    # A shard that is masked whole has no entropy, and must not send NaN back either.
+    has_share = ~log_shares.isneginf()
+    surprises = (shards.entropy - log_shares).where(has_share, 0)
+    entropy = (log_shares.exp() * surprises).sum(0).where(is_counted, 0)
+    is_largest = shards.largest_logit == shards.largest_logit.amax(0)
+    argmax = shards.argmax.where(is_largest, sizes.sum()).amin(0).long()
+    argmax = argmax.where(is_counted & is_largest.any(0), -1)
     return loss, log_prob.float(), lse.float(), entropy.float(), argmax

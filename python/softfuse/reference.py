@@ -270,6 +270,6 @@ def linear_cross_entropy(
     return loss, LossStats(
         by_position(log_probs.gather(-1, words[:, None])[:, 0]),
         by_position(lse),
-        by_position(torch.special.entr(log_probs.detach().exp()).sum(dim=-1)),
+        by_position(-(log_probs.exp() * log_probs.where(~log_probs.isneginf(), 0)).sum(dim=-1)),
         by_position(logits.argmax(dim=-1), ignored=-1),
     )

@@ -133,7 +133,8 @@ class BackwardPass : PassOverCells {
     }
     const Extent tokens = is_kept ? to_redo(cell.tokens) : cell.tokens;
     is_kept ? pack_block(tokens) : open_block(tokens);
-    BackwardProduct product{logit_product(tokens, logits), terms};
+    BackwardProduct product{logit_product(tokens, logits), terms,
+                            static_cast<bool>(source_.upstream.entropy)};
     product.shape.of_result = needed;
     multiply(product);
     run(MendTargets{cell, saved_.tokens, terms, logits}, cell.tokens.limit, 1);

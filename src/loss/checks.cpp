@@ -257,11 +257,13 @@ Upstream check_upstream(const LossInputs& inputs, const LossUpstream& upstream,
         .has_shape(shape, "its result's");
     return rows_of(*tensor, shape);
   };
+  require(inputs.return_stats || !upstream.entropy, "grad_entropy is given; it needs return_stats");
   const Dims tokens = token_shape(inputs);
   return {
       gradient("grad_loss", upstream.loss, inputs.reduction == Reduction::kNone ? tokens : Dims{}),
       gradient("grad_log_prob", upstream.log_prob, tokens),
-      gradient("grad_lse", upstream.lse, tokens)};
+      gradient("grad_lse", upstream.lse, tokens),
+      gradient("grad_entropy", upstream.entropy, tokens)};
 }
 
 Gradients check_gradients(const LossInputs& inputs, const LossUpstream& upstream,
@@ -271,6 +273,7 @@ Gradients check_gradients(const LossInputs& inputs, const LossUpstream& upstream
   all.read("grad_loss", upstream.loss);
   all.read("grad_log_prob", upstream.log_prob);
   all.read("grad_lse", upstream.lse);
+  all.read("grad_entropy", upstream.entropy);
   const auto rows = [&](const char* name, const std::optional<Tensor>& gradient, bool is_wanted,
                         const std::optional<Tensor>& like, const Dims& shape) {
     check_presence(name, gradient.has_value(), "that gradient is wanted", is_wanted);

@@ -60,6 +60,7 @@ struct Upstream {
   Rows loss;
   Rows log_prob;
   Rows lse;
+  Rows entropy;
 };
 
 struct Gradients {

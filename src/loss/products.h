@@ -52,18 +52,20 @@ struct ForwardProduct : LogitProduct {
   TileExtras* extras;  // Null if nothing in them is wanted
 };
 
-// A logit's gradient, but for the target's, is row_factor x
-//   (factor x exp(logit - reference) - smoothing x class weight) x slope.
+// With gap = logit - reference, a logit's gradient, but for the target's, is row_factor x
+//   ((factor + gap_factor x gap) x exp(gap) - smoothing x class weight) x slope.
 struct alignas(16) Terms {
   float reference;
   float factor;
   float smoothing;
+  float gap_factor;    // From the entropy
   float target_entry;  // The target's gradient over row_factor
 };
 
 // Writes the gradients over their row factors to `out`. The targets' are mended afterwards.
 struct BackwardProduct : LogitProduct {
   const Terms* terms;
+  bool has_gap_factors;
 };
 
 // Float32 sums, in `splits` parts.

@@ -50,16 +50,17 @@ struct Saved {
     const size_t words = problem.words;
     const size_t positions = problem.positions;
     const size_t squares = ceil_div<size_t>(positions, kSquare) * ceil_div<size_t>(words, kSquare);
-    return sizeof(Totals) + positions * (sizeof(Token) + sizeof(int)) +
-           (problem.is_filtered() ? words * sizeof(int) + squares : 0);
+    return sizeof(Totals) + positions * (sizeof(Token) + sizeof(int) + sizeof(float)) +
+           (problem.is_filtered() ? round_up(words * sizeof(int) + squares, alignof(Totals)) : 0);
   }
 
   Saved(const Problem& problem, std::byte* bytes)
       : totals(reinterpret_cast<Totals*>(bytes)),
         tokens(reinterpret_cast<Token*>(totals + 1)),
-        token_at(reinterpret_cast<int*>(tokens + problem.positions)) {
+        token_at(reinterpret_cast<int*>(tokens + problem.positions)),
+        entropy(reinterpret_cast<float*>(token_at + problem.positions)) {
     if (!problem.is_filtered()) return;
-    order = token_at + problem.positions;
+    order = reinterpret_cast<int*>(entropy + problem.positions);
     needed = {reinterpret_cast<uint8_t*>(order + problem.words), ceil_div(problem.words, kSquare),
               1};
   }
@@ -68,7 +69,8 @@ struct Saved {
 
   Totals* totals;
   Token* tokens;
-  int* token_at;  // For each position, or kNone
+  int* token_at;   // For each position, or kNone
+  float* entropy;  // For each position, with statistics
   // With a filter only.
   int* order = nullptr;  // The word in each column
   NeededSquares needed;  // Of the [token, column] logits

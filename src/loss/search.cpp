@@ -71,6 +71,14 @@ class Search {
     return best;
   }
 
+  // A call takes little more than its logits, and so no more than it would without this library.
+  // Under the floor, it would be all launches.
+  size_t most_useful_bytes() const {
+    constexpr size_t kFloorBytes = size_t{32} << 20;
+    const size_t logits = size_t{1} * problem_.positions * problem_.words;
+    return std::max(logits * (abilities_.format.bytes() + 2), kFloorBytes);
+  }
+
   bool has_logits() const { return has_logits_; }
 
  private:
@@ -99,10 +107,11 @@ class Search {
 
     const int64_t cells = int64_t{least.blocks()} * least.chunks();
     cut.logit_slots += buy(cells - 1, least.cell_bytes());
-    // A filter writes the gradient's rows in its own order.
-    if (problem_.wanted.weight && !problem_.is_filtered()) {
-      const size_t bytes =
-          size_t{1} * problem_.words * problem_.width * size_of(problem_.weight.first.dtype);
+    const size_t bytes =
+        size_t{1} * problem_.words * problem_.width * size_of(problem_.weight.first.dtype);
+    // A filter writes the gradient's rows in its own order. And a gradient that is borrowed exists
+    // from the forward pass on, so it counts as memory that the call holds.
+    if (problem_.wanted.weight && !problem_.is_filtered() && room + bytes <= most_useful_bytes()) {
       const size_t first_end = least.chunk_gradient_bytes() + least.cell_bytes();
       const size_t slots =
           bytes < first_end ? 0 : 1 + (bytes - first_end) / least.borrowed_stride();
@@ -156,7 +165,7 @@ Plan Plan::choose(const Problem& problem, const Abilities& abilities, Pass pass)
           "; this call needs at least ", least);
 
   const Search& search = pass == Pass::kForward ? forward : backward;
-  size_t limit = problem.scratch_limit;
+  size_t limit = std::min(problem.scratch_limit, std::max(search.most_useful_bytes(), 2 * least));
   if (!search.has_logits()) {
     limit = std::min(limit, std::max(kMostForwardBytes, least + kMostForwardBytes / 2));
   }

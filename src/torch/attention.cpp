@@ -13,7 +13,7 @@ const std::string kArguments =
     "int window_right, float? softcap, Tensor? alibi_slopes, Tensor? sinks, Tensor? bias, "
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, "
     "int? precision, int? backend, bool? deterministic, bool heads_first";
-const std::string kForwardArguments = kArguments + ", bool return_lse";
+const std::string kForwardArguments = kArguments + ", bool for_backward, bool return_lse";
 
 std::array<Tensor, 3> take_operands(Call& call) {
   const Tensor q = call.take_tensor("q");
@@ -62,23 +62,45 @@ Arguments take_arguments(Call& call) {
 
 AttentionInputs take_inputs(Call& call) { return take_arguments(call).inputs; }
 
-template <Form kForm>
+// The backward pass needs the lse and its residual.
+template <bool kTakesOut>
 void run(Call& call) {
   const Arguments arguments = take_arguments(call);
   const AttentionInputs& inputs = arguments.inputs;
-  run_attention<kForm>(call, inputs, inputs.q, inputs.v, attention, arguments.axes);
+  const bool is_for_backward = call.take<bool>();
+  const bool return_lse = call.take<bool>();
+  AttentionOutputs outputs;
+  if (kTakesOut) outputs.out = reordered(call.take_tensor("out"), arguments.axes);
+  call.check_arguments();
+
+  const size_t scratch_bytes = workspace_bytes(inputs);
+  const Tensor& q = inputs.q;
+  const auto add_like_lse = [&](bool is_wanted) -> std::optional<Tensor> {
+    if (is_wanted) return call.add_result(lse_shape(q), DType::kFloat32, q.device);
+    call.add_undefined_result();
+    return std::nullopt;
+  };
+  if (kTakesOut) {
+    outputs.lse = add_lse_if(return_lse, call, q);
+  } else {
+    outputs.out = call.add_result_like(q, inputs.v.shape[-1], arguments.axes);
+    outputs.lse = add_like_lse(return_lse || is_for_backward);
+    outputs.lse_residual = add_like_lse(is_for_backward);
+  }
+  call.run(inputs.q.device, scratch_bytes,
+           [&](const Context& context) { attention(inputs, outputs, context); });
 }
 
 // An unwanted gradient is empty. Those of joined operands come apart.
 void run_backward(Call& call) {
   const auto [forward, deterministic, axes] = take_arguments(call);
-  const AttentionBackwardInputs inputs{forward,
-                                       reordered(call.take_tensor("out"), axes),
-                                       call.take_tensor("lse"),
-                                       reordered(call.take_tensor("grad_out"), axes),
-                                       call.take_optional_tensor("grad_lse"),
-                                       call.take<bool>(),
-                                       deterministic};
+  AttentionBackwardInputs inputs{
+      forward, reordered(call.take_tensor("out"), axes), call.take_tensor("lse"), {}};
+  inputs.lse_residual = call.take_tensor("lse_residual");
+  inputs.grad_out = reordered(call.take_tensor("grad_out"), axes);
+  inputs.grad_lse = call.take_optional_tensor("grad_lse");
+  inputs.wants_bias_gradient = call.take<bool>();
+  inputs.deterministic = deterministic;
   const bool wants_sinks = call.take<bool>();
   call.check_arguments();
   const size_t scratch_bytes = workspace_bytes(inputs);
@@ -87,23 +109,23 @@ void run_backward(Call& call) {
     call.add_result({0}, inputs.forward.q.dtype, inputs.forward.q.device);
     return std::optional<Tensor>();
   };
-  const AttentionGradients gradients{
-      add_like(call, forward.q, axes), add_like(call, forward.k, axes),
-      add_like(call, forward.v, axes), add_if(wants_sinks, forward.sinks),
-      add_if(inputs.wants_bias_gradient, forward.bias)};
+  const auto add = [&, order = axes](const Tensor& input) {
+    return call.add_result_like(input, input.shape[-1], order);
+  };
+  const AttentionGradients gradients{add(forward.q), add(forward.k), add(forward.v),
+                                     add_if(wants_sinks, forward.sinks),
+                                     add_if(inputs.wants_bias_gradient, forward.bias)};
   call.run(forward.q.device, scratch_bytes,
            [&](const Context& context) { attention_backward(inputs, gradients, context); });
 }
 
 const Operator kOperators[] = {
-    {"attention", kForwardArguments + ") -> (Tensor, Tensor)", boxed<run<Form::kPlain>>},
-    // The same without an autograd rule, which is in Python and costs more than the launch.
-    {"attention_no_grad", kForwardArguments + ") -> (Tensor, Tensor?)", boxed<run<Form::kLean>>},
-    {"attention_into", kForwardArguments + ", Tensor(a!) out) -> Tensor",
-     boxed<run<Form::kIntoOut>>},
+    {"attention", kForwardArguments + ") -> (Tensor, Tensor, Tensor)", boxed<run<false>>},
+    {"attention_into", kForwardArguments + ", Tensor(a!) out) -> Tensor", boxed<run<true>>},
     {"attention_backward",
-     kArguments + ", Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool wants_bias, "
-                  "bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+     kArguments +
+         ", Tensor out, Tensor lse, Tensor lse_residual, Tensor grad_out, Tensor? grad_lse, "
+         "bool wants_bias, bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
      boxed<run_backward>},
     {"explain_attention", kForwardArguments + ") -> " + kExplanationSchema,
      boxed<describe<take_inputs>>},

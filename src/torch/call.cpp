@@ -30,14 +30,33 @@ const std::array kTypes = {
     TypePair{DType::kInt64, aoti_torch_dtype_int64()},
 };
 
+int32_t torch_type_of(DType dtype) {
+  return std::ranges::find(kTypes, dtype, &TypePair::ours)->theirs;
+}
+
+// PyTorch's own error does not cross its stable interface.
+struct OutOfMemory : std::runtime_error {
+  explicit OutOfMemory(const Tensor& layout)
+      : runtime_error(
+            std::string(layout.device.kind == Device::Kind::kCpu ? kNoCpuMemory : kNoGpuMemory) +
+            " PyTorch refused a tensor of " + std::to_string(count_bytes(layout)) + " bytes") {}
+
+  static int64_t count_bytes(const Tensor& layout) {
+    auto bytes = static_cast<int64_t>(aoti_torch_dtype_element_size(torch_type_of(layout.dtype)));
+    for (const int64_t size : layout.shape) bytes *= size;
+    return bytes;
+  }
+};
+
 TorchTensor allocate(const Tensor& layout) {
   const bool on_cpu = layout.device.kind == Device::Kind::kCpu;
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+  const AOTITorchError status = aoti_torch_empty_strided(
       layout.shape.rank(), layout.shape.begin(), layout.strides.begin(),
-      std::ranges::find(kTypes, layout.dtype, &TypePair::ours)->theirs,
+      torch_type_of(layout.dtype),
       on_cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), layout.device.index,
-      &handle));
+      &handle);
+  if (status != AOTI_TORCH_SUCCESS) throw OutOfMemory(layout);
   return TorchTensor(handle);
 }
 
@@ -114,8 +133,29 @@ void Call::check_arguments() const {
   if (!complaint_.empty()) throw std::invalid_argument(complaint_);
 }
 
-Tensor Call::add_result(const Dims& shape, DType dtype, Device device, Axes axes) {
+Tensor Call::add_result(const Dims& shape, DType dtype, Device device) {
   Tensor result = Tensor::contiguous(nullptr, dtype, shape, device);
+  result.data = pending_results_.emplace_back(allocate(result)).data_ptr();
+  return result;
+}
+
+Tensor Call::add_result_like(const Tensor& like, int64_t columns, Axes axes) {
+  Tensor result = like;
+  result.shape[-1] = columns;
+  if (axes == Axes::kTokensFirst || like.shape.rank() != 4) {
+    return add_result(result.shape, like.dtype, like.device);
+  }
+  // Innermost first, and a broadcast axis last. python/softfuse/_results.py does the same.
+  std::array order{1, 2, 0};
+  std::ranges::stable_sort(order, {}, [&](int axis) {
+    return like.strides[axis] == 0 ? INT64_MAX : like.strides[axis];
+  });
+  int64_t stride = std::max<int64_t>(columns, 1);
+  result.strides[3] = 1;
+  for (const int axis : order) {
+    result.strides[axis] = stride;
+    stride *= std::max<int64_t>(result.shape[axis], 1);
+  }
   result.data = pending_results_.emplace_back(allocate(reordered(result, axes))).data_ptr();
   return result;
 }

@@ -26,6 +26,11 @@ Tensor reordered(Tensor tensor, Axes axes);
 // axis, the result has no axes at all, which every check refuses.
 Tensor part_of(const Tensor& joined, int part, int parts);
 
+// The package raises torch.OutOfMemoryError for these. They hold PyTorch's own words, which
+// batch-size finders look for.
+inline constexpr const char* kNoGpuMemory = "softfuse: CUDA out of memory.";
+inline constexpr const char* kNoCpuMemory = "softfuse: DefaultCPUAllocator: can't allocate memory.";
+
 class Call {
  public:
   explicit Call(StableIValue* stack) : next_(stack), results_(stack) { kept_alive_.reserve(8); }
@@ -46,9 +51,15 @@ class Call {
   void check_arguments() const;
 
   // Allocates the next result, which goes back to PyTorch when `run` has succeeded.
-  Tensor add_result(const Dims& shape, DType dtype, Device device, Axes axes = Axes::kTokensFirst);
+  Tensor add_result(const Dims& shape, DType dtype, Device device);
+  // With the shape of `like`, but for its last axis. With heads first, its axes lie in memory in
+  // the same order too, as those of PyTorch's attention do.
+  Tensor add_result_like(const Tensor& like, int64_t columns, Axes axes = Axes::kTokensFirst);
 
-  // The same for a last result that is a `Tensor?`. Unwanted, it is None.
+  // Python sees None, as for an unwanted result of PyTorch's own operators.
+  void add_undefined_result() { pending_results_.emplace_back(); }
+
+  // For a last result that is a `Tensor?`. Unwanted, it is None.
   std::optional<Tensor> add_optional_result(bool is_wanted, const Dims& shape, DType dtype,
                                             Device device);
 
@@ -101,6 +112,8 @@ void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   } catch (const std::invalid_argument& error) {
     // Newer versions of PyTorch drop an exception's type, so the package goes by this prefix.
     throw std::runtime_error(std::string("invalid argument: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    throw std::runtime_error(kNoCpuMemory);
   }
 }
 

@@ -12,7 +12,8 @@ const std::string kArguments =
     "int? max_scratch_bytes, int? backend, bool return_stats, bool wants_hidden, "
     "bool wants_weight, bool wants_bias";
 const std::string kUpstream =
-    ", Tensor saved, Tensor? grad_loss, Tensor? grad_log_prob, Tensor? grad_lse";
+    ", Tensor saved, Tensor? grad_loss, Tensor? grad_log_prob, Tensor? grad_lse, "
+    "Tensor? grad_entropy";
 // Where the forward pass leaves logits. The second is empty unless it is borrowed.
 const std::string kLent = ", Tensor(a!) workspace, Tensor(b!) grad_weight";
 
@@ -117,7 +118,8 @@ void backward(Call& call) {
   const LossInputs inputs = take_inputs<kKeeps>(call);
   const LossUpstream upstream{call.take_tensor("saved"), call.take_optional_tensor("grad_loss"),
                               call.take_optional_tensor("grad_log_prob"),
-                              call.take_optional_tensor("grad_lse")};
+                              call.take_optional_tensor("grad_lse"),
+                              call.take_optional_tensor("grad_entropy")};
   const Scratch<kKeeps> scratch(call, inputs);
   const auto like = [&](bool is_wanted, const Tensor& input) {
     return scratch.add_result(is_wanted, input.shape, input.dtype);

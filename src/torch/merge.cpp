@@ -16,7 +16,7 @@ void run(Call& call) {
   call.check_arguments();
   const size_t scratch_bytes = workspace_bytes(inputs);
   const AttentionOutputs outputs{
-      add_out(call, inputs.out_a, inputs.out_a),
+      add_like(call, inputs.out_a),
       call.add_result(lse_shape(inputs.out_a), DType::kFloat32, inputs.out_a.device)};
   call.run(inputs.out_a.device, scratch_bytes,
            [&](const Context& context) { merge_attention(inputs, outputs, context); });

@@ -51,11 +51,31 @@ PagedAttentionInputs take_inputs(Call& call) {
           .backend = call.take_choice<Backend>()};
 }
 
-template <Form kForm, bool kTakesOffsets = false>
+template <bool kTakesOffsets>
 void run(Call& call) {
   PagedAttentionInputs inputs = take_inputs(call);
   inputs.seqlens_k_are_offsets = kTakesOffsets;
-  run_attention<kForm>(call, inputs, inputs.q, inputs.v_cache, paged_attention);
+  const bool return_lse = call.take<bool>();
+  call.check_arguments();
+  const size_t scratch_bytes = workspace_bytes(inputs);
+  const Tensor& q = inputs.q;
+  const AttentionOutputs outputs{
+      call.add_result_like(q, inputs.v_cache.shape[-1]),
+      call.add_optional_result(return_lse, lse_shape(q), DType::kFloat32, q.device)};
+  call.run(q.device, scratch_bytes,
+           [&](const Context& context) { paged_attention(inputs, outputs, context); });
+}
+
+// PyTorch's compiler takes no `Tensor?` from an operator that writes.
+void run_into(Call& call) {
+  const PagedAttentionInputs inputs = take_inputs(call);
+  const bool return_lse = call.take<bool>();
+  const Tensor out = call.take_tensor("out");
+  call.check_arguments();
+  const size_t scratch_bytes = workspace_bytes(inputs);
+  const AttentionOutputs outputs{out, add_lse_if(return_lse, call, inputs.q)};
+  call.run(inputs.q.device, scratch_bytes,
+           [&](const Context& context) { paged_attention(inputs, outputs, context); });
 }
 
 void run_uniform_step(Call& call) {
@@ -116,11 +136,9 @@ void run_write(Call& call) {
 }
 
 const Operator kOperators[] = {
-    {"paged_attention", kArguments + ") -> (Tensor, Tensor?)", boxed<run<Form::kLean>>},
-    {"paged_attention_by_offsets", kArguments + ") -> (Tensor, Tensor?)",
-     boxed<run<Form::kLean, true>>},
-    {"paged_attention_into", kArguments + ", Tensor(a!) out) -> Tensor",
-     boxed<run<Form::kIntoOut>>},
+    {"paged_attention", kArguments + ") -> (Tensor, Tensor?)", boxed<run<false>>},
+    {"paged_attention_by_offsets", kArguments + ") -> (Tensor, Tensor?)", boxed<run<true>>},
+    {"paged_attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run_into>},
     {"explain_paged_attention", kArguments + ") -> " + kExplanationSchema,
      boxed<describe<take_inputs>>},
     {"append_and_attend",

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from softfuse import _no_gradient
 from softfuse._paged import paged_attention
 
 Window = Sequence[int] | Tensor
@@ -95,11 +94,6 @@ def unified_attention(
     if alibi_slopes is not None and (sinks is not None or not causal):
         refuse(f"alibi_slopes {'together with sinks' if causal else 'without causal'}")
     left, _ = sides(window_size)
-    inputs = q, k, v, alibi_slopes, qq_bias, sinks
-    target = out
-    if _no_gradient.is_expected(*inputs, out):
-        q, k, v, target = q.detach(), k.detach(), v.detach(), out.detach()
-        qq_bias, sinks = (None if t is None else t.detach() for t in (qq_bias, sinks))
     paged_attention(
         q, k, v, block_table, cu_seqlens_q, seqused_k,
         causal=causal,
@@ -112,7 +106,5 @@ def unified_attention(
         k_scale=first_element(k_descale) if is_quantised else None,
         v_scale=first_element(v_descale) if is_quantised else None,
         out_scale=first_element(output_scale),
-        out=target,
+        out=out,
     )  # fmt: skip
-    if target is not out:
-        out.copy_(_no_gradient.guard(target, "unified_attention", *inputs))

@@ -151,26 +151,31 @@ class _Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call
     ) -> Any:
         out = _results.empty_out(q, v).zero_().float()
-        lse = _results.empty_lse(q).fill_(-torch.inf)
+        # The lse is their sum. At large scores one float32 would lose the parts' shares.
+        top = _results.empty_lse(q).fill_(torch.finfo(torch.float32).min)
+        rest = torch.full_like(top, -torch.inf)
         for step, ((keys, values), blocks) in enumerate(call.steps(k, v)):
             for block in blocks:
                 rows = block.queries
-                part, part_lse = attention(
-                    q[:, rows], keys[:, block.keys], values[:, block.keys], return_lse=True,
+                part, part_lse, residual = _attention_ops.attend_to_part(
+                    q[:, rows], keys[:, block.keys], values[:, block.keys],
                     **call.options_for(step, block, sinks),
                 )  # fmt: skip
-                out[:, rows], lse[..., rows] = merge_attention(
-                    out[:, rows], lse[..., rows], part.float(), part_lse
-                )
-        out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, sinks, out, lse)
+                new_top = torch.maximum(top[..., rows], part_lse)
+                out[:, rows], rest[..., rows] = merge_attention(
+                    out[:, rows], (top[..., rows] - new_top) + rest[..., rows],
+                    part.float(), (part_lse - new_top) + residual,
+                )  # fmt: skip
+                top[..., rows] = new_top
+        out, lse = out.to(q.dtype), top + rest
+        ctx.save_for_backward(q, k, v, sinks, out, lse, (top - lse) + rest)
         ctx.call = call
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> Any:
-        q, k, v, sinks, out, lse = ctx.saved_tensors
+        q, k, v, sinks, out, lse, residual = ctx.saved_tensors
         call: _Call = ctx.call
         grad_q, *own = (torch.zeros_like(t, dtype=torch.float32) for t in (q, k, v))
         grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
@@ -188,7 +193,8 @@ class _Attention(torch.autograd.Function):
                 rows = block.queries
                 of_q, *of_held, of_sinks = _attention_ops.share_of_gradients(
                     q[:, rows], held[0][:, block.keys], held[1][:, block.keys],
-                    (out[:, rows], lse[..., rows], grad_out[:, rows], grad_lse[..., rows]),
+                    out[:, rows], lse[..., rows], residual[..., rows],
+                    grad_out[:, rows], grad_lse[..., rows],
                     **call.options_for(step, block, sinks),
                 )  # fmt: skip
                 grad_q[:, rows] += of_q

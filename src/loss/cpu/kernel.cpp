@@ -249,7 +249,10 @@ void CpuKernel<kIsa>::run(const BackwardProduct& product, const ProductTiling& t
     Logits logits(values, product, tile.column);
     logits.mask_tail();
     logits.write(row, [&](Floats logit, int column) {
-      const Floats of_softmax = terms.factor * cpu::exp(logit - terms.reference);
+      const Floats gap = logit - terms.reference;
+      const Floats factor =
+          terms.factor + terms.gap_factor * cpu::max(gap, cpu::splat(kLeastExponent));
+      const Floats of_softmax = factor * cpu::exp(gap);
       if (!product.columns.class_weight) return of_softmax;
       return of_softmax - terms.smoothing * logits.class_weight(column);
     });

@@ -240,6 +240,14 @@ struct BackwardEpilogue {
     const Terms terms[] = {product.terms[logits.row(0)], product.terms[logits.row(1)]};
     product.rule.apply(logits);
     logits.mask_tail();
+    if (product.has_gap_factors) {
+      return logits.write(out, staging, [&](float logit, int own, int column) {
+        const float gap = logit - terms[own].reference;
+        const float factor = terms[own].factor + terms[own].gap_factor * fmaxf(gap, kLeastExponent);
+        const float class_weight = product.columns.class_weight ? logits.class_weight(column) : 0;
+        return factor * exp_of(gap) - terms[own].smoothing * class_weight;
+      });
+    }
     const auto of_softmax = [&](float logit, int own, int) {
       return terms[own].factor * exp_of(logit - terms[own].reference);
     };

@@ -59,6 +59,7 @@ struct WriteResults {
     write(results.log_prob, position, log_prob);
     write(results.lse, position, lse);
     write(results.entropy, position, entropy);
+    saved.entropy[position] = static_cast<float>(entropy);
     results.argmax[position].element<int64_t>() = argmax;
     if (results.largest_logit) {
       write(results.largest_logit, position, index == kNone ? 0 : extras[index].largest);

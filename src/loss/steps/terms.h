@@ -6,14 +6,17 @@
 
 namespace softfuse::loss {
 
-// A logit's gradient is (of_softmax x softmax - smoothing x class weight) x slope.
+// With gap = logit - the token's top, a logit's gradient is
+//   ((of_softmax + of_gap x gap) x softmax - smoothing x class weight) x slope.
 struct TokenGradient {
   // Whether the kept exponentials, times one factor, can stand for the whole row.
   SOFTFUSE_INLINE bool can_use_kept(const Token& token) const {
-    return estimate_serves(token.estimate, token.top) && fabs(of_target) <= 1e6 * fabs(of_softmax);
+    return estimate_serves(token.estimate, token.top) && of_gap == 0 &&
+           fabs(of_target) <= 1e6 * fabs(of_softmax);
   }
 
   double of_softmax;
+  double of_gap;
   double smoothing;
   double of_target;  // The target's whole gradient
   double bound;      // On any logit's
@@ -21,14 +24,16 @@ struct TokenGradient {
 
 struct GradientSource {
   SOFTFUSE_INLINE TokenGradient of(const Token& token) const {
-    if (token.word == kNone) return {kNaN, kNaN, kNaN, 0};
+    if (token.word == kNone) return {kNaN, kNaN, kNaN, kNaN, 0};
     const auto read = [&](const Rows& rows) -> double {
       return rows ? rows[token.position].load_float() : 0;
     };
     const Totals& totals = *saved.totals;
     const double of_loss = read(upstream.loss);
+    const double of_entropy = read(upstream.entropy);
     // Its sum may be 0: a shard of a vocabulary can be masked whole.
-    if (of_loss == 0 && read(upstream.log_prob) == 0 && read(upstream.lse) == 0) return {};
+    if (of_loss == 0 && read(upstream.log_prob) == 0 && read(upstream.lse) == 0 && of_entropy == 0)
+      return {};
     const double share = of_loss == 0 ? 0 : of_loss * totals.loss_factor;
     const double class_weight = problem.weight_of_class(token.word);
     const double smoothing = share * problem.smoothing / problem.words;
@@ -36,12 +41,19 @@ struct GradientSource {
         share * (1 - problem.smoothing) * class_weight - read(upstream.log_prob);
     const double of_lse = smoothing * totals.class_weights + read(upstream.lse) +
                           of_loss * 2 * problem.z_loss * token.lse() * totals.z_loss_factor;
+    // The entropy's derivative is -softmax x (log softmax + entropy).
+    const double entropy = of_entropy == 0 ? 0 : saved.entropy[token.position];
+    const double of_all = of_lse - (of_entropy == 0 ? 0 : of_entropy * (entropy - token.log_sum()));
+    const double gap = greater<double>(token.target_gap(), kLeastExponent);
     // Written with the others' sum, where softmax - 1 would cancel.
     const double of_target =
-        (of_lse * exp(token.target_gap()) - against_target * token.others) / token.sum() -
+        ((of_all - of_entropy * gap) * exp(token.target_gap()) - against_target * token.others) /
+            token.sum() -
         smoothing * class_weight;
-    return {against_target + of_lse, smoothing, of_target * problem.rule.slope(token.target_logit),
-            fabs(against_target) + fabs(of_lse) + fabs(smoothing * totals.class_weights)};
+    return {against_target + of_all, -of_entropy, smoothing,
+            of_target * problem.rule.slope(token.target_logit),
+            fabs(against_target) + fabs(of_lse) + fabs(smoothing * totals.class_weights) +
+                fabs(of_entropy) * (entropy + 1)};
   }
 
   Problem problem;
@@ -110,24 +122,27 @@ struct WriteTerms {
 
   template <class Team>
   SOFTFUSE_INLINE void run(int row) const {
-    if (row >= tokens.value()) return write(row, 0, FLT_MAX, 0, 0, 0);
+    if (row >= tokens.value()) return write(row, 0, {FLT_MAX, 0, 0, 0, 0});
     const Token& token = source.saved.tokens[tokens.first + row];
     const TokenGradient gradient = source.of(token);
     const double unit = control->unit;
-    const double factor = gradient.of_softmax == 0 ? 0 : gradient.of_softmax / unit / token.sum();
+    const auto per_term = [&](double share) { return share == 0 ? 0 : share / unit / token.sum(); };
+    const auto narrow = [](double value) { return static_cast<float>(value); };
+    const double factor = per_term(gradient.of_softmax);
     const double target = gradient.of_target / unit;
     if (!is_kept || control->kept_form_serves == 0) {
-      return write(row, 1, token.top, factor, gradient.smoothing / unit, target);
+      return write(row, 1,
+                   {token.top, narrow(factor), narrow(gradient.smoothing / unit),
+                    narrow(per_term(gradient.of_gap)), narrow(target)});
     }
     const double row_factor = factor * exp(static_cast<double>(token.estimate) - token.top);
-    write(row, row_factor, token.estimate, 1, 0, target == 0 ? 0 : target / row_factor);
+    write(row, narrow(row_factor),
+          {token.estimate, 1, 0, 0, narrow(target == 0 ? 0 : target / row_factor)});
   }
 
-  SOFTFUSE_INLINE void write(int row, double row_factor, float reference, double factor,
-                             double smoothing, double target_entry) const {
-    row_factors[row] = static_cast<float>(row_factor);
-    terms[row] = {reference, static_cast<float>(factor), static_cast<float>(smoothing),
-                  static_cast<float>(target_entry)};
+  SOFTFUSE_INLINE void write(int row, float row_factor, const Terms& own) const {
+    row_factors[row] = row_factor;
+    terms[row] = own;
   }
 
   GradientSource source;

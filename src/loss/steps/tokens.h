@@ -99,7 +99,7 @@ struct ListTokens {
     if (divisor.dtype == DType::kInt32 || divisor.dtype == DType::kInt64) {
       return static_cast<double>(divisor.load_index());
     }
-    return divisor.load_float();
+    return divisor.dtype == DType::kFloat64 ? divisor.load<double>() : divisor.load_float();
   }
 
   Problem problem;

@@ -1,0 +1,93 @@
+"""What `FlopCounterMode` counts for each operator: its GEMMs, and as for SDPA, masked parts too."""
+
+from collections.abc import Callable
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from softfuse import _arguments, _results
+from softfuse._library import ops
+
+Formula = Callable[[Any], int]
+
+
+def _counts(*operators: Any) -> Callable[[Formula], Formula]:
+    """The formula gets the call's arguments by name."""
+
+    def register(formula: Formula) -> Formula:
+        for operator in operators:
+            names = [argument.name for argument in operator.default._schema.arguments]
+
+            def count(*arguments: Any, names: list[str] = names, **_: Any) -> int:
+                return formula(SimpleNamespace(**dict(zip(names, arguments, strict=True))))
+
+            register_flop_formula(operator, get_raw=True)(count)
+        return formula
+
+    return register
+
+
+def _pairs(cu_seqlens_q: Tensor, seqlens_k: Tensor, most: int) -> int:
+    """Of a query and a key. Tensors without values give the most that there could be."""
+    if not _arguments.has_values(cu_seqlens_q):
+        return most
+    return int((cu_seqlens_q.diff().long() * seqlens_k).sum())
+
+
+def _attention_gemms(call: Any, as_wide_as_q: int, as_wide_as_v: int) -> int:
+    q, k, v = _results.operands(call.q, call.k, call.v)
+    if call.cu_seqlens_q is None:
+        scores = prod(q.shape[:-1]) * k.shape[2 if call.heads_first else 1]
+    else:
+        most = len(q) * (len(k) if call.max_seqlen_k is None else call.max_seqlen_k)
+        scores = q.shape[1] * _pairs(call.cu_seqlens_q, call.cu_seqlens_k.diff(), most)
+    return 2 * scores * (as_wide_as_q * q.shape[-1] + as_wide_as_v * v.shape[-1])
+
+
+@_counts(ops.attention, ops.attention_into)
+def _attention(call: Any) -> int:
+    return _attention_gemms(call, 1, 1)
+
+
+@_counts(ops.attention_backward)
+def _attention_backward(call: Any) -> int:
+    return _attention_gemms(call, 3, 2)
+
+
+def _over_cache(call: Any, pairs: int) -> int:
+    return int(2 * pairs * call.q.shape[1] * (call.q.shape[2] + call.v_cache.shape[3]))
+
+
+def _capacity(call: Any) -> int:
+    is_paged = call.block_table is not None and call.block_table.dim() == 2
+    return int(call.k_cache.shape[1] * (call.block_table.shape[1] if is_paged else 1))
+
+
+@_counts(ops.paged_attention, ops.paged_attention_into, ops.paged_attention_by_offsets)
+def _paged_attention(call: Any) -> int:
+    are_offsets = len(call.seqlens_k) == len(call.cu_seqlens_q)
+    lengths = call.seqlens_k.diff() if are_offsets else call.seqlens_k
+    return _over_cache(call, _pairs(call.cu_seqlens_q, lengths, len(call.q) * _capacity(call)))
+
+
+@_counts(ops.append_and_attend)
+def _append_and_attend(call: Any) -> int:
+    lengths = call.cache_seqlens
+    cached = call.cache_seqlen * call.sequences if lengths is None else int(lengths.sum())
+    keys = cached + (0 if call.k is None else len(call.k))
+    return _over_cache(call, len(call.q) // max(call.sequences, 1) * keys)
+
+
+@_counts(ops.linear_cross_entropy, ops.linear_cross_entropy_keeping)
+def _loss(call: Any) -> int:
+    targets = call.targets[..., call.shift :] if call.shift else call.targets
+    return int(2 * targets.numel() * call.weight.numel())
+
+
+@_counts(ops.linear_cross_entropy_backward, ops.linear_cross_entropy_keeping_backward)
+def _loss_backward(call: Any) -> int:
+    """As for a linear layer. Logits that are computed again do not count."""
+    return int(_loss(call) * (call.wants_hidden + call.wants_weight))
