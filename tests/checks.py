@@ -7,6 +7,7 @@ Each sequence is judged alone.
 """
 
 import contextlib
+import gc
 import math
 import os
 from itertools import accumulate, pairwise
@@ -108,6 +109,10 @@ def check_attention(q, k, v, **options):
 def peak_bytes(call):
     """The most that the call allocates at once, on the default device."""
     if torch.get_default_device().type == "cuda":
+        # Or what earlier work left could be freed meanwhile, and hide part of the peak. Autograd's
+        # thread holds on to its last pass for a moment.
+        gc.collect()
+        torch.ones((), requires_grad=True).neg().backward()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         call()

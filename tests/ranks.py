@@ -64,4 +64,6 @@ class Ranks:
     def stop(self):
         for process in self.processes:
             process.kill()
+        if self.processes:
+            self.folder.cleanup()
         self.processes, self.pipes = [], []

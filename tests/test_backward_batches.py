@@ -64,6 +64,14 @@ def backward_peak(function, q, k, v, **options):
 
 
 @pytest.mark.slow
+def test_many_keys_under_grouped_heads_take_little_workspace(gpu):
+    q, k, v = inputs.dense(1 << 15, 1 << 18, heads=(8, 1), dims=(128, 128))
+    assert backward_peak(softfuse.attention, q, k, v) < 2 * (q.nbytes + k.nbytes + v.nbytes) + (
+        128 << 20
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("backend_name", [None, "sm80"])
 def test_short_sequences_take_about_what_pytorch_takes(gpu, backend_name):
     tensors = inputs.dense(4, 4, batch=60000, heads=(8, 8))

@@ -131,6 +131,11 @@ def faults():
         context_parallel_attention(*dense(3, 3))
     with pytest.raises(ValueError, match="window is"):
         context_parallel_attention(*dense(4, 4), window=(-2, 0))
+    q, k, v = dense(4, 4)
+    out = context_parallel_attention(q.requires_grad_(), k, v)
+    (of_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="backward pass of context_parallel_attention"):
+        (q.sum() + of_q.square().sum()).backward()
     with pytest.raises(ValueError, match="must agree"):
         context_parallel_attention(*dense(*[2 + 2 * dist.get_rank()] * 2))
 

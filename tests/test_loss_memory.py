@@ -2,11 +2,13 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, linear
+from torch.utils.flop_counter import FlopCounterMode
 
 import softfuse
 from tests.checks import assert_same_bits, peak_bytes, poisoned_allocations
@@ -75,11 +77,12 @@ def saved_weight(loss):
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_calls_share_one_autocast_copy_and_leave_none_behind(device, is_frozen):
+@pytest.mark.parametrize("mode", [nullcontext, partial(FlopCounterMode, display=False)])
+def test_calls_share_one_autocast_copy_and_leave_none_behind(device, is_frozen, mode):
     hidden, weight, targets = loss_inputs(9, 50, 16, torch.float32)
     hidden.requires_grad_(), weight.requires_grad_(not is_frozen)
-    loss = torch.autocast(device, torch.bfloat16)(softfuse.linear_cross_entropy)
-    losses = [loss(hidden, weight, targets) for _ in range(3)]
+    with torch.autocast(device, torch.bfloat16), mode():
+        losses = [softfuse.linear_cross_entropy(hidden, weight, targets) for _ in range(3)]
     assert len({saved_weight(each).data_ptr() for each in losses}) == 1
     copy = weakref.ref(saved_weight(losses[0]).untyped_storage())
     gc.disable()
@@ -102,3 +105,30 @@ def test_a_shared_copy_is_never_stale(device, changed):
         second = softfuse.linear_cross_entropy(hidden, weight, targets)
         assert_same_bits(second, softfuse.linear_cross_entropy(hidden, weight.clone(), targets))
     assert first != second
+
+
+def test_autocast_regions_share_nothing(device):
+    hidden, weight, targets = loss_inputs(9, 50, 16, torch.float32)
+    leaves = hidden.requires_grad_(), weight.requires_grad_()
+    loss = torch.autocast(device, torch.bfloat16)(softfuse.linear_cross_entropy)
+    alone = torch.autograd.grad(loss(*leaves, targets), leaves)
+    losses = [loss(*leaves, targets) for _ in range(512)]
+    weight.data.neg_()
+    loss(*leaves, targets)
+    weight.data.neg_()
+    for total, one in zip(torch.autograd.grad(sum(losses), leaves), alone, strict=True):
+        assert relative_error(total, 512 * one) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_compiled_graph_holds_two_weight_gradients_at_a_time(device):
+    hidden, weight, targets = loss_inputs((8, 4), 1 << 16, 256, torch.float32)
+    leaves = hidden.requires_grad_(), weight.requires_grad_()
+    eager = partial(pending, softfuse.linear_cross_entropy)
+    compiled = torch.compile(eager, fullgraph=True)
+
+    def run(function):
+        return torch.autograd.grad(function(*leaves, targets), leaves)
+
+    torch.testing.assert_close(run(compiled), run(eager))
+    assert peak_bytes(partial(run, compiled)) < 3 * weight.nbytes

@@ -96,6 +96,29 @@ def test_a_traced_out_refuses_a_gradient():
         graph(q.requires_grad_())
 
 
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_traced_paged_attention_refuses_a_gradient(pre_dispatch):
+    q, *rest = paged([(2, 9)])
+    with torch.no_grad():
+        graph = make_fx(
+            lambda q: softfuse.paged_attention(q, *rest) + q, pre_dispatch=pre_dispatch
+        )(q)
+    with pytest.raises(NotImplementedError, match="paged_attention has no gradient"):
+        graph(q.requires_grad_()).sum().backward()
+
+
+def test_a_batch_of_upstream_gradients(device):
+    hidden, weight, targets = loss_inputs(4, 8, 16, torch.float32)
+
+    def jacobian(library):
+        losses = partial(
+            library.linear_cross_entropy, weight=weight, targets=targets, reduction="none"
+        )
+        return torch.autograd.functional.jacobian(losses, hidden, vectorize=True)
+
+    assert_close(jacobian(softfuse), jacobian(softfuse.reference))
+
+
 def loss_of(model):
     return lambda parameters, *arguments: torch.func.functional_call(model, parameters, arguments)
 

@@ -174,6 +174,48 @@ def test_ranks_that_share_a_gpu(ranks, gpu):
     ranks.run(faults)
 
 
+def at_huge_logits():
+    hidden, weight, targets = loss_inputs(20, WORDS, 32, torch.float32)
+    for logit in (1e6, 1e9, -1e12):
+        options = {"bias": torch.full((WORDS,), logit), "return_stats": True}
+        ours = run_sharded(0 * hidden, weight, targets, **options)
+        exact = run_exactly(0 * hidden, weight, targets, return_stats=True)
+        assert_float32_close(ours.loss, exact.loss)
+        assert_float32_close(ours.stats.entropy, exact.stats.entropy)
+        assert relative_error(ours.gradients["hidden"], exact.gradients["hidden"]) < 2e-5
+
+
+def test_huge_logits(ranks):
+    ranks.run(at_huge_logits)
+
+
+class ShardedLoss(torch.nn.Module):
+    def forward(self, *tensors):
+        return softfuse.linear_cross_entropy(
+            *tensors, process_group=dist.group.WORLD, vocab_start=self.start
+        )
+
+
+def exported(strict):
+    hidden, weight, targets = loss_inputs(20, WORDS, 32, torch.float32)
+    module = ShardedLoss()
+    module.start = own_rows().start
+    with torch.no_grad():
+        program = torch.export.export(module, (hidden, weight[own_rows()], targets), strict=strict)
+    graph = program.module()
+
+    def function(hidden, weight, targets, **_):
+        return graph(hidden, weight, targets)
+
+    check_sharded(hidden, weight, targets, function=function)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_exported(ranks, strict):
+    ranks.run(exported, strict)
+
+
 def test_one_rank(one_rank):
     check_sharded(*loss_inputs(300, WORDS, 64), z_loss=0.01, return_stats=True)
 

@@ -69,6 +69,7 @@ struct LossStats {
   Tensor argmax;    // int64
   // float32. Shards of a vocabulary need it to agree on their argmax.
   std::optional<Tensor> largest_logit{};
+  std::optional<Tensor> lse_residual{};  // What rounding took from the lse
 };
 
 struct LossOutputs {

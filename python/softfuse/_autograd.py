@@ -51,13 +51,16 @@ class Differentiable:
         # Nothing waits to see the operator, and the way back to Python would cost a launch's time.
         return self._run(*arguments)
 
+    def _record(self, *arguments: Any) -> Any:
+        return self._function.apply(*arguments)
+
     def _run(self, *arguments: Any) -> Any:
         refuse_forward_mode()
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
             with torch._C._AutoDispatchBelowAutograd():
                 return call(self._operator, *arguments)
         if not _is_transformed():
-            return self._function.apply(*arguments)
+            return self._record(*arguments)
         # The dispatcher has already picked the transform whose turn it is.
         with enable_single_level_autograd_function():
             return self._function_of_one_level.apply(*arguments)

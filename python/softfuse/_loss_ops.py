@@ -12,6 +12,7 @@ from torch import Tensor
 
 from softfuse import _arguments, _autograd, _kept_logits, _results
 from softfuse._library import call, ops
+from softfuse._running_sum import branch_off
 from softfuse._vmap import register_vmap
 
 # In the order of the C++ enum.
@@ -51,7 +52,7 @@ _DIFFERENTIABLE = 4  # Of the results: the loss, log_prob, lse and entropy
 
 
 def run(arguments: Arguments) -> Any:
-    """Returns the loss, four statistics, the largest logits, and what the backward pass reads."""
+    """Returns the loss, four statistics, two more for shards, and what the backward pass reads."""
     return _loss(*arguments)
 
 
@@ -96,8 +97,11 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     )
     weight = arguments.weight
     is_real = _arguments.runs_for_real(weight)
-    # Only the other operator refuses a second derivative.
-    if is_real and ctx.kept and ctx.kept.fits(weight) and not torch.is_grad_enabled():
+    # Only the other operator refuses a second derivative, and takes a batch of upstream gradients.
+    is_plain = not torch.is_grad_enabled() and not any(
+        of is not None and torch._C._functorch.is_legacy_batchedtensor(of) for of in upstream
+    )
+    if is_real and ctx.kept and ctx.kept.fits(weight) and is_plain:
         workspace, borrowed = ctx.kept.take(weight)
         operator = ops.linear_cross_entropy_keeping_backward
         of_hidden, of_weight, of_bias = call(operator, *inputs, workspace, borrowed)
@@ -110,7 +114,13 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     return tuple(gradients[i] if wanted else None for i, wanted in enumerate(ctx.needs_input_grad))
 
 
-_loss = _autograd.Differentiable("linear_cross_entropy", _forward, _backward)
+class _Loss(_autograd.Differentiable):
+    def _record(self, *arguments: Any) -> Any:
+        hidden, weight, *rest = arguments
+        return super()._record(hidden, branch_off(weight), *rest)
+
+
+_loss = _Loss("linear_cross_entropy", _forward, _backward)
 _loss_backward = _autograd.backward_of("linear_cross_entropy")
 
 
@@ -135,7 +145,7 @@ def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
         empty(tokens.shape if REDUCTIONS[arguments.reduction] == "none" else ()),
         *(empty(stat) for _ in range(3)),
         empty(stat, torch.int64),
-        empty(stat),
+        *(empty(stat) for _ in range(2)),
         empty(_saved_bytes(arguments, tokens.numel()), torch.uint8),
     )
 

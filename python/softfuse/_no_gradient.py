@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from softfuse._autograd import refuse_forward_mode
 
 
 def is_expected(*inputs: Tensor | None) -> bool:
-    """Whether a gradient may be asked for. An exported graph may be run in either grad mode."""
+    """Whether a gradient may be asked for. A traced graph may be run in either grad mode."""
     refuse_forward_mode()
     if torch.is_grad_enabled():
         for tensor in inputs:
@@ -25,7 +26,7 @@ def is_expected(*inputs: Tensor | None) -> bool:
 # Run and not traced: some versions trace it as True under torch.compile too.
 @torch.compiler.assume_constant_result
 def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
+    return torch.compiler.is_exporting() or get_proxy_mode() is not None
 
 
 def guard(result: Tensor, function: str, *inputs: Tensor | None) -> Tensor:

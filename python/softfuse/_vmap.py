@@ -17,6 +17,8 @@ def _in_turn(operator: Any, size: int, dims: Dims, arguments: Sequence[Any]) -> 
         pairs = zip(arguments, dims, strict=True)
         return [value if dim is None else value.select(dim, index) for value, dim in pairs]
 
+    if size == 0:
+        raise ValueError("softfuse: this call cannot be mapped over an empty axis")
     samples = [call(operator, *sample(index)) for index in range(size)]
     results = [None if r[0] is None else torch.stack(r) for r in zip(*samples, strict=True)]
     return tuple(results), tuple(None if result is None else 0 for result in results)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from softfuse import _arguments, _loss_ops
+from softfuse import _arguments, _autograd, _loss_ops
 from softfuse._library import call, ops
 
 _IGNORED = -1
@@ -22,24 +22,32 @@ class _Shards(NamedTuple):
     has_target: Tensor
     log_prob: Tensor  # Within the shard; 0 without the target
     lse: Tensor
+    lse_residual: Tensor  # At large logits, a float32 lse would lose the shard's share.
     smoothed: Tensor  # The sum of class weight x (lse - logit)
     entropy: Tensor
     largest_logit: Tensor
     argmax: Tensor
 
 
-class _SumGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return hidden.view_as(hidden)
+# An operator, so that an exported graph keeps it. It returns its input, and sums its gradient.
+torch.library.define("softfuse::sum_gradient", "(Tensor hidden, str group) -> Tensor")
+torch.library.impl("softfuse::sum_gradient", "default", lambda hidden, _: hidden.clone())
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
-        (part,) = upstream
-        total = part.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.group)
-        return total.to(part.dtype), None
+
+def _pass_on(ctx: Any, hidden: Tensor, group: str) -> Any:
+    ctx.group = group
+    if _arguments.runs_for_real(hidden):
+        return hidden.view_as(hidden)
+    return _autograd.call_below_autograd(ops.sum_gradient, hidden, group)
+
+
+def _sum_over_ranks(ctx: Any, part: Tensor) -> tuple[Tensor, None]:
+    collectives = torch.ops._c10d_functional
+    total = collectives.all_reduce(part.float().contiguous(), "sum", ctx.group)
+    return collectives.wait_tensor(total).to(part.dtype), None
+
+
+_sum_gradient = _autograd.Differentiable("sum_gradient", _pass_on, _sum_over_ranks)
 
 
 def _gather(own: Tensor, group: Any) -> Tensor:
@@ -93,9 +101,9 @@ def _softmax_over_shard(
         weights = weights[start : start + words]
         weights = torch.nn.functional.pad(weights, (0, words - len(weights)))
     # A token whose target is elsewhere borrows the first word, and its log_prob is dropped.
-    loss, log_prob, lse, entropy, argmax, largest_logit, _ = _loss_ops.run(
+    loss, log_prob, lse, entropy, argmax, largest_logit, lse_residual, _ = _loss_ops.run(
         arguments._replace(
-            hidden=_SumGradient.apply(arguments.hidden, group),
+            hidden=_sum_gradient(arguments.hidden, group.group_name),
             targets=torch.where(is_counted, (targets - start) * has_target, _IGNORED),
             class_weight=weights,
             ignore_index=_IGNORED,
@@ -110,8 +118,8 @@ def _softmax_over_shard(
     has_target = has_target[..., arguments.shift :] if arguments.shift else has_target
     smoothed = loss.double() * words if arguments.label_smoothing else torch.zeros_like(lse)
     shard = _Shards(
-        has_target, log_prob.where(has_target, 0), lse, smoothed, entropy, largest_logit,
-        argmax + start,
+        has_target, log_prob.where(has_target, 0), lse, lse_residual, smoothed, entropy,
+        largest_logit, argmax + start,
     )  # fmt: skip
     facts = [lse.new_full((), fact, dtype=torch.float64) for fact in (start, words)]
     total_weight = facts[1] if weights is None else weights.double().sum()
@@ -170,8 +178,10 @@ def run(arguments: _loss_ops.Arguments, group: Any, start: int) -> tuple[Tensor,
         )
 
     lses = shards.lse * torch.where(is_found & is_tiled, 1, torch.nan)
+    top = lses.detach().amax(0).nan_to_num(neginf=0)
+    lses = (lses - top) + shards.lse_residual
     log_shares = lses.log_softmax(0)
-    lse = lses.logsumexp(0).where(is_counted, 0)
+    lse = (top + lses.logsumexp(0)).where(is_counted, 0)
     log_prob = (shards.log_prob + log_shares).where(is_owner, 0).sum(0)
     log_prob = log_prob.where(~lse.isnan(), lse)
     losses = -(1 - arguments.label_smoothing) * weights * log_prob

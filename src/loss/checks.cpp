@@ -226,6 +226,9 @@ Results check_outputs(const LossInputs& inputs, const LossOutputs& outputs, cons
     if (const auto& largest = outputs.stats->largest_logit) {
       results.largest_logit = per_token("largest_logit", *largest, DType::kFloat32);
     }
+    if (const auto& residual = outputs.stats->lse_residual) {
+      results.lse_residual = per_token("lse_residual", *residual, DType::kFloat32);
+    }
   }
   all.write("saved", outputs.saved, DType::kUInt8, saved_shape(needs), "[saved_bytes]");
   memory.saved = bytes_of("saved", outputs.saved, alignof(double));

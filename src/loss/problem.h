@@ -53,6 +53,7 @@ struct Results {
   Rows entropy;
   Rows argmax;
   Rows largest_logit;
+  Rows lse_residual;
 };
 
 // The gradient of a reduced loss has the same row at every position.

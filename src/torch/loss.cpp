@@ -20,7 +20,7 @@ const std::string kLent = ", Tensor(a!) workspace, Tensor(b!) grad_weight";
 // Results that are not wanted are empty, and so is a borrowed gradient.
 const std::string kResults =
     ") -> (Tensor loss, Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax, "
-    "Tensor largest_logit, Tensor saved)";
+    "Tensor largest_logit, Tensor lse_residual, Tensor saved)";
 const std::string kGradients = ") -> (Tensor, Tensor, Tensor)";
 
 template <bool kKeeps>
@@ -104,7 +104,7 @@ void forward(Call& call) {
   const Tensor loss = call.add_result(inputs.reduction == Reduction::kNone ? tokens : Dims{},
                                       DType::kFloat32, device);
   const LossStats stats{stat(DType::kFloat32), stat(DType::kFloat32), stat(DType::kFloat32),
-                        stat(DType::kInt64), stat(DType::kFloat32)};
+                        stat(DType::kInt64),   stat(DType::kFloat32), stat(DType::kFloat32)};
   const LossOutputs outputs{
       loss,
       call.add_result({static_cast<int64_t>(scratch.needs.saved_bytes)}, DType::kUInt8, device),

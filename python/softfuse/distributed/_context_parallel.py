@@ -7,9 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from softfuse import _arguments, _attention_ops, _results
+from softfuse import _arguments, _attention_ops, _no_gradient, _results
 from softfuse._arguments import Backend, Precision
 from softfuse._attention import attention, matmul_precision
 from softfuse._explain import explain
@@ -173,10 +172,20 @@ class _Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> Any:
-        q, k, v, sinks, out, lse, residual = ctx.saved_tensors
-        call: _Call = ctx.call
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        saved = ctx.saved_tensors
+        with torch.no_grad():
+            gradients = _Attention._differentiate(ctx.call, saved, *upstream)
+        if torch.is_grad_enabled():
+            what, inputs = "the backward pass of context_parallel_attention", (*saved, *upstream)
+            gradients = [
+                g if g is None else _no_gradient.guard(g, what, *inputs) for g in gradients
+            ]
+        return *gradients, None
+
+    @staticmethod
+    def _differentiate(call: _Call, saved: Any, grad_out: Tensor, grad_lse: Tensor) -> Any:
+        q, k, v, sinks, out, lse, residual = saved
         grad_q, *own = (torch.zeros_like(t, dtype=torch.float32) for t in (q, k, v))
         grad_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
         returning: list[tuple[slice, _Exchange]] = []
@@ -206,4 +215,4 @@ class _Attention(torch.autograd.Function):
             if step:
                 returning.append((call.lent_rows(step), call.give_back(step, sums)))
         collect()
-        return grad_q, *own, grad_sinks, None
+        return grad_q, *own, grad_sinks

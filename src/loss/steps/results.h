@@ -45,6 +45,7 @@ struct WriteResults {
   SOFTFUSE_INLINE void write_stats(int position, int index) const {
     double log_prob = 0;
     double lse = 0;
+    double lse_residual = 0;
     double entropy = 0;
     int argmax = kNone;
     if (index != kNone) {
@@ -53,6 +54,8 @@ struct WriteResults {
       const double gap = greater(token.target_gap(), -1e3);
       log_prob = token.log_prob();
       lse = token.lse();
+      const double rounded = static_cast<float>(lse);
+      if (fabs(rounded) < HUGE_VAL) lse_residual = (token.top - rounded) + token.log_sum();
       entropy = token.log_sum() - (extras[index].moment + gap * exp(gap)) / token.sum();
       if (extras[index].argmax != INT_MAX) argmax = extras[index].argmax;
     }
@@ -61,6 +64,7 @@ struct WriteResults {
     write(results.entropy, position, entropy);
     saved.entropy[position] = static_cast<float>(entropy);
     results.argmax[position].element<int64_t>() = argmax;
+    if (results.lse_residual) write(results.lse_residual, position, lse_residual);
     if (results.largest_logit) {
       write(results.largest_logit, position, index == kNone ? 0 : extras[index].largest);
     }

@@ -120,8 +120,15 @@ class FusedBackEnd : public GpuBackEnd {
       return group % splits == 0 && tiles * splits >= least_tiles &&
              count_steps(problem) * (group / splits) <= kMostSteps;
     };
+    // Each split has float32 sums for every key. They may take about the room of the queries' own.
+    constexpr int64_t kSpareRows = 1 << 18;
+    const Batch& batch = problem.batch;
+    const int64_t key_rows = int64_t{batch.outer_size()} * batch.keys.tokens * problem.kv_heads;
+    const int64_t room = std::max(int64_t{batch.query_count()} * problem.heads, kSpareRows);
     int splits = 1;
-    while (splits < group && !serves(splits)) ++splits;
+    for (int more = 2; !serves(splits) && more <= group && key_rows <= room / more; ++more) {
+      if (group % more == 0) splits = more;
+    }
     return splits;
   }
 
