@@ -23,42 +23,42 @@ function(add_part name)
 endfunction()
 
 add_part(host SOURCES
-  attention/attention.cpp
-  attention/backward/backward.cpp
-  attention/backward/cpu/back_end.cpp
-  attention/backward/pass.cpp
-  attention/backward/work.cpp
-  attention/checks.cpp
-  attention/cpu/forward.cpp
-  attention/dispatch.cpp
-  attention/index_check.cpp
-  attention/results.cpp
-  attention/schedule_layout.cpp
-  core/argument.cpp
-  core/backend.cpp
-  core/errors.cpp
-  core/host_reader.cpp
-  core/overlap.cpp
-  core/tensor.cpp
-  cpu/parallel.cpp
-  loss/backward.cpp
-  loss/checks.cpp
-  loss/cpu/back_end.cpp
-  loss/forward.cpp
-  loss/loss.cpp
-  loss/pass.cpp
-  loss/plan.cpp
-  loss/search.cpp
-  merge/merge.cpp
-  paged/attention.cpp
-  paged/checks.cpp
-  paged/uniform_step.cpp
-  paged/write.cpp)
+  api/attention.cpp
+  api/attention_backward.cpp
+  arch/cpu/attention_backward/back_end.cpp
+  ops/attention/backward/pass.cpp
+  ops/attention/backward/work.cpp
+  ops/attention/checks.cpp
+  arch/cpu/attention/forward.cpp
+  api/dispatch.cpp
+  api/index_checks.cpp
+  ops/attention/results.cpp
+  ops/attention/schedule/layout.cpp
+  base/argument.cpp
+  api/registry.cpp
+  base/errors.cpp
+  api/host_reader.cpp
+  base/overlap.cpp
+  base/tensor.cpp
+  arch/cpu/parallel.cpp
+  ops/vocab/backward.cpp
+  ops/vocab/checks.cpp
+  arch/cpu/vocab/back_end.cpp
+  ops/vocab/forward.cpp
+  api/loss.cpp
+  ops/vocab/pass.cpp
+  ops/vocab/plan.cpp
+  ops/vocab/search.cpp
+  api/merge.cpp
+  api/paged_attention.cpp
+  ops/kv_cache/checks.cpp
+  api/uniform_step.cpp
+  api/write_kv_cache.cpp)
 
 function(add_cpu_kernels isa)
   string(TOLOWER ${isa} suffix)
   add_part(cpu_${suffix}
-           SOURCES attention/backward/cpu/kernel.cpp attention/cpu/kernel.cpp loss/cpu/kernel.cpp
+           SOURCES arch/cpu/attention_backward/kernel.cpp arch/cpu/attention/kernel.cpp arch/cpu/vocab/kernel.cpp
            DEFINE SOFTFUSE_ISA=k${isa} OPTIONS -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
 endfunction()
 add_cpu_kernels(Baseline)
@@ -70,21 +70,21 @@ endif()
 if(SOFTFUSE_CUDA)
   target_link_libraries(softfuse_internals INTERFACE CUDA::cudart_static)
   add_part(gpu ARCHITECTURES ${SOFTFUSE_ANY_GPU} SOURCES
-    attention/backward/gpu/back_end.cu
-    attention/backward/sm80/back_end.cpp
-    attention/backward/sm80/round.cu
-    attention/gpu/finish.cu
-    attention/gpu/plan.cu
-    attention/sm80/forward.cpp
-    cuda/device.cpp
-    cuda/repack.cu
-    loss/gpu/back_end.cpp
-    loss/gpu/sort.cu
-    loss/gpu/steps.cu
-    loss/sm80/back_end.cu
-    merge/kernel.cu
-    paged/uniform_step_kernel.cu
-    paged/write_kernel.cu)
+    arch/cuda/attention_backward/back_end.cu
+    arch/sm80/attention_backward/back_end.cpp
+    arch/sm80/attention_backward/round.cu
+    arch/cuda/attention/combine.cu
+    arch/cuda/attention/plan.cu
+    arch/sm80/attention/forward.cpp
+    arch/cuda/device.cpp
+    arch/cuda/repack.cu
+    arch/cuda/vocab/back_end.cpp
+    arch/cuda/vocab/sort.cu
+    arch/cuda/vocab/aux_kernels.cu
+    arch/sm80/vocab/back_end.cu
+    arch/cuda/merge/kernel.cu
+    arch/cuda/kv_cache/uniform_step.cu
+    arch/cuda/kv_cache/write.cu)
 
   # The variants of the two sm80/params.h. Forward shape 4 has no plain one.
   foreach(scores Plain Biased)
@@ -94,29 +94,29 @@ if(SOFTFUSE_CUDA)
       if(shape EQUAL 4 AND scores STREQUAL Plain)
         continue()
       endif()
-      add_part(sm80_pages_${shape}_${suffix} SOURCES attention/sm80/kernel.cu
+      add_part(sm80_pages_${shape}_${suffix} SOURCES arch/sm80/attention/kernel.cu
                ${common} SOFTFUSE_SHAPE=${shape} SOFTFUSE_PAGED=true)
       if(shape LESS 5)
-        add_part(sm80_tensor_${shape}_${suffix} SOURCES attention/sm80/kernel.cu
+        add_part(sm80_tensor_${shape}_${suffix} SOURCES arch/sm80/attention/kernel.cu
                  ${common} SOFTFUSE_SHAPE=${shape} SOFTFUSE_PAGED=false)
       endif()
     endforeach()
     foreach(shape RANGE 3)
-      add_part(sm80_backward_${shape}_${suffix} SOURCES attention/backward/sm80/kernel.cu
+      add_part(sm80_backward_${shape}_${suffix} SOURCES arch/sm80/attention_backward/kernel.cu
                ${common} SOFTFUSE_SHAPE=${shape})
     endforeach()
   endforeach()
 
   add_part(sm90 SOURCES
-    attention/backward/sm90/fused/back_end.cpp
-    attention/backward/sm90/fused/round.cu
-    attention/backward/sm90/wide/back_end.cpp
-    attention/sm90/forward.cpp
-    attention/sm90/wide/count_crews.cu
-    attention/sm90/wide/plan.cpp
-    cuda/tensor_map.cpp
-    loss/sm90/back_end.cpp)
-  add_part(sm90_loss SOURCES loss/sm90/gradients.cu loss/sm90/logits.cu OPTIONS ${SOFTFUSE_NO_SPILLS})
+    arch/sm90/attention_backward/back_end.cpp
+    arch/sm90/attention_backward/round.cu
+    arch/sm90/attention_backward_wide/back_end.cpp
+    arch/sm90/attention/forward.cpp
+    arch/sm90/attention_wide/count_clusters.cu
+    arch/sm90/attention_wide/plan.cpp
+    arch/sm90/tensor_map.cpp
+    arch/sm90/vocab/back_end.cpp)
+  add_part(sm90_loss SOURCES arch/sm90/vocab/gradients.cu arch/sm90/vocab/logits.cu OPTIONS ${SOFTFUSE_NO_SPILLS})
 
   # Kernels that read a bias are not tuned, and may spill. The backward kernels that hold the
   # most in registers spill a little too, and so do the producers of two forward kernels.
@@ -125,34 +125,34 @@ if(SOFTFUSE_CUDA)
     if(NOT name MATCHES "biased|tensor_4_modified|_pages_0|backward_(2|._modified|bfloat16|float16|fp32)")
       set(options ${SOFTFUSE_NO_SPILLS})
     endif()
-    add_part(${name} SOURCES attention/${file} DEFINE SOFTFUSE_SCORES=k${scores} ${ARGN}
+    add_part(${name} SOURCES arch/sm90/${file} DEFINE SOFTFUSE_SCORES=k${scores} ${ARGN}
              OPTIONS ${options})
   endfunction()
 
-  # The variants of attention/sm90/shapes.h, and of wide/crew.h.
+  # The variants of arch/sm90/attention/shapes.h, and of wide/crew.h.
   foreach(variant Tensor_0 Tensor_1 Tensor_2 Tensor_3 Tensor_4 Tensor_5
                   Pages_0 Pages_1 Pages_2 Pages_3 Pages_4
                   Fp8Pages_0 Fp8Pages_1 Fp8Pages_2 Fp8Pages_3 Fp8Pages_4)
     string(REPLACE _ ";SOFTFUSE_SHAPE=" defines ${variant})
     foreach(scores Plain Modified Biased)
-      add_attention_kernel(${variant} sm90/kernel.cu ${scores} SOFTFUSE_SOURCE=k${defines})
+      add_attention_kernel(${variant} attention/kernel.cu ${scores} SOFTFUSE_SOURCE=k${defines})
     endforeach()
   endforeach()
   foreach(scores Plain Biased)
     foreach(arithmetic BFloat16 Float16 Tf32 Fp32)
       set(define SOFTFUSE_ARITHMETIC=k${arithmetic})
-      add_attention_kernel(wide_${arithmetic} sm90/wide/kernel.cu ${scores} ${define})
-      add_attention_kernel(backward_${arithmetic} backward/sm90/wide/kernel.cu ${scores} ${define})
+      add_attention_kernel(wide_${arithmetic} attention_wide/kernel.cu ${scores} ${define})
+      add_attention_kernel(backward_${arithmetic} attention_backward_wide/kernel.cu ${scores} ${define})
     endforeach()
   endforeach()
   foreach(scores Plain Modified Biased)
     foreach(shape RANGE 3)
-      add_attention_kernel(backward_${shape} backward/sm90/fused/kernel.cu ${scores} SOFTFUSE_SHAPE=${shape})
+      add_attention_kernel(backward_${shape} attention_backward/kernel.cu ${scores} SOFTFUSE_SHAPE=${shape})
     endforeach()
   endforeach()
 endif()
 
-add_library(softfuse SHARED core/library.cpp)
+add_library(softfuse SHARED api/library.cpp)
 add_library(softfuse::softfuse ALIAS softfuse)
 target_link_libraries(softfuse PRIVATE softfuse_objects)
 target_include_directories(softfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

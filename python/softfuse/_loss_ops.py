@@ -125,7 +125,7 @@ _loss_backward = _autograd.backward_of("linear_cross_entropy")
 
 
 def _saved_bytes(arguments: Arguments, positions: int) -> int:
-    """As `Saved::bytes_for` in src/loss/records.h."""
+    """As `Saved::bytes_for` in src/ops/vocab/records.h."""
     words = arguments.weight.shape[0]
     squares = (positions + 255) // 256 * ((words + 255) // 256)
     is_filtered = arguments.filter_eps and any(arguments[-3:])

@@ -5,9 +5,9 @@
 #include <tuple>
 #include <vector>
 
-#include "attention/backward/rounding_order.h"
-#include "attention/backward/steps/sequences.h"
-#include "attention/backward/work.h"
+#include "arch/sm90/attention_backward/rounding_order.h"
+#include "ops/attention/backward/aux_kernels/sequences.h"
+#include "ops/attention/backward/work.h"
 #include "random.h"
 
 namespace softfuse::backward {

@@ -1,4 +1,4 @@
-#include "math/element.h"
+#include "base/element.h"
 
 #include <gtest/gtest.h>
 

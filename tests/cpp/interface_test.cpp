@@ -7,9 +7,10 @@
 #include <numeric>
 #include <vector>
 
-#include "attention/backward/pass.h"
-#include "attention/checks.h"
-#include "attention/cpu/forward.h"
+#include "arch/cpu/attention/forward.h"
+#include "arch/cpu/attention_backward/back_end.h"
+#include "ops/attention/backward/pass.h"
+#include "ops/attention/checks.h"
 #include "random.h"
 #include "softfuse/softfuse.h"
 

@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
-#include "loss/plan.h"
-#include "math/product_shape.h"
+#include "base/gemm_shape.h"
+#include "ops/vocab/plan.h"
 #include "random.h"
 
 namespace softfuse::loss {

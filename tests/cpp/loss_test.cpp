@@ -8,9 +8,10 @@
 #include <cmath>
 #include <vector>
 
-#include "loss/backward.h"
-#include "loss/checks.h"
-#include "loss/forward.h"
+#include "arch/cpu/vocab/back_end.h"
+#include "ops/vocab/backward.h"
+#include "ops/vocab/checks.h"
+#include "ops/vocab/forward.h"
 #include "random.h"
 
 namespace softfuse {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "attention/backward/steps/sequences.h"
+#include "ops/attention/backward/aux_kernels/sequences.h"
 #include "random.h"
 
 namespace softfuse::backward {

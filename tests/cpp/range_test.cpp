@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "math/divisor.h"
-#include "math/fragment_map.h"
-#include "math/key_range.h"
+#include "arch/cuda/tile/fragment_map.h"
+#include "base/divisor.h"
+#include "ops/attention/mask.h"
 #include "random.h"
 
 namespace softfuse {

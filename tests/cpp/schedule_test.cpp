@@ -7,9 +7,9 @@
 #include <tuple>
 #include <vector>
 
-#include "attention/cpu/plan.h"
-#include "attention/find_work.h"
-#include "attention/schedule_layout.h"
+#include "arch/cpu/attention/plan.h"
+#include "ops/attention/schedule/find_work.h"
+#include "ops/attention/schedule/layout.h"
 #include "random.h"
 
 namespace softfuse {

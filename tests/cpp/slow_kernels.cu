@@ -1,5 +1,5 @@
 // Kernels that compile, and that the build must refuse all the same.
-#include "cuda/hw/wgmma.cuh"
+#include "arch/sm90/ptx/wgmma.cuh"
 
 using namespace softfuse;
 

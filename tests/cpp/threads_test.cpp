@@ -5,7 +5,7 @@
 #include <numeric>
 #include <vector>
 
-#include "math/element.h"
+#include "base/element.h"
 #include "random.h"
 #include "softfuse/softfuse.h"
 

@@ -1,0 +1,156 @@
+// The entry points of the backward pass: check, choose a back end, and hand over.
+#include <utility>
+
+#include "api/index_checks.h"
+#include "api/registry.h"
+#include "api/repeated_forward.h"
+#include "arch/cpu/attention_backward/back_end.h"
+#include "base/errors.h"
+#include "base/outputs.h"
+#include "ops/attention/backward/pass.h"
+#include "ops/attention/checks.h"
+
+namespace softfuse {
+namespace {
+
+void check_bias_gradient(const AttentionInputs& inputs, backward::Job& job) {
+  require(inputs.bias && inputs.bias->dtype != DType::kBool,
+          "the bias's gradient is wanted, but no float bias is given");
+  const Dims& shape = inputs.bias->shape;
+  job.wants_bias = true;
+  for (int axis = 1; axis <= 4; ++axis) {
+    job.bias_shape[4 - axis] = axis <= shape.rank() ? static_cast<int>(shape[-axis]) : 1;
+  }
+  const double rows = 1.0 * job.bias_shape[0] * job.bias_shape[1] * job.bias_shape[2];
+  job.rows_per_bias =
+      1.0 * job.problem.batch.query_count() * job.problem.heads / greater(rows, 1.0);
+  if (job.is_deterministic && job.rows_per_bias > 1)
+    job.bias_terms = backward::BiasTerms::kAddedAsIntegers;
+}
+
+backward::Job check_inputs(const AttentionBackwardInputs& inputs) {
+  backward::Job job;
+  job.problem = check_attention(inputs.forward);
+  const Argument q("q", inputs.forward.q);
+  const Argument out("out", inputs.out);
+  const Argument grad_out("grad_out", inputs.grad_out);
+  check_out(out.has_type_of(q), q, job.problem.dim_v);
+  check_out(grad_out.has_type_of(q), q, job.problem.dim_v);
+  job.results = {out.view<4>(), check_lse(Argument("lse", inputs.lse), out)};
+  if (inputs.lse_residual) {
+    job.results.lse_residual = check_lse(Argument("lse_residual", *inputs.lse_residual), out);
+  }
+  job.upstream.out = grad_out.view<4>();
+  if (inputs.grad_lse) job.upstream.lse = check_lse(Argument("grad_lse", *inputs.grad_lse), out);
+  job.is_deterministic = inputs.deterministic;
+  if (inputs.wants_bias_gradient) check_bias_gradient(inputs.forward, job);
+  return job;
+}
+
+backward::Gradients check_gradients(const AttentionBackwardInputs& inputs,
+                                    const AttentionGradients& gradients) {
+  const AttentionInputs& forward = inputs.forward;
+  require(gradients.bias.has_value() == inputs.wants_bias_gradient,
+          "the bias's gradient must be given exactly if it is wanted");
+  require(!gradients.sinks || forward.sinks, "the sinks' gradient is given, but no sinks are");
+  Outputs outputs({{"q", forward.q},
+                   {"k", forward.k},
+                   {"v", forward.v},
+                   {"alibi_slopes", forward.alibi_slopes},
+                   {"sinks", forward.sinks},
+                   {"bias", forward.bias},
+                   {"cu_seqlens_q", forward.cu_seqlens_q},
+                   {"cu_seqlens_k", forward.cu_seqlens_k},
+                   {"out", inputs.out},
+                   {"lse", inputs.lse},
+                   {"lse_residual", inputs.lse_residual},
+                   {"grad_out", inputs.grad_out},
+                   {"grad_lse", inputs.grad_lse}});
+  backward::Gradients checked{
+      .q = outputs.write_gradient("grad_q", gradients.q, forward.q).view<4>(),
+      .k = outputs.write_gradient("grad_k", gradients.k, forward.k).view<4>(),
+      .v = outputs.write_gradient("grad_v", gradients.v, forward.v).view<4>(),
+      .sinks = {},
+      .bias = {}};
+  if (gradients.sinks)
+    checked.sinks =
+        outputs.write_gradient("grad_sinks", *gradients.sinks, *forward.sinks).view<1>();
+  if (gradients.bias)
+    checked.bias = outputs.write_gradient("grad_bias", *gradients.bias, *forward.bias).view<4>();
+  return checked;
+}
+
+std::unique_ptr<backward::BackEnd> make_back_end(const AttentionInputs& inputs,
+                                                 const AttentionProblem& problem,
+                                                 const Context& context) {
+  const Device device = inputs.q.device;
+  const Hardware hardware = choose_backend(device, inputs.backend);
+  if constexpr (kWithCuda) {
+    if (hardware.backend == Backend::kSm90) {
+      return backward::make_sm90_back_end(problem, device, hardware.multiprocessors,
+                                          context.stream);
+    }
+    if (hardware.backend == Backend::kSm80) {
+      return backward::make_sm80_back_end(problem, device, hardware, context.stream);
+    }
+  }
+  return backward::make_cpu_back_end(cpu::best_isa(), context);
+}
+
+class Call {
+ public:
+  explicit Call(const AttentionBackwardInputs& inputs, Context context = {})
+      : inputs_(inputs),
+        context_(std::move(context)),
+        job_(check_inputs(inputs)),
+        back_end_(make_back_end(inputs.forward, job_.problem, context_)),
+        pass_(job_, *back_end_) {
+    if (!inputs.lse_residual)
+      repeated_.emplace(inputs.forward, job_.problem, pass_.workspace_bytes());
+  }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  size_t workspace_bytes() const {
+    return repeated_ ? repeated_->workspace_bytes() : pass_.workspace_bytes();
+  }
+
+  Explanation explain() const {
+    Explanation explanation = back_end_->explain();
+    explanation.workspace_bytes = workspace_bytes();
+    if (repeated_)
+      explanation.reason += " Without lse_residual, the forward pass runs again first.";
+    return explanation;
+  }
+
+  void run(const AttentionGradients& gradients) {
+    const backward::Gradients checked = check_gradients(inputs_, gradients);
+    check_indices(job_.problem, inputs_.forward.q.device, context_);
+    const View<3> lse_residual =
+        repeated_ ? repeated_->find_lse_residual(context_) : job_.results.lse_residual;
+    pass_.run(lse_residual, checked, context_);
+  }
+
+ private:
+  const AttentionBackwardInputs& inputs_;
+  Context context_;
+  backward::Job job_;
+  std::unique_ptr<backward::BackEnd> back_end_;
+  backward::Pass pass_;
+  std::optional<backward::RepeatedForward> repeated_;
+};
+
+}  // namespace
+
+void attention_backward(const AttentionBackwardInputs& inputs, const AttentionGradients& gradients,
+                        const Context& context) {
+  Call(inputs, context).run(gradients);
+}
+
+size_t workspace_bytes(const AttentionBackwardInputs& inputs) {
+  return Call(inputs).workspace_bytes();
+}
+
+Explanation explain(const AttentionBackwardInputs& inputs) { return Call(inputs).explain(); }
+
+}  // namespace softfuse

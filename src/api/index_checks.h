@@ -1,0 +1,15 @@
+// Raises on bad offsets, lengths, page ids, slots and targets, where the host may read them.
+#pragma once
+
+#include "ops/attention/problem.h"
+#include "ops/kv_cache/write_problem.h"
+#include "ops/vocab/problem.h"
+#include "softfuse/context.h"
+
+namespace softfuse {
+
+void check_indices(const AttentionProblem& problem, Device device, const Context& context);
+void check_indices(const WriteProblem& problem, Device device, const Context& context);
+void check_indices(const loss::Problem& problem, Device device, const Context& context);
+
+}  // namespace softfuse

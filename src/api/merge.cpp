@@ -1,0 +1,99 @@
+#include "softfuse/merge.h"
+
+#include "api/registry.h"
+#include "arch/cpu/parallel.h"
+#include "arch/cuda/device.h"
+#include "base/argument.h"
+#include "base/errors.h"
+#include "base/outputs.h"
+#include "ops/merge/backward.h"
+
+namespace softfuse {
+namespace {
+
+MergeProblem check_inputs(const MergeInputs& inputs) {
+  const Argument a("out_a", inputs.out_a);
+  const Argument b("out_b", inputs.out_b);
+  a.has_type(kOperandTypes);
+  if (a.rank() != 3) a.has_rank(4, "[B, Sq, Hq, Dv] or [Tq, Hq, Dv]");
+  b.has_type_of(a).is_beside(a).has_shape(a->shape, "that of out_a");
+  return {.a = {a.view<4>(), check_lse(Argument("lse_a", inputs.lse_a), a)},
+          .b = {b.view<4>(), check_lse(Argument("lse_b", inputs.lse_b), b)},
+          .joined = {},
+          .sequences = a.rank() == 4 ? a.count(0, "batch size") : 1,
+          .tokens = a.count(-3, "token count"),
+          .heads = a.count(-2, "head count"),
+          .dim = a.count(-1, "head size", 1, kMaxHeadSize)};
+}
+
+void merge_on_cpu(const MergeProblem& problem, const Context& context) {
+  problem.with_packets([&](auto element, auto width) {
+    cpu::for_each_row(context, problem.rows(), 4 * problem.dim, [&](int64_t row) {
+      problem.merge<decltype(element), decltype(width)::value>(row, 0, problem.dim / width());
+    });
+  });
+}
+
+}  // namespace
+
+void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
+                     const Context& context) {
+  MergeProblem problem = check_inputs(inputs);
+  const Argument like("out_a", inputs.out_a);
+  Argument("out", outputs.out).has_type_of(like);
+  problem.joined = check_results(outputs, like, problem.dim);
+  check_apart(outputs, "out_a", inputs.out_a);
+  check_apart(outputs, "lse_a", inputs.lse_a);
+  check_apart(outputs, "out_b", inputs.out_b);
+  check_apart(outputs, "lse_b", inputs.lse_b);
+
+  const Device device = inputs.out_a.device;
+  const Backend backend = choose_backend(device, std::nullopt).backend;
+  if (problem.rows() == 0) return;
+  if (backend == Backend::kCpu) return merge_on_cpu(problem, context);
+  if constexpr (kWithCuda) {
+    const cuda::DeviceGuard guard(device.index);
+    merge_on_gpu(problem, context.stream);
+  }
+}
+
+void merge_attention_backward(const MergeInputs& inputs, const AttentionOutputs& upstream,
+                              const MergeInputs& gradients, const Context& context) {
+  MergeBackward step{check_inputs(inputs), {}, {}};
+  const Argument like("out_a", inputs.out_a);
+  const Argument grad_out("grad_out", upstream.out);
+  step.joined.out = check_out(grad_out.has_type_of(like), like, step.dim).view<4>();
+  if (upstream.lse) step.joined.lse = check_lse(Argument("grad_lse", *upstream.lse), like);
+  Outputs all({{"out_a", inputs.out_a},
+               {"lse_a", inputs.lse_a},
+               {"out_b", inputs.out_b},
+               {"lse_b", inputs.lse_b},
+               {"grad_out", upstream.out},
+               {"grad_lse", upstream.lse}});
+  step.of_a = {all.write_gradient("grad_out_a", gradients.out_a, inputs.out_a).view<4>(),
+               all.write_gradient("grad_lse_a", gradients.lse_a, inputs.lse_a).view<3>()};
+  step.of_b = {all.write_gradient("grad_out_b", gradients.out_b, inputs.out_b).view<4>(),
+               all.write_gradient("grad_lse_b", gradients.lse_b, inputs.lse_b).view<3>()};
+
+  if (choose_backend(like->device, std::nullopt).backend == Backend::kCpu) {
+    return cpu::for_each_row(context, step.rows(), 8 * step.dim,
+                             [&](int64_t row) { step.run<Solo>(row); });
+  }
+  if constexpr (kWithCuda) {
+    const cuda::DeviceGuard guard(like->device.index);
+    run_on_gpu(step, context.stream);
+  }
+}
+
+size_t workspace_bytes(const MergeInputs& inputs) {
+  check_inputs(inputs);
+  return 0;
+}
+
+Explanation explain(const MergeInputs& inputs) {
+  check_inputs(inputs);
+  return {choose_backend(inputs.out_a.device, std::nullopt).backend,
+          text("merge_", inputs.out_a.dtype), 0, "One pass over both sides."};
+}
+
+}  // namespace softfuse

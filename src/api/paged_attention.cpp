@@ -1,0 +1,105 @@
+// The entry points of paged attention. Its kernels are those of attention/, with a page table.
+#include "api/paged_attention.h"
+
+#include "base/errors.h"
+#include "ops/attention/checks.h"
+#include "ops/kv_cache/checks.h"
+
+namespace softfuse {
+namespace {
+
+void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
+                     AttentionProblem& problem) {
+  const Offsets queries =
+      check_offset_tensor(Argument("cu_seqlens_q", inputs.cu_seqlens_q), q,
+                          check_max_length("max_seqlen_q", inputs.max_seqlen_q));
+  const Argument lengths(inputs.seqlens_k_are_offsets ? "cu_seqlens_k" : "seqlens_k",
+                         inputs.seqlens_k);
+  lengths.has_type(kIndexTypes).is_beside(q);
+  inputs.seqlens_k_are_offsets ? lengths.has_shape({queries.sequences + int64_t{1}}, "[B + 1]")
+                               : lengths.has_shape({queries.sequences}, "[B]");
+  const Argument table("block_table", inputs.block_table);
+  table.has_type(kIndexTypes).is_beside(q).has_rank(2, "[B, max_pages]");
+  const int entries = table.count(1, "width");
+  table.has_shape({queries.sequences, entries}, "[B, max_pages]");
+
+  const Dims& cache = inputs.k_cache.shape;
+  problem.pages = {table.view<2>(), Divisor(static_cast<int>(cache[1])),
+                   static_cast<int>(cache[0])};
+  const Offsets keys{{},
+                     queries.sequences,
+                     saturate(entries * cache[1]),
+                     check_max_length("max_seqlen_k", inputs.max_seqlen_k)};
+  problem.batch = {queries, keys, lengths.view<1>(), inputs.seqlens_k_are_offsets};
+}
+
+void check_query_bias(const Argument& bias, const Argument& q, ScoreRule& rule) {
+  bias.has_type(kFloatTypes).is_beside(q).has_rank(2, "[queries, new keys]");
+  if (bias.is_empty()) return;
+  rule.bias = bias.view<4>();
+  rule.bias_is_between_queries = true;
+  rule.bias_rows = bias.count(0, "height");
+  rule.bias_columns = bias.count(1, "width");
+}
+
+}  // namespace
+
+Dispatch check_paged_inputs(const PagedAttentionInputs& inputs) {
+  const Argument q("q", inputs.q);
+  const Argument k("k_cache", inputs.k_cache);
+  const Argument v("v_cache", inputs.v_cache);
+  q.has_type(kHalfTypes).has_rank(3, "[Tq, Hq, D]");
+  check_caches(k, v, q);
+  AttentionProblem problem = check_operands(q, k, kKeyCacheAxes, v, kValueCacheAxes, k->shape[0]);
+  check_sequences(inputs, q, problem);
+  problem.rule = check_score_options(ScoreOptions(inputs), q, problem.batch.size());
+  if (inputs.qq_bias) check_query_bias(Argument("qq_bias", *inputs.qq_bias), q, problem.rule);
+
+  check_takes_scale("k_scale", inputs.k_scale, k);
+  check_takes_scale("v_scale", inputs.v_scale, v);
+  problem.key_scale = check_scale("k_scale", inputs.k_scale, k);
+  problem.value_scale = check_scale("v_scale", inputs.v_scale, k);
+  problem.out_scale = check_scale("out_scale", inputs.out_scale, k);
+
+  require(inputs.num_splits.value_or(1) >= 1, "num_splits is ", inputs.num_splits.value_or(1),
+          "; it must be at least 1, or left out");
+  problem.splitting = {saturate(inputs.num_splits.value_or(0)), inputs.batch_invariant};
+  return {problem, inputs.q.device, inputs.backend};
+}
+
+AttentionResults check_paged_outputs(const PagedAttentionInputs& inputs,
+                                     const AttentionOutputs& outputs) {
+  const Argument out("out", outputs.out);
+  out.has_type({inputs.q.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
+  check_takes_scale("out_scale", inputs.out_scale, out);
+  const AttentionResults results =
+      check_results(outputs, Argument("q", inputs.q), inputs.v_cache.shape[-1]);
+  check_apart(outputs, "q", inputs.q);
+  check_apart(outputs, "k_cache", inputs.k_cache);
+  check_apart(outputs, "v_cache", inputs.v_cache);
+  check_apart(outputs, "block_table", inputs.block_table);
+  check_apart(outputs, "cu_seqlens_q", inputs.cu_seqlens_q);
+  check_apart(outputs, "seqlens_k", inputs.seqlens_k);
+  check_apart(outputs, "alibi_slopes", inputs.alibi_slopes);
+  check_apart(outputs, "sinks", inputs.sinks);
+  check_apart(outputs, "qq_bias", inputs.qq_bias);
+  check_apart(outputs, "k_scale", tensor_of(inputs.k_scale));
+  check_apart(outputs, "v_scale", tensor_of(inputs.v_scale));
+  check_apart(outputs, "out_scale", tensor_of(inputs.out_scale));
+  return results;
+}
+
+void paged_attention(const PagedAttentionInputs& inputs, const AttentionOutputs& outputs,
+                     const Context& context) {
+  check_paged_inputs(inputs).run(check_paged_outputs(inputs, outputs), context);
+}
+
+size_t workspace_bytes(const PagedAttentionInputs& inputs) {
+  return check_paged_inputs(inputs).workspace_bytes();
+}
+
+Explanation explain(const PagedAttentionInputs& inputs) {
+  return check_paged_inputs(inputs).explain();
+}
+
+}  // namespace softfuse

@@ -1,0 +1,13 @@
+// Paged attention's checks, for a caller that must not write before they have passed.
+#pragma once
+
+#include "api/dispatch.h"
+#include "softfuse/paged.h"
+
+namespace softfuse {
+
+Dispatch check_paged_inputs(const PagedAttentionInputs& inputs);
+AttentionResults check_paged_outputs(const PagedAttentionInputs& inputs,
+                                     const AttentionOutputs& outputs);
+
+}  // namespace softfuse

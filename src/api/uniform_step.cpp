@@ -1,0 +1,147 @@
+// The entry points of a uniform step: it makes its index tensors, writes the cache, and attends.
+#include "ops/kv_cache/uniform_step.h"
+
+#include "api/index_checks.h"
+#include "api/paged_attention.h"
+#include "api/registry.h"
+#include "arch/cuda/device.h"
+#include "base/errors.h"
+#include "base/workspace.h"
+#include "ops/kv_cache/checks.h"
+#include "softfuse/paged.h"
+
+namespace softfuse {
+namespace {
+
+int per_sequence(const Argument& tokens, int sequences) {
+  const int count = tokens.count(0, "token count");
+  require(sequences > 0 ? count % sequences == 0 : count == 0, tokens.name(), " has ", count,
+          " tokens; they must divide evenly among the ", sequences, " sequences");
+  return count / greater(sequences, 1);
+}
+
+class Step {
+ public:
+  explicit Step(const UniformStep& step) : step_(step), attention_(step.attention) {
+    const Argument q("q", attention_.q);
+    const Argument k_cache("k_cache", attention_.k_cache);
+    q.has_type(kHalfTypes).has_rank(3, "[Tq, Hq, D]");
+    check_caches(k_cache, Argument("v_cache", attention_.v_cache), q);
+    require(0 <= step.sequences && step.sequences < kMaxTokens, "sequences is ", step.sequences,
+            "; it must be from 0 to ", kMaxTokens - 1);
+    require(step.k.has_value() == step.v.has_value(), "only ", step.k ? 'k' : 'v',
+            " is given; new tokens need both k and v");
+    const auto sequences = static_cast<int>(step.sequences);
+    indices_.sequences = sequences;
+    attention_.seqlens_k_are_offsets = false;
+    attention_.max_seqlen_q = indices_.queries = per_sequence(q, sequences);
+    if (step.k) {
+      indices_.new_tokens =
+          per_sequence(Argument("k", *step.k).has_rank(3, "[T, Hkv, D]"), sequences);
+    }
+    if (const auto* lengths = std::get_if<Tensor>(&step.cache_seqlens)) {
+      const Argument cached("cache_seqlens", *lengths);
+      cached.has_type(kIndexTypes).is_beside(q).has_shape({sequences}, "[B]");
+      indices_.cached = cached.view<1>();
+    } else {
+      indices_.cached_by_all = std::get<int64_t>(step.cache_seqlens);
+    }
+    check_pages(q, k_cache);
+  }
+
+  size_t workspace_bytes() {
+    // Sizing reads no tensor, but each needs an address.
+    place_indices(reinterpret_cast<std::byte*>(this));
+    return lay_out(softfuse::workspace_bytes(attention_)).bytes();
+  }
+
+  void run(const AttentionOutputs& outputs, const Context& context) {
+    place_indices(reinterpret_cast<std::byte*>(this));
+    Context rest = context;
+    rest.workspace_bytes = softfuse::workspace_bytes(attention_);
+    std::byte* const base = lay_out(rest.workspace_bytes).base_in(context);
+    rest.workspace = base + rest_offset_;
+    place_indices(base + indices_offset_);
+    const Dispatch attention = check_paged_inputs(attention_);
+    const AttentionResults results = check_paged_outputs(attention_, outputs);
+
+    if (attention_.q.device.kind == Device::Kind::kCpu) {
+      for (int64_t item = 0; item < indices_.items(); ++item) indices_.write(item);
+    } else if constexpr (kWithCuda) {
+      const cuda::DeviceGuard guard(attention_.q.device.index);
+      write_indices_on_gpu(indices_, context.stream);
+    }
+    if (step_.k && step_.v) {
+      // A call that raises must leave the cache as it was.
+      check_indices(attention.problem, attention.device, rest);
+      write_kv_cache({*step_.k, *step_.v, attention_.k_cache, attention_.v_cache,
+                      index_tensor(indices_.slots, {step_.k->shape[0]}), attention_.k_scale,
+                      attention_.v_scale},
+                     rest);
+    }
+    attention.run(results, rest);
+  }
+
+ private:
+  void check_pages(const Argument& q, const Argument& k_cache) {
+    const int page_size = k_cache.count(1, "page size", 1);
+    indices_.pages = {{}, Divisor(page_size), k_cache.count(0, "page count")};
+    indices_.capacity = page_size;
+    if (!step_.block_table) {
+      require(indices_.sequences <= indices_.pages.page_count, "k_cache has ", k_cache->shape[0],
+              " sequences; it must have at least q's ", indices_.sequences);
+      return;
+    }
+    Tensor& table = attention_.block_table = *step_.block_table;
+    if (table.shape.rank() == 1) {
+      table.shape = {table.shape[0], 1};
+      table.strides = {table.strides[0], 1};
+    }
+    const Argument ids("block_table", table);
+    ids.has_type(kIndexTypes).is_beside(q).has_rank(2, "[B, max_pages]");
+    indices_.pages.ids =
+        ids.has_shape({indices_.sequences, table.shape[1]}, "[B, max_pages]").view<2>();
+    indices_.capacity = saturate(int64_t{ids.count(1, "width")} * page_size);
+  }
+
+  WorkspaceLayout lay_out(size_t attention_bytes) {
+    WorkspaceLayout layout;
+    const size_t count = (size_t{3} + indices_.new_tokens) * indices_.sequences + 1;
+    indices_offset_ = layout.reserve(count * sizeof(int64_t));
+    rest_offset_ = layout.reserve(attention_bytes);
+    return layout;
+  }
+
+  Tensor index_tensor(int64_t* data, const Dims& shape) const {
+    return Tensor::contiguous(data, DType::kInt64, shape, attention_.q.device);
+  }
+
+  void place_indices(std::byte* bytes) {
+    const int sequences = indices_.sequences;
+    indices_.query_offsets = reinterpret_cast<int64_t*>(bytes);
+    indices_.lengths = indices_.query_offsets + sequences + 1;
+    indices_.own_pages = indices_.lengths + sequences;
+    indices_.slots = indices_.own_pages + sequences;
+    attention_.cu_seqlens_q = index_tensor(indices_.query_offsets, {sequences + 1});
+    attention_.seqlens_k = index_tensor(indices_.lengths, {sequences});
+    if (!step_.block_table)
+      attention_.block_table = index_tensor(indices_.own_pages, {sequences, 1});
+  }
+
+  const UniformStep& step_;
+  PagedAttentionInputs attention_;
+  StepIndices indices_;
+  size_t indices_offset_ = 0;
+  size_t rest_offset_ = 0;
+};
+
+}  // namespace
+
+void append_and_attend(const UniformStep& step, const AttentionOutputs& outputs,
+                       const Context& context) {
+  Step(step).run(outputs, context);
+}
+
+size_t workspace_bytes(const UniformStep& step) { return Step(step).workspace_bytes(); }
+
+}  // namespace softfuse

@@ -1,0 +1,91 @@
+#include "arch/cpu/attention/forward.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "arch/cpu/attention/kernel.h"
+#include "arch/cpu/attention/plan.h"
+#include "arch/cpu/parallel.h"
+#include "base/errors.h"
+#include "ops/attention/schedule/find_work.h"
+
+namespace softfuse::cpu {
+namespace {
+
+// Keys are split as if for this many threads, so that the real number changes no bit of a result.
+constexpr int kPlannedWorkers = 32;
+
+// Tiles that go together read their keys once, but leave fewer works to share out.
+int count_tiles_together(const AttentionProblem& problem) {
+  constexpr int kLeastWorks = 2 * kPlannedWorkers;
+  const int64_t rows = int64_t{problem.batch.query_count()} * problem.heads;
+  if (problem.splitting.is_batch_invariant) return 1;
+  return static_cast<int>(std::clamp<int64_t>(rows / kTileRows / kLeastWorks, 1, kMostTiles));
+}
+
+Workforce workforce_for(const AttentionProblem& problem) {
+  return {kPlannedWorkers, count_tiles_together(problem) * kTileRows, kTileRows, kBlockKeys,
+          round_up(problem.dim_v, Partials::kQuadColumns)};
+}
+
+}  // namespace
+
+ForwardPlan::ForwardPlan(const AttentionProblem& problem, Isa isa)
+    : problem_(problem), isa_(isa), layout_(problem, workforce_for(problem), 0, workspace_) {}
+
+Explanation ForwardPlan::explain() const {
+  return {
+      Backend::kCpu, text("attention_forward_", name(isa_)), workspace_bytes(),
+      "CPU tensors, and the widest vectors that this processor has. " + layout_.describe(problem_)};
+}
+
+void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
+  const Schedule schedule = layout_.place_in(workspace_.base_in(context));
+  int tickets = schedule.ticket_limit;
+  if (schedule.planning == Planning::kPlanner) {
+    make_plan(schedule, problem_);
+    tickets = schedule.plan->tickets[kPrefills] + schedule.plan->tickets[kDecodes];
+  } else if (schedule.planning == Planning::kEachWorker) {
+    const SolePlan plan(schedule, problem_);
+    tickets = 0;
+    for (Lot lot{}; plan.look_up(tickets, lot);) ++tickets;
+  }
+
+  const ptrdiff_t columns = problem_.dim + problem_.dim_v;
+  const double scores =
+      1.0 * problem_.batch.query_count() * problem_.heads * (problem_.batch.keys.longest() + 1.0);
+  const int workers =
+      std::min(count_workers(context, scores * static_cast<double>(columns)), tickets);
+  const ptrdiff_t tile_columns =
+      count_tiles_together(problem_) * TileScratch::tile_columns(problem_);
+  const ptrdiff_t own_columns =
+      tile_columns + ceil_div<ptrdiff_t>(kBlockKeys * block_pitch(problem_), kTileRows);
+  const auto scratch = std::make_unique_for_overwrite<TileColumn[]>(workers * own_columns);
+
+  auto* const kernel = with_isa(isa_, [](auto isa) { return &attend_tile<isa()>; });
+  run_tasks(context, workers, tickets, [&](int worker, int64_t ticket) {
+    TileColumn* const own = &scratch[worker * own_columns];
+    Work work;
+    find_work(schedule, problem_, static_cast<int>(ticket), kBlockKeys, work);
+    kernel({problem_,
+            results,
+            schedule.partials,
+            work,
+            {own, reinterpret_cast<float*>(own + tile_columns)}});
+  });
+
+  if (schedule.split_row_limit == 0) return;
+  const SplitQueries split_queries(schedule, problem_);
+  const int64_t split_rows = int64_t{split_queries.size()} * problem_.heads;
+  for_each_row(context, split_rows, 32 * problem_.dim_v, [&](int64_t row) {
+    const SplitQuery query = split_queries[static_cast<int>(row / problem_.heads)];
+    const auto head = static_cast<int>(row % problem_.heads);
+    for (int column = 0; column < problem_.dim_v; column += Partials::kQuadColumns) {
+      SplitRow split(problem_, results, schedule.partials, query, head, column);
+      split.join_pieces();
+      split.store();
+    }
+  });
+}
+
+}  // namespace softfuse::cpu

@@ -1,0 +1,328 @@
+// The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
+#include "arch/cpu/attention/kernel.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "arch/cpu/attention/key_blocks.h"
+#include "arch/cpu/dots.h"
+#include "arch/cpu/gemm.h"
+#include "arch/cpu/simd.h"
+#include "arch/cpu/transpose.h"
+#include "arch/cpu/widen.h"
+#include "ops/attention/softmax.h"
+
+namespace softfuse::cpu {
+namespace {
+
+constexpr int kTileVectors = kTileRows / kLanes;
+static_assert(kTileRows <= kBlockKeys, "a tile's rows pass through the block");
+using Vectors = Floats[kTileVectors];
+
+int count_rows(const Work& work) { return work.queries.size() * work.heads; }
+
+class Tile {
+ public:
+  Tile(const TileTask& task, int index, KeyBlocks& blocks, bool may_be_flat)
+      : task_(task),
+        problem_(task.problem),
+        sequence_(task.work.sequence),
+        blocks_(blocks),
+        key_scale_(task.problem.key_scale.of(task.work.kv_head)),
+        first_row_(index * kTileRows),
+        rows_(lesser(count_rows(task.work) - first_row_, kTileRows)),
+        vectors_(ceil_div(rows_, kLanes)),
+        is_flat_(may_be_flat && round_up(rows_, kDotRows) < kLanes && problem_.dim % kLanes == 0 &&
+                 problem_.dim_v % kLanes == 0),
+        queries_(reinterpret_cast<Vectors*>(task.scratch.tiles +
+                                            index * TileScratch::tile_columns(problem_))),
+        weighted_(queries_ + problem_.dim),
+        scores_(weighted_ + problem_.dim_v) {
+    open();
+  }
+
+  // While the block's keys are in the scratch.
+  void weigh(int block) {
+    const Range all = block_of(task_.work.keys, block, kBlockKeys);
+    keys_ = {greater(all.begin, any_visible_.begin), lesser(all.end, any_visible_.end)};
+    if (keys_.size() <= 0) return;
+    first_key_row_ = block_row(keys_.begin - all.begin);
+    is_flat_ ? compute_flat_scores() : compute_scores();
+    apply_score_rule(problem_.rule, *this);
+    if (keys_.begin < all_visible_.begin || keys_.end > all_visible_.end) mask();
+    for (int vector = 0; vector < vectors_; ++vector) take_softmax(vector);
+  }
+
+  // And then its values.
+  void add_values() {
+    if (keys_.size() <= 0) return;
+    if (is_flat_) {
+      const int vectors = problem_.dim_v / kLanes;
+      return multiply_ahead(
+          {floats(scores_), 1, kTileRows}, VectorRows{first_key_row_, block_pitch(problem_)},
+          {rows_, keys_.size(), vectors}, [=, this](int row, int vector, Floats added) {
+            Floats& sum = reinterpret_cast<Floats*>(weighted_)[row * vectors + vector];
+            sum = sum * rescale_[0][row] + added;
+          });
+    }
+    multiply_ahead({first_key_row_, 1, block_pitch(problem_)}, scores_,
+                   {problem_.dim_v, keys_.size(), vectors_},
+                   [weighted = weighted_, this](int i, int vector, Floats added) {
+                     weighted[i][vector] = weighted[i][vector] * rescale_[vector] + added;
+                   });
+  }
+
+  // A flat tile sums a dot product in another order than the backward pass does. At large scores
+  // the last bit of that sum shows in the probabilities.
+  bool suits_backward() const {
+    for (int row = 0; is_flat_ && row < rows_; ++row) {
+      const float size = std::abs(maximum_[0][row]);
+      if (kModerateScore < size && size < kInfinity) return false;
+    }
+    return true;
+  }
+
+  void close() const {
+    if (!is_flat_) {
+      transpose(floats(weighted_), kTileRows, block_row(0), block_pitch(problem_), problem_.dim_v,
+                vectors_ * kLanes);
+    }
+    task_.work.is_partial ? store_partial() : store();
+  }
+
+  // What `apply_score_rule` asks of a tile. Its rows are vectors.
+  template <class Change>
+  void update(Change change) {
+    Vectors* const scores = scores_;
+    const auto each = [=, columns = keys_.size()](int vectors) {
+      for (int column = 0; column < columns; ++column) {
+        for (int vector = 0; vector < vectors; ++vector) {
+          scores[column][vector] = change(scores[column][vector], vector, column);
+        }
+      }
+    };
+    vectors_ == kTileVectors ? each(kTileVectors) : each(vectors_);
+  }
+  void cap(float scale, float limit) {
+    update([&](Floats dots, int, int) { return limit * tanh(dots * (key_scale_ * scale)); });
+  }
+  float key_scale(int /*vector*/) const { return key_scale_; }
+  static Floats abs(Floats x) { return cpu::abs(x); }
+  Floats slope(int vector) const { return slopes_[vector]; }
+  Floats distance(int vector, int column) const {
+    const int64_t of_first_row = int64_t{sequence_.position(query(0))} - keys_.begin - column;
+    return static_cast<float>(of_first_row) + tokens_from_first_[vector];
+  }
+  bool meets_bias() const { return keys_.end > problem_.rule.first_biased_key(sequence_); }
+  auto bias() const {
+    const ScoreRule& rule = problem_.rule;
+    return [&, first = keys_.begin - rule.first_biased_key(sequence_)](int vector, int column,
+                                                                       auto load) {
+      Floats terms{};
+      if (first + column < 0 || first + column >= rule.bias_columns) return terms;
+      const int64_t offset = rule.bias.offset(0, 0, 0, first + column);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (const std::byte* row = bias_rows_[vector][lane]) terms[lane] = load(row + offset);
+      }
+      return terms;
+    };
+  }
+
+ private:
+  int head(int row) const { return task_.work.first_head + (first_row_ + row) % task_.work.heads; }
+  int query(int row) const {
+    return task_.work.queries.begin + (first_row_ + row) / task_.work.heads;
+  }
+  int token(int row) const { return sequence_.queries.begin + query(row); }
+  int outer_index() const { return problem_.batch.outer_index(sequence_); }
+
+  float* block_row(int row) const { return task_.scratch.block + row * block_pitch(problem_); }
+
+  static float* floats(Vectors* vectors) { return reinterpret_cast<float*>(vectors); }
+  float* flat_query(ptrdiff_t row) const { return floats(queries_) + row * problem_.dim; }
+  const float* result_row(int row) const {
+    return is_flat_ ? floats(weighted_) + ptrdiff_t{row} * problem_.dim_v : block_row(row);
+  }
+
+  // Spare lanes of the last vector repeat the last row, and are not stored.
+  void open() {
+    const ScoreRule& rule = problem_.rule;
+    for (int place = 0; place < vectors_ * kLanes; ++place) {
+      const int row = lesser(place, rows_ - 1);
+      const int vector = place / kLanes;
+      const int lane = place % kLanes;
+      widen_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
+                is_flat_ ? flat_query(place) : block_row(place));
+
+      const Range visible =
+          rule.band.visible(sequence_.position(query(row)), sequence_.keys.size());
+      first_visible_[vector][lane] = visible.begin;
+      end_visible_[vector][lane] = visible.end;
+      tokens_from_first_[vector][lane] = static_cast<float>(query(row) - query(0));
+      if (rule.slopes) slopes_[vector][lane] = rule.slopes.load_float(sequence_.index, head(row));
+      if (rule.bias && query(row) < rule.bias_rows) {
+        bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
+      }
+    }
+    const Range positions = sequence_.positions({query(0), query(rows_ - 1) + 1});
+    any_visible_ = rule.band.visible_to_any(positions, sequence_.keys.size());
+    all_visible_ = rule.band.visible_to_all(positions, sequence_.keys.size());
+    for (int vector = 0; vector < vectors_; ++vector) maximum_[vector] = splat(-kInfinity);
+    std::fill_n(floats(weighted_), problem_.dim_v * (is_flat_ ? rows_ : kTileRows), 0.0F);
+    if (is_flat_) return;
+    transpose(block_row(0), block_pitch(problem_), floats(queries_), kTileRows, vectors_ * kLanes,
+              problem_.dim);
+  }
+
+  // Spreads the next block's rows over a product.
+  template <class Rows, class Take>
+  void multiply_ahead(ScalarMatrix a, Rows b, ProductSize size, Take take) {
+    const int tiles = ceil_div(count_rows(task_.work), kTileRows);
+    const Divisor all_vectors(tiles * size.rows * size.vectors);
+    multiply(a, b, size, take,
+             [&](int vectors) { blocks_.prefetch(all_vectors.quotient_up(kBlockKeys * vectors)); });
+  }
+
+  void compute_scores() {
+    multiply_ahead(
+        {first_key_row_, block_pitch(problem_), 1}, queries_,
+        {keys_.size(), problem_.dim, vectors_},
+        [scores = scores_](int column, int vector, Floats dots) { scores[column][vector] = dots; });
+  }
+
+  void compute_flat_scores() {
+    const ptrdiff_t pitch = block_pitch(problem_);
+    for (int first = 0; first < keys_.size(); first += kDotColumns) {
+      blocks_.prefetch(kDotColumns);
+      for (int i = 0; i < kDotColumns; ++i) scores_[first + i][0] = Floats{};
+      for (int row = 0; row < rows_; row += kDotRows) {
+        float dots[kDotColumns][kDotRows];
+        cpu::store(dots[0], take_dots({flat_query(row), problem_.dim},
+                                      {first_key_row_ + first * pitch, pitch}, keys_.size() - first,
+                                      problem_.dim / kLanes));
+        for (int i = 0; i < kDotColumns; ++i)
+          memcpy(floats(scores_ + first + i) + row, dots[i], sizeof(dots[i]));
+      }
+    }
+  }
+
+  void mask() {
+    update([&](Floats scores, int vector, int column) {
+      const int key = keys_.begin + column;
+      const Ints is_visible = (key >= first_visible_[vector]) & (key < end_visible_[vector]);
+      return is_visible ? scores : -kInfinity;
+    });
+  }
+
+  void take_softmax(int vector) {
+    Vectors* const scores = scores_;
+    const int columns = keys_.size();
+    // Two chains, to hide their latency.
+    Floats tops[2] = {maximum_[vector], max(scores[columns - 1][vector], maximum_[vector])};
+    for (int column = 1; column < columns; column += 2) {
+      tops[0] = max(scores[column - 1][vector], tops[0]);
+      tops[1] = max(scores[column][vector], tops[1]);
+    }
+    const Floats top = max(tops[0], tops[1]);
+    const Floats base = top == -kInfinity ? Floats{} : top;
+    Floats sum{};
+    for (int column = 0; column < columns; ++column) {
+      scores[column][vector] = exp(scores[column][vector] - base);
+      sum += scores[column][vector];
+    }
+    rescale_[vector] = exp(maximum_[vector] - base);
+    sum_[vector] = sum_[vector] * rescale_[vector] + sum;
+    maximum_[vector] = top;
+  }
+
+  void store_partial() const {
+    const Work& work = task_.work;
+    for (int row = 0; row < rows_; ++row) {
+      const int vector = row / kLanes;
+      const int lane = row % kLanes;
+      const int place =
+          work.partial.row(query(row) - work.queries.begin, head(row) - work.first_head);
+      task_.partials.states[place] = {maximum_[vector][lane], sum_[vector][lane]};
+      float* const weighted = task_.partials.weighted_row(place);
+      for (int i = 0; i < task_.partials.columns; ++i) {
+        weighted[i] = i < problem_.dim_v ? result_row(row)[i] : 0;
+      }
+    }
+  }
+
+  void store() const {
+    const View<4>& out = task_.results.out;
+    for (int row = 0; row < rows_; ++row) {
+      const int vector = row / kLanes;
+      const int lane = row % kLanes;
+      const JoinedSoftmax total =
+          join({maximum_[vector][lane], sum_[vector][lane]},
+               SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
+      task_.results.store_lse(total.state, sequence_.index, head(row), token(row));
+      narrow_row(result_row(row), total.factor_a * problem_.out_factor(task_.work.kv_head),
+                 problem_.dim_v, out, out.at(outer_index(), token(row), head(row)));
+    }
+  }
+
+  Vectors maximum_{};
+  Vectors sum_{};
+  Vectors rescale_{};
+  Vectors slopes_{};
+  Vectors tokens_from_first_{};
+  Ints first_visible_[kTileVectors]{};
+  Ints end_visible_[kTileVectors]{};
+  const std::byte* bias_rows_[kTileVectors][kLanes]{};
+
+  const TileTask& task_;
+  const AttentionProblem& problem_;
+  const Sequence& sequence_;
+  KeyBlocks& blocks_;
+  float key_scale_;
+  int first_row_;  // Within the work
+  int rows_;
+  int vectors_;
+  // A decode would leave most lanes idle, so its queries and weighted values are not transposed.
+  bool is_flat_;
+  Vectors* queries_;
+  Vectors* weighted_;
+  Vectors* scores_;
+  Range any_visible_;
+  Range all_visible_;
+  // What the tile sees of the block in hand.
+  Range keys_;
+  const float* first_key_row_ = nullptr;
+};
+
+}  // namespace
+
+// Flattened, so that no inline function shared with other files is emitted with these instructions.
+template <>
+[[gnu::flatten]] void attend_tile<Isa::SOFTFUSE_ISA>(const TileTask& task) {
+  KeyBlocks blocks(task);
+  std::optional<Tile> tiles[kMostTiles];
+  const auto for_each_tile = [&](auto visit) {
+#pragma GCC unroll 1
+    for (std::optional<Tile>& tile : tiles) {
+      if (tile) visit(*tile);
+    }
+  };
+  bool is_done = false;
+  for (bool may_be_flat = true; !is_done; may_be_flat = false) {
+    blocks.start();
+    for (int index = 0; index * kTileRows < count_rows(task.work); ++index) {
+      tiles[index].emplace(task, index, blocks, may_be_flat);
+    }
+    for (int block = 0; block < task.work.blocks; ++block) {
+      blocks.read_keys(block);
+      for_each_tile([&](Tile& tile) { tile.weigh(block); });
+      blocks.read_values(block);
+      for_each_tile([](Tile& tile) { tile.add_values(); });
+    }
+    is_done = true;
+    if (task.results.lse_residual)
+      for_each_tile([&](Tile& tile) { is_done &= tile.suits_backward(); });
+  }
+  for_each_tile([](Tile& tile) { tile.close(); });
+}
+
+}  // namespace softfuse::cpu

@@ -1,0 +1,57 @@
+// Brings a work's keys and values into a thread's scratch as floats, one block of either at a time.
+#pragma once
+
+#include "arch/cpu/attention/kernel.h"
+#include "arch/cpu/prefetch.h"
+#include "arch/cpu/widen.h"
+
+namespace softfuse::cpu {
+inline namespace SOFTFUSE_ISA {
+
+class KeyBlocks {
+ public:
+  explicit KeyBlocks(const TileTask& task) : task_(task), problem_(task.problem) {}
+
+  void start() { expect(problem_.k, problem_.dim, 0); }
+
+  // After that, these two are called in turn, for each block in order.
+  void read_keys(int block) {
+    read(problem_.k, problem_.dim);
+    expect(problem_.v, problem_.dim_v, block);
+  }
+  void read_values(int block) {
+    read(problem_.v, problem_.dim_v);
+    expect(problem_.k, problem_.dim, block + 1);
+  }
+
+  void prefetch(int rows) { ahead_.advance(rows); }
+
+ private:
+  // Page ids have been checked.
+  void expect(const View<4>& tensor, int columns, int block) {
+    const Work& work = task_.work;
+    const Range keys = block < work.blocks ? block_of(work.keys, block, kBlockKeys) : Range{};
+    const int row_bytes = columns * size_of(tensor.dtype);
+    if (problem_.pages) {
+      return ahead_.aim(keys.size(), row_bytes, [&](int i) {
+        const KeyPlace place = problem_.pages.find(work.sequence.index, keys.begin + i);
+        return tensor.at(place.page, place.slot, work.kv_head);
+      });
+    }
+    const std::byte* const first = tensor.at(problem_.batch.outer_index(work.sequence),
+                                             work.sequence.keys.begin + keys.begin, work.kv_head);
+    ahead_.aim(keys.size(), row_bytes,
+               [first, stride = tensor.stride_bytes[1]](int i) { return first + i * stride; });
+  }
+
+  void read(const View<4>& tensor, int columns) const {
+    widen_rows(tensor, ahead_.rows(), columns, task_.scratch.block, block_pitch(problem_));
+  }
+
+  const TileTask& task_;
+  const AttentionProblem& problem_;
+  Prefetcher<kBlockKeys> ahead_;
+};
+
+}  // namespace SOFTFUSE_ISA
+}  // namespace softfuse::cpu

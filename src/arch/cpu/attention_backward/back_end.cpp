@@ -1,0 +1,80 @@
+// The backward pass on the CPU. Each side's tiles compute their own scores, so no two threads share
+// a sum.
+#include "arch/cpu/attention_backward/back_end.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "arch/cpu/attention_backward/kernel.h"
+#include "arch/cpu/parallel.h"
+#include "base/errors.h"
+
+namespace softfuse::backward {
+namespace {
+
+class CpuBackEnd : public BackEnd {
+ public:
+  CpuBackEnd(cpu::Isa isa, const Context& context) : isa_(isa), context_(context) {}
+
+  int block_rows() const override { return kCpuBlockRows; }
+
+  void plan(const Job& job, Memory& /*memory*/) override {
+    constexpr int kUsualWorkers = 8;
+    for (const Side side : {Side::kKeys, Side::kQueries}) {
+      schedules_.push_back(make_schedule(job, side, cpu::kTileRows, kUsualWorkers));
+    }
+  }
+
+  Explanation explain() const override {
+    return {Backend::kCpu, text("attention_backward_", cpu::name(isa_)), 0,
+            "CPU tensors, and the widest vectors that this processor has."};
+  }
+
+  void clear(std::byte* bytes, size_t count) const override { std::memset(bytes, 0, count); }
+
+  void run(const Step& step, int64_t items) const override {
+    constexpr int kItemOperations = 256;
+    const auto run_items = [&](const auto& chosen) {
+      cpu::for_each_row(context_, items, kItemOperations,
+                        [&](int64_t item) { chosen.template run<Solo>(item); });
+    };
+    std::visit(run_items, step);
+  }
+
+  void run_tiles(const Job& job, std::byte* /*workspace*/) const override {
+    const AttentionProblem& problem = job.problem;
+    const ptrdiff_t columns = problem.dim + problem.dim_v;
+    const double scores =
+        1.0 * problem.batch.query_count() * problem.heads * problem.batch.keys.longest();
+    const int threads = cpu::count_workers(context_, 2 * scores * static_cast<double>(columns));
+    std::vector<cpu::TileColumn> tiles(threads * columns * 2);
+    std::vector<float> blocks(threads * columns * kCpuBlockRows);
+    auto* const kernel = cpu::with_isa(isa_, [](auto isa) { return &differentiate_tile<isa()>; });
+
+    for (const Schedule& schedule : schedules_) {
+      const int tickets = schedule.count_tickets(job);
+      cpu::run_tasks(context_, std::min(threads, tickets), tickets,
+                     [&](int worker, int64_t ticket) {
+                       Work work;
+                       if (!schedule.find_work(job, static_cast<int>(ticket), work)) return;
+                       cpu::TileColumn* const own = &tiles[worker * columns * 2];
+                       kernel({job, schedule.side, work, own, own + columns,
+                               &blocks[worker * columns * kCpuBlockRows]});
+                     });
+    }
+  }
+
+ private:
+  cpu::Isa isa_;
+  const Context& context_;
+  std::vector<Schedule> schedules_;
+};
+
+}  // namespace
+
+std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context) {
+  return std::make_unique<CpuBackEnd>(isa, context);
+}
+
+}  // namespace softfuse::backward

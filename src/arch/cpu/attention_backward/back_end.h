@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "arch/cpu/isa.h"
+#include "ops/attention/backward/back_end.h"
+
+namespace softfuse::backward {
+
+// The context must outlive it.
+std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context);
+
+}  // namespace softfuse::backward

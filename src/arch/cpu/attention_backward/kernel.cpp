@@ -1,0 +1,222 @@
+// The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
+#include "arch/cpu/attention_backward/kernel.h"
+
+#include "arch/cpu/gemm.h"
+#include "arch/cpu/widen.h"
+
+namespace softfuse::backward {
+namespace {
+
+using cpu::Floats;
+using cpu::Ints;
+using cpu::kLanes;
+
+constexpr int kTileVectors = cpu::kTileRows / kLanes;
+using Vectors = Floats[kTileVectors];
+
+// A vector's lanes are the tile's own rows, and its columns the other side's.
+class Tile {
+ public:
+  explicit Tile(const CpuTask& task)
+      : task_(task),
+        job_(task.job),
+        problem_(task.job.problem),
+        work_(task.work),
+        is_of_keys_(task.side == Side::kKeys),
+        vectors_(ceil_div(work_.rows.size(), kLanes)),
+        operands_(reinterpret_cast<Vectors*>(task.operands)),
+        sums_(reinterpret_cast<Vectors*>(task.sums)) {}
+
+  void run() {
+    open();
+    for (int step = 0; step < work_.steps(); ++step) {
+      open_block(work_.blocks.begin + step / work_.heads,
+                 work_.first_other_head + step % work_.heads);
+      multiply(0, problem_.dim, scores_);
+      multiply(problem_.dim, problem_.dim_v, upstream_);
+      apply_score_rule(problem_.rule, *this);
+      differentiate();
+      accumulate(0, problem_.dim, upstream_);
+      if (is_of_keys_) accumulate(problem_.dim, problem_.dim_v, scores_);
+    }
+    store(is_of_keys_ ? job_.gradients.k : job_.gradients.q, 0, problem_.dim, problem_.rule.scale);
+    if (is_of_keys_) store(job_.gradients.v, problem_.dim, problem_.dim_v, 1);
+  }
+
+  // What `apply_score_rule` asks of a tile. Its rows are vectors.
+  template <class Change>
+  void update(Change change) {
+    for (int column = 0; column < columns_.size(); ++column) {
+      for (int vector = 0; vector < vectors_; ++vector) {
+        scores_[column][vector] = change(scores_[column][vector], vector, column);
+      }
+    }
+  }
+  void cap(float scale, float limit) {
+    update([&](Floats dots, int vector, int column) {
+      const Floats share = cpu::tanh(dots * scale);
+      cap_slopes_[column][vector] = 1.0F - share * share;
+      return limit * share;
+    });
+  }
+  static float key_scale(int /*vector*/) { return 1; }
+  static Floats abs(Floats x) { return cpu::abs(x); }
+  float slope(int /*vector*/) const {
+    return problem_.rule.slopes.load_float(work_.view.index, head_);
+  }
+  Floats distance(int vector, int column) const {
+    const int64_t of_first_row =
+        int64_t{work_.view.position(work_.rows.begin)} - columns_.begin - column;
+    return static_cast<float>(of_first_row) + rows_from_first_[vector];
+  }
+  static bool meets_bias() { return true; }
+  auto bias() const {
+    return [this](int vector, int column, auto load) {
+      Floats terms{};
+      for_each_score(vector, column, [&](int lane, int query, int key) {
+        terms[lane] = load(problem_.rule.bias.at(work_.view.index, head_, query, key));
+      });
+      return terms;
+    };
+  }
+
+ private:
+  int width() const { return problem_.dim + problem_.dim_v; }
+
+  template <class Visit>
+  void for_each_score(int vector, int column, Visit visit) const {
+    const int first = work_.rows.begin + vector * kLanes;
+    const int other = columns_.begin + column;
+    for (int lane = 0; lane < lesser(kLanes, work_.rows.end - first); ++lane) {
+      is_of_keys_ ? visit(lane, other, first + lane) : visit(lane, first + lane, other);
+    }
+  }
+
+  void read_operands(bool of_keys, int token, int head, float* widened) const {
+    const View<4>& first = of_keys ? problem_.k : problem_.q;
+    const View<4>& second = of_keys ? problem_.v : job_.upstream.out;
+    cpu::widen_row(first, first.at(work_.outer, token, head), problem_.dim, widened);
+    cpu::widen_row(second, second.at(work_.outer, token, head), problem_.dim_v,
+                   widened + problem_.dim);
+  }
+
+  // Spare lanes and dead rows are zeros, and see nothing.
+  void open() {
+    for (int place = 0; place < vectors_ * kLanes; ++place) {
+      const int vector = place / kLanes;
+      const int lane = place % kLanes;
+      const int row = work_.rows.begin + lesser(place, work_.rows.size() - 1);
+      const bool is_live = place < work_.rows.size() && row >= work_.first_live_row;
+      if (is_live)
+        read_operands(is_of_keys_, work_.view.queries.begin + row, work_.head, task_.block);
+      for (int i = 0; i < width(); ++i) {
+        operands_[i][vector][lane] = is_live ? task_.block[i] : 0;
+        sums_[i][vector][lane] = 0;
+      }
+      const Range visible = is_live ? work_.visible(row) : Range{};
+      first_visible_[vector][lane] = visible.begin;
+      end_visible_[vector][lane] = visible.end;
+      rows_from_first_[vector][lane] = static_cast<float>(place);
+      if (is_of_keys_) continue;
+      const int from_end = work_.view.queries.size() - 1 - row;
+      const RowStats stats = job_.row_stats(work_.head, work_.first_slot, from_end);
+      references_[vector][lane] = job_.reference(work_.head, work_.first_slot, from_end);
+      lse_[vector][lane] = stats.lse;
+      deltas_[vector][lane] = stats.delta;
+    }
+  }
+
+  void open_block(int block, int other_head) {
+    head_ = is_of_keys_ ? other_head : work_.head;
+    columns_ = work_.block(block, kCpuBlockRows);
+    columns_.begin = greater(columns_.begin, work_.first_live_other);
+    for (ptrdiff_t i = 0; i < columns_.size(); ++i) {
+      read_operands(!is_of_keys_, work_.view.keys.begin + columns_.begin + static_cast<int>(i),
+                    other_head, task_.block + i * width());
+    }
+  }
+
+  void multiply(int first, int depth, Vectors* products) const {
+    cpu::multiply({task_.block + first, width(), 1}, operands_ + first,
+                  {columns_.size(), depth, vectors_},
+                  [&](int column, int vector, Floats dots) { products[column][vector] = dots; });
+  }
+
+  void accumulate(int first, int count, const Vectors* factors) const {
+    cpu::multiply({task_.block + first, 1, width()}, factors, {count, columns_.size(), vectors_},
+                  [&](int i, int vector, Floats added) { sums_[first + i][vector] += added; });
+  }
+
+  // Leaves the weights in the scores, and the dot products' gradients in the upstream values.
+  void differentiate() {
+    const bool adds_to_bias = job_.tiles_add_to_bias() && is_of_keys_;
+    const double bias_factor = adds_to_bias ? job_.bias_factor() : 0;
+    update([&](Floats scores, int vector, int column) {
+      const int other = columns_.begin + column;
+      Floats reference = references_[vector];
+      Floats lse = lse_[vector];
+      Floats delta = deltas_[vector];
+      if (is_of_keys_) {
+        const int from_end = work_.view.keys.size() - 1 - other;
+        const RowStats stats = job_.row_stats(head_, work_.first_slot, from_end);
+        reference = cpu::splat(job_.reference(head_, work_.first_slot, from_end));
+        lse = cpu::splat(stats.lse);
+        delta = cpu::splat(stats.delta);
+      }
+      const Ints is_visible = (other >= first_visible_[vector]) & (other < end_visible_[vector]);
+      const Floats weights =
+          is_visible ? cpu::exp(SplitLse::relative(scores, reference) - lse) : Floats{};
+      Floats& gradients = upstream_[column][vector];
+      gradients = weights * (gradients - delta);
+      if (adds_to_bias) {
+        for_each_score(vector, column, [&](int lane, int query, int key) {
+          job_.add_to_bias(gradients[lane] * bias_factor, work_.view.index, head_, query, key);
+        });
+      }
+      if (problem_.rule.softcap > 0) gradients *= cap_slopes_[column][vector];
+      return weights;
+    });
+  }
+
+  void store(const View<4>& gradient, int first, int count, float factor) const {
+    for (int place = 0; place < work_.rows.size(); ++place) {
+      const int token = work_.view.queries.begin + work_.rows.begin + place;
+      for (int i = 0; i < count; ++i) {
+        gradient.store_float(sums_[first + i][place / kLanes][place % kLanes] * factor, work_.outer,
+                             token, work_.head, i);
+      }
+    }
+  }
+
+  Vectors scores_[kCpuBlockRows];
+  Vectors upstream_[kCpuBlockRows];
+  Vectors cap_slopes_[kCpuBlockRows];
+  Vectors references_{};
+  Vectors lse_{};
+  Vectors deltas_{};
+  Vectors rows_from_first_{};
+  Ints first_visible_[kTileVectors]{};
+  Ints end_visible_[kTileVectors]{};
+
+  const CpuTask& task_;
+  const Job& job_;
+  const AttentionProblem& problem_;
+  const Work& work_;
+  bool is_of_keys_;
+  int vectors_;
+  Vectors* operands_;
+  Vectors* sums_;
+  // Of the block in hand.
+  int head_ = 0;
+  Range columns_;
+};
+
+}  // namespace
+
+// Flattened, so that no inline function shared with other files is emitted with these instructions.
+template <>
+[[gnu::flatten]] void differentiate_tile<cpu::Isa::SOFTFUSE_ISA>(const CpuTask& task) {
+  Tile(task).run();
+}
+
+}  // namespace softfuse::backward

@@ -1,0 +1,26 @@
+// What one CPU thread does with one tile of the backward pass.
+#pragma once
+
+#include "arch/cpu/attention/kernel.h"
+#include "ops/attention/backward/work.h"
+
+namespace softfuse::backward {
+
+inline constexpr int kCpuBlockRows = 64;
+
+// Each side has two operands: q and the upstream out, or k and v. A thread's scratch has room for
+// both, dim + dim_v columns.
+struct CpuTask {
+  const Job& job;
+  Side side;
+  Work work;
+  cpu::TileColumn* operands;
+  cpu::TileColumn* sums;
+  float* block;  // kCpuBlockRows for each column
+};
+
+// Each is compiled in a file of its own.
+template <cpu::Isa kIsa>
+void differentiate_tile(const CpuTask& task);
+
+}  // namespace softfuse::backward

@@ -1,0 +1,90 @@
+// The CPU's matrix product: scalars of one operand times rows of vectors of the other.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "arch/cpu/simd.h"
+
+namespace softfuse::cpu {
+inline namespace SOFTFUSE_ISA {
+
+struct ScalarMatrix {
+  const float* data;
+  ptrdiff_t row_stride;
+  ptrdiff_t depth_stride;
+};
+
+// Where an array of rows will not do.
+struct VectorRows {
+  SOFTFUSE_INLINE const Floats* operator[](int row) const {
+    return reinterpret_cast<const Floats*>(data + row * pitch);
+  }
+
+  const float* data;
+  ptrdiff_t pitch;
+};
+
+struct ProductSize {
+  int rows;
+  int depth;
+  int vectors;
+};
+
+// One patch of the result, whose sums stay in registers.
+template <int kRows, int kVectors, class Rows, class Take>
+SOFTFUSE_INLINE void multiply_patch(ScalarMatrix a, Rows b, int depth, int first_row,
+                                    int first_vector, Take take) {
+  Floats sums[kRows][kVectors] = {};
+  const float* scalars = a.data + first_row * a.row_stride;
+  for (int k = 0; k < depth; ++k, scalars += a.depth_stride) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kVectors; ++vector) {
+        sums[row][vector] += scalars[row * a.row_stride] * b[k][first_vector + vector];
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; ++vector) {
+      take(first_row + row, first_vector + vector, sums[row][vector]);
+    }
+  }
+}
+
+template <int kVectors, class Rows, class Take, class Between>
+SOFTFUSE_INLINE void multiply_strip(ScalarMatrix a, Rows b, ProductSize size, int vector, Take take,
+                                    Between between) {
+  constexpr int kRows = kVectors == 1 ? 8 : 6;
+  int row = 0;
+  const auto take_patches = [&]<int kHeight>(std::integral_constant<int, kHeight>) {
+    for (; row + kHeight <= size.rows; row += kHeight) {
+      between(kHeight * kVectors);
+      multiply_patch<kHeight, kVectors>(a, b, size.depth, row, vector, take);
+    }
+  };
+  take_patches(std::integral_constant<int, kRows>());
+  take_patches(std::integral_constant<int, 4>());
+  take_patches(std::integral_constant<int, 2>());
+  take_patches(std::integral_constant<int, 1>());
+}
+
+// Calls `take(row, vector, sum)` for each vector of a b, and now and then `between(vectors)` with
+// how many come next.
+template <class Rows, class Take, class Between = decltype([](int) {})>
+SOFTFUSE_INLINE void multiply(ScalarMatrix a, Rows b, ProductSize size, Take take,
+                              Between between = {}) {
+  // Six rows of these fill three quarters of the registers.
+  constexpr int kVectors = kLanes == 16 ? 4 : 2;
+  int vector = 0;
+  for (; vector + kVectors <= size.vectors; vector += kVectors) {
+    multiply_strip<kVectors>(a, b, size, vector, take, between);
+  }
+  for (; vector < size.vectors; ++vector) multiply_strip<1>(a, b, size, vector, take, between);
+}
+
+}  // namespace SOFTFUSE_ISA
+}  // namespace softfuse::cpu

@@ -1,0 +1,81 @@
+// The loss on the CPU. Operands are widened, and everything is float32.
+#include "arch/cpu/vocab/back_end.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "arch/cpu/parallel.h"
+#include "arch/cpu/vocab/kernel.h"
+#include "base/errors.h"
+
+namespace softfuse::loss {
+namespace {
+
+// Depths are split as if for this many threads, so that the real number changes no bit of a result.
+constexpr int kPlannedWorkers = 8;
+
+class CpuBackEnd : public BackEnd {
+ public:
+  CpuBackEnd(cpu::Isa isa, const Context& context) : isa_(isa), context_(context) {}
+
+  Abilities abilities(const Problem& problem) const override {
+    const Row& row = problem.weight.first;
+    return {
+        .format = {DType::kFloat32},
+        .tile_columns = kPanelColumns,
+        .workers = kPlannedWorkers,
+        .reads_weight_in_place = row.rows_aligned_to(size_of(row.dtype)) && !problem.is_filtered(),
+        .rounds_in_product = true};
+  }
+
+  std::string kernel_name(const Problem& /*problem*/) const override {
+    return text("loss_", cpu::name(isa_));
+  }
+
+  void run(const Step& step, int items, int item_values) const override {
+    const auto run_items = [&](const auto& chosen) {
+      cpu::for_each_row(context_, items, 4 * item_values,
+                        [&](int64_t item) { chosen.template run<Solo>(static_cast<int>(item)); });
+    };
+    std::visit(run_items, step);
+  }
+
+  void multiply(const Product& product, Control* /*control*/,
+                bool /*is_beside_previous*/) const override {
+    std::visit([&](const auto& chosen) { run_tiles(chosen); }, product);
+  }
+
+  void sort(const Sorting& sorting) const override {
+    std::copy_n(sorting.items, sorting.count, sorting.order);
+    std::sort(sorting.order, sorting.order + sorting.count, [keys = sorting.keys](int a, int b) {
+      return keys[a] != keys[b] ? keys[a] > keys[b] : a < b;
+    });
+  }
+
+  void clear(std::byte* bytes, size_t count) const override { std::memset(bytes, 0, count); }
+
+ private:
+  template <class Kind>
+  void run_tiles(const Kind& product) const {
+    const ProductShape& shape = product.shape;
+    const ProductTiling tiling(shape, kPanelColumns);
+    const double operations = 1.0 * shape.rows.value() * shape.columns * shape.depth.value();
+    const int workers = std::min(cpu::count_workers(context_, operations), tiling.count());
+    cpu::run_tasks(context_, workers, tiling.count(), [&](int /*worker*/, int64_t index) {
+      const ProductTile tile = tiling[static_cast<int>(index)];
+      if (!tiling.is_wanted(tile)) return;
+      cpu::with_isa(isa_, [&](auto isa) { CpuKernel<isa()>::run(product, tiling, tile); });
+    });
+  }
+
+  cpu::Isa isa_;
+  const Context& context_;
+};
+
+}  // namespace
+
+std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context) {
+  return std::make_unique<CpuBackEnd>(isa, context);
+}
+
+}  // namespace softfuse::loss

@@ -1,0 +1,205 @@
+// All that depends on which queries a warp holds: its rows' places, modifiers and masks.
+#pragma once
+
+#include <cfloat>
+#include <type_traits>
+
+#include "arch/cuda/attention/work_tile.cuh"
+#include "arch/cuda/ptx/copy.cuh"
+#include "arch/cuda/tile/fragment.cuh"
+#include "base/tanh.h"
+#include "ops/attention/score.h"
+
+namespace softfuse::gpu {
+
+// A warp's 16 rows of a tile. Facts about them are derived from the work when needed, since most
+// blocks need none and registers are scarce. A short tile lies at
+// the end of its rows, and a short block at the end of its columns.
+template <class Config>
+class WarpRows {
+ public:
+  using BlockScores = tile::Accumulator<Config::kBlockKeys>;
+
+  SOFTFUSE_DEVICE WarpRows(const Job& job, const Assignment& work, int first_row)
+      : job_(job), work_(work), first_row_(first_row) {}
+
+  // What a thread keeps for its rows throughout a tile.
+  struct Factors {
+    float slopes[tile::kThreadRows];
+    float key_scales[tile::kThreadRows];
+  };
+
+  // `units` are what the queries were divided by.
+  SOFTFUSE_DEVICE Factors load_factors(const float (&units)[tile::kThreadRows]) const {
+    Factors factors;
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const bool has_slopes = Config::kScores != Scores::kPlain && rule().slopes;
+      factors.slopes[row] =
+          has_slopes ? rule().slopes.load_float(work_.sequence.index, head(own(row))) : 0;
+      factors.key_scales[row] = kHasKeyScale ? fabsf(work_.key_scale) * units[row] : 1;
+    }
+    // For the epilogue, which would otherwise wait for memory.
+    if (!kHasSinksAtHand && rule().sinks) hw::prefetch(rule().sinks.at(head(own(hw::lane() & 1))));
+    return factors;
+  }
+
+  // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
+  SOFTFUSE_DEVICE float softmax_scale(const Factors& factors, int row) const {
+    if constexpr (Config::kScores != Scores::kPlain) return counts_in_caps() ? rule().softcap : 1;
+    return kHasKeyScale ? greater(rule().scale * factors.key_scales[row], FLT_MIN) : rule().scale;
+  }
+
+  SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
+    ScoreTile view{*this, scores, factors,
+                   Config::first_key_of(block_of(work_.keys, block, kKeys))};
+    apply_score_rule<Config::kScores == Scores::kBiased>(rule(), view);
+  }
+
+  SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
+    const Range keys = block_of(work_.keys, block, kKeys);
+    const auto column = [&](int key) {
+      return clamped(key, keys.begin, keys.end) - Config::first_key_of(keys);
+    };
+    tile::ColumnMask kept;
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const Range visible = rule().band.visible(position(own(row)), work_.sequence.keys.size());
+      kept.bits[row] = columns_as_bits(hw::lane(), {column(visible.begin), column(visible.end)});
+    }
+    return kept;
+  }
+
+  // How many of each thread's rows the whole warp lacks.
+  SOFTFUSE_DEVICE int missing_thread_rows() const {
+    return clamped(missing_rows(), 0, kWarpRows) / (kWarpRows / tile::kThreadRows);
+  }
+
+ protected:
+  static constexpr bool kHasSinksAtHand = requires { &Config::sink; };
+
+  // The rest take a row of the warp.
+  static SOFTFUSE_DEVICE int own(int thread_row) { return fragment_row(hw::lane(), thread_row); }
+
+  SOFTFUSE_DEVICE int missing_rows() const { return work_.missing_rows - first_row_; }
+  SOFTFUSE_DEVICE bool is_real(int row) const {
+    return row >= missing_rows() && head_slot(row) < work_.heads;
+  }
+
+  // Any other row stands in for a real one, and is not stored.
+  SOFTFUSE_DEVICE int head_in_tile(int row) const {
+    return lesser(head_slot(row), work_.heads - 1);
+  }
+  SOFTFUSE_DEVICE int query_in_tile(int row) const {
+    return greater(row - missing_rows(), 0) >> work_.shape.heads_log2;
+  }
+  SOFTFUSE_DEVICE int head(int row) const { return work_.first_head + head_in_tile(row); }
+  SOFTFUSE_DEVICE int query(int row) const { return work_.queries.begin + query_in_tile(row); }
+  SOFTFUSE_DEVICE int position(int row) const { return work_.sequence.position(query(row)); }
+  SOFTFUSE_DEVICE int token(int row) const { return work_.sequence.queries.begin + query(row); }
+
+  SOFTFUSE_DEVICE float sink(int row) const {
+    if constexpr (kHasSinksAtHand) {
+      return Config::sink(work_, head_in_tile(row));
+    } else {
+      return job_.problem.sink(work_.sequence.kind, head(row));
+    }
+  }
+
+  SOFTFUSE_DEVICE int partial_row(int row) const {
+    return work_.partial.row(query_in_tile(row), head_in_tile(row));
+  }
+
+  const Job& job_;
+  const Assignment& work_;
+
+ private:
+  static constexpr int kKeys = Config::kBlockKeys;
+  static constexpr bool kHasKeyScale = Config::kSource == Source::kFp8Pages;
+
+  // Loads from the nearest element and then selects, since branches would keep the loads apart. A
+  // dense bias covers all but the columns before the first key, which are masked afterwards.
+  struct BiasRows {
+    template <class Load>
+    SOFTFUSE_DEVICE float operator()(int row, int column, Load load) const {
+      const int wanted = first_column + column;
+      const int nearest = Config::kIsPaged ? clamped(wanted, 0, last_column) : greater(wanted, 0);
+      const float term = load(starts[row] + nearest * stride_bytes);
+      return !Config::kIsPaged || (is_inside[row] & (nearest == wanted)) ? term : 0;
+    }
+
+    int64_t stride_bytes;
+    int first_column;
+    int last_column;
+    const std::byte* starts[tile::kThreadRows];
+    bool is_inside[tile::kThreadRows];
+  };
+
+  // The tile that `apply_score_rule` asks for. Its rows are the thread's own two.
+  struct ScoreTile {
+    template <class Change>
+    SOFTFUSE_DEVICE void update(Change change) {
+      scores.update(change);
+    }
+    SOFTFUSE_DEVICE void cap(float scale, float limit) {
+      if constexpr (std::is_same_v<typename Config::Given, float>) {
+        update([=](float dot, int, int) { return precise_tanh(dot * scale); });
+      } else {
+        // The backward pass has no polynomial, and a wider cap would magnify the difference.
+        constexpr float kWidestPolynomialCap = 64;
+        tile::take_tanh(scores, {key_scale(0) * scale, key_scale(1) * scale},
+                        limit <= kWidestPolynomialCap);
+      }
+      if (!rows.counts_in_caps()) update([=](float share, int, int) { return share * limit; });
+    }
+    static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
+
+    SOFTFUSE_DEVICE float slope(int row) const { return factors.slopes[row]; }
+    SOFTFUSE_DEVICE float key_scale(int row) const { return factors.key_scales[row]; }
+    SOFTFUSE_DEVICE float distance(int row, int column) const {
+      return static_cast<float>(int64_t{rows.position(own(row))} - first_key()) -
+             static_cast<float>(column);
+    }
+
+    SOFTFUSE_DEVICE bool meets_bias() const { return block_start > first_biased_key() - kKeys; }
+    SOFTFUSE_DEVICE auto bias() const {
+      const ScoreRule& rule = rows.rule();
+      BiasRows bias{.stride_bytes = rule.bias.stride_bytes[3],
+                    .first_column = first_key() - first_biased_key(),
+                    .last_column = rule.bias_columns - 1};
+#pragma unroll
+      for (int row = 0; row < tile::kThreadRows; ++row) {
+        const int query = rows.query(own(row));
+        bias.is_inside[row] = query < rule.bias_rows;
+        bias.starts[row] = rule.bias.at(rows.work_.sequence.index, rows.head(own(row)),
+                                        lesser(query, rule.bias_rows - 1));
+      }
+      return bias;
+    }
+
+    SOFTFUSE_DEVICE int first_key() const {
+      return block_start + fragment_first_column(hw::lane());
+    }
+    SOFTFUSE_DEVICE int first_biased_key() const {
+      return rows.rule().first_biased_key(rows.work_.sequence);
+    }
+
+    const WarpRows& rows;
+    BlockScores& scores;
+    Factors factors;
+    int block_start;
+  };
+
+  SOFTFUSE_DEVICE const ScoreRule& rule() const { return job_.problem.rule; }
+  // Capped scores to which nothing is added stay in units of the cap, which then costs nothing.
+  SOFTFUSE_DEVICE bool counts_in_caps() const {
+    return Config::kScores == Scores::kModified && rule().softcap > 0 && !rule().slopes;
+  }
+  SOFTFUSE_DEVICE int head_slot(int row) const {
+    return (first_row_ + row) & (work_.shape.heads() - 1);
+  }
+
+  int first_row_;
+};
+
+}  // namespace softfuse::gpu

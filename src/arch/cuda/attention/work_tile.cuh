@@ -1,0 +1,65 @@
+// Work, with what the thread that draws it has time to compute and the others have not.
+#pragma once
+
+#include "arch/cuda/attention/params.h"
+#include "arch/cuda/ptx/warp.cuh"
+#include "ops/attention/schedule/work.h"
+
+namespace softfuse::gpu {
+
+// A block, or a cluster of them.
+struct Worker {
+  int index;
+  int rows;
+  int segment_blocks;  // In a segment: the most that it takes without setting its sums aside
+};
+
+struct alignas(16) Assignment : Work {
+  SOFTFUSE_DEVICE bool is_end() const { return blocks == 0; }
+
+  // An invalid sequence's are NaN.
+  SOFTFUSE_DEVICE bool has_sinks(const AttentionProblem& problem) const {
+    return problem.rule.sinks || sequence.kind == Sequence::Kind::kInvalid;
+  }
+
+  // After `find_work`.
+  template <Source kSource>
+  SOFTFUSE_DEVICE void complete(const AttentionProblem& problem) {
+    missing_rows = (shape.tokens - queries.size()) << shape.heads_log2;
+    resumes = false;
+    has_bad_page = false;
+    if constexpr (kSource == Source::kFp8Pages) key_scale = problem.key_scale.of(kv_head);
+    if constexpr (kSource != Source::kTensor) out_factor = problem.out_factor(kv_head);
+  }
+
+  // Narrows the work to one segment of its keys, and returns the next, or 0 after the last. Each
+  // but the last sets its sums aside, and each but the first takes them up.
+  SOFTFUSE_DEVICE int take_segment(const Job& job, Worker worker, int block_keys, int segment) {
+    const int segments = ceil_div(blocks, worker.segment_blocks);
+    const int next = segment + 1 < segments ? segment + 1 : 0;
+    if (!is_partial) partial = own_rows(job, worker);
+    is_partial |= next > 0;
+    resumes = segment > 0;
+    take_keys(keys, segment, segments, job.problem.rule.band, block_keys);
+    return next;
+  }
+
+  int missing_rows;  // Before the first query of a short tile
+  bool resumes;      // Its partial rows hold the sums over earlier keys.
+  // Set by whoever loads the keys, before it hands them on. The rows then turn into NaN.
+  mutable bool has_bad_page;
+  float key_scale;   // For FP8 pages
+  float out_factor;  // For any pages
+
+ private:
+  SOFTFUSE_DEVICE PartialPlace own_rows(const Job& job, Worker worker) const {
+    const int first = job.schedule.split_row_limit;
+    if (job.sets_aside_by_worker) return {first + worker.index * worker.rows, shape.heads()};
+    const Batch& batch = job.problem.batch;
+    const int query =
+        batch.outer_index(sequence) * batch.queries.tokens + sequence.queries.begin + queries.begin;
+    return {first + query * job.problem.heads + first_head, job.problem.heads};
+  }
+};
+
+}  // namespace softfuse::gpu

@@ -1,0 +1,44 @@
+#include "arch/cuda/attention_backward/back_end.h"
+#include "arch/cuda/team.cuh"
+
+namespace softfuse::backward {
+namespace {
+
+// For each word. Unlike a memset, it overlaps the launches around it.
+struct ClearWords {
+  static constexpr bool kIsTeamwork = false;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int64_t item) const {
+    words[item] = 0;
+  }
+
+  uint64_t* words;
+};
+
+}  // namespace
+
+Scaling GpuBackEnd::scaling() const {
+  if (dtype_ == DType::kFloat32) return {1, kModerateScore};
+  // Up to here, a whole lse costs P less than a quarter of float16's rounding.
+  constexpr float kLargestWholeLse = 256;
+  return {kLog2E, kLargestWholeLse, dtype_ == DType::kFloat16};
+}
+
+void GpuBackEnd::clear(std::byte* bytes, size_t count) const {
+  cuda::launch_step(ClearWords{reinterpret_cast<uint64_t*>(bytes)},
+                    static_cast<int64_t>(count / sizeof(uint64_t)), stream_);
+}
+
+void GpuBackEnd::run(const Step& step, int64_t items) const {
+  std::visit([&](const auto& chosen) { cuda::launch_step<cuda::RowTeam>(chosen, items, stream_); },
+             step);
+}
+
+std::unique_ptr<BackEnd> make_sm90_back_end(const AttentionProblem& problem, Device device,
+                                            int multiprocessors, void* stream) {
+  auto fused = make_fused_back_end(problem, device, multiprocessors, stream);
+  return fused ? std::move(fused) : make_wide_back_end(problem, device, stream);
+}
+
+}  // namespace softfuse::backward

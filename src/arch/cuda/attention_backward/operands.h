@@ -1,0 +1,41 @@
+// The four tensors that the tiles read, each copied first if they could not.
+#pragma once
+
+#include <array>
+
+#include "arch/cuda/repack.h"
+#include "ops/attention/backward/work.h"
+
+namespace softfuse::backward {
+
+class Operands {
+ public:
+  Operands(const Job& job, WorkspaceLayout& layout, cuda::RowReader reader)
+      : shapes_{job.problem.query_shape(job.problem.dim),
+                job.problem.query_shape(job.problem.dim_v), job.problem.key_shape(job.problem.dim),
+                job.problem.key_shape(job.problem.dim_v)},
+        repacks_{{{job.problem.q, shapes_[0], layout, reader},
+                  {job.upstream.out, shapes_[1], layout, reader},
+                  {job.problem.k, shapes_[2], layout, reader},
+                  {job.problem.v, shapes_[3], layout, reader}}} {}
+
+  void copy_awkward(std::byte* workspace, void* stream) const {
+    for (const cuda::Repack& repack : repacks_) repack.run(workspace, stream);
+  }
+
+  // A side's operands are q and the upstream out, or k and v.
+  View<4> view(std::byte* workspace, Side side, int operand) const {
+    return repacks_[index_of(side, operand)].view_in(workspace);
+  }
+  const std::array<int, 4>& shape(Side side, int operand) const {
+    return shapes_[index_of(side, operand)];
+  }
+
+ private:
+  static size_t index_of(Side side, int operand) { return (side == Side::kKeys ? 2 : 0) + operand; }
+
+  std::array<std::array<int, 4>, 4> shapes_;
+  std::array<cuda::Repack, 4> repacks_;
+};
+
+}  // namespace softfuse::backward

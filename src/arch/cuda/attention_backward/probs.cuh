@@ -1,0 +1,219 @@
+// A warp's 16 rows of one block: from dot products to weights, and on to the products' gradients.
+#pragma once
+
+#include <type_traits>
+
+#include "arch/cuda/attention/variants.h"
+#include "arch/cuda/tile/fragment.cuh"
+#include "base/tanh.h"
+#include "ops/attention/backward/work.h"
+
+namespace softfuse::backward {
+
+// Where those rows lie.
+struct Patch {
+  SOFTFUSE_DEVICE int row(int own) const { return first_row + fragment_row(hw::lane(), own); }
+
+  const Job& job;
+  const Work& work;
+  int first_row;  // Within the sequence. It is negative where a tile is short.
+  int block;
+  int head;  // Of the queries
+  bool needs_mask = work.needs_mask(block);
+  bool has_references = work.has_references;
+  float ds_scale = work.ds_scale;
+};
+
+// Values that wait for a product. Those of 16-bit attention are rounded, to save registers.
+template <class Given, int kColumns>
+struct Kept : tile::Operand<Given, kColumns> {
+  SOFTFUSE_DEVICE void set(const tile::Accumulator<kColumns>& source) {
+#pragma unroll
+    for (int i = 0; i < source.kCount; i += 2)
+      this->pairs[i / 2] = hw::pack<Given>(source.values[i], source.values[i + 1]);
+  }
+  SOFTFUSE_DEVICE float operator[](int i) const {
+    return hw::unpack<Given>(this->pairs[i / 2], i % 2);
+  }
+  SOFTFUSE_DEVICE uint32_t pair(int i) const { return this->pairs[i / 2]; }
+};
+
+template <int kColumns>
+struct Kept<float, kColumns> {
+  SOFTFUSE_DEVICE void set(const tile::Accumulator<kColumns>& source) { kept = source; }
+  SOFTFUSE_DEVICE float operator[](int i) const { return kept.values[i]; }
+  SOFTFUSE_DEVICE float2 pair(int i) const { return {kept.values[i], kept.values[i + 1]}; }
+
+  tile::Accumulator<kColumns> kept;
+};
+
+// `lse` and `delta` take a thread's row, and columns past its first. For 16 bits the lse is in
+// units of ln 2, so that one instruction gives the exponent.
+template <class Given, int kColumns, Side kSide, gpu::Scores kScores>
+class Weights {
+ public:
+  using Block = tile::Accumulator<kColumns>;
+
+  template <class Lse>
+  SOFTFUSE_DEVICE void take(Block& dots, const Patch& patch, Lse lse) {
+    const ScoreRule& rule = patch.job.problem.rule;
+    if constexpr (!kIsPlain) {
+      ScoreTile view{patch, dots, cap_slopes_};
+      apply_score_rule<kIsBiased>(rule, view);
+    }
+    if (patch.has_references) [[unlikely]]
+      subtract_references(dots, patch);
+    const float scale = (kIsPlain ? rule.scale : 1) * (kIsFloat ? 1 : kLog2E);
+    dots.update([&](float dot, int row, int column) {
+      return hw::exp2(fmaf(dot, scale, -lse(row, column)) * (kIsFloat ? kLog2E : 1));
+    });
+    if (patch.needs_mask) dots.keep(mask(patch), 0);
+    weights_.set(dots);
+  }
+
+  SOFTFUSE_DEVICE const auto& values() const { return weights_; }
+
+  // Visits all that `differentiate` needs, four registers at a time.
+  template <class Visit>
+  SOFTFUSE_DEVICE void for_each_quad(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < weights_.kPairs; i += 4) {
+      visit(weights_.pairs + i);
+      if constexpr (!kIsPlain) visit(cap_slopes_.pairs + i);
+    }
+  }
+
+  // Takes upstream out . value. The scale is left to the end.
+  template <class Delta>
+  SOFTFUSE_DEVICE void differentiate(Block& upstream, const Patch& patch, Delta delta,
+                                     bool counts = true) const {
+#pragma unroll
+    for (int i = 0; i < Block::kCount; ++i) {
+      float& dp = upstream.values[i];
+      const float own = delta(element_row(i), element_column(i));
+      dp = weights_[i] * (kIsFloat16 ? fmaf(dp, patch.ds_scale, -own * patch.ds_scale) : dp - own);
+    }
+    if constexpr (!kIsPlain) {
+      if (kIsBiased && kSide == Side::kKeys && patch.job.tiles_add_to_bias() && counts)
+        add_to_bias(upstream, patch);
+      if (patch.job.problem.rule.softcap == 0) return;
+#pragma unroll
+      for (int i = 0; i < Block::kCount; ++i) upstream.values[i] *= cap_slopes_[i];
+    }
+  }
+
+ private:
+  static constexpr bool kIsPlain = kScores == gpu::Scores::kPlain;
+  static constexpr bool kIsBiased = kScores == gpu::Scores::kBiased;
+  static constexpr bool kIsFloat = std::is_same_v<Given, float>;
+  static constexpr bool kIsFloat16 = std::is_same_v<Given, Float16>;
+
+  static SOFTFUSE_DEVICE int first_column(const Patch& patch) {
+    return patch.work.block(patch.block, kColumns).begin + fragment_first_column(hw::lane());
+  }
+
+  // A plain score is rounded as the forward pass rounded its maximum, so those two cancel exactly.
+  // Rows without a reference keep their bits.
+  static SOFTFUSE_DEVICE void subtract_references(Block& dots, const Patch& patch) {
+    const Work& work = patch.work;
+    const float scale = kIsPlain ? patch.job.problem.rule.scale : 1;
+    const auto subtract = [&](auto reference_of) {
+      dots.update([&](float dot, int row, int column) {
+        const float reference = reference_of(row, column);
+        return reference == 0 ? dot : SplitLse::relative(__fmul_rn(dot, scale), reference) / scale;
+      });
+    };
+    if constexpr (kSide == Side::kKeys) {
+      const float* references = patch.job.references_of(patch.head, work.first_slot + patch.block) +
+                                fragment_first_column(hw::opaque(hw::lane()));
+      subtract([&](int /*row*/, int column) { return references[column]; });
+    } else {
+      const auto of_row = [&](int own) {
+        const int from_end = work.view.queries.size() - 1 - greater(patch.row(own), 0);
+        return patch.job.reference(patch.head, work.first_slot, from_end);
+      };
+      const float references[] = {of_row(0), of_row(1)};
+      subtract([&](int row, int /*column*/) { return references[row]; });
+    }
+  }
+
+  static SOFTFUSE_DEVICE tile::ColumnMask mask(const Patch& patch) {
+    const Range block = patch.work.block(patch.block, kColumns);
+    const auto column = [&](int other) {
+      return clamped(other, block.begin, block.end) - block.begin;
+    };
+    tile::ColumnMask kept;
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const Range visible = patch.work.visible(patch.row(row));
+      kept.bits[row] = columns_as_bits(hw::lane(), {column(visible.begin), column(visible.end)});
+    }
+    return kept;
+  }
+
+  // A score that does not exist has no weight, but its gradient may be NaN.
+  static SOFTFUSE_DEVICE void add_to_bias(Block& gradients, const Patch& patch) {
+    const double factor =
+        patch.job.bias_factor() * (kIsFloat16 ? 1 / (kFloat16PScale * patch.ds_scale) : 1);
+    const int first = first_column(patch);
+    gradients.update([&](float gradient, int row, int column) {
+      if (patch.row(row) >= 0 && first + column >= 0) {
+        patch.job.add_to_bias(gradient * factor, patch.work.view.index, patch.head, first + column,
+                              patch.row(row));
+      }
+      return gradient;
+    });
+  }
+
+  // The tile that `apply_score_rule` asks for.
+  struct ScoreTile {
+    template <class Change>
+    SOFTFUSE_DEVICE void update(Change change) {
+      scores.update(change);
+    }
+    SOFTFUSE_DEVICE void cap(float scale, float limit) {
+      update([=](float dot, int, int) {
+        return kIsFloat ? precise_tanh(dot * scale) : hw::tanh(dot * scale);
+      });
+      Block slopes = scores;
+      slopes.update([](float share, int, int) { return 1 - share * share; });
+      cap_slopes.set(slopes);
+      update([=](float share, int, int) { return share * limit; });
+    }
+    static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
+    static SOFTFUSE_DEVICE float key_scale(int /*row*/) { return 1; }
+    SOFTFUSE_DEVICE float slope(int /*row*/) const { return own_slope; }
+    SOFTFUSE_DEVICE float distance(int row, int column) const {
+      return static_cast<float>(int64_t{patch.work.view.position(patch.row(row))} -
+                                first_column(patch)) -
+             static_cast<float>(column);
+    }
+    static SOFTFUSE_DEVICE bool meets_bias() { return true; }
+
+    // Rows and columns before the first read the first, and are masked afterwards.
+    SOFTFUSE_DEVICE auto bias() const {
+      const View<4>& terms = patch.job.problem.rule.bias;
+      constexpr int kRowAxis = kSide == Side::kKeys ? 3 : 2;
+      const auto start = [&](int row) {
+        return terms.at(patch.work.view.index, patch.head) +
+               greater(patch.row(row), 0) * terms.stride_bytes[kRowAxis];
+      };
+      return [upper = start(0), lower = start(1), first = first_column(patch),
+              stride_bytes = terms.stride_bytes[5 - kRowAxis]](int row, int column, auto load) {
+        return load((row == 0 ? upper : lower) + greater(first + column, 0) * stride_bytes);
+      };
+    }
+
+    const Patch& patch;
+    Block& scores;
+    Kept<Given, kColumns>& cap_slopes;
+    float own_slope = patch.job.problem.rule.slopes ? patch.job.problem.rule.slopes.load_float(
+                                                          patch.work.view.index, patch.head)
+                                                    : 0;
+  };
+
+  Kept<Given, kColumns> weights_;
+  Kept<Given, kColumns> cap_slopes_;
+};
+
+}  // namespace softfuse::backward

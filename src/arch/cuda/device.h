@@ -1,0 +1,50 @@
+// The CUDA runtime, for code that must compile without its headers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "base/hardware.h"
+
+namespace softfuse::cuda {
+
+struct DeviceFacts {
+  int major;
+  int minor;
+  int multiprocessors;
+  SharedMemory shared;
+};
+
+// For tests, SOFTFUSE_CAPABILITY in the environment makes a device pass for an older one, such as
+// "8.6". It then has that one's shared memory too.
+DeviceFacts facts_of(int device);
+
+// Whether a kernel on the current device can start before the previous one has ended.
+bool can_overlap_kernels();
+
+// For a scope, makes a context of the device current. If the caller's is one, a green context for
+// example, it stays.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  void* previous_ = nullptr;
+  bool has_switched_ = false;
+};
+
+// No other context of this process ever has the same.
+uint64_t current_context_id();
+
+void clear(std::byte* bytes, size_t count, void* stream);
+
+bool is_capturing(void* stream);
+
+// Waits for the stream.
+std::vector<std::byte> download(const std::byte* bytes, size_t count, void* stream);
+
+}  // namespace softfuse::cuda

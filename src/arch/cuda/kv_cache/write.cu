@@ -1,0 +1,28 @@
+#include "arch/cuda/launch.cuh"
+#include "arch/cuda/ptx/barrier.cuh"
+#include "ops/kv_cache/write_problem.h"
+
+namespace softfuse {
+namespace {
+
+template <class Element, class Stored, int kWidth>
+__global__ void write_cache_kernel(const __grid_constant__ WriteProblem problem) {
+  // Lets the attention that follows make its plan meanwhile.
+  hw::let_next_kernel_start();
+  const int packets = problem.widest() / kWidth;
+  cuda::for_each_item(problem.rows() * packets, [&](int64_t item) {
+    problem.write<Element, Stored, kWidth>(item / packets, static_cast<int>(item % packets), 1);
+  });
+}
+
+}  // namespace
+
+void write_on_gpu(const WriteProblem& problem, void* stream) {
+  problem.with_packets([&](auto element, auto stored, auto width) {
+    cuda::launch(write_cache_kernel<decltype(element), decltype(stored), width()>,
+                 cuda::Launch::over(problem.rows() * (problem.widest() / width()), stream),
+                 problem);
+  });
+}
+
+}  // namespace softfuse

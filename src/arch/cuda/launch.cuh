@@ -1,0 +1,88 @@
+// The one way to launch a kernel.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "arch/cuda/device.h"
+#include "arch/cuda/status.h"
+#include "base/portable.h"
+
+namespace softfuse::cuda {
+
+struct Launch {
+  // For a kernel that loops over `items` with `for_each_item`.
+  static Launch over(int64_t items, void* stream) {
+    constexpr int kThreads = 256;
+    return {static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20)),
+            kThreads, stream};
+  }
+
+  int blocks;
+  int threads;
+  void* stream;
+  int shared_bytes = 0;
+  // Starts once the previous kernel calls `hw::let_next_kernel_start`, and must then call
+  // `hw::wait_for_previous_kernel` before it reads what that one wrote.
+  bool overlaps_previous = false;
+  int cluster_blocks = 0;  // 0 leaves it to the kernel.
+};
+
+// Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
+// remembers the context in which it last made it for this kernel. It allows all that the device
+// has.
+template <auto kKernel>
+void allow_shared_bytes() {
+  thread_local uint64_t allowed_context = UINT64_MAX;
+  const uint64_t context = current_context_id();
+  if (context == allowed_context) return;
+  int device = 0;
+  check(cudaGetDevice(&device), "read the current device");
+  int bytes = 0;
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "query the device");
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserve shared memory");
+  allowed_context = context;
+}
+
+// Returns `use(config)`.
+template <class Use>
+cudaError_t with_config(const Launch& shape, Use use) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.overlaps_previous && can_overlap_kernels()) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_blocks > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  }
+  const cudaLaunchConfig_t config{dim3(shape.blocks),
+                                  dim3(shape.threads),
+                                  static_cast<size_t>(shape.shared_bytes),
+                                  static_cast<cudaStream_t>(shape.stream),
+                                  attributes,
+                                  count};
+  return use(&config);
+}
+
+template <class Params>
+void launch(void (*kernel)(Params), const Launch& shape, const Params& params) {
+  check(
+      with_config(shape, [&](auto* config) { return cudaLaunchKernelEx(config, kernel, params); }),
+      "launch a kernel");
+}
+
+template <class Body>
+__device__ void for_each_item(int64_t items, Body body) {
+  const int64_t stride = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t item = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; item < items;
+       item += stride) {
+    body(item);
+  }
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,28 @@
+#include "arch/cuda/team.cuh"
+#include "ops/merge/backward.h"
+
+namespace softfuse {
+namespace {
+
+template <class Element, int kWidth>
+__global__ void merge_kernel(const __grid_constant__ MergeProblem problem) {
+  const int packets = problem.dim / kWidth;
+  cuda::for_each_item(problem.rows() * packets, [&](int64_t item) {
+    problem.merge<Element, kWidth>(item / packets, static_cast<int>(item % packets), 1);
+  });
+}
+
+}  // namespace
+
+void merge_on_gpu(const MergeProblem& problem, void* stream) {
+  problem.with_packets([&](auto element, auto width) {
+    cuda::launch(merge_kernel<decltype(element), width()>,
+                 cuda::Launch::over(problem.rows() * (problem.dim / width()), stream), problem);
+  });
+}
+
+void run_on_gpu(const MergeBackward& step, void* stream) {
+  cuda::launch_step<cuda::RowTeam>(step, step.rows(), stream);
+}
+
+}  // namespace softfuse

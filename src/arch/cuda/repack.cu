@@ -1,0 +1,86 @@
+#include <algorithm>
+
+#include "arch/cuda/launch.cuh"
+#include "arch/cuda/repack.h"
+
+namespace softfuse::cuda {
+namespace {
+
+struct RepackParams {
+  View<4> source;
+  uint4* packets;
+  int64_t packet_count;
+  int tokens;
+  int heads;
+  int columns;
+};
+
+template <class Unit>
+__global__ void repack_kernel(const __grid_constant__ RepackParams params) {
+  constexpr int kPacketElements = kTmaAlignmentBytes / sizeof(Unit);
+  const int packets_per_row = ceil_div(params.columns, kPacketElements);
+  for_each_item(params.packet_count, [&](int64_t index) {
+    const int64_t row = index / packets_per_row;
+    const int first = static_cast<int>(index % packets_per_row) * kPacketElements;
+    const int64_t token = row / params.heads;
+    Unit packet[kPacketElements] = {};
+#pragma unroll
+    for (int i = 0; i < kPacketElements; ++i) {
+      if (first + i < params.columns) {
+        packet[i] = params.source.element<Unit>(token / params.tokens, token % params.tokens,
+                                                row % params.heads, first + i);
+      }
+    }
+    params.packets[index] = bits_as<uint4>(packet);
+  });
+}
+
+}  // namespace
+
+bool tma_can_address(const View<4>& view) {
+  return view.rows_aligned_to(kTmaAlignmentBytes) &&
+         std::ranges::all_of(view.stride_bytes, [](int64_t stride) {
+           return 0 <= stride && stride < int64_t{1} << 40;
+         });
+}
+
+bool can_read(RowReader reader, const View<4>& view, int columns) {
+  return tma_can_address(view) &&
+         (reader == RowReader::kTma || columns * size_of(view.dtype) % kTmaAlignmentBytes == 0);
+}
+
+Repack::Repack(const View<4>& source, const std::array<int, 4>& shape, WorkspaceLayout& workspace,
+               RowReader reader)
+    : source_(source), copy_(source), shape_(shape) {
+  if (std::ranges::count(shape, 0) > 0 || can_read(reader, source, shape[3])) return;
+  copy_.stride_bytes[3] = size_of(source.dtype);
+  int64_t bytes = round_up(shape[3] * size_of(source.dtype), kTmaAlignmentBytes);
+  for (int axis = 2; axis >= 0; --axis) {
+    // A broadcast axis stays one, so the copy is never much larger than the original.
+    if (source.stride_bytes[axis] == 0) shape_[axis] = 1;
+    copy_.stride_bytes[axis] = shape_[axis] == 1 ? 0 : bytes;
+    bytes *= shape_[axis];
+  }
+  offset_ = workspace.reserve(bytes);
+}
+
+View<4> Repack::view_in(std::byte* workspace) const {
+  View<4> view = copy_;
+  if (is_needed()) view.data = workspace + *offset_;
+  return view;
+}
+
+View<4> Repack::run(std::byte* workspace, void* stream) const {
+  const View<4> copy = view_in(workspace);
+  if (!is_needed()) return copy;
+  const auto [batch, tokens, heads, columns] = shape_;
+  const int64_t packets =
+      int64_t{batch} * tokens * heads * ceil_div(columns * size_of(copy.dtype), kTmaAlignmentBytes);
+  launch(
+      copy.dtype == DType::kFloat32 ? repack_kernel<uint32_t> : repack_kernel<uint16_t>,
+      Launch::over(packets, stream),
+      RepackParams{source_, reinterpret_cast<uint4*>(copy.data), packets, tokens, heads, columns});
+  return copy;
+}
+
+}  // namespace softfuse::cuda

@@ -1,0 +1,142 @@
+// A warp's 16 rows of a tile, in registers. arch/cuda/tile/fragment_map.h says which thread holds
+// what.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/cuda/ptx/numbers.cuh"
+#include "arch/cuda/tile/fragment_map.h"
+
+namespace softfuse::tile {
+
+inline constexpr int kThreadRows = 2;
+
+// From `columns_as_bits`.
+struct ColumnMask {
+  uint32_t bits[kThreadRows];
+};
+
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kCount = kColumns / 2;
+
+  // value = change(value, thread row, columns past the thread's first)
+  template <class Change>
+  SOFTFUSE_DEVICE void update(Change change) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = change(values[i], element_row(i), element_column(i));
+    }
+  }
+
+  // Calls `visit(i)` for the elements of each quarter that reaches past the `empty` first columns,
+  // and `skip(i)` for the others. The last quarter goes first, and is always visited.
+  template <class Visit, class Skip>
+  static SOFTFUSE_DEVICE void for_each_past(int empty, Visit visit, Skip skip) {
+    static_assert(kCount % 16 == 0, "a quarter must have both of a thread's rows");
+#pragma unroll
+    for (int quarter = 3; quarter >= 0; --quarter) {
+      const auto for_each = [&](auto use) {
+#pragma unroll
+        for (int i = 0; i < kCount / 4; ++i) use(quarter * kCount / 4 + i);
+      };
+      quarter == 3 || empty < (quarter + 1) * kColumns / 4 ? for_each(visit) : for_each(skip);
+    }
+  }
+
+  // One of the accumulators that stand side by side in this one.
+  template <int kPartColumns>
+  SOFTFUSE_DEVICE Accumulator<kPartColumns> part(int index) const {
+    Accumulator<kPartColumns> copy;
+#pragma unroll
+    for (int i = 0; i < copy.kCount; ++i) copy.values[i] = values[index * copy.kCount + i];
+    return copy;
+  }
+
+  SOFTFUSE_DEVICE void add(const Accumulator& other) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] += other.values[i];
+  }
+
+  // It selects, so whatever was outside, NaN included, is gone.
+  SOFTFUSE_DEVICE void keep(const ColumnMask& kept, float elsewhere, int empty = 0) {
+    static_assert(kColumns <= 128, "a row's bits must fit one register");
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      const auto select = [&](int i) {
+        if (element_row(i) == row && (kept.bits[row] & 1U << element_rank(i)) == 0)
+          values[i] = elsewhere;
+      };
+      for_each_past(empty, select, [](int) {});
+    }
+  }
+
+  float values[kCount];
+};
+
+// value = tanh(value * its row's scale). The instruction is slow, and shares its unit with the
+// exponential. So where values are small, as under a softcap they mostly are, a polynomial serves
+// one row of the two.
+template <int kColumns>
+SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, const float (&scales)[kThreadRows],
+                               bool allows_polynomial) {
+  const float scale = scales[0];
+  float largest[2] = {};
+#pragma unroll
+  for (int i = 0; i < tile.kCount; ++i) {
+    if (element_row(i) == 0) largest[i % 2] = fmaxf(largest[i % 2], fabsf(tile.values[i]));
+  }
+  const bool has_fifth_power = 0x1p-24F < fabsf(scale) && fabsf(scale) < 0x1p24F;
+  const bool is_small = fmaxf(largest[0], largest[1]) * fabsf(scale) <= 0.5F;
+  if (!__all_sync(hw::kAllLanes, allows_polynomial & has_fifth_power & is_small)) {
+    return tile.update([&](float x, int row, int) { return hw::tanh(x * scales[row]); });
+  }
+  // Its relative error is under 3e-5 there, where the instruction's may be 5e-4.
+  const float cube = scale * scale * scale;
+  const float third = -0.33206903F * cube;
+  const float fifth = 0.1164398F * cube * scale * scale;
+  tile.update([&](float x, int row, int) {
+    return row == 0 ? x * fmaf(fmaf(fifth, x * x, third), x * x, scale) : hw::tanh(x * scales[1]);
+  });
+}
+
+// The left operand of a product. Pair i holds what an accumulator has in elements 2i and 2i + 1.
+template <class Element, int kColumns>
+struct Operand {
+  static constexpr int kPairs = kColumns / 4;
+
+  SOFTFUSE_DEVICE const Operand& operand() const { return *this; }
+  SOFTFUSE_DEVICE const uint32_t* columns_from(int first) const { return pairs + first / 4; }
+  // From an accumulator's elements i and i + 1.
+  SOFTFUSE_DEVICE void set_pair(int i, float low, float high) {
+    pairs[i / 2] = hw::pack<Element>(low, high);
+  }
+
+  template <class Tile>
+  SOFTFUSE_DEVICE void load(const Tile& tile, int first_row) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      hw::load_matrices(pairs + column / 4, tile.matrix_address(first_row, column));
+    }
+  }
+
+  uint32_t pairs[kPairs];
+};
+
+template <int kColumns>
+struct Operand<float, kColumns> : Accumulator<kColumns> {
+  SOFTFUSE_DEVICE float operator[](int i) const { return this->values[i]; }
+  SOFTFUSE_DEVICE void set_pair(int i, float low, float high) {
+    this->values[i] = low;
+    this->values[i + 1] = high;
+  }
+};
+
+// Over the four lanes that share a row.
+template <class T, class Combine>
+SOFTFUSE_DEVICE T reduce_row(T value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(hw::kAllLanes, value, 1));
+  return combine(value, __shfl_xor_sync(hw::kAllLanes, value, 2));
+}
+
+}  // namespace softfuse::tile

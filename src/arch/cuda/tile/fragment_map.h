@@ -1,0 +1,59 @@
+// Where a tile's elements lie in the registers of a warp and in swizzled shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "base/portable.h"
+#include "base/range.h"
+
+namespace softfuse {
+
+inline constexpr int kWarpRows = 16;
+
+// A warp holds 16 rows of a tensor-core accumulator. Each thread has two of them, its row 0 and
+// row 1, and shares those with its quad: the four lanes take turns, two columns at a time.
+SOFTFUSE_INLINE constexpr int fragment_row(int lane, int thread_row) {
+  return (lane >> 2) + 8 * thread_row;
+}
+SOFTFUSE_INLINE constexpr int fragment_first_column(int lane) { return 2 * (lane & 3); }
+
+// For a thread's element `i`: which of its rows, how far past its first column, and how many of
+// that row's elements come before.
+SOFTFUSE_INLINE constexpr int element_row(int i) { return i / 2 % 2; }
+SOFTFUSE_INLINE constexpr int element_column(int i) { return i / 4 * 8 + i % 2; }
+SOFTFUSE_INLINE constexpr int element_rank(int i) { return i / 4 * 2 + i % 2; }
+
+// Bit `element_rank(i)` says whether the lane's element i lies in `columns`, a range inside
+// [0, 128]. One bit test per element is far cheaper than two comparisons.
+SOFTFUSE_INLINE uint32_t columns_as_bits(int lane, Range columns) {
+  const auto bits_from = [lane](int column) {
+    const auto past = static_cast<uint32_t>(column + 6 - fragment_first_column(lane));
+    return static_cast<uint32_t>(~uint64_t{0} << (past / 8 + (past + 1) / 8));
+  };
+  return bits_from(columns.begin) & ~bits_from(columns.end);
+}
+
+// A shared tile is a row of panels, each 128 bytes wide. Within a panel, the 16-byte packets of a
+// row are permuted by the row's low bits, so that a column of packets touches every bank.
+inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kSwizzleAtomBytes = 8 * kPanelRowBytes;
+
+SOFTFUSE_INLINE constexpr int swizzled_offset(int rows, int row, int byte) {
+  const int panel = byte >> 7;
+  return (panel * rows + row) * kPanelRowBytes + ((byte & (kPanelRowBytes - 1)) ^ (row & 7) << 4);
+}
+
+// A panel without a swizzle: eight rows of a 16-byte packet lie together, as a core. A warp's
+// accumulator then goes to it in whole lines, with no need to pass through shared memory.
+inline constexpr int kCoreBytes = 128;
+
+SOFTFUSE_INLINE constexpr int plain_offset(int row, int byte) {
+  return (row >> 3) * kSwizzleAtomBytes + (byte >> 4) * kCoreBytes + (row & 7) * 16 + (byte & 15);
+}
+
+// An FP8 tile has the fewest panels that TMA can fill, all of one width.
+constexpr int narrow_panel_columns(int columns) {
+  return columns / greater(ceil_div(columns, 256), 1);
+}
+
+}  // namespace softfuse

@@ -1,0 +1,121 @@
+// A warp's way from an accumulator to global memory, through a shared tile of its own.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "arch/cuda/tile/fragment.cuh"
+
+namespace softfuse::tile {
+
+// How a warp fills its tile where no copy reads it in the background.
+struct ThreadStores {
+  SOFTFUSE_DEVICE static void wait_until_sent() { __syncwarp(); }
+
+  // 16 columns, from `byte` on.
+  SOFTFUSE_DEVICE static void put(std::byte* tile, int byte, const uint32_t (&pairs)[4]) {
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const int own = byte / 2 + element_column(2 * pair) + fragment_first_column(hw::lane());
+      const int offset = swizzled_offset(kWarpRows, fragment_row(hw::lane(), pair % 2), 2 * own);
+      *reinterpret_cast<uint32_t*>(tile + offset) = pairs[pair];
+    }
+  }
+};
+
+// All calls are made by the whole warp.
+template <class Element, int kColumns, class Stores = ThreadStores>
+class alignas(kSwizzleAtomBytes) Staging : public Stores {
+ public:
+  static constexpr int kWidth = kColumns;
+
+  // Takes up to `kColumns` columns from `first`, and multiplies each row by its factor. `pack`
+  // narrows two values to the halves of a word.
+  template <int kSourceColumns, class Pack>
+  SOFTFUSE_DEVICE void fill(const Accumulator<kSourceColumns>& source, int first,
+                            const float (&factors)[kThreadRows], Pack pack) {
+    Stores::wait_until_sent();
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      if (first + column >= kSourceColumns) break;
+      uint32_t pairs[4];
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const int i = (first + column) / 2 + 2 * pair;
+        const float factor = factors[element_row(i)];
+        pairs[pair] = pack(source.values[i] * factor, source.values[i + 1] * factor);
+      }
+      Stores::put(bytes_, column * sizeof(Element), pairs);
+    }
+  }
+
+  // Writes the rows from `first_row`, to any strides. `row_address(row)` is
+  // where the row's first staged column belongs, or null to skip it. With `is_fp8`, only the low
+  // byte of each half is written.
+  template <class RowAddress>
+  SOFTFUSE_DEVICE void copy(int first_row, int columns, bool is_fp8, bool takes_packets,
+                            int64_t stride_bytes, RowAddress row_address) const {
+    constexpr int kPacketColumns = sizeof(uint4) / sizeof(Element);
+    constexpr int kRowPackets = kColumns / kPacketColumns;
+    const int column = hw::lane() % kRowPackets * kPacketColumns;
+    __syncwarp();
+    // All lanes take every step: after a divergent loop, the compiler would no longer trust the
+    // main loop's values to be uniform.
+#pragma unroll 1
+    for (int step = first_row; step < kWarpRows; step += hw::kWarpThreads / kRowPackets) {
+      const int row = step + hw::lane() / kRowPackets;
+      std::byte* const first = row_address(row);
+      const int count = row < kWarpRows && first != nullptr ? columns - column : 0;
+      const std::byte* packet =
+          bytes_ + swizzled_offset(kWarpRows, row % kWarpRows, column * sizeof(Element));
+      std::byte* address = first + column * stride_bytes;
+      if (takes_packets) {
+        const uint4 values = *reinterpret_cast<const uint4*>(packet);
+        const uint2 bytes{__byte_perm(values.x, values.y, 0x6420),
+                          __byte_perm(values.z, values.w, 0x6420)};
+        if (count > 0 && !is_fp8) __stcs(reinterpret_cast<uint4*>(address), values);
+        if (count > 0 && is_fp8) __stcs(reinterpret_cast<uint2*>(address), bytes);
+        continue;
+      }
+#pragma unroll 1
+      for (int i = 0; i < kPacketColumns; ++i) {
+        const uint16_t value = reinterpret_cast<const uint16_t*>(packet)[i];
+        std::byte* const place = address + i * stride_bytes;
+        if (i < count && !is_fp8) __stcs(reinterpret_cast<uint16_t*>(place), value);
+        if (i < count && is_fp8)
+          __stcs(reinterpret_cast<uint8_t*>(place), static_cast<uint8_t>(value));
+      }
+    }
+  }
+
+ protected:
+  std::byte bytes_[kWarpRows * kColumns * sizeof(Element)];
+};
+
+// Floats need no staging, since a quad's pairs fill a sector. The arguments are as for `copy`.
+template <int kColumns, class RowAddress>
+SOFTFUSE_DEVICE void store_floats(const Accumulator<kColumns>& source,
+                                  const float (&factors)[kThreadRows], int columns,
+                                  bool takes_packets, int64_t stride_bytes,
+                                  RowAddress row_address) {
+  const int first = fragment_first_column(hw::lane());
+#pragma unroll
+  for (int own = 0; own < kThreadRows; ++own) {
+    std::byte* const row = row_address(fragment_row(hw::lane(), own));
+    const int count = row == nullptr ? 0 : columns - first;
+#pragma unroll
+    for (int i = 2 * own; i < source.kCount; i += 4) {
+      const float2 pair{source.values[i] * factors[own], source.values[i + 1] * factors[own]};
+      std::byte* const address = row + (first + element_column(i)) * stride_bytes;
+      if (element_column(i) >= count) continue;
+      if (takes_packets) {
+        *reinterpret_cast<float2*>(address) = pair;
+        continue;
+      }
+      *reinterpret_cast<float*>(address) = pair.x;
+      if (element_column(i) + 1 < count) *reinterpret_cast<float*>(address + stride_bytes) = pair.y;
+    }
+  }
+}
+
+}  // namespace softfuse::tile

@@ -1,0 +1,68 @@
+// The end of the products that give the hidden and the weight's gradients.
+#pragma once
+
+#include "arch/cuda/ptx/copy.cuh"
+#include "arch/cuda/tile/store.cuh"
+#include "ops/vocab/gemms.h"
+
+namespace softfuse::loss {
+
+struct GradientEpilogue : GradientProduct {
+  explicit GradientEpilogue(const GradientProduct& product)
+      : GradientProduct(product),
+        takes_packets(out.rows.first.width % kOctet == 0 && out.rows.first.moves_whole(0) &&
+                      out.rows.stride_bytes[0] % 16 == 0) {}
+
+  template <class Config, int kColumns, class Staging>
+  SOFTFUSE_DEVICE void finish(tile::Accumulator<kColumns>& result, ProductTile place,
+                              Staging& staging) const {
+    if constexpr (Config::kTransposesLeft && !Config::kHasPlanes) {
+      if (!sums) return round<typename Config::Element>(result, place, staging);
+    }
+    adds ? sum<true>(result, place) : sum<false>(result, place);
+  }
+
+  // A launch adds to each sum once, so the order of the additions is that of the launches.
+  template <bool kAdds, int kColumns>
+  SOFTFUSE_DEVICE void sum(const tile::Accumulator<kColumns>& result, ProductTile place) const {
+    const int first = place.column + fragment_first_column(hw::lane());
+#pragma unroll
+    for (int own = 0; own < tile::kThreadRows; ++own) {
+      const int row = place.row + fragment_row(hw::lane(), own);
+      const float factor = row_factors ? row_factors[row] : 1;
+      float* const values = sums.row(place.split, row) + first;
+#pragma unroll
+      for (int i = 2 * own; i < result.kCount; i += 4) {
+        if (element_column(i) >= sums.pitch - place.column) continue;
+        const float2 pair{result.values[i] * factor, result.values[i + 1] * factor};
+        auto* const address = reinterpret_cast<float2*>(values + element_column(i));
+        kAdds ? hw::add_to_global(address, pair) : __stcg(address, pair);
+      }
+    }
+  }
+
+  template <class Element, int kColumns, class Staging>
+  SOFTFUSE_DEVICE void round(const tile::Accumulator<kColumns>& result, ProductTile place,
+                             Staging& staging) const {
+    const float factor = *unit;
+    const int own_row = place.row + hw::lane() % kWarpRows;
+    const auto own_address =
+        reinterpret_cast<uintptr_t>(own_row < shape.rows.limit ? out[own_row].data : nullptr);
+    const int64_t stride_bytes = out.rows.first.stride_bytes[0];
+#pragma unroll
+    for (int first = 0; first < kColumns; first += kPanelColumns) {
+      const int column = place.column + first;
+      staging.fill(result, first, {factor, factor}, hw::pack<Element>);
+      const int count = lesser(shape.columns - column, kColumns - first);
+      staging.copy(0, count, false, takes_packets, stride_bytes, [&](int row) {
+        auto* const address =
+            reinterpret_cast<std::byte*>(__shfl_sync(hw::kAllLanes, own_address, row));
+        return address ? address + column * stride_bytes : nullptr;
+      });
+    }
+  }
+
+  bool takes_packets;
+};
+
+}  // namespace softfuse::loss

@@ -1,0 +1,25 @@
+#include <cub/device/device_radix_sort.cuh>
+
+#include "arch/cuda/status.h"
+#include "arch/cuda/vocab/back_end.h"
+
+namespace softfuse::loss {
+namespace {
+
+// Without scratch it only says how much it needs.
+size_t run_sort(Sorting sorting, void* stream) {
+  cuda::check(
+      cub::DeviceRadixSort::SortPairsDescending(
+          sorting.scratch, sorting.scratch_bytes, sorting.keys, sorting.spare_keys, sorting.items,
+          sorting.order, sorting.count, 0, 8 * sizeof(float), static_cast<cudaStream_t>(stream)),
+      "sort words or tokens");
+  return sorting.scratch_bytes;
+}
+
+}  // namespace
+
+size_t GpuBackEnd::sort_bytes(int count) { return run_sort({.count = count}, nullptr); }
+
+void GpuBackEnd::sort(const Sorting& sorting) const { run_sort(sorting, stream_); }
+
+}  // namespace softfuse::loss

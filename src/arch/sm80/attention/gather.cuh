@@ -1,0 +1,123 @@
+// Fills a shared tile from rows that lie anywhere, and widens FP8 ones. All calls are made by the
+// whole block.
+#pragma once
+
+#include "arch/cuda/ptx/numbers.cuh"
+#include "arch/sm80/ptx/mma.cuh"
+#include "arch/sm80/tile/pipeline.cuh"
+#include "base/rows.h"
+
+namespace softfuse::sm80 {
+
+// How the rows lie. A packet is what becomes 16 bytes of the tile.
+struct RowFormat {
+  int row_bytes;  // Of a row, once it is in the tile
+  bool is_fp8 = false;
+  bool takes_packets = true;
+  int64_t column_stride_bytes = 0;
+};
+
+// For a cache whose rows are not aligned. It leaves a packet as a copy would.
+__device__ __noinline__ inline void copy_elements(uint32_t packet, const std::byte* source,
+                                                  int count, int64_t stride_bytes, bool is_fp8) {
+  void* const destination = __cvta_shared_to_generic(packet);
+#pragma unroll 1
+  for (int i = 0; i < kOctet; ++i, source += stride_bytes) {
+    if (is_fp8) {
+      static_cast<std::byte*>(destination)[i] = i < count ? *source : std::byte{0};
+    } else {
+      static_cast<uint16_t*>(destination)[i] =
+          i < count ? *reinterpret_cast<const uint16_t*>(source) : 0;
+    }
+  }
+}
+
+template <int kThreads, int kRows, int kPanels>
+struct Gather {
+  using Copier = mma::Copier<kThreads>;
+  static constexpr int kPasses = kRows / Copier::kPassRows;
+  static constexpr int kWarpPassRows = hw::kWarpThreads / Copier::kRowThreads;
+  static_assert(kPasses * kWarpPassRows <= hw::kWarpThreads);
+
+  // Each lane finds one of the rows that its warp copies.
+  static SOFTFUSE_DEVICE int own_row() {
+    return hw::lane() / kWarpPassRows % kPasses * Copier::kPassRows +
+           threadIdx.x / hw::kWarpThreads * kWarpPassRows + hw::lane() % kWarpPassRows;
+  }
+
+  // `own` is that row, or null for zeros. The tile starts `first_byte` into the widened rows.
+  static SOFTFUSE_DEVICE void start(uint32_t tile, const std::byte* own, int first_byte,
+                                    const RowFormat& format) {
+    const int byte = first_byte + Copier::byte();
+    const auto row_of = [&](int pass) {
+      return reinterpret_cast<const std::byte*>(
+          __shfl_sync(hw::kAllLanes, reinterpret_cast<uintptr_t>(own),
+                      pass * kWarpPassRows + hw::lane() / Copier::kRowThreads));
+    };
+    if (!format.takes_packets) {
+#pragma unroll 1
+      for (int packet = 0; packet < kPasses * kPanels; ++packet) {
+        const std::byte* const row = row_of(packet / kPanels);
+        const int column = (byte + packet % kPanels * kPanelRowBytes) / 2;
+        copy_elements(Copier::template packet<kRows>(tile, packet / kPanels, packet % kPanels),
+                      row + column * format.column_stride_bytes,
+                      row ? format.row_bytes / 2 - column : 0, format.column_stride_bytes,
+                      format.is_fp8);
+      }
+      return;
+    }
+    const auto copy = [&](auto start_copy, int shrink) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const std::byte* const row = row_of(pass);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          start_copy(Copier::template packet<kRows>(tile, pass, panel),
+                     row + byte / shrink + panel * kPanelRowBytes / shrink,
+                     (row != nullptr) & (byte + panel * kPanelRowBytes < format.row_bytes));
+        }
+      }
+    };
+    format.is_fp8 ? copy([](auto... all) { hw::start_half_copy(all...); }, 2)
+                  : copy([](auto... all) { hw::start_copy(all...); }, 1);
+  }
+
+  // In place, for the packets that this thread copied. Both formats fit both types exactly.
+  template <class Element, bool kIsE4m3>
+  static SOFTFUSE_DEVICE void widen(uint32_t tile) {
+#pragma unroll 1
+    for (int panel = 0; panel < kPanels; ++panel) {
+      uint2 narrow[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        narrow[pass] = *static_cast<const uint2*>(
+            __cvta_shared_to_generic(Copier::template packet<kRows>(tile, pass, panel)));
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const auto pair = [&](uint32_t word, int half) {
+          return widen_pair<Element, kIsE4m3>(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424));
+        };
+        const auto [low, high] = narrow[pass];
+        hw::store_shared(Copier::template packet<kRows>(tile, pass, panel),
+                         {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)});
+      }
+    }
+  }
+
+ private:
+  // Each value comes in the high byte of a half, where e5m2 is a float16 already.
+  template <class Element, bool kIsE4m3>
+  static SOFTFUSE_DEVICE uint32_t widen_pair(uint32_t pair) {
+    if constexpr (kIsE4m3) {
+      constexpr uint32_t kRebias = 0x5C005C00;  // 256
+      const uint32_t size = pair >> 1 & 0x3F803F80;
+      const uint32_t nan_bit = size + 0x00800080 & 0x40004000;
+      pair = hw::multiply_halves(size | nan_bit | (pair & 0x80008000), kRebias);
+    }
+    if constexpr (std::is_same_v<Element, Float16>) return pair;
+    return hw::pack<BFloat16>(hw::unpack<Float16>(pair, 0), hw::unpack<Float16>(pair, 1));
+  }
+};
+
+}  // namespace softfuse::sm80

@@ -1,0 +1,99 @@
+// Feeds the ring. A block of keys is two items, its keys and its values. In the wide kernel its
+// keys come in slices, each beside that slice of the queries.
+#pragma once
+
+#include "arch/sm80/attention/config.cuh"
+#include "arch/sm80/attention/gather.cuh"
+
+namespace softfuse::sm80 {
+
+template <class Config>
+class Loader {
+ public:
+  static constexpr int kKeyTileBytes = Config::kBlockKeys * Config::kKeyPanels * kPanelRowBytes;
+
+  // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
+  SOFTFUSE_DEVICE Loader(const ForwardParams& params, const Assignment& work, int part)
+      : params_(params), work_(work), part_(part), block_(work.blocks - 1) {}
+
+  SOFTFUSE_DEVICE int key_bytes() const { return problem().dim * kElementBytes; }
+  SOFTFUSE_DEVICE int value_bytes() const { return problem().dim_v * kElementBytes; }
+  SOFTFUSE_DEVICE int slices() const {
+    return Config::kIsWide ? ceil_div(key_bytes(), mma::kSliceBytes) : 1;
+  }
+
+  SOFTFUSE_DEVICE void load_queries(uint32_t tile, int first_byte) const {
+    using Rows = Gather<Config::kThreads, Config::kRows, Config::kKeyPanels>;
+    const int row = Rows::own_row() - work_.missing_rows;
+    const int head = row & (work_.shape.heads() - 1);
+    const int token =
+        work_.sequence.queries.begin + work_.queries.begin + (row >> work_.shape.heads_log2);
+    const std::byte* const own =
+        problem().q.at(problem().batch.outer_index(work_.sequence), token, work_.first_head + head);
+    Rows::start(tile, row >= 0 && head < work_.heads ? own : nullptr, first_byte, {key_bytes()});
+  }
+
+  SOFTFUSE_DEVICE void operator()(uint32_t stage) {
+    if (block_ < 0) return;
+    if (item_ < slices()) {
+      const int first_byte = Config::kIsWide ? item_ * mma::kSliceBytes : 0;
+      load<Config::kKeyPanels>(stage, problem().k, work_.key_origin, first_byte, key_bytes());
+      if constexpr (Config::kIsWide) load_queries(stage + kKeyTileBytes, first_byte);
+      ++item_;
+    } else {
+      load<Config::kValuePanels>(stage, problem().v, work_.value_origin,
+                                 Config::kIsWide ? part_ * mma::kPartBytes : 0, value_bytes());
+      item_ = 0;
+      --block_;
+    }
+  }
+
+  template <int kPanels>
+  SOFTFUSE_DEVICE void widen(uint32_t stage) const {
+    if constexpr (Config::kTakesFp8) {
+      using Rows = Gather<Config::kThreads, kKeys, kPanels>;
+      using Given = typename Config::Given;
+      if (problem().k.dtype == DType::kFloat8E4M3) Rows::template widen<Given, true>(stage);
+      if (problem().k.dtype == DType::kFloat8E5M2) Rows::template widen<Given, false>(stage);
+    }
+  }
+
+ private:
+  static constexpr int kKeys = Config::kBlockKeys;
+  static constexpr int kElementBytes = sizeof(typename Config::Given);
+
+  SOFTFUSE_DEVICE const AttentionProblem& problem() const { return params_.problem; }
+  SOFTFUSE_DEVICE bool is_fp8() const { return Config::kTakesFp8 && is_float8(problem().k.dtype); }
+
+  // A tile's keys are all live, since its blocks start at its window.
+  template <int kPanels>
+  SOFTFUSE_DEVICE void load(uint32_t tile, const View<4>& tensor, const std::byte* origin,
+                            int first_byte, int row_bytes) const {
+    const Range keys = block_of(work_.keys, block_, kKeys);
+    const int first_key = Config::first_key_of(keys);
+    if constexpr (Config::kIsPaged) {
+      using Rows = Gather<Config::kThreads, kKeys, kPanels>;
+      const int key = first_key + Rows::own_row();
+      const std::byte* own = nullptr;
+      if (key >= keys.begin) {
+        const KeyPlace place = problem().pages.find(work_.sequence.index, key);
+        if (place.page == kNoPage) work_.has_bad_page = true;
+        if (place.page != kNoPage) own = origin + tensor.offset(place.page, place.slot);
+      }
+      Rows::start(tile, own, first_byte,
+                  {row_bytes, is_fp8(), params_.pages_take_packets, tensor.stride_bytes[3]});
+    } else {
+      mma::Copier<Config::kThreads>::template start<kKeys, kPanels>(
+          tile, origin + first_key * tensor.stride_bytes[1] + first_byte, tensor.stride_bytes[1],
+          {keys.begin - first_key, kKeys}, row_bytes - first_byte);
+    }
+  }
+
+  const ForwardParams& params_;
+  const Assignment& work_;
+  int part_;
+  int block_;
+  int item_ = 0;
+};
+
+}  // namespace softfuse::sm80

@@ -1,0 +1,187 @@
+// What both kinds of tile share: their rows, their steps, and the ends of their sums.
+#pragma once
+
+#include "arch/cuda/attention_backward/probs.cuh"
+#include "arch/cuda/attention_backward/store.cuh"
+#include "arch/sm80/attention_backward/params.h"
+#include "arch/sm80/tile/gemm.cuh"
+#include "arch/sm80/tile/pipeline.cuh"
+
+namespace softfuse::backward::sm80 {
+
+template <Arithmetic kArithmetic_, int kShapeIndex, Duty kDuty_, gpu::Scores kScores_>
+struct Config {
+  static constexpr Arithmetic kArithmetic = kArithmetic_;
+  using Given = OperandOf<kArithmetic>;
+  static constexpr Duty kDuty = kDuty_;
+  static constexpr Side kSide = side_of(kDuty);
+  static constexpr bool kIsOfKeys = kSide == Side::kKeys;
+  static constexpr Shape kShape = shape_of(kShapeIndex, kDuty);
+  static constexpr int kThreads = kShape.warps * hw::kWarpThreads;
+  static constexpr int kRows = kShape.rows();
+  static constexpr int kSlabs = kShape.slabs;
+  static constexpr int kBlockRows = kShape.block_rows;
+  static constexpr mma::Footprint kFootprint = kShape.footprint(kDuty);
+  static_assert(!kShape.is_wide() || kFootprint.bytes(mma::kLeastStages) <= mma::kLeastBlockBytes);
+
+  using Block = tile::Accumulator<kBlockRows>;
+  using BlockWeights = Weights<Given, kBlockRows, kSide, kScores_>;
+  using Staging = tile::Staging<Given, kPanelRowBytes / sizeof(Given)>;
+};
+
+// Work, with the addresses that every step starts from.
+struct Assignment : Work {
+  SOFTFUSE_DEVICE void complete(const Params& params) {
+    for (int operand = 0; operand < 2; ++operand) {
+      other_ends[operand] = params.other[operand].at(outer, view.keys.end, first_other_head);
+    }
+    live_others = view.keys.size() - first_live_other;
+  }
+
+  const std::byte* other_ends[2];
+  int live_others;
+};
+
+// Goes through a tile's steps: each is one block of one head of the other side.
+struct StepCursor {
+  SOFTFUSE_DEVICE explicit StepCursor(const Work& work) : block(work.blocks.begin) {}
+
+  SOFTFUSE_DEVICE bool is_past(const Work& work) const { return block >= work.blocks.end; }
+  SOFTFUSE_DEVICE void advance(const Work& work) {
+    const bool ends_block = head + 1 == work.heads;
+    head = ends_block ? 0 : head + 1;
+    block += ends_block ? 1 : 0;
+  }
+
+  int block;
+  int head = 0;
+};
+
+// Operand 0 is q or k, and operand 1 is the upstream out or v.
+template <class Config>
+class Walk {
+ protected:
+  static constexpr int kSlabs = Config::kSlabs;
+  static constexpr int kBlockRows = Config::kBlockRows;
+  using Copier = mma::Copier<Config::kThreads>;
+
+  SOFTFUSE_DEVICE Walk(const Params& params, const Assignment& work, std::byte* tiles)
+      : params_(params),
+        work_(work),
+        tiles_(tiles),
+        warp_row_(hw::warp() * kSlabs * kWarpRows % Config::kRows) {
+#pragma unroll
+    for (int i = 0; !Config::kIsOfKeys && i < kSlabs * tile::kThreadRows; ++i) {
+      const int query = first_row(i / 2) + fragment_row(hw::lane(), i % 2);
+      own_stats_[i / 2][i % 2] = query < 0 ? RowStats{kInfinity, 0}
+                                           : params.row_stats(work.head, work.first_slot,
+                                                              work.view.queries.size() - 1 - query);
+    }
+  }
+
+  SOFTFUSE_DEVICE int row_bytes(int operand) const {
+    return (operand == 0 ? params_.problem.dim : params_.problem.dim_v) *
+           static_cast<int>(sizeof(typename Config::Given));
+  }
+
+  template <int kPanels>
+  SOFTFUSE_DEVICE void load_own(uint32_t tile, int operand, int first_byte) const {
+    const View<4>& tensor = params_.own[operand];
+    const int first = work_.rows.end - Config::kRows;
+    Copier::template start<Config::kRows, kPanels>(
+        tile, tensor.at(work_.outer, work_.view.queries.begin + first, work_.head) + first_byte,
+        tensor.stride_bytes[1], {work_.first_live_row - first, Config::kRows},
+        row_bytes(operand) - first_byte);
+  }
+
+  // A step that is past the end gets zeros.
+  template <int kPanels>
+  SOFTFUSE_DEVICE void load_other(uint32_t tile, int operand, StepCursor step,
+                                  int first_byte) const {
+    const View<4>& tensor = params_.other[operand];
+    // From the end, where 32 bits reach one row further.
+    const int first = -kBlockRows - (step.is_past(work_) ? 0 : step.block) * kBlockRows;
+    const int first_live = step.is_past(work_) ? kBlockRows : -work_.live_others - first;
+    Copier::template start<kBlockRows, kPanels, /*kMayBranch=*/Config::kShape.is_wide()>(
+        tile, work_.other_ends[operand] + tensor.offset(0, first, step.head) + first_byte,
+        tensor.stride_bytes[1], {first_live, kBlockRows}, row_bytes(operand) - first_byte);
+  }
+
+  // For a tile of keys: the lse of the step's queries, and then their delta.
+  SOFTFUSE_DEVICE const float* stats_of(StepCursor step) const {
+    return params_.stats_of(work_.first_other_head + step.head, work_.first_slot + step.block);
+  }
+
+  // These two give what `Weights` asks for. `stats` is as above, for a tile of keys.
+  SOFTFUSE_DEVICE auto lse(int slab, const float* stats) const {
+    return [this, slab, stats](int row, int column) {
+      return Config::kIsOfKeys ? read(stats, column) : own_stats_[slab][row].lse;
+    };
+  }
+  SOFTFUSE_DEVICE auto delta(int slab, const float* stats) const {
+    return [this, slab, stats](int row, int column) {
+      return Config::kIsOfKeys ? read(stats + kBlockRows, column) : own_stats_[slab][row].delta;
+    };
+  }
+
+  SOFTFUSE_DEVICE Patch patch(int slab, StepCursor step) const {
+    const int head = Config::kIsOfKeys ? work_.first_other_head + step.head : work_.head;
+    return {params_, work_, first_row(slab), step.block, head};
+  }
+
+  // Calls `add(step)` for each. Long sums are set aside on the way, and whole at the end.
+  template <class Sums, class Add>
+  SOFTFUSE_DEVICE void for_each_step(Sums& sums, Add add) const {
+    static_assert(sizeof(Sums) <= kAsideFloats * sizeof(float));
+    StepCursor step(work_);
+    for (bool resumes = false;; resumes = true) {
+      for (int left = gpu::kMostSummedGradients / kBlockRows; left > 0 && !step.is_past(work_);
+           --left, step.advance(work_)) {
+        add(step);
+      }
+      const Aside aside(params_.set_aside, blockIdx.x * kAsideFloats, hw::warp());
+      if (resumes) aside.add_to(sums);
+      if (step.is_past(work_)) break;
+      aside.put(sums);
+      sums = {};
+    }
+    // The tiles' memory now stages the results.
+    hw::wait_for_all_copies();
+    __syncthreads();
+  }
+
+  template <int kColumns>
+  SOFTFUSE_DEVICE void store(const tile::Accumulator<kColumns> (&sums)[kSlabs], int operand,
+                             int first_column) const {
+    const Gradients& all = params_.gradients;
+    const View<4>& gradient = !Config::kIsOfKeys ? all.q : operand == 0 ? all.k : all.v;
+    const int width = operand == 0 ? params_.problem.dim : params_.problem.dim_v;
+    const float factor = gradient_factor<typename Config::Given>(params_, work_, operand == 1);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      store_rows(sums[slab], factor, gradient, width, origin_of(work_), first_row(slab),
+                 first_column, reinterpret_cast<typename Config::Staging*>(tiles_)[hw::warp()]);
+    }
+  }
+
+  const Params& params_;
+  const Assignment& work_;
+  std::byte* tiles_;
+  int warp_row_;  // The warp's first, within the tile
+
+ private:
+  // Within the sequence. It is negative where the tile is short.
+  SOFTFUSE_DEVICE int first_row(int slab) const {
+    return work_.rows.end - Config::kRows + warp_row_ + slab * kWarpRows;
+  }
+
+  static SOFTFUSE_DEVICE float read(const float* values, int column) {
+    const auto* pairs =
+        reinterpret_cast<const Packet<float, 2>*>(values + fragment_first_column(hw::lane()));
+    return Packet<float, 2>(pairs[column / 2]).values[column % 2];
+  }
+
+  RowStats own_stats_[kSlabs][tile::kThreadRows];  // For a tile of queries
+};
+
+}  // namespace softfuse::backward::sm80

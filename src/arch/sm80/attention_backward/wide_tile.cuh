@@ -1,0 +1,94 @@
+// A tile of wide or float32 rows. It walks its steps once for each part of a gradient's columns.
+// A step's items are the slices of both sides' operands, and then that part of the other side's.
+#pragma once
+
+#include "arch/sm80/attention_backward/walk.cuh"
+
+namespace softfuse::backward::sm80 {
+
+template <class Config>
+class WideTile : Walk<Config> {
+ public:
+  SOFTFUSE_DEVICE WideTile(const Params& params, const Assignment& work, std::byte* tiles)
+      : Walk<Config>(params, work, tiles) {}
+
+  SOFTFUSE_DEVICE void run() {
+#pragma unroll 1
+    for (int operand = 0; operand < (Config::kIsOfKeys ? 2 : 1); ++operand) {
+#pragma unroll 1
+      for (int byte = 0; byte < this->row_bytes(operand); byte += mma::kPartBytes) {
+        sum_part(operand, byte);
+        __syncthreads();
+      }
+    }
+  }
+
+ private:
+  static constexpr Arithmetic kArithmetic = Config::kArithmetic;
+  static constexpr int kOtherBytes = Config::kBlockRows * mma::kSliceBytes;
+  static_assert(Config::kSlabs == 1);
+  using Given = typename Config::Given;
+  using Other = mma::Tile<Config::kBlockRows>;
+
+  struct Sums {
+    tile::Accumulator<mma::kPartBytes / sizeof(Given)> slabs[1];
+  };
+
+  SOFTFUSE_DEVICE int slices(int operand) const {
+    return ceil_div(this->row_bytes(operand), mma::kSliceBytes);
+  }
+
+  // The values' gradient needs the weights alone, and the others the weights' gradient too.
+  SOFTFUSE_DEVICE void sum_part(int operand, int first_byte) {
+    StepCursor loading(this->work_);
+    int item = 0;
+    const auto load = [&](uint32_t stage) {
+      if (loading.is_past(this->work_)) return;
+      if (item == slices(0) + (operand == 0 ? slices(1) : 0)) {
+        this->template load_other<mma::kPartPanels>(stage, operand, loading, first_byte);
+        loading.advance(this->work_);
+        item = 0;
+        return;
+      }
+      const int factor = item < slices(0) ? 0 : 1;
+      const int byte = (item++ - factor * slices(0)) * mma::kSliceBytes;
+      this->template load_other<mma::kSlicePanels>(stage, factor, loading, byte);
+      this->template load_own<mma::kSlicePanels>(stage + kOtherBytes, factor, byte);
+    };
+    mma::Ring<Config::kFootprint.stage_bytes> ring(hw::shared_address(this->tiles_),
+                                                   this->params_.stages, load);
+    const auto multiply = [&](typename Config::Block(&dots)[1], int factor) {
+#pragma unroll 1
+      for (int rest = this->row_bytes(factor); rest > 0; rest -= mma::kSliceBytes) {
+        const uint32_t stage = ring.take(load);
+        const mma::Tile<Config::kRows> own{stage + kOtherBytes};
+        mma::add_slice_product<kArithmetic, Config::kIsOfKeys>(dots, own.from_row(this->warp_row_),
+                                                               Other{stage}, rest);
+      }
+    };
+
+    Sums sums = {};
+    this->for_each_step(sums, [&](StepCursor step) {
+      const float* stats = Config::kIsOfKeys ? this->stats_of(step) : nullptr;
+      if (Config::kIsOfKeys) hw::prefetch(stats + hw::lane() * 2 * Config::kBlockRows / 32);
+      typename Config::Block dots[1] = {};
+      typename Config::BlockWeights weights;
+      multiply(dots, 0);
+      weights.take(dots[0], this->patch(0, step), this->lse(0, stats));
+      Kept<Given, Config::kBlockRows> terms = weights.values();
+      if (operand == 0) {
+        typename Config::Block upstream[1] = {};
+        multiply(upstream, 1);
+        weights.differentiate(upstream[0], this->patch(0, step), this->delta(0, stats),
+                              /*counts=*/first_byte == 0);
+        terms.set(upstream[0]);
+      }
+      mma::add_part_product<kArithmetic>(
+          sums.slabs, [held = &terms](int /*slab*/) -> auto& { return *held; },
+          Other{ring.take(load)}, this->row_bytes(operand) - first_byte);
+    });
+    this->store(sums.slabs, operand, first_byte / sizeof(Given));
+  }
+};
+
+}  // namespace softfuse::backward::sm80

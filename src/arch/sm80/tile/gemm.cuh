@@ -1,0 +1,193 @@
+// A warp's products, from swizzled shared tiles into accumulators. A slab is 16 of its rows.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/cuda/tile/fragment.cuh"
+#include "arch/sm80/ptx/mma.cuh"
+#include "arch/sm80/tile/stages.h"
+#include "base/arithmetic.h"
+#include "base/gemm_shape.h"
+
+namespace softfuse::mma {
+
+// The address of a tile of `kRows` rows, or of what lies from a multiple of 16 rows on.
+template <int kRows>
+struct Tile {
+  SOFTFUSE_DEVICE Tile from_row(int row) const { return {address + row * kPanelRowBytes}; }
+  SOFTFUSE_DEVICE Tile from_panel(int panel) const { return from_row(panel * kRows); }
+
+  // This lane's address for the four matrices of 16 rows by 32 bytes: down and then across, or
+  // across and then down.
+  SOFTFUSE_DEVICE uint32_t down(int row, int byte) const {
+    return at(hw::lane() % 16, hw::lane() / 16 * 16, row, byte);
+  }
+  SOFTFUSE_DEVICE uint32_t across(int row, int byte) const {
+    return at(hw::lane() % 8 + hw::lane() / 16 * 8, hw::lane() / 8 % 2 * 16, row, byte);
+  }
+
+  // Written so that a constant place costs one of four registers and an immediate.
+  SOFTFUSE_DEVICE uint32_t at(int own_row, int own_byte, int row, int byte) const {
+    return ((address + swizzled_offset(kRows, own_row, own_byte)) ^ byte % kPanelRowBytes) +
+           (byte / kPanelRowBytes * kRows + row) * kPanelRowBytes;
+  }
+
+  uint32_t address;
+};
+
+// Up to 64 bytes of a tile's rows, from a multiple of that width on.
+template <int kRows>
+struct ColumnsOf {
+  SOFTFUSE_DEVICE uint32_t down(int row, int byte) const {
+    return panel().down(row, byte) ^ first_byte % kPanelRowBytes;
+  }
+  SOFTFUSE_DEVICE uint32_t across(int row, int byte) const {
+    return panel().across(row, byte) ^ first_byte % kPanelRowBytes;
+  }
+  SOFTFUSE_DEVICE Tile<kRows> panel() const { return tile.from_panel(first_byte / kPanelRowBytes); }
+
+  Tile<kRows> tile;
+  int first_byte;
+};
+
+// Four registers of an operand, as the tensor cores want them. A float32 is two TF32 numbers.
+template <Arithmetic kArithmetic>
+struct Factor {
+  SOFTFUSE_DEVICE void prepare() {
+    if constexpr (std::is_same_v<OperandOf<kArithmetic>, float>) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto value = bits_as<float>(high[i]);
+        high[i] = hw::round_to_tf32(value);
+        low[i] = bits_as<uint32_t>(value - bits_as<float>(high[i]));
+      }
+    }
+  }
+
+  uint32_t high[4];
+  uint32_t low[4];
+};
+
+// 16 columns of a slab. With `kIsTransposed`, it has the bits of right x left.
+template <Arithmetic kArithmetic, bool kIsTransposed = false>
+SOFTFUSE_DEVICE void add_square(float* sums, const Factor<kArithmetic>& left,
+                                const Factor<kArithmetic>& right) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if constexpr (kArithmetic == Arithmetic::kFp32) {
+      // Tensor cores truncate as they add, so they get no long sum.
+      float terms[4] = {};
+      if (!kIsTransposed) hw::multiply_add<float>(terms, left.low, right.high + 2 * half);
+      hw::multiply_add<float>(terms, left.high, right.low + 2 * half);
+      if (kIsTransposed) hw::multiply_add<float>(terms, left.low, right.high + 2 * half);
+      hw::multiply_add<float>(terms, left.high, right.high + 2 * half);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[4 * half + i] += terms[i];
+    } else {
+      hw::multiply_add<OperandOf<kArithmetic>>(sums + 4 * half, left.high, right.high + 2 * half);
+    }
+  }
+}
+
+// sums += left right^T over whole panels of depth, or with either tile lying the other way. `left`
+// starts at the warp's first row of the result. Floats must run along the depth.
+template <Arithmetic kArithmetic, int kPanels, Along kLeft = Along::kDepth,
+          Along kRight = Along::kDepth, bool kIsTransposed = false, int kSlabs, int kColumns,
+          class Left, class Right>
+SOFTFUSE_DEVICE void add_tile_product(tile::Accumulator<kColumns> (&sums)[kSlabs], Left left,
+                                      Right right) {
+#pragma unroll
+  for (int byte = 0; byte < kPanels * kPanelRowBytes; byte += hw::kMmaDepthBytes) {
+    Factor<kArithmetic> rows[kSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if constexpr (kLeft == Along::kDepth) {
+        hw::load_matrices(rows[slab].high, left.down(slab * kWarpRows, byte));
+      } else {
+        hw::load_transposed_matrices(rows[slab].high, left.across(byte / 2, 2 * slab * kWarpRows));
+      }
+      rows[slab].prepare();
+    }
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      Factor<kArithmetic> columns;
+      kRight == Along::kDepth
+          ? hw::load_matrices(columns.high, right.across(column, byte))
+          : hw::load_transposed_matrices(columns.high, right.down(byte / 2, 2 * column));
+      columns.prepare();
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        add_square<kArithmetic, kIsTransposed>(sums[slab].values + column / 2, rows[slab], columns);
+    }
+  }
+}
+
+// Floats cannot be transposed as they are loaded. So the depth is permuted to fit the accumulator
+// that the left operand came from, and each value of the right one is loaded alone.
+template <int kRows>
+SOFTFUSE_DEVICE void load_float_columns(uint32_t* registers, Tile<kRows> tile, int row,
+                                        int column) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t address = tile.at(fragment_first_column(hw::lane()) + i % 2, hw::lane() / 4 * 4,
+                                     row, 4 * (column + i / 2 * 8));
+    registers[i] = *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
+  }
+}
+
+// sums += left right, for the given panels of the result. `left(slab)` is an operand in registers,
+// with a column for each row of `right`.
+template <Arithmetic kArithmetic, int kFirstPanel = 0, int kPanels = 0, int kSlabs, int kColumns,
+          int kDepth, class Left>
+SOFTFUSE_DEVICE void add_product(tile::Accumulator<kColumns> (&sums)[kSlabs], Left left,
+                                 Tile<kDepth> right) {
+  using Element = OperandOf<kArithmetic>;
+  constexpr bool kIsFloat = std::is_same_v<Element, float>;
+  constexpr int kPanelColumns = kPanelRowBytes / sizeof(Element);
+  constexpr int kEnd = kPanels == 0 ? kColumns : (kFirstPanel + kPanels) * kPanelColumns;
+#pragma unroll
+  for (int depth = 0; depth < kDepth; depth += hw::kMmaDepthBytes / sizeof(Element)) {
+    Factor<kArithmetic> rows[kSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kIsFloat) {
+          rows[slab].high[i] = bits_as<uint32_t>(left(slab)[depth / 2 + i % 2 * 2 + i / 2]);
+        } else {
+          rows[slab].high[i] = left(slab).columns_from(depth)[i];
+        }
+      }
+      rows[slab].prepare();
+    }
+#pragma unroll
+    for (int column = kFirstPanel * kPanelColumns; column < kEnd; column += 16) {
+      Factor<kArithmetic> columns;
+      kIsFloat ? load_float_columns(columns.high, right, depth, column)
+               : hw::load_transposed_matrices(columns.high, right.down(depth, 2 * column));
+      columns.prepare();
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        add_square(sums[slab].values + column / 2, rows[slab], columns);
+    }
+  }
+}
+
+// These two leave out the half that lies past `row_bytes`.
+template <Arithmetic kArithmetic, bool kIsTransposed = false, class Sums, class Left, class Right>
+SOFTFUSE_DEVICE void add_slice_product(Sums& sums, Left left, Right right, int row_bytes) {
+#pragma unroll 1
+  for (int panel = 0; panel < kSlicePanels && panel * kPanelRowBytes < row_bytes; ++panel) {
+    add_tile_product<kArithmetic, 1, Along::kDepth, Along::kDepth, kIsTransposed>(
+        sums, left.from_panel(panel), right.from_panel(panel));
+  }
+}
+
+template <Arithmetic kArithmetic, class Sums, class Left, class Right>
+SOFTFUSE_DEVICE void add_part_product(Sums& sums, Left left, Right right, int row_bytes) {
+  add_product<kArithmetic, 0, kSlicePanels>(sums, left, right);
+  if (row_bytes > kSliceBytes)
+    add_product<kArithmetic, kSlicePanels, kSlicePanels>(sums, left, right);
+}
+
+}  // namespace softfuse::mma

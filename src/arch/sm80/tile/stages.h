@@ -1,0 +1,51 @@
+// How many stages a ring of copies gets, from the shared memory that a device really has.
+#pragma once
+
+#include "arch/cuda/tile/fragment_map.h"
+#include "base/errors.h"
+#include "base/hardware.h"
+
+namespace softfuse::mma {
+
+inline constexpr int kLeastStages = 2;
+inline constexpr int kMostStages = 4;
+// The least that a block can have from compute capability 8.0 on.
+inline constexpr int kLeastBlockBytes = 99 << 10;
+
+// Wide rows come in slices of two panels, and their results in parts of four.
+inline constexpr int kSlicePanels = 2;
+inline constexpr int kPartPanels = 4;
+inline constexpr int kSliceBytes = kSlicePanels * kPanelRowBytes;
+inline constexpr int kPartBytes = kPartPanels * kPanelRowBytes;
+// Shared memory starts with this much for what is not a tile.
+inline constexpr int kHeaderBytes = kSwizzleAtomBytes;
+
+struct Footprint {
+  SOFTFUSE_INLINE constexpr int bytes(int stages) const {
+    return fixed_bytes + stages * stage_bytes;
+  }
+
+  int fixed_bytes;
+  int stage_bytes;
+  int most_blocks;  // That a multiprocessor's registers hold
+  int most_stages = kMostStages;
+};
+
+struct Occupancy {
+  int blocks;  // On each multiprocessor
+  int stages;
+};
+
+// Another block hides more than another stage does.
+inline Occupancy fit(const Footprint& footprint, SharedMemory shared) {
+  for (int blocks = footprint.most_blocks; blocks > 0; --blocks) {
+    const int room =
+        lesser(shared.block_bytes, shared.multiprocessor_bytes / blocks - kReservedSharedBytes);
+    const int stages = (room - footprint.fixed_bytes) / footprint.stage_bytes;
+    if (stages >= kLeastStages) return {blocks, lesser(stages, footprint.most_stages)};
+  }
+  fail("this GPU gives a block ", shared.block_bytes, " bytes of shared memory; this kernel needs ",
+       footprint.bytes(kLeastStages));
+}
+
+}  // namespace softfuse::mma

@@ -1,0 +1,298 @@
+// A consumer: one warpgroup that takes 64 rows of every tile through both products and the softmax.
+//
+// It sees one stream of key blocks, across tiles. On its turn it starts the value product of one
+// block and the score product of the next, then takes that block's softmax while the other
+// consumers have the tensor cores. Where the next block opens a new tile, the old tile's rows are
+// stored while the new scores are computed.
+//
+// A short tile may leave it no rows. It then ends its stream and sits the tile out, which is what
+// makes a decode cheap enough to be bound by memory alone.
+//
+// What lies between the end of the scores and the next turn decides whether the tensor cores idle.
+// So all that can be done sooner is done while the products run.
+#pragma once
+
+#include "arch/cuda/attention/epilogue.cuh"
+#include "arch/cuda/attention/rows.cuh"
+#include "arch/cuda/tile/online_softmax.cuh"
+#include "arch/sm90/attention/params.h"
+#include "arch/sm90/attention/shared_storage.cuh"
+#include "arch/sm90/tile/gemm.cuh"
+#include "arch/sm90/tile/row_normaliser.cuh"
+
+namespace softfuse::sm90 {
+
+template <class Config>
+class Consumer {
+ public:
+  // `warp` counts among the consumers' warps.
+  SOFTFUSE_DEVICE Consumer(const ForwardParams& params, SharedStorage<Config>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp), turns_(warpgroup()) {}
+
+  SOFTFUSE_DEVICE void run() {
+    while (next_tile().blocks > 0) has_rows(next_tile()) ? run_stream() : sit_out();
+    Config::Staging::wait_until_sent();
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Rows = gpu::WarpRows<Config>;
+  static constexpr ForwardShape kShape = Config::kShape;
+  static constexpr int kBlockKeys = Config::kBlockKeys;
+  // Modifiers make the softmax outlast the other consumers' products. They leave the weights alone,
+  // so within a tile the scores go first, and are modified while this consumer's values run.
+  static constexpr bool kOverlapsModifiers = Config::kScores == Scores::kModified;
+
+  SOFTFUSE_DEVICE void run_stream() {
+    await_queries();
+    shared_.key_ring.wait(cursors_.keys);
+    take_turn();
+    tile::prepare(scores_);
+    start_scores();
+    pass_turn();
+
+    bool has_values;
+    tile::Cursor<Config::kWorkSlots> closing;
+    while (true) {
+      open_tile();
+      take_softmax</*kIsFirst=*/true>();
+      for (has_values = false; block_ > 0; has_values = true) {
+        --block_;
+        start_products<kOverlapsModifiers>(has_values);
+        take_softmax</*kIsFirst=*/false>();
+      }
+
+      closing = cursors_.work;
+      cursors_.work.advance();
+      if (!has_rows(next_tile())) break;
+      await_queries();
+      start_products</*kScoresFirst=*/false>(has_values);
+      close_tile(closing);
+    }
+
+    // Out of turn: all consumers take the same turns, wherever their streams end.
+    shared_.value_ring.wait(cursors_.values);
+    tile::prepare(weighted_);
+    start_values(has_values);
+    finish_values<0>();
+    // Or the queries of the tile that it sits out could land on these rows.
+    if (Config::kStagesInQuerySlot && next_tile().blocks > 0)
+      shared_.query_rings[row_group()].wait(cursors_.queries);
+    close_tile(closing);
+  }
+
+  SOFTFUSE_DEVICE void sit_out() {
+    shared_.query_rings[row_group()].wait(cursors_.queries);
+    release_queries();
+    for (int blocks = hw::uniform(next_tile().blocks); blocks > 0; --blocks) {
+      take_turn();
+      pass_turn();
+      shared_.key_ring.skip(cursors_.keys);
+      shared_.value_ring.skip(cursors_.values);
+    }
+    release_work(cursors_.work);
+    cursors_.work.advance();
+  }
+
+  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
+
+  SOFTFUSE_DEVICE int row_group() const { return warpgroup() / kShape.value_parts; }
+  SOFTFUSE_DEVICE int value_part() const { return warpgroup() % kShape.value_parts; }
+
+  SOFTFUSE_DEVICE void take_turn() {
+    if (takes_turns_) turns_.take();
+  }
+  SOFTFUSE_DEVICE void pass_turn() {
+    if (takes_turns_) turns_.pass();
+  }
+
+  SOFTFUSE_DEVICE Rows rows_at(tile::Cursor<Config::kWorkSlots> place) const {
+    const Assignment& work = shared_.work[place.slot];
+    return {params_, work, Config::first_row_of(hw::opaque(warp_), work.rotation)};
+  }
+
+  SOFTFUSE_DEVICE const Assignment& next_tile() {
+    shared_.work_ring.wait(cursors_.work);
+    takes_turns_ = shared_.work[cursors_.work.slot].takes_turns;
+    return shared_.work[cursors_.work.slot];
+  }
+
+  SOFTFUSE_DEVICE bool has_rows(const Assignment& work) const {
+    const int end_row =
+        Config::first_row_of(warpgroup() * hw::kWarpgroupWarps, work.rotation) + hw::kWgmmaRows;
+    return (work.blocks > 0) & (work.missing_rows < end_row);
+  }
+
+  SOFTFUSE_DEVICE void open_tile() {
+    const Work& work = shared_.work[cursors_.work.slot];
+    // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
+    block_ = work.blocks - 1;
+    unmasked_blocks_ = work.unmasked_blocks;
+    if constexpr (kShape.queries_in_registers) release_queries();
+    const Rows rows = rows_at(cursors_.work);
+    if constexpr (Config::kSkipsMissingRows)
+      missing_thread_rows_ = hw::uniform(rows.missing_thread_rows());
+    factors_ = rows.load_factors(query_units_);
+    softmax_.reset({rows.softmax_scale(factors_, 0), rows.softmax_scale(factors_, 1)});
+  }
+
+  SOFTFUSE_DEVICE void close_tile(tile::Cursor<Config::kWorkSlots> place) {
+    gpu::Epilogue<Config>(rows_at(place), value_part()).store(weighted_, softmax_, staging());
+    release_work(place);
+  }
+
+  SOFTFUSE_DEVICE typename Config::Staging& staging() const {
+    if constexpr (Config::kStagesInQuerySlot) {
+      // The warp's own rows of the first panel.
+      static_assert(kShape.query_stages == 1 &&
+                    kShape.staged_columns == Config::QueryTile::kPanelColumns);
+      return reinterpret_cast<typename Config::Staging*>(
+          &query_tile())[warp_ % hw::kWarpgroupWarps];
+    } else {
+      return shared_.staging[warp_];
+    }
+  }
+
+  SOFTFUSE_DEVICE void release_work(tile::Cursor<Config::kWorkSlots> place) {
+    __syncwarp();
+    shared_.work_ring.release(place);
+    // Or the releasing lane gets a way of its own round the loop, and nothing in it is uniform.
+    __syncwarp();
+  }
+
+  SOFTFUSE_DEVICE auto& query_tile() const {
+    return shared_.queries[row_group()][cursors_.queries.slot];
+  }
+
+  SOFTFUSE_DEVICE void await_queries() {
+    shared_.query_rings[row_group()].wait(cursors_.queries);
+    const int first_row = warp_ % hw::kWarpgroupWarps * kWarpRows;
+    if constexpr (kShape.queries_in_registers) queries_.load(query_tile(), first_row);
+    if constexpr (Config::kSource == Source::kFp8Pages) {
+      // The softmax takes only the size of the keys' scale, so its sign goes into the queries.
+      const bool negate = shared_.work[cursors_.work.slot].key_scale < 0;
+      tile::RowNormaliser<typename Config::Given> normaliser(negate, query_units_);
+      if constexpr (kShape.queries_in_registers) {
+        normaliser.convert(queries_);
+      } else {
+        normaliser.measure(query_tile(), first_row);
+        sync_value_parts();
+        if (value_part() == 0) normaliser.convert(query_tile(), first_row);
+        sync_value_parts();
+      }
+    }
+  }
+
+  SOFTFUSE_DEVICE void sync_value_parts() const {
+    if constexpr (kShape.value_parts > 1) {
+      hw::sync_at<kShape.value_parts * hw::kWarpgroupThreads>(1 + Config::kConsumers);
+    }
+  }
+
+  SOFTFUSE_DEVICE void release_queries() {
+    if constexpr (Config::kStagesInQuerySlot) {
+      hw::publish_shared_writes();
+      Config::Staging::wait_until_sent();
+    }
+    shared_.query_rings[row_group()].release(cursors_.queries);
+    cursors_.queries.advance();
+  }
+
+  SOFTFUSE_DEVICE void start_scores() {
+    const auto& keys = shared_.keys[cursors_.keys.slot];
+    if constexpr (kShape.queries_in_registers) {
+      tile::start_product_transposed(scores_, queries_, keys);
+    } else {
+      tile::start_product_transposed(scores_, query_tile(), keys);
+    }
+  }
+
+  SOFTFUSE_DEVICE void start_values(bool add) {
+    const auto& values = shared_.values[cursors_.values.slot];
+    if constexpr (Config::kIsTf32) {
+      tile::start_product_transposed(weighted_, weights_, values.tile, add);
+    } else {
+      tile::start_product(weighted_, weights_,
+                          values.template part<Config::kOwnColumns>(value_part()), add);
+    }
+  }
+
+  template <int kStartedSince>
+  SOFTFUSE_DEVICE void finish_values() {
+    tile::finish<kStartedSince>(weighted_);
+    shared_.value_ring.release(cursors_.values);
+    cursors_.values.advance();
+  }
+
+  // Returns with the scores under way, and the values done unless they come second.
+  template <bool kScoresFirst>
+  SOFTFUSE_DEVICE void start_products(bool add) {
+    if (!next_block_is_ready_) {
+      shared_.value_ring.wait(cursors_.values);
+      shared_.key_ring.wait(cursors_.keys);
+    }
+    take_turn();
+    tile::prepare(weighted_, scores_);
+    if constexpr (kScoresFirst) start_scores();
+    start_values(add);
+    if constexpr (!kScoresFirst) start_scores();
+    pass_turn();
+    if constexpr (!kScoresFirst) finish_values<1>();
+  }
+
+  template <bool kIsFirst>
+  SOFTFUSE_DEVICE void take_softmax() {
+    constexpr bool kValuesRun = kOverlapsModifiers && !kIsFirst;
+    const auto keys_in_use = cursors_.keys;
+    cursors_.keys.advance();
+    const bool is_masked = block_ < unmasked_blocks_.begin || block_ >= unmasked_blocks_.end;
+    const int empty = kIsFirst && Config::kSkipsEmptyColumns
+                          ? hw::uniform(shared_.work[cursors_.work.slot].empty_columns)
+                          : 0;
+    tile::ColumnMask mask;
+    if (is_masked) mask = rows_at(cursors_.work).mask(block_);
+    auto next_values = cursors_.values;
+    if (kValuesRun) next_values.advance();
+    next_block_is_ready_ = __all_sync(hw::kAllLanes, shared_.value_ring.is_filled(next_values) &
+                                                         shared_.key_ring.is_filled(cursors_.keys));
+
+    tile::finish<kValuesRun ? 1 : 0>(scores_);
+    shared_.key_ring.release(keys_in_use);
+    if (!kShape.queries_in_registers && block_ == 0) release_queries();
+
+    if constexpr (Config::kScores != Scores::kPlain) {
+      rows_at(cursors_.work).modify(scores_, block_, factors_);
+    }
+    if constexpr (kValuesRun) finish_values<0>();
+    if (is_masked) scores_.keep(mask, -kInfinity, empty);
+    softmax_.absorb(
+        scores_, weights_,
+        [&](const float(&factors)[tile::kThreadRows]) {
+          if (kIsFirst) return;
+          weighted_.update([&](float value, int row, int) { return value * factors[row]; });
+        },
+        empty, Config::kSkipsMissingRows && !kIsFirst ? missing_thread_rows_ : 0);
+  }
+
+  const ForwardParams& params_;
+  SharedStorage<Config>& shared_;
+  int warp_;
+  tile::Turns<Config::kConsumers> turns_;
+  Cursors<Config> cursors_;
+
+  bool takes_turns_;  // The scheduler excuses some tiles.
+  int block_;
+  int missing_thread_rows_;
+  Range unmasked_blocks_;
+  // This block's values and the next one's keys have come. The next may be of another tile.
+  bool next_block_is_ready_;
+  typename Rows::Factors factors_;
+  float query_units_[tile::kThreadRows];  // Only with FP8 pages
+  tile::OnlineSoftmax<Element> softmax_;
+  tile::Operand<Element, kShape.dim> queries_;  // Only with `queries_in_registers`
+  tile::Accumulator<kBlockKeys> scores_;
+  tile::Operand<Element, kBlockKeys> weights_;
+  tile::Accumulator<Config::kOwnColumns> weighted_;
+};
+
+}  // namespace softfuse::sm90

@@ -1,0 +1,214 @@
+// A warp's walk through the pages under each tile, which it copies to shared memory chunk by chunk.
+//
+// Blocks are laid out so that each span of 16 rows holds keys from a multiple of 16. Where the page
+// size is a multiple too, a span is one TMA box. A span with both live and dead rows cannot be, so
+// the lanes gather the run of 32 rows around it, with zeros for the dead ones. With other page
+// sizes they gather every row.
+#pragma once
+
+#include "arch/sm90/attention/params.h"
+#include "arch/sm90/attention/shared_storage.cuh"
+#include "arch/sm90/tile/gather.cuh"
+
+namespace softfuse::sm90 {
+
+// `Chunk` is the type of the shared tile that is filled at a time: a block, or a part of one.
+template <class Config, class Chunk>
+class PageWalk {
+ public:
+  static constexpr int kBlockChunks = Config::kBlockKeys / Chunk::kRowCount;
+
+  SOFTFUSE_DEVICE PageWalk(const ForwardParams& params, Places& places, bool for_keys)
+      : params_(params), places_(places), for_keys_(for_keys) {}
+
+  // A tile's chunks count from 0, and come in that order: last block first. The usual lookups come
+  // before the wait for the chunk's place in the ring. The first way needs `pages_take_offsets`.
+  template <int kSlots>
+  SOFTFUSE_DEVICE void start_listed_copy(const Assignment& work, unsigned index, Chunk& chunk,
+                                         tile::Ring<kSlots>& ring, tile::Cursor<kSlots> place) {
+    work_ = &work;
+    take_rows(index);
+    gather_chunk(chunk, ring.claim(place));
+  }
+
+  template <int kSlots>
+  SOFTFUSE_DEVICE void start_copy(const Assignment& work, unsigned index, Chunk& chunk,
+                                  tile::Ring<kSlots>& ring, tile::Cursor<kSlots> place) {
+    work_ = &work;
+    const int first_lane = index % kWarpChunks * kSpans;
+    if (first_lane == 0 && params_.pages_take_boxes) take_spans(index);
+
+    hw::Barrier& filled = ring.claim(place);
+    const uint32_t cut = cut_spans_ >> first_lane;
+    const uint32_t gathered = ((cut | cut >> 1) & 0x55) * 3 & kAllSpans;
+    if (gathered == 0) {
+      start_boxes<true>(chunk, filled, first_lane, kAllSpans);
+    } else {
+      if (gathered != kAllSpans) start_boxes<false>(chunk, filled, first_lane, ~gathered);
+      gather_runs(index, chunk, filled, gathered);
+    }
+    if (hw::elect_lane()) {
+      filled.arrive_and_expect((kSpans - __popc(gathered)) * (sizeof(Chunk) / kSpans));
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kSpans = Chunk::kRowCount / kSpanKeys;
+  static constexpr uint32_t kAllSpans = (1U << kSpans) - 1;
+  // Each lane looks up one span, so one load from the table serves this many chunks.
+  static constexpr int kWarpChunks = hw::kWarpThreads / kSpans;
+  // This warp's time for each chunk bounds FP8 decodes, so it keeps what it needs of the work at
+  // hand. With two walks, 32 registers are too few for that.
+  static constexpr bool kKeepsWork =
+      Config::kSource == Source::kPages || Config::kProducerRegisters > 32;
+
+  SOFTFUSE_DEVICE const PageTable& pages() const { return params_.problem.pages; }
+
+  // A row's key, and the keys of its block that may be read. A short block lies at the end of its
+  // rows, but for the rest of its last span.
+  struct Row {
+    SOFTFUSE_DEVICE bool is_live() const { return key >= live.begin && key < live.end; }
+
+    int key;
+    Range live;
+  };
+  SOFTFUSE_DEVICE Row row_of(unsigned chunk, int row) const {
+    const int block = work_->blocks - 1 - chunk / kBlockChunks;
+    const Range keys = block_of(work_->keys, greater(block, 0), Config::kBlockKeys);
+    return {Config::first_key_of(keys) + static_cast<int>(chunk % kBlockChunks) * Chunk::kRowCount +
+                row,
+            {greater(keys.begin, work_->first_live_key), block < 0 ? 0 : work_->sequence.keys.end}};
+  }
+
+  SOFTFUSE_DEVICE Row own_span(int first_chunk) const {
+    const unsigned lane = hw::opaque(hw::lane());
+    return row_of(first_chunk + lane / kSpans, lane % kSpans * kSpanKeys);
+  }
+
+  // The walk goes backwards, so this also asks for the entry of the key `stride` before.
+  SOFTFUSE_DEVICE KeyPlace look_up(Row row, int stride) const {
+    if (!row.is_live()) return {kNoPage, 0};
+    hw::prefetch(pages().entry_of(work_->sequence.index, greater(row.key - stride, 0)));
+    const KeyPlace place = pages().find(work_->sequence.index, row.key);
+    if (for_keys_ && place.page == kNoPage) work_->has_bad_page = true;
+    return place;
+  }
+
+  SOFTFUSE_DEVICE void take_work() {
+    policy_ =
+        hw::cache_policy(static_cast<hw::Reuse>(hw::uniform(static_cast<int>(work_->key_reuse))));
+    kv_head_ = hw::uniform(work_->kv_head);
+  }
+
+  SOFTFUSE_DEVICE void take_spans(int first_chunk) {
+    if (kKeepsWork) take_work();
+    const Row span = own_span(first_chunk);
+    places_.spans[hw::opaque(hw::lane())] = look_up(span, hw::kWarpThreads * kSpanKeys);
+
+    const int live_rows = lesser(span.key + (kSpanKeys - 1), span.live.end - 1) -
+                          greater(span.key, span.live.begin) + 1;
+    __syncwarp();
+    cut_spans_ = __ballot_sync(hw::kAllLanes, 0 < live_rows && live_rows < kSpanKeys);
+  }
+
+  template <bool kTakesAll>
+  SOFTFUSE_DEVICE void start_boxes(Chunk& chunk, hw::Barrier& filled, int first_lane,
+                                   uint32_t spans) {
+    if (!kKeepsWork) take_work();
+    constexpr int kAtOnce = lesser(kSpans, 4);
+#pragma unroll
+    for (int first = 0; first < kSpans; first += kAtOnce) {
+      // Apart from the copies, so that their latencies overlap.
+      KeyPlace places[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) places[i] = places_.spans[first_lane + first + i];
+      if (hw::elect_lane()) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (!kTakesAll && (spans >> (first + i) & 1) == 0) continue;
+#pragma unroll
+          for (int panel = 0; panel < Chunk::kPanels; ++panel) {
+            hw::load_box(
+                for_keys_ ? params_.keys : params_.values,
+                {{panel * Chunk::kPanelColumns, places[i].slot, kv_head_, places[i].page, 0}},
+                chunk.panel_address(panel, (first + i) * kSpanKeys), filled, policy_);
+          }
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  SOFTFUSE_DEVICE const View<4>& cache() const {
+    return for_keys_ ? params_.problem.k : params_.problem.v;
+  }
+  SOFTFUSE_DEVICE int columns() const {
+    return for_keys_ ? params_.problem.dim : params_.problem.dim_v;
+  }
+
+  // Without a branch, so that a lane's loads from the table wait together.
+  SOFTFUSE_DEVICE void take_rows(int index) {
+    const tile::ChunkWalk<Chunk> walk;
+    const Row first = row_of(index, walk.listed_row());
+    const int sequence = work_->sequence.index;
+    if (first.live.begin >= first.live.end) {
+      return walk.list(places_.rows,
+                       {tile::kDeadRow, tile::kDeadRow, tile::kDeadRow, tile::kDeadRow});
+    }
+    hw::prefetch(pages().entry_of(sequence, greater(first.key - Config::kBlockKeys, 0)));
+    const auto page_packets = static_cast<uint32_t>(cache().stride_bytes[0] / hw::kCopyBytes);
+    const auto slot_packets = static_cast<uint32_t>(cache().stride_bytes[1] / hw::kCopyBytes);
+    tile::RowQuad offsets;
+    bool has_bad_page = false;
+#pragma unroll
+    for (int i = 0; i < tile::kQuadRows; ++i) {
+      const int key = first.key + i * walk.kStepRows;
+      const int nearest = clamped(key, first.live.begin, first.live.end - 1);
+      const KeyPlace place = pages().find(sequence, nearest);
+      has_bad_page |= place.page == kNoPage;
+      offsets.values[i] = (nearest == key) & (place.page != kNoPage)
+                              ? place.page * page_packets + place.slot * slot_packets
+                              : tile::kDeadRow;
+    }
+    if (for_keys_ && has_bad_page) work_->has_bad_page = true;
+    walk.list(places_.rows, offsets);
+  }
+
+  SOFTFUSE_DEVICE void gather_chunk(Chunk& chunk, hw::Barrier& filled) const {
+    tile::ChunkWalk<Chunk>().start_copies(chunk, cache().at(0, 0, work_->kv_head), places_.rows,
+                                          columns());
+    filled.also_wait_for_copies();
+    __syncwarp();
+    if (hw::elect_lane()) filled.arrive();
+    __syncwarp();
+  }
+
+  SOFTFUSE_DEVICE void gather_runs(int index, Chunk& chunk, hw::Barrier& filled,
+                                   uint32_t spans) const {
+    const Row own = row_of(index, hw::opaque(hw::lane()));
+#pragma unroll 1
+    for (int row = 0; spans != 0; row += tile::kRunRows, spans >>= 2) {
+      if ((spans & 1) == 0) continue;
+      const KeyPlace place = look_up({own.key + row, own.live}, Config::kBlockKeys);
+      tile::RunWalk<Chunk>().start_copies(
+          chunk, row,
+          {cache().at(place.page, place.slot, work_->kv_head),
+           __ballot_sync(hw::kAllLanes, place.page != kNoPage), columns(), cache().stride_bytes[3],
+           params_.pages_take_packets});
+    }
+    filled.also_wait_for_copies();
+    if (!params_.pages_take_packets) hw::publish_shared_writes();
+    __syncwarp();
+  }
+
+  const ForwardParams& params_;
+  const Assignment* work_ = nullptr;
+  Places& places_;
+  bool for_keys_;
+  uint32_t cut_spans_ = ~0U;
+  uint64_t policy_ = 0;
+  int kv_head_ = 0;
+};
+
+}  // namespace softfuse::sm90

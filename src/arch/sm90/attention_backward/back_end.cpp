@@ -1,0 +1,188 @@
+// The host's side of the fused backward kernel.
+#include "arch/cuda/attention_backward/back_end.h"
+
+#include <algorithm>
+
+#include "arch/sm90/attention_backward/params.h"
+#include "base/errors.h"
+
+namespace softfuse::backward {
+namespace fused {
+namespace {
+
+using gpu::Scores;
+
+template <int kShape>
+constexpr std::array<void (*)(const Params&, int, void*), 3> launchers_for() {
+  return {&launch_tiles<kShape, Scores::kPlain>, &launch_tiles<kShape, Scores::kModified>,
+          &launch_tiles<kShape, Scores::kBiased>};
+}
+
+class FusedBackEnd : public GpuBackEnd {
+ public:
+  FusedBackEnd(const AttentionProblem& problem, Device device, int multiprocessors, int shape_index,
+               void* stream)
+      : GpuBackEnd(problem, device, stream),
+        workers_(multiprocessors / kShapes[shape_index].blocks),
+        shape_index_(shape_index),
+        scores_(gpu::scores_of(problem.rule)) {}
+
+  int block_rows() const override { return shape().block_queries; }
+
+  void plan(const Job& job, Memory& memory) override {
+    const AttentionProblem& problem = job.problem;
+    schedule_ = make_schedule(job, Side::kKeys, kTileKeys, workers_, count_splits(job));
+    order_tiles(job);
+    const size_t squares = size_t{1} * problem.heads * job.slot_count * shape().squares();
+    counters_offset_ = memory.layout.reserve(squares * sizeof(int));
+    tiles_done_offset_ = memory.layout.reserve(sizeof(int) * job.chunk.size() * schedule_.strips);
+    memory.cleared_bytes = memory.layout.reserve(0);
+    query_sums_offset_ = memory.layout.reserve(squares * kSquareFloats * sizeof(float));
+    const int columns = shape().key_columns();
+    const size_t split_bytes = sizeof(float) * (problem.batch.is_packed() ? 1 : job.chunk.size()) *
+                               problem.batch.keys.tokens * problem.kv_heads * columns;
+    key_sums_offset_ =
+        memory.layout.reserve(schedule_.splits > 1 ? schedule_.splits * split_bytes : 0);
+    const int64_t most_terms = round_up<int64_t>(problem.batch.queries.longest(), block_rows()) *
+                               (problem.group() / schedule_.splits);
+    const size_t tile_bytes = sizeof(float) * kTileKeys * columns;
+    aside_offset_ = memory.layout.reserve(
+        most_terms > gpu::kMostSummedGradients ? tile_bytes * workers_ * shape().blocks : 0);
+    operands_.emplace(job, memory.layout, cuda::RowReader::kTma);
+  }
+
+  Explanation explain() const override {
+    return {Backend::kSm90,
+            text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
+                 gpu::suffix(scores_)),
+            0,
+            text("A Hopper GPU and 16-bit heads of at most ", shape().dim, '/', shape().dim_v,
+                 ". A tile is ", kTileKeys, " keys by ", block_rows(),
+                 " queries, and each group of heads is summed in ", schedule_.splits, " parts.")};
+  }
+
+  void run_tiles(const Job& job, std::byte* workspace) const override {
+    const Sums sums{shape(),
+                    schedule_.splits,
+                    reinterpret_cast<float*>(workspace + query_sums_offset_),
+                    reinterpret_cast<int*>(workspace + counters_offset_),
+                    reinterpret_cast<int*>(workspace + tiles_done_offset_),
+                    reinterpret_cast<float*>(workspace + key_sums_offset_),
+                    reinterpret_cast<float*>(workspace + aside_offset_)};
+    const Params params{{job, schedule_, sums},
+                        map_side(job, operands_.value(), workspace, Side::kKeys, kTileKeys),
+                        map_side(job, operands_.value(), workspace, Side::kQueries, block_rows())};
+    static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
+                                              launchers_for<2>(), launchers_for<3>()};
+    kLaunchers[shape_index_][static_cast<int>(scores_)](
+        params, std::min(schedule_.tickets, workers_), stream_);
+    launch_rounding(params, stream_);
+  }
+
+ private:
+  const Shape& shape() const { return kShapes[shape_index_]; }
+
+  static int usual_queries(const AttentionProblem& problem) {
+    return problem.batch.query_count() / std::max(problem.batch.size(), 1);
+  }
+
+  // Of a usual tile, for one head.
+  int64_t count_steps(const AttentionProblem& problem) const {
+    const Band band = problem.rule.band;
+    const int queries = usual_queries(problem);
+    const auto reach = [&](int side) { return std::min(side, queries / 2); };
+    return ceil_div<int64_t>(int64_t{reach(band.left)} + reach(band.right) + 1, block_rows());
+  }
+
+  // Whether the tiles have all lengths, and L2 keeps most of their blocks in any order.
+  bool is_small_triangle(const AttentionProblem& problem) const {
+    constexpr int64_t kMostBytes = int64_t{96} << 20;
+    // A section does not reach across packed sequences.
+    if (problem.batch.is_packed() && problem.batch.size() > 1) return false;
+    const Band band = problem.rule.band;
+    const int queries = usual_queries(problem);
+    const int64_t row_bytes =
+        shape().dim * size_of(DType::kFloat32) + shape().key_columns() * size_of(dtype_);
+    return (band.left >= queries) != (band.right >= queries) &&
+           int64_t{problem.batch.query_count()} * problem.heads <= kMostBytes / row_bytes;
+  }
+
+  // A tile sums its whole group of heads on chip, unless that leaves too few tiles, or such long
+  // ones that L2 loses a block between one tile's visit and the next's.
+  int count_splits(const Job& job) const {
+    const AttentionProblem& problem = job.problem;
+    constexpr int64_t kMostSteps = 512;
+    // Taken longest first, about two tiles for each worker come out even.
+    const int least_tiles = is_small_triangle(problem) ? workers_ * 9 / 5 : workers_ * 3;
+    const int64_t tiles = Slots{Divisor(kTileKeys)}.count(job.chunk.keys) * problem.kv_heads;
+    const int group = problem.group();
+    const auto serves = [&](int splits) {
+      return group % splits == 0 && tiles * splits >= least_tiles &&
+             count_steps(problem) * (group / splits) <= kMostSteps;
+    };
+    // Each split has float32 sums for every key. They may take about the room of the queries' own.
+    constexpr int64_t kSpareRows = 1 << 18;
+    const Batch& batch = problem.batch;
+    const int64_t key_rows = int64_t{batch.outer_size()} * batch.keys.tokens * problem.kv_heads;
+    const int64_t room = std::max(int64_t{batch.query_count()} * problem.heads, kSpareRows);
+    int splits = 1;
+    for (int more = 2; !serves(splits) && more <= group && key_rows <= room / more; ++more) {
+      if (group % more == 0) splits = more;
+    }
+    return splits;
+  }
+
+  void order_tiles(const Job& job) {
+    constexpr int64_t kShortSteps = 32;
+    const AttentionProblem& problem = job.problem;
+    const int64_t steps = count_steps(problem) * std::max(problem.group() / schedule_.splits, 1);
+    const int strips = schedule_.strips * job.chunk.size();
+    if (job.is_deterministic) {
+      space_tiles(2, steps);
+    } else if (is_small_triangle(problem)) {
+      schedule_.last_section = strips;
+    } else if (steps <= kShortSteps) {
+      // Only a strip's first tile is waited for. Wide heads leave less room in L2 for a lag.
+      space_tiles(shape().dim <= 64 ? 2 : 1, steps);
+    } else {
+      bunch_tiles(schedule_.tickets / std::max(strips, 1));
+    }
+  }
+
+  // A tile that must add after the one before it should be drawn some steps after that one.
+  void space_tiles(int64_t lag_steps, int64_t tile_steps) {
+    schedule_.section = static_cast<int>(ceil_div(lag_steps * workers_, tile_steps));
+    schedule_.last_section = std::max(schedule_.last_section, schedule_.section);
+  }
+
+  // Long tiles, drawn in turn from many strips, would find nothing of each other's in L2.
+  void bunch_tiles(int strip_tiles) {
+    schedule_.bunch = std::max({strip_tiles / 4, std::min(strip_tiles / 2, 4), 1});
+    schedule_.last_section += ceil_div(schedule_.last_section, 2);
+  }
+
+  int workers_;
+  int shape_index_;
+  Scores scores_;
+  Schedule schedule_;
+  size_t query_sums_offset_ = 0;
+  size_t counters_offset_ = 0;
+  size_t tiles_done_offset_ = 0;
+  size_t key_sums_offset_ = 0;
+  size_t aside_offset_ = 0;
+};
+
+}  // namespace
+}  // namespace fused
+
+std::unique_ptr<BackEnd> make_fused_back_end(const AttentionProblem& problem, Device device,
+                                             int multiprocessors, void* stream) {
+  const auto* shape = std::ranges::find_if(fused::kShapes, [&](const fused::Shape& candidate) {
+    return problem.dim <= candidate.dim && problem.dim_v <= candidate.dim_v;
+  });
+  if (shape == fused::kShapes.end() || problem.q.dtype == DType::kFloat32) return nullptr;
+  return std::make_unique<fused::FusedBackEnd>(
+      problem, device, multiprocessors, static_cast<int>(shape - fused::kShapes.begin()), stream);
+}
+
+}  // namespace softfuse::backward

@@ -1,0 +1,48 @@
+// A warp's rows of the gradient of k or of v, while they are summed and when they are done.
+#pragma once
+
+#include "arch/cuda/attention_backward/store.cuh"
+#include "arch/sm90/attention_backward/shared_storage.cuh"
+
+namespace softfuse::backward::fused {
+
+// `warp` counts among the consumers' warps.
+template <class Config, bool kOfValues>
+struct KeySums : tile::Accumulator<kOfValues ? Config::kShape.dim_v : Config::kShape.dim> {
+  static constexpr Shape kShape = Config::kShape;
+  static constexpr int kFirstColumn = kOfValues ? kShape.dim : 0;
+
+  static SOFTFUSE_DEVICE Aside aside(const Params& params, int warp) {
+    return {params.sums.set_aside, (blockIdx.x * (kShape.dim + kShape.dim_v) + kFirstColumn) / 2,
+            warp};
+  }
+
+  template <class Staging>
+  SOFTFUSE_DEVICE void store(const Params& params, const Work& work, int first_row,
+                             Staging& staging) const {
+    const AttentionProblem& problem = params.problem;
+    if (params.sums.splits > 1) return store_split(params, work, first_row);
+    store_rows(*this, gradient_factor<typename Config::Given>(params, work, kOfValues),
+               kOfValues ? params.gradients.v : params.gradients.k,
+               kOfValues ? problem.dim_v : problem.dim, origin_of(work), first_row, 0, staging);
+  }
+
+  SOFTFUSE_DEVICE void store_split(const Params& params, const Work& work, int first_row) const {
+#pragma unroll
+    for (int own = 0; own < tile::kThreadRows; ++own) {
+      const int key = first_row + fragment_row(hw::lane(), own);
+      float* const first = params.sums.key_row(params, work.outer, work.view.queries.begin + key,
+                                               work.head, work.split) +
+                           kFirstColumn + fragment_first_column(hw::lane());
+#pragma unroll
+      for (int i = 2 * own; i < this->kCount; i += 4) {
+        const float2 pair{this->values[i], this->values[i + 1]};
+        if (key >= 0) __stcg(reinterpret_cast<float2*>(first + element_column(i)), pair);
+      }
+    }
+    // The scheduler's own fence, as it counts the tile, covers only its block.
+    if constexpr (Config::kIsPair && kOfValues) __threadfence();
+  }
+};
+
+}  // namespace softfuse::backward::fused

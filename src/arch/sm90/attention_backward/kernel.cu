@@ -1,0 +1,85 @@
+// Attention backward on Hopper, in five products: a persistent kernel with one block on each
+// multiprocessor. docs/backward.md describes it.
+//
+//   params.h             tile shapes
+//   shared_storage.cuh   the memory budget, and who fills and releases each ring
+//   loader.cuh           warp 0 of the producer warpgroup
+//   ../scheduler.cuh     its warp 1
+//   adder.cuh            its warps 2 and 3
+//   consumer.cuh         the other two warpgroups
+//   key_sums.cuh         what they hold
+//   round.cu             the kernel that follows, and overlaps its end
+//
+// The build compiles this file once for each SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
+#include "arch/cuda/launch.cuh"
+#include "arch/sm90/attention_backward/consumer.cuh"
+#include "arch/sm90/attention_backward/dq_writer.cuh"
+#include "arch/sm90/attention_backward/producer.cuh"
+#include "arch/sm90/attention_backward/scheduler.cuh"
+
+namespace softfuse::backward::fused {
+namespace {
+
+constexpr int kThreads = (1 + kConsumers) * hw::kWarpgroupThreads;
+
+template <class Config>
+__global__ __launch_bounds__(kThreads,
+                             1) void attention_backward(const __grid_constant__ Params params) {
+  extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
+  auto& shared = *reinterpret_cast<SharedStorage<Config>*>(memory);
+  if (threadIdx.x == 0) shared.init_barriers();
+  Config::kIsPair ? hw::sync_cluster() : __syncthreads();
+  const bool is_first = !Config::kIsPair || hw::rank_in_pair() == 0;
+
+  const int warp = hw::warp();
+  if (warp < hw::kWarpgroupWarps) {
+    hw::shrink_registers<Config::kProducerRegisters>();
+    if (warp == 0) Loader<Config>(params, shared).run();
+    if (warp == 1 && is_first && hw::elect_lane()) {
+      draw_tiles(params, params.schedule, shared.queue, [&](const Work& done) {
+        int* const counts = params.tiles_done(done.view.index - params.chunk.first);
+        hw::count_after_stores(counts[params.schedule.strip_of(done)]);
+      });
+    }
+    // The rounding starts once every block has allowed it.
+    if (warp == 1 && !is_first) hw::let_next_kernel_start();
+    if (warp >= 2) Adder<Config>(params, shared, warp - 2).run();
+  } else {
+    hw::grow_registers<Config::kConsumerRegisters>();
+    const int own = warp - hw::kWarpgroupWarps;
+    if constexpr (!Config::kIsPair) {
+      Consumer<Config, Role::kBoth>(params, shared, own).run();
+    } else if (is_first) {
+      Consumer<Config, Role::kKeys>(params, shared, own).run();
+    } else {
+      Consumer<Config, Role::kValues>(params, shared, own).run();
+    }
+  }
+  if constexpr (Config::kIsPair) hw::sync_cluster();
+}
+
+template <class Config>
+void launch_config(const Params& params, int workers, void* stream) {
+  constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
+  static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
+  cuda::allow_shared_bytes<attention_backward<Config>>();
+  cuda::launch(attention_backward<Config>,
+               {workers * Config::kShape.blocks, kThreads, stream, kSharedBytes,
+                /*overlaps_previous=*/true, Config::kShape.blocks},
+               params);
+}
+
+}  // namespace
+
+template <int kShape, gpu::Scores kScores>
+void launch_tiles(const Params& params, int workers, void* stream) {
+  if (params.problem.q.dtype == DType::kBFloat16) {
+    launch_config<Config<BFloat16, kShape, kScores>>(params, workers, stream);
+  } else {
+    launch_config<Config<Float16, kShape, kScores>>(params, workers, stream);
+  }
+}
+
+template void launch_tiles<SOFTFUSE_SHAPE, gpu::Scores::SOFTFUSE_SCORES>(const Params&, int, void*);
+
+}  // namespace softfuse::backward::fused

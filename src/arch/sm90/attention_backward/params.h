@@ -1,0 +1,90 @@
+// The table of fused backward kernels, and what the host hands to them.
+#pragma once
+
+#include <array>
+
+#include "arch/sm90/attention/shapes.h"
+#include "arch/sm90/attention_backward/operands.h"
+
+namespace softfuse::backward::fused {
+
+inline constexpr int kTileKeys = 128;
+// The queries' gradient is summed in squares of this side.
+inline constexpr int kSquareSide = 64;
+inline constexpr int kSquareFloats = kSquareSide * kSquareSide;
+
+struct Shape {
+  SOFTFUSE_INLINE constexpr int panels() const { return dim / kSquareSide; }
+  SOFTFUSE_INLINE constexpr int squares() const { return block_queries / kSquareSide * panels(); }
+  SOFTFUSE_INLINE constexpr int key_columns() const { return dim + dim_v; }
+
+  // The widest heads it serves.
+  int dim;
+  int dim_v;
+  int block_queries;
+  int stages;
+  int key_stages;
+  int square_slots;  // For each consumer
+  // Where one's registers cannot hold both gradients, a tile has a pair of blocks. The first has
+  // the keys and queries, and the second the values and the upstream out.
+  int blocks = 1;
+};
+
+// The first that fits is the fastest.
+// clang-format off
+inline constexpr std::array kShapes = {
+    //                  block    stages   square
+    //    dim  dim_v   queries   Q  K     slots   blocks
+    Shape{ 64,    64,    128,    2, 2,      1},
+    Shape{128,   128,     64,    2, 1,      2},
+    Shape{192,   128,     64,    2, 1,      1},
+    Shape{256,   256,     64,    2, 1,      1,      2},
+};
+// clang-format on
+
+// The float32 sums in the workspace.
+struct Sums {
+  SOFTFUSE_INLINE int64_t square_index(const Job& job, int head, int slot, int square) const {
+    return (int64_t{head} * job.slot_count + slot) * shape.squares() + square;
+  }
+
+  // A key's row has the columns of both gradients.
+  SOFTFUSE_INLINE float* key_row(const Job& job, int outer, int token, int kv_head,
+                                 int split) const {
+    const int64_t in_chunk = job.problem.batch.is_packed() ? 0 : outer - job.chunk.first;
+    const int64_t row =
+        (in_chunk * job.problem.batch.keys.tokens + token) * job.problem.kv_heads + kv_head;
+    return of_keys + (row * splits + split) * shape.key_columns();
+  }
+
+  Shape shape;
+  int splits;
+  float* of_queries;  // A square lies as [warp][8 columns][lane][4], like its accumulator.
+  int* tiles_added;   // For a slot's first two squares: 1 + a tile that they hold, or 0
+  int* tiles_done;    // For each strip of each sequence
+  float* of_keys;     // If there are splits
+  float* set_aside;   // A tile for each block, if any is long enough
+};
+
+struct Summing : Job {
+  SOFTFUSE_INLINE int* tiles_done(int in_chunk) const {
+    return sums.tiles_done + int64_t{in_chunk} * schedule.strips;
+  }
+
+  Schedule schedule;
+  Sums sums;
+};
+
+struct Params : Summing {
+  SideMaps keys;
+  SideMaps queries;
+};
+
+// Each is compiled in a file of its own.
+template <int kShape, gpu::Scores kScores>
+void launch_tiles(const Params& params, int workers, void* stream);
+
+// Turns the sums into gradients. It must directly follow the tiles.
+void launch_rounding(const Summing& params, void* stream);
+
+}  // namespace softfuse::backward::fused

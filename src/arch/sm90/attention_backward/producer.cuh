@@ -1,0 +1,87 @@
+// The loader: one warp that keeps the rings of keys and of queries full through TMA.
+#pragma once
+
+#include "arch/sm90/attention_backward/row_runs.cuh"
+#include "arch/sm90/attention_backward/shared_storage.cuh"
+
+namespace softfuse::backward::fused {
+
+template <class Config>
+class Loader {
+ public:
+  SOFTFUSE_DEVICE Loader(const Params& params, SharedStorage<Config>& shared)
+      : params_(params), shared_(shared) {
+    const auto prefetch = [](auto&, const CUtensorMap& map) { hw::prefetch_map(map); };
+    for_each_operand(shared.stages[0], params.queries, prefetch);
+    for_each_operand(shared.keys[0], params.keys, prefetch);
+  }
+
+  SOFTFUSE_DEVICE void run() {
+    shared_.queue.for_each_work([&](const Work& work) {
+      const int steps = work.steps();
+      if (steps == 0) shared_.queue.ask_for_work();
+      for_each_step(work, [&](int step, int block, int head) {
+        if (step == greater(steps - kNoticeSteps, 0)) shared_.queue.ask_for_work();
+        // The last tile's keys are in use until its end.
+        constexpr bool kKeysWait = Config::kShape.key_stages == 1;
+        if (step == 0) kKeysWait ? prefetch_keys(work) : load_keys(work);
+        load_queries(work, block, head);
+        if (step == 0 && kKeysWait) load_keys(work);
+      });
+    });
+  }
+
+ private:
+  // The next tile is drawn when this many steps are left to load.
+  static constexpr int kNoticeSteps = 2;
+
+  // Calls `use(tile, map)` for this block's operands of one side.
+  template <class Both, class Use>
+  static SOFTFUSE_DEVICE void for_each_operand(Both& tiles, const SideMaps& maps, Use use) {
+    use(tiles.first, Config::kIsPair && hw::rank_in_pair() == 1 ? maps.second : maps.first);
+    if constexpr (!Config::kIsPair) use(tiles.second, maps.second);
+  }
+
+  SOFTFUSE_DEVICE void prefetch_keys(const Work& work) const {
+    for_each_operand(shared_.keys[0], params_.keys, [&]<class Tile>(Tile&, const CUtensorMap& map) {
+      tile::prefetch_rows<Tile>(map, own_run(work, kTileKeys));
+    });
+  }
+
+  SOFTFUSE_DEVICE void load_keys(const Work& work) {
+    hw::Barrier& filled = shared_.key_ring.claim(keys_);
+    if (hw::elect_lane()) {
+      filled.arrive_and_expect(sizeof(shared_.keys[0]));
+      for_each_operand(
+          shared_.keys[keys_.slot], params_.keys, [&](auto& tile, const CUtensorMap& map) {
+            tile::start_loading(tile, map, own_run(work, kTileKeys), filled, hw::Reuse::kOnce);
+          });
+    }
+    __syncwarp();
+    keys_.advance();
+  }
+
+  SOFTFUSE_DEVICE void load_queries(const Work& work, int block, int head) {
+    auto& stage = shared_.stages[queries_.slot];
+    auto& stats = shared_.stats[queries_.slot];
+    const tile::RowRun run = other_run(work, block, head, Config::kQueries);
+    hw::Barrier& filled = shared_.query_ring.claim(queries_);
+    if (hw::elect_lane()) {
+      filled.arrive_and_expect(sizeof(stage) + sizeof(stats));
+      for_each_operand(stage, params_.queries, [&](auto& tile, const CUtensorMap& map) {
+        tile::start_loading(tile, map, run, filled, hw::Reuse::kOften);
+      });
+      hw::load_bytes(params_.stats_of(head, work.first_slot + block), sizeof(stats),
+                     hw::shared_address(stats), filled);
+    }
+    __syncwarp();
+    queries_.advance();
+  }
+
+  const Params& params_;
+  SharedStorage<Config>& shared_;
+  tile::Cursor<Config::kShape.key_stages> keys_;
+  tile::Cursor<Config::kShape.stages> queries_;
+};
+
+}  // namespace softfuse::backward::fused

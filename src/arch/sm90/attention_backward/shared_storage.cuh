@@ -1,0 +1,122 @@
+// The fused backward kernel's constants, and the shared memory through which its warps talk.
+//
+//   ring        filled by                   released by
+//   work        the scheduler               every other warp
+//   keys        the loader                  the consumer warps
+//   queries     the loader                  the consumer warps
+//   gradients   the consumer warps          filling the other slot
+//   squares     one consumer warpgroup      its adder
+//   channels    the same warp of the other block of a pair
+#pragma once
+
+#include <array>
+
+#include "arch/sm90/attention_backward/params.h"
+#include "arch/sm90/tile/channel.cuh"
+#include "arch/sm90/tile/store.cuh"
+#include "arch/sm90/tile/work_queue.cuh"
+
+namespace softfuse::backward::fused {
+
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = kConsumers * hw::kWarpgroupWarps;
+
+template <class Given_, int kShapeIndex, gpu::Scores kScores_>
+struct Config {
+  using Given = Given_;
+  static constexpr Shape kShape = kShapes[kShapeIndex];
+  static constexpr gpu::Scores kScores = kScores_;
+  static constexpr int kQueries = kShape.block_queries;
+  static constexpr int kSquares = kShape.squares();
+  static constexpr int kPanels = kShape.panels();
+  static constexpr bool kIsPair = kShape.blocks == 2;
+  // Whether the registers hold two results at once, beside the sums.
+  static constexpr bool kIsRoomy = kSquares == kConsumers;
+  static constexpr int kConsumerRegisters = kIsRoomy || kIsPair ? 232 : 240;
+  static constexpr int kProducerRegisters = 504 - kConsumers * kConsumerRegisters;
+
+  // Warpgroups take a step's squares in turn.
+  static SOFTFUSE_DEVICE int first_square(int consumer, int step) {
+    return (consumer + step * kSquares) & 1;
+  }
+  static SOFTFUSE_DEVICE int last_square(int consumer, int step) {
+    return kSquares - 1 - ((kSquares - 1 - first_square(consumer, step)) & 1);
+  }
+};
+
+// One side's operands: k and v, or q and the upstream out. Each block of a pair has one of them.
+template <class Config, int kRows, bool kIsPair = Config::kIsPair>
+struct Tiles {
+  tile::SharedTile<typename Config::Given, kRows, Config::kShape.dim> first;
+  tile::SharedTile<typename Config::Given, kRows, Config::kShape.dim_v> second;
+};
+template <class Config, int kRows>
+struct Tiles<Config, kRows, true> {
+  tile::SharedTile<typename Config::Given, kRows, Config::kShape.dim> first;
+};
+
+template <class Config>
+struct SharedStorage {
+  using Given = typename Config::Given;
+  static constexpr Shape kShape = Config::kShape;
+
+  // A warp's rows of a square.
+  using WarpSquare = uint4[kSquareSide / 8][hw::kWarpThreads];
+
+  SOFTFUSE_DEVICE void init_barriers() {
+    queue.init_queue(kShape.blocks, kConsumerWarps + 1 + kConsumers);
+    key_ring.init(kConsumerWarps);
+    query_ring.init(kConsumerWarps);
+    gradient_ring.init(kConsumerWarps, kConsumerWarps);
+    for (auto& ring : square_rings) ring.init(1, hw::kWarpgroupWarps);
+    for (auto& channel : channels) channel.init();
+    hw::publish_barriers();
+  }
+
+  Tiles<Config, kTileKeys> keys[kShape.key_stages];
+  Tiles<Config, Config::kQueries> stages[kShape.stages];
+  // The dot products' gradients, with a row for each key. At the end of a tile, the keys'
+  // gradients leave through the free slot.
+  tile::SharedTile<Given, kTileKeys, Config::kQueries> gradients[2];
+  WarpSquare squares[kShape.square_slots][kConsumerWarps];
+  std::array<tile::Channel<sizeof(float) * Config::kQueries / 2>,
+             Config::kIsPair ? kConsumerWarps : 0>
+      channels;
+  alignas(16) float2 stats[kShape.stages][2][Config::kQueries / 2];
+
+  tile::WorkQueue<Work, 4> queue;
+  tile::Ring<kShape.key_stages> key_ring;
+  tile::Ring<kShape.stages> query_ring;
+  tile::Ring<2> gradient_ring;
+  tile::Ring<kShape.square_slots> square_rings[kConsumers];
+};
+
+// Steps keep what they need of their work in uniform registers, since shared memory is slow to
+// answer.
+SOFTFUSE_DEVICE Range uniform(Range blocks) {
+  return {hw::uniform(blocks.begin), hw::uniform(blocks.end)};
+}
+
+SOFTFUSE_DEVICE bool contains(Range blocks, int block) {
+  return blocks.begin <= block && block < blocks.end;
+}
+
+// Calls `take(step, block, head)` for each step of a tile.
+template <class Take>
+SOFTFUSE_DEVICE void for_each_step(const Work& work, Take take) {
+  const int steps = hw::uniform(work.steps());
+  int block = hw::uniform(work.blocks.begin);
+  const int heads = hw::uniform(work.heads);
+  const int first_head = hw::uniform(work.first_other_head);
+  int head = 0;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    take(step, block, first_head + head);
+    if (++head == heads) {
+      head = 0;
+      ++block;
+    }
+  }
+}
+
+}  // namespace softfuse::backward::fused

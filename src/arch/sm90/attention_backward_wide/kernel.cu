@@ -1,0 +1,106 @@
+// Attention backward on Hopper, for heads too wide to fuse and for float32. It runs once for each
+// side, on the parts of the wide forward kernel. docs/backward.md describes it.
+//
+// The build compiles this file once for each SOFTFUSE_ARITHMETIC and SOFTFUSE_SCORES.
+#include "arch/sm90/attention_backward/row_runs.cuh"
+#include "arch/sm90/attention_backward/scheduler.cuh"
+#include "arch/sm90/attention_backward_wide/consumer.cuh"
+#include "arch/sm90/attention_wide/launch.cuh"
+
+namespace softfuse::backward::wide {
+namespace {
+
+template <class Config>
+class Loader {
+ public:
+  SOFTFUSE_DEVICE Loader(const Params& params, SharedStorage<Config>& shared)
+      : params_(params), shared_(shared), filler_(params, shared) {}
+
+  SOFTFUSE_DEVICE void run() {
+    shared_.queue.for_each_work([&](const Work& work) {
+      const auto weigh = [&](const Segment& segment) {
+        for_each_round<Config>(params_, segment, [&](int step) { load_for_scores(segment, step); });
+        filler_.await_weights();
+      };
+      walk<Config>(params_, work, weigh,
+                   [&](const Segment& segment, int part) { load_for_part(segment, part); });
+    });
+  }
+
+ private:
+  static constexpr bool kIsOfKeys = Config::kSide == Side::kKeys;
+
+  static SOFTFUSE_DEVICE tile::RowRun run_of(const Segment& segment, int step) {
+    return other_run(segment.work, segment.block(step), segment.other_head(step), kBlockKeys);
+  }
+  static SOFTFUSE_DEVICE sm90::wide::Feed feed(const SideMaps& maps, bool is_second) {
+    return {is_second ? maps.second : maps.first, hw::cache_policy(hw::Reuse::kUsual)};
+  }
+
+  SOFTFUSE_DEVICE void load_for_scores(const Segment& segment, int first_step) {
+    const tile::RowRun rows =
+        own_run(segment.work, params_.crew.rows() - filler_.seat().row * kBlockRows);
+    tile::RowRun blocks[Config::kOwnBlocks];
+#pragma unroll
+    for (int own = 0; own < Config::kOwnBlocks; ++own)
+      blocks[own] = run_of(segment, lesser(first_step + own, segment.steps - 1));
+#pragma unroll 1
+    for (int operand = 0; operand < 2; ++operand) {
+      filler_.load_for_scores(feed(params_.own, operand), rows, kBoxRows,
+                              feed(params_.other, operand), blocks,
+                              operand == 0 ? params_.problem.dim : params_.problem.dim_v);
+    }
+  }
+
+  SOFTFUSE_DEVICE void load_for_part(const Segment& segment, int part) {
+    const Crew& crew = params_.crew;
+    if (segment.is_last && part + crew.across >= crew.parts + params_.value_parts)
+      shared_.queue.ask_for_work();
+    const bool is_of_values = kIsOfKeys && part >= crew.parts;
+#pragma unroll 1
+    for (int step = 0; step < segment.steps; ++step) {
+      filler_.load_for_values(matrix_of<Config>(step, is_of_values),
+                              sm90::wide::weight_policy(segment.steps),
+                              feed(params_.other_by_step, is_of_values), run_of(segment, step),
+                              is_of_values ? part - crew.parts : part);
+    }
+  }
+
+  const Params& params_;
+  SharedStorage<Config>& shared_;
+  sm90::wide::StageFiller<Config> filler_;
+};
+
+template <class Config>
+struct Backward {
+  using Params = wide::Params;
+  using Shared = SharedStorage<Config>;
+
+  static SOFTFUSE_DEVICE void load(const Params& params, Shared& shared) {
+    Loader<Config>(params, shared).run();
+  }
+  static SOFTFUSE_DEVICE void schedule(const Params& params, Shared& shared) {
+    draw_tiles(params, params.schedule, shared.queue, [](const Work& /*done*/) {});
+  }
+  static SOFTFUSE_DEVICE void consume(const Params& params, Shared& shared, int warp) {
+    Consumer<Config>(params, shared, warp).run();
+  }
+};
+
+}  // namespace
+
+template <Arithmetic kArithmetic, Scores kScores>
+void launch_tiles(const Params& params, int crews, void* stream) {
+  if (params.schedule.side == Side::kKeys) {
+    sm90::wide::launch_crews<Backward<Config<kArithmetic, kScores, Side::kKeys>>>(params, crews,
+                                                                                  stream);
+  } else {
+    sm90::wide::launch_crews<Backward<Config<kArithmetic, kScores, Side::kQueries>>>(params, crews,
+                                                                                     stream);
+  }
+}
+
+template void launch_tiles<Arithmetic::SOFTFUSE_ARITHMETIC, Scores::SOFTFUSE_SCORES>(const Params&,
+                                                                                     int, void*);
+
+}  // namespace softfuse::backward::wide

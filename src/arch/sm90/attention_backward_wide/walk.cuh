@@ -1,0 +1,80 @@
+// The order in which the wide backward kernel's loader and consumers take a tile.
+#pragma once
+
+#include "arch/sm90/attention_backward_wide/params.h"
+#include "arch/sm90/attention_wide/stages.cuh"
+
+namespace softfuse::backward::wide {
+
+using sm90::wide::kBlockKeys;
+using sm90::wide::kBlockRows;
+using sm90::wide::kBoxRows;
+
+template <Arithmetic kArithmetic, Scores kScores_, Side kSide_>
+struct Config : sm90::wide::StageConfig<kArithmetic, columns_for(kArithmetic, kScores_)> {
+  static constexpr Scores kScores = kScores_;
+  static constexpr Side kSide = kSide_;
+  static constexpr bool kTransposesScores = kSide == Side::kKeys;
+};
+
+template <class Config>
+struct SharedStorage : sm90::wide::Stages<Config> {
+  SOFTFUSE_DEVICE void init_barriers(const Crew& crew) {
+    this->init_stages(crew);
+    queue.init_queue(crew.size(), sm90::wide::kConsumerWarps + 1);
+  }
+
+  tile::WorkQueue<Work, Config::kWorkSlots> queue;
+};
+
+// The steps of a tile whose scores' gradients, and on the keys' side weights, the workspace holds
+// at once.
+struct Segment {
+  // These take a step of the segment.
+  SOFTFUSE_DEVICE int block(int step) const {
+    return work.blocks.begin + (first + step) / work.heads;
+  }
+  SOFTFUSE_DEVICE int other_head(int step) const {
+    return work.first_other_head + (first + step) % work.heads;
+  }
+
+  const Work& work;
+  int first;
+  int steps;  // 0 only if the tile has none
+  bool is_last;
+};
+
+// Calls `weigh(segment)` for each segment that has steps, and `apply(segment, part)` for each of
+// this block's parts. Those of v's gradient count after the others.
+template <class Config, class Weigh, class Apply>
+SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, Weigh weigh, Apply apply) {
+  const Crew& crew = params.crew;
+  const int steps = hw::uniform(work.steps());
+#pragma unroll 1
+  for (int first = 0; first == 0 || first < steps; first += crew.segment_blocks) {
+    const Segment segment{work, first, lesser(crew.segment_blocks, steps - first),
+                          first + crew.segment_blocks >= steps};
+    if (steps > 0) weigh(segment);
+#pragma unroll 1
+    for (int part = sm90::wide::Place<Config>(params).column;
+         part < crew.parts + params.value_parts; part += crew.across)
+      apply(segment, part);
+  }
+}
+
+// Calls `take(this block's first step)` for each round. The last may end past the segment.
+template <class Config, class Take>
+SOFTFUSE_DEVICE void for_each_round(const Params& params, const Segment& segment, Take take) {
+  const int own = sm90::wide::Place<Config>(params).column * Config::kOwnBlocks;
+#pragma unroll 1
+  for (int round = 0; round < segment.steps; round += params.crew.across * Config::kOwnBlocks)
+    take(round + own);
+}
+
+// Where a step's matrices lie among a segment's.
+template <class Config>
+SOFTFUSE_DEVICE int matrix_of(int step, bool is_weights) {
+  return Config::kSide == Side::kKeys ? 2 * step + is_weights : step;
+}
+
+}  // namespace softfuse::backward::wide

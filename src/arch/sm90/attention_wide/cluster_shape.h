@@ -1,0 +1,86 @@
+// How a cluster of blocks shares a tile of wide or float32 attention.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "arch/cuda/attention/variants.h"
+#include "base/portable.h"
+#include "base/range.h"
+
+namespace softfuse::sm90::wide {
+
+inline constexpr int kBlockRows = 128;
+inline constexpr int kBlockKeys = 128;
+// Rows of queries, and of keys, in one copy.
+inline constexpr int kBoxRows = 64;
+inline constexpr int kMostRounds = 16;
+
+// Of a block's part of either product. Full float32 needs a second accumulator.
+constexpr int columns_for(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::kFp32 ? 128 : 256;
+}
+
+// The blocks stand in a grid. Those side by side have the same rows, and share their queries and
+// weights. Those above each other have the same columns, and share their keys and values.
+struct Crew {
+  // Two side by side halve the queries and weights that L2 must keep. A crew of four leaves some
+  // multiprocessors unused, so it pays only where there are many tiles and memory is what is short.
+  static Crew choose(const AttentionProblem& problem) {
+    constexpr int64_t kManyRows = 1 << 15;
+    const Arithmetic arithmetic = gpu::arithmetic_of(problem);
+    const int columns = columns_for(arithmetic);
+    const int across = problem.dim_v > columns ? 2 : 1;
+    const bool fills_two = int64_t{problem.batch.queries.tokens} * problem.group() > kBlockRows;
+    const bool needs_four = arithmetic != Arithmetic::kFp32 &&
+                            int64_t{problem.batch.query_count()} * problem.heads >= kManyRows;
+    return {fills_two && (across == 1 || needs_four) ? 2 : 1, across, columns,
+            round_up(ceil_div(problem.dim_v, columns), across),
+            kMostRounds * across * columns / kBlockKeys};
+  }
+
+  SOFTFUSE_INLINE int size() const { return down * across; }
+  SOFTFUSE_INLINE int rows() const { return down * kBlockRows; }
+
+  // A round is the keys whose scores the crew computes at once.
+  SOFTFUSE_INLINE int round_keys() const { return across * columns; }
+
+  int down;
+  int across;  // Both are 1 or 2.
+  int columns;
+  int parts;           // Of that many columns, in a row of the output
+  int segment_blocks;  // The most blocks of keys whose weights it holds
+};
+
+struct CrewMemory {
+  Crew crew;
+  // Each 128 rows of each crew have this many bytes there.
+  std::byte* weights;
+  int64_t weight_bytes;
+};
+
+// How many crews of a size run at once. Clusters may leave some multiprocessors unused.
+int count_crews(int size, Device device);
+
+// A block's place in its crew. Sets of blocks are masks of ranks.
+struct Seat {
+  SOFTFUSE_INLINE Seat(const Crew& crew, int rank)
+      : row(rank >> (crew.across - 1)),
+        column(rank & (crew.across - 1)),
+        same_rows((2 * crew.across - 1) << (rank - column)),
+        same_columns((crew.down == 1 ? 1 : 1 + (1 << crew.across)) << column) {}
+
+  int row;
+  int column;
+  int same_rows;
+  int same_columns;
+};
+
+// Blocks past the last are empty.
+SOFTFUSE_INLINE Range block_or_none(Range keys, int block) {
+  return block * kBlockKeys < keys.size() ? block_of(keys, block, kBlockKeys) : Range{};
+}
+
+}  // namespace softfuse::sm90::wide

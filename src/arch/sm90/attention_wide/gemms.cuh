@@ -1,0 +1,308 @@
+// A consumer warpgroup's two products. Each call takes one stage or more, and adds to its result.
+#pragma once
+
+#include "arch/cuda/ptx/copy.cuh"
+#include "arch/sm90/attention_wide/stages.cuh"
+#include "arch/sm90/gemm/mainloop.cuh"
+#include "arch/sm90/tile/gemm.cuh"
+
+namespace softfuse::sm90::wide {
+
+// TF32 products cannot transpose an operand in shared memory. So floats compute the output's
+// transpose, with the values as the left operand, in registers. A warp has a panel's 32 columns,
+// and a thread four neighbours of them: one for each of its rows of two accumulators.
+template <class Config>
+struct TransposedSums {
+  static constexpr int kQueries = Config::kOwnColumns / 2;
+  static constexpr int kPanels = Config::kOwnColumns / Config::kStepDepth;
+
+  static SOFTFUSE_DEVICE int first_query(int warp) { return warp / kPanels * kQueries; }
+  // In this order, a load's lanes reach different banks.
+  static SOFTFUSE_DEVICE int first_column(int warp) {
+    const unsigned quad = hw::opaque(hw::lane()) / 4U;
+    return warp % kPanels * Config::kStepDepth + quad % 2 * 16 + quad / 2 * 4;
+  }
+
+  // Calls `use(query, four columns)`. Queries count from the warp's first.
+  template <class Use>
+  SOFTFUSE_DEVICE void for_each_query(Use use) {
+    const int first = fragment_first_column(hw::opaque(hw::lane()));
+#pragma unroll
+    for (int i = 0; i < halves[0].kCount; ++i) {
+      if (element_row(i) == 1) continue;
+      float* const places[] = {&halves[0].values[i], &halves[0].values[i + 2], &halves[1].values[i],
+                               &halves[1].values[i + 2]};
+      float columns[] = {*places[0], *places[1], *places[2], *places[3]};
+      use(first + element_column(i), columns);
+#pragma unroll
+      for (int column = 0; column < 4; ++column) *places[column] = columns[column];
+    }
+  }
+
+  // `row_address(query)` is where the query's row starts, or null to skip it. `count` columns exist
+  // from the thread's first.
+  template <class RowAddress>
+  SOFTFUSE_DEVICE void store(int column, int count, bool takes_packets, int64_t stride_bytes,
+                             RowAddress row_address) {
+    if (takes_packets) {
+      return for_each_query([&](int query, float(&sums)[4]) {
+        auto* const row = reinterpret_cast<float*>(row_address(query));
+        if (row != nullptr) __stcs(reinterpret_cast<float4*>(row + column), bits_as<float4>(sums));
+      });
+    }
+    for_each_query([&](int query, float(&sums)[4]) {
+      std::byte* const row = row_address(query);
+      for (int i = 0; i < 4; ++i) {
+        if (row != nullptr && i < count)
+          __stcs(reinterpret_cast<float*>(row + (column + i) * stride_bytes), sums[i]);
+      }
+    });
+  }
+
+  tile::Accumulator<kQueries> halves[2];
+};
+
+template <class Config>
+class Products {
+ public:
+  using Sums = tile::Accumulator<Config::kOwnColumns>;
+  using Weighted = std::conditional_t<Config::kIsFloat, TransposedSums<Config>, Sums>;
+
+  SOFTFUSE_DEVICE Products(Stages<Config>& shared, const Seat& seat, int warp)
+      : shared_(shared),
+        warp_(warp),
+        loop_(shared.stage_ring, seat.same_rows | seat.same_columns) {}
+
+  static constexpr int kChores = 4;
+
+  // Calls `chore(index)` once for each index, if it can while products run.
+  template <class Chore>
+  SOFTFUSE_DEVICE void add_scores(Sums& scores, int steps, Chore chore) {
+    const auto do_chores = [&](int begin, int end) {
+#pragma unroll
+      for (int index = 0; index < kChores; ++index) {
+        if (begin <= index && index < end) chore(index);
+      }
+    };
+    if constexpr (Config::kSplitsFloats) {
+      do_chores(0, kChores);
+      add_split_scores(scores, steps);
+    } else {
+      int step = 0;
+      stream(scores, steps, [&](const Stage<Config>& stage) {
+        start_scores(scores, stage, stage, true);
+        hw::commit_products();
+        do_chores(step, step + 1 < steps ? step + 1 : kChores);
+        ++step;
+      });
+    }
+  }
+
+  SOFTFUSE_DEVICE void add_values(Sums& weighted, int steps) {
+    stream(weighted, steps, [&](const Stage<Config>& stage) {
+      const auto weights = hw::Descriptor::of_plain(stage.left[warpgroup()].address());
+      const auto values = stage.values.operand();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        hw::Wgmma<Given, Config::kOwnColumns, true>::issue(
+            weighted.values, weights + plain_offset(0, slice * kSliceBytes),
+            values.rows_from(slice * kSliceDepth), true);
+      }
+      hw::commit_products();
+    });
+  }
+
+  SOFTFUSE_DEVICE void add_values(TransposedSums<Config>& weighted, int steps) {
+    if constexpr (Config::kSplitsFloats) {
+      add_split_values(weighted, steps);
+    } else {
+      add_tf32_values(weighted, steps);
+    }
+  }
+
+ private:
+  using Given = typename Config::Given;
+  // What one instruction takes of a step's depth.
+  static constexpr int kSliceBytes = 32;
+  static constexpr int kSliceDepth = kSliceBytes / sizeof(Given);
+  static constexpr int kSlices = kPanelRowBytes / kSliceBytes;
+
+  struct Values {
+    uint32_t words[kSlices][2][4];
+  };
+
+  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
+
+  template <class Start>
+  SOFTFUSE_DEVICE void stream(Sums& sums, int steps, Start start) {
+    __builtin_assume(steps > 0);
+    hw::pin(sums.values);
+    loop_.stream(steps, [&](int slot) {
+      hw::begin_products();
+      start(shared_.stages[slot]);
+    });
+    tile::finish<0>(sums);
+    loop_.release(true);
+  }
+
+  SOFTFUSE_DEVICE void start_scores(Sums& scores, const Stage<Config>& of_queries,
+                                    const Stage<Config>& of_keys, bool add) const {
+    const auto queries = of_queries.left[warpgroup()].operand();
+    const auto keys = of_keys.keys.operand();
+#pragma unroll
+    for (int k = 0; k < Config::kStepDepth; k += kSliceDepth) {
+      hw::Wgmma<Given, Config::kOwnColumns, false>::issue(scores.values, queries.columns_from(k),
+                                                          keys.columns_from(k), add || k > 0);
+    }
+  }
+
+  SOFTFUSE_DEVICE Values load_values(const Stage<Config>& stage) const {
+    const int byte = TransposedSums<Config>::first_column(warp_) * sizeof(float);
+    Values values;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const uint32_t first = stage.values.address() +
+                             swizzled_offset(Config::kStepDepth, hw::lane() % 4 + 4 * side, byte);
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const uint4 row = hw::load_shared(first + slice * kSwizzleAtomBytes);
+        values.words[slice][0][2 * side] = row.x;
+        values.words[slice][0][2 * side + 1] = row.y;
+        values.words[slice][1][2 * side] = row.z;
+        values.words[slice][1][2 * side + 1] = row.w;
+      }
+    }
+    return values;
+  }
+
+  SOFTFUSE_DEVICE void start_values(TransposedSums<Config>& weighted, const Values& values,
+                                    const Stage<Config>& of_weights, bool add) const {
+    const auto weights =
+        hw::Descriptor::of_plain(of_weights.left[weighted.first_query(warp_) / kBoxRows].address());
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        hw::Wgmma<float, TransposedSums<Config>::kQueries, false>::issue(
+            weighted.halves[half].values, values.words[slice][half],
+            weights + plain_offset(0, slice * kSliceBytes), add || slice > 0);
+      }
+    }
+  }
+
+  static SOFTFUSE_DEVICE void finish(TransposedSums<Config>& sums) {
+    tile::finish<0>(sums.halves[0]);
+    hw::pin(sums.halves[1].values);
+  }
+
+  // While one warpgroup loads its values, the other has the tensor cores.
+  SOFTFUSE_DEVICE void add_tf32_values(TransposedSums<Config>& weighted, int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const Stage<Config>& stage = shared_.stages[loop_.await()];
+      const Values values = load_values(stage);
+      tile::prepare(weighted.halves[0], weighted.halves[1]);
+      start_values(weighted, values, stage, true);
+      hw::commit_products();
+      finish(weighted);
+      loop_.hold();
+      loop_.release(true);
+    }
+  }
+
+  // Full float32 takes three products: the tensor cores see only a number's high part, so its low
+  // part is given to them as well. They also truncate their sums, so each step has a sum of its
+  // own.
+
+  static SOFTFUSE_DEVICE uint32_t low_part(uint32_t word) {
+    return bits_as<uint32_t>(bits_as<float>(word) - bits_as<float>(word & 0xFFFFE000));
+  }
+
+  // Both warpgroups share the splitting of a stage's first `kBytes`, while the last step's products
+  // run. `finish()` ends those, and `start(stage, low parts)` begins the next.
+  template <int kBytes, class Finish, class Start>
+  SOFTFUSE_DEVICE void stream_split(int steps, Finish finish, Start start) {
+    __builtin_assume(steps > 0);
+    constexpr int kLapBytes = kConsumerThreads * hw::kCopyBytes;
+    constexpr int kLaps = 4;  // At a time
+    const int own_byte = hw::opaque(warp_ * hw::kWarpThreads + hw::lane()) * hw::kCopyBytes;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const int slot = loop_.await();
+      const Stage<Config>& stage = shared_.stages[slot];
+      const Stage<Config>& low = shared_.low_parts[slot % 2];
+#pragma unroll
+      for (int done = 0; done < kBytes; done += kLaps * kLapBytes) {
+        const int first = done + own_byte;
+        uint4 packets[kLaps];
+#pragma unroll
+        for (int lap = 0; lap < kLaps; ++lap) {
+          packets[lap] = hw::load_shared(hw::shared_address(&stage) + first + lap * kLapBytes);
+        }
+#pragma unroll
+        for (int lap = 0; lap < kLaps; ++lap) {
+          const auto [x, y, z, w] = packets[lap];
+          hw::store_shared(hw::shared_address(&low) + first + lap * kLapBytes,
+                           {low_part(x), low_part(y), low_part(z), low_part(w)});
+        }
+      }
+      hw::publish_shared_writes();
+      finish();
+      loop_.release(step > 0);
+      hw::sync_at<kConsumerThreads>(kSplitBarrier);
+      start(stage, low);
+      hw::commit_products();
+      loop_.hold();
+    }
+    finish();
+    loop_.release(true);
+  }
+
+  SOFTFUSE_DEVICE void add_split_scores(Sums& scores, int steps) {
+    Sums part = {};
+    stream_split<sizeof(Stage<Config>)>(
+        steps,
+        [&] {
+          tile::finish<0>(part);
+          scores.add(part);
+        },
+        [&](const Stage<Config>& stage, const Stage<Config>& low) {
+          tile::prepare(part);
+          // The queries' low parts go first on either side, so that both passes get the same bits.
+          constexpr bool kSwaps = Config::kTransposesScores;
+          start_scores(part, kSwaps ? stage : low, kSwaps ? low : stage, false);
+          start_scores(part, kSwaps ? low : stage, kSwaps ? stage : low, true);
+          start_scores(part, stage, stage, true);
+        });
+  }
+
+  SOFTFUSE_DEVICE void add_split_values(TransposedSums<Config>& weighted, int steps) {
+    TransposedSums<Config> part = {};
+    stream_split<kStepBytes>(
+        steps,
+        [&] {
+          finish(part);
+          weighted.halves[0].add(part.halves[0]);
+          weighted.halves[1].add(part.halves[1]);
+        },
+        [&](const Stage<Config>& stage, const Stage<Config>& low) {
+          const Values values = load_values(stage);
+          Values low_values;
+#pragma unroll
+          for (int i = 0; i < kSlices * 8; ++i) {
+            low_values.words[i / 8][i / 4 % 2][i % 4] =
+                low_part(values.words[i / 8][i / 4 % 2][i % 4]);
+          }
+          tile::prepare(part.halves[0], part.halves[1]);
+          start_values(part, values, low, false);
+          start_values(part, low_values, stage, true);
+          start_values(part, values, stage, true);
+        });
+  }
+
+  Stages<Config>& shared_;
+  int warp_;
+  gemm::Mainloop<kStages> loop_;
+};
+
+}  // namespace softfuse::sm90::wide

@@ -1,0 +1,50 @@
+// Attention forward on Hopper, for heads too wide to fuse and for float32: two large products, with
+// the weights between them in the workspace. docs/wide-kernel.md describes it.
+//
+//   crew.h               how a cluster shares a tile
+//   stages.cuh           the stages, and who signals and awaits each barrier
+//   loader.cuh           warp 0 of the producer warpgroup
+//   ../scheduler.cuh     its warp 1, in a crew's first block
+//   consumer.cuh         the other two warpgroups
+//
+// The build compiles this file once for each SOFTFUSE_ARITHMETIC and SOFTFUSE_SCORES.
+#include "arch/sm90/attention/scheduler.cuh"
+#include "arch/sm90/attention_wide/consumer.cuh"
+#include "arch/sm90/attention_wide/launch.cuh"
+#include "arch/sm90/attention_wide/producer.cuh"
+
+namespace softfuse::sm90::wide {
+namespace {
+
+template <class Config>
+struct Forward {
+  using Params = wide::Params;
+  using Shared = SharedStorage<Config>;
+
+  static SOFTFUSE_DEVICE void load(const Params& params, Shared& shared) {
+    Loader<Config>(params, shared).run();
+  }
+
+  static SOFTFUSE_DEVICE void schedule(const Params& params, Shared& shared) {
+    const Crew& crew = params.crew;
+    const Worker worker{static_cast<int>(blockIdx.x) / crew.size(), crew.rows(),
+                        crew.segment_blocks};
+    Scheduler<Config, Shared>(params, shared, worker).run();
+  }
+
+  static SOFTFUSE_DEVICE void consume(const Params& params, Shared& shared, int warp) {
+    Consumer<Config>(params, shared, warp).run();
+  }
+};
+
+}  // namespace
+
+template <Arithmetic kArithmetic, Scores kScores>
+void launch_forward(const Params& params, void* stream) {
+  launch_crews<Forward<Config<kArithmetic, kScores>>>(params, params.schedule.workers, stream);
+}
+
+template void launch_forward<Arithmetic::SOFTFUSE_ARITHMETIC, Scores::SOFTFUSE_SCORES>(
+    const Params&, void*);
+
+}  // namespace softfuse::sm90::wide

@@ -1,0 +1,20 @@
+// What the host hands to the kernel for wide heads and float32.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "arch/sm90/attention/params.h"
+#include "arch/sm90/attention_wide/cluster_shape.h"
+
+namespace softfuse::sm90::wide {
+
+struct Params : ForwardParams, CrewMemory {
+  int stagger_ns;  // Between the starts of each two crews and the next two
+};
+
+// Each is compiled in a file of its own. The biased kernels serve modified scores too.
+template <Arithmetic kArithmetic, Scores kScores>
+void launch_forward(const Params& params, void* stream);
+
+}  // namespace softfuse::sm90::wide

@@ -1,0 +1,39 @@
+// The host's side of the kernel for wide heads and float32.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "arch/sm90/attention_wide/cluster_shape.h"
+#include "base/workspace.h"
+#include "ops/attention/schedule/layout.h"
+
+namespace softfuse::sm90 {
+
+struct ForwardParams;
+
+namespace wide {
+
+class Plan {
+ public:
+  Plan(const AttentionProblem& problem, Device device);
+  void reserve_weights(int crews, WorkspaceLayout& workspace);
+
+  const Workforce& workforce() const { return workforce_; }
+  int segment_keys() const { return crew_.segment_blocks * kBlockKeys; }
+  std::string kernel_name() const;
+  std::string describe() const;
+
+  void launch(const ForwardParams& params, std::byte* workspace, void* stream) const;
+
+ private:
+  Arithmetic arithmetic_;
+  bool is_plain_;
+  Crew crew_;
+  Workforce workforce_;
+  int64_t weight_bytes_;
+  size_t weights_offset_ = 0;
+};
+
+}  // namespace wide
+}  // namespace softfuse::sm90

@@ -1,0 +1,52 @@
+// The wide forward kernel's constants, and its shared memory.
+#pragma once
+
+#include "arch/sm90/attention/work_tile.cuh"
+#include "arch/sm90/attention_wide/params.h"
+#include "arch/sm90/attention_wide/stages.cuh"
+
+namespace softfuse::sm90::wide {
+
+// These are for the scheduler, the rows and the epilogue, which the fused kernel has too.
+template <Arithmetic kArithmetic, Scores kScores_>
+struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma {
+  static constexpr Source kSource = Source::kTensor;
+  static constexpr bool kSkipsEmptyColumns = false;
+  static constexpr bool kPrefetchesQueries = false;
+  static constexpr Scores kScores = kScores_;
+  static constexpr bool kIsPaged = false;
+  static constexpr int kBlockKeys = wide::kBlockKeys;
+  static constexpr int kRowGroups = 1;
+  static SOFTFUSE_DEVICE int first_key_of(Range block) { return block.end - kBlockKeys; }
+};
+
+// Two numbers for each quad of a warp, from the same warp of the block beside.
+struct Mailbox {
+  uint4 quads[hw::kWarpThreads / 4];
+  hw::Barrier filled;
+};
+
+// A row's result is own x this segment's sums + earlier x those that were set aside.
+struct alignas(16) RowOutcome {
+  Shares shares;
+  const float* earlier;
+  std::byte* destination;  // Null if the row is not real
+};
+
+template <class Config>
+struct SharedStorage : Stages<Config>, tile::WorkQueue<Assignment, Config::kWorkSlots> {
+  SOFTFUSE_DEVICE void init_barriers(const Crew& crew) {
+    this->init_stages(crew);
+    this->init_queue(crew.size(), kConsumerWarps + 1);
+    for (auto& boxes : mail) {
+      for (Mailbox& box : boxes) box.filled.init(hw::kWarpThreads / 4);
+    }
+  }
+
+  // What the weights of a row's earlier rounds are multiplied by when each round begins.
+  float rescales[kMostRounds][kBlockRows];
+  RowOutcome outcomes[Config::kIsFloat ? kBlockRows : 1];
+  Mailbox mail[kConsumerWarps][2];
+};
+
+}  // namespace softfuse::sm90::wide

@@ -1,0 +1,70 @@
+// The shapes of the matrix product's kernel, and what a launch tells it.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/sm90/tensor_map.h"
+#include "base/gemm_shape.h"
+#include "base/matrix.h"
+
+namespace softfuse::gemm {
+
+// A pair of blocks has a tile of 256 rows. Each block takes half of them, 64 of depth at a step.
+inline constexpr int kBlockRows = kSquare / 2;
+inline constexpr int kSlabRows = 64;  // What a warpgroup multiplies at a time
+inline constexpr int kStepDepth = kPanelColumns;
+
+// How a block's two consumer warpgroups share the work.
+enum class Teamwork : uint8_t {
+  // Each has one slab of the tile, which can then be wider. That moves the fewest bytes.
+  kTogether,
+  // Each has its own tile, and finishes it while the other multiplies. That suits a short depth.
+  kInTurns,
+  // Together, for operands in three planes. Tensor cores truncate their sums, so each step's is
+  // added to a second accumulator.
+  kInPlanes,
+};
+
+// As many as the registers hold.
+constexpr int most_columns(Teamwork teamwork) {
+  if (teamwork == Teamwork::kTogether) return 256;
+  return teamwork == Teamwork::kInTurns ? 192 : 128;
+}
+
+template <class Element_, Teamwork kTeamwork, Along kLeft, Along kRight,
+          int kColumns_ = most_columns(kTeamwork)>
+struct Config {
+  using Element = Element_;
+  static constexpr bool kTakesTurns = kTeamwork == Teamwork::kInTurns;
+  static constexpr bool kHasPlanes = kTeamwork == Teamwork::kInPlanes;
+  static constexpr int kPlanes = kHasPlanes ? 3 : 1;
+  static constexpr bool kTransposesLeft = kLeft == Along::kResult;
+  static constexpr bool kTransposesRight = kRight == Along::kResult;
+  static constexpr int kColumns = kColumns_;
+  static constexpr int kLoadedColumns = round_up(kColumns, kPanelColumns);
+  static constexpr int kSlabs = kTakesTurns ? 2 : 1;  // For each warpgroup
+  static constexpr int kStages = 200 * 1024 / ((kBlockRows + kLoadedColumns) * kStepDepth * 2);
+  // Each block of a pair loads half of the right operand's rows for both.
+  static constexpr int kRightBoxRows = (kTransposesRight ? kStepDepth : kColumns) / 2;
+};
+
+// A launch's place in the stream.
+struct Queue {
+  void* stream;
+  int pairs;
+  // 0 between launches. Two launches that may run side by side need one each.
+  uint32_t* tickets;
+  // It depends on nothing that the previous product writes, so it fills that one's last wave.
+  bool is_beside_previous = false;
+};
+
+template <class Epilogue>
+struct Params {
+  cuda::MatrixMap left;
+  cuda::MatrixMap right;
+  ProductShape shape;
+  Queue queue;
+  Epilogue epilogue;
+};
+
+}  // namespace softfuse::gemm

@@ -1,0 +1,104 @@
+// A large matrix product on Hopper: a persistent kernel, with a pair of blocks on each two
+// multiprocessors. docs/matrix-product.md describes it.
+//
+//   config.h             tile shapes
+//   shared_storage.cuh   the memory budget, and who fills and releases each ring
+//   producer.cuh         two warps of the first warpgroup
+//   consumer.cuh         the other two warpgroups
+//   mainloop.cuh         their way through the stages
+//
+// An epilogue is passed by value, and whole warps call it with 16 rows of the result:
+//   finish<Config>(tile::Accumulator& rows, ProductTile place, tile::Staging& staging) const
+// Rows and columns past the extents come too.
+#pragma once
+
+#include "arch/cuda/launch.cuh"
+#include "arch/sm90/gemm/consumer.cuh"
+#include "arch/sm90/gemm/producer.cuh"
+
+namespace softfuse::gemm {
+
+inline constexpr int kThreads = 3 * hw::kWarpgroupThreads;
+
+template <class Config, class Epilogue>
+__global__ __cluster_dims__(hw::kPairBlocks)
+    __launch_bounds__(kThreads, 1) void product(const __grid_constant__ Params<Epilogue> params) {
+  extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
+  auto& shared = *reinterpret_cast<SharedStorage<Config>*>(memory);
+  if (threadIdx.x == 0) {
+    shared.init_barriers();
+    hw::prefetch_map(params.left.map);
+    hw::prefetch_map(params.right.map);
+  }
+  hw::sync_cluster();
+  // In this order, so that a product beside this one finds all earlier kernels finished.
+  if (!params.queue.is_beside_previous) hw::wait_for_previous_kernel();
+  hw::let_next_kernel_start();
+
+  const int warp = hw::warp();
+  if (warp < hw::kWarpgroupWarps) {
+    hw::shrink_registers<40>();
+    if (warp == 0) Loader<Config, Epilogue>(params, shared).run();
+    if (warp == 1 && hw::rank_in_pair() == 0) schedule(params.shape, params.queue, shared);
+  } else {
+    hw::grow_registers<232>();
+    Consumer<Config, Epilogue>(params, shared, warp - hw::kWarpgroupWarps).run();
+  }
+  hw::sync_cluster();
+  // Whoever waits for this kernel has then waited for the one beside it too.
+  hw::wait_for_previous_kernel();
+}
+
+template <class Config, class Epilogue>
+void launch_config(const ProductShape& shape, const Matrix& left, const Matrix& right,
+                   const Epilogue& epilogue, Queue queue) {
+  constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
+  static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
+  queue.pairs = lesser(queue.pairs, ceil_div(shape.rows.limit, kSquare) * shape.splits *
+                                        ceil_div(shape.columns, Config::kColumns));
+  cuda::allow_shared_bytes<product<Config, Epilogue>>();
+  cuda::launch(product<Config, Epilogue>,
+               {.blocks = queue.pairs * hw::kPairBlocks,
+                .threads = kThreads,
+                .stream = queue.stream,
+                .shared_bytes = kSharedBytes,
+                .overlaps_previous = true},
+               Params<Epilogue>{cuda::make_matrix_map(left, kSlabRows),
+                                cuda::make_matrix_map(right, Config::kRightBoxRows), shape, queue,
+                                epilogue});
+}
+
+// A narrow result takes the tile width that wastes least. Its tiles are all alike, since they share
+// their operands through L2 only while they keep in step.
+template <class Element, Teamwork kTeamwork, Along kLeft, Along kRight, class... Rest>
+void launch_fitting(const ProductShape& shape, const Rest&... rest) {
+  if constexpr (kTeamwork == Teamwork::kTogether) {
+    constexpr int kFixedColumns = 32;  // What a tile costs whatever its width
+    const auto cost = [&](int width) {
+      return ceil_div(shape.columns, width) * (width + kFixedColumns);
+    };
+    if (cost(192) < lesser(cost(224), cost(256))) {
+      return launch_config<Config<Element, kTeamwork, kLeft, kRight, 192>>(shape, rest...);
+    }
+    if (cost(224) < cost(256)) {
+      return launch_config<Config<Element, kTeamwork, kLeft, kRight, 224>>(shape, rest...);
+    }
+  }
+  launch_config<Config<Element, kTeamwork, kLeft, kRight>>(shape, rest...);
+}
+
+// Both operands have one format. Those in planes have a teamwork of their own.
+template <Teamwork kTeamwork, Along kLeft, Along kRight, class Epilogue>
+void launch(const Matrix& left, const Matrix& right, const ProductShape& shape,
+            const Epilogue& epilogue, const Queue& queue) {
+  if (left.planes > 1) {
+    launch_fitting<BFloat16, Teamwork::kInPlanes, kLeft, kRight>(shape, left, right, epilogue,
+                                                                 queue);
+  } else if (left.dtype == DType::kBFloat16) {
+    launch_fitting<BFloat16, kTeamwork, kLeft, kRight>(shape, left, right, epilogue, queue);
+  } else {
+    launch_fitting<Float16, kTeamwork, kLeft, kRight>(shape, left, right, epilogue, queue);
+  }
+}
+
+}  // namespace softfuse::gemm

@@ -1,0 +1,80 @@
+// The tensor memory accelerator: one thread asks for a box of a tensor, and a barrier counts it in.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "arch/sm90/ptx/mbarrier.cuh"
+
+namespace softfuse::hw {
+
+struct BoxOrigin {
+  int at[5];  // Innermost axis first
+};
+
+// How long L2 should keep what a copy reads.
+enum class Reuse : uint8_t { kOnce, kUsual, kOften };
+
+SOFTFUSE_DEVICE uint64_t cache_policy(Reuse reuse) {
+  uint64_t once;
+  uint64_t usual;
+  uint64_t often;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(often));
+  if (reuse == Reuse::kUsual) return usual;
+  return reuse == Reuse::kOnce ? once : often;
+}
+
+SOFTFUSE_DEVICE void load_box(const CUtensorMap& map, BoxOrigin box, uint32_t destination,
+                              Barrier& arrived, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(&map), "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]),
+      "r"(arrived.address()), "l"(policy)
+      : "memory");
+}
+
+SOFTFUSE_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]));
+}
+
+// Between a thread's ordinary writes to shared memory and TMA's or wgmma's reading them.
+SOFTFUSE_DEVICE void publish_shared_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Unlike a load's, a store's coordinates must not be negative.
+SOFTFUSE_DEVICE void store_box(const CUtensorMap& map, BoxOrigin box, uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint "
+      "[%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(&map),
+      "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]), "r"(source),
+      "l"(cache_policy(Reuse::kOnce))
+      : "memory");
+}
+
+SOFTFUSE_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until this thread's committed stores have read their shared memory.
+SOFTFUSE_DEVICE void wait_for_stores_to_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+SOFTFUSE_DEVICE void load_bytes(const void* source, int bytes, uint32_t destination,
+                                Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(arrived.address())
+      : "memory");
+}
+
+SOFTFUSE_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+}  // namespace softfuse::hw

@@ -1,0 +1,40 @@
+// Warpgroups and their registers, and the instructions for one warp that Hopper adds.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/cuda/ptx/warp.cuh"
+
+namespace softfuse::hw {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+
+// True in exactly one lane of a converged warp.
+SOFTFUSE_DEVICE bool elect_lane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected)
+               : "n"(kAllLanes));
+  return elected != 0;
+}
+
+// All four warps of a warpgroup must make these calls.
+template <int kRegisters>
+SOFTFUSE_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+SOFTFUSE_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+SOFTFUSE_DEVICE void store_matrices(uint32_t row_address, const uint32_t* registers) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(registers[0]), "r"(registers[1]), "r"(registers[2]), "r"(registers[3])
+      : "memory");
+}
+
+}  // namespace softfuse::hw

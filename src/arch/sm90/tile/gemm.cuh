@@ -1,0 +1,53 @@
+// Whole-tile products of a warpgroup. Each call starts one group of wgmma and returns at once; the
+// result and a left operand in registers belong to the hardware until `finish` returns.
+#pragma once
+
+#include "arch/cuda/tile/fragment.cuh"
+#include "arch/sm90/ptx/wgmma.cuh"
+#include "arch/sm90/tile/shared_tile.cuh"
+
+namespace softfuse::tile {
+
+// result = a b^T, for `a` in registers or in shared memory.
+template <class Element, int kColumns, int kDepth, class Left>
+SOFTFUSE_DEVICE void start_product_transposed(Accumulator<kColumns>& result, const Left& a,
+                                              const SharedTile<Element, kColumns, kDepth>& b) {
+  const auto& left = a.operand();
+  const auto right = b.operand();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += hw::kMmaDepth) {
+    hw::Wgmma<Element, kColumns, false>::issue(result.values, left.columns_from(k),
+                                               right.columns_from(k), k > 0);
+  }
+  hw::commit_products();
+}
+
+// result = a b, plus the old result if `add`.
+template <class Element, int kColumns, int kDepth, class Left>
+SOFTFUSE_DEVICE void start_product(Accumulator<kColumns>& result, const Left& a,
+                                   const SharedTile<Element, kDepth, kColumns>& b, bool add) {
+  const auto& left = a.operand();
+  const auto right = b.operand();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += hw::kMmaDepth) {
+    hw::Wgmma<Element, kColumns, true>::issue(result.values, left.columns_from(k),
+                                              right.rows_from(k), add || k > 0);
+  }
+  hw::commit_products();
+}
+
+// Before a run of products into these results.
+template <class... Result>
+SOFTFUSE_DEVICE void prepare(Result&... results) {
+  (hw::pin(results.values), ...);
+  hw::begin_products();
+}
+
+// `kStartedSince` products were started after this one, and may go on.
+template <int kStartedSince, int kColumns>
+SOFTFUSE_DEVICE void finish(Accumulator<kColumns>& result) {
+  hw::wait_for_products<kStartedSince>();
+  hw::pin(result.values);
+}
+
+}  // namespace softfuse::tile

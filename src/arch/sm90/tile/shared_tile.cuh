@@ -1,0 +1,121 @@
+// A swizzled tile in shared memory, and how TMA fills it.
+#pragma once
+
+#include <cstddef>
+
+#include "arch/cuda/tile/fragment_map.h"
+#include "arch/sm90/ptx/tma.cuh"
+#include "arch/sm90/ptx/wgmma.cuh"
+#include "base/range.h"
+
+namespace softfuse::tile {
+
+template <class Element, int kRows, int kColumns>
+struct alignas(kSwizzleAtomBytes) SharedTile {
+  static constexpr int kRowCount = kRows;
+  static constexpr int kPanelColumns = kPanelRowBytes / sizeof(Element);
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+  static_assert(kColumns % kPanelColumns == 0 && kPanelBytes % kSwizzleAtomBytes == 0);
+
+  SOFTFUSE_DEVICE uint32_t address() const { return hw::shared_address(bytes); }
+  // `row` is a multiple of 8.
+  SOFTFUSE_DEVICE uint32_t panel_address(int panel, int row) const {
+    return address() + panel * kPanelBytes + row * kPanelRowBytes;
+  }
+
+  // This lane's part in moving the 16 x 16 square at (row, column) to or from a warp's registers.
+  SOFTFUSE_DEVICE uint32_t matrix_address(int row, int column) const {
+    const int byte = (column + hw::lane() / 16 * 8) * sizeof(Element);
+    return address() + swizzled_offset(kRows, row + hw::lane() % 16, byte);
+  }
+
+  // A warp's rows, from the pairs of an `Operand`.
+  SOFTFUSE_DEVICE void store(const uint32_t (&pairs)[kColumns / 4], int first_row) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      hw::store_matrices(matrix_address(first_row, column), pairs + column / 4);
+    }
+  }
+
+  // The tile as an operand of wgmma, which takes 16 of its columns or of its rows at a time.
+  struct Described {
+    SOFTFUSE_DEVICE const Described& operand() const { return *this; }
+    SOFTFUSE_DEVICE hw::Descriptor columns_from(int first) const {
+      return origin + swizzled_offset(kRows, 0, first * sizeof(Element));
+    }
+    SOFTFUSE_DEVICE hw::Descriptor rows_from(int first) const {
+      return origin + swizzled_offset(kRows, first, 0);
+    }
+
+    // What lies from there on.
+    SOFTFUSE_DEVICE Described from(int row, int panel) const {
+      return {origin + (panel * kRows + row) * kPanelRowBytes};
+    }
+
+    hw::Descriptor origin;
+  };
+
+  SOFTFUSE_DEVICE Described operand() const { return {{address(), kPanelBytes}}; }
+
+  // One of the tiles that stand side by side in this one.
+  template <int kPartColumns>
+  SOFTFUSE_DEVICE const auto& part(int index) const {
+    return reinterpret_cast<const SharedTile<Element, kRows, kPartColumns>*>(this)[index];
+  }
+
+  std::byte bytes[kPanels * kPanelBytes];
+};
+
+// A box of a map from `cuda::make_row_map`. It starts `box_from_end` tokens before the end of
+// `tokens`, and has zeros wherever it reaches before their start.
+struct RowRun {
+  SOFTFUSE_DEVICE hw::BoxOrigin origin(int column) const {
+    return {{column, head, tokens.size() - box_from_end, tokens.begin, sequence}};
+  }
+
+  // The box that starts this many tokens later.
+  SOFTFUSE_DEVICE RowRun after(int count) const {
+    return {sequence, tokens, head, box_from_end - count};
+  }
+
+  int sequence;
+  Range tokens;
+  int head;
+  int box_from_end;
+};
+
+// By one thread. Columns past the tensor's last are zeros too.
+template <class Tile>
+SOFTFUSE_DEVICE void start_loading(Tile& tile, const CUtensorMap& map, RowRun run,
+                                   hw::Barrier& filled, hw::Reuse reuse) {
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    hw::load_box(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0), filled,
+                 hw::cache_policy(reuse));
+  }
+}
+
+// By a whole warp, for a tile that has its barrier to itself.
+template <class Tile>
+SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run, hw::Barrier& filled,
+                               hw::Reuse reuse) {
+  if (hw::elect_lane()) {
+    filled.arrive_and_expect(sizeof(tile));
+    start_loading(tile, map, run, filled, reuse);
+  }
+  __syncwarp();
+}
+
+template <class Tile>
+SOFTFUSE_DEVICE void prefetch_rows(const CUtensorMap& map, RowRun run) {
+  if (hw::elect_lane()) {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      hw::prefetch_box(map, run.origin(panel * Tile::kPanelColumns));
+    }
+  }
+  __syncwarp();
+}
+
+}  // namespace softfuse::tile

@@ -1,0 +1,108 @@
+// Whole-tile products in TF32, where tensor cores take no transposed operand.
+//
+// A left operand has a thread's columns four apart, and an accumulator side by side. So that one
+// can become the other in place, each eight keys of a product go in the order 0 2 4 6 1 3 5 7.
+#pragma once
+
+#include "arch/cuda/ptx/copy.cuh"
+#include "arch/sm90/tile/gemm.cuh"
+
+namespace softfuse::tile {
+
+// A float whose last 13 bits do not count.
+enum class Tf32 : uint32_t {};
+
+inline constexpr int kTf32Depth = 8;
+
+template <int kColumns>
+struct Operand<Tf32, kColumns> {
+  SOFTFUSE_DEVICE const uint32_t* columns_from(int first) const { return words + first / 2; }
+
+  // From an accumulator's elements i and i + 1. Half a unit more turns truncation into rounding.
+  SOFTFUSE_DEVICE void set_pair(int i, float low, float high) {
+    constexpr uint32_t kHalfUnit = 1 << 12;
+    words[i - element_row(i)] = hw::opaque(bits_as<uint32_t>(low) + kHalfUnit);
+    words[i - element_row(i) + 2] = hw::opaque(bits_as<uint32_t>(high) + kHalfUnit);
+  }
+
+  // These columns keep their order.
+  template <int kRows>
+  SOFTFUSE_DEVICE void load(const SharedTile<Tf32, kRows, kColumns>& tile, int first_row) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kTf32Depth) {
+      const int byte = column * sizeof(Tf32) + hw::lane() / 16 * hw::kCopyBytes;
+      hw::load_matrices(words + column / 2,
+                        tile.address() + swizzled_offset(kRows, first_row + hw::lane() % 16, byte));
+    }
+  }
+
+  uint32_t words[kColumns / 2];
+};
+
+// result = a b^T, plus the old result if `add`.
+template <int kColumns, int kDepth>
+SOFTFUSE_DEVICE void start_product_transposed(Accumulator<kColumns>& result,
+                                              const Operand<Tf32, kDepth>& a,
+                                              const SharedTile<Tf32, kColumns, kDepth>& b,
+                                              bool add = false) {
+  const auto right = b.operand();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += kTf32Depth) {
+    hw::Wgmma<float, kColumns, false>::issue(result.values, a.columns_from(k),
+                                             right.columns_from(k), add || k > 0);
+  }
+  hw::commit_products();
+}
+
+// A tile of values with a row for each of their columns. It is loaded in squares, with a row for
+// each key, and each square is then transposed where it lies.
+template <int kKeys, int kColumns>
+struct TransposedTile {
+  static constexpr int kSide = kPanelRowBytes / sizeof(Tf32);
+  static constexpr int kSquareBytes = kSide * kPanelRowBytes;
+  static constexpr int kSquaresAcross = kColumns / kSide;
+  static constexpr int kSquares = kKeys / kSide * kSquaresAcross;
+
+  // By one thread.
+  SOFTFUSE_DEVICE void start_loading(const CUtensorMap& map, RowRun run, hw::Barrier& landed,
+                                     hw::Reuse reuse) {
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      hw::load_box(
+          map, run.after(square / kSquaresAcross * kSide).origin(square % kSquaresAcross * kSide),
+          tile.address() + square * kSquareBytes, landed, hw::cache_policy(reuse));
+    }
+  }
+
+  // By a whole warp. A lane takes four columns of eight keys, and is chosen so that no eight
+  // neighbours meet in a bank, whether they load or store.
+  SOFTFUSE_DEVICE void transpose(int square) {
+    const int lane = hw::opaque(hw::lane());
+    const int odd = lane & 1;
+    const int column = 4 * ((lane & 4) | odd << 1 | (lane >> 1 & 1));
+    const int key = 8 * (lane >> 3 ^ (lane >> 2 & 1));
+    const uint32_t first = tile.address() + square * kSquareBytes;
+    const uint32_t source = first + swizzled_offset(kSide, key + odd, column * sizeof(Tf32));
+    const uint32_t destination =
+        first + swizzled_offset(kSide, column, (key + 4 * odd) * sizeof(Tf32));
+    // Within eight rows, a step in the row or in the packet flips bits of the address.
+    constexpr int kRowFlip = kPanelRowBytes + hw::kCopyBytes;
+
+    Packet<uint32_t, 4> rows[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      rows[i] = bits_as<Packet<uint32_t, 4>>(hw::load_shared(source ^ i * kRowFlip));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto word = [&](int pair) { return rows[2 * pair + i % 2].values[i / 2]; };
+      hw::store_shared(destination ^ i / 2 * kRowFlip ^ i % 2 * hw::kCopyBytes,
+                       {word(0), word(1), word(2), word(3)});
+    }
+  }
+
+  SharedTile<Tf32, kColumns, kKeys> tile;
+};
+
+}  // namespace softfuse::tile

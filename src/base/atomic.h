@@ -1,0 +1,36 @@
+// Changes to a number that other threads may be changing too.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "base/portable.h"
+
+namespace softfuse {
+
+template <class T>
+SOFTFUSE_INLINE void add_atomically(T& sum, T term) {
+#ifdef __CUDA_ARCH__
+  atomicAdd(&sum, term);
+#else
+  std::atomic_ref<T>(sum).fetch_add(term, std::memory_order_relaxed);
+#endif
+}
+
+template <class Int>
+SOFTFUSE_INLINE void raise_atomically(Int& largest, Int value) {
+#ifdef __CUDA_ARCH__
+  if (__ldcg(&largest) < value) atomicMax(&largest, value);
+#else
+  const std::atomic_ref<Int> shared(largest);
+  for (Int seen = shared; seen < value && !shared.compare_exchange_weak(seen, value);) {
+  }
+#endif
+}
+
+// `largest` has the bits of a float's magnitude. NaN counts as the largest.
+SOFTFUSE_INLINE void raise_magnitude(uint32_t& largest, float value) {
+  raise_atomically<uint32_t>(largest, bits_as<uint32_t>(value) & INT32_MAX);
+}
+
+}  // namespace softfuse

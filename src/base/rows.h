@@ -1,0 +1,110 @@
+// A tensor as numbered rows, whatever its leading axes, and rows eight values at a time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/element.h"
+#include "base/portable.h"
+#include "base/view.h"
+#include "softfuse/tensor.h"
+
+namespace softfuse {
+
+inline constexpr int kOctet = 8;
+
+struct Octet {
+  SOFTFUSE_INLINE void scale(float factor) {
+    for (float& value : values) value *= factor;
+  }
+  SOFTFUSE_INLINE void add(const Octet& other, float factor = 1) {
+    for (int i = 0; i < kOctet; ++i) values[i] += factor * other.values[i];
+  }
+
+  float values[kOctet];
+};
+
+template <class Element>
+struct alignas(16) StoredOctet {
+  Element values[kOctet];
+};
+
+// Of an operand's type. An octet starts at a multiple of eight.
+struct Row : View<1> {
+  SOFTFUSE_INLINE static Row of_floats(float* values, int width) {
+    return {{reinterpret_cast<std::byte*>(values), {sizeof(float)}, DType::kFloat32}, width};
+  }
+
+  template <class Element>
+  SOFTFUSE_INLINE Octet load_whole(int column) const {
+    const auto stored = View::load<StoredOctet<Element>>(column);
+    Octet octet;
+    for (int i = 0; i < kOctet; ++i) octet.values[i] = static_cast<float>(stored.values[i]);
+    return octet;
+  }
+
+  // Values past the end are 0.
+  SOFTFUSE_INLINE Octet load(int column) const {
+    return with_operand_type(dtype, [&](auto type) {
+      using Element = decltype(type);
+      if (moves_whole(column)) return load_whole<Element>(column);
+      Octet octet{};
+      for (int i = 0; i < kOctet; ++i) {
+        if (column + i < width) octet.values[i] = load_as_float<Element>(at(column + i));
+      }
+      return octet;
+    });
+  }
+
+  SOFTFUSE_INLINE void store(int column, const Octet& octet) const {
+    with_operand_type(dtype, [&](auto type) {
+      using Element = decltype(type);
+      StoredOctet<Element> stored;
+      for (int i = 0; i < kOctet; ++i) stored.values[i] = static_cast<Element>(octet.values[i]);
+      if (moves_whole(column)) {
+        element<StoredOctet<Element>>(column) = stored;
+        return;
+      }
+      for (int i = 0; i < kOctet; ++i) {
+        if (column + i < width) element<Element>(column + i) = stored.values[i];
+      }
+    });
+  }
+
+  SOFTFUSE_INLINE bool moves_whole(int column) const {
+    return column + kOctet <= width && rows_aligned_to(16);
+  }
+
+  int width = 1;
+};
+
+SOFTFUSE_INLINE Row row_of(const View<4>& tensor, int width, int outer, int token, int head) {
+  return {{tensor.at(outer, token, head), {tensor.stride_bytes[3]}, tensor.dtype}, width};
+}
+
+struct Rows {
+  SOFTFUSE_INLINE explicit operator bool() const { return static_cast<bool>(first); }
+
+  SOFTFUSE_INLINE Row operator[](int index) const {
+    Row row = first;
+    for (int axis = 0; axis + 1 < axes; ++axis) {
+      row.data += index % sizes[axis] * stride_bytes[axis];
+      index /= sizes[axis];
+    }
+    row.data += index * stride_bytes[axes - 1];
+    return row;
+  }
+
+  // The rows of a contiguous vector are its single values.
+  static Rows of_floats(float* values) {
+    return {Row::of_floats(values, 1), 1, {}, {sizeof(float)}};
+  }
+
+  Row first;
+  // Innermost first. Axes that memory lets run together are one here.
+  int axes = 1;
+  int sizes[Dims::kMaxRank] = {1};
+  int64_t stride_bytes[Dims::kMaxRank] = {};
+};
+
+}  // namespace softfuse

@@ -1,0 +1,42 @@
+// Lays out a call's scratch. A plan reserves regions, and the launcher finds them again by offset.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/errors.h"
+#include "base/portable.h"
+#include "softfuse/context.h"
+
+namespace softfuse {
+
+class WorkspaceLayout {
+ public:
+  // Returns the region's offset.
+  size_t reserve(size_t bytes) {
+    const size_t offset = used_;
+    used_ += round_up(bytes, kRegionAlignment);
+    return offset;
+  }
+
+  // With room to align whatever pointer the caller brings.
+  size_t bytes() const { return used_ == 0 ? 0 : used_ + kAlignment - 1; }
+
+  // Where the offsets count from.
+  std::byte* base_in(const Context& context) const {
+    const size_t given = context.workspace == nullptr ? 0 : context.workspace_bytes;
+    require(given >= bytes(), "the workspace has ", given, " bytes; this call needs ", bytes());
+    const auto address = reinterpret_cast<uintptr_t>(context.workspace);
+    return static_cast<std::byte*>(context.workspace) + (round_up(address, kAlignment) - address);
+  }
+
+ private:
+  // Regions lie whole cache lines apart. The base asks no more than PyTorch's allocators give, so a
+  // copy of a workspace has its regions in the same places.
+  static constexpr size_t kRegionAlignment = 256;
+  static constexpr size_t kAlignment = 64;
+
+  size_t used_ = 0;
+};
+
+}  // namespace softfuse

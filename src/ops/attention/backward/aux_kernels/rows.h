@@ -1,0 +1,117 @@
+// The steps that prepare what the tiles need to know of each row.
+#pragma once
+
+#include "base/dot.h"
+#include "base/team.h"
+#include "ops/attention/backward/params.h"
+#include "ops/attention/backward/query_block.h"
+
+namespace softfuse::backward {
+
+// For each row of v, with the whole batch as the chunk. Dead rows are not read.
+struct MeasureValues : Job {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int64_t item) const {
+    const auto kv_head = static_cast<int>(item % problem.kv_heads);
+    const auto place = static_cast<int>(item / problem.kv_heads);
+    const int outer = place / chunk.keys.tokens;
+    const int token = place % chunk.keys.tokens;
+    const Sequence owner = owner_of(chunk.keys, outer, token);
+    const int first_live = problem.rule.band.visible(owner.position(0), 0).begin;
+    if (owner.kind != Sequence::Kind::kValid || token - owner.keys.begin < first_live) return;
+    const Row row = row_of(problem.v, problem.dim_v, outer, token, kv_head);
+    const float squared = dot<Team>(row, row);
+    if (Team::lane() == 0) raise_magnitude(magnitudes_of(owner.index, kv_head).v_squared, squared);
+  }
+};
+
+// For each few rows of each slot of each head, since finding them costs more than reading one. A
+// row without a query or without keys gets probabilities of 0.
+template <bool kIsForFloat16>
+struct PrepareRows : Job {
+  static constexpr bool kIsTeamwork = true;
+  static constexpr int kRows = 4;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int64_t item) const {
+    // A slot's rows are a power of two.
+    const int first_row = static_cast<int>(item * kRows & (slot_rows() - 1));
+    const auto run = static_cast<int>(item * kRows >> (31 - leading_zeros(slot_rows())));
+    const QuerySlot slot(*this, run);
+    // Loaded first, so that they arrive together with the rows.
+    float lses[kRows];
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      lses[i] = slot.has(first_row + i) ? slot.value(results.lse, first_row + i) : kInfinity;
+    float dots[kRows] = {};
+    if (slot.has(first_row + kRows - 1)) multiply<Team>(slot, first_row, dots);
+
+    float* const slot_stats = stats_of(0, run);  // Heads follow each other.
+    for_each_in<Team>({0, kRows}, [&](int own) {
+      const int row = first_row + own;
+      const float lse = select(lses, own);
+      const bool has_keys = fabsf(lse) != kInfinity;
+      const SplitLse split =
+          scaling.split(lse, [&] { return slot.value(results.lse_residual, row); });
+      float delta = has_keys ? select(dots, own) : 0;
+      if (upstream.lse && has_keys) delta -= slot.value(upstream.lse, row);
+      references_of(0, run)[row] = split.reference;
+      slot_stats[row] = split.lse;
+      slot_stats[slot_rows() + row] = delta;
+      if (split.reference != 0) raise_magnitude(slot.magnitudes().reference, split.reference);
+      if (kIsForFloat16 && has_keys) raise_magnitude(slot.magnitudes().delta, delta);
+    });
+  }
+
+ private:
+  // Unlike an index, it leaves them in registers.
+  SOFTFUSE_INLINE static float select(const float (&values)[kRows], int index) {
+    float chosen = values[0];
+    SOFTFUSE_UNROLL
+    for (int i = 1; i < kRows; ++i) chosen = i == index ? values[i] : chosen;
+    return chosen;
+  }
+
+  // The last of the rows stands in for those that the slot lacks.
+  template <class Team>
+  SOFTFUSE_INLINE void multiply(const QuerySlot& slot, int first_row, float (&dots)[kRows]) const {
+    float squares[kRows] = {};
+    const auto add_products = [&](auto load) {
+      const auto add = [&](int column) {
+        SOFTFUSE_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          const int row = first_row + (slot.has(first_row + i) ? i : kRows - 1);
+          const Octet out = load(slot.row(results.out, row, problem.dim_v), column);
+          const Octet of_out = load(slot.row(upstream.out, row, problem.dim_v), column);
+          float sum = 0;
+          for (int j = 0; j < kOctet; ++j) sum = fmaf(out.values[j], of_out.values[j], sum);
+          dots[i] += sum;
+          if constexpr (kIsForFloat16) {
+            for (const float value : of_out.values) squares[i] = fmaf(value, value, squares[i]);
+          }
+        }
+      };
+      for_each_in<Team>({0, problem.dim_v}, add, kOctet);
+    };
+    // Without branches between them, the rows' loads all wait together.
+    if (problem.dim_v % kOctet == 0 && results.out.rows_aligned_to(16) &&
+        upstream.out.rows_aligned_to(16)) {
+      with_operand_type(results.out.dtype, [&](auto type) {
+        add_products(
+            [](const Row& row, int column) { return row.load_whole<decltype(type)>(column); });
+      });
+    } else {
+      add_products([](const Row& row, int column) { return row.load(column); });
+    }
+    for (float& dot : dots) dot = sum_over<Team>(dot);
+    if constexpr (kIsForFloat16) {
+      float largest = 0;
+      for (const float square : squares) largest = fmaxf(largest, sum_over<Team>(square));
+      if (Team::lane() == 0) raise_magnitude(slot.magnitudes().do_squared, largest);
+    }
+  }
+};
+
+}  // namespace softfuse::backward

@@ -1,0 +1,72 @@
+// How the backward pass numbers runs of tokens, a chunk of the batch at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "base/divisor.h"
+#include "ops/attention/sequence.h"
+
+namespace softfuse::backward {
+
+// For things that are numbered sequence by sequence, from `first_of(sequence)`. Past the last
+// sequence's, it gives the number of sequences.
+template <class FirstOf>
+SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int number, FirstOf first_of) {
+  if (!offsets.values) return lesser(number / greater(first_of(1), 1), offsets.sequences);
+  int low = 0;
+  for (int high = offsets.sequences; low < high;) {
+    const int middle = high - (high - low) / 2;
+    first_of(middle) <= number ? low = middle : high = middle - 1;
+  }
+  return low;
+}
+
+// A slot is a run of `rows` tokens of one sequence. This numbers a chunk's without a pass over it,
+// so a packed sequence may get one more than it needs.
+struct Slots {
+  SOFTFUSE_INLINE int first_of(const Offsets& offsets, int sequence) const {
+    if (!offsets.values) return sequence * rows.quotient_up(offsets.tokens);
+    return rows.quotient(static_cast<int>(offsets[sequence] - offsets[0])) + sequence;
+  }
+
+  SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int slot) const {
+    return backward::sequence_of(offsets, slot,
+                                 [&](int index) { return first_of(offsets, index); });
+  }
+
+  // At most, whatever the offsets hold.
+  int64_t count(const Offsets& offsets) const {
+    if (!offsets.values) return int64_t{offsets.sequences} * rows.quotient_up(offsets.tokens);
+    return int64_t{rows.quotient(offsets.tokens)} + offsets.sequences;
+  }
+
+  Divisor rows;
+};
+
+// The sequences that the tiles take at once. Each fills whole slots of the workspace, so a batch of
+// many short ones comes in several chunks.
+struct Chunk {
+  Chunk() = default;
+
+  // `sequences` are a packed batch's, in order. Their tokens follow each other without gaps.
+  Chunk(const Batch& batch, Sequence* sequences, Range indices)
+      : first(indices.begin), queries(batch.queries), keys(batch.keys) {
+    queries.sequences = keys.sequences = indices.size();
+    if (sequences == nullptr) return;
+    const auto starts_of = [](Range& tokens) {
+      return View<1>{
+          reinterpret_cast<std::byte*>(&tokens.begin), {sizeof(Sequence)}, DType::kInt32};
+    };
+    queries.values = starts_of(sequences[first].queries);
+    keys.values = starts_of(sequences[first].keys);
+  }
+
+  SOFTFUSE_INLINE int size() const { return queries.sequences; }
+
+  int first = 0;  // Within the batch
+  // Sequences count from the chunk's first, and tokens from the batch's.
+  Offsets queries;
+  Offsets keys;
+};
+
+}  // namespace softfuse::backward

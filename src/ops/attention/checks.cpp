@@ -1,0 +1,143 @@
+#include "ops/attention/checks.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/errors.h"
+#include "base/numbers.h"
+
+namespace softfuse {
+namespace {
+
+Band check_band(Window window, bool causal) {
+  require(window.left >= -1 && window.right >= -1, "window is (", window.left, ", ", window.right,
+          "); each side must be 0 or more, or -1 for unbounded");
+  const auto reach = [](int64_t side) { return side < 0 ? Band::kUnbounded : saturate(side); };
+  return {reach(window.left), causal ? 0 : reach(window.right)};
+}
+
+Batch check_dense_batch(const AttentionInputs& inputs, const Argument& q, const Argument& k) {
+  require(!inputs.max_seqlen_q && !inputs.max_seqlen_k, "max_seqlen_",
+          inputs.max_seqlen_q ? 'q' : 'k',
+          " is given without cu_seqlens_q and cu_seqlens_k; it belongs to the packed form");
+  const int size = q.count(0, "batch size");
+  const Batch batch{{{}, size, q.count(1, "length")}, {{}, size, k.count(1, "length")}, {}};
+  const int64_t tokens = int64_t{size} * std::max(batch.queries.tokens, batch.keys.tokens);
+  require(tokens <= kMaxTokens, "q and k have shapes ", q->shape, " and ", k->shape, ", or ",
+          tokens, " tokens; the limit for a call is ", kMaxTokens);
+  return batch;
+}
+
+Batch check_batch(const AttentionInputs& inputs, const Argument& q, const Argument& k) {
+  if (!inputs.cu_seqlens_q || !inputs.cu_seqlens_k) return check_dense_batch(inputs, q, k);
+  const Argument queries("cu_seqlens_q", *inputs.cu_seqlens_q);
+  const Argument keys("cu_seqlens_k", *inputs.cu_seqlens_k);
+  const Batch batch{
+      check_offset_tensor(queries, q, check_max_length("max_seqlen_q", inputs.max_seqlen_q)),
+      check_offset_tensor(keys, k, check_max_length("max_seqlen_k", inputs.max_seqlen_k)),
+      {}};
+  keys.has_shape(queries->shape, "[B + 1]");
+  return batch;
+}
+
+View<4> check_bias(const Argument& bias, const Argument& q, const Batch& batch) {
+  require(!batch.is_packed(), "bias is given with cu_seqlens_q; it is for the dense form only");
+  bias.has_type({DType::kBool, DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64})
+      .is_beside(q)
+      .broadcasts_to({batch.size(), q->shape[2], batch.queries.tokens, batch.keys.tokens},
+                     "[B, Hq, Sq, Sk]");
+  return bias.view<4>();
+}
+
+}  // namespace
+
+AttentionProblem check_operands(const Argument& q, const Argument& k, const char* k_axes,
+                                const Argument& v, const char* v_axes, int64_t outer) {
+  AttentionProblem problem;
+  problem.heads = q.count(-2, "head count");
+  problem.kv_heads = k.count(-2, "head count", 1);
+  problem.dim = q.count(-1, "head size", 1, kMaxHeadSize);
+  problem.dim_v = v.count(-1, "head size", 1, kMaxHeadSize);
+
+  Dims shape = k->shape;
+  shape[0] = outer;
+  shape[-1] = problem.dim;
+  k.has_shape(shape, k_axes);
+  shape[-1] = problem.dim_v;
+  v.has_shape(shape, v_axes);
+  require(problem.heads % problem.kv_heads == 0, "q has ", problem.heads, " heads and ", k.name(),
+          " has ", problem.kv_heads, "; the first must be a multiple of the second");
+
+  problem.q = q.view<4>();
+  problem.k = k.view<4>();
+  problem.v = v.view<4>();
+  return problem;
+}
+
+int check_max_length(const char* name, std::optional<int64_t> length) {
+  require(length.value_or(0) >= 0, name, " is ", length.value_or(0), "; it must not be negative");
+  return saturate(length.value_or(INT32_MAX));
+}
+
+Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int max_length) {
+  offsets.has_type(kIndexTypes).is_beside(tokens).has_rank(1, "[B + 1]");
+  return {offsets.view<1>(), offsets.count(0, "length", 1) - 1, tokens.count(0, "token count"),
+          max_length};
+}
+
+ScoreRule check_score_options(const ScoreOptions& options, const Argument& q, int sequences) {
+  const int64_t heads = q->shape[-2];
+  const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q->shape[-1])));
+  ScoreRule rule;
+  rule.scale = check_finite("scale", scale);
+  rule.band = check_band(options.window, options.causal);
+
+  if (options.softcap) {
+    rule.softcap = check_softcap(*options.softcap);
+    rule.scale_over_softcap = ratio_as_float(scale, *options.softcap);
+  }
+  if (options.alibi_slopes) {
+    const Argument slopes("alibi_slopes", *options.alibi_slopes);
+    slopes.has_type(kFloatTypes).is_beside(q);
+    const Dims per_head{heads};
+    const Dims per_sequence{sequences, heads};
+    require(slopes->shape == per_head || slopes->shape == per_sequence, "alibi_slopes has shape ",
+            slopes->shape, "; it must be [Hq] = ", per_head, " or [B, Hq] = ", per_sequence);
+    rule.slopes = slopes.view<2>();
+  }
+  if (options.sinks) {
+    const Argument sinks("sinks", *options.sinks);
+    rule.sinks = sinks.has_type(kFloatTypes).is_beside(q).has_shape({heads}, "[Hq]").view<1>();
+  }
+  return rule;
+}
+
+AttentionProblem check_attention(const AttentionInputs& inputs) {
+  const bool packed = inputs.cu_seqlens_q.has_value();
+  require(packed == inputs.cu_seqlens_k.has_value(), "only cu_seqlens_", packed ? 'q' : 'k',
+          " is given; the packed form needs both cu_seqlens_q and cu_seqlens_k");
+
+  const Argument q("q", inputs.q);
+  const Argument k("k", inputs.k);
+  const Argument v("v", inputs.v);
+  const int rank = packed ? 3 : 4;
+  const char* k_axes = packed ? "[Tk, Hkv, D]" : "[B, Sk, Hkv, D]";
+  const char* v_axes = packed ? "[Tk, Hkv, Dv]" : "[B, Sk, Hkv, Dv]";
+  q.has_type(kOperandTypes)
+      .has_rank(rank, packed ? "[Tq, Hq, D], since cu_seqlens_q is given"
+                             : "[B, Sq, Hq, D], or [Tq, Hq, D] with cu_seqlens_q and cu_seqlens_k");
+  k.has_type_of(q).is_beside(q).has_rank(rank, k_axes);
+  v.has_type_of(q).is_beside(q).has_rank(rank, v_axes);
+  require(inputs.precision <= Precision::kTf32, "precision is not one of fp32 and tf32");
+  require(!inputs.precision || q->dtype == DType::kFloat32, "precision is given, but q is ",
+          q->dtype, "; it applies to float32 only");
+
+  AttentionProblem problem = check_operands(q, k, k_axes, v, v_axes, (packed ? k : q)->shape[0]);
+  problem.allows_tf32 = inputs.precision == Precision::kTf32;
+  problem.batch = check_batch(inputs, q, k);
+  problem.rule = check_score_options(ScoreOptions(inputs), q, problem.batch.size());
+  if (inputs.bias) problem.rule.bias = check_bias(Argument("bias", *inputs.bias), q, problem.batch);
+  return problem;
+}
+
+}  // namespace softfuse

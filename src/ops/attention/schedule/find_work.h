@@ -1,0 +1,105 @@
+// From a ticket to its work, and to the queries that must be joined afterwards.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/attention/schedule/schedule.h"
+#include "ops/attention/schedule/split_rule.h"
+
+namespace softfuse {
+
+// The plan of a paged batch of one sequence. Deriving it takes less time than waiting for a
+// planner's kernel, which is a sixth of a short call.
+class SolePlan {
+ public:
+  // Its sequence is `Batch::sequence`'s, but the three loads wait together.
+  SOFTFUSE_INLINE SolePlan(const Schedule& schedule, const AttentionProblem& problem)
+      : schedule_(schedule), problem_(problem) {
+    const Batch& batch = problem.batch;
+    const int64_t begin = batch.queries[0];
+    const int64_t end = batch.queries[1];
+    const int64_t length = batch.key_length(0);
+    // NOLINTBEGIN(readability-implicit-bool-conversion): a branch would part the loads.
+    const bool has_end = batch.queries.in_range(end);
+    const bool is_valid = (begin == 0) & has_end & (end <= batch.queries.max_length) &
+                          (length >= 0) & (length <= batch.keys.longest());
+    // NOLINTEND(readability-implicit-bool-conversion)
+    sequence_ = {0,
+                 {0, has_end ? static_cast<int>(end) : batch.queries.tokens},
+                 {0, is_valid ? static_cast<int>(length) : 0},
+                 is_valid ? Sequence::Kind::kValid : Sequence::Kind::kInvalid};
+  }
+
+  // The sequence's tickets come first, and then those of the padding.
+  SOFTFUSE_INLINE bool look_up(int ticket, Lot& lot) const {
+    Sequence sequence = sequence_;
+    SOFTFUSE_DO_NOT_UNROLL
+    while (true) {
+      const Demand demand(sequence, schedule_, problem_.rule.band);
+      lot = {{sequence, 0, demand.tiles, pieces_for(demand), 0}, {demand.queue, ticket}};
+      ticket -= demand.tiles * lot.slot.pieces * demand.strips;
+      if (ticket < 0) return true;
+      if (sequence.queries.end == problem_.batch.queries.tokens) return false;
+      sequence = {
+          0, {sequence.queries.end, problem_.batch.queries.tokens}, {}, Sequence::Kind::kPadding};
+    }
+  }
+
+  SOFTFUSE_INLINE int queries() const { return sequence_.queries.size(); }
+  SOFTFUSE_INLINE int pieces() const {
+    return pieces_for(Demand(sequence_, schedule_, problem_.rule.band));
+  }
+
+ private:
+  SOFTFUSE_INLINE int pieces_for(const Demand& demand) const {
+    Load load;
+    load.add(demand);
+    return count_pieces(demand, load, schedule_, problem_.splitting);
+  }
+
+  const Schedule& schedule_;
+  const AttentionProblem& problem_;
+  Sequence sequence_;
+};
+
+// False if the ticket is past the last. A kernel passes its constant for the block size.
+template <bool kMayBePaged = true>
+SOFTFUSE_INLINE bool find_work(const Schedule& schedule, const AttentionProblem& problem,
+                               int ticket, int keys_per_block, Work& work) {
+  Lot lot{};
+  const bool is_found = kMayBePaged && schedule.planning == Planning::kEachWorker
+                            ? SolePlan(schedule, problem).look_up(ticket, lot)
+                            : schedule.look_up(problem, ticket, lot);
+  if (is_found) schedule.fill_work(problem, lot, keys_per_block, work);
+  return is_found;
+}
+
+// Only where keys may be split.
+class SplitQueries {
+ public:
+  SOFTFUSE_INLINE SplitQueries(const Schedule& schedule, const AttentionProblem& problem)
+      : heads_(problem.heads) {
+    if (schedule.planning == Planning::kEachWorker) {
+      const SolePlan plan(schedule, problem);
+      pieces_ = plan.pieces();
+      size_ = pieces_ > 1 ? plan.queries() : 0;
+    } else {
+      listed_ = schedule.split_queries;
+      size_ = schedule.plan->split_queries;
+    }
+  }
+
+  SOFTFUSE_INLINE int size() const { return size_; }
+  SOFTFUSE_INLINE SplitQuery operator[](int index) const {
+    return listed_ != nullptr ? listed_[index]
+                              : SplitQuery{0, index, index * pieces_ * heads_, pieces_};
+  }
+
+ private:
+  const SplitQuery* listed_ = nullptr;
+  int heads_;
+  int pieces_ = 0;
+  int size_;
+};
+
+}  // namespace softfuse

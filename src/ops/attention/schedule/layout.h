@@ -1,0 +1,53 @@
+// Sizes a schedule from capacities alone, and finds its parts room in the workspace.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "base/workspace.h"
+#include "ops/attention/problem.h"
+#include "ops/attention/schedule/schedule.h"
+
+namespace softfuse {
+
+// What a back end's kernel brings.
+struct Workforce {
+  int workers;
+  int tile_rows;
+  int most_tile_heads;  // A power of two that divides the rows
+  int block_keys;
+  int partial_columns;
+  int key_alignment = 1;  // A power of two. Blocks start at its multiples, even before a window.
+  int partial_parts = 1;
+};
+
+class ScheduleLayout {
+ public:
+  // `extra_partial_rows` are the back end's own, and follow those of the splits. Throws if there
+  // are too many tiles to number, or the splits that the caller asks for need too much memory.
+  ScheduleLayout(const AttentionProblem& problem, const Workforce& workforce,
+                 int extra_partial_rows, WorkspaceLayout& workspace);
+
+  // Without its pointers.
+  const Schedule* operator->() const { return &schedule_; }
+  // Whether tickets are drawn from the plan's counter.
+  bool is_dynamic() const { return is_dynamic_; }
+  int slot_limit() const { return slot_limit_; }
+  // Whether split rows must be joined after the tiles.
+  bool needs_finish() const { return schedule_.split_row_limit > 0; }
+  std::string describe(const AttentionProblem& problem) const;
+
+  Schedule place_in(std::byte* workspace) const;
+
+ private:
+  Schedule schedule_;
+  bool is_dynamic_;
+  int slot_limit_ = 0;
+  size_t plan_offset_ = 0;
+  size_t slots_offset_ = 0;
+  size_t split_queries_offset_ = 0;
+  size_t states_offset_ = 0;
+  size_t weighted_offset_ = 0;
+};
+
+}  // namespace softfuse

@@ -1,0 +1,141 @@
+// Fills in a schedule's plan from the real lengths. On a GPU one block does this, so a captured
+// graph stays balanced when they change.
+#pragma once
+
+#include <cstdint>
+
+#include "base/portable.h"
+#include "ops/attention/offset_faults.h"
+#include "ops/attention/schedule/schedule.h"
+#include "ops/attention/schedule/split_rule.h"
+
+namespace softfuse {
+
+// Sequences go longest piece first, to within a factor of two. Their order inside a class is left
+// to chance, which changes no result.
+inline constexpr int kLengthClasses = 32;
+
+// What the planning threads share.
+struct PlannerState {
+  OffsetFaults faults;
+  int split_rows;
+  int split_queries;
+  int class_slots[kQueues][kLengthClasses];
+  int queue_slots[kQueues];
+};
+
+// `Threads` stands for one thread or many, each with a planner of its own. It provides:
+//   size()
+//   for_each(count, body)        body(index) for each index, then a barrier
+//   sum(load)                    over the threads
+//   add(total, value)            atomic; returns the old total
+//   raise(most, value)           atomic
+//   start_offsets(counts, sums)  turns the counts of each queue into offsets, then a barrier
+template <class Threads>
+class Planner {
+ public:
+  SOFTFUSE_INLINE Planner(PlannerState& state, const Schedule& schedule,
+                          const AttentionProblem& problem)
+      : state_(state),
+        schedule_(schedule),
+        problem_(problem),
+        sequences_(problem.batch.size() + (problem.batch.is_packed() ? 1 : 0)) {}
+
+  // Everything waits for the plan. So a thread with only one sequence computes nothing twice.
+  SOFTFUSE_INLINE bool keeps_its_sequence() const { return sequences_ <= Threads::size(); }
+
+  // Decides everything, and writes only to the state. `batch` is the problem's, or a copy.
+  SOFTFUSE_INLINE void count(const Batch& batch) {
+    Threads::for_each(kQueues * kLengthClasses, [&](int i) {
+      state_.class_slots[i / kLengthClasses][i % kLengthClasses] = 0;
+      if (i != 0) return;
+      state_.faults = {};
+      state_.split_rows = state_.split_queries = 0;
+    });
+    Threads::for_each(batch.is_packed() ? sequences_ : 0, [&](int index) {
+      if (looks_wrong(batch, index)) Threads::raise(state_.faults.has_suspects, 1);
+    });
+    if (state_.faults.has_suspects != 0) [[unlikely]] {
+      Threads::for_each(sequences_, [&](int index) {
+        Threads::raise(state_.faults.lost_offsets, count_lost_after(batch, index));
+      });
+    }
+    load_ = {};
+    Threads::for_each(sequences_, [&](int index) {
+      measure(batch, index);
+      load_.add(demand_);
+    });
+    load_ = Threads::sum(load_);
+    Threads::for_each(sequences_, [&](int index) {
+      if (!keeps_its_sequence()) measure(batch, index);
+      split();
+      Threads::add(*class_slots_, demand_.tiles * pieces_);
+    });
+    Threads::start_offsets(state_.class_slots, state_.queue_slots);
+  }
+
+  SOFTFUSE_INLINE void write() {
+    Threads::for_each(sequences_, [&](int index) {
+      if (!keeps_its_sequence()) {
+        measure(problem_.batch, index);
+        split();
+      }
+      write_slots();
+    });
+    Threads::for_each(1, [&](int) {
+      const auto tickets = [&](Queue queue) {
+        return state_.queue_slots[queue] * schedule_.tilings[queue].strips.value();
+      };
+      *schedule_.plan = {.tickets = {tickets(kPrefills), tickets(kDecodes)},
+                         .first_decode_slot = state_.queue_slots[kPrefills],
+                         .split_queries = state_.split_queries,
+                         .next_ticket = schedule_.workers};
+    });
+  }
+
+ private:
+  SOFTFUSE_INLINE void measure(const Batch& batch, int index) {
+    sequence_ = sequence_of(batch, index, state_.faults);
+    demand_ = Demand(sequence_, schedule_, problem_.rule.band);
+  }
+
+  SOFTFUSE_INLINE void split() {
+    pieces_ = count_pieces(demand_, load_, schedule_, problem_.splitting);
+    class_slots_ = &state_.class_slots[demand_.queue][leading_zeros(demand_.blocks / pieces_)];
+  }
+
+  SOFTFUSE_INLINE void write_slots() {
+    const int slot_count = demand_.tiles * pieces_;
+    const Slot slot{sequence_, Threads::add(*class_slots_, slot_count), demand_.tiles, pieces_,
+                    pieces_ > 1 ? write_split_queries() : 0};
+    const int queue_start = demand_.queue == kDecodes ? state_.queue_slots[kPrefills] : 0;
+    for (int i = 0; i < slot_count; ++i) schedule_.slots[queue_start + slot.first_slot + i] = slot;
+  }
+
+  // Returns the sequence's first partial row.
+  SOFTFUSE_INLINE int write_split_queries() {
+    const int query_rows = pieces_ * problem_.heads;
+    const int first_row = Threads::add(state_.split_rows, demand_.queries * query_rows);
+    SplitQuery* entries =
+        schedule_.split_queries + Threads::add(state_.split_queries, demand_.queries);
+    for (int query = 0; query < demand_.queries; ++query) {
+      entries[query] = {sequence_.index, sequence_.queries.begin + query,
+                        first_row + query * query_rows, pieces_};
+    }
+    return first_row;
+  }
+
+  PlannerState& state_;
+  const Schedule& schedule_;
+  const AttentionProblem& problem_;
+  int sequences_;  // A packed batch has one more, for the rows past its last sequence.
+  Load load_;
+
+  // The sequence in hand.
+  Sequence sequence_;
+  Demand demand_;
+  int pieces_ = 1;
+  int* class_slots_ = nullptr;
+};
+
+}  // namespace softfuse

@@ -1,0 +1,104 @@
+// Into how many pieces a sequence's keys are split, so that few sequences can fill many workers.
+#pragma once
+
+#include <cstdint>
+
+#include "base/portable.h"
+#include "ops/attention/schedule/schedule.h"
+
+namespace softfuse {
+
+// What a sequence asks of the workers.
+struct Demand {
+  Demand() = default;
+  SOFTFUSE_INLINE Demand(const Sequence& sequence, const Schedule& schedule, Band band)
+      : queries(sequence.queries.size()),
+        queue(queries <= schedule.tilings[kDecodes].shape.tokens ? kDecodes : kPrefills) {
+    const Tiling& tiling = schedule.tilings[queue];
+    const int tokens = lesser(queries, tiling.shape.tokens);
+    tiles = queue == kDecodes ? lesser(queries, 1) : tiling.tiles_along(sequence);
+    strips = tiling.strips.value();
+    tile_rows = tokens << tiling.shape.heads_log2;
+    const int64_t widest = int64_t{band.left} + band.right + tokens;
+    const int keys = static_cast<int>(lesser<int64_t>(sequence.keys.size(), widest));
+    blocks = greater(schedule.block_keys.quotient_up(keys), 1);
+  }
+
+  int queries = 0;
+  Queue queue = kPrefills;
+  int tiles = 0;
+  int strips = 0;
+  int tile_rows = 0;
+  int blocks = 0;  // No tile has more.
+};
+
+// What a batch asks of them. These are integers, so the order of summing changes nothing.
+struct Load {
+  SOFTFUSE_INLINE void add(const Demand& demand) {
+    const int tiles = demand.tiles * demand.strips;
+    const int64_t blocks = int64_t{tiles} * demand.blocks;
+    *this += demand.queue == kDecodes ? Load{0, blocks, 0, tiles} : Load{blocks, 0, tiles, 0};
+  }
+
+  SOFTFUSE_INLINE void operator+=(const Load& other) {
+    prefill_blocks += other.prefill_blocks;
+    decode_blocks += other.decode_blocks;
+    prefill_tiles += other.prefill_tiles;
+    decode_tiles += other.decode_tiles;
+  }
+
+  int64_t prefill_blocks = 0;
+  int64_t decode_blocks = 0;
+  int prefill_tiles = 0;
+  int decode_tiles = 0;
+};
+
+// Left to itself, the rule makes at most this many pieces for each worker and queue.
+inline constexpr int kMostPiecesPerWorker = 8;
+inline constexpr int kMostInvariantPieces = 16;
+// Shorter pieces of a prefill cost more to store and join than they save.
+inline constexpr int kLeastPrefillBlocks = 4;
+// Nor is the join worth starting if no tile can have this many, or half as many for a few decodes.
+inline constexpr int kLeastSplitBlocks = 8;
+
+SOFTFUSE_INLINE int count_pieces(const Demand& demand, const Load& load, const Schedule& schedule,
+                                 Splitting splitting) {
+  if (schedule.split_row_limit == 0 || demand.queries == 0) return 1;
+  if (splitting.forced > 0) return lesser(splitting.forced, demand.blocks);
+  if (splitting.is_batch_invariant) {
+    const int most = demand.queries == 1 ? kMostInvariantPieces : 1;
+    return clamped(demand.blocks / kLeastPrefillBlocks, 1, most);
+  }
+
+  // A share is one worker's part of the load. Decodes must fill the memory system by themselves.
+  const bool is_decode = demand.queue == kDecodes;
+  const auto workers = static_cast<float>(schedule.workers);
+  const float share =
+      static_cast<float>(load.decode_blocks + (is_decode ? 0 : load.prefill_blocks)) / workers;
+  const float shares = static_cast<float>(demand.blocks) / share;
+
+  // Few tiles are cut so that each worker gets one piece. Many cannot be cut that evenly, so they
+  // are cut finer, and the last pieces keep the other workers waiting for less time.
+  const int tiles = load.decode_tiles + (is_decode ? 0 : load.prefill_tiles);
+  float pieces_per_share = 1;
+  if (tiles > schedule.workers / 2 && is_decode) {
+    // Half of the workers can draw all that memory gives, so such a last round needs no help.
+    const bool ends_well = (tiles - 1) % schedule.workers >= schedule.workers / 2;
+    const float finest = kMostPiecesPerWorker * (ends_well ? 0.5F : 1);
+    if (!ends_well || shares > 1.25F) pieces_per_share = clamped(floorf(share / 6), 1.0F, finest);
+  } else if (tiles > schedule.workers / 2) {
+    // A prefill's partial rows are large, so it is cut only if it would outlast the rest.
+    pieces_per_share = shares > 1.25F ? 2 : 0;
+  }
+  const int queues = load.decode_blocks > 0 && load.prefill_blocks > 0 ? 2 : 1;
+  const float room = static_cast<float>(schedule.split_row_limit) /
+                     (workers * static_cast<float>(queues * demand.tile_rows));
+  const auto pieces = static_cast<int>(shares * lesser(pieces_per_share, room));
+  // A block is worth a piece of its own only while the partial rows are far smaller.
+  constexpr int kFewRows = 16;
+  const int least_decode_blocks = demand.tile_rows > kFewRows ? 2 : 1;
+  const int most = demand.blocks / (is_decode ? least_decode_blocks : kLeastPrefillBlocks);
+  return greater(lesser(pieces, most), 1);
+}
+
+}  // namespace softfuse

@@ -1,0 +1,76 @@
+// One tile of queries and the keys it walks through: what a worker takes at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "base/divisor.h"
+#include "base/portable.h"
+#include "ops/attention/mask.h"
+#include "ops/attention/schedule/tile_order.h"
+#include "ops/attention/sequence.h"
+
+namespace softfuse {
+
+// Where a tile's rows lie among the unfinished ones of partials.h.
+struct PartialPlace {
+  // Both count from the tile's first.
+  SOFTFUSE_INLINE int row(int query, int head) const { return first_row + query * pitch + head; }
+
+  int first_row = 0;
+  int pitch = 0;
+};
+
+// Queries and keys count from the sequence's first.
+struct Work {
+  // Takes these keys, or some of them. Pieces end at the ends of blocks, and may be empty.
+  SOFTFUSE_INLINE void take_keys(Range all, int piece, int pieces, Band band, int block_keys) {
+    keys = pieces == 1 ? all : piece_of(all, piece, pieces, block_keys);
+    blocks = count_blocks(keys, block_keys);
+    const Range common = band.visible_to_all(sequence.positions(queries), sequence.keys.size());
+    unmasked_blocks = blocks_inside(keys, common, block_keys);
+  }
+
+  Sequence sequence;
+  TileShape shape;
+  int kv_head = 0;
+  int first_head = 0;
+  int heads = 0;  // Fewer than the shape's where it is wider than what is left of the group
+  Range queries;
+  Range keys;
+  Range unmasked_blocks;
+  int blocks = 0;           // 0 only when there is no more work
+  bool is_partial = false;  // Other keys of these rows are still to be added.
+  PartialPlace partial;
+};
+
+struct Tiling {
+  Tiling() = default;
+  Tiling(TileShape tile_shape, int kv_heads, int group_heads)
+      : shape(tile_shape),
+        tokens(shape.tokens),
+        group(group_heads),
+        group_strips(ceil_div(group, shape.heads())),
+        strips(kv_heads * group_strips.value()) {}
+
+  SOFTFUSE_INLINE int tiles_along(const Sequence& sequence) const {
+    return tokens.quotient_up(sequence.queries.size());
+  }
+
+  SOFTFUSE_INLINE void place_rows(Work& work, const Sequence& sequence, TilePlace place) const {
+    work.sequence = sequence;
+    work.shape = shape;
+    work.kv_head = group_strips.quotient(place.strip);
+    const int heads_before = group_strips.remainder(place.strip) << shape.heads_log2;
+    work.first_head = work.kv_head * group + heads_before;
+    work.heads = lesser(shape.heads(), group - heads_before);
+    work.queries = block_of({0, sequence.queries.size()}, place.tile, shape.tokens);
+  }
+
+  TileShape shape;
+  Divisor tokens;
+  int group = 0;
+  Divisor group_strips;
+  Divisor strips;  // In each sequence
+};
+
+}  // namespace softfuse

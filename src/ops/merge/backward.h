@@ -1,0 +1,57 @@
+// The gradients of a merge, as a step (base/team.h) for each row.
+#pragma once
+
+#include "base/rows.h"
+#include "base/team.h"
+#include "ops/merge/problem.h"
+
+namespace softfuse {
+
+// `joined` has the upstream gradients.
+struct MergeBackward : MergeProblem {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int64_t row) const {
+    const auto head = static_cast<int>(row % heads);
+    const auto token = static_cast<int>(row / heads % tokens);
+    const auto sequence = static_cast<int>(row / heads / tokens);
+    const auto out = [&](const AttentionResults& of) {
+      return row_of(of.out, dim, sequence, token, head);
+    };
+    const auto lse = [&](const AttentionResults& of) {
+      return of.lse.load<float>(sequence, head, token);
+    };
+    const JoinedSoftmax total = join(SoftmaxState::of_term(lse(a)), SoftmaxState::of_term(lse(b)));
+
+    float dot = 0;
+    const auto take_octet = [&](int column) {
+      const Octet upstream = out(joined).load(column);
+      Octet difference = out(a).load(column);
+      difference.add(out(b).load(column), -1);
+      for (int i = 0; i < kOctet; ++i) dot += upstream.values[i] * difference.values[i];
+      Octet share_a = upstream;
+      Octet share_b = upstream;
+      share_a.scale(total.factor_a);
+      share_b.scale(total.factor_b);
+      out(of_a).store(column, share_a);
+      out(of_b).store(column, share_b);
+    };
+    for_each_in<Team>({0, dim}, take_octet, kOctet);
+    dot = sum_over<Team>(dot);
+    if (Team::lane() != 0) return;
+    // A side without weight may hold anything.
+    const float both = total.factor_a * total.factor_b;
+    const float shift = both == 0 ? 0 : both * dot;
+    const float of_lse = joined.lse ? lse(joined) : 0;
+    of_a.lse.element<float>(sequence, head, token) = total.factor_a * of_lse + shift;
+    of_b.lse.element<float>(sequence, head, token) = total.factor_b * of_lse - shift;
+  }
+
+  AttentionResults of_a;
+  AttentionResults of_b;
+};
+
+void run_on_gpu(const MergeBackward& step, void* stream);
+
+}  // namespace softfuse

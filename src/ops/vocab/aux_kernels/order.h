@@ -1,0 +1,74 @@
+// With a filter, words are multiplied in falling order of the logit of the mean hidden state, and
+// tokens in that of their target's logit. Unlikely words then share squares, which can be left out,
+// and so do the tokens that are sure of themselves, for which most words are unlikely.
+#pragma once
+
+#include "ops/vocab/aux_kernels/tokens.h"
+#include "ops/vocab/records.h"
+
+namespace softfuse::loss {
+
+// A back end sorts `items` by falling `keys` into `order`, and keeps equal ones as they were.
+struct Sorting {
+  SOFTFUSE_INLINE void rate(int item, float key) const {
+    keys[item] = fminf(key, kInfinity);  // NaN would have no place.
+    items[item] = item;
+  }
+
+  int count;
+  float* keys;
+  int* items;
+  int* order;
+  float* spare_keys;
+  std::byte* scratch;
+  size_t scratch_bytes;
+};
+
+// For each word.
+struct RateWords {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int word) const {
+    const auto tokens = static_cast<float>(greater(totals->tokens, 1));
+    const float logit =
+        OneLogit::of(problem, dot<Team>(hidden_total, problem.weight[word]) / tokens, word);
+    if (Team::lane() == 0) sorting.rate(word, logit);
+  }
+
+  Problem problem;
+  const Totals* totals;
+  Row hidden_total;
+  Sorting sorting;
+};
+
+// For each position.
+struct RatePositions {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int position) const {
+    const Target target(problem, position);
+    const float logit =
+        OneLogit::at<Team>(problem, position, target.is_ignored ? kNone : target.word);
+    if (Team::lane() == 0) sorting.rate(position, logit);
+  }
+
+  Problem problem;
+  Sorting sorting;
+};
+
+// For each column.
+struct InvertOrder {
+  static constexpr bool kIsTeamwork = false;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int column) const {
+    column_of[order[column]] = column;
+  }
+
+  const int* order;
+  int* column_of;
+};
+
+}  // namespace softfuse::loss

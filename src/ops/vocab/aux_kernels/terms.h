@@ -1,0 +1,174 @@
+// From the upstream gradients to the terms of each token's logit gradients.
+#pragma once
+
+#include "base/team.h"
+#include "ops/vocab/gemms.h"
+
+namespace softfuse::loss {
+
+// With gap = logit - the token's top, a logit's gradient is
+//   ((of_softmax + of_gap x gap) x softmax - smoothing x class weight) x slope.
+struct TokenGradient {
+  // Whether the kept exponentials, times one factor, can stand for the whole row.
+  SOFTFUSE_INLINE bool can_use_kept(const Token& token) const {
+    return estimate_serves(token.estimate, token.top) && of_gap == 0 &&
+           fabs(of_target) <= 1e6 * fabs(of_softmax);
+  }
+
+  double of_softmax;
+  double of_gap;
+  double smoothing;
+  double of_target;  // The target's whole gradient
+  double bound;      // On any logit's
+};
+
+struct GradientSource {
+  SOFTFUSE_INLINE TokenGradient of(const Token& token) const {
+    if (token.word == kNone) return {kNaN, kNaN, kNaN, kNaN, 0};
+    const auto read = [&](const Rows& rows) -> double {
+      return rows ? rows[token.position].load_float() : 0;
+    };
+    const Totals& totals = *saved.totals;
+    const double of_loss = read(upstream.loss);
+    const double of_entropy = read(upstream.entropy);
+    // Its sum may be 0: a shard of a vocabulary can be masked whole.
+    if (of_loss == 0 && read(upstream.log_prob) == 0 && read(upstream.lse) == 0 && of_entropy == 0)
+      return {};
+    const double share = of_loss == 0 ? 0 : of_loss * totals.loss_factor;
+    const double class_weight = problem.weight_of_class(token.word);
+    const double smoothing = share * problem.smoothing / problem.words;
+    const double against_target =
+        share * (1 - problem.smoothing) * class_weight - read(upstream.log_prob);
+    const double of_lse = smoothing * totals.class_weights + read(upstream.lse) +
+                          of_loss * 2 * problem.z_loss * token.lse() * totals.z_loss_factor;
+    // The entropy's derivative is -softmax x (log softmax + entropy).
+    const double entropy = of_entropy == 0 ? 0 : saved.entropy[token.position];
+    const double of_all = of_lse - (of_entropy == 0 ? 0 : of_entropy * (entropy - token.log_sum()));
+    const double gap = greater<double>(token.target_gap(), kLeastExponent);
+    // Written with the others' sum, where softmax - 1 would cancel.
+    const double of_target =
+        ((of_all - of_entropy * gap) * exp(token.target_gap()) - against_target * token.others) /
+            token.sum() -
+        smoothing * class_weight;
+    return {against_target + of_all, -of_entropy, smoothing,
+            of_target * problem.rule.slope(token.target_logit),
+            fabs(against_target) + fabs(of_lse) + fabs(smoothing * totals.class_weights) +
+                fabs(of_entropy) * (entropy + 1)};
+  }
+
+  Problem problem;
+  Saved saved;
+  Upstream upstream;
+};
+
+// For each segment.
+struct BoundGradients {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int segment) const {
+    float bound = 0;
+    int unkeepable = 0;
+    for_each_in<Team>(segments.share_of(source.saved.totals->tokens, segment), [&](int index) {
+      const Token& token = source.saved.tokens[index];
+      const TokenGradient gradient = source.of(token);
+      bound = fmaxf(bound, static_cast<float>(gradient.bound));
+      unkeepable += gradient.can_use_kept(token) ? 0 : 1;
+    });
+    const SegmentSum sum{.gradient_bound = max_over<Team>(bound),
+                         .unkeepable_tokens = sum_over<Team>(unkeepable)};
+    if (Team::lane() == 0) segments.sums[segment] = sum;
+  }
+
+  GradientSource source;
+  Segments segments;
+};
+
+// One item. The unit brings the largest gradient near `largest_entry`, so that neither a mean over
+// many tokens nor loss scaling leaves the range of the logits' type.
+struct OpenBackward {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int /*item*/) const {
+    float bound = 0;
+    for_each_in<Team>({0, segments.count},
+                      [&](int i) { bound = fmaxf(bound, segments.sums[i].gradient_bound); });
+    bound = max_over<Team>(bound);
+    const bool serves = segments.sum<Team>(&SegmentSum::unkeepable_tokens, segments.count) == 0;
+    if (Team::lane() != 0) return;
+    constexpr uint32_t kExponentBits = 0x7F800000;
+    const auto unit =
+        bits_as<float>(bits_as<uint32_t>(fmaxf(bound / largest_entry, 0x1p-120F)) & kExponentBits);
+    const bool finds_logits = keeps_logits && serves && control->logits_are_kept != 0;
+    *control = {.kept_form_serves = serves ? 1 : 0,
+                .tokens_to_redo = finds_logits ? 0 : totals->tokens,
+                .unit = unit,
+                .scaled_unit = unit * logit_scale};
+  }
+
+  Segments segments;
+  const Totals* totals;
+  bool keeps_logits;
+  float largest_entry;
+  float logit_scale;
+  Control* control;
+};
+
+// For each padded row of a block. A kept cell has the same terms whether or not it is computed
+// again, so a second backward pass gives the same bits.
+struct WriteTerms {
+  static constexpr bool kIsTeamwork = false;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int row) const {
+    if (row >= tokens.value()) return write(row, 0, {FLT_MAX, 0, 0, 0, 0});
+    const Token& token = source.saved.tokens[tokens.first + row];
+    const TokenGradient gradient = source.of(token);
+    const double unit = control->unit;
+    const auto per_term = [&](double share) { return share == 0 ? 0 : share / unit / token.sum(); };
+    const auto narrow = [](double value) { return static_cast<float>(value); };
+    const double factor = per_term(gradient.of_softmax);
+    const double target = gradient.of_target / unit;
+    if (!is_kept || control->kept_form_serves == 0) {
+      return write(row, 1,
+                   {token.top, narrow(factor), narrow(gradient.smoothing / unit),
+                    narrow(per_term(gradient.of_gap)), narrow(target)});
+    }
+    const double row_factor = factor * exp(static_cast<double>(token.estimate) - token.top);
+    write(row, narrow(row_factor),
+          {token.estimate, 1, 0, 0, narrow(target == 0 ? 0 : target / row_factor)});
+  }
+
+  SOFTFUSE_INLINE void write(int row, float row_factor, const Terms& own) const {
+    row_factors[row] = row_factor;
+    terms[row] = own;
+  }
+
+  GradientSource source;
+  const Control* control;
+  Extent tokens;
+  bool is_kept;
+  Terms* terms;
+  float* row_factors;
+};
+
+// For each row of a cell.
+struct MendTargets {
+  static constexpr bool kIsTeamwork = false;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int row) const {
+    if (row >= cell.tokens.value()) return;
+    const int column = tokens[cell.tokens.first + row].column;
+    if (!cell.has_column(column)) return;
+    logits.store(row, column - cell.columns.begin, {{terms[row].target_entry}}, 1);
+  }
+
+  Cell cell;
+  const Token* tokens;
+  const Terms* terms;
+  Matrix logits;
+};
+
+}  // namespace softfuse::loss

@@ -1,0 +1,163 @@
+// The forward pass's first steps: list the tokens, and estimate each one's target logit.
+#pragma once
+
+#include <cfloat>
+#include <climits>
+
+#include "base/dot.h"
+#include "base/tanh.h"
+#include "base/team.h"
+#include "ops/vocab/control.h"
+#include "ops/vocab/records.h"
+
+namespace softfuse::loss {
+
+struct Target {
+  SOFTFUSE_INLINE Target(const Problem& problem, int position) {
+    const int64_t id = problem.targets[position].load_index();
+    is_ignored = id == problem.ignore_index;
+    word = 0 <= id && id < problem.words ? static_cast<int>(id) : kNone;
+  }
+
+  bool is_ignored;
+  int word;
+};
+
+// For each segment.
+struct CountTokens {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int segment) const {
+    int tokens = 0;
+    double target_weights = 0;
+    double class_weights = 0;
+    for_each_in<Team>(segments.share_of(problem.positions, segment), [&](int place) {
+      const Target target(problem, order ? order[place] : place);
+      if (target.is_ignored) return;
+      ++tokens;
+      if (target.word != kNone) target_weights += problem.weight_of_class(target.word);
+    });
+    if (problem.smoothing > 0) {
+      for_each_in<Team>(segments.share_of(problem.words, segment),
+                        [&](int word) { class_weights += problem.weight_of_class(word); });
+    }
+    const SegmentSum sum{sum_over<Team>(tokens), sum_over<Team>(target_weights),
+                         sum_over<Team>(class_weights)};
+    if (Team::lane() == 0) segments.sums[segment] = sum;
+  }
+
+  Problem problem;
+  Segments segments;
+  const int* order;  // Of the positions, or null for their own
+};
+
+// For each segment.
+struct ListTokens {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int segment) const {
+    if (segment == 0) write_totals<Team>();
+    int listed = segments.sum<Team>(&SegmentSum::tokens, segment);
+    const Range share = segments.share_of(problem.positions, segment);
+    for (int done = 0; done < share.size(); done += Team::kLanes) {
+      const bool exists = done + Team::lane() < share.size();
+      const int place = share.begin + (exists ? done + Team::lane() : 0);
+      const int position = order ? order[place] : place;
+      const Target target(problem, position);
+      const bool is_token = exists && !target.is_ignored;
+      const int index = listed + Team::rank(is_token);
+      listed += sum_over<Team>(is_token ? 1 : 0);
+      if (exists) saved.token_at[position] = is_token ? index : kNone;
+      // A target that no product will find leaves its NaN to spread.
+      if (is_token) saved.tokens[index] = {position, target.word, target.word, 0, kNaN, 0, 0};
+    }
+  }
+
+  template <class Team>
+  SOFTFUSE_INLINE void write_totals() const {
+    const int tokens = segments.sum<Team>(&SegmentSum::tokens, segments.count);
+    const double target_weights = segments.sum<Team>(&SegmentSum::target_weights, segments.count);
+    const double class_weights = segments.sum<Team>(&SegmentSum::class_weights, segments.count);
+    if (Team::lane() != 0) return;
+    const auto factor = [&](double denominator) {
+      if (problem.reduction != Reduction::kMean) return 1.0;
+      if (problem.divisor_tensor) return 1 / load_divisor();
+      return 1 / (problem.has_divisor ? problem.divisor : denominator);
+    };
+    Totals& totals = *saved.totals;
+    totals.tokens = tokens;
+    totals.loss_factor = factor(target_weights);
+    totals.z_loss_factor = factor(tokens);
+    totals.class_weights = class_weights;
+    *control = {.logits_are_kept = 1};
+  }
+
+  SOFTFUSE_INLINE double load_divisor() const {
+    const View<1>& divisor = problem.divisor_tensor;
+    if (divisor.dtype == DType::kInt32 || divisor.dtype == DType::kInt64) {
+      return static_cast<double>(divisor.load_index());
+    }
+    return divisor.dtype == DType::kFloat64 ? divisor.load<double>() : divisor.load_float();
+  }
+
+  Problem problem;
+  Segments segments;
+  const int* order;
+  Saved saved;
+  Control* control;
+};
+
+// One dot product, as `LogitRule::apply` wants it.
+struct OneLogit {
+  SOFTFUSE_INLINE static float of(const Problem& problem, float dot, int word) {
+    OneLogit logit{dot, problem.rule.has_bias ? problem.bias.load_float(word) : 0};
+    problem.rule.apply(logit);
+    return logit.value;
+  }
+
+  // 0 without a word.
+  template <class Team>
+  SOFTFUSE_INLINE static float at(const Problem& problem, int position, int word) {
+    if (word == kNone) return 0;
+    return of(problem, dot<Team>(problem.hidden[position], problem.weight[word]), word);
+  }
+
+  template <class Change>
+  SOFTFUSE_INLINE void update(Change change) {
+    value = change(value, 0, 0);
+  }
+  SOFTFUSE_INLINE float bias(int /*column*/) const { return own_bias; }
+  SOFTFUSE_INLINE void cap(float scale, float limit) {
+    value = limit * precise_tanh(value * scale);
+  }
+
+  float value;
+  float own_bias;
+};
+
+// For each token.
+struct OpenTokens {
+  static constexpr bool kIsTeamwork = true;
+
+  template <class Team>
+  SOFTFUSE_INLINE void run(int index) const {
+    if (index >= saved.totals->tokens) return;
+    Token& token = saved.tokens[index];
+    const int word = token.word;
+    const float estimate = OneLogit::at<Team>(problem, token.position, word);
+    if (Team::lane() != 0) return;
+    if (word != kNone && column_of) token.column = column_of[word];
+    token.estimate = estimate;
+    token.top = reference_for(estimate, -kInfinity);
+    if (extras) extras[index] = {0, 0, -kInfinity, INT_MAX};
+  }
+
+  Problem problem;
+  Saved saved;
+  const int* column_of;  // Null if the words are in their own order
+  TokenExtras* extras;
+};
+
+}  // namespace softfuse::loss

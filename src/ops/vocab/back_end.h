@@ -1,0 +1,52 @@
+// All that a device has to provide for the loss: three products, a sort, and a way to run steps.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "base/hardware.h"
+#include "ops/vocab/aux_kernels/combine.h"
+#include "ops/vocab/aux_kernels/operands.h"
+#include "ops/vocab/aux_kernels/order.h"
+#include "ops/vocab/aux_kernels/results.h"
+#include "ops/vocab/aux_kernels/terms.h"
+#include "ops/vocab/aux_kernels/tokens.h"
+#include "ops/vocab/control.h"
+#include "ops/vocab/plan.h"
+#include "softfuse/context.h"
+
+namespace softfuse::loss {
+
+// A step is a small kernel that is written once for every device. `run<Team>(item)` does one item
+// of it: on a GPU with a warp if it `kIsTeamwork`, and else with one thread.
+using Step = std::variant<CountTokens, ListTokens, OpenTokens, RateWords, RatePositions,
+                          InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums,
+                          RoundColumnSums, ClearRows, JoinTiles, WriteResults, ReduceLoss,
+                          BoundGradients, OpenBackward, WriteTerms, MendTargets>;
+
+using Product = std::variant<ForwardProduct, BackwardProduct, GradientProduct>;
+
+// Work takes effect in the order of the calls, and may be queued.
+class BackEnd {
+ public:
+  virtual ~BackEnd() = default;
+
+  virtual Abilities abilities(const Problem& problem) const = 0;
+  virtual std::string kernel_name(const Problem& problem) const = 0;
+
+  // An item reads about `item_values` values.
+  virtual void run(const Step& step, int items, int item_values) const = 0;
+  // A product `is_beside_previous` if it needs nothing of the one before it.
+  virtual void multiply(const Product& product, Control* control,
+                        bool is_beside_previous) const = 0;
+  virtual void sort(const Sorting& sorting) const = 0;
+  virtual void clear(std::byte* bytes, size_t count) const = 0;
+};
+
+// For these two, the device is the current one for as long as it lives.
+std::unique_ptr<BackEnd> make_sm90_back_end(int device, int multiprocessors, void* stream);
+std::unique_ptr<BackEnd> make_sm80_back_end(int device, const Hardware& hardware, void* stream);
+
+}  // namespace softfuse::loss

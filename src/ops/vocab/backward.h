@@ -1,0 +1,12 @@
+// The backward pass, on any back end.
+#pragma once
+
+#include "ops/vocab/back_end.h"
+#include "ops/vocab/plan.h"
+
+namespace softfuse::loss {
+
+void run_backward(const Plan& plan, const Memory& memory, const BackEnd& back_end,
+                  const Upstream& upstream, const Gradients& gradients);
+
+}  // namespace softfuse::loss

@@ -1,0 +1,52 @@
+// What the kernels of a pass leave for each other: partial sums, and a few decisions.
+#pragma once
+
+#include <cstdint>
+
+#include "base/team.h"
+
+namespace softfuse::loss {
+
+// Sums over all the tokens or words are made in segments, this many at most.
+inline constexpr int kMostSegments = 1024;
+// And sums down the columns of a matrix in this many.
+inline constexpr int kColumnSumSplits = 64;
+
+struct SegmentSum {
+  int tokens = 0;
+  double target_weights = 0;
+  double class_weights = 0;
+  double loss = 0;
+  float gradient_bound = 0;
+  int unkeepable_tokens = 0;
+};
+
+struct Segments {
+  SOFTFUSE_INLINE Range share_of(int total, int64_t index) const {
+    const int64_t share = ceil_div(total, count);
+    return {static_cast<int>(lesser<int64_t>(index * share, total)),
+            static_cast<int>(lesser<int64_t>((index + 1) * share, total))};
+  }
+
+  // Over the first `end` segments.
+  template <class Team, class T>
+  SOFTFUSE_INLINE T sum(T SegmentSum::*part, int end) const {
+    T total = 0;
+    for_each_in<Team>({0, end}, [&](int index) { total += sums[index].*part; });
+    return sum_over<Team>(total);
+  }
+
+  SegmentSum* sums;
+  int count;
+};
+
+struct Control {
+  uint32_t tickets[2] = {};
+  int logits_are_kept = 0;
+  int kept_form_serves = 0;  // Every token's gradient is a multiple of its kept exponentials
+  int tokens_to_redo = 0;    // In kept cells: none or all
+  float unit = 1;            // A power of two that the logits' gradients are divided by
+  float scaled_unit = 1;     // That times the logit scale
+};
+
+}  // namespace softfuse::loss

@@ -1,0 +1,12 @@
+// The forward pass, on any back end.
+#pragma once
+
+#include "ops/vocab/back_end.h"
+#include "ops/vocab/plan.h"
+
+namespace softfuse::loss {
+
+void run_forward(const Plan& plan, const Memory& memory, const BackEnd& back_end,
+                 const Results& results);
+
+}  // namespace softfuse::loss

@@ -1,0 +1,89 @@
+// What the passes remember about tokens, and what the forward pass saves for the backward pass.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/gemm_shape.h"
+#include "base/team.h"
+#include "ops/vocab/problem.h"
+
+namespace softfuse::loss {
+
+inline constexpr int kNone = -1;
+
+struct Token {
+  // Of a finished token. The log is taken this way so that a small loss keeps its digits.
+  SOFTFUSE_INLINE double log_sum() const { return log1p(others + expm1(target_gap())); }
+  SOFTFUSE_INLINE double sum() const { return others + exp(target_gap()); }
+  SOFTFUSE_INLINE double lse() const { return top + log_sum(); }
+  SOFTFUSE_INLINE double log_prob() const { return target_gap() - log_sum(); }
+  SOFTFUSE_INLINE double target_gap() const { return static_cast<double>(target_logit) - top; }
+
+  int position;
+  int word;            // kNone if the target is outside the vocabulary
+  int column;          // The word's place in the order in which words are multiplied
+  float estimate;      // Of the target's logit
+  float target_logit;  // As the product gave it, so that it agrees with the others to the last bit
+  float top;           // The largest of the logits so far and an estimate that serves
+  double others;       // The sum so far of exp(logit - top), but for the target's
+};
+
+// The same for results that only some calls want.
+struct TokenExtras {
+  double moment;           // The sum of exp(logit - top) (logit - top), but for the target's
+  double weighted_logits;  // The sum of class weight x (logit - estimate)
+  float largest;
+  int argmax;
+};
+
+struct Totals {
+  int tokens;
+  double loss_factor;  // 1 over the denominator
+  double z_loss_factor;
+  double class_weights;  // Their sum
+};
+
+// python/softfuse/_loss_ops.py knows its size too, for the compiler.
+struct Saved {
+  static size_t bytes_for(const Problem& problem) {
+    const size_t words = problem.words;
+    const size_t positions = problem.positions;
+    const size_t squares = ceil_div<size_t>(positions, kSquare) * ceil_div<size_t>(words, kSquare);
+    return sizeof(Totals) + positions * (sizeof(Token) + sizeof(int) + sizeof(float)) +
+           (problem.is_filtered() ? round_up(words * sizeof(int) + squares, alignof(Totals)) : 0);
+  }
+
+  Saved(const Problem& problem, std::byte* bytes)
+      : totals(reinterpret_cast<Totals*>(bytes)),
+        tokens(reinterpret_cast<Token*>(totals + 1)),
+        token_at(reinterpret_cast<int*>(tokens + problem.positions)),
+        entropy(reinterpret_cast<float*>(token_at + problem.positions)) {
+    if (!problem.is_filtered()) return;
+    order = reinterpret_cast<int*>(entropy + problem.positions);
+    needed = {reinterpret_cast<uint8_t*>(order + problem.words), ceil_div(problem.words, kSquare),
+              1};
+  }
+
+  SOFTFUSE_INLINE int word_in(int column) const { return order ? order[column] : column; }
+
+  Totals* totals;
+  Token* tokens;
+  int* token_at;   // For each position, or kNone
+  float* entropy;  // For each position, with statistics
+  // With a filter only.
+  int* order = nullptr;  // The word in each column
+  NeededSquares needed;  // Of the [token, column] logits
+};
+
+// Passes take the tokens a block at a time, and the columns a chunk at a time.
+struct Cell {
+  SOFTFUSE_INLINE bool has_column(int column) const {
+    return columns.begin <= column && column < columns.end;
+  }
+
+  Extent tokens;
+  Range columns;
+};
+
+}  // namespace softfuse::loss
