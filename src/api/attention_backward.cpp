@@ -13,38 +13,38 @@
 namespace softfuse {
 namespace {
 
-void check_bias_gradient(const AttentionInputs& inputs, backward::Job& job) {
+void check_bias_gradient(const AttentionInputs& inputs, backward::CommonParams& params) {
   require(inputs.bias && inputs.bias->dtype != DType::kBool,
           "the bias's gradient is wanted, but no float bias is given");
   const Dims& shape = inputs.bias->shape;
-  job.wants_bias = true;
+  params.wants_bias = true;
   for (int axis = 1; axis <= 4; ++axis) {
-    job.bias_shape[4 - axis] = axis <= shape.rank() ? static_cast<int>(shape[-axis]) : 1;
+    params.bias_shape[4 - axis] = axis <= shape.rank() ? static_cast<int>(shape[-axis]) : 1;
   }
-  const double rows = 1.0 * job.bias_shape[0] * job.bias_shape[1] * job.bias_shape[2];
-  job.rows_per_bias =
-      1.0 * job.problem.batch.query_count() * job.problem.heads / greater(rows, 1.0);
-  if (job.is_deterministic && job.rows_per_bias > 1)
-    job.bias_terms = backward::BiasTerms::kAddedAsIntegers;
+  const double rows = 1.0 * params.bias_shape[0] * params.bias_shape[1] * params.bias_shape[2];
+  params.rows_per_bias =
+      1.0 * params.problem.batch.query_count() * params.problem.heads / max(rows, 1.0);
+  if (params.is_deterministic && params.rows_per_bias > 1)
+    params.bias_terms = backward::BiasTerms::kAddedAsIntegers;
 }
 
-backward::Job check_inputs(const AttentionBackwardInputs& inputs) {
-  backward::Job job;
-  job.problem = check_attention(inputs.forward);
+backward::CommonParams check_inputs(const AttentionBackwardInputs& inputs) {
+  backward::CommonParams params;
+  params.problem = check_attention(inputs.forward);
   const Argument q("q", inputs.forward.q);
   const Argument out("out", inputs.out);
   const Argument grad_out("grad_out", inputs.grad_out);
-  check_out(out.has_type_of(q), q, job.problem.dim_v);
-  check_out(grad_out.has_type_of(q), q, job.problem.dim_v);
-  job.results = {out.view<4>(), check_lse(Argument("lse", inputs.lse), out)};
+  check_out(out.has_type_of(q), q, params.problem.dim_v);
+  check_out(grad_out.has_type_of(q), q, params.problem.dim_v);
+  params.results = {out.view<4>(), check_lse(Argument("lse", inputs.lse), out)};
   if (inputs.lse_residual) {
-    job.results.lse_residual = check_lse(Argument("lse_residual", *inputs.lse_residual), out);
+    params.results.lse_residual = check_lse(Argument("lse_residual", *inputs.lse_residual), out);
   }
-  job.upstream.out = grad_out.view<4>();
-  if (inputs.grad_lse) job.upstream.lse = check_lse(Argument("grad_lse", *inputs.grad_lse), out);
-  job.is_deterministic = inputs.deterministic;
-  if (inputs.wants_bias_gradient) check_bias_gradient(inputs.forward, job);
-  return job;
+  params.upstream.out = grad_out.view<4>();
+  if (inputs.grad_lse) params.upstream.lse = check_lse(Argument("grad_lse", *inputs.grad_lse), out);
+  params.is_deterministic = inputs.deterministic;
+  if (inputs.wants_bias_gradient) check_bias_gradient(inputs.forward, params);
+  return params;
 }
 
 backward::Gradients check_gradients(const AttentionBackwardInputs& inputs,
@@ -87,8 +87,7 @@ std::unique_ptr<backward::BackEnd> make_back_end(const AttentionInputs& inputs,
   const Hardware hardware = choose_backend(device, inputs.backend);
   if constexpr (kWithCuda) {
     if (hardware.backend == Backend::kSm90) {
-      return backward::make_sm90_back_end(problem, device, hardware.multiprocessors,
-                                          context.stream);
+      return backward::make_sm90_back_end(problem, device, hardware.sm_count, context.stream);
     }
     if (hardware.backend == Backend::kSm80) {
       return backward::make_sm80_back_end(problem, device, hardware, context.stream);
@@ -102,11 +101,11 @@ class Call {
   explicit Call(const AttentionBackwardInputs& inputs, Context context = {})
       : inputs_(inputs),
         context_(std::move(context)),
-        job_(check_inputs(inputs)),
-        back_end_(make_back_end(inputs.forward, job_.problem, context_)),
-        pass_(job_, *back_end_) {
+        params_(check_inputs(inputs)),
+        back_end_(make_back_end(inputs.forward, params_.problem, context_)),
+        pass_(params_, *back_end_) {
     if (!inputs.lse_residual)
-      repeated_.emplace(inputs.forward, job_.problem, pass_.workspace_bytes());
+      repeated_.emplace(inputs.forward, params_.problem, pass_.workspace_bytes());
   }
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -125,16 +124,16 @@ class Call {
 
   void run(const AttentionGradients& gradients) {
     const backward::Gradients checked = check_gradients(inputs_, gradients);
-    check_indices(job_.problem, inputs_.forward.q.device, context_);
+    check_indices(params_.problem, inputs_.forward.q.device, context_);
     const View<3> lse_residual =
-        repeated_ ? repeated_->find_lse_residual(context_) : job_.results.lse_residual;
+        repeated_ ? repeated_->find_lse_residual(context_) : params_.results.lse_residual;
     pass_.run(lse_residual, checked, context_);
   }
 
  private:
   const AttentionBackwardInputs& inputs_;
   Context context_;
-  backward::Job job_;
+  backward::CommonParams params_;
   std::unique_ptr<backward::BackEnd> back_end_;
   backward::Pass pass_;
   std::optional<backward::RepeatedForward> repeated_;

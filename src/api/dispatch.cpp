@@ -15,7 +15,7 @@ auto with_plan(const Dispatch& call, Use use) {
   if constexpr (kWithCuda) {
     if (hardware.backend == Backend::kSm90 &&
         (call.forced || sm90::ForwardPlan::is_fastest(call.problem))) {
-      return use(sm90::ForwardPlan(call.problem, call.device, hardware.multiprocessors));
+      return use(sm90::ForwardPlan(call.problem, call.device, hardware.sm_count));
     }
     if (hardware.backend != Backend::kCpu) {
       return use(sm80::ForwardPlan(call.problem, call.device, hardware));

@@ -77,7 +77,7 @@ void check_indices(const WriteProblem& problem, Device device, const Context& co
   }
 }
 
-void check_indices(const loss::Problem& problem, Device device, const Context& context) {
+void check_indices(const vocab::Problem& problem, Device device, const Context& context) {
   HostReader reader(device, context);
   if (problem.positions == 0 || !reader.may_read()) return;
 
@@ -92,8 +92,8 @@ void check_indices(const loss::Problem& problem, Device device, const Context& c
 
   for (int position = 0; position < problem.positions; ++position) {
     const int64_t id = targets[position].load_index();
-    require((0 <= id && id < problem.words) || id == problem.ignore_index, "targets holds ", id,
-            ", at position ", position, "; a target must be from 0 to ", problem.words - 1,
+    require((0 <= id && id < problem.vocab_size) || id == problem.ignore_index, "targets holds ",
+            id, ", at position ", position, "; a target must be from 0 to ", problem.vocab_size - 1,
             ", or ignore_index, which is ", problem.ignore_index);
   }
 }

@@ -10,6 +10,6 @@ namespace softfuse {
 
 void check_indices(const AttentionProblem& problem, Device device, const Context& context);
 void check_indices(const WriteProblem& problem, Device device, const Context& context);
-void check_indices(const loss::Problem& problem, Device device, const Context& context);
+void check_indices(const vocab::Problem& problem, Device device, const Context& context);
 
 }  // namespace softfuse

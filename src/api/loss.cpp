@@ -15,15 +15,15 @@
 namespace softfuse {
 namespace {
 
-using loss::Pass;
-using loss::Plan;
+using vocab::Pass;
+using vocab::Plan;
 
 class Call {
  public:
   explicit Call(const LossInputs& inputs, Context context = {})
       : inputs_(inputs),
         context_(std::move(context)),
-        problem_(loss::check_inputs(inputs)),
+        problem_(vocab::check_inputs(inputs)),
         hardware_(choose_backend(inputs.hidden.device, inputs.backend)),
         back_end_(make_back_end()),
         forward_(Plan::choose(problem_, back_end_->abilities(problem_), Pass::kForward)),
@@ -32,9 +32,9 @@ class Call {
   Call& operator=(const Call&) = delete;
 
   LossMemory needs() const {
-    return {loss::Saved::bytes_for(problem_), forward_.workspace_bytes(),
+    return {vocab::Saved::bytes_for(problem_), forward_.workspace_bytes(),
             problem_.wants_gradient() ? backward_.workspace_bytes() : 0, forward_.keeps_logits(),
-            forward_.cut().borrowed_slots > 0};
+            forward_.chunking().borrowed_buffers > 0};
   }
 
   size_t workspace_bytes() const {
@@ -47,41 +47,41 @@ class Call {
   }
 
   void forward(const LossOutputs& outputs) const {
-    loss::Memory memory;
-    const loss::Results results = loss::check_outputs(inputs_, outputs, needs(), memory);
+    vocab::Memory memory;
+    const vocab::Results results = vocab::check_outputs(inputs_, outputs, needs(), memory);
     memory.workspace = forward_.workspace_in(context_);
     check_indices(problem_, inputs_.hidden.device, context_);
-    loss::run_forward(forward_, memory, *back_end_, results);
+    vocab::run_forward(forward_, memory, *back_end_, results);
   }
 
   void backward(const LossUpstream& upstream, const LossGradients& gradients) const {
-    loss::Memory memory;
-    const auto checked_upstream = loss::check_upstream(inputs_, upstream, needs(), memory);
-    const auto checked = loss::check_gradients(inputs_, upstream, gradients, needs(), memory);
+    vocab::Memory memory;
+    const auto checked_upstream = vocab::check_upstream(inputs_, upstream, needs(), memory);
+    const auto checked = vocab::check_gradients(inputs_, upstream, gradients, needs(), memory);
     if (!problem_.wants_gradient()) return;
     memory.workspace = backward_.workspace_in(context_);
-    loss::run_backward(backward_, memory, *back_end_, checked_upstream, checked);
+    vocab::run_backward(backward_, memory, *back_end_, checked_upstream, checked);
   }
 
  private:
-  std::unique_ptr<loss::BackEnd> make_back_end() const {
+  std::unique_ptr<vocab::BackEnd> make_back_end() const {
     if constexpr (kWithCuda) {
       if (hardware_.backend == Backend::kSm90) {
-        return loss::make_sm90_back_end(inputs_.hidden.device.index, hardware_.multiprocessors,
-                                        context_.stream);
+        return vocab::make_sm90_back_end(inputs_.hidden.device.index, hardware_.sm_count,
+                                         context_.stream);
       }
       if (hardware_.backend == Backend::kSm80) {
-        return loss::make_sm80_back_end(inputs_.hidden.device.index, hardware_, context_.stream);
+        return vocab::make_sm80_back_end(inputs_.hidden.device.index, hardware_, context_.stream);
       }
     }
-    return loss::make_cpu_back_end(cpu::best_isa(), context_);
+    return vocab::make_cpu_back_end(cpu::best_isa(), context_);
   }
 
   const LossInputs& inputs_;
   Context context_;
-  loss::Problem problem_;
+  vocab::Problem problem_;
   Hardware hardware_;
-  std::unique_ptr<loss::BackEnd> back_end_;
+  std::unique_ptr<vocab::BackEnd> back_end_;
   Plan forward_;
   Plan backward_;
 };

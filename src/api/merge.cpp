@@ -19,15 +19,15 @@ MergeProblem check_inputs(const MergeInputs& inputs) {
   b.has_type_of(a).is_beside(a).has_shape(a->shape, "that of out_a");
   return {.a = {a.view<4>(), check_lse(Argument("lse_a", inputs.lse_a), a)},
           .b = {b.view<4>(), check_lse(Argument("lse_b", inputs.lse_b), b)},
-          .joined = {},
+          .combined = {},
           .sequences = a.rank() == 4 ? a.count(0, "batch size") : 1,
           .tokens = a.count(-3, "token count"),
           .heads = a.count(-2, "head count"),
-          .dim = a.count(-1, "head size", 1, kMaxHeadSize)};
+          .dim = a.count(-1, "head size", 1, kMaxHeadDim)};
 }
 
 void merge_on_cpu(const MergeProblem& problem, const Context& context) {
-  problem.with_packets([&](auto element, auto width) {
+  problem.with_vecs([&](auto element, auto width) {
     cpu::for_each_row(context, problem.rows(), 4 * problem.dim, [&](int64_t row) {
       problem.merge<decltype(element), decltype(width)::value>(row, 0, problem.dim / width());
     });
@@ -41,7 +41,7 @@ void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
   MergeProblem problem = check_inputs(inputs);
   const Argument like("out_a", inputs.out_a);
   Argument("out", outputs.out).has_type_of(like);
-  problem.joined = check_results(outputs, like, problem.dim);
+  problem.combined = check_results(outputs, like, problem.dim);
   check_apart(outputs, "out_a", inputs.out_a);
   check_apart(outputs, "lse_a", inputs.lse_a);
   check_apart(outputs, "out_b", inputs.out_b);
@@ -59,29 +59,29 @@ void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
 
 void merge_attention_backward(const MergeInputs& inputs, const AttentionOutputs& upstream,
                               const MergeInputs& gradients, const Context& context) {
-  MergeBackward step{check_inputs(inputs), {}, {}};
+  MergeBackward kernel{check_inputs(inputs), {}, {}};
   const Argument like("out_a", inputs.out_a);
   const Argument grad_out("grad_out", upstream.out);
-  step.joined.out = check_out(grad_out.has_type_of(like), like, step.dim).view<4>();
-  if (upstream.lse) step.joined.lse = check_lse(Argument("grad_lse", *upstream.lse), like);
+  kernel.combined.out = check_out(grad_out.has_type_of(like), like, kernel.dim).view<4>();
+  if (upstream.lse) kernel.combined.lse = check_lse(Argument("grad_lse", *upstream.lse), like);
   Outputs all({{"out_a", inputs.out_a},
                {"lse_a", inputs.lse_a},
                {"out_b", inputs.out_b},
                {"lse_b", inputs.lse_b},
                {"grad_out", upstream.out},
                {"grad_lse", upstream.lse}});
-  step.of_a = {all.write_gradient("grad_out_a", gradients.out_a, inputs.out_a).view<4>(),
-               all.write_gradient("grad_lse_a", gradients.lse_a, inputs.lse_a).view<3>()};
-  step.of_b = {all.write_gradient("grad_out_b", gradients.out_b, inputs.out_b).view<4>(),
-               all.write_gradient("grad_lse_b", gradients.lse_b, inputs.lse_b).view<3>()};
+  kernel.of_a = {all.write_gradient("grad_out_a", gradients.out_a, inputs.out_a).view<4>(),
+                 all.write_gradient("grad_lse_a", gradients.lse_a, inputs.lse_a).view<3>()};
+  kernel.of_b = {all.write_gradient("grad_out_b", gradients.out_b, inputs.out_b).view<4>(),
+                 all.write_gradient("grad_lse_b", gradients.lse_b, inputs.lse_b).view<3>()};
 
   if (choose_backend(like->device, std::nullopt).backend == Backend::kCpu) {
-    return cpu::for_each_row(context, step.rows(), 8 * step.dim,
-                             [&](int64_t row) { step.run<Solo>(row); });
+    return cpu::for_each_row(context, kernel.rows(), 8 * kernel.dim,
+                             [&](int64_t row) { kernel.run<Solo>(row); });
   }
   if constexpr (kWithCuda) {
     const cuda::DeviceGuard guard(like->device.index);
-    run_on_gpu(step, context.stream);
+    run_on_gpu(kernel, context.stream);
   }
 }
 

@@ -26,8 +26,8 @@ Hardware choose_backend(Device device, std::optional<Backend> forced) {
            facts.major < 8 ? "; the GPU kernels need 8.0 or later (A100, RTX 30 series)"
                            : R"(; backend "sm90" needs 9.0 (H100, H200))");
     }
-    return {forced.value_or(facts.major == 9 ? Backend::kSm90 : Backend::kSm80),
-            facts.multiprocessors, facts.shared};
+    return {forced.value_or(facts.major == 9 ? Backend::kSm90 : Backend::kSm80), facts.sm_count,
+            facts.shared};
   }
   fail("the tensors are on ", device,
        ", but this build has no CUDA kernels; build it again with nvcc on the PATH or under "

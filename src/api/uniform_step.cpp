@@ -17,7 +17,7 @@ int per_sequence(const Argument& tokens, int sequences) {
   const int count = tokens.count(0, "token count");
   require(sequences > 0 ? count % sequences == 0 : count == 0, tokens.name(), " has ", count,
           " tokens; they must divide evenly among the ", sequences, " sequences");
-  return count / greater(sequences, 1);
+  return count / max(sequences, 1);
 }
 
 class Step {

@@ -33,8 +33,8 @@ WriteProblem check_inputs(const CacheWrite& write) {
 
   const int tokens = k.count(0, "token count");
   const int heads = k.count(1, "head count", 1);
-  const int dim = k.count(2, "head size", 1, kMaxHeadSize);
-  const int dim_v = v.count(2, "head size", 1, kMaxHeadSize);
+  const int dim = k.count(2, "head size", 1, kMaxHeadDim);
+  const int dim_v = v.count(2, "head size", 1, kMaxHeadDim);
   const int64_t pages = k_cache->shape[0];
   const int64_t page_size = k_cache->shape[1];
   v.has_shape({tokens, heads, dim_v}, "[T, Hkv, Dv]");
@@ -84,7 +84,7 @@ void write_kv_cache(const CacheWrite& write, const Context& context) {
   check_indices(problem, device, context);
   if (problem.rows() == 0 || problem.widest() == 0) return;
   if (backend == Backend::kCpu) {
-    problem.with_packets([&](auto element, auto stored, auto width) {
+    problem.with_vecs([&](auto element, auto stored, auto width) {
       cpu::for_each_row(context, problem.rows(), 2 * problem.widest(), [&](int64_t row) {
         problem.write<decltype(element), decltype(stored), decltype(width)::value>(
             row, 0, problem.widest() / width());

@@ -12,7 +12,7 @@
 namespace softfuse {
 
 inline constexpr int64_t kMaxTokens = INT32_MAX;
-inline constexpr int64_t kMaxHeadSize = 1024;
+inline constexpr int64_t kMaxHeadDim = 1024;
 
 inline constexpr std::initializer_list<DType> kOperandTypes = {DType::kBFloat16, DType::kFloat16,
                                                                DType::kFloat32};
@@ -21,7 +21,7 @@ inline constexpr std::initializer_list<DType> kFloatTypes = {DType::kBFloat16, D
 inline constexpr std::initializer_list<DType> kIndexTypes = {DType::kInt32, DType::kInt64};
 
 // For a bound, where anything past the limit means the same.
-inline int saturate(int64_t count) { return static_cast<int>(lesser(count, kMaxTokens)); }
+inline int saturate(int64_t count) { return static_cast<int>(min(count, kMaxTokens)); }
 
 class Argument {
  public:

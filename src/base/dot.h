@@ -7,13 +7,13 @@ namespace softfuse {
 
 template <class Team>
 SOFTFUSE_INLINE float dot(const Row& a, const Row& b) {
-  Octet sums{};
+  Vec8 sums{};
   const auto add = [&](int column) {
-    const Octet left = a.load(column);
-    const Octet right = b.load(column);
-    for (int i = 0; i < kOctet; ++i) sums.values[i] += left.values[i] * right.values[i];
+    const Vec8 left = a.load(column);
+    const Vec8 right = b.load(column);
+    for (int i = 0; i < kVecWidth; ++i) sums.values[i] += left.values[i] * right.values[i];
   };
-  for_each_in<Team>({0, a.width}, add, kOctet);
+  for_each_in<Team>({0, a.width}, add, kVecWidth);
   float sum = 0;
   for (const float part : sums.values) sum += part;
   return sum_over<Team>(sum);

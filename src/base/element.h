@@ -40,7 +40,7 @@ struct Float16 {
     const uint32_t normal = (size - kRebias + 0xFFF + ((size >> 13) & 1)) >> 13;
     // The last bit of 0.5 is worth 2^-24, the subnormal step, so this sum does the rounding.
     const uint32_t subnormal = bits_as<uint32_t>(bits_as<float>(size) + 0.5F) & 0x7FF;
-    const uint32_t finite = size < kSmallestNormal ? subnormal : lesser(normal, 0x7C00U);
+    const uint32_t finite = size < kSmallestNormal ? subnormal : min(normal, 0x7C00U);
     const uint32_t sign = (bits_as<uint32_t>(value) >> 16) & 0x8000;
     bits = static_cast<uint16_t>(sign | (size > 0x7F800000 ? 0x7FFF : finite));
 #endif

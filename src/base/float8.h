@@ -31,8 +31,7 @@ struct Float8 {
     // The last bit of this number is worth the subnormal step, so adding it does the rounding.
     const float rounder = kSubnormalStep * 0x1p23F;
     const uint32_t subnormal = bits_as<uint32_t>(bits_as<float>(magnitude) + rounder) & 0xFF;
-    const uint32_t finite =
-        magnitude < kRebias + (1 << 23) ? subnormal : lesser(normal, kLargestCode);
+    const uint32_t finite = magnitude < kRebias + (1 << 23) ? subnormal : min(normal, kLargestCode);
     const uint32_t sign = (bits_as<uint32_t>(value) >> 24) & 0x80;
     bits = static_cast<uint8_t>(sign | (magnitude > 0x7F800000 ? 0x7F : finite));
 #endif

@@ -9,14 +9,14 @@
 namespace softfuse {
 
 // A tile has this many rows, and sparsity comes in squares of this side.
-inline constexpr int kSquare = 256;
+inline constexpr int kGemmTileSize = 256;
 
 // Which axis of a product an operand's rows run along.
 enum class Along : uint8_t { kDepth, kResult };
 
 // A size that the host may know only a limit of: the part of a count that lies from `first` on.
 struct Extent {
-  SOFTFUSE_INLINE int value() const { return count ? clamped(*count - first, 0, limit) : limit; }
+  SOFTFUSE_INLINE int value() const { return count ? clamp(*count - first, 0, limit) : limit; }
 
   int limit = 0;
   const int* count = nullptr;
@@ -25,80 +25,80 @@ struct Extent {
 
 // One byte for each square of a matrix, which is 0 if the square is left out. If null, all are
 // needed.
-struct NeededSquares {
+struct NeededTiles {
   SOFTFUSE_INLINE uint8_t& at(int row, int column) const {
-    return flags[row / kSquare * row_stride + column / kSquare * column_stride];
+    return flags[row / kGemmTileSize * row_stride + column / kGemmTileSize * column_stride];
   }
   SOFTFUSE_INLINE bool has(int row, int column) const {
     return flags == nullptr || at(row, column) != 0;
   }
 
-  NeededSquares from(int row, int column) const {
+  NeededTiles from(int row, int column) const {
     return {flags ? &at(row, column) : nullptr, row_stride, column_stride};
   }
-  NeededSquares transposed() const { return {flags, column_stride, row_stride}; }
+  NeededTiles transposed() const { return {flags, column_stride, row_stride}; }
 
   uint8_t* flags = nullptr;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
 };
 
-struct ProductShape {
+struct GemmShape {
   Extent rows;
   int columns = 0;
   Extent depth;
   int splits = 1;  // Of the depth. Each has a result of its own.
-  NeededSquares of_left{};
-  NeededSquares of_result{};
+  NeededTiles of_left{};
+  NeededTiles of_result{};
 };
 
-struct ProductTile {
+struct GemmTile {
   int row;
   int column;
   int split;
 };
 
 // Tiles run down a band of rows and then across it, so that those in flight share their operands.
-class ProductTiling {
+class GemmTiling {
  public:
   // Reads the extents.
-  SOFTFUSE_INLINE ProductTiling(const ProductShape& shape, int tile_columns)
+  SOFTFUSE_INLINE GemmTiling(const GemmShape& shape, int tile_columns)
       : shape_(shape),
         tile_columns_(tile_columns),
         depth_(shape.depth.value()),
-        down_(ceil_div(shape.rows.value(), kSquare)),
+        down_(ceil_div(shape.rows.value(), kGemmTileSize)),
         across_(ceil_div(shape.columns, tile_columns)),
-        band_(greater(kLeastBand, kCachedElements / kSquare / greater(depth_, kSquare))) {}
+        band_(max(kMinBand, kCachedElements / kGemmTileSize / max(depth_, kGemmTileSize))) {}
 
   SOFTFUSE_INLINE int count() const { return down_ * across_ * shape_.splits; }
 
-  SOFTFUSE_INLINE ProductTile operator[](int index) const {
+  SOFTFUSE_INLINE GemmTile operator[](int index) const {
     const int split = index / (down_ * across_);
     index -= split * down_ * across_;
     const int band_start = index / (band_ * across_) * band_;
-    const int height = lesser(band_, down_ - band_start);
+    const int height = min(band_, down_ - band_start);
     index -= band_start * across_;
-    return {(band_start + index % height) * kSquare, index / height * tile_columns_, split};
+    return {(band_start + index % height) * kGemmTileSize, index / height * tile_columns_, split};
   }
 
-  SOFTFUSE_INLINE bool is_wanted(ProductTile tile) const {
-    const int last_column = lesser(tile.column + tile_columns_, shape_.columns) - 1;
+  SOFTFUSE_INLINE bool is_wanted(GemmTile tile) const {
+    const int last_column = min(tile.column + tile_columns_, shape_.columns) - 1;
     return shape_.of_result.has(tile.row, tile.column) ||
            shape_.of_result.has(tile.row, last_column);
   }
 
   // It begins at a square.
-  SOFTFUSE_INLINE Range depth_of(ProductTile tile) const {
-    const int share = ceil_div(depth_, shape_.splits * kSquare) * kSquare;
-    return {lesser(tile.split * share, depth_), lesser((tile.split + 1) * share, depth_)};
+  SOFTFUSE_INLINE Range depth_of(GemmTile tile) const {
+    const int share = ceil_div(depth_, shape_.splits * kGemmTileSize) * kGemmTileSize;
+    return {min(tile.split * share, depth_), min((tile.split + 1) * share, depth_)};
   }
 
  private:
   // About as high as the tiles in flight are wide. A higher band pays if L2 can hold its rows.
-  static constexpr int kLeastBand = 8;
+  static constexpr int kMinBand = 8;
   static constexpr int kCachedElements = 6 << 20;
 
-  const ProductShape& shape_;
+  const GemmShape& shape_;
   int tile_columns_;
   int depth_;
   int down_;

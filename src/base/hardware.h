@@ -9,13 +9,13 @@ namespace softfuse {
 inline constexpr int kReservedSharedBytes = 1024;
 
 struct SharedMemory {
-  int block_bytes = 0;  // The most that one block may ask for
-  int multiprocessor_bytes = 0;
+  int cta_bytes = 0;  // The most that one block may ask for
+  int sm_bytes = 0;
 };
 
 struct Hardware {
   Backend backend = Backend::kCpu;
-  int multiprocessors = 0;
+  int sm_count = 0;
   SharedMemory shared{};
 };
 

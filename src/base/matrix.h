@@ -58,13 +58,13 @@ struct Matrix : NumberFormat {
   }
 
   // These two move `count` values, either one or an octet of a panel.
-  SOFTFUSE_INLINE Octet load(int row, int column, int count = kOctet) const {
-    Octet sum = run(row, column, 0, count).load(0);
+  SOFTFUSE_INLINE Vec8 load(int row, int column, int count = kVecWidth) const {
+    Vec8 sum = run(row, column, 0, count).load(0);
     for (int plane = 1; plane < planes; ++plane) sum.add(run(row, column, plane, count).load(0));
     return sum;
   }
 
-  SOFTFUSE_INLINE void store(int row, int column, Octet rest, int count = kOctet) const {
+  SOFTFUSE_INLINE void store(int row, int column, Vec8 rest, int count = kVecWidth) const {
     for (int plane = 0; plane < planes; ++plane) {
       run(row, column, plane, count).store(0, rest);
       if (plane + 1 == planes) return;

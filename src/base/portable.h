@@ -79,18 +79,18 @@ SOFTFUSE_INLINE constexpr Int round_up(Int count, Int multiple) {
 
 // std::min and its relatives take references, which device code cannot form to a constant.
 template <class T>
-SOFTFUSE_INLINE constexpr T lesser(T a, T b) {
+SOFTFUSE_INLINE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-SOFTFUSE_INLINE constexpr T greater(T a, T b) {
+SOFTFUSE_INLINE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
-SOFTFUSE_INLINE constexpr T clamped(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+SOFTFUSE_INLINE constexpr T clamp(T value, T low, T high) {
+  return min(max(value, low), high);
 }
 
 }  // namespace softfuse

@@ -14,24 +14,24 @@ struct Range {
 
 // An empty range still has one block, so that rows without keys need no path of their own.
 SOFTFUSE_INLINE int count_blocks(Range range, int block_size) {
-  return greater(ceil_div(range.size(), block_size), 1);
+  return max(ceil_div(range.size(), block_size), 1);
 }
 
 // Only the last block can be short.
 SOFTFUSE_INLINE Range block_of(Range range, int block, int block_size) {
   const int begin = range.begin + block * block_size;
-  return {begin, begin + lesser(block_size, range.end - begin)};
+  return {begin, begin + min(block_size, range.end - begin)};
 }
 
-// One of `pieces` runs of blocks, as even as can be.
-SOFTFUSE_INLINE Range piece_of(Range range, int piece, int pieces, int block_size) {
+// One of `splits` runs of blocks, as even as can be.
+SOFTFUSE_INLINE Range split_of(Range range, int split, int splits, int block_size) {
   const int blocks = ceil_div(range.size(), block_size);
-  const int each = blocks / pieces;
-  const auto start = [&, longer = blocks - each * pieces](int index) {
-    const int block = index * each + lesser(index, longer);
+  const int each = blocks / splits;
+  const auto start = [&, longer = blocks - each * splits](int index) {
+    const int block = index * each + min(index, longer);
     return block == blocks ? range.end : range.begin + block * block_size;
   };
-  return {start(piece), start(piece + 1)};
+  return {start(split), start(split + 1)};
 }
 
 }  // namespace softfuse

@@ -11,22 +11,22 @@
 
 namespace softfuse {
 
-inline constexpr int kOctet = 8;
+inline constexpr int kVecWidth = 8;
 
-struct Octet {
+struct Vec8 {
   SOFTFUSE_INLINE void scale(float factor) {
     for (float& value : values) value *= factor;
   }
-  SOFTFUSE_INLINE void add(const Octet& other, float factor = 1) {
-    for (int i = 0; i < kOctet; ++i) values[i] += factor * other.values[i];
+  SOFTFUSE_INLINE void add(const Vec8& other, float factor = 1) {
+    for (int i = 0; i < kVecWidth; ++i) values[i] += factor * other.values[i];
   }
 
-  float values[kOctet];
+  float values[kVecWidth];
 };
 
 template <class Element>
-struct alignas(16) StoredOctet {
-  Element values[kOctet];
+struct alignas(16) StoredVec8 {
+  Element values[kVecWidth];
 };
 
 // Of an operand's type. An octet starts at a multiple of eight.
@@ -36,43 +36,43 @@ struct Row : View<1> {
   }
 
   template <class Element>
-  SOFTFUSE_INLINE Octet load_whole(int column) const {
-    const auto stored = View::load<StoredOctet<Element>>(column);
-    Octet octet;
-    for (int i = 0; i < kOctet; ++i) octet.values[i] = static_cast<float>(stored.values[i]);
-    return octet;
+  SOFTFUSE_INLINE Vec8 load_whole(int column) const {
+    const auto stored = View::load<StoredVec8<Element>>(column);
+    Vec8 vec;
+    for (int i = 0; i < kVecWidth; ++i) vec.values[i] = static_cast<float>(stored.values[i]);
+    return vec;
   }
 
   // Values past the end are 0.
-  SOFTFUSE_INLINE Octet load(int column) const {
+  SOFTFUSE_INLINE Vec8 load(int column) const {
     return with_operand_type(dtype, [&](auto type) {
       using Element = decltype(type);
       if (moves_whole(column)) return load_whole<Element>(column);
-      Octet octet{};
-      for (int i = 0; i < kOctet; ++i) {
-        if (column + i < width) octet.values[i] = load_as_float<Element>(at(column + i));
+      Vec8 vec{};
+      for (int i = 0; i < kVecWidth; ++i) {
+        if (column + i < width) vec.values[i] = load_as_float<Element>(at(column + i));
       }
-      return octet;
+      return vec;
     });
   }
 
-  SOFTFUSE_INLINE void store(int column, const Octet& octet) const {
+  SOFTFUSE_INLINE void store(int column, const Vec8& vec) const {
     with_operand_type(dtype, [&](auto type) {
       using Element = decltype(type);
-      StoredOctet<Element> stored;
-      for (int i = 0; i < kOctet; ++i) stored.values[i] = static_cast<Element>(octet.values[i]);
+      StoredVec8<Element> stored;
+      for (int i = 0; i < kVecWidth; ++i) stored.values[i] = static_cast<Element>(vec.values[i]);
       if (moves_whole(column)) {
-        element<StoredOctet<Element>>(column) = stored;
+        element<StoredVec8<Element>>(column) = stored;
         return;
       }
-      for (int i = 0; i < kOctet; ++i) {
+      for (int i = 0; i < kVecWidth; ++i) {
         if (column + i < width) element<Element>(column + i) = stored.values[i];
       }
     });
   }
 
   SOFTFUSE_INLINE bool moves_whole(int column) const {
-    return column + kOctet <= width && rows_aligned_to(16);
+    return column + kVecWidth <= width && rows_aligned_to(16);
   }
 
   int width = 1;

@@ -11,7 +11,7 @@ namespace softfuse {
 
 // Neighbouring elements that move as one.
 template <class Element, int kWidth>
-struct alignas(sizeof(Element) * kWidth) Packet {
+struct alignas(sizeof(Element) * kWidth) Vec {
   Element values[kWidth];
 };
 

@@ -27,39 +27,40 @@ class Case {
       return Offsets{view, sequences, values.back() + length};
     };
     const auto reach = [&] { return random.one_in(2) ? Band::kUnbounded : random.between(0, 200); };
-    AttentionProblem& problem = job.problem;
+    AttentionProblem& problem = params.problem;
     problem.batch = {make_side(queries_), make_side(keys_), {}};
     problem.rule.band = {reach(), reach()};
     problem.kv_heads = random.between(1, 2);
     problem.heads = 2 * problem.kv_heads;
-    job.slots = {Divisor(random.among({64, 128}))};
+    params.query_blocks = {Divisor(random.among({64, 128}))};
 
     magnitudes_.resize(size_t{1} * sequences * problem.kv_heads);
-    job.magnitudes = magnitudes_.data();
-    job.control = &control_;
+    params.magnitudes = magnitudes_.data();
+    params.control = &control_;
     if (is_packed) {
       sequences_.resize(sequences + 1);
-      job.sequences = sequences_.data();
-      for (int index = 0; index <= sequences; ++index) ListSequences{job}.run<Solo>(index);
+      params.sequences = sequences_.data();
+      for (int index = 0; index <= sequences; ++index) ListSequences{params}.run<Solo>(index);
     }
     const int first = random.between(0, sequences - 1);
-    job.chunk = Chunk(problem.batch, job.sequences, {first, random.between(first + 1, sequences)});
+    params.chunk =
+        Chunk(problem.batch, params.sequences, {first, random.between(first + 1, sequences)});
   }
 
   int64_t count_scores() const {
     int64_t count = 0;
-    for (int index = 0; index < job.chunk.size(); ++index) {
-      const Sequence sequence = job.sequence(index);
+    for (int index = 0; index < params.chunk.size(); ++index) {
+      const Sequence sequence = params.sequence(index);
       for (int query = 0; query < sequence.queries.size(); ++query) {
         const Range visible =
-            job.problem.rule.band.visible(sequence.position(query), sequence.keys.size());
+            params.problem.rule.band.visible(sequence.position(query), sequence.keys.size());
         count += std::max(visible.size(), 0);
       }
     }
-    return count * job.problem.heads;
+    return count * params.problem.heads;
   }
 
-  Job job;
+  CommonParams params;
 
  private:
   std::vector<int> queries_;
@@ -84,13 +85,13 @@ int64_t count_scores(const Work& work, int block, int block_rows) {
 void expect_cover(const Case& tested, const Schedule& schedule) {
   int64_t scores = 0;
   std::map<std::tuple<int, int, int>, int> tiles_added;
-  ASSERT_LE(schedule.count_tickets(tested.job), schedule.tickets);
-  for (int ticket = 0; ticket < schedule.count_tickets(tested.job); ++ticket) {
+  ASSERT_LE(schedule.count_work(tested.params), schedule.work_count);
+  for (int work_index = 0; work_index < schedule.count_work(tested.params); ++work_index) {
     Work work;
-    if (!schedule.find_work(tested.job, ticket, work)) continue;
+    if (!schedule.find_work(tested.params, work_index, work)) continue;
     for (int step = 0; step < work.steps(); ++step) {
       const int block = work.blocks.begin + step / work.heads;
-      scores += count_scores(work, block, tested.job.slot_rows());
+      scores += count_scores(work, block, tested.params.query_block_rows());
       if (schedule.side == Side::kQueries) continue;
       int& added = tiles_added[{work.view.index, work.first_other_head + step % work.heads, block}];
       const bool follows = work.blocks_before.begin <= block && block < work.blocks_before.end;
@@ -108,7 +109,7 @@ TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
     const Case tested(random);
     const Side side = random.among({Side::kQueries, Side::kKeys});
     Schedule schedule =
-        make_schedule(tested.job, side, random.among({64, 128, 256}), random.between(1, 9),
+        make_schedule(tested.params, side, random.among({64, 128, 256}), random.between(1, 9),
                       side == Side::kKeys ? random.between(1, 2) : 1);
     schedule.section = random.between(1, 5);
     schedule.bunch = random.between(1, 4);
@@ -120,43 +121,47 @@ TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
 using Head = std::tuple<Side, int, int>;
 
 // How many tiles each strip has that adds to a head.
-std::map<Head, std::map<int, int>> count_tiles(const Job& job, const Schedule& schedule) {
+std::map<Head, std::map<int, int>> count_tiles(const CommonParams& params,
+                                               const Schedule& schedule) {
   std::map<Head, std::map<int, int>> tiles;
-  for (int ticket = 0; ticket < schedule.count_tickets(job); ++ticket) {
+  for (int work_index = 0; work_index < schedule.count_work(params); ++work_index) {
     Work work;
-    if (!schedule.find_work(job, ticket, work)) continue;
-    ++tiles[{Side::kKeys, work.view.index - job.chunk.first, work.head}][schedule.strip_of(work)];
+    if (!schedule.find_work(params, work_index, work)) continue;
+    ++tiles[{Side::kKeys, work.view.index - params.chunk.first, work.head}]
+           [schedule.head_group_of(work)];
     for (int head = work.first_other_head; head < work.first_other_head + work.heads; ++head) {
-      ++tiles[{Side::kQueries, work.view.index - job.chunk.first, head}][schedule.strip_of(work)];
+      ++tiles[{Side::kQueries, work.view.index - params.chunk.first, head}]
+             [schedule.head_group_of(work)];
     }
   }
   return tiles;
 }
 
-void expect_rounding(const Job& job, const Schedule& schedule) {
-  auto tiles = count_tiles(job, schedule);
+void expect_rounding(const CommonParams& params, const Schedule& schedule) {
+  auto tiles = count_tiles(params, schedule);
   std::map<Head, int> rows_done;
   int64_t rows = 0;
-  const RoundingOrder order(job, schedule);
+  const RoundingOrder order(params, schedule);
   for (int index = 0; index < order.size(); ++index) {
     Rounding rounding{};
     if (!order.find(index, rounding)) continue;
     const Head head{rounding.side, rounding.sequence, rounding.head};
     std::map<int, int> awaited;
-    for (int strip = rounding.strips.begin; strip < rounding.strips.end; ++strip) {
-      if (rounding.strip_tiles > 0) awaited[strip] = rounding.strip_tiles;
+    for (int head_group = rounding.head_groups.begin; head_group < rounding.head_groups.end;
+         ++head_group) {
+      if (rounding.head_group_tiles > 0) awaited[head_group] = rounding.head_group_tiles;
     }
     ASSERT_EQ(awaited, tiles[head]);
-    const Sequence sequence = job.sequence(rounding.sequence);
+    const Sequence sequence = params.sequence(rounding.sequence);
     const Range tokens = rounding.side == Side::kKeys ? sequence.keys : sequence.queries;
     ASSERT_EQ(rounding.rows.end, tokens.size() - rows_done[head]);
     rows_done[head] += rounding.rows.size();
     rows += rounding.rows.end - std::max(rounding.rows.begin, 0);
   }
-  for (int index = 0; index < job.chunk.size(); ++index) {
-    rows -= int64_t{job.sequence(index).queries.size()} * job.problem.heads;
+  for (int index = 0; index < params.chunk.size(); ++index) {
+    rows -= int64_t{params.sequence(index).queries.size()} * params.problem.heads;
     if (schedule.splits > 1)
-      rows -= int64_t{job.sequence(index).keys.size()} * job.problem.kv_heads;
+      rows -= int64_t{params.sequence(index).keys.size()} * params.problem.kv_heads;
   }
   EXPECT_EQ(rows, 0);
 }
@@ -166,8 +171,8 @@ TEST(BackwardSchedule, RoundsEveryRowOnceAndAfterItsTiles) {
     SCOPED_TRACE(seed);
     Random random(seed);
     const Case tested(random);
-    expect_rounding(tested.job, make_schedule(tested.job, Side::kKeys, 128, random.between(1, 9),
-                                              random.between(1, 2)));
+    expect_rounding(tested.params, make_schedule(tested.params, Side::kKeys, 128,
+                                                 random.between(1, 9), random.between(1, 2)));
   }
 }
 

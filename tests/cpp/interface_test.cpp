@@ -44,16 +44,16 @@ class Interface : public testing::Test {
   std::vector<float> expected() const {
     std::vector<float> out;
     for (int64_t query = 0; query < kQueries; ++query) {
-      std::vector<double> weighted(kDim);
+      std::vector<double> accum(kDim);
       double sum = 0;
       for (int64_t key = 0; key < kKeys; ++key) {
         double dot = 0;
         for (int i = 0; i < kDim; ++i) dot += q_[query * kDim + i] * k_[key * kDim + i];
-        const double weight = std::exp(dot / std::sqrt(kDim));
-        sum += weight;
-        for (int i = 0; i < kDim; ++i) weighted[i] += weight * v_[key * kDim + i];
+        const double probs = std::exp(dot / std::sqrt(kDim));
+        sum += probs;
+        for (int i = 0; i < kDim; ++i) accum[i] += probs * v_[key * kDim + i];
       }
-      for (const double value : weighted) out.push_back(static_cast<float>(value / sum));
+      for (const double value : accum) out.push_back(static_cast<float>(value / sum));
     }
     return out;
   }
@@ -108,10 +108,10 @@ TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
       rows(out_), lse_tensor,
       Tensor::contiguous(residual.data(), DType::kFloat32, {1, 1, kQueries})};
   attention(inputs_, outputs, context_with(workspace_bytes(inputs_)));
-  backward::Job job;
-  job.problem = check_attention(inputs_);
-  job.results = check_results(outputs, {"q", inputs_.q}, kDim, /*has_lse_residual=*/true);
-  job.upstream.out = job.problem.q;
+  backward::CommonParams params;
+  params.problem = check_attention(inputs_);
+  params.results = check_results(outputs, {"q", inputs_.q}, kDim, /*has_lse_residual=*/true);
+  params.upstream.out = params.problem.q;
   const auto view = [](const Tensor& tensor) { return Argument("", tensor).view<4>(); };
   const std::vector<float> first = of_k;
   for (const cpu::Isa isa : {cpu::Isa::kBaseline, cpu::Isa::kAvx2, cpu::Isa::kAvx512}) {
@@ -119,8 +119,8 @@ TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
     std::ranges::fill(of_k, kNaN);
     const Context context = context_with(workspace_bytes(inputs));
     const auto back_end = backward::make_cpu_back_end(isa, context);
-    backward::Pass(job, *back_end)
-        .run(job.results.lse_residual,
+    backward::Pass(params, *back_end)
+        .run(params.results.lse_residual,
              {view(gradients.q), view(gradients.k), view(gradients.v), {}, {}}, context);
     EXPECT_THAT(of_k, Pointwise(FloatNear(1e-6F), first)) << name(isa);
   }
@@ -169,19 +169,19 @@ TEST_F(Interface, RefusesValuesOutsideTheirEnums) {
 }
 
 TEST(UniformStep, AttendsToTheTokenThatItAppends) {
-  constexpr int64_t kSlots = 4;
+  constexpr int64_t kStages = 4;
   const auto halves = [](std::vector<BFloat16>& values, const Dims& shape) {
     return Tensor::contiguous(values.data(), DType::kBFloat16, shape);
   };
   std::vector<BFloat16> zero = {BFloat16(0)};
   std::vector<BFloat16> value = {BFloat16(8)};
-  std::vector<BFloat16> k_cache(kSlots, BFloat16(0));
-  std::vector<BFloat16> v_cache(kSlots, BFloat16(2));
+  std::vector<BFloat16> k_cache(kStages, BFloat16(0));
+  std::vector<BFloat16> v_cache(kStages, BFloat16(2));
   std::vector<BFloat16> out = zero;
   UniformStep step;
   step.attention.q = halves(zero, {1, 1, 1});
-  step.attention.k_cache = halves(k_cache, {1, kSlots, 1, 1});
-  step.attention.v_cache = halves(v_cache, {1, kSlots, 1, 1});
+  step.attention.k_cache = halves(k_cache, {1, kStages, 1, 1});
+  step.attention.v_cache = halves(v_cache, {1, kStages, 1, 1});
   step.sequences = 1;
   step.cache_seqlens = 2;
   step.k = halves(zero, {1, 1, 1});
@@ -197,14 +197,14 @@ TEST(UniformStep, AttendsToTheTokenThatItAppends) {
 
 TEST_F(Interface, UsesTheCallersThreads) {
   Context context = context_with(workspace_bytes(inputs_));
-  int most_workers = 0;
+  int max_workers = 0;
   context.threads = 2;
   context.thread_pool = [&](int count, const std::function<void()>& worker) {
-    most_workers = std::max(most_workers, count);
+    max_workers = std::max(max_workers, count);
     while (count-- > 0) worker();
   };
   attention(inputs_, {rows(out_)}, context);
-  EXPECT_EQ(most_workers, 2);
+  EXPECT_EQ(max_workers, 2);
   EXPECT_THAT(out_, Pointwise(FloatNear(1e-6F), expected()));
 }
 

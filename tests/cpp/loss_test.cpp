@@ -25,7 +25,7 @@ using testing::ThrowsMessage;
 class Loss : public testing::Test {
  protected:
   static constexpr int64_t kTokens = 37;
-  static constexpr int64_t kWords = 3001;
+  static constexpr int64_t kVocab = 3001;
   static constexpr int64_t kWidth = 300;
 
   Loss() {
@@ -34,7 +34,7 @@ class Loss : public testing::Test {
       std::ranges::generate(*values,
                             [&] { return static_cast<float>(random.between(-99, 99)) / 200; });
     }
-    std::ranges::generate(targets_, [&] { return random.between(0, kWords - 1); });
+    std::ranges::generate(targets_, [&] { return random.between(0, kVocab - 1); });
     inputs_.gradients = {.hidden = true, .weight = true};
     for (int64_t token = 0; token < kTokens; ++token) expect_token(token);
   }
@@ -63,7 +63,7 @@ class Loss : public testing::Test {
   }
 
   std::vector<float> hidden_ = std::vector<float>(kTokens * kWidth);
-  std::vector<float> weight_ = std::vector<float>(kWords * kWidth);
+  std::vector<float> weight_ = std::vector<float>(kVocab * kWidth);
   std::vector<int> targets_ = std::vector<int>(kTokens);
   std::vector<float> grad_hidden_ = hidden_;
   std::vector<float> grad_weight_ = weight_;
@@ -76,21 +76,22 @@ class Loss : public testing::Test {
 
  private:
   void expect_token(int64_t token) {
-    std::vector<double> terms(kWords);
+    std::vector<double> terms(kVocab);
     double sum = 0;
-    for (int64_t word = 0; word < kWords; ++word) {
+    for (int64_t vocab_id = 0; vocab_id < kVocab; ++vocab_id) {
       double logit = 0;
       for (int i = 0; i < kWidth; ++i) {
-        logit += static_cast<double>(hidden_[token * kWidth + i]) * weight_[word * kWidth + i];
+        logit += static_cast<double>(hidden_[token * kWidth + i]) * weight_[vocab_id * kWidth + i];
       }
-      sum += terms[word] = std::exp(logit);
+      sum += terms[vocab_id] = std::exp(logit);
     }
     expected_loss_ -= std::log(terms[targets_[token]] / sum) / kTokens;
-    for (int64_t word = 0; word < kWords; ++word) {
-      const double slope = (terms[word] / sum - (word == targets_[token] ? 1 : 0)) / kTokens;
+    for (int64_t vocab_id = 0; vocab_id < kVocab; ++vocab_id) {
+      const double slope =
+          (terms[vocab_id] / sum - (vocab_id == targets_[token] ? 1 : 0)) / kTokens;
       for (int i = 0; i < kWidth; ++i) {
-        expected_hidden_[token * kWidth + i] += slope * weight_[word * kWidth + i];
-        expected_weight_[word * kWidth + i] += slope * hidden_[token * kWidth + i];
+        expected_hidden_[token * kWidth + i] += slope * weight_[vocab_id * kWidth + i];
+        expected_weight_[vocab_id * kWidth + i] += slope * hidden_[token * kWidth + i];
       }
     }
   }
@@ -118,21 +119,21 @@ TEST_F(Loss, KeepsLogitsInLentMemoryAndRunsBackwardTwice) {
 }
 
 TEST_F(Loss, EveryInstructionSetOfThisProcessorIsRight) {
-  const loss::Problem problem = loss::check_inputs(inputs_);
+  const vocab::Problem problem = vocab::check_inputs(inputs_);
   const LossMemory needs = memory_for(inputs_);
   for (const cpu::Isa isa : {cpu::Isa::kBaseline, cpu::Isa::kAvx2, cpu::Isa::kAvx512}) {
     if (isa > cpu::best_isa()) break;
     SCOPED_TRACE(name(isa));
     provide(needs);
-    const auto back_end = loss::make_cpu_back_end(isa, context_);
+    const auto back_end = vocab::make_cpu_back_end(isa, context_);
     const auto forward =
-        loss::Plan::choose(problem, back_end->abilities(problem), loss::Pass::kForward);
-    loss::Memory memory{forward.workspace_in(context_)};
-    const auto results = loss::check_outputs(inputs_, outputs_, needs, memory);
-    loss::run_forward(forward, memory, *back_end, results);
-    const auto upstream = loss::check_upstream(inputs_, upstream_, needs, memory);
-    const auto gradients = loss::check_gradients(inputs_, upstream_, gradients_, needs, memory);
-    loss::run_backward(forward.for_backward(), memory, *back_end, upstream, gradients);
+        vocab::Plan::choose(problem, back_end->abilities(problem), vocab::Pass::kForward);
+    vocab::Memory memory{forward.workspace_in(context_)};
+    const auto results = vocab::check_outputs(inputs_, outputs_, needs, memory);
+    vocab::run_forward(forward, memory, *back_end, results);
+    const auto upstream = vocab::check_upstream(inputs_, upstream_, needs, memory);
+    const auto gradients = vocab::check_gradients(inputs_, upstream_, gradients_, needs, memory);
+    vocab::run_backward(forward.for_backward(), memory, *back_end, upstream, gradients);
     check_results();
   }
 }

@@ -20,12 +20,12 @@ Offsets offsets_of(std::vector<int>& values, int tokens) {
 std::vector<Sequence> list_sequences(std::vector<int> queries, std::vector<int> keys, int tokens) {
   Control control{};
   std::vector<Sequence> sequences(queries.size(), {-1, {-1, -1}, {-1, -1}});
-  Job job;
-  job.problem.batch = {offsets_of(queries, tokens), offsets_of(keys, tokens), {}};
-  job.control = &control;
-  job.sequences = sequences.data();
-  for (int i = 0; i < std::ssize(sequences); ++i) CheckOffsets{job}.run<Solo>(i);
-  for (int i = 0; i < std::ssize(sequences); ++i) ListSequences{job}.run<Solo>(i);
+  CommonParams params;
+  params.problem.batch = {offsets_of(queries, tokens), offsets_of(keys, tokens), {}};
+  params.control = &control;
+  params.sequences = sequences.data();
+  for (int i = 0; i < std::ssize(sequences); ++i) CheckOffsets{params}.run<Solo>(i);
+  for (int i = 0; i < std::ssize(sequences); ++i) ListSequences{params}.run<Solo>(i);
   return sequences;
 }
 

@@ -18,10 +18,10 @@ TEST(Band, AgreesWithWideArithmeticAtTheLimits) {
   for (int trial = 0; trial < 20000; ++trial) {
     const Band band{extreme(), extreme()};
     const int keys = extreme();
-    const int position = keys - greater(extreme(), 1);
+    const int position = keys - max(extreme(), 1);
     const Range visible = band.visible(position, keys);
-    ASSERT_EQ(visible.begin, greater<int64_t>(int64_t{position} - band.left, 0));
-    ASSERT_EQ(visible.end, clamped<int64_t>(int64_t{position} + band.right + 1, 0, keys));
+    ASSERT_EQ(visible.begin, max<int64_t>(int64_t{position} - band.left, 0));
+    ASSERT_EQ(visible.end, clamp<int64_t>(int64_t{position} + band.right + 1, 0, keys));
   }
 }
 
@@ -40,20 +40,20 @@ TEST(Divisor, AgreesWithDivisionAroundEveryStep) {
   }
 }
 
-TEST(Pieces, LieEndToEndAndDifferByAtMostABlock) {
+TEST(Splits, LieEndToEndAndDifferByAtMostABlock) {
   Random random(2);
   for (int trial = 0; trial < 2000; ++trial) {
     const int begin = random.between(0, 500);
     const Range range{begin, random.among({begin + random.between(0, 3000), INT32_MAX})};
-    const int pieces = random.between(1, 40);
+    const int splits = random.between(1, 40);
     const int blocks = ceil_div(range.size(), 128);
     int reached = range.begin;
-    for (int index = 0; index < pieces; ++index) {
-      const Range piece = piece_of(range, index, pieces, 128);
-      ASSERT_EQ(piece.begin, reached);
-      ASSERT_GE(ceil_div(piece.size(), 128), blocks / pieces);
-      ASSERT_LE(ceil_div(piece.size(), 128), ceil_div(blocks, pieces));
-      reached = piece.end;
+    for (int index = 0; index < splits; ++index) {
+      const Range split = split_of(range, index, splits, 128);
+      ASSERT_EQ(split.begin, reached);
+      ASSERT_GE(ceil_div(split.size(), 128), blocks / splits);
+      ASSERT_LE(ceil_div(split.size(), 128), ceil_div(blocks, splits));
+      reached = split.end;
     }
     ASSERT_EQ(reached, range.end);
   }

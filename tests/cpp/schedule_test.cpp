@@ -15,7 +15,7 @@
 namespace softfuse {
 namespace {
 
-constexpr Workforce kHopper{132, 128, 64, 128, 128};
+constexpr KernelShape kHopper{132, 128, 64, 128, 128};
 
 View<1> view_of(std::vector<int>& values) {
   return {reinterpret_cast<std::byte*>(values.data()), {sizeof(int)}, DType::kInt32};
@@ -43,7 +43,7 @@ class Case {
     for (const auto [queries, keys] : sequences) {
       offsets.push_back(offsets.back() + queries);
       key_lengths_.push_back(keys);
-      longest = greater(longest, keys);
+      longest = max(longest, keys);
     }
     const auto size = static_cast<int>(sequences.size());
     problem.batch = {{view_of(offsets), size, offsets.back() + padding},
@@ -53,16 +53,16 @@ class Case {
   }
 
   // In the order of their tickets.
-  std::vector<Work> list_work(const Workforce& workforce) {
+  std::vector<Work> list_work(const KernelShape& kernel_shape) {
     WorkspaceLayout layout;
-    const ScheduleLayout sized(problem, workforce, 0, layout);
+    const ScheduleLayout sized(problem, kernel_shape, 0, layout);
     workspace_.assign(layout.bytes(), std::byte{0xFF});
     schedule = sized.place_in(layout.base_in({workspace_.data(), workspace_.size()}));
-    slot_limit = sized.slot_limit();
+    entry_limit = sized.entry_limit();
     if (schedule.planning == Planning::kPlanner) state = cpu::make_plan(schedule, problem);
     std::vector<Work> list;
-    for (Work work;
-         find_work(schedule, problem, static_cast<int>(list.size()), workforce.block_keys, work);) {
+    for (Work work; find_work(schedule, problem, static_cast<int>(list.size()),
+                              kernel_shape.block_keys, work);) {
       list.push_back(work);
     }
     return list;
@@ -80,7 +80,7 @@ class Case {
   AttentionProblem problem;
   std::vector<int> offsets{0};
   Schedule schedule;
-  int slot_limit = 0;
+  int entry_limit = 0;
   PlannerState state{};
 
  private:
@@ -92,18 +92,18 @@ void expect_unmasked_blocks_to_need_no_mask(const Work& work, Range visible, int
   const Range blocks = work.unmasked_blocks;
   if (blocks.size() <= 0) return;
   ASSERT_GE(work.keys.begin + blocks.begin * block_keys, visible.begin);
-  ASSERT_LE(work.keys.begin + blocks.end * block_keys, lesser(visible.end, work.keys.end));
+  ASSERT_LE(work.keys.begin + blocks.end * block_keys, min(visible.end, work.keys.end));
 }
 
 // Every row meets each of its keys once, and its pieces go where the join will look for them.
-void expect_exact_cover(Case& tested, const Workforce& workforce) {
+void expect_exact_cover(Case& tested, const KernelShape& kernel_shape) {
   const AttentionProblem& problem = tested.problem;
-  const std::vector<Work> list = tested.list_work(workforce);
+  const std::vector<Work> list = tested.list_work(kernel_shape);
   const Schedule& schedule = tested.schedule;
-  ASSERT_LE(std::ssize(list), schedule.ticket_limit);
+  ASSERT_LE(std::ssize(list), schedule.work_limit);
   ASSERT_LE(tested.state.split_rows, schedule.split_row_limit);
-  ASSERT_LE(tested.state.queue_slots[kPrefills] + tested.state.queue_slots[kDecodes],
-            tested.slot_limit);
+  ASSERT_LE(tested.state.queue_entries[kPrefills] + tested.state.queue_entries[kDecodes],
+            tested.entry_limit);
 
   struct Row {
     int visible = -1;
@@ -119,21 +119,21 @@ void expect_exact_cover(Case& tested, const Workforce& workforce) {
   };
   for (const Work& work : list) {
     const Sequence& sequence = work.sequence;
-    ASSERT_LE(work.queries.size() << work.shape.heads_log2, workforce.tile_rows);
-    ASSERT_EQ(work.blocks, count_blocks(work.keys, workforce.block_keys));
+    ASSERT_LE(work.queries.size() << work.shape.heads_log2, kernel_shape.tile_rows);
+    ASSERT_EQ(work.blocks, count_blocks(work.keys, kernel_shape.block_keys));
     ASSERT_GE(work.keys.begin,
               problem.rule.band.visible(sequence.position(0), sequence.keys.size()).begin);
     ASSERT_LE(work.keys.end, sequence.keys.size());
     for (int query = work.queries.begin; query < work.queries.end; ++query) {
       const Range visible =
           problem.rule.band.visible(sequence.position(query), sequence.keys.size());
-      expect_unmasked_blocks_to_need_no_mask(work, visible, workforce.block_keys);
-      const Range seen{greater(visible.begin, work.keys.begin), lesser(visible.end, work.keys.end)};
+      expect_unmasked_blocks_to_need_no_mask(work, visible, kernel_shape.block_keys);
+      const Range seen{max(visible.begin, work.keys.begin), min(visible.end, work.keys.end)};
       for (int head = 0; head < work.heads; ++head) {
         ASSERT_EQ((work.first_head + head) / problem.group(), work.kv_head);
         Row& row = row_at(sequence.index, sequence.queries.begin + query, work.first_head + head);
         row.visible = visible.size();
-        row.seen += greater(seen.size(), 0);
+        row.seen += max(seen.size(), 0);
         ++row.visits;
         ASSERT_TRUE(seen.size() <= 0 || row.starts.insert(seen.begin).second);
         if (work.is_partial)
@@ -146,12 +146,12 @@ void expect_exact_cover(Case& tested, const Workforce& workforce) {
   for (const SplitQuery query : tested.list_split_queries()) {
     for (int head = 0; head < problem.heads; ++head) {
       Row& row = row_at(query.sequence, query.token, head);
-      for (int piece = 0; piece < query.pieces; ++piece) {
-        const int place = query.first_row + piece * problem.heads + head;
+      for (int split = 0; split < query.splits; ++split) {
+        const int place = query.first_row + split * problem.heads + head;
         ASSERT_TRUE(used.insert(place).second && place < schedule.split_row_limit);
         ASSERT_EQ(std::erase(row.partial_rows, place), 1);
       }
-      row.visits -= query.pieces - 1;
+      row.visits -= query.splits - 1;
     }
   }
   for (const Row& row : rows) {
@@ -231,7 +231,7 @@ TEST(Schedule, KeepsNeighboursTogetherWhereTilesAreAlike) {
   Case tested(32, 1, {});
   tested.make_dense(32, {512, 512});
   tested.list_work(kHopper);
-  EXPECT_EQ(tested.schedule.ticket_after(0), kHopper.workers);
+  EXPECT_EQ(tested.schedule.work_index_after(0), kHopper.workers);
 }
 
 TEST(Schedule, SharesFixedTicketsOfEveryKindEvenly) {
@@ -241,10 +241,10 @@ TEST(Schedule, SharesFixedTicketsOfEveryKindEvenly) {
   std::set<int> taken;
   for (int worker = 0; worker < schedule.workers; ++worker) {
     int odd_tickets = 0;
-    for (int ticket = worker; ticket < kRounds * schedule.workers;
-         ticket = schedule.ticket_after(ticket)) {
-      EXPECT_TRUE(taken.insert(ticket).second);
-      odd_tickets += ticket % 2;
+    for (int work_index = worker; work_index < kRounds * schedule.workers;
+         work_index = schedule.work_index_after(work_index)) {
+      EXPECT_TRUE(taken.insert(work_index).second);
+      odd_tickets += work_index % 2;
     }
     EXPECT_EQ(odd_tickets, kRounds / 2);
   }
@@ -254,12 +254,12 @@ TEST(Schedule, SharesFixedTicketsOfEveryKindEvenly) {
 TEST(Schedule, InterleavesEachQueueInOrder) {
   for (int prefills = 0; prefills < 40; ++prefills) {
     for (int decodes = 0; decodes < 40; ++decodes) {
-      int drawn[kQueues] = {};
-      for (int ticket = 0; ticket < prefills + decodes; ++ticket) {
-        const QueuePlace place = interleave(ticket, prefills, decodes);
-        ASSERT_EQ(place.ticket, drawn[place.queue]++);
+      int fetched[kQueues] = {};
+      for (int work_index = 0; work_index < prefills + decodes; ++work_index) {
+        const QueuePlace place = interleave(work_index, prefills, decodes);
+        ASSERT_EQ(place.work_index, fetched[place.queue]++);
       }
-      ASSERT_EQ(drawn[kPrefills], prefills);
+      ASSERT_EQ(fetched[kPrefills], prefills);
     }
   }
 }

@@ -4,20 +4,20 @@
 using namespace softfuse;
 
 #if defined(SERIALISED_WGMMA)
-__global__ void touches_a_running_product(float* out) {
-  const hw::Descriptor tile(0, 1024);
+__global__ void touches_a_running_gemm(float* out) {
+  const ptx::MatrixDescriptor tile(0, 1024);
   float sums[32] = {};
-  hw::begin_products();
+  ptx::wgmma_fence();
   for (int step = 0; step < 2; ++step) {
-    hw::Wgmma<BFloat16, 64, false>::issue(sums, tile, tile, true);
+    ptx::Wgmma<BFloat16, 64, false>::issue(sums, tile, tile, true);
     sums[0] *= out[step];
   }
-  hw::commit_products();
-  hw::wait_for_products<0>();
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
   for (int i = 0; i < 32; ++i) out[i] = sums[i];
 }
 #elif defined(IGNORED_SETMAXNREG)
-__global__ void has_no_launch_bounds() { hw::shrink_registers<40>(); }
+__global__ void has_no_launch_bounds() { ptx::setmaxnreg_dec<40>(); }
 #else
 __global__ __launch_bounds__(1024, 2) void holds_too_much(volatile float* out) {
   float held[64];

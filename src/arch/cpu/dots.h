@@ -16,7 +16,7 @@ SOFTFUSE_INLINE Floats take_dots(VectorRows a, VectorRows b, int count, int vect
   for (int vector = 0; vector < vectors; ++vector) {
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) {
-      sums[lane] += a[lane % kDotRows][vector] * b[lesser(lane / kDotRows, count - 1)][vector];
+      sums[lane] += a[lane % kDotRows][vector] * b[min(lane / kDotRows, count - 1)][vector];
     }
   }
   constexpr std::make_integer_sequence<int, kLanes> kEach;

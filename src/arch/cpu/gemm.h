@@ -25,7 +25,7 @@ struct VectorRows {
   ptrdiff_t pitch;
 };
 
-struct ProductSize {
+struct GemmSize {
   int rows;
   int depth;
   int vectors;
@@ -56,8 +56,8 @@ SOFTFUSE_INLINE void multiply_patch(ScalarMatrix a, Rows b, int depth, int first
 }
 
 template <int kVectors, class Rows, class Take, class Between>
-SOFTFUSE_INLINE void multiply_strip(ScalarMatrix a, Rows b, ProductSize size, int vector, Take take,
-                                    Between between) {
+SOFTFUSE_INLINE void multiply_columns(ScalarMatrix a, Rows b, GemmSize size, int vector, Take take,
+                                      Between between) {
   constexpr int kRows = kVectors == 1 ? 8 : 6;
   int row = 0;
   const auto take_patches = [&]<int kHeight>(std::integral_constant<int, kHeight>) {
@@ -75,15 +75,15 @@ SOFTFUSE_INLINE void multiply_strip(ScalarMatrix a, Rows b, ProductSize size, in
 // Calls `take(row, vector, sum)` for each vector of a b, and now and then `between(vectors)` with
 // how many come next.
 template <class Rows, class Take, class Between = decltype([](int) {})>
-SOFTFUSE_INLINE void multiply(ScalarMatrix a, Rows b, ProductSize size, Take take,
+SOFTFUSE_INLINE void multiply(ScalarMatrix a, Rows b, GemmSize size, Take take,
                               Between between = {}) {
   // Six rows of these fill three quarters of the registers.
   constexpr int kVectors = kLanes == 16 ? 4 : 2;
   int vector = 0;
   for (; vector + kVectors <= size.vectors; vector += kVectors) {
-    multiply_strip<kVectors>(a, b, size, vector, take, between);
+    multiply_columns<kVectors>(a, b, size, vector, take, between);
   }
-  for (; vector < size.vectors; ++vector) multiply_strip<1>(a, b, size, vector, take, between);
+  for (; vector < size.vectors; ++vector) multiply_columns<1>(a, b, size, vector, take, between);
 }
 
 }  // namespace SOFTFUSE_ISA

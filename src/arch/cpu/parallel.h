@@ -22,7 +22,7 @@ void for_each_row(const Context& context, int64_t rows, int row_operations, Body
   constexpr int64_t kTaskRows = 64;
   const int workers = count_workers(context, static_cast<double>(rows) * row_operations);
   run_tasks(context, workers, ceil_div(rows, kTaskRows), [&](int /*worker*/, int64_t task) {
-    const int64_t end = lesser(rows, (task + 1) * kTaskRows);
+    const int64_t end = min(rows, (task + 1) * kTaskRows);
     for (int64_t row = task * kTaskRows; row < end; ++row) body(row);
   });
 }

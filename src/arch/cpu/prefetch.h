@@ -10,7 +10,7 @@
 
 namespace softfuse::cpu {
 
-template <int kMostRows>
+template <int kMaxRows>
 class Prefetcher {
  public:
   // Drops what is left of the last rows. `row_of(i)` is the address of each.
@@ -27,7 +27,7 @@ class Prefetcher {
   // Brings `count` more rows to the second-level cache.
   SOFTFUSE_INLINE void advance(int count) {
     constexpr int kLineBytes = 64;
-    for (const int end = lesser(next_ + count, count_); next_ < end; ++next_) {
+    for (const int end = min(next_ + count, count_); next_ < end; ++next_) {
       const int offset = static_cast<int>(reinterpret_cast<uintptr_t>(rows_[next_]) % kLineBytes);
       for (int byte = -offset; byte < row_bytes_; byte += kLineBytes)
         __builtin_prefetch(rows_[next_] + byte, 0, 2);
@@ -35,7 +35,7 @@ class Prefetcher {
   }
 
  private:
-  const std::byte* rows_[kMostRows];
+  const std::byte* rows_[kMaxRows];
   int count_ = 0;
   int row_bytes_ = 0;
   int next_ = 0;

@@ -25,7 +25,7 @@ using Ints [[gnu::vector_size(kLanes * sizeof(int32_t)), gnu::may_alias]] = int3
 using Bits [[gnu::vector_size(kLanes * sizeof(uint32_t))]] = uint32_t;
 
 SOFTFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
-SOFTFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+SOFTFUSE_INLINE Floats max_lanes(Floats a, Floats b) { return a > b ? a : b; }
 SOFTFUSE_INLINE Floats abs(Floats x) { return bits_as<Floats>(bits_as<Ints>(x) & INT32_MAX); }
 
 // From any address.

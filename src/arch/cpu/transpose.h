@@ -48,8 +48,8 @@ SOFTFUSE_INLINE void transpose(const float* from, ptrdiff_t from_pitch, float* t
                          to_pitch);
         continue;
       }
-      for (int i = row; i < lesser(row + kLanes, rows); ++i) {
-        for (int j = column; j < lesser(column + kLanes, columns); ++j)
+      for (int i = row; i < min(row + kLanes, rows); ++i) {
+        for (int j = column; j < min(column + kLanes, columns); ++j)
           to[j * to_pitch + i] = from[i * from_pitch + j];
       }
     }

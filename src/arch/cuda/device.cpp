@@ -24,8 +24,8 @@ void pass_for(std::string_view capability, DeviceFacts& facts) {
   facts.major = std::min(facts.major, capability[0] - '0');
   facts.minor = capability[2] - '0';
   const int bytes = (capability == "8.0" || capability == "8.7" ? 164 : 100) << 10;
-  facts.shared = {std::min(facts.shared.block_bytes, bytes - kReservedSharedBytes),
-                  std::min(facts.shared.multiprocessor_bytes, bytes)};
+  facts.shared = {std::min(facts.shared.cta_bytes, bytes - kReservedSharedBytes),
+                  std::min(facts.shared.sm_bytes, bytes)};
 }
 
 const char* pretended_capability() { return std::getenv("SOFTFUSE_CAPABILITY"); }

@@ -12,7 +12,7 @@ namespace softfuse::cuda {
 struct DeviceFacts {
   int major;
   int minor;
-  int multiprocessors;
+  int sm_count;
   SharedMemory shared;
 };
 

@@ -15,18 +15,18 @@ struct Launch {
   // For a kernel that loops over `items` with `for_each_item`.
   static Launch over(int64_t items, void* stream) {
     constexpr int kThreads = 256;
-    return {static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20)),
-            kThreads, stream};
+    return {static_cast<int>(min<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20)), kThreads,
+            stream};
   }
 
-  int blocks;
+  int ctas;
   int threads;
   void* stream;
   int shared_bytes = 0;
-  // Starts once the previous kernel calls `hw::let_next_kernel_start`, and must then call
-  // `hw::wait_for_previous_kernel` before it reads what that one wrote.
+  // Starts once the previous kernel calls `ptx::launch_dependents`, and must then call
+  // `ptx::griddepcontrol_wait` before it reads what that one wrote.
   bool overlaps_previous = false;
-  int cluster_blocks = 0;  // 0 leaves it to the kernel.
+  int cluster_size = 0;  // 0 leaves it to the kernel.
 };
 
 // Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
@@ -56,11 +56,11 @@ cudaError_t with_config(const Launch& shape, Use use) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster_blocks > 0) {
+  if (shape.cluster_size > 0) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
   }
-  const cudaLaunchConfig_t config{dim3(shape.blocks),
+  const cudaLaunchConfig_t config{dim3(shape.ctas),
                                   dim3(shape.threads),
                                   static_cast<size_t>(shape.shared_bytes),
                                   static_cast<cudaStream_t>(shape.stream),

@@ -8,8 +8,8 @@ namespace {
 
 struct RepackParams {
   View<4> source;
-  uint4* packets;
-  int64_t packet_count;
+  uint4* vecs;
+  int64_t vec_count;
   int tokens;
   int heads;
   int columns;
@@ -17,21 +17,21 @@ struct RepackParams {
 
 template <class Unit>
 __global__ void repack_kernel(const __grid_constant__ RepackParams params) {
-  constexpr int kPacketElements = kTmaAlignmentBytes / sizeof(Unit);
-  const int packets_per_row = ceil_div(params.columns, kPacketElements);
-  for_each_item(params.packet_count, [&](int64_t index) {
-    const int64_t row = index / packets_per_row;
-    const int first = static_cast<int>(index % packets_per_row) * kPacketElements;
+  constexpr int kVecElements = kTmaAlignmentBytes / sizeof(Unit);
+  const int vecs_per_row = ceil_div(params.columns, kVecElements);
+  for_each_item(params.vec_count, [&](int64_t index) {
+    const int64_t row = index / vecs_per_row;
+    const int first = static_cast<int>(index % vecs_per_row) * kVecElements;
     const int64_t token = row / params.heads;
-    Unit packet[kPacketElements] = {};
+    Unit vec[kVecElements] = {};
 #pragma unroll
-    for (int i = 0; i < kPacketElements; ++i) {
+    for (int i = 0; i < kVecElements; ++i) {
       if (first + i < params.columns) {
-        packet[i] = params.source.element<Unit>(token / params.tokens, token % params.tokens,
-                                                row % params.heads, first + i);
+        vec[i] = params.source.element<Unit>(token / params.tokens, token % params.tokens,
+                                             row % params.heads, first + i);
       }
     }
-    params.packets[index] = bits_as<uint4>(packet);
+    params.vecs[index] = bits_as<uint4>(vec);
   });
 }
 
@@ -74,12 +74,11 @@ View<4> Repack::run(std::byte* workspace, void* stream) const {
   const View<4> copy = view_in(workspace);
   if (!is_needed()) return copy;
   const auto [batch, tokens, heads, columns] = shape_;
-  const int64_t packets =
+  const int64_t vecs =
       int64_t{batch} * tokens * heads * ceil_div(columns * size_of(copy.dtype), kTmaAlignmentBytes);
-  launch(
-      copy.dtype == DType::kFloat32 ? repack_kernel<uint32_t> : repack_kernel<uint16_t>,
-      Launch::over(packets, stream),
-      RepackParams{source_, reinterpret_cast<uint4*>(copy.data), packets, tokens, heads, columns});
+  launch(copy.dtype == DType::kFloat32 ? repack_kernel<uint32_t> : repack_kernel<uint16_t>,
+         Launch::over(vecs, stream),
+         RepackParams{source_, reinterpret_cast<uint4*>(copy.data), vecs, tokens, heads, columns});
   return copy;
 }
 

@@ -20,11 +20,11 @@ struct Lanes {
 #ifdef __CUDA_ARCH__
   SOFTFUSE_INLINE static int lane() { return threadIdx.x % kLanes; }
   SOFTFUSE_INLINE static uint32_t members() {
-    return hw::kAllLanes >> (hw::kWarpThreads - kLanes) << (hw::lane() - lane());
+    return ptx::kAllLanes >> (ptx::kWarpThreads - kLanes) << (ptx::lane() - lane());
   }
 
   SOFTFUSE_INLINE static int rank(bool is_counted) {
-    return __popc(__ballot_sync(members(), is_counted) & members() & (1U << hw::lane()) - 1);
+    return __popc(__ballot_sync(members(), is_counted) & members() & (1U << ptx::lane()) - 1);
   }
 
   template <class T, class Combine>
@@ -38,34 +38,34 @@ struct Lanes {
 #endif
 };
 
-using Warp = Lanes<hw::kWarpThreads>;
+using Warp = Lanes<ptx::kWarpThreads>;
 // For a head's row, which has work for few.
 using RowTeam = Lanes<8>;
 
-template <class Step>
+template <class AuxKernel>
 struct Items {
-  Step step;
+  AuxKernel kernel;
   int64_t count;
 };
 
-template <class Team, class Step>
-__global__ void run_step(const __grid_constant__ Items<Step> items) {
+template <class Team, class AuxKernel>
+__global__ void aux_kernel(const __grid_constant__ Items<AuxKernel> items) {
 #ifdef __CUDA_ARCH__
-  if (threadIdx.x == 0) hw::prefetch_parameters(items);
-  hw::wait_for_previous_kernel();
-  hw::let_next_kernel_start();
+  if (threadIdx.x == 0) ptx::prefetch_parameters(items);
+  ptx::griddepcontrol_wait();
+  ptx::launch_dependents();
   for_each_item(items.count * Team::kLanes,
-                [&](int64_t thread) { items.step.template run<Team>(thread / Team::kLanes); });
+                [&](int64_t thread) { items.kernel.template run<Team>(thread / Team::kLanes); });
 #endif
 }
 
-template <class Several = Warp, class Step>
-void launch_step(const Step& step, int64_t items, void* stream) {
-  using Team = std::conditional_t<Step::kIsTeamwork, Several, Solo>;
+template <class Several = Warp, class AuxKernel>
+void launch_aux_kernel(const AuxKernel& kernel, int64_t items, void* stream) {
+  using Team = std::conditional_t<AuxKernel::kIsCooperative, Several, Solo>;
   if (items == 0) return;
   Launch shape = Launch::over(items * Team::kLanes, stream);
   shape.overlaps_previous = true;
-  launch(run_step<Team, Step>, shape, Items<Step>{step, items});
+  launch(aux_kernel<Team, AuxKernel>, shape, Items<AuxKernel>{kernel, items});
 }
 
 }  // namespace softfuse::cuda

@@ -17,8 +17,7 @@ struct Band {
   // A position is negative where a sequence has more queries than keys. No sum here overflows, not
   // even on a branch that is not taken: the GPU compiler has been seen to use those.
   SOFTFUSE_INLINE Range visible(int position, int keys) const {
-    return {greater(position, left) - left,
-            greater(lesser(position, keys - 1 - right) + right + 1, 0)};
+    return {max(position, left) - left, max(min(position, keys - 1 - right) + right + 1, 0)};
   }
 
   // The keys that at least one of the positions sees.
@@ -37,8 +36,8 @@ struct Band {
 
 // The blocks of `range` that are full and lie inside `inner`: those that need no mask.
 SOFTFUSE_INLINE Range blocks_inside(Range range, Range inner, int block_size) {
-  return {ceil_div(greater(inner.begin - range.begin, 0), block_size),
-          (lesser(inner.end, range.end) - range.begin) / block_size};
+  return {ceil_div(max(inner.begin - range.begin, 0), block_size),
+          (min(inner.end, range.end) - range.begin) / block_size};
 }
 
 }  // namespace softfuse

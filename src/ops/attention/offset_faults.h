@@ -97,8 +97,8 @@ SOFTFUSE_INLINE bool looks_wrong(const Batch& batch, int index) {
 }
 
 SOFTFUSE_INLINE int count_lost_after(const Batch& batch, int index) {
-  return greater(SuspectOffsets::count_lost_after(batch.queries, index),
-                 batch.keys.values ? SuspectOffsets::count_lost_after(batch.keys, index) : 0);
+  return max(SuspectOffsets::count_lost_after(batch.queries, index),
+             batch.keys.values ? SuspectOffsets::count_lost_after(batch.keys, index) : 0);
 }
 
 // Together the shares cover the tokens once and in order.

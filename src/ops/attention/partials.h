@@ -13,9 +13,9 @@ namespace softfuse {
 // Everything stays float32. A reference and a sum are kept apart, since one lse loses huge scores.
 struct Partials {
   static constexpr int kQuadColumns = 4;
-  using Quad = Packet<float, kQuadColumns>;
+  using Quad = Vec<float, kQuadColumns>;
 
-  SOFTFUSE_INLINE float* weighted_row(int row) const { return weighted + int64_t{row} * columns; }
+  SOFTFUSE_INLINE float* accum_row(int row) const { return accum + int64_t{row} * columns; }
 
   // Those who share a row's columns keep a state each, so that none has to wait for another.
   SOFTFUSE_INLINE SoftmaxState& state(int row, int part) const {
@@ -23,7 +23,7 @@ struct Partials {
   }
 
   SoftmaxState* states = nullptr;
-  float* weighted = nullptr;
+  float* accum = nullptr;
   int columns = 0;  // Whole quads
   int rows = 0;
 };
@@ -33,7 +33,7 @@ struct alignas(16) SplitQuery {
   int sequence;
   int token;
   int first_row;
-  int pieces;
+  int splits;
 };
 
 // Four columns of such a query's row. Everything waits for the join, so what does not depend on the
@@ -43,10 +43,10 @@ class SplitRow {
   SOFTFUSE_INLINE SplitRow(const AttentionProblem& problem, const AttentionResults& results,
                            const Partials& partials, SplitQuery query, int head, int first_column)
       : states_(partials.states + query.first_row + head),
-        weighted_(partials.weighted_row(query.first_row + head) + first_column),
+        accum_(partials.accum_row(query.first_row + head) + first_column),
         state_pitch_(problem.heads),
-        weighted_pitch_(state_pitch_ * partials.columns),
-        pieces_(query.pieces),
+        accum_pitch_(state_pitch_ * partials.columns),
+        splits_(query.splits),
         columns_(problem.dim_v - first_column),
         sink_(problem.sink(Sequence::Kind::kValid, head)),
         out_factor_(problem.out_factor(head / problem.group())),
@@ -57,15 +57,16 @@ class SplitRow {
         lse_residual_(first_column == 0 ? place_in(results.lse_residual, query, head) : nullptr) {}
 
   // In a fixed order.
-  SOFTFUSE_INLINE void join_pieces() {
+  SOFTFUSE_INLINE void combine_splits() {
     SOFTFUSE_DO_NOT_UNROLL
-    for (int first = 0; first < pieces_;) {
-      first += pieces_ - first > kShortRun ? join_run<kLongRun>(first) : join_run<kShortRun>(first);
+    for (int first = 0; first < splits_;) {
+      first += splits_ - first > kShortRun ? combine_run<kLongRun>(first)
+                                           : combine_run<kShortRun>(first);
     }
   }
 
   SOFTFUSE_INLINE void store() const {
-    const JoinedSoftmax total = join(state_, SoftmaxState::of_term(sink_));
+    const CombinedSoftmax total = combine(state_, SoftmaxState::of_term(sink_));
     with_stored_type(out_.dtype, [&](auto type) {
       using Element = decltype(type);
       SOFTFUSE_UNROLL
@@ -89,36 +90,36 @@ class SplitRow {
   }
 
   template <int kRun>
-  SOFTFUSE_INLINE int join_run(int first) {
+  SOFTFUSE_INLINE int combine_run(int first) {
     SoftmaxState states[kRun];
     Quad quads[kRun];
     SOFTFUSE_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      const int piece = lesser(first + i, pieces_ - 1);
-      states[i] = states_[piece * state_pitch_];
-      quads[i] = *reinterpret_cast<const Quad*>(weighted_ + piece * weighted_pitch_);
+      const int split = min(first + i, splits_ - 1);
+      states[i] = states_[split * state_pitch_];
+      quads[i] = *reinterpret_cast<const Quad*>(accum_ + split * accum_pitch_);
     }
     float top = state_.reference;
-    for (const SoftmaxState& piece : states) top = fmaxf(top, piece.reference);
+    for (const SoftmaxState& split : states) top = fmaxf(top, split.reference);
 
-    const float rescale = state_.weight_at(top);
+    const float rescale = state_.factor_at(top);
     state_ = {top, state_.sum * rescale};
     for (float& value : sum_.values) value *= rescale;
     SOFTFUSE_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      const float weight = first + i < pieces_ ? states[i].weight_at(top) : 0;
-      state_.sum += weight * states[i].sum;
+      const float factor = first + i < splits_ ? states[i].factor_at(top) : 0;
+      state_.sum += factor * states[i].sum;
       for (int c = 0; c < Partials::kQuadColumns; ++c)
-        sum_.values[c] += weight * quads[i].values[c];
+        sum_.values[c] += factor * quads[i].values[c];
     }
     return kRun;
   }
 
   const SoftmaxState* states_;
-  const float* weighted_;
+  const float* accum_;
   int64_t state_pitch_;
-  int64_t weighted_pitch_;
-  int pieces_;
+  int64_t accum_pitch_;
+  int splits_;
   int columns_;
   float sink_;
   float out_factor_;

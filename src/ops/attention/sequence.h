@@ -29,7 +29,7 @@ struct Sequence {
 struct Offsets {
   SOFTFUSE_INLINE int64_t operator[](int i) const { return values.load_index(i); }
   SOFTFUSE_INLINE bool in_range(int64_t offset) const { return 0 <= offset && offset <= tokens; }
-  SOFTFUSE_INLINE int longest() const { return lesser(tokens, max_length); }
+  SOFTFUSE_INLINE int longest() const { return min(tokens, max_length); }
 
   View<1> values;  // Absent in the dense form
   int sequences = 0;

@@ -20,13 +20,13 @@ struct alignas(8) SoftmaxState {
   SOFTFUSE_INLINE static SoftmaxState of_term(float exponent) { return {exponent, 1}; }
 
   // What its sum and its weighted values are multiplied by when the reference rises to `top`.
-  SOFTFUSE_INLINE float weight_at(float top) const {
+  SOFTFUSE_INLINE float factor_at(float top) const {
     return std::exp(reference - (top == -kInfinity ? 0 : top));
   }
 
   SOFTFUSE_INLINE Shares add(SoftmaxState other) {
-    const float top = greater(reference, other.reference);
-    const Shares shares{weight_at(top), other.weight_at(top)};
+    const float top = max(reference, other.reference);
+    const Shares shares{factor_at(top), other.factor_at(top)};
     *this = {top, sum * shares.own + other.sum * shares.other};
     return shares;
   }
@@ -42,7 +42,7 @@ struct alignas(8) SoftmaxState {
   float sum = 0;
 };
 
-struct JoinedSoftmax {
+struct CombinedSoftmax {
   // What to multiply each side's weighted values by.
   float factor_a;
   float factor_b;
@@ -50,7 +50,7 @@ struct JoinedSoftmax {
 };
 
 // Two empty sides give factors of 0 and an lse of -inf. NaN on either side gives NaN throughout.
-SOFTFUSE_INLINE JoinedSoftmax join(SoftmaxState a, SoftmaxState b) {
+SOFTFUSE_INLINE CombinedSoftmax combine(SoftmaxState a, SoftmaxState b) {
   const Shares shares = a.add(b);
   const float inverse = a.sum == 0 ? 0 : 1 / a.sum;
   return {shares.own * inverse, shares.other * inverse, a};

@@ -11,7 +11,7 @@ namespace softfuse {
 
 struct StepIndices {
   SOFTFUSE_INLINE int64_t items() const {
-    return greater(int64_t{sequences} + 1, int64_t{sequences} * new_tokens);
+    return max(int64_t{sequences} + 1, int64_t{sequences} * new_tokens);
   }
 
   SOFTFUSE_INLINE void write(int64_t item) const {

@@ -21,11 +21,11 @@ struct WriteProblem {
   };
 
   SOFTFUSE_INLINE int64_t rows() const { return int64_t{tokens} * heads; }
-  SOFTFUSE_INLINE int widest() const { return greater(keys.dim, values.dim); }
+  SOFTFUSE_INLINE int widest() const { return max(keys.dim, values.dim); }
 
   // Writes `count` packets of a row's key and value, each `kWidth` elements that move as one.
   template <class Element, class Stored, int kWidth>
-  SOFTFUSE_INLINE void write(int64_t row, int first_packet, int count) const {
+  SOFTFUSE_INLINE void write(int64_t row, int first_vec, int count) const {
     const int64_t token = row / heads;
     const auto head = static_cast<int>(row % heads);
     const int64_t slot = slots.load_index(token);
@@ -33,11 +33,10 @@ struct WriteProblem {
 
     const auto write_side = [&](const Side& side) {
       const float scale = side.scale.of(head);
-      const int end = lesser((first_packet + count) * kWidth, side.dim);
-      for (int column = first_packet * kWidth; column < end; column += kWidth) {
-        side.cache.element<Packet<Stored, kWidth>>(slot / page_size, slot % page_size, head,
-                                                   column) =
-            store_as<Stored>(side.source.load<Packet<Element, kWidth>>(token, head, column), scale);
+      const int end = min((first_vec + count) * kWidth, side.dim);
+      for (int column = first_vec * kWidth; column < end; column += kWidth) {
+        side.cache.element<Vec<Stored, kWidth>>(slot / page_size, slot % page_size, head, column) =
+            store_as<Stored>(side.source.load<Vec<Element, kWidth>>(token, head, column), scale);
       }
     };
     write_side(keys);
@@ -46,7 +45,7 @@ struct WriteProblem {
 
   // Calls `use(element, stored, width)` with the widest packets that all four layouts allow.
   template <class Use>
-  void with_packets(Use use) const {
+  void with_vecs(Use use) const {
     constexpr int kWidth = 8;
     const auto is_aligned = [](const Side& side) {
       return side.dim % kWidth == 0 &&
@@ -77,12 +76,12 @@ struct WriteProblem {
 
  private:
   template <class Stored, class Element, int kWidth>
-  SOFTFUSE_INLINE static Packet<Stored, kWidth> store_as(Packet<Element, kWidth> real,
-                                                         [[maybe_unused]] float scale) {
+  SOFTFUSE_INLINE static Vec<Stored, kWidth> store_as(Vec<Element, kWidth> real,
+                                                      [[maybe_unused]] float scale) {
     if constexpr (std::is_same_v<Stored, Element>) {
       return real;
     } else {
-      Packet<Stored, kWidth> stored;
+      Vec<Stored, kWidth> stored;
       for (int i = 0; i < kWidth; ++i) {
         stored.values[i] = Stored(divide_exactly(static_cast<float>(real.values[i]), scale));
       }

@@ -7,9 +7,9 @@
 
 namespace softfuse {
 
-// `joined` has the upstream gradients.
+// `combined` has the upstream gradients.
 struct MergeBackward : MergeProblem {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t row) const {
@@ -22,28 +22,29 @@ struct MergeBackward : MergeProblem {
     const auto lse = [&](const AttentionResults& of) {
       return of.lse.load<float>(sequence, head, token);
     };
-    const JoinedSoftmax total = join(SoftmaxState::of_term(lse(a)), SoftmaxState::of_term(lse(b)));
+    const CombinedSoftmax total =
+        combine(SoftmaxState::of_term(lse(a)), SoftmaxState::of_term(lse(b)));
 
     float dot = 0;
-    const auto take_octet = [&](int column) {
-      const Octet upstream = out(joined).load(column);
-      Octet difference = out(a).load(column);
+    const auto take_vec = [&](int column) {
+      const Vec8 upstream = out(combined).load(column);
+      Vec8 difference = out(a).load(column);
       difference.add(out(b).load(column), -1);
-      for (int i = 0; i < kOctet; ++i) dot += upstream.values[i] * difference.values[i];
-      Octet share_a = upstream;
-      Octet share_b = upstream;
+      for (int i = 0; i < kVecWidth; ++i) dot += upstream.values[i] * difference.values[i];
+      Vec8 share_a = upstream;
+      Vec8 share_b = upstream;
       share_a.scale(total.factor_a);
       share_b.scale(total.factor_b);
       out(of_a).store(column, share_a);
       out(of_b).store(column, share_b);
     };
-    for_each_in<Team>({0, dim}, take_octet, kOctet);
+    for_each_in<Team>({0, dim}, take_vec, kVecWidth);
     dot = sum_over<Team>(dot);
     if (Team::lane() != 0) return;
     // A side without weight may hold anything.
     const float both = total.factor_a * total.factor_b;
     const float shift = both == 0 ? 0 : both * dot;
-    const float of_lse = joined.lse ? lse(joined) : 0;
+    const float of_lse = combined.lse ? lse(combined) : 0;
     of_a.lse.element<float>(sequence, head, token) = total.factor_a * of_lse + shift;
     of_b.lse.element<float>(sequence, head, token) = total.factor_b * of_lse - shift;
   }
@@ -52,6 +53,6 @@ struct MergeBackward : MergeProblem {
   AttentionResults of_b;
 };
 
-void run_on_gpu(const MergeBackward& step, void* stream);
+void run_on_gpu(const MergeBackward& kernel, void* stream);
 
 }  // namespace softfuse

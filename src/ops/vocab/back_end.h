@@ -17,16 +17,16 @@
 #include "ops/vocab/plan.h"
 #include "softfuse/context.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // A step is a small kernel that is written once for every device. `run<Team>(item)` does one item
-// of it: on a GPU with a warp if it `kIsTeamwork`, and else with one thread.
-using Step = std::variant<CountTokens, ListTokens, OpenTokens, RateWords, RatePositions,
-                          InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums,
-                          RoundColumnSums, ClearRows, JoinTiles, WriteResults, ReduceLoss,
-                          BoundGradients, OpenBackward, WriteTerms, MendTargets>;
+// of it: on a GPU with a warp if it `kIsCooperative`, and else with one thread.
+using AuxKernel = std::variant<CountTokens, ListTokens, OpenTokens, RateVocab, RatePositions,
+                               InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums,
+                               RoundColumnSums, ClearRows, CombineTiles, WriteResults, ReduceLoss,
+                               BoundGradients, OpenBackward, WriteTerms, FixUpTargets>;
 
-using Product = std::variant<ForwardProduct, BackwardProduct, GradientProduct>;
+using Gemm = std::variant<ForwardGemm, BackwardGemm, GradientGemm>;
 
 // Work takes effect in the order of the calls, and may be queued.
 class BackEnd {
@@ -37,16 +37,15 @@ class BackEnd {
   virtual std::string kernel_name(const Problem& problem) const = 0;
 
   // An item reads about `item_values` values.
-  virtual void run(const Step& step, int items, int item_values) const = 0;
+  virtual void run(const AuxKernel& kernel, int items, int item_values) const = 0;
   // A product `is_beside_previous` if it needs nothing of the one before it.
-  virtual void multiply(const Product& product, Control* control,
-                        bool is_beside_previous) const = 0;
+  virtual void multiply(const Gemm& gemm, Control* control, bool is_beside_previous) const = 0;
   virtual void sort(const Sorting& sorting) const = 0;
   virtual void clear(std::byte* bytes, size_t count) const = 0;
 };
 
 // For these two, the device is the current one for as long as it lives.
-std::unique_ptr<BackEnd> make_sm90_back_end(int device, int multiprocessors, void* stream);
+std::unique_ptr<BackEnd> make_sm90_back_end(int device, int sm_count, void* stream);
 std::unique_ptr<BackEnd> make_sm80_back_end(int device, const Hardware& hardware, void* stream);
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -4,14 +4,14 @@
 
 #include "ops/vocab/pass.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 namespace {
 
-class BackwardPass : PassOverCells {
+class BackwardPass : PassOverChunks {
  public:
   BackwardPass(const Plan& plan, const Memory& memory, const BackEnd& back_end,
                const Upstream& upstream, const Gradients& gradients)
-      : PassOverCells(plan, memory, back_end),
+      : PassOverChunks(plan, memory, back_end),
         source_{problem_, saved_, upstream},
         gradients_(gradients) {}
 
@@ -19,23 +19,26 @@ class BackwardPass : PassOverCells {
   // hidden gradient needs sums that last. The blocks that there is no room for come again.
   void write() {
     open();
-    if (plan_.blocks() == 0) return;
-    const int summed_blocks = problem_.wants_word_gradient() ? plan_.cut().summed_blocks : 0;
-    for (int chunk = 0; chunk < plan_.chunks() && problem_.wants_word_gradient(); ++chunk) {
-      for (int block = 0; block < plan_.blocks(); ++block) {
-        add_cell(block, chunk, block < summed_blocks ? hidden_sums(block) : Sums{}, true);
+    if (plan_.token_blocks() == 0) return;
+    const int summed_blocks = problem_.wants_vocab_gradient() ? plan_.chunking().summed_blocks : 0;
+    for (int vocab_block = 0; vocab_block < plan_.vocab_blocks() && problem_.wants_vocab_gradient();
+         ++vocab_block) {
+      for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block) {
+        add_chunk(token_block, vocab_block,
+                  token_block < summed_blocks ? hidden_sums(token_block) : Sums{}, true);
       }
-      round_word_gradients(chunk);
+      round_vocab_gradients(vocab_block);
     }
-    for (int block = 0; block < plan_.blocks() && problem_.wanted.hidden; ++block) {
-      const bool is_summed = block < summed_blocks;
-      const Sums sums = hidden_sums(is_summed ? block : 0);
-      for (int chunk = 0; chunk < plan_.chunks() && !is_summed; ++chunk) {
-        add_cell(block, chunk, sums, false);
+    for (int token_block = 0; token_block < plan_.token_blocks() && problem_.wanted.hidden;
+         ++token_block) {
+      const bool is_summed = token_block < summed_blocks;
+      const Sums sums = hidden_sums(is_summed ? token_block : 0);
+      for (int vocab_block = 0; vocab_block < plan_.vocab_blocks() && !is_summed; ++vocab_block) {
+        add_chunk(token_block, vocab_block, sums, false);
       }
-      const Extent tokens = tokens_of(block);
+      const Extent tokens = tokens_of(token_block);
       run(RoundSums{sums, tokens, &control_->scaled_unit, by_token(gradients_.hidden, tokens)},
-          tokens.limit, problem_.width);
+          tokens.limit, problem_.hidden_size);
     }
   }
 
@@ -49,9 +52,9 @@ class BackwardPass : PassOverCells {
         1);
     clear(gradients_.hidden, problem_.positions, saved_.token_at);
     clear(gradients_.shifted_off, gradients_.shifted_off_count);
-    if (plan_.blocks() > 0) return;
-    clear(gradients_.weight, problem_.words);
-    clear(gradients_.bias, problem_.words);
+    if (plan_.token_blocks() > 0) return;
+    clear(gradients_.weight, problem_.vocab_size);
+    clear(gradients_.bias, problem_.vocab_size);
   }
 
   void clear(const Rows& rows, int count, const int* token_at = nullptr) const {
@@ -59,7 +62,7 @@ class BackwardPass : PassOverCells {
   }
 
   Sums hidden_sums(int place) const {
-    Sums sums{at<float>(layout_.hidden_sums), plan_.cut().block_tokens, plan_.pitch(),
+    Sums sums{at<float>(layout_.hidden_sums), plan_.chunking().chunk_tokens, plan_.pitch(),
               plan_.hidden_splits()};
     sums.data += int64_t{place} * sums.splits * sums.rows * sums.pitch;
     return sums;
@@ -67,44 +70,45 @@ class BackwardPass : PassOverCells {
 
   Sums weight_sums() const {
     if (!plan_.sums_weight_gradient()) return {};
-    return {at<float>(layout_.weight_sums), plan_.cut().chunk_columns, plan_.pitch()};
+    return {at<float>(layout_.weight_sums), plan_.chunking().chunk_columns, plan_.pitch()};
   }
 
   Sums bias_sums() const {
-    return {at<float>(layout_.bias_sums), plan_.cut().chunk_columns, 1, kColumnSumSplits};
+    return {at<float>(layout_.bias_sums), plan_.chunking().chunk_columns, 1, kColumnSumSplits};
   }
 
   float* row_factors() const { return at<float>(layout_.row_factors); }
 
-  void add_cell(int block, int chunk, const Sums& sums, bool serves_words) {
-    const bool was_visited = problem_.wants_word_gradient() && !serves_words;
-    const Plan::Slot slot = was_visited ? plan_.spare_slot() : plan_.slot_of(block, chunk);
-    const Cell cell{tokens_of(block), columns_of(chunk)};
-    const Matrix logits = logits_in(slot, chunk);
-    const NeededSquares needed = squares_of(block, chunk);
-    const bool serves_weight = serves_words && problem_.wanted.weight;
-    open_chunk(chunk, false);
-    write_logit_gradients(cell, slot.is_kept, logits, needed);
-    if (slot.is_kept && serves_weight) scale_block(cell.tokens);
+  void add_chunk(int token_block, int vocab_block, const Sums& sums, bool serves_vocab) {
+    const bool was_visited = problem_.wants_vocab_gradient() && !serves_vocab;
+    const Plan::Buffer buffer =
+        was_visited ? plan_.spare_buffer() : plan_.buffer_of(token_block, vocab_block);
+    const Chunk chunk{tokens_of(token_block), columns_of(vocab_block)};
+    const Matrix logits = logits_in(buffer, vocab_block);
+    const NeededTiles needed = needed_tiles_of(token_block, vocab_block);
+    const bool serves_weight = serves_vocab && problem_.wanted.weight;
+    open_vocab_block(vocab_block, false);
+    write_logit_gradients(chunk, buffer.is_kept, logits, needed);
+    if (buffer.is_kept && serves_weight) scale_token_block(chunk.tokens);
 
-    if (serves_words && problem_.wanted.bias) {
-      sum_columns({logits, cell.tokens, needed, row_factors(), bias_sums(), block > 0});
+    if (serves_vocab && problem_.wanted.bias) {
+      sum_columns({logits, chunk.tokens, needed, row_factors(), bias_sums(), token_block > 0});
     }
-    const GradientProduct of_hidden{
+    const GradientGemm of_hidden{
         .logits = logits,
         .right = weight(),
-        .shape = {cell.tokens, problem_.width, {logits.columns}, sums.splits, needed},
+        .shape = {chunk.tokens, problem_.hidden_size, {logits.columns}, sums.splits, needed},
         .row_factors = row_factors(),
         .sums = sums,
-        .adds = chunk > 0};
-    const GradientProduct of_weight{
+        .adds = vocab_block > 0};
+    const GradientGemm of_weight{
         .logits = logits,
         .is_transposed = true,
         .right = hidden(),
-        .shape = {{logits.columns}, problem_.width, cell.tokens, 1, needed.transposed()},
+        .shape = {{logits.columns}, problem_.hidden_size, chunk.tokens, 1, needed.transposed()},
         .sums = weight_sums(),
-        .adds = block > 0,
-        .out = by_column(gradients_.weight, chunk),
+        .adds = token_block > 0,
+        .out = by_column(gradients_.weight, vocab_block),
         .unit = &control_->scaled_unit};
     if (sums && serves_weight) return multiply_both(of_hidden, of_weight);
     if (sums) multiply(of_hidden);
@@ -112,7 +116,7 @@ class BackwardPass : PassOverCells {
   }
 
   // The shorter tiles go last, where they fill the gaps that the longer ones leave.
-  void multiply_both(const GradientProduct& a, const GradientProduct& b) const {
+  void multiply_both(const GradientGemm& a, const GradientGemm& b) const {
     const bool starts_with_a =
         a.shape.depth.limit / a.shape.splits >= b.shape.depth.limit / b.shape.splits;
     multiply(starts_with_a ? a : b);
@@ -124,37 +128,37 @@ class BackwardPass : PassOverCells {
     return {tokens.limit, &control_->tokens_to_redo, tokens.first};
   }
 
-  void write_logit_gradients(const Cell& cell, bool is_kept, const Matrix& logits,
-                             const NeededSquares& needed) {
+  void write_logit_gradients(const Chunk& chunk, bool is_kept, const Matrix& logits,
+                             const NeededTiles& needed) {
     auto* const terms = at<Terms>(layout_.terms);
-    if (const std::pair wanted(cell.tokens.first, is_kept); wanted != written_terms_) {
+    if (const std::pair wanted(chunk.tokens.first, is_kept); wanted != written_terms_) {
       written_terms_ = wanted;
-      run(WriteTerms{source_, control_, cell.tokens, is_kept, terms, row_factors()}, logits.rows);
+      run(WriteTerms{source_, control_, chunk.tokens, is_kept, terms, row_factors()}, logits.rows);
     }
-    const Extent tokens = is_kept ? to_redo(cell.tokens) : cell.tokens;
-    is_kept ? pack_block(tokens) : open_block(tokens);
-    BackwardProduct product{logit_product(tokens, logits), terms,
-                            static_cast<bool>(source_.upstream.entropy)};
-    product.shape.of_result = needed;
-    multiply(product);
-    run(MendTargets{cell, saved_.tokens, terms, logits}, cell.tokens.limit, 1);
+    const Extent tokens = is_kept ? to_redo(chunk.tokens) : chunk.tokens;
+    is_kept ? pack_token_block(tokens) : open_token_block(tokens);
+    BackwardGemm gemm{logit_gemm(tokens, logits), terms,
+                      static_cast<bool>(source_.upstream.entropy)};
+    gemm.shape.of_result = needed;
+    multiply(gemm);
+    run(FixUpTargets{chunk, saved_.tokens, terms, logits}, chunk.tokens.limit, 1);
   }
 
   // The weight's product takes the row factors with the hidden states. Other cells' factors are 1.
-  void scale_block(const Extent& tokens) {
-    pack_block(tokens.first == scaled_first_ ? to_redo(tokens) : tokens, row_factors());
+  void scale_token_block(const Extent& tokens) {
+    pack_token_block(tokens.first == scaled_first_ ? to_redo(tokens) : tokens, row_factors());
     scaled_first_ = tokens.first;
   }
 
-  void round_word_gradients(int chunk) const {
-    const Extent rows{columns_of(chunk).size()};
+  void round_vocab_gradients(int vocab_block) const {
+    const Extent rows{columns_of(vocab_block).size()};
     const float* unit = &control_->scaled_unit;
     if (weight_sums()) {
-      run(RoundSums{weight_sums(), rows, unit, by_column(gradients_.weight, chunk)}, rows.limit,
-          problem_.width);
+      run(RoundSums{weight_sums(), rows, unit, by_column(gradients_.weight, vocab_block)},
+          rows.limit, problem_.hidden_size);
     }
     if (problem_.wanted.bias) {
-      run(RoundColumnSums{{bias_sums(), rows, unit, by_column(gradients_.bias, chunk)}},
+      run(RoundColumnSums{{bias_sums(), rows, unit, by_column(gradients_.bias, vocab_block)}},
           rows.limit);
     }
   }
@@ -173,4 +177,4 @@ void run_backward(const Plan& plan, const Memory& memory, const BackEnd& back_en
   BackwardPass(plan, memory, back_end, upstream, gradients).write();
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

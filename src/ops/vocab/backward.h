@@ -4,9 +4,9 @@
 #include "ops/vocab/back_end.h"
 #include "ops/vocab/plan.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 void run_backward(const Plan& plan, const Memory& memory, const BackEnd& back_end,
                   const Upstream& upstream, const Gradients& gradients);
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

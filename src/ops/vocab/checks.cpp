@@ -9,11 +9,11 @@
 #include "base/numbers.h"
 #include "base/outputs.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 namespace {
 
-constexpr int64_t kMaxWidth = 1 << 16;
-constexpr int64_t kMaxWords = 1 << 24;
+constexpr int64_t kMaxHiddenSize = 1 << 16;
+constexpr int64_t kMaxVocabSize = 1 << 24;
 constexpr int64_t kDefaultScratchBytes = 1 << 30;
 
 Dims leading(const Dims& dims) { return Dims(std::span(dims.begin(), dims.end() - 1)); }
@@ -53,8 +53,8 @@ Rows rows_of(const Tensor& tensor, const Dims& shape, int64_t first = 0) {
   return rows;
 }
 
-View<1> check_per_word(const char* name, const std::optional<Tensor>& tensor,
-                       const Argument& weight, std::initializer_list<DType> types) {
+View<1> check_per_id(const char* name, const std::optional<Tensor>& tensor, const Argument& weight,
+                     std::initializer_list<DType> types) {
   if (!tensor) return {};
   const Argument argument(name, *tensor);
   return argument.has_type(types).is_beside(weight).has_shape({weight->shape[0]}, "[V]").view<1>();
@@ -168,13 +168,13 @@ Problem check_inputs(const LossInputs& inputs) {
   const Dims tokens = token_shape(inputs);
   Problem problem;
   problem.positions = static_cast<int>(count_of(tokens));
-  problem.words = weight.count(0, "vocabulary", 1, kMaxWords);
-  problem.width = weight.count(1, "width", 1, kMaxWidth);
+  problem.vocab_size = weight.count(0, "vocabulary", 1, kMaxVocabSize);
+  problem.hidden_size = weight.count(1, "width", 1, kMaxHiddenSize);
   problem.hidden = rows_of(inputs.hidden, tokens);
-  problem.weight = rows_of(inputs.weight, {problem.words});
+  problem.weight = rows_of(inputs.weight, {problem.vocab_size});
   problem.targets = rows_of(inputs.targets, tokens, inputs.shift);
-  problem.bias = check_per_word("bias", inputs.bias, weight, kOperandTypes);
-  problem.class_weight = check_per_word("class_weight", inputs.class_weight, weight, kFloatTypes);
+  problem.bias = check_per_id("bias", inputs.bias, weight, kOperandTypes);
+  problem.class_weight = check_per_id("class_weight", inputs.class_weight, weight, kFloatTypes);
   check_formula(inputs, problem);
   check_divisor(inputs, hidden, problem);
   check_method(inputs, problem);
@@ -260,12 +260,12 @@ Gradients check_gradients(const LossInputs& inputs, const LossUpstream& upstream
     return rows_of(all.write(name, *gradient, like->dtype, like->shape, "its input's"), shape);
   };
   const Dims tokens = token_shape(inputs);
-  const Dims words{inputs.weight.shape[0]};
+  const Dims vocab_size{inputs.weight.shape[0]};
   const WantedGradients& wanted = inputs.gradients;
   Gradients checked;
   checked.hidden = rows("grad_hidden", gradients.hidden, wanted.hidden, inputs.hidden, tokens);
-  checked.weight = rows("grad_weight", gradients.weight, wanted.weight, inputs.weight, words);
-  checked.bias = rows("grad_bias", gradients.bias, wanted.bias, inputs.bias, words);
+  checked.weight = rows("grad_weight", gradients.weight, wanted.weight, inputs.weight, vocab_size);
+  checked.bias = rows("grad_bias", gradients.bias, wanted.bias, inputs.bias, vocab_size);
   if (wanted.hidden && inputs.shift > 0) {
     Dims rest = inputs.targets.shape;
     rest[-1] -= tokens[-1];
@@ -276,4 +276,4 @@ Gradients check_gradients(const LossInputs& inputs, const LossUpstream& upstream
   return checked;
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -4,7 +4,7 @@
 #include "ops/vocab/problem.h"
 #include "softfuse/loss.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 Problem check_inputs(const LossInputs& inputs);
 
@@ -16,4 +16,4 @@ Upstream check_upstream(const LossInputs& inputs, const LossUpstream& upstream,
 Gradients check_gradients(const LossInputs& inputs, const LossUpstream& upstream,
                           const LossGradients& gradients, const LossMemory& needs, Memory& memory);
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -5,10 +5,10 @@
 
 #include "base/team.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // Sums over all the tokens or words are made in segments, this many at most.
-inline constexpr int kMostSegments = 1024;
+inline constexpr int kMaxSegments = 1024;
 // And sums down the columns of a matrix in this many.
 inline constexpr int kColumnSumSplits = 64;
 
@@ -24,8 +24,8 @@ struct SegmentSum {
 struct Segments {
   SOFTFUSE_INLINE Range share_of(int total, int64_t index) const {
     const int64_t share = ceil_div(total, count);
-    return {static_cast<int>(lesser<int64_t>(index * share, total)),
-            static_cast<int>(lesser<int64_t>((index + 1) * share, total))};
+    return {static_cast<int>(min<int64_t>(index * share, total)),
+            static_cast<int>(min<int64_t>((index + 1) * share, total))};
   }
 
   // Over the first `end` segments.
@@ -41,7 +41,7 @@ struct Segments {
 };
 
 struct Control {
-  uint32_t tickets[2] = {};
+  uint32_t work_counters[2] = {};
   int logits_are_kept = 0;
   int kept_form_serves = 0;  // Every token's gradient is a multiple of its kept exponentials
   int tokens_to_redo = 0;    // In kept cells: none or all
@@ -49,4 +49,4 @@ struct Control {
   float scaled_unit = 1;     // That times the logit scale
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

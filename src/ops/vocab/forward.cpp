@@ -4,25 +4,28 @@
 
 #include "ops/vocab/pass.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 namespace {
 
-class ForwardPass : PassOverCells {
+class ForwardPass : PassOverChunks {
  public:
-  using PassOverCells::PassOverCells;
+  using PassOverChunks::PassOverChunks;
 
   void write(const Results& results) {
     back_end_.clear(memory_.saved, Saved::bytes_for(problem_));
     const int* order =
-        problem_.is_filtered() && problem_.positions > kSquare ? order_positions() : nullptr;
+        problem_.is_filtered() && problem_.positions > kGemmTileSize ? order_positions() : nullptr;
     run_for_segments(CountTokens{problem_, segments_, order});
     run_for_segments(ListTokens{problem_, segments_, order, saved_, control_});
-    const int* column_of = problem_.is_filtered() && plan_.blocks() > 0 ? order_words() : nullptr;
-    run(OpenTokens{problem_, saved_, column_of, extras(0)}, problem_.positions, problem_.width);
+    const int* column_of =
+        problem_.is_filtered() && plan_.token_blocks() > 0 ? order_vocab() : nullptr;
+    run(OpenTokens{problem_, saved_, column_of, extras(0)}, problem_.positions,
+        problem_.hidden_size);
 
-    for (int block = 0; block < plan_.blocks(); ++block) {
-      open_block(tokens_of(block));
-      for (int chunk = 0; chunk < plan_.chunks(); ++chunk) add_cell(block, chunk);
+    for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block) {
+      open_token_block(tokens_of(token_block));
+      for (int vocab_block = 0; vocab_block < plan_.vocab_blocks(); ++vocab_block)
+        add_chunk(token_block, vocab_block);
     }
 
     run_for_segments(WriteResults{problem_, segments_, saved_, extras(0), results});
@@ -38,14 +41,14 @@ class ForwardPass : PassOverCells {
 
   Row total_hidden_state() {
     const Sums sums{at<float>(layout_.hidden_totals), plan_.pitch(), 1, kColumnSumSplits};
-    for (int block = 0; block < plan_.blocks(); ++block) {
-      open_block(tokens_of(block));
-      sum_columns({hidden(), tokens_of(block), {}, nullptr, sums, block > 0});
+    for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block) {
+      open_token_block(tokens_of(token_block));
+      sum_columns({hidden(), tokens_of(token_block), {}, nullptr, sums, token_block > 0});
     }
     float* const total = sums.row(kColumnSumSplits, 0);
-    run(RoundColumnSums{{sums, {problem_.width}, nullptr, {Rows::of_floats(total)}}},
-        problem_.width);
-    return Row::of_floats(total, problem_.width);
+    run(RoundColumnSums{{sums, {problem_.hidden_size}, nullptr, {Rows::of_floats(total)}}},
+        problem_.hidden_size);
+    return Row::of_floats(total, problem_.hidden_size);
   }
 
   Sorting sorting_of(int count, int* order) const {
@@ -60,37 +63,38 @@ class ForwardPass : PassOverCells {
 
   const int* order_positions() const {
     const Sorting sorting = sorting_of(problem_.positions, at<int>(layout_.position_order));
-    run(RatePositions{problem_, sorting}, problem_.positions, problem_.width);
+    run(RatePositions{problem_, sorting}, problem_.positions, problem_.hidden_size);
     back_end_.sort(sorting);
     return sorting.order;
   }
 
   // Returns each word's column.
-  const int* order_words() {
-    const Sorting sorting = sorting_of(problem_.words, saved_.order);
-    run(RateWords{problem_, saved_.totals, total_hidden_state(), sorting}, problem_.words,
-        problem_.width);
+  const int* order_vocab() {
+    const Sorting sorting = sorting_of(problem_.vocab_size, saved_.order);
+    run(RateVocab{problem_, saved_.totals, total_hidden_state(), sorting}, problem_.vocab_size,
+        problem_.hidden_size);
     back_end_.sort(sorting);
-    run(InvertOrder{saved_.order, sorting.items}, problem_.words, 1);
+    run(InvertOrder{saved_.order, sorting.items}, problem_.vocab_size, 1);
     return sorting.items;
   }
 
-  void add_cell(int block, int chunk) {
-    open_chunk(chunk, problem_.wants_stats);
-    const Extent tokens = tokens_of(block);
-    const Plan::Slot slot = plan_.slot_of(block, chunk);
-    const ForwardProduct product{
-        logit_product(tokens, slot.is_kept ? logits_in(slot, chunk) : Matrix{}),
-        saved_.tokens + tokens.first, columns_of(chunk).begin, at<TileSum>(layout_.tile_sums),
+  void add_chunk(int token_block, int vocab_block) {
+    open_vocab_block(vocab_block, problem_.wants_stats);
+    const Extent tokens = tokens_of(token_block);
+    const Plan::Buffer buffer = plan_.buffer_of(token_block, vocab_block);
+    const ForwardGemm gemm{
+        logit_gemm(tokens, buffer.is_kept ? logits_in(buffer, vocab_block) : Matrix{}),
+        saved_.tokens + tokens.first, columns_of(vocab_block).begin, at<TileSum>(layout_.tile_sums),
         plan_.has_extras() ? at<TileExtras>(layout_.tile_extras) : nullptr};
-    multiply(product);
+    multiply(gemm);
 
     // Where smoothing alone reaches the threshold, no square is negligible.
-    const bool skips = problem_.smoothing / problem_.words < problem_.filter_eps;
+    const bool skips = problem_.smoothing / problem_.vocab_size < problem_.filter_eps;
     const int tile_columns = plan_.abilities().tile_columns;
-    run(JoinTiles{product, tile_columns, extras(tokens.first), squares_of(block, chunk),
-                  skips ? std::log(problem_.filter_eps) : -kInfinity},
-        tokens.limit, product.shape.columns / tile_columns * kOctet);
+    run(CombineTiles{gemm, tile_columns, extras(tokens.first),
+                     needed_tiles_of(token_block, vocab_block),
+                     skips ? std::log(problem_.filter_eps) : -kInfinity},
+        tokens.limit, gemm.shape.columns / tile_columns * kVecWidth);
   }
 };
 
@@ -101,4 +105,4 @@ void run_forward(const Plan& plan, const Memory& memory, const BackEnd& back_end
   ForwardPass(plan, memory, back_end).write(results);
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -4,9 +4,9 @@
 #include "ops/vocab/back_end.h"
 #include "ops/vocab/plan.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 void run_forward(const Plan& plan, const Memory& memory, const BackEnd& back_end,
                  const Results& results);
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -9,20 +9,20 @@
 #include "ops/vocab/logit.h"
 #include "ops/vocab/records.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // For each column of a chunk, and as zeros for a tile past its end. Null where they are not needed.
 struct ColumnData {
   float* bias = nullptr;
   float* class_weight = nullptr;  // For smoothing
-  int* word = nullptr;            // For the argmax
+  int* vocab_id = nullptr;        // For the argmax
 };
 
 // hidden weight^T, for one cell. Rows of `hidden` past the tokens are zeros.
-struct LogitProduct {
+struct LogitGemm {
   Matrix hidden;
   Matrix weight;
-  ProductShape shape;
+  GemmShape shape;
   LogitRule rule;
   ColumnData columns;
   Matrix out;
@@ -41,7 +41,7 @@ struct alignas(16) TileExtras {
 };
 
 // Sums each tile. If there is an `out`, it gets exponential x slope, or 0 for the target.
-struct ForwardProduct : LogitProduct {
+struct ForwardGemm : LogitGemm {
   SOFTFUSE_INLINE int64_t place_of(int tile, int row) const {
     return int64_t{tile} * hidden.rows + row;
   }
@@ -63,7 +63,7 @@ struct alignas(16) Terms {
 };
 
 // Writes the gradients over their row factors to `out`. The targets' are mended afterwards.
-struct BackwardProduct : LogitProduct {
+struct BackwardGemm : LogitGemm {
   const Terms* terms;
   bool has_gap_factors;
 };
@@ -94,11 +94,11 @@ struct OrderedRows {
 
 // logits right, or logits^T right. The result goes to `sums` if there are any, or else to `out`,
 // times `*unit`.
-struct GradientProduct {
+struct GradientGemm {
   Matrix logits;
   bool is_transposed = false;
   Matrix right;
-  ProductShape shape;
+  GemmShape shape;
   const float* row_factors = nullptr;  // Null for 1
   Sums sums;
   bool adds;
@@ -106,4 +106,4 @@ struct GradientProduct {
   const float* unit = nullptr;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -5,7 +5,7 @@
 
 #include "base/portable.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 struct LogitRule {
   // A tile holds values that are floats or vectors of floats, and provides:
@@ -38,7 +38,7 @@ struct LogitRule {
 };
 
 // The exponential of anything less is 0.
-inline constexpr float kLeastExponent = -200;
+inline constexpr float kMinExponent = -200;
 
 // A token's exponentials are taken against an estimate of its target's logit, which is known before
 // the product. They can then be kept for the backward pass as they are, with one factor for a row.
@@ -51,4 +51,4 @@ SOFTFUSE_INLINE float reference_for(float estimate, float largest_logit) {
   return estimate_serves(estimate, largest_logit) ? estimate : fmaxf(largest_logit, -FLT_MAX);
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -2,18 +2,18 @@
 
 #include <algorithm>
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 namespace {
 
 int count_segments(const Problem& problem) {
-  constexpr int kLeastShare = 64;
-  const int most = std::max(problem.positions, problem.smoothing > 0 ? problem.words : 1);
-  return std::min(ceil_div(most, kLeastShare), kMostSegments);
+  constexpr int kMinShare = 64;
+  const int most = std::max(problem.positions, problem.smoothing > 0 ? problem.vocab_size : 1);
+  return std::min(ceil_div(most, kMinShare), kMaxSegments);
 }
 
 }  // namespace
 
-PassOverCells::PassOverCells(const Plan& plan, const Memory& memory, const BackEnd& back_end)
+PassOverChunks::PassOverChunks(const Plan& plan, const Memory& memory, const BackEnd& back_end)
     : plan_(plan),
       problem_(plan.problem()),
       layout_(plan.layout()),
@@ -23,90 +23,92 @@ PassOverCells::PassOverCells(const Plan& plan, const Memory& memory, const BackE
       control_(at<Control>(layout_.control)),
       segments_{at<SegmentSum>(layout_.segments), count_segments(problem_)} {}
 
-void PassOverCells::run_for_segments(const Step& step) const {
-  run(step, segments_.count, problem_.positions / segments_.count * kOctet);
+void PassOverChunks::run_for_segments(const AuxKernel& kernel) const {
+  run(kernel, segments_.count, problem_.positions / segments_.count * kVecWidth);
 }
 
-void PassOverCells::sum_columns(const SumColumns& step) const {
-  run(step, step.octets() * step.sums.splits, step.rows.limit / step.sums.splits * kOctet);
+void PassOverChunks::sum_columns(const SumColumns& kernel) const {
+  run(kernel, kernel.vecs() * kernel.sums.splits,
+      kernel.rows.limit / kernel.sums.splits * kVecWidth);
 }
 
-Extent PassOverCells::tokens_of(int block) const {
-  const int first = block * plan_.cut().block_tokens;
-  return {std::min(plan_.cut().block_tokens, problem_.positions - first), &saved_.totals->tokens,
-          first};
+Extent PassOverChunks::tokens_of(int token_block) const {
+  const int first = token_block * plan_.chunking().chunk_tokens;
+  return {std::min(plan_.chunking().chunk_tokens, problem_.positions - first),
+          &saved_.totals->tokens, first};
 }
 
-Range PassOverCells::columns_of(int chunk) const {
-  const int first = chunk * plan_.cut().chunk_columns;
-  return {first, std::min(first + plan_.cut().chunk_columns, problem_.words)};
+Range PassOverChunks::columns_of(int vocab_block) const {
+  const int first = vocab_block * plan_.chunking().chunk_columns;
+  return {first, std::min(first + plan_.chunking().chunk_columns, problem_.vocab_size)};
 }
 
-OrderedRows PassOverCells::by_token(const Rows& rows, const Extent& tokens) const {
+OrderedRows PassOverChunks::by_token(const Rows& rows, const Extent& tokens) const {
   auto* const positions = reinterpret_cast<std::byte*>(&saved_.tokens->position);
   return {rows, tokens.first, {positions, {sizeof(Token)}}};
 }
 
-OrderedRows PassOverCells::by_column(const Rows& rows, int chunk) const {
-  return {
-      rows, columns_of(chunk).begin, {reinterpret_cast<std::byte*>(saved_.order), {sizeof(int)}}};
+OrderedRows PassOverChunks::by_column(const Rows& rows, int vocab_block) const {
+  return {rows,
+          columns_of(vocab_block).begin,
+          {reinterpret_cast<std::byte*>(saved_.order), {sizeof(int)}}};
 }
 
-NeededSquares PassOverCells::squares_of(int block, int chunk) const {
-  return saved_.needed.from(tokens_of(block).first, columns_of(chunk).begin);
+NeededTiles PassOverChunks::needed_tiles_of(int token_block, int vocab_block) const {
+  return saved_.needed.from(tokens_of(token_block).first, columns_of(vocab_block).begin);
 }
 
-Matrix PassOverCells::packed(std::byte* data, int rows, int columns) const {
+Matrix PassOverChunks::packed(std::byte* data, int rows, int columns) const {
   return Matrix::in_rows(data, plan_.abilities().format, rows, columns);
 }
 
-Matrix PassOverCells::logits_in(const Plan::Slot& slot, int chunk) const {
-  std::byte* const base = slot.is_borrowed ? memory_.borrowed : memory_.workspace;
-  return Matrix::in_panels(base + slot.offset, plan_.abilities().format, plan_.cut().block_tokens,
-                           columns_of(chunk).size());
+Matrix PassOverChunks::logits_in(const Plan::Buffer& buffer, int vocab_block) const {
+  std::byte* const base = buffer.is_borrowed ? memory_.borrowed : memory_.workspace;
+  return Matrix::in_panels(base + buffer.offset, plan_.abilities().format,
+                           plan_.chunking().chunk_tokens, columns_of(vocab_block).size());
 }
 
-Matrix PassOverCells::hidden() const {
-  return packed(at<std::byte>(layout_.hidden), plan_.cut().block_tokens, problem_.width);
+Matrix PassOverChunks::hidden() const {
+  return packed(at<std::byte>(layout_.hidden), plan_.chunking().chunk_tokens, problem_.hidden_size);
 }
 
-void PassOverCells::pack_block(const Extent& tokens, const float* row_factors) {
+void PassOverChunks::pack_token_block(const Extent& tokens, const float* row_factors) {
   open_first_ = kNone;
   run(PackRows{by_token(problem_.hidden, tokens), tokens, row_factors, hidden()}, hidden().rows,
-      problem_.width);
+      problem_.hidden_size);
 }
 
-void PassOverCells::open_block(const Extent& tokens) {
-  if (tokens.first != open_first_) pack_block(tokens);
+void PassOverChunks::open_token_block(const Extent& tokens) {
+  if (tokens.first != open_first_) pack_token_block(tokens);
   open_first_ = tokens.first;
 }
 
-void PassOverCells::open_chunk(int chunk, bool wants_words) {
-  if (chunk == open_chunk_) return;
-  open_chunk_ = chunk;
-  const Range columns = columns_of(chunk);
+void PassOverChunks::open_vocab_block(int vocab_block, bool wants_ids) {
+  if (vocab_block == open_vocab_block_) return;
+  open_vocab_block_ = vocab_block;
+  const Range columns = columns_of(vocab_block);
   const int count = columns.size();
   if (plan_.abilities().reads_weight_in_place) {
     weight_ =
         Matrix::in_place(problem_.weight[columns.begin], problem_.weight.stride_bytes[0], count);
   } else {
-    weight_ = packed(at<std::byte>(layout_.weight), count, problem_.width);
-    run(PackRows{by_column(problem_.weight, chunk), {count}, nullptr, weight_}, count,
-        problem_.width);
+    weight_ = packed(at<std::byte>(layout_.weight), count, problem_.hidden_size);
+    run(PackRows{by_column(problem_.weight, vocab_block), {count}, nullptr, weight_}, count,
+        problem_.hidden_size);
   }
 
   ColumnData& data = column_data_;
   if (problem_.rule.has_bias) data.bias = at<float>(layout_.bias);
   if (problem_.smoothing > 0) data.class_weight = at<float>(layout_.class_weight);
-  if (wants_words) data.word = at<int>(layout_.word);
-  if (data.bias || data.class_weight || data.word) {
-    run(PackColumnData{problem_, saved_, columns, data}, count + kSquare);
+  if (wants_ids) data.vocab_id = at<int>(layout_.vocab_id);
+  if (data.bias || data.class_weight || data.vocab_id) {
+    run(PackColumnData{problem_, saved_, columns, data}, count + kGemmTileSize);
   }
 }
 
-LogitProduct PassOverCells::logit_product(const Extent& tokens, const Matrix& out) const {
-  const ProductShape shape{tokens, weight_.rows, {problem_.width}};
+LogitGemm PassOverChunks::logit_gemm(const Extent& tokens, const Matrix& out) const {
+  const GemmShape shape{tokens, weight_.rows, {problem_.hidden_size}};
   return {hidden(), weight_, shape, problem_.rule, column_data_, out};
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -6,11 +6,11 @@
 #include "ops/vocab/back_end.h"
 #include "ops/vocab/plan.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
-class PassOverCells {
+class PassOverChunks {
  public:
-  PassOverCells(const Plan& plan, const Memory& memory, const BackEnd& back_end);
+  PassOverChunks(const Plan& plan, const Memory& memory, const BackEnd& back_end);
 
  protected:
   template <class T>
@@ -18,32 +18,32 @@ class PassOverCells {
     return reinterpret_cast<T*>(memory_.workspace + offset);
   }
 
-  void run(const Step& step, int items, int item_values = kPanelColumns) const {
-    back_end_.run(step, items, item_values);
+  void run(const AuxKernel& kernel, int items, int item_values = kPanelColumns) const {
+    back_end_.run(kernel, items, item_values);
   }
-  void run_for_segments(const Step& step) const;
-  void sum_columns(const SumColumns& step) const;
-  void multiply(const Product& product, bool is_beside_previous = false) const {
-    back_end_.multiply(product, control_, is_beside_previous);
+  void run_for_segments(const AuxKernel& kernel) const;
+  void sum_columns(const SumColumns& kernel) const;
+  void multiply(const Gemm& gemm, bool is_beside_previous = false) const {
+    back_end_.multiply(gemm, control_, is_beside_previous);
   }
 
-  Extent tokens_of(int block) const;
-  Range columns_of(int chunk) const;
+  Extent tokens_of(int token_block) const;
+  Range columns_of(int vocab_block) const;
   OrderedRows by_token(const Rows& rows, const Extent& tokens) const;
-  OrderedRows by_column(const Rows& rows, int chunk) const;
-  NeededSquares squares_of(int block, int chunk) const;
-  Matrix logits_in(const Plan::Slot& slot, int chunk) const;
+  OrderedRows by_column(const Rows& rows, int vocab_block) const;
+  NeededTiles needed_tiles_of(int token_block, int vocab_block) const;
+  Matrix logits_in(const Plan::Buffer& buffer, int vocab_block) const;
 
   // Packing drops the ignored positions, which a product's loads could not.
-  void pack_block(const Extent& tokens, const float* row_factors = nullptr);
+  void pack_token_block(const Extent& tokens, const float* row_factors = nullptr);
   // These two do nothing if it is open already.
-  void open_block(const Extent& tokens);
-  void open_chunk(int chunk, bool wants_words);
+  void open_token_block(const Extent& tokens);
+  void open_vocab_block(int vocab_block, bool wants_ids);
 
   // Of the packed block and the open chunk.
   Matrix hidden() const;
   const Matrix& weight() const { return weight_; }
-  LogitProduct logit_product(const Extent& tokens, const Matrix& out) const;
+  LogitGemm logit_gemm(const Extent& tokens, const Matrix& out) const;
 
   const Plan& plan_;
   const Problem& problem_;
@@ -58,9 +58,9 @@ class PassOverCells {
   Matrix packed(std::byte* data, int rows, int columns) const;
 
   int open_first_ = kNone;  // The open block's first token
-  int open_chunk_ = kNone;
+  int open_vocab_block_ = kNone;
   Matrix weight_;
   ColumnData column_data_;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

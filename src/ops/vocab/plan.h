@@ -13,7 +13,7 @@
 #include "ops/vocab/problem.h"
 #include "ops/vocab/records.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // What a plan needs to know of a back end.
 struct Abilities {
@@ -21,16 +21,16 @@ struct Abilities {
   int tile_columns = 0;  // Of the forward product
   int workers = 0;       // How many squares it works on at once
   bool reads_weight_in_place = false;
-  bool rounds_in_product = false;  // A product can write a gradient, and not only sums
+  bool rounds_in_gemm = false;  // A product can write a gradient, and not only sums
   size_t sort_bytes = 0;
 };
 
-struct Cut {
-  int block_tokens = kSquare;
-  int chunk_columns = kSquare;
-  int summed_blocks = 0;   // Those whose hidden gradient can be summed at once
-  int logit_slots = 0;     // Cells of logits that the workspace holds
-  int borrowed_slots = 0;  // And that the weight's gradient does
+struct Chunking {
+  int chunk_tokens = kGemmTileSize;
+  int chunk_columns = kGemmTileSize;
+  int summed_blocks = 0;     // Those whose hidden gradient can be summed at once
+  int logit_buffers = 0;     // Cells of logits that the workspace holds
+  int borrowed_buffers = 0;  // And that the weight's gradient does
 };
 
 // Offsets in the workspace. Those of regions that a call does not need mean nothing.
@@ -38,7 +38,7 @@ struct Layout {
   WorkspaceLayout workspace;
   size_t control, logits, segments, hidden, weight, bias, class_weight;
   // Forward only.
-  size_t word, tile_sums, tile_extras, token_extras, hidden_totals;
+  size_t vocab_id, tile_sums, tile_extras, token_extras, hidden_totals;
   size_t keys, spare_keys, items_to_sort, position_order, sort;
   // Backward only.
   size_t terms, row_factors, hidden_sums, weight_sums, bias_sums;
@@ -54,48 +54,48 @@ class Plan {
   // Passes that share logits share their cut too.
   Plan for_backward() const;
 
-  Plan(const Problem& problem, const Abilities& abilities, Pass pass, const Cut& cut);
+  Plan(const Problem& problem, const Abilities& abilities, Pass pass, const Chunking& chunking);
 
   const Problem& problem() const { return *problem_; }
   const Abilities& abilities() const { return abilities_; }
-  const Cut& cut() const { return cut_; }
+  const Chunking& chunking() const { return chunking_; }
   const Layout& layout() const { return layout_; }
   size_t workspace_bytes() const { return workspace_.bytes(); }
   std::byte* workspace_in(const Context& context) const { return workspace_.base_in(context); }
   std::string describe() const;
 
-  int blocks() const { return ceil_div(problem_->positions, cut_.block_tokens); }
-  int chunks() const { return ceil_div(problem_->words, cut_.chunk_columns); }
+  int token_blocks() const { return ceil_div(problem_->positions, chunking_.chunk_tokens); }
+  int vocab_blocks() const { return ceil_div(problem_->vocab_size, chunking_.chunk_columns); }
   int hidden_splits() const;
-  int pitch() const { return round_up(problem_->width, kOctet); }
+  int pitch() const { return round_up(problem_->hidden_size, kVecWidth); }
   bool has_extras() const { return problem_->wants_stats || problem_->smoothing > 0; }
   bool sums_weight_gradient() const;
   bool keeps_logits() const { return keeps_logits_; }
-  int64_t kept_cells() const;
+  int64_t kept_chunks() const;
 
-  struct Slot {
+  struct Buffer {
     bool is_kept;
     bool is_borrowed;
     size_t offset;  // In the weight's gradient, or else in the workspace
   };
   // The kept cells are the first that the backward pass takes, and the others reuse a slot.
-  Slot slot_of(int block, int chunk) const;
-  Slot spare_slot() const { return {false, false, layout_.logits}; }
+  Buffer buffer_of(int token_block, int vocab_block) const;
+  Buffer spare_buffer() const { return {false, false, layout_.logits}; }
 
  private:
   friend class Search;
 
   Layout lay_out(Pass pass) const;
-  size_t cell_bytes() const;
-  size_t chunk_gradient_bytes() const;
+  size_t chunk_bytes() const;
+  size_t vocab_block_gradient_bytes() const;
   size_t borrowed_stride() const;
 
   const Problem* problem_;
   Abilities abilities_;
-  Cut cut_;
+  Chunking chunking_;
   bool keeps_logits_;
   Layout layout_;
   WorkspaceLayout workspace_;  // With kept logits, the larger of the two passes'
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -9,22 +9,22 @@
 #include "ops/vocab/logit.h"
 #include "softfuse/loss.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // A position is a pair of a hidden state and a target, after the shift. A token is a position that
 // is not ignored, and a word is a row of the weight.
 struct Problem {
-  SOFTFUSE_INLINE bool wants_gradient() const { return wanted.hidden || wants_word_gradient(); }
-  SOFTFUSE_INLINE bool wants_word_gradient() const { return wanted.weight || wanted.bias; }
+  SOFTFUSE_INLINE bool wants_gradient() const { return wanted.hidden || wants_vocab_gradient(); }
+  SOFTFUSE_INLINE bool wants_vocab_gradient() const { return wanted.weight || wanted.bias; }
   SOFTFUSE_INLINE bool is_filtered() const { return filter_eps > 0 && wants_gradient(); }
 
-  SOFTFUSE_INLINE float weight_of_class(int word) const {
-    return class_weight ? class_weight.load_float(word) : 1;
+  SOFTFUSE_INLINE float weight_of_class(int vocab_id) const {
+    return class_weight ? class_weight.load_float(vocab_id) : 1;
   }
 
   int positions = 0;
-  int words = 0;
-  int width = 0;
+  int vocab_size = 0;
+  int hidden_size = 0;
   Rows hidden;
   Rows weight;
   Rows targets;
@@ -79,4 +79,4 @@ struct Memory {
   std::byte* borrowed = nullptr;  // The weight's gradient
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

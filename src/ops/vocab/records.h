@@ -8,7 +8,7 @@
 #include "base/team.h"
 #include "ops/vocab/problem.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 inline constexpr int kNone = -1;
 
@@ -21,7 +21,7 @@ struct Token {
   SOFTFUSE_INLINE double target_gap() const { return static_cast<double>(target_logit) - top; }
 
   int position;
-  int word;            // kNone if the target is outside the vocabulary
+  int vocab_id;        // kNone if the target is outside the vocabulary
   int column;          // The word's place in the order in which words are multiplied
   float estimate;      // Of the target's logit
   float target_logit;  // As the product gave it, so that it agrees with the others to the last bit
@@ -47,11 +47,13 @@ struct Totals {
 // python/softfuse/_loss_ops.py knows its size too, for the compiler.
 struct Saved {
   static size_t bytes_for(const Problem& problem) {
-    const size_t words = problem.words;
+    const size_t vocab_size = problem.vocab_size;
     const size_t positions = problem.positions;
-    const size_t squares = ceil_div<size_t>(positions, kSquare) * ceil_div<size_t>(words, kSquare);
+    const size_t tiles =
+        ceil_div<size_t>(positions, kGemmTileSize) * ceil_div<size_t>(vocab_size, kGemmTileSize);
     return sizeof(Totals) + positions * (sizeof(Token) + sizeof(int) + sizeof(float)) +
-           (problem.is_filtered() ? round_up(words * sizeof(int) + squares, alignof(Totals)) : 0);
+           (problem.is_filtered() ? round_up(vocab_size * sizeof(int) + tiles, alignof(Totals))
+                                  : 0);
   }
 
   Saved(const Problem& problem, std::byte* bytes)
@@ -61,11 +63,11 @@ struct Saved {
         entropy(reinterpret_cast<float*>(token_at + problem.positions)) {
     if (!problem.is_filtered()) return;
     order = reinterpret_cast<int*>(entropy + problem.positions);
-    needed = {reinterpret_cast<uint8_t*>(order + problem.words), ceil_div(problem.words, kSquare),
-              1};
+    needed = {reinterpret_cast<uint8_t*>(order + problem.vocab_size),
+              ceil_div(problem.vocab_size, kGemmTileSize), 1};
   }
 
-  SOFTFUSE_INLINE int word_in(int column) const { return order ? order[column] : column; }
+  SOFTFUSE_INLINE int vocab_id_in(int column) const { return order ? order[column] : column; }
 
   Totals* totals;
   Token* tokens;
@@ -73,11 +75,11 @@ struct Saved {
   float* entropy;  // For each position, with statistics
   // With a filter only.
   int* order = nullptr;  // The word in each column
-  NeededSquares needed;  // Of the [token, column] logits
+  NeededTiles needed;    // Of the [token, column] logits
 };
 
 // Passes take the tokens a block at a time, and the columns a chunk at a time.
-struct Cell {
+struct Chunk {
   SOFTFUSE_INLINE bool has_column(int column) const {
     return columns.begin <= column && column < columns.end;
   }
@@ -86,4 +88,4 @@ struct Cell {
   Range columns;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

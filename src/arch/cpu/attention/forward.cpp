@@ -17,13 +17,13 @@ constexpr int kPlannedWorkers = 32;
 
 // Tiles that go together read their keys once, but leave fewer works to share out.
 int count_tiles_together(const AttentionProblem& problem) {
-  constexpr int kLeastWorks = 2 * kPlannedWorkers;
+  constexpr int kMinWorks = 2 * kPlannedWorkers;
   const int64_t rows = int64_t{problem.batch.query_count()} * problem.heads;
   if (problem.splitting.is_batch_invariant) return 1;
-  return static_cast<int>(std::clamp<int64_t>(rows / kTileRows / kLeastWorks, 1, kMostTiles));
+  return static_cast<int>(std::clamp<int64_t>(rows / kTileRows / kMinWorks, 1, kMaxTiles));
 }
 
-Workforce workforce_for(const AttentionProblem& problem) {
+KernelShape kernel_shape_for(const AttentionProblem& problem) {
   return {kPlannedWorkers, count_tiles_together(problem) * kTileRows, kTileRows, kBlockKeys,
           round_up(problem.dim_v, Partials::kQuadColumns)};
 }
@@ -31,7 +31,7 @@ Workforce workforce_for(const AttentionProblem& problem) {
 }  // namespace
 
 ForwardPlan::ForwardPlan(const AttentionProblem& problem, Isa isa)
-    : problem_(problem), isa_(isa), layout_(problem, workforce_for(problem), 0, workspace_) {}
+    : problem_(problem), isa_(isa), layout_(problem, kernel_shape_for(problem), 0, workspace_) {}
 
 Explanation ForwardPlan::explain() const {
   return {
@@ -41,21 +41,21 @@ Explanation ForwardPlan::explain() const {
 
 void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
   const Schedule schedule = layout_.place_in(workspace_.base_in(context));
-  int tickets = schedule.ticket_limit;
+  int work_count = schedule.work_limit;
   if (schedule.planning == Planning::kPlanner) {
     make_plan(schedule, problem_);
-    tickets = schedule.plan->tickets[kPrefills] + schedule.plan->tickets[kDecodes];
+    work_count = schedule.plan->work_count[kPrefills] + schedule.plan->work_count[kDecodes];
   } else if (schedule.planning == Planning::kEachWorker) {
     const SolePlan plan(schedule, problem_);
-    tickets = 0;
-    for (Lot lot{}; plan.look_up(tickets, lot);) ++tickets;
+    work_count = 0;
+    for (WorkRef ref{}; plan.look_up(work_count, ref);) ++work_count;
   }
 
   const ptrdiff_t columns = problem_.dim + problem_.dim_v;
   const double scores =
       1.0 * problem_.batch.query_count() * problem_.heads * (problem_.batch.keys.longest() + 1.0);
   const int workers =
-      std::min(count_workers(context, scores * static_cast<double>(columns)), tickets);
+      std::min(count_workers(context, scores * static_cast<double>(columns)), work_count);
   const ptrdiff_t tile_columns =
       count_tiles_together(problem_) * TileScratch::tile_columns(problem_);
   const ptrdiff_t own_columns =
@@ -63,10 +63,10 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   const auto scratch = std::make_unique_for_overwrite<TileColumn[]>(workers * own_columns);
 
   auto* const kernel = with_isa(isa_, [](auto isa) { return &attend_tile<isa()>; });
-  run_tasks(context, workers, tickets, [&](int worker, int64_t ticket) {
+  run_tasks(context, workers, work_count, [&](int worker, int64_t work_index) {
     TileColumn* const own = &scratch[worker * own_columns];
     Work work;
-    find_work(schedule, problem_, static_cast<int>(ticket), kBlockKeys, work);
+    find_work(schedule, problem_, static_cast<int>(work_index), kBlockKeys, work);
     kernel({problem_,
             results,
             schedule.partials,
@@ -82,7 +82,7 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
     const auto head = static_cast<int>(row % problem_.heads);
     for (int column = 0; column < problem_.dim_v; column += Partials::kQuadColumns) {
       SplitRow split(problem_, results, schedule.partials, query, head, column);
-      split.join_pieces();
+      split.combine_splits();
       split.store();
     }
   });

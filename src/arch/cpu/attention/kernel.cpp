@@ -30,21 +30,21 @@ class Tile {
         blocks_(blocks),
         key_scale_(task.problem.key_scale.of(task.work.kv_head)),
         first_row_(index * kTileRows),
-        rows_(lesser(count_rows(task.work) - first_row_, kTileRows)),
+        rows_(min(count_rows(task.work) - first_row_, kTileRows)),
         vectors_(ceil_div(rows_, kLanes)),
         is_flat_(may_be_flat && round_up(rows_, kDotRows) < kLanes && problem_.dim % kLanes == 0 &&
                  problem_.dim_v % kLanes == 0),
         queries_(reinterpret_cast<Vectors*>(task.scratch.tiles +
                                             index * TileScratch::tile_columns(problem_))),
-        weighted_(queries_ + problem_.dim),
-        scores_(weighted_ + problem_.dim_v) {
+        accum_(queries_ + problem_.dim),
+        scores_(accum_ + problem_.dim_v) {
     open();
   }
 
   // While the block's keys are in the scratch.
-  void weigh(int block) {
+  void compute_probs(int block) {
     const Range all = block_of(task_.work.keys, block, kBlockKeys);
-    keys_ = {greater(all.begin, any_visible_.begin), lesser(all.end, any_visible_.end)};
+    keys_ = {max(all.begin, any_visible_.begin), min(all.end, any_visible_.end)};
     if (keys_.size() <= 0) return;
     first_key_row_ = block_row(keys_.begin - all.begin);
     is_flat_ ? compute_flat_scores() : compute_scores();
@@ -61,14 +61,14 @@ class Tile {
       return multiply_ahead(
           {floats(scores_), 1, kTileRows}, VectorRows{first_key_row_, block_pitch(problem_)},
           {rows_, keys_.size(), vectors}, [=, this](int row, int vector, Floats added) {
-            Floats& sum = reinterpret_cast<Floats*>(weighted_)[row * vectors + vector];
+            Floats& sum = reinterpret_cast<Floats*>(accum_)[row * vectors + vector];
             sum = sum * rescale_[0][row] + added;
           });
     }
     multiply_ahead({first_key_row_, 1, block_pitch(problem_)}, scores_,
                    {problem_.dim_v, keys_.size(), vectors_},
-                   [weighted = weighted_, this](int i, int vector, Floats added) {
-                     weighted[i][vector] = weighted[i][vector] * rescale_[vector] + added;
+                   [accum = accum_, this](int i, int vector, Floats added) {
+                     accum[i][vector] = accum[i][vector] * rescale_[vector] + added;
                    });
   }
 
@@ -84,7 +84,7 @@ class Tile {
 
   void close() const {
     if (!is_flat_) {
-      transpose(floats(weighted_), kTileRows, block_row(0), block_pitch(problem_), problem_.dim_v,
+      transpose(floats(accum_), kTileRows, block_row(0), block_pitch(problem_), problem_.dim_v,
                 vectors_ * kLanes);
     }
     task_.work.is_partial ? store_partial() : store();
@@ -141,14 +141,14 @@ class Tile {
   static float* floats(Vectors* vectors) { return reinterpret_cast<float*>(vectors); }
   float* flat_query(ptrdiff_t row) const { return floats(queries_) + row * problem_.dim; }
   const float* result_row(int row) const {
-    return is_flat_ ? floats(weighted_) + ptrdiff_t{row} * problem_.dim_v : block_row(row);
+    return is_flat_ ? floats(accum_) + ptrdiff_t{row} * problem_.dim_v : block_row(row);
   }
 
   // Spare lanes of the last vector repeat the last row, and are not stored.
   void open() {
     const ScoreRule& rule = problem_.rule;
     for (int place = 0; place < vectors_ * kLanes; ++place) {
-      const int row = lesser(place, rows_ - 1);
+      const int row = min(place, rows_ - 1);
       const int vector = place / kLanes;
       const int lane = place % kLanes;
       widen_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
@@ -168,7 +168,7 @@ class Tile {
     any_visible_ = rule.band.visible_to_any(positions, sequence_.keys.size());
     all_visible_ = rule.band.visible_to_all(positions, sequence_.keys.size());
     for (int vector = 0; vector < vectors_; ++vector) maximum_[vector] = splat(-kInfinity);
-    std::fill_n(floats(weighted_), problem_.dim_v * (is_flat_ ? rows_ : kTileRows), 0.0F);
+    std::fill_n(floats(accum_), problem_.dim_v * (is_flat_ ? rows_ : kTileRows), 0.0F);
     if (is_flat_) return;
     transpose(block_row(0), block_pitch(problem_), floats(queries_), kTileRows, vectors_ * kLanes,
               problem_.dim);
@@ -176,7 +176,7 @@ class Tile {
 
   // Spreads the next block's rows over a product.
   template <class Rows, class Take>
-  void multiply_ahead(ScalarMatrix a, Rows b, ProductSize size, Take take) {
+  void multiply_ahead(ScalarMatrix a, Rows b, GemmSize size, Take take) {
     const int tiles = ceil_div(count_rows(task_.work), kTileRows);
     const Divisor all_vectors(tiles * size.rows * size.vectors);
     multiply(a, b, size, take,
@@ -218,12 +218,12 @@ class Tile {
     Vectors* const scores = scores_;
     const int columns = keys_.size();
     // Two chains, to hide their latency.
-    Floats tops[2] = {maximum_[vector], max(scores[columns - 1][vector], maximum_[vector])};
+    Floats tops[2] = {maximum_[vector], max_lanes(scores[columns - 1][vector], maximum_[vector])};
     for (int column = 1; column < columns; column += 2) {
-      tops[0] = max(scores[column - 1][vector], tops[0]);
-      tops[1] = max(scores[column][vector], tops[1]);
+      tops[0] = max_lanes(scores[column - 1][vector], tops[0]);
+      tops[1] = max_lanes(scores[column][vector], tops[1]);
     }
-    const Floats top = max(tops[0], tops[1]);
+    const Floats top = max_lanes(tops[0], tops[1]);
     const Floats base = top == -kInfinity ? Floats{} : top;
     Floats sum{};
     for (int column = 0; column < columns; ++column) {
@@ -243,9 +243,9 @@ class Tile {
       const int place =
           work.partial.row(query(row) - work.queries.begin, head(row) - work.first_head);
       task_.partials.states[place] = {maximum_[vector][lane], sum_[vector][lane]};
-      float* const weighted = task_.partials.weighted_row(place);
+      float* const accum = task_.partials.accum_row(place);
       for (int i = 0; i < task_.partials.columns; ++i) {
-        weighted[i] = i < problem_.dim_v ? result_row(row)[i] : 0;
+        accum[i] = i < problem_.dim_v ? result_row(row)[i] : 0;
       }
     }
   }
@@ -255,9 +255,9 @@ class Tile {
     for (int row = 0; row < rows_; ++row) {
       const int vector = row / kLanes;
       const int lane = row % kLanes;
-      const JoinedSoftmax total =
-          join({maximum_[vector][lane], sum_[vector][lane]},
-               SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
+      const CombinedSoftmax total =
+          combine({maximum_[vector][lane], sum_[vector][lane]},
+                  SoftmaxState::of_term(problem_.sink(sequence_.kind, head(row))));
       task_.results.store_lse(total.state, sequence_.index, head(row), token(row));
       narrow_row(result_row(row), total.factor_a * problem_.out_factor(task_.work.kv_head),
                  problem_.dim_v, out, out.at(outer_index(), token(row), head(row)));
@@ -284,7 +284,7 @@ class Tile {
   // A decode would leave most lanes idle, so its queries and weighted values are not transposed.
   bool is_flat_;
   Vectors* queries_;
-  Vectors* weighted_;
+  Vectors* accum_;
   Vectors* scores_;
   Range any_visible_;
   Range all_visible_;
@@ -299,7 +299,7 @@ class Tile {
 template <>
 [[gnu::flatten]] void attend_tile<Isa::SOFTFUSE_ISA>(const TileTask& task) {
   KeyBlocks blocks(task);
-  std::optional<Tile> tiles[kMostTiles];
+  std::optional<Tile> tiles[kMaxTiles];
   const auto for_each_tile = [&](auto visit) {
 #pragma GCC unroll 1
     for (std::optional<Tile>& tile : tiles) {
@@ -314,7 +314,7 @@ template <>
     }
     for (int block = 0; block < task.work.blocks; ++block) {
       blocks.read_keys(block);
-      for_each_tile([&](Tile& tile) { tile.weigh(block); });
+      for_each_tile([&](Tile& tile) { tile.compute_probs(block); });
       blocks.read_values(block);
       for_each_tile([](Tile& tile) { tile.add_values(); });
     }

@@ -9,13 +9,13 @@
 namespace softfuse::cpu {
 
 inline constexpr int kTileRows = 64;
-inline constexpr int kMostTiles = 4;
+inline constexpr int kMaxTiles = 4;
 inline constexpr int kBlockKeys = 96;
 
 // An odd number of cache lines, so that a column's values fall in all of the cache's sets.
 SOFTFUSE_INLINE ptrdiff_t block_pitch(const AttentionProblem& problem) {
   constexpr ptrdiff_t kLineFloats = 16;
-  return (ceil_div<ptrdiff_t>(greater(problem.dim, problem.dim_v), kLineFloats) | 1) * kLineFloats;
+  return (ceil_div<ptrdiff_t>(max(problem.dim, problem.dim_v), kLineFloats) | 1) * kLineFloats;
 }
 
 // One float for each row of a tile.

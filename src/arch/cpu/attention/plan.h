@@ -13,7 +13,7 @@ struct OneThread {
   static int size() { return 1; }
   static Load sum(Load load) { return load; }
   static int add(int& total, int value) { return (total += value) - value; }
-  static void raise(int& most, int value) { most = greater(most, value); }
+  static void raise(int& most, int value) { most = max(most, value); }
   static void start_offsets(int (&counts)[kQueues][kLengthClasses], int (&sums)[kQueues]) {
     for (int queue = 0; queue < kQueues; ++queue) {
       sums[queue] = 0;

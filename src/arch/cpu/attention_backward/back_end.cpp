@@ -19,10 +19,10 @@ class CpuBackEnd : public BackEnd {
 
   int block_rows() const override { return kCpuBlockRows; }
 
-  void plan(const Job& job, Memory& /*memory*/) override {
+  void plan(const CommonParams& params, Memory& /*memory*/) override {
     constexpr int kUsualWorkers = 8;
     for (const Side side : {Side::kKeys, Side::kQueries}) {
-      schedules_.push_back(make_schedule(job, side, cpu::kTileRows, kUsualWorkers));
+      schedules_.push_back(make_schedule(params, side, cpu::kTileRows, kUsualWorkers));
     }
   }
 
@@ -33,34 +33,35 @@ class CpuBackEnd : public BackEnd {
 
   void clear(std::byte* bytes, size_t count) const override { std::memset(bytes, 0, count); }
 
-  void run(const Step& step, int64_t items) const override {
+  void run(const AuxKernel& kernel, int64_t items) const override {
     constexpr int kItemOperations = 256;
     const auto run_items = [&](const auto& chosen) {
       cpu::for_each_row(context_, items, kItemOperations,
                         [&](int64_t item) { chosen.template run<Solo>(item); });
     };
-    std::visit(run_items, step);
+    std::visit(run_items, kernel);
   }
 
-  void run_tiles(const Job& job, std::byte* /*workspace*/) const override {
-    const AttentionProblem& problem = job.problem;
+  void run_tiles(const CommonParams& params, std::byte* /*workspace*/) const override {
+    const AttentionProblem& problem = params.problem;
     const ptrdiff_t columns = problem.dim + problem.dim_v;
     const double scores =
         1.0 * problem.batch.query_count() * problem.heads * problem.batch.keys.longest();
     const int threads = cpu::count_workers(context_, 2 * scores * static_cast<double>(columns));
     std::vector<cpu::TileColumn> tiles(threads * columns * 2);
     std::vector<float> blocks(threads * columns * kCpuBlockRows);
-    auto* const kernel = cpu::with_isa(isa_, [](auto isa) { return &differentiate_tile<isa()>; });
+    auto* const differentiate =
+        cpu::with_isa(isa_, [](auto isa) { return &differentiate_tile<isa()>; });
 
     for (const Schedule& schedule : schedules_) {
-      const int tickets = schedule.count_tickets(job);
-      cpu::run_tasks(context_, std::min(threads, tickets), tickets,
-                     [&](int worker, int64_t ticket) {
+      const int work_count = schedule.count_work(params);
+      cpu::run_tasks(context_, std::min(threads, work_count), work_count,
+                     [&](int worker, int64_t work_index) {
                        Work work;
-                       if (!schedule.find_work(job, static_cast<int>(ticket), work)) return;
+                       if (!schedule.find_work(params, static_cast<int>(work_index), work)) return;
                        cpu::TileColumn* const own = &tiles[worker * columns * 2];
-                       kernel({job, schedule.side, work, own, own + columns,
-                               &blocks[worker * columns * kCpuBlockRows]});
+                       differentiate({params, schedule.side, work, own, own + columns,
+                                      &blocks[worker * columns * kCpuBlockRows]});
                      });
     }
   }

@@ -19,8 +19,8 @@ class Tile {
  public:
   explicit Tile(const CpuTask& task)
       : task_(task),
-        job_(task.job),
-        problem_(task.job.problem),
+        params_(task.params),
+        problem_(task.params.problem),
         work_(task.work),
         is_of_keys_(task.side == Side::kKeys),
         vectors_(ceil_div(work_.rows.size(), kLanes)),
@@ -33,14 +33,15 @@ class Tile {
       open_block(work_.blocks.begin + step / work_.heads,
                  work_.first_other_head + step % work_.heads);
       multiply(0, problem_.dim, scores_);
-      multiply(problem_.dim, problem_.dim_v, upstream_);
+      multiply(problem_.dim, problem_.dim_v, dp_);
       apply_score_rule(problem_.rule, *this);
       differentiate();
-      accumulate(0, problem_.dim, upstream_);
+      accumulate(0, problem_.dim, dp_);
       if (is_of_keys_) accumulate(problem_.dim, problem_.dim_v, scores_);
     }
-    store(is_of_keys_ ? job_.gradients.k : job_.gradients.q, 0, problem_.dim, problem_.rule.scale);
-    if (is_of_keys_) store(job_.gradients.v, problem_.dim, problem_.dim_v, 1);
+    store(is_of_keys_ ? params_.gradients.k : params_.gradients.q, 0, problem_.dim,
+          problem_.rule.scale);
+    if (is_of_keys_) store(params_.gradients.v, problem_.dim, problem_.dim_v, 1);
   }
 
   // What `apply_score_rule` asks of a tile. Its rows are vectors.
@@ -87,14 +88,14 @@ class Tile {
   void for_each_score(int vector, int column, Visit visit) const {
     const int first = work_.rows.begin + vector * kLanes;
     const int other = columns_.begin + column;
-    for (int lane = 0; lane < lesser(kLanes, work_.rows.end - first); ++lane) {
+    for (int lane = 0; lane < min(kLanes, work_.rows.end - first); ++lane) {
       is_of_keys_ ? visit(lane, other, first + lane) : visit(lane, first + lane, other);
     }
   }
 
   void read_operands(bool of_keys, int token, int head, float* widened) const {
     const View<4>& first = of_keys ? problem_.k : problem_.q;
-    const View<4>& second = of_keys ? problem_.v : job_.upstream.out;
+    const View<4>& second = of_keys ? problem_.v : params_.upstream.out;
     cpu::widen_row(first, first.at(work_.outer, token, head), problem_.dim, widened);
     cpu::widen_row(second, second.at(work_.outer, token, head), problem_.dim_v,
                    widened + problem_.dim);
@@ -105,7 +106,7 @@ class Tile {
     for (int place = 0; place < vectors_ * kLanes; ++place) {
       const int vector = place / kLanes;
       const int lane = place % kLanes;
-      const int row = work_.rows.begin + lesser(place, work_.rows.size() - 1);
+      const int row = work_.rows.begin + min(place, work_.rows.size() - 1);
       const bool is_live = place < work_.rows.size() && row >= work_.first_live_row;
       if (is_live)
         read_operands(is_of_keys_, work_.view.queries.begin + row, work_.head, task_.block);
@@ -119,8 +120,8 @@ class Tile {
       rows_from_first_[vector][lane] = static_cast<float>(place);
       if (is_of_keys_) continue;
       const int from_end = work_.view.queries.size() - 1 - row;
-      const RowStats stats = job_.row_stats(work_.head, work_.first_slot, from_end);
-      references_[vector][lane] = job_.reference(work_.head, work_.first_slot, from_end);
+      const RowStats stats = params_.row_stats(work_.head, work_.first_query_block, from_end);
+      references_[vector][lane] = params_.reference(work_.head, work_.first_query_block, from_end);
       lse_[vector][lane] = stats.lse;
       deltas_[vector][lane] = stats.delta;
     }
@@ -129,7 +130,7 @@ class Tile {
   void open_block(int block, int other_head) {
     head_ = is_of_keys_ ? other_head : work_.head;
     columns_ = work_.block(block, kCpuBlockRows);
-    columns_.begin = greater(columns_.begin, work_.first_live_other);
+    columns_.begin = max(columns_.begin, work_.first_live_other);
     for (ptrdiff_t i = 0; i < columns_.size(); ++i) {
       read_operands(!is_of_keys_, work_.view.keys.begin + columns_.begin + static_cast<int>(i),
                     other_head, task_.block + i * width());
@@ -149,8 +150,8 @@ class Tile {
 
   // Leaves the weights in the scores, and the dot products' gradients in the upstream values.
   void differentiate() {
-    const bool adds_to_bias = job_.tiles_add_to_bias() && is_of_keys_;
-    const double bias_factor = adds_to_bias ? job_.bias_factor() : 0;
+    const bool adds_to_bias = params_.tiles_add_to_bias() && is_of_keys_;
+    const double bias_factor = adds_to_bias ? params_.bias_factor() : 0;
     update([&](Floats scores, int vector, int column) {
       const int other = columns_.begin + column;
       Floats reference = references_[vector];
@@ -158,23 +159,23 @@ class Tile {
       Floats delta = deltas_[vector];
       if (is_of_keys_) {
         const int from_end = work_.view.keys.size() - 1 - other;
-        const RowStats stats = job_.row_stats(head_, work_.first_slot, from_end);
-        reference = cpu::splat(job_.reference(head_, work_.first_slot, from_end));
+        const RowStats stats = params_.row_stats(head_, work_.first_query_block, from_end);
+        reference = cpu::splat(params_.reference(head_, work_.first_query_block, from_end));
         lse = cpu::splat(stats.lse);
         delta = cpu::splat(stats.delta);
       }
       const Ints is_visible = (other >= first_visible_[vector]) & (other < end_visible_[vector]);
-      const Floats weights =
+      const Floats probs =
           is_visible ? cpu::exp(SplitLse::relative(scores, reference) - lse) : Floats{};
-      Floats& gradients = upstream_[column][vector];
-      gradients = weights * (gradients - delta);
+      Floats& gradients = dp_[column][vector];
+      gradients = probs * (gradients - delta);
       if (adds_to_bias) {
         for_each_score(vector, column, [&](int lane, int query, int key) {
-          job_.add_to_bias(gradients[lane] * bias_factor, work_.view.index, head_, query, key);
+          params_.add_to_bias(gradients[lane] * bias_factor, work_.view.index, head_, query, key);
         });
       }
       if (problem_.rule.softcap > 0) gradients *= cap_slopes_[column][vector];
-      return weights;
+      return probs;
     });
   }
 
@@ -189,7 +190,7 @@ class Tile {
   }
 
   Vectors scores_[kCpuBlockRows];
-  Vectors upstream_[kCpuBlockRows];
+  Vectors dp_[kCpuBlockRows];
   Vectors cap_slopes_[kCpuBlockRows];
   Vectors references_{};
   Vectors lse_{};
@@ -199,7 +200,7 @@ class Tile {
   Ints end_visible_[kTileVectors]{};
 
   const CpuTask& task_;
-  const Job& job_;
+  const CommonParams& params_;
   const AttentionProblem& problem_;
   const Work& work_;
   bool is_of_keys_;

@@ -11,7 +11,7 @@ inline constexpr int kCpuBlockRows = 64;
 // Each side has two operands: q and the upstream out, or k and v. A thread's scratch has room for
 // both, dim + dim_v columns.
 struct CpuTask {
-  const Job& job;
+  const CommonParams& params;
   Side side;
   Work work;
   cpu::TileColumn* operands;

@@ -8,7 +8,7 @@
 #include "arch/cpu/vocab/kernel.h"
 #include "base/errors.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 namespace {
 
 // Depths are split as if for this many threads, so that the real number changes no bit of a result.
@@ -25,24 +25,24 @@ class CpuBackEnd : public BackEnd {
         .tile_columns = kPanelColumns,
         .workers = kPlannedWorkers,
         .reads_weight_in_place = row.rows_aligned_to(size_of(row.dtype)) && !problem.is_filtered(),
-        .rounds_in_product = true};
+        .rounds_in_gemm = true};
   }
 
   std::string kernel_name(const Problem& /*problem*/) const override {
     return text("loss_", cpu::name(isa_));
   }
 
-  void run(const Step& step, int items, int item_values) const override {
+  void run(const AuxKernel& kernel, int items, int item_values) const override {
     const auto run_items = [&](const auto& chosen) {
       cpu::for_each_row(context_, items, 4 * item_values,
                         [&](int64_t item) { chosen.template run<Solo>(static_cast<int>(item)); });
     };
-    std::visit(run_items, step);
+    std::visit(run_items, kernel);
   }
 
-  void multiply(const Product& product, Control* /*control*/,
+  void multiply(const Gemm& gemm, Control* /*control*/,
                 bool /*is_beside_previous*/) const override {
-    std::visit([&](const auto& chosen) { run_tiles(chosen); }, product);
+    std::visit([&](const auto& chosen) { run_tiles(chosen); }, gemm);
   }
 
   void sort(const Sorting& sorting) const override {
@@ -56,15 +56,15 @@ class CpuBackEnd : public BackEnd {
 
  private:
   template <class Kind>
-  void run_tiles(const Kind& product) const {
-    const ProductShape& shape = product.shape;
-    const ProductTiling tiling(shape, kPanelColumns);
+  void run_tiles(const Kind& gemm) const {
+    const GemmShape& shape = gemm.shape;
+    const GemmTiling tiling(shape, kPanelColumns);
     const double operations = 1.0 * shape.rows.value() * shape.columns * shape.depth.value();
     const int workers = std::min(cpu::count_workers(context_, operations), tiling.count());
     cpu::run_tasks(context_, workers, tiling.count(), [&](int /*worker*/, int64_t index) {
-      const ProductTile tile = tiling[static_cast<int>(index)];
+      const GemmTile tile = tiling[static_cast<int>(index)];
       if (!tiling.is_wanted(tile)) return;
-      cpu::with_isa(isa_, [&](auto isa) { CpuKernel<isa()>::run(product, tiling, tile); });
+      cpu::with_isa(isa_, [&](auto isa) { CpuKernel<isa()>::run(gemm, tiling, tile); });
     });
   }
 
@@ -78,4 +78,4 @@ std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context)
   return std::make_unique<CpuBackEnd>(isa, context);
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -9,7 +9,7 @@
 #include "arch/cpu/widen.h"
 #include "base/divisor.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 namespace {
 
 using cpu::Floats;
@@ -40,9 +40,9 @@ struct PanelRow {
   // NaN is passed over.
   float largest() const {
     Floats tops = cpu::splat(-kInfinity);
-    for (const Floats& vector : vectors) tops = cpu::max(vector, tops);
+    for (const Floats& vector : vectors) tops = cpu::max_lanes(vector, tops);
     float top = -kInfinity;
-    for (int lane = 0; lane < kLanes; ++lane) top = greater(top, tops[lane]);
+    for (int lane = 0; lane < kLanes; ++lane) top = max(top, tops[lane]);
     return top;
   }
 
@@ -50,10 +50,10 @@ struct PanelRow {
 };
 
 // A square of a matrix as floats, with zeros past its edges.
-struct Square {
+struct Block {
   void load(const Matrix& matrix, int row, int column) {
-    const int rows = lesser(matrix.rows - row, kPanelColumns);
-    const int columns = lesser(matrix.columns - column, kPanelColumns);
+    const int rows = min(matrix.rows - row, kPanelColumns);
+    const int columns = min(matrix.columns - column, kPanelColumns);
     if (rows < kPanelColumns || columns < kPanelColumns) *this = {};
     with_operand_type(matrix.dtype, [&](auto type) {
       const std::byte* first = matrix.at(row, column);
@@ -68,7 +68,7 @@ struct Square {
   }
 
   void load_transposed(const Matrix& matrix, int row, int column) {
-    Square upright;
+    Block upright;
     upright.load(matrix, row, column);
     cpu::transpose(upright.floats(0), kPanelColumns, floats(0), kPanelColumns, kPanelColumns,
                    kPanelColumns);
@@ -82,18 +82,18 @@ struct Square {
 // A tile of left x right, or of left^T x right, or of left x right^T. Left is float32.
 class Tile {
  public:
-  Tile(const ProductShape& shape, const ProductTiling& tiling, ProductTile place)
+  Tile(const GemmShape& shape, const GemmTiling& tiling, GemmTile place)
       : shape_(shape),
         place_(place),
         depth_(tiling.depth_of(place)),
-        size_(lesser(shape.rows.value() - place.row, kSquare)) {
+        size_(min(shape.rows.value() - place.row, kGemmTileSize)) {
     for (int row = 0; row < size_; ++row) rows_[row] = {};
   }
 
   template <bool kTransposesRight>
   void multiply(const Matrix& left, bool transposes_left, const Matrix& right) {
     const ptrdiff_t pitch = left.row_bytes / ptrdiff_t{sizeof(float)};
-    Square square;
+    Block block;
     const Divisor all_vectors(kVectors * size_);
     const auto look_ahead = [&](int vectors) {
       left_ahead_.advance(ceil_div(vectors, kVectors));
@@ -101,25 +101,25 @@ class Tile {
     };
     for (int k = depth_.begin; k < depth_.end; k += kPanelColumns) {
       if (!shape_.of_left.has(place_.row, k)) continue;
-      kTransposesRight ? square.load_transposed(right, place_.column, k)
-                       : square.load(right, k, place_.column);
+      kTransposesRight ? block.load_transposed(right, place_.column, k)
+                       : block.load(right, k, place_.column);
       expect(left, transposes_left, right, kTransposesRight, k + kPanelColumns);
-      const int strip_rows = transposes_left ? kPanelColumns : kSquare;
-      for (int first = 0; first < size_; first += strip_rows) {
+      const int rows_at_once = transposes_left ? kPanelColumns : kGemmTileSize;
+      for (int first = 0; first < size_; first += rows_at_once) {
         const auto* scalars = reinterpret_cast<const float*>(
             transposes_left ? left.at(k, place_.row + first) : left.at(place_.row + first, k));
-        const cpu::ProductSize size{lesser(size_ - first, strip_rows),
-                                    lesser(depth_.end - k, kPanelColumns), kVectors};
-        const auto add = [strip = rows_ + first](int row, int vector, Floats sum) {
-          strip[row].vectors[vector] += sum;
+        const cpu::GemmSize size{min(size_ - first, rows_at_once),
+                                 min(depth_.end - k, kPanelColumns), kVectors};
+        const auto add = [rows = rows_ + first](int row, int vector, Floats sum) {
+          rows[row].vectors[vector] += sum;
         };
-        transposes_left ? cpu::multiply({scalars, 1, pitch}, square.vectors, size, add, look_ahead)
-                        : cpu::multiply({scalars, pitch, 1}, square.vectors, size, add, look_ahead);
+        transposes_left ? cpu::multiply({scalars, 1, pitch}, block.vectors, size, add, look_ahead)
+                        : cpu::multiply({scalars, pitch, 1}, block.vectors, size, add, look_ahead);
       }
     }
   }
 
-  // Calls `finish(values, row of the product)`.
+  // Calls `finish(values, row of the gemm)`.
   template <class Finish>
   void for_each_row(Finish finish) {
     for (int row = 0; row < size_; ++row) finish(rows_[row], place_.row + row);
@@ -130,155 +130,150 @@ class Tile {
               int k) {
     if (k >= depth_.end) return;
     const std::byte* first = transposes_left ? left.at(k, place_.row) : left.at(place_.row, k);
-    const int64_t square_bytes =
-        transposes_left ? left.panel_bytes : kPanelColumns * left.row_bytes;
+    const int64_t block_bytes = transposes_left ? left.panel_bytes : kPanelColumns * left.row_bytes;
     left_ahead_.aim(round_up(size_, kPanelColumns), sizeof(PanelRow),
                     [=, pitch = left.row_bytes](unsigned i) {
-                      return first + i / kPanelColumns * square_bytes + i % kPanelColumns * pitch;
+                      return first + i / kPanelColumns * block_bytes + i % kPanelColumns * pitch;
                     });
     first = transposes_right ? right.at(place_.column, k) : right.at(k, place_.column);
     const int rows = right.rows - (transposes_right ? place_.column : k);
-    right_ahead_.aim(lesser(rows, kPanelColumns), kPanelColumns * size_of(right.dtype),
+    right_ahead_.aim(min(rows, kPanelColumns), kPanelColumns * size_of(right.dtype),
                      [=, pitch = right.row_bytes](int i) { return first + i * pitch; });
   }
 
-  cpu::Prefetcher<kSquare> left_ahead_;
+  cpu::Prefetcher<kGemmTileSize> left_ahead_;
   cpu::Prefetcher<kPanelColumns> right_ahead_;
-  const ProductShape& shape_;
-  ProductTile place_;
+  const GemmShape& shape_;
+  GemmTile place_;
   Range depth_;
   int size_;
-  PanelRow rows_[kSquare];
+  PanelRow rows_[kGemmTileSize];
 };
 
 // One token's logits in a tile.
 struct Logits : PanelRow {
-  Logits(const PanelRow& dots, const LogitProduct& of, int first_column)
-      : PanelRow(dots), product(of), first(first_column) {
-    product.rule.apply(*this);
+  Logits(const PanelRow& dots, const LogitGemm& of, int first_column)
+      : PanelRow(dots), gemm(of), first(first_column) {
+    gemm.rule.apply(*this);
   }
 
-  Floats bias(int column) const { return load(product.columns.bias + first + column); }
-  Floats class_weight(int column) const {
-    return load(product.columns.class_weight + first + column);
-  }
+  Floats bias(int column) const { return load(gemm.columns.bias + first + column); }
+  Floats class_weight(int column) const { return load(gemm.columns.class_weight + first + column); }
   void cap(float scale, float limit) {
     update([=](Floats x, int, int) { return limit * cpu::tanh(x * scale); });
   }
 
   void mask_tail() {
-    for (int column = product.shape.columns - first; column < kPanelColumns; ++column) {
+    for (int column = gemm.shape.columns - first; column < kPanelColumns; ++column) {
       (*this)[column] = -kInfinity;
     }
   }
 
   int argmax(float top) {
-    int word = INT_MAX;
-    for (int column = 0; column < lesser(product.shape.columns - first, kPanelColumns); ++column) {
-      if ((*this)[column] == top) word = lesser(word, product.columns.word[first + column]);
+    int vocab_id = INT_MAX;
+    for (int column = 0; column < min(gemm.shape.columns - first, kPanelColumns); ++column) {
+      if ((*this)[column] == top) vocab_id = min(vocab_id, gemm.columns.vocab_id[first + column]);
     }
-    return word;
+    return vocab_id;
   }
 
   // Turns each logit into value(logit, column), and writes that times its slope if there is an out.
   template <class Value>
   void write(int row, Value value) {
-    auto* const out = product.out ? reinterpret_cast<Floats*>(product.out.at(row, first)) : nullptr;
+    auto* const out = gemm.out ? reinterpret_cast<Floats*>(gemm.out.at(row, first)) : nullptr;
     update([&](Floats logit, int, int column) {
       const Floats result = value(logit, column);
       if (out) {
-        const Floats entry = product.rule.softcap > 0 ? result * product.rule.slope(logit) : result;
+        const Floats entry = gemm.rule.softcap > 0 ? result * gemm.rule.slope(logit) : result;
         memcpy(static_cast<void*>(out + column / kLanes), &entry, sizeof(entry));
       }
       return result;
     });
   }
 
-  const LogitProduct& product;
+  const LogitGemm& gemm;
   int first;
 };
 
-void sum_logits(const ForwardProduct& product, Logits logits, int row) {
-  Token& token = product.tokens[row];
+void sum_logits(const ForwardGemm& gemm, Logits logits, int row) {
+  Token& token = gemm.tokens[row];
   TileExtras extras{};
-  if (product.columns.class_weight) {
+  if (gemm.columns.class_weight) {
     extras.weighted_logits = logits.sum_of([&](Floats logit, int column) {
       return logits.class_weight(column) * (logit - token.estimate);
     });
   }
   logits.mask_tail();
   const float top = logits.largest();
-  if (product.columns.word) extras.argmax = logits.argmax(top);
-  if (const int target = token.column - product.first_column - logits.first;
-      0 <= target && target < lesser(product.shape.columns - logits.first, kPanelColumns)) {
+  if (gemm.columns.vocab_id) extras.argmax = logits.argmax(top);
+  if (const int target = token.column - gemm.first_column - logits.first;
+      0 <= target && target < min(gemm.shape.columns - logits.first, kPanelColumns)) {
     token.target_logit = logits[target];
     logits[target] = -kInfinity;
   }
 
   const float reference = reference_for(token.estimate, top);
-  if (product.columns.word) {
+  if (gemm.columns.vocab_id) {
     extras.moment = logits.sum_of([&](Floats logit, int) {
-      return cpu::exp(logit - reference) * cpu::max(logit - reference, cpu::splat(kLeastExponent));
+      return cpu::exp(logit - reference) *
+             cpu::max_lanes(logit - reference, cpu::splat(kMinExponent));
     });
   }
   logits.write(row, [&](Floats logit, int) { return cpu::exp(logit - reference); });
-  const int64_t place = product.place_of(logits.first / kPanelColumns, row);
-  product.sums[place] = {top, logits.sum_of([](Floats value, int) { return value; })};
-  if (product.extras) product.extras[place] = extras;
+  const int64_t place = gemm.place_of(logits.first / kPanelColumns, row);
+  gemm.sums[place] = {top, logits.sum_of([](Floats value, int) { return value; })};
+  if (gemm.extras) gemm.extras[place] = extras;
 }
 
 }  // namespace
 
 template <cpu::Isa kIsa>
-void CpuKernel<kIsa>::run(const ForwardProduct& product, const ProductTiling& tiling,
-                          ProductTile tile) {
-  Tile dots(product.shape, tiling, tile);
-  dots.multiply<true>(product.hidden, false, product.weight);
+void CpuKernel<kIsa>::run(const ForwardGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
+  Tile dots(gemm.shape, tiling, tile);
+  dots.multiply<true>(gemm.hidden, false, gemm.weight);
   dots.for_each_row([&](const PanelRow& values, int row) {
-    sum_logits(product, {values, product, tile.column}, row);
+    sum_logits(gemm, {values, gemm, tile.column}, row);
   });
 }
 
 template <cpu::Isa kIsa>
-void CpuKernel<kIsa>::run(const BackwardProduct& product, const ProductTiling& tiling,
-                          ProductTile tile) {
-  Tile dots(product.shape, tiling, tile);
-  dots.multiply<true>(product.hidden, false, product.weight);
+void CpuKernel<kIsa>::run(const BackwardGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
+  Tile dots(gemm.shape, tiling, tile);
+  dots.multiply<true>(gemm.hidden, false, gemm.weight);
   dots.for_each_row([&](const PanelRow& values, int row) {
-    const Terms terms = product.terms[row];
-    Logits logits(values, product, tile.column);
+    const Terms terms = gemm.terms[row];
+    Logits logits(values, gemm, tile.column);
     logits.mask_tail();
     logits.write(row, [&](Floats logit, int column) {
       const Floats gap = logit - terms.reference;
       const Floats factor =
-          terms.factor + terms.gap_factor * cpu::max(gap, cpu::splat(kLeastExponent));
+          terms.factor + terms.gap_factor * cpu::max_lanes(gap, cpu::splat(kMinExponent));
       const Floats of_softmax = factor * cpu::exp(gap);
-      if (!product.columns.class_weight) return of_softmax;
+      if (!gemm.columns.class_weight) return of_softmax;
       return of_softmax - terms.smoothing * logits.class_weight(column);
     });
   });
 }
 
 template <cpu::Isa kIsa>
-void CpuKernel<kIsa>::run(const GradientProduct& product, const ProductTiling& tiling,
-                          ProductTile tile) {
-  Tile result(product.shape, tiling, tile);
-  result.multiply<false>(product.logits, product.is_transposed, product.right);
-  if (!product.sums) {
+void CpuKernel<kIsa>::run(const GradientGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
+  Tile result(gemm.shape, tiling, tile);
+  result.multiply<false>(gemm.logits, gemm.is_transposed, gemm.right);
+  if (!gemm.sums) {
     return result.for_each_row([&](PanelRow& values, int row) {
-      const Row out = product.out[row];
-      const int count = lesser(out.width - tile.column, kPanelColumns);
-      cpu::narrow_row(&values[0], *product.unit, count, out, out.at(tile.column));
+      const Row out = gemm.out[row];
+      const int count = min(out.width - tile.column, kPanelColumns);
+      cpu::narrow_row(&values[0], *gemm.unit, count, out, out.at(tile.column));
     });
   }
-  const int columns = lesser(product.sums.pitch - tile.column, kPanelColumns);
+  const int columns = min(gemm.sums.pitch - tile.column, kPanelColumns);
   result.for_each_row([&](PanelRow& values, int row) {
-    const float factor = product.row_factors ? product.row_factors[row] : 1;
-    float* const sums = product.sums.row(tile.split, row) + tile.column;
-    for (int i = 0; i < columns; ++i) sums[i] = (product.adds ? sums[i] : 0) + factor * values[i];
+    const float factor = gemm.row_factors ? gemm.row_factors[row] : 1;
+    float* const sums = gemm.sums.row(tile.split, row) + tile.column;
+    for (int i = 0; i < columns; ++i) sums[i] = (gemm.adds ? sums[i] : 0) + factor * values[i];
   });
 }
 
 template struct CpuKernel<cpu::Isa::SOFTFUSE_ISA>;
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

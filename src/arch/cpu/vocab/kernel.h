@@ -4,14 +4,14 @@
 #include "arch/cpu/isa.h"
 #include "ops/vocab/gemms.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // Each is compiled in a file of its own.
 template <cpu::Isa kIsa>
 struct CpuKernel {
-  static void run(const ForwardProduct& product, const ProductTiling& tiling, ProductTile tile);
-  static void run(const BackwardProduct& product, const ProductTiling& tiling, ProductTile tile);
-  static void run(const GradientProduct& product, const ProductTiling& tiling, ProductTile tile);
+  static void run(const ForwardGemm& gemm, const GemmTiling& tiling, GemmTile tile);
+  static void run(const BackwardGemm& gemm, const GemmTiling& tiling, GemmTile tile);
+  static void run(const GradientGemm& gemm, const GemmTiling& tiling, GemmTile tile);
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

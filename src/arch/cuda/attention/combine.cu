@@ -4,26 +4,26 @@
 #include "arch/cuda/ptx/barrier.cuh"
 #include "ops/attention/schedule/find_work.h"
 
-namespace softfuse::gpu {
+namespace softfuse::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBlocksPerWorker = 4;
+constexpr int kCtasPerWorker = 4;
 
-SOFTFUSE_INLINE int count_quads(const Job& job) {
-  return ceil_div(job.problem.dim_v, Partials::kQuadColumns);
+SOFTFUSE_INLINE int count_quads(const CommonParams& params) {
+  return ceil_div(params.problem.dim_v, Partials::kQuadColumns);
 }
 
-__global__ __launch_bounds__(kThreads,
-                             kBlocksPerWorker) void finish_kernel(const __grid_constant__ Job job) {
-  const AttentionProblem& problem = job.problem;
-  const AttentionResults& results = job.results;
-  const Schedule& schedule = job.schedule;
-  hw::let_next_kernel_start();
+__global__ __launch_bounds__(kThreads, kCtasPerWorker) void combine_kernel(
+    const __grid_constant__ CommonParams params) {
+  const AttentionProblem& problem = params.problem;
+  const AttentionResults& results = params.results;
+  const Schedule& schedule = params.schedule;
+  ptx::launch_dependents();
 
   // The plan and the lengths were complete before the attention kernel let this one start.
   const SplitQueries split_queries(schedule, problem);
-  const unsigned quads = count_quads(job);
+  const unsigned quads = count_quads(params);
   const unsigned query_items = quads * problem.heads;
   const unsigned items = split_queries.size() * query_items;
   for (unsigned item = blockIdx.x * kThreads + threadIdx.x; item < items;
@@ -32,27 +32,27 @@ __global__ __launch_bounds__(kThreads,
     const int head = item % query_items / quads;
     const int column = item % quads * Partials::kQuadColumns;
     SplitRow row(problem, results, schedule.partials, query, head, column);
-    hw::wait_for_previous_kernel();
-    row.join_pieces();
+    ptx::griddepcontrol_wait();
+    row.combine_splits();
     row.store();
   }
   // What follows waits only for this kernel.
-  hw::wait_for_previous_kernel();
+  ptx::griddepcontrol_wait();
 }
 
 }  // namespace
 
-void launch_finish(const Job& job, void* stream) {
-  const int64_t rows = lesser(int64_t{job.problem.batch.query_count()} * job.problem.heads,
-                              int64_t{job.schedule.split_row_limit / 2});
-  const int64_t blocks = clamped<int64_t>(ceil_div<int64_t>(rows * count_quads(job), kThreads), 1,
-                                          kBlocksPerWorker * job.schedule.workers);
-  cuda::launch(finish_kernel,
-               {.blocks = static_cast<int>(blocks),
+void launch_combine(const CommonParams& params, void* stream) {
+  const int64_t rows = min(int64_t{params.problem.batch.query_count()} * params.problem.heads,
+                           int64_t{params.schedule.split_row_limit / 2});
+  const int64_t ctas = clamp<int64_t>(ceil_div<int64_t>(rows * count_quads(params), kThreads), 1,
+                                      kCtasPerWorker * params.schedule.workers);
+  cuda::launch(combine_kernel,
+               {.ctas = static_cast<int>(ctas),
                 .threads = kThreads,
                 .stream = stream,
                 .overlaps_previous = true},
-               job);
+               params);
 }
 
-}  // namespace softfuse::gpu
+}  // namespace softfuse::cuda

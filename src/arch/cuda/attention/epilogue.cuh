@@ -5,12 +5,12 @@
 #include "arch/cuda/tile/store.cuh"
 #include "ops/attention/softmax.h"
 
-namespace softfuse::gpu {
+namespace softfuse::cuda {
 
 template <class Config>
 class Epilogue : WarpRows<Config> {
  public:
-  using Weighted = tile::Accumulator<Config::kOwnColumns>;
+  using Accum = tile::Accumulator<Config::kOwnColumns>;
   using Staging = typename Config::Staging;
 
   // `part` counts the accumulator's widths that lie before it in a row.
@@ -18,7 +18,7 @@ class Epilogue : WarpRows<Config> {
       : WarpRows<Config>(rows), part_(part) {}
 
   template <class Softmax>
-  SOFTFUSE_DEVICE void store(Weighted& weighted, const Softmax& softmax, Staging& staging) const {
+  SOFTFUSE_DEVICE void store(Accum& accum, const Softmax& softmax, Staging& staging) const {
     // Each load from shared memory takes long, so these wait together.
     const bool has_bad_page = Config::kIsPaged && work_.has_bad_page;
     const bool resumes = work_.resumes;
@@ -27,15 +27,15 @@ class Epilogue : WarpRows<Config> {
     States states = {softmax.state(0), softmax.state(1)};
     if (missing_rows() >= kWarpRows) return;
     if (has_bad_page) states[0].sum = states[1].sum = kNaN;
-    if (resumes) take_up(weighted, states);
-    if (is_partial) return set_aside(weighted, states);
-    finish(weighted, states, ending, staging);
+    if (resumes) add_flushed(accum, states);
+    if (is_partial) return flush(accum, states);
+    finish(accum, states, ending, staging);
   }
 
  private:
   using Rows = WarpRows<Config>;
   using Rows::head, Rows::is_real, Rows::missing_rows, Rows::own, Rows::partial_row, Rows::token;
-  using Rows::job_, Rows::work_;
+  using Rows::params_, Rows::work_;
   using States = SoftmaxState[tile::kThreadRows];
   using RowFactors = float[tile::kThreadRows];
 
@@ -52,24 +52,24 @@ class Epilogue : WarpRows<Config> {
   SOFTFUSE_DEVICE Ending load_ending() const {
     Ending ending{{-kInfinity, -kInfinity},
                   Config::kIsPaged ? work_.out_factor : 1,
-                  job_.problem.batch.outer_index(work_.sequence),
+                  params_.problem.batch.outer_index(work_.sequence),
                   token(0),
                   head(0),
                   false};
-    const bool has_sinks = work_.has_sinks(job_.problem);
+    const bool has_sinks = work_.has_sinks(params_.problem);
     if (Rows::kHasSinksAtHand || has_sinks) {
       for (int row = 0; row < tile::kThreadRows; ++row) {
         const float sink = Rows::sink(own(row));
         if (has_sinks) ending.sinks[row] = sink;
       }
     }
-    if constexpr (requires { Config::takes_tma(job_, work_); }) {
-      ending.takes_tma = Config::takes_tma(job_, work_) & (missing_rows() <= 0);
+    if constexpr (requires { Config::takes_tma(params_, work_); }) {
+      ending.takes_tma = Config::takes_tma(params_, work_) & (missing_rows() <= 0);
     }
     return ending;
   }
 
-  SOFTFUSE_DEVICE const Partials& partials() const { return job_.schedule.partials; }
+  SOFTFUSE_DEVICE const Partials& partials() const { return params_.schedule.partials; }
   SOFTFUSE_DEVICE SoftmaxState& partial_state(int row) const {
     return partials().state(partial_row(own(row)), part_);
   }
@@ -78,107 +78,107 @@ class Epilogue : WarpRows<Config> {
   // Calls `use(pair in memory, index of its first element)` along one of the thread's rows.
   template <class Use>
   SOFTFUSE_DEVICE void for_each_partial_pair(int row, Use use) const {
-    float* const first = partials().weighted_row(partial_row(own(row))) + first_column() +
-                         fragment_first_column(hw::lane());
+    float* const first = partials().accum_row(partial_row(own(row))) + first_column() +
+                         fragment_first_column(ptx::lane());
 #pragma unroll
-    for (int i = 2 * row; i < Weighted::kCount; i += 4) {
+    for (int i = 2 * row; i < Accum::kCount; i += 4) {
       use(reinterpret_cast<float2*>(first + element_column(i)), i);
     }
   }
 
-  SOFTFUSE_DEVICE void set_aside(const Weighted& weighted, const States& states) const {
+  SOFTFUSE_DEVICE void flush(const Accum& accum, const States& states) const {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       if (!is_real(own(row))) continue;
-      if (fragment_first_column(hw::lane()) == 0) partial_state(row) = states[row];
+      if (fragment_first_column(ptx::lane()) == 0) partial_state(row) = states[row];
       for_each_partial_pair(row, [&](float2* pair, int i) {
-        *pair = {weighted.values[i], weighted.values[i + 1]};
+        *pair = {accum.values[i], accum.values[i + 1]};
       });
     }
   }
 
   // The same warp set them aside.
-  SOFTFUSE_DEVICE void take_up(Weighted& weighted, States& states) const {
+  SOFTFUSE_DEVICE void add_flushed(Accum& accum, States& states) const {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       if (!is_real(own(row))) continue;
       const Shares shares = states[row].add(partial_state(row));
       for_each_partial_pair(row, [&](const float2* pair, int i) {
         const float2 sums = *pair;
-        weighted.values[i] = weighted.values[i] * shares.own + sums.x * shares.other;
-        weighted.values[i + 1] = weighted.values[i + 1] * shares.own + sums.y * shares.other;
+        accum.values[i] = accum.values[i] * shares.own + sums.x * shares.other;
+        accum.values[i + 1] = accum.values[i + 1] * shares.own + sums.y * shares.other;
       });
     }
     __syncwarp();
   }
 
-  SOFTFUSE_DEVICE void finish(const Weighted& weighted, const States& states, const Ending& ending,
+  SOFTFUSE_DEVICE void finish(const Accum& accum, const States& states, const Ending& ending,
                               Staging& staging) const {
     const auto& sinks = ending.sinks;
-    const JoinedSoftmax totals[] = {join(states[0], SoftmaxState::of_term(sinks[0])),
-                                    join(states[1], SoftmaxState::of_term(sinks[1]))};
+    const CombinedSoftmax totals[] = {combine(states[0], SoftmaxState::of_term(sinks[0])),
+                                      combine(states[1], SoftmaxState::of_term(sinks[1]))};
     const float out_factor = ending.out_factor;
     const RowFactors factors = {totals[0].factor_a * out_factor, totals[1].factor_a * out_factor};
-    if constexpr (std::is_same_v<typename Config::Given, float>) {
-      store_floats(weighted, factors);
+    if constexpr (std::is_same_v<typename Config::Input, float>) {
+      store_floats(accum, factors);
     } else {
-      store_narrowed(weighted, factors, ending, staging);
+      store_narrowed(accum, factors, ending, staging);
     }
 
     // Last, since the fence before a TMA store would wait for it.
-    if (job_.results.lse) store_lse((hw::lane() & 1) == 0 ? totals[0].state : totals[1].state);
+    if (params_.results.lse) store_lse((ptx::lane() & 1) == 0 ? totals[0].state : totals[1].state);
   }
 
   // Four lanes know both of a thread's rows. Two store an lse each, and two its residual.
   SOFTFUSE_DEVICE void store_lse(SoftmaxState state) const {
-    const int row = own(hw::lane() & 1);
+    const int row = own(ptx::lane() & 1);
     const auto store_if = [&](bool is_due, const View<3>& values, float value) {
       float* address = &values.element<float>(work_.sequence.index, head(row), token(row));
       if (is_due && is_real(row) && part_ == 0) __stcs(address, value);
     };
-    store_if((hw::lane() & 2) == 0, job_.results.lse, state.lse());
-    if (!Config::kIsPaged && job_.results.lse_residual) {
-      store_if((hw::lane() & 2) != 0, job_.results.lse_residual, state.lse_residual());
+    store_if((ptx::lane() & 2) == 0, params_.results.lse, state.lse());
+    if (!Config::kIsPaged && params_.results.lse_residual) {
+      store_if((ptx::lane() & 2) != 0, params_.results.lse_residual, state.lse_residual());
     }
   }
 
   SOFTFUSE_DEVICE std::byte* out_address(int row, int column) const {
-    const int sequence = job_.problem.batch.outer_index(work_.sequence);
-    return is_real(row) ? job_.results.out.at(sequence, token(row), head(row), column) : nullptr;
+    const int sequence = params_.problem.batch.outer_index(work_.sequence);
+    return is_real(row) ? params_.results.out.at(sequence, token(row), head(row), column) : nullptr;
   }
 
-  SOFTFUSE_DEVICE void store_floats(const Weighted& weighted, const RowFactors& factors) const {
-    tile::store_floats(weighted, factors, job_.problem.dim_v - first_column(),
-                       job_.out_takes_packets, job_.results.out.stride_bytes[3],
+  SOFTFUSE_DEVICE void store_floats(const Accum& accum, const RowFactors& factors) const {
+    tile::store_floats(accum, factors, params_.problem.dim_v - first_column(),
+                       params_.out_is_vectorized, params_.results.out.stride_bytes[3],
                        [&](int row) { return out_address(row, first_column()); });
   }
 
-  SOFTFUSE_DEVICE void store_narrowed(const Weighted& weighted, const RowFactors& factors,
+  SOFTFUSE_DEVICE void store_narrowed(const Accum& accum, const RowFactors& factors,
                                       const Ending& ending, Staging& staging) const {
-    const View<4>& out = job_.results.out;
+    const View<4>& out = params_.results.out;
     const bool is_fp8 = Config::kIsPaged && is_float8(out.dtype);
 #pragma unroll
     for (int first = 0; first < Config::kOwnColumns; first += Staging::kWidth) {
       const int column = first_column() + first;
       if (is_fp8) {
-        staging.fill(weighted, first, factors, [&](float low, float high) {
-          return hw::pack_fp8(out.dtype == DType::kFloat8E4M3, low, high);
+        staging.fill(accum, first, factors, [&](float low, float high) {
+          return ptx::pack_fp8(out.dtype == DType::kFloat8E4M3, low, high);
         });
       } else {
-        staging.fill(weighted, first, factors, [](float low, float high) {
-          return hw::pack<typename Config::Given>(low, high);
+        staging.fill(accum, first, factors, [](float low, float high) {
+          return ptx::pack<typename Config::Input>(low, high);
         });
       }
-      if constexpr (requires { Config::out_map(job_); }) {
+      if constexpr (requires { Config::out_map(params_); }) {
         if (ending.takes_tma) {
           const Range tokens{ending.first_token, ending.first_token};
-          staging.send(Config::out_map(job_), {ending.sequence, tokens, ending.first_head, 0},
+          staging.send(Config::out_map(params_), {ending.sequence, tokens, ending.first_head, 0},
                        column);
           continue;
         }
       }
-      staging.copy(greater(missing_rows(), 0), job_.problem.dim_v - column, is_fp8,
-                   job_.out_takes_packets, out.stride_bytes[3],
+      staging.copy(max(missing_rows(), 0), params_.problem.dim_v - column, is_fp8,
+                   params_.out_is_vectorized, out.stride_bytes[3],
                    [&](int row) { return out_address(row, column); });
     }
   }
@@ -186,4 +186,4 @@ class Epilogue : WarpRows<Config> {
   int part_;
 };
 
-}  // namespace softfuse::gpu
+}  // namespace softfuse::cuda

@@ -8,7 +8,7 @@
 #include "base/errors.h"
 #include "ops/attention/problem.h"
 
-namespace softfuse::gpu {
+namespace softfuse::cuda {
 
 inline constexpr const char* kAwkwardRows = " rows are not contiguous and 16-byte aligned.";
 
@@ -38,4 +38,4 @@ struct Inputs {
   cuda::Repack v;
 };
 
-}  // namespace softfuse::gpu
+}  // namespace softfuse::cuda

@@ -7,44 +7,44 @@
 #include "ops/attention/results.h"
 #include "ops/attention/schedule/layout.h"
 
-namespace softfuse::gpu {
+namespace softfuse::cuda {
 
-struct Job {
+struct CommonParams {
   AttentionProblem problem;
   AttentionResults results;
   Schedule schedule;
-  bool out_takes_packets;  // Of eight elements, or four floats
+  bool out_is_vectorized;  // Of eight elements, or four floats
   // Sums are set aside in partial rows after those of the splits: one for each row of out or, if
   // those are fewer, one for each row of a worker's tile.
-  bool sets_aside_by_worker;
+  bool flushes_by_worker;
 };
 
-inline int rows_to_set_aside(const AttentionProblem& problem, const Workforce& workforce,
-                             int segment_keys) {
+inline int rows_to_flush(const AttentionProblem& problem, const KernelShape& kernel_shape,
+                         int segment_keys) {
   if (problem.batch.keys.longest() <= segment_keys) return 0;
   const int64_t rows = int64_t{problem.batch.query_count()} * problem.heads;
-  return static_cast<int>(std::min(rows, int64_t{workforce.workers} * workforce.tile_rows));
+  return static_cast<int>(std::min(rows, int64_t{kernel_shape.workers} * kernel_shape.tile_rows));
 }
 
-inline Job make_job(const AttentionProblem& problem, const AttentionResults& results,
-                    const Schedule& schedule, const Workforce& workforce) {
+inline CommonParams make_params(const AttentionProblem& problem, const AttentionResults& results,
+                                const Schedule& schedule, const KernelShape& kernel_shape) {
   const int vector = results.out.dtype == DType::kFloat32 ? 4 : 8;
-  return {
-      problem, results, schedule,
-      problem.dim_v % vector == 0 &&
-          results.out.rows_aligned_to(vector * size_of(results.out.dtype)),
-      schedule.partials.rows - schedule.split_row_limit == workforce.workers * workforce.tile_rows};
+  return {problem, results, schedule,
+          problem.dim_v % vector == 0 &&
+              results.out.rows_aligned_to(vector * size_of(results.out.dtype)),
+          schedule.partials.rows - schedule.split_row_limit ==
+              kernel_shape.workers * kernel_shape.tile_rows};
 }
 
 // Whether both caches' rows are whole, aligned packets of this size.
-inline bool pages_take_packets(const AttentionProblem& problem, int bytes) {
+inline bool pages_are_vectorized(const AttentionProblem& problem, int bytes) {
   const int element_bytes = size_of(problem.k.dtype);
   return problem.k.rows_aligned_to(bytes) && problem.dim * element_bytes % bytes == 0 &&
          problem.v.rows_aligned_to(bytes) && problem.dim_v * element_bytes % bytes == 0;
 }
 
 // Each may start while the kernel before it runs, and waits for that one itself.
-void launch_plan(const Job& job, void* stream);
-void launch_finish(const Job& job, void* stream);
+void launch_plan(const CommonParams& params, void* stream);
+void launch_combine(const CommonParams& params, void* stream);
 
-}  // namespace softfuse::gpu
+}  // namespace softfuse::cuda

@@ -4,13 +4,13 @@
 #include "arch/cuda/ptx/barrier.cuh"
 #include "ops/attention/schedule/planner.h"
 
-namespace softfuse::gpu {
+namespace softfuse::cuda {
 namespace {
 
-constexpr int kMostThreads = 512;
-constexpr int kLeastThreads = kQueues * hw::kWarpThreads;
+constexpr int kMaxThreads = 512;
+constexpr int kMinThreads = kQueues * ptx::kWarpThreads;
 
-struct BlockThreads {
+struct CtaThreads {
   template <class Body>
   SOFTFUSE_DEVICE static void for_each(int count, Body body) {
 #pragma unroll 1
@@ -23,19 +23,19 @@ struct BlockThreads {
   SOFTFUSE_DEVICE static int size() { return blockDim.x; }
 
   SOFTFUSE_DEVICE static Load sum(Load load) {
-    __shared__ alignas(Load) std::byte memory[kMostThreads / hw::kWarpThreads * sizeof(Load)];
+    __shared__ alignas(Load) std::byte memory[kMaxThreads / ptx::kWarpThreads * sizeof(Load)];
     auto* const warp_loads = reinterpret_cast<Load*>(memory);
-    for (int distance = 1; distance < hw::kWarpThreads; distance *= 2) {
-      load += {__shfl_xor_sync(hw::kAllLanes, load.prefill_blocks, distance),
-               __shfl_xor_sync(hw::kAllLanes, load.decode_blocks, distance),
-               __shfl_xor_sync(hw::kAllLanes, load.prefill_tiles, distance),
-               __shfl_xor_sync(hw::kAllLanes, load.decode_tiles, distance)};
+    for (int distance = 1; distance < ptx::kWarpThreads; distance *= 2) {
+      load += {__shfl_xor_sync(ptx::kAllLanes, load.prefill_blocks, distance),
+               __shfl_xor_sync(ptx::kAllLanes, load.decode_blocks, distance),
+               __shfl_xor_sync(ptx::kAllLanes, load.prefill_tiles, distance),
+               __shfl_xor_sync(ptx::kAllLanes, load.decode_tiles, distance)};
     }
-    if (hw::lane() == 0) warp_loads[threadIdx.x / hw::kWarpThreads] = load;
+    if (ptx::lane() == 0) warp_loads[threadIdx.x / ptx::kWarpThreads] = load;
     __syncthreads();
     Load total;
 #pragma unroll 1
-    for (int warp = 0; warp < blockDim.x / hw::kWarpThreads; ++warp) total += warp_loads[warp];
+    for (int warp = 0; warp < blockDim.x / ptx::kWarpThreads; ++warp) total += warp_loads[warp];
     return total;
   }
 
@@ -43,17 +43,17 @@ struct BlockThreads {
   SOFTFUSE_DEVICE static void raise(int& most, int value) { atomicMax(&most, value); }
 
   // A warp for each queue, and a lane for each class.
-  SOFTFUSE_DEVICE static void start_offsets(int (&counts)[kQueues][hw::kWarpThreads],
+  SOFTFUSE_DEVICE static void start_offsets(int (&counts)[kQueues][ptx::kWarpThreads],
                                             int (&sums)[kQueues]) {
-    for_each(kLeastThreads, [&](int thread) {
-      int& count = counts[thread / hw::kWarpThreads][hw::lane()];
+    for_each(kMinThreads, [&](int thread) {
+      int& count = counts[thread / ptx::kWarpThreads][ptx::lane()];
       int through = count;
-      for (int distance = 1; distance < hw::kWarpThreads; distance *= 2) {
-        const int before = __shfl_up_sync(hw::kAllLanes, through, distance);
-        if (hw::lane() >= distance) through += before;
+      for (int distance = 1; distance < ptx::kWarpThreads; distance *= 2) {
+        const int before = __shfl_up_sync(ptx::kAllLanes, through, distance);
+        if (ptx::lane() >= distance) through += before;
       }
       count = through - count;
-      if (hw::lane() == hw::kWarpThreads - 1) sums[thread / hw::kWarpThreads] = through;
+      if (ptx::lane() == ptx::kWarpThreads - 1) sums[thread / ptx::kWarpThreads] = through;
     });
   }
 };
@@ -91,18 +91,19 @@ class EarlyIndex {
 
 // The previous kernel is usually the cache write, and has no business with the lengths. So this one
 // counts while that one still runs, and counts again only if the lengths have changed after all.
-__global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constant__ Job job) {
-  hw::let_next_kernel_start();
-  if (!job.schedule.has_slots()) {
-    hw::wait_for_previous_kernel();
-    if (threadIdx.x == 0) job.schedule.plan->next_ticket = job.schedule.workers;
+__global__ __launch_bounds__(kMaxThreads) void plan_kernel(
+    const __grid_constant__ CommonParams params) {
+  ptx::launch_dependents();
+  if (!params.schedule.is_planned()) {
+    ptx::griddepcontrol_wait();
+    if (threadIdx.x == 0) params.schedule.plan->work_counter = params.schedule.workers;
     return;
   }
 
   __shared__ PlannerState state;
-  __shared__ IndexWords copies[2][kMostThreads];
-  Planner<BlockThreads> planner(state, job.schedule, job.problem);
-  Batch batch = job.problem.batch;
+  __shared__ IndexWords copies[2][kMaxThreads];
+  Planner<CtaThreads> planner(state, params.schedule, params.problem);
+  Batch batch = params.problem.batch;
   const bool is_paged = static_cast<bool>(batch.key_lengths);
   View<1> keys_view = is_paged ? batch.key_lengths : batch.keys.values;
   const EarlyIndex queries(batch.queries.values, batch.size() + 1, copies[0]);
@@ -113,11 +114,11 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
 
   for (bool is_early = planner.keeps_its_sequence();; is_early = false) {
     if (!is_early) {
-      hw::wait_for_previous_kernel();
-      batch = job.problem.batch;
+      ptx::griddepcontrol_wait();
+      batch = params.problem.batch;
     }
     planner.count(batch);
-    hw::wait_for_previous_kernel();
+    ptx::griddepcontrol_wait();
     // These loads are under way while the plan is written.
     const IndexWords queries_now = queries.read();
     const IndexWords keys_now = keys.read();
@@ -129,11 +130,12 @@ __global__ __launch_bounds__(kMostThreads) void plan_kernel(const __grid_constan
 
 }  // namespace
 
-void launch_plan(const Job& job, void* stream) {
-  const int sequences = job.schedule.has_slots() ? job.problem.batch.size() + 1 : 0;
-  const int threads = round_up(clamped(sequences, kLeastThreads, kMostThreads), hw::kWarpThreads);
+void launch_plan(const CommonParams& params, void* stream) {
+  const int sequences = params.schedule.is_planned() ? params.problem.batch.size() + 1 : 0;
+  const int threads = round_up(clamp(sequences, kMinThreads, kMaxThreads), ptx::kWarpThreads);
   cuda::launch(plan_kernel,
-               {.blocks = 1, .threads = threads, .stream = stream, .overlaps_previous = true}, job);
+               {.ctas = 1, .threads = threads, .stream = stream, .overlaps_previous = true},
+               params);
 }
 
-}  // namespace softfuse::gpu
+}  // namespace softfuse::cuda

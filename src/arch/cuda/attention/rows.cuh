@@ -10,7 +10,7 @@
 #include "base/tanh.h"
 #include "ops/attention/score.h"
 
-namespace softfuse::gpu {
+namespace softfuse::cuda {
 
 // A warp's 16 rows of a tile. Facts about them are derived from the work when needed, since most
 // blocks need none and registers are scarce. A short tile lies at
@@ -20,8 +20,8 @@ class WarpRows {
  public:
   using BlockScores = tile::Accumulator<Config::kBlockKeys>;
 
-  SOFTFUSE_DEVICE WarpRows(const Job& job, const Assignment& work, int first_row)
-      : job_(job), work_(work), first_row_(first_row) {}
+  SOFTFUSE_DEVICE WarpRows(const CommonParams& params, const WorkTile& work, int first_row)
+      : params_(params), work_(work), first_row_(first_row) {}
 
   // What a thread keeps for its rows throughout a tile.
   struct Factors {
@@ -40,14 +40,15 @@ class WarpRows {
       factors.key_scales[row] = kHasKeyScale ? fabsf(work_.key_scale) * units[row] : 1;
     }
     // For the epilogue, which would otherwise wait for memory.
-    if (!kHasSinksAtHand && rule().sinks) hw::prefetch(rule().sinks.at(head(own(hw::lane() & 1))));
+    if (!kHasSinksAtHand && rule().sinks)
+      ptx::prefetch(rule().sinks.at(head(own(ptx::lane() & 1))));
     return factors;
   }
 
   // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
   SOFTFUSE_DEVICE float softmax_scale(const Factors& factors, int row) const {
     if constexpr (Config::kScores != Scores::kPlain) return counts_in_caps() ? rule().softcap : 1;
-    return kHasKeyScale ? greater(rule().scale * factors.key_scales[row], FLT_MIN) : rule().scale;
+    return kHasKeyScale ? max(rule().scale * factors.key_scales[row], FLT_MIN) : rule().scale;
   }
 
   SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
@@ -59,39 +60,39 @@ class WarpRows {
   SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
     const Range keys = block_of(work_.keys, block, kKeys);
     const auto column = [&](int key) {
-      return clamped(key, keys.begin, keys.end) - Config::first_key_of(keys);
+      return clamp(key, keys.begin, keys.end) - Config::first_key_of(keys);
     };
     tile::ColumnMask kept;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const Range visible = rule().band.visible(position(own(row)), work_.sequence.keys.size());
-      kept.bits[row] = columns_as_bits(hw::lane(), {column(visible.begin), column(visible.end)});
+      kept.bits[row] = columns_as_bits(ptx::lane(), {column(visible.begin), column(visible.end)});
     }
     return kept;
   }
 
   // How many of each thread's rows the whole warp lacks.
   SOFTFUSE_DEVICE int missing_thread_rows() const {
-    return clamped(missing_rows(), 0, kWarpRows) / (kWarpRows / tile::kThreadRows);
+    return clamp(missing_rows(), 0, kWarpRows) / (kWarpRows / tile::kThreadRows);
   }
 
  protected:
   static constexpr bool kHasSinksAtHand = requires { &Config::sink; };
 
   // The rest take a row of the warp.
-  static SOFTFUSE_DEVICE int own(int thread_row) { return fragment_row(hw::lane(), thread_row); }
+  static SOFTFUSE_DEVICE int own(int thread_row) { return fragment_row(ptx::lane(), thread_row); }
 
   SOFTFUSE_DEVICE int missing_rows() const { return work_.missing_rows - first_row_; }
   SOFTFUSE_DEVICE bool is_real(int row) const {
-    return row >= missing_rows() && head_slot(row) < work_.heads;
+    return row >= missing_rows() && head_in_group(row) < work_.heads;
   }
 
   // Any other row stands in for a real one, and is not stored.
   SOFTFUSE_DEVICE int head_in_tile(int row) const {
-    return lesser(head_slot(row), work_.heads - 1);
+    return min(head_in_group(row), work_.heads - 1);
   }
   SOFTFUSE_DEVICE int query_in_tile(int row) const {
-    return greater(row - missing_rows(), 0) >> work_.shape.heads_log2;
+    return max(row - missing_rows(), 0) >> work_.shape.heads_log2;
   }
   SOFTFUSE_DEVICE int head(int row) const { return work_.first_head + head_in_tile(row); }
   SOFTFUSE_DEVICE int query(int row) const { return work_.queries.begin + query_in_tile(row); }
@@ -102,7 +103,7 @@ class WarpRows {
     if constexpr (kHasSinksAtHand) {
       return Config::sink(work_, head_in_tile(row));
     } else {
-      return job_.problem.sink(work_.sequence.kind, head(row));
+      return params_.problem.sink(work_.sequence.kind, head(row));
     }
   }
 
@@ -110,8 +111,8 @@ class WarpRows {
     return work_.partial.row(query_in_tile(row), head_in_tile(row));
   }
 
-  const Job& job_;
-  const Assignment& work_;
+  const CommonParams& params_;
+  const WorkTile& work_;
 
  private:
   static constexpr int kKeys = Config::kBlockKeys;
@@ -123,7 +124,7 @@ class WarpRows {
     template <class Load>
     SOFTFUSE_DEVICE float operator()(int row, int column, Load load) const {
       const int wanted = first_column + column;
-      const int nearest = Config::kIsPaged ? clamped(wanted, 0, last_column) : greater(wanted, 0);
+      const int nearest = Config::kIsPaged ? clamp(wanted, 0, last_column) : max(wanted, 0);
       const float term = load(starts[row] + nearest * stride_bytes);
       return !Config::kIsPaged || (is_inside[row] & (nearest == wanted)) ? term : 0;
     }
@@ -142,7 +143,7 @@ class WarpRows {
       scores.update(change);
     }
     SOFTFUSE_DEVICE void cap(float scale, float limit) {
-      if constexpr (std::is_same_v<typename Config::Given, float>) {
+      if constexpr (std::is_same_v<typename Config::Input, float>) {
         update([=](float dot, int, int) { return precise_tanh(dot * scale); });
       } else {
         // The backward pass has no polynomial, and a wider cap would magnify the difference.
@@ -172,13 +173,13 @@ class WarpRows {
         const int query = rows.query(own(row));
         bias.is_inside[row] = query < rule.bias_rows;
         bias.starts[row] = rule.bias.at(rows.work_.sequence.index, rows.head(own(row)),
-                                        lesser(query, rule.bias_rows - 1));
+                                        min(query, rule.bias_rows - 1));
       }
       return bias;
     }
 
     SOFTFUSE_DEVICE int first_key() const {
-      return block_start + fragment_first_column(hw::lane());
+      return block_start + fragment_first_column(ptx::lane());
     }
     SOFTFUSE_DEVICE int first_biased_key() const {
       return rows.rule().first_biased_key(rows.work_.sequence);
@@ -190,16 +191,16 @@ class WarpRows {
     int block_start;
   };
 
-  SOFTFUSE_DEVICE const ScoreRule& rule() const { return job_.problem.rule; }
+  SOFTFUSE_DEVICE const ScoreRule& rule() const { return params_.problem.rule; }
   // Capped scores to which nothing is added stay in units of the cap, which then costs nothing.
   SOFTFUSE_DEVICE bool counts_in_caps() const {
     return Config::kScores == Scores::kModified && rule().softcap > 0 && !rule().slopes;
   }
-  SOFTFUSE_DEVICE int head_slot(int row) const {
+  SOFTFUSE_DEVICE int head_in_group(int row) const {
     return (first_row_ + row) & (work_.shape.heads() - 1);
   }
 
   int first_row_;
 };
 
-}  // namespace softfuse::gpu
+}  // namespace softfuse::cuda

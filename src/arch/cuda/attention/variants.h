@@ -7,7 +7,7 @@
 #include "base/arithmetic.h"
 #include "ops/attention/problem.h"
 
-namespace softfuse::gpu {
+namespace softfuse::cuda {
 
 // Each of these has kernels of its own, so that a call pays in neither instructions nor registers
 // for what it does not use.
@@ -38,8 +38,8 @@ inline Arithmetic arithmetic_of(const AttentionProblem& problem) {
 // Tensor cores truncate as they add, which costs a sum of n terms of one sign n * 2^-27 of its
 // value. So no sum stays in them for more keys than this: it is set aside, and the next added to
 // it.
-inline constexpr int kMostSummedKeys = 16384;
+inline constexpr int kMaxSummedKeys = 16384;
 // The same for the backward pass, whose results are rounded no finer.
-inline constexpr int kMostSummedGradients = 1 << 15;
+inline constexpr int kMaxSummedGradients = 1 << 15;
 
-}  // namespace softfuse::gpu
+}  // namespace softfuse::cuda

@@ -5,7 +5,7 @@
 #include "arch/cuda/ptx/warp.cuh"
 #include "ops/attention/schedule/work.h"
 
-namespace softfuse::gpu {
+namespace softfuse::cuda {
 
 // A block, or a cluster of them.
 struct Worker {
@@ -14,7 +14,7 @@ struct Worker {
   int segment_blocks;  // In a segment: the most that it takes without setting its sums aside
 };
 
-struct alignas(16) Assignment : Work {
+struct alignas(16) WorkTile : Work {
   SOFTFUSE_DEVICE bool is_end() const { return blocks == 0; }
 
   // An invalid sequence's are NaN.
@@ -34,13 +34,14 @@ struct alignas(16) Assignment : Work {
 
   // Narrows the work to one segment of its keys, and returns the next, or 0 after the last. Each
   // but the last sets its sums aside, and each but the first takes them up.
-  SOFTFUSE_DEVICE int take_segment(const Job& job, Worker worker, int block_keys, int segment) {
+  SOFTFUSE_DEVICE int take_segment(const CommonParams& params, Worker worker, int block_keys,
+                                   int segment) {
     const int segments = ceil_div(blocks, worker.segment_blocks);
     const int next = segment + 1 < segments ? segment + 1 : 0;
-    if (!is_partial) partial = own_rows(job, worker);
+    if (!is_partial) partial = own_rows(params, worker);
     is_partial |= next > 0;
     resumes = segment > 0;
-    take_keys(keys, segment, segments, job.problem.rule.band, block_keys);
+    take_keys(keys, segment, segments, params.problem.rule.band, block_keys);
     return next;
   }
 
@@ -52,14 +53,14 @@ struct alignas(16) Assignment : Work {
   float out_factor;  // For any pages
 
  private:
-  SOFTFUSE_DEVICE PartialPlace own_rows(const Job& job, Worker worker) const {
-    const int first = job.schedule.split_row_limit;
-    if (job.sets_aside_by_worker) return {first + worker.index * worker.rows, shape.heads()};
-    const Batch& batch = job.problem.batch;
+  SOFTFUSE_DEVICE PartialPlace own_rows(const CommonParams& params, Worker worker) const {
+    const int first = params.schedule.split_row_limit;
+    if (params.flushes_by_worker) return {first + worker.index * worker.rows, shape.heads()};
+    const Batch& batch = params.problem.batch;
     const int query =
         batch.outer_index(sequence) * batch.queries.tokens + sequence.queries.begin + queries.begin;
-    return {first + query * job.problem.heads + first_head, job.problem.heads};
+    return {first + query * params.problem.heads + first_head, params.problem.heads};
   }
 };
 
-}  // namespace softfuse::gpu
+}  // namespace softfuse::cuda

@@ -6,7 +6,7 @@ namespace {
 
 // For each word. Unlike a memset, it overlaps the launches around it.
 struct ClearWords {
-  static constexpr bool kIsTeamwork = false;
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
@@ -26,18 +26,19 @@ Scaling GpuBackEnd::scaling() const {
 }
 
 void GpuBackEnd::clear(std::byte* bytes, size_t count) const {
-  cuda::launch_step(ClearWords{reinterpret_cast<uint64_t*>(bytes)},
-                    static_cast<int64_t>(count / sizeof(uint64_t)), stream_);
+  cuda::launch_aux_kernel(ClearWords{reinterpret_cast<uint64_t*>(bytes)},
+                          static_cast<int64_t>(count / sizeof(uint64_t)), stream_);
 }
 
-void GpuBackEnd::run(const Step& step, int64_t items) const {
-  std::visit([&](const auto& chosen) { cuda::launch_step<cuda::RowTeam>(chosen, items, stream_); },
-             step);
+void GpuBackEnd::run(const AuxKernel& kernel, int64_t items) const {
+  std::visit(
+      [&](const auto& chosen) { cuda::launch_aux_kernel<cuda::RowTeam>(chosen, items, stream_); },
+      kernel);
 }
 
 std::unique_ptr<BackEnd> make_sm90_back_end(const AttentionProblem& problem, Device device,
-                                            int multiprocessors, void* stream) {
-  auto fused = make_fused_back_end(problem, device, multiprocessors, stream);
+                                            int sm_count, void* stream) {
+  auto fused = make_fused_back_end(problem, device, sm_count, stream);
   return fused ? std::move(fused) : make_wide_back_end(problem, device, stream);
 }
 

@@ -16,7 +16,7 @@ class GpuBackEnd : public BackEnd {
 
   Scaling scaling() const override;
   void clear(std::byte* bytes, size_t count) const override;
-  void run(const Step& step, int64_t items) const override;
+  void run(const AuxKernel& kernel, int64_t items) const override;
   void copy_operands(std::byte* workspace) const override {
     operands_.value().copy_awkward(workspace, stream_);
   }
@@ -30,7 +30,7 @@ class GpuBackEnd : public BackEnd {
 
 // Hopper's two kinds. The first is null if no fused kernel serves the problem.
 std::unique_ptr<BackEnd> make_fused_back_end(const AttentionProblem& problem, Device device,
-                                             int multiprocessors, void* stream);
+                                             int sm_count, void* stream);
 std::unique_ptr<BackEnd> make_wide_back_end(const AttentionProblem& problem, Device device,
                                             void* stream);
 

@@ -7,12 +7,12 @@
 namespace softfuse::backward {
 
 // By one thread. After the last tile, the work `is_end`.
-SOFTFUSE_DEVICE void draw_tile(const Job& job, const Schedule& schedule, int block_rows,
-                               Work& work) {
+SOFTFUSE_DEVICE void fetch_tile(const CommonParams& params, const Schedule& schedule,
+                                int block_rows, Work& work) {
   while (true) {
-    const int ticket = atomicAdd(&job.next_tickets[static_cast<int>(schedule.side)], 1);
-    if (ticket >= schedule.count_tickets(job)) break;
-    if (schedule.find_work(job, ticket, block_rows, work)) return;
+    const int work_index = atomicAdd(&params.work_counters[static_cast<int>(schedule.side)], 1);
+    if (work_index >= schedule.count_work(params)) break;
+    if (schedule.find_work(params, work_index, block_rows, work)) return;
   }
   work.heads = 0;
 }

@@ -10,14 +10,15 @@ namespace softfuse::backward {
 
 class Operands {
  public:
-  Operands(const Job& job, WorkspaceLayout& layout, cuda::RowReader reader)
-      : shapes_{job.problem.query_shape(job.problem.dim),
-                job.problem.query_shape(job.problem.dim_v), job.problem.key_shape(job.problem.dim),
-                job.problem.key_shape(job.problem.dim_v)},
-        repacks_{{{job.problem.q, shapes_[0], layout, reader},
-                  {job.upstream.out, shapes_[1], layout, reader},
-                  {job.problem.k, shapes_[2], layout, reader},
-                  {job.problem.v, shapes_[3], layout, reader}}} {}
+  Operands(const CommonParams& params, WorkspaceLayout& layout, cuda::RowReader reader)
+      : shapes_{params.problem.query_shape(params.problem.dim),
+                params.problem.query_shape(params.problem.dim_v),
+                params.problem.key_shape(params.problem.dim),
+                params.problem.key_shape(params.problem.dim_v)},
+        repacks_{{{params.problem.q, shapes_[0], layout, reader},
+                  {params.upstream.out, shapes_[1], layout, reader},
+                  {params.problem.k, shapes_[2], layout, reader},
+                  {params.problem.v, shapes_[3], layout, reader}}} {}
 
   void copy_awkward(std::byte* workspace, void* stream) const {
     for (const cuda::Repack& repack : repacks_) repack.run(workspace, stream);

@@ -11,10 +11,10 @@
 namespace softfuse::backward {
 
 // Where those rows lie.
-struct Patch {
-  SOFTFUSE_DEVICE int row(int own) const { return first_row + fragment_row(hw::lane(), own); }
+struct WarpTile {
+  SOFTFUSE_DEVICE int row(int own) const { return first_row + fragment_row(ptx::lane(), own); }
 
-  const Job& job;
+  const CommonParams& params;
   const Work& work;
   int first_row;  // Within the sequence. It is negative where a tile is short.
   int block;
@@ -25,21 +25,21 @@ struct Patch {
 };
 
 // Values that wait for a product. Those of 16-bit attention are rounded, to save registers.
-template <class Given, int kColumns>
-struct Kept : tile::Operand<Given, kColumns> {
+template <class Input, int kColumns>
+struct Packed : tile::Operand<Input, kColumns> {
   SOFTFUSE_DEVICE void set(const tile::Accumulator<kColumns>& source) {
 #pragma unroll
     for (int i = 0; i < source.kCount; i += 2)
-      this->pairs[i / 2] = hw::pack<Given>(source.values[i], source.values[i + 1]);
+      this->pairs[i / 2] = ptx::pack<Input>(source.values[i], source.values[i + 1]);
   }
   SOFTFUSE_DEVICE float operator[](int i) const {
-    return hw::unpack<Given>(this->pairs[i / 2], i % 2);
+    return ptx::unpack<Input>(this->pairs[i / 2], i % 2);
   }
   SOFTFUSE_DEVICE uint32_t pair(int i) const { return this->pairs[i / 2]; }
 };
 
 template <int kColumns>
-struct Kept<float, kColumns> {
+struct Packed<float, kColumns> {
   SOFTFUSE_DEVICE void set(const tile::Accumulator<kColumns>& source) { kept = source; }
   SOFTFUSE_DEVICE float operator[](int i) const { return kept.values[i]; }
   SOFTFUSE_DEVICE float2 pair(int i) const { return {kept.values[i], kept.values[i + 1]}; }
@@ -49,74 +49,76 @@ struct Kept<float, kColumns> {
 
 // `lse` and `delta` take a thread's row, and columns past its first. For 16 bits the lse is in
 // units of ln 2, so that one instruction gives the exponent.
-template <class Given, int kColumns, Side kSide, gpu::Scores kScores>
-class Weights {
+template <class Input, int kColumns, Side kSide, cuda::Scores kScores>
+class Probs {
  public:
   using Block = tile::Accumulator<kColumns>;
 
   template <class Lse>
-  SOFTFUSE_DEVICE void take(Block& dots, const Patch& patch, Lse lse) {
-    const ScoreRule& rule = patch.job.problem.rule;
+  SOFTFUSE_DEVICE void take(Block& dots, const WarpTile& warp_tile, Lse lse) {
+    const ScoreRule& rule = warp_tile.params.problem.rule;
     if constexpr (!kIsPlain) {
-      ScoreTile view{patch, dots, cap_slopes_};
+      ScoreTile view{warp_tile, dots, cap_slopes_};
       apply_score_rule<kIsBiased>(rule, view);
     }
-    if (patch.has_references) [[unlikely]]
-      subtract_references(dots, patch);
+    if (warp_tile.has_references) [[unlikely]]
+      subtract_references(dots, warp_tile);
     const float scale = (kIsPlain ? rule.scale : 1) * (kIsFloat ? 1 : kLog2E);
     dots.update([&](float dot, int row, int column) {
-      return hw::exp2(fmaf(dot, scale, -lse(row, column)) * (kIsFloat ? kLog2E : 1));
+      return ptx::exp2(fmaf(dot, scale, -lse(row, column)) * (kIsFloat ? kLog2E : 1));
     });
-    if (patch.needs_mask) dots.keep(mask(patch), 0);
-    weights_.set(dots);
+    if (warp_tile.needs_mask) dots.keep(mask(warp_tile), 0);
+    probs_.set(dots);
   }
 
-  SOFTFUSE_DEVICE const auto& values() const { return weights_; }
+  SOFTFUSE_DEVICE const auto& values() const { return probs_; }
 
   // Visits all that `differentiate` needs, four registers at a time.
   template <class Visit>
   SOFTFUSE_DEVICE void for_each_quad(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < weights_.kPairs; i += 4) {
-      visit(weights_.pairs + i);
+    for (int i = 0; i < probs_.kPairs; i += 4) {
+      visit(probs_.pairs + i);
       if constexpr (!kIsPlain) visit(cap_slopes_.pairs + i);
     }
   }
 
   // Takes upstream out . value. The scale is left to the end.
   template <class Delta>
-  SOFTFUSE_DEVICE void differentiate(Block& upstream, const Patch& patch, Delta delta,
+  SOFTFUSE_DEVICE void differentiate(Block& dp, const WarpTile& warp_tile, Delta delta,
                                      bool counts = true) const {
 #pragma unroll
     for (int i = 0; i < Block::kCount; ++i) {
-      float& dp = upstream.values[i];
+      float& value = dp.values[i];
       const float own = delta(element_row(i), element_column(i));
-      dp = weights_[i] * (kIsFloat16 ? fmaf(dp, patch.ds_scale, -own * patch.ds_scale) : dp - own);
+      value = probs_[i] * (kIsFloat16 ? fmaf(value, warp_tile.ds_scale, -own * warp_tile.ds_scale)
+                                      : value - own);
     }
     if constexpr (!kIsPlain) {
-      if (kIsBiased && kSide == Side::kKeys && patch.job.tiles_add_to_bias() && counts)
-        add_to_bias(upstream, patch);
-      if (patch.job.problem.rule.softcap == 0) return;
+      if (kIsBiased && kSide == Side::kKeys && warp_tile.params.tiles_add_to_bias() && counts)
+        add_to_bias(dp, warp_tile);
+      if (warp_tile.params.problem.rule.softcap == 0) return;
 #pragma unroll
-      for (int i = 0; i < Block::kCount; ++i) upstream.values[i] *= cap_slopes_[i];
+      for (int i = 0; i < Block::kCount; ++i) dp.values[i] *= cap_slopes_[i];
     }
   }
 
  private:
-  static constexpr bool kIsPlain = kScores == gpu::Scores::kPlain;
-  static constexpr bool kIsBiased = kScores == gpu::Scores::kBiased;
-  static constexpr bool kIsFloat = std::is_same_v<Given, float>;
-  static constexpr bool kIsFloat16 = std::is_same_v<Given, Float16>;
+  static constexpr bool kIsPlain = kScores == cuda::Scores::kPlain;
+  static constexpr bool kIsBiased = kScores == cuda::Scores::kBiased;
+  static constexpr bool kIsFloat = std::is_same_v<Input, float>;
+  static constexpr bool kIsFloat16 = std::is_same_v<Input, Float16>;
 
-  static SOFTFUSE_DEVICE int first_column(const Patch& patch) {
-    return patch.work.block(patch.block, kColumns).begin + fragment_first_column(hw::lane());
+  static SOFTFUSE_DEVICE int first_column(const WarpTile& warp_tile) {
+    return warp_tile.work.block(warp_tile.block, kColumns).begin +
+           fragment_first_column(ptx::lane());
   }
 
   // A plain score is rounded as the forward pass rounded its maximum, so those two cancel exactly.
   // Rows without a reference keep their bits.
-  static SOFTFUSE_DEVICE void subtract_references(Block& dots, const Patch& patch) {
-    const Work& work = patch.work;
-    const float scale = kIsPlain ? patch.job.problem.rule.scale : 1;
+  static SOFTFUSE_DEVICE void subtract_references(Block& dots, const WarpTile& warp_tile) {
+    const Work& work = warp_tile.work;
+    const float scale = kIsPlain ? warp_tile.params.problem.rule.scale : 1;
     const auto subtract = [&](auto reference_of) {
       dots.update([&](float dot, int row, int column) {
         const float reference = reference_of(row, column);
@@ -124,42 +126,43 @@ class Weights {
       });
     };
     if constexpr (kSide == Side::kKeys) {
-      const float* references = patch.job.references_of(patch.head, work.first_slot + patch.block) +
-                                fragment_first_column(hw::opaque(hw::lane()));
+      const float* references =
+          warp_tile.params.references_of(warp_tile.head, work.first_query_block + warp_tile.block) +
+          fragment_first_column(ptx::opaque(ptx::lane()));
       subtract([&](int /*row*/, int column) { return references[column]; });
     } else {
       const auto of_row = [&](int own) {
-        const int from_end = work.view.queries.size() - 1 - greater(patch.row(own), 0);
-        return patch.job.reference(patch.head, work.first_slot, from_end);
+        const int from_end = work.view.queries.size() - 1 - max(warp_tile.row(own), 0);
+        return warp_tile.params.reference(warp_tile.head, work.first_query_block, from_end);
       };
       const float references[] = {of_row(0), of_row(1)};
       subtract([&](int row, int /*column*/) { return references[row]; });
     }
   }
 
-  static SOFTFUSE_DEVICE tile::ColumnMask mask(const Patch& patch) {
-    const Range block = patch.work.block(patch.block, kColumns);
+  static SOFTFUSE_DEVICE tile::ColumnMask mask(const WarpTile& warp_tile) {
+    const Range block = warp_tile.work.block(warp_tile.block, kColumns);
     const auto column = [&](int other) {
-      return clamped(other, block.begin, block.end) - block.begin;
+      return clamp(other, block.begin, block.end) - block.begin;
     };
     tile::ColumnMask kept;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      const Range visible = patch.work.visible(patch.row(row));
-      kept.bits[row] = columns_as_bits(hw::lane(), {column(visible.begin), column(visible.end)});
+      const Range visible = warp_tile.work.visible(warp_tile.row(row));
+      kept.bits[row] = columns_as_bits(ptx::lane(), {column(visible.begin), column(visible.end)});
     }
     return kept;
   }
 
   // A score that does not exist has no weight, but its gradient may be NaN.
-  static SOFTFUSE_DEVICE void add_to_bias(Block& gradients, const Patch& patch) {
-    const double factor =
-        patch.job.bias_factor() * (kIsFloat16 ? 1 / (kFloat16PScale * patch.ds_scale) : 1);
-    const int first = first_column(patch);
-    gradients.update([&](float gradient, int row, int column) {
-      if (patch.row(row) >= 0 && first + column >= 0) {
-        patch.job.add_to_bias(gradient * factor, patch.work.view.index, patch.head, first + column,
-                              patch.row(row));
+  static SOFTFUSE_DEVICE void add_to_bias(Block& ds, const WarpTile& warp_tile) {
+    const double factor = warp_tile.params.bias_factor() *
+                          (kIsFloat16 ? 1 / (kFloat16PScale * warp_tile.ds_scale) : 1);
+    const int first = first_column(warp_tile);
+    ds.update([&](float gradient, int row, int column) {
+      if (warp_tile.row(row) >= 0 && first + column >= 0) {
+        warp_tile.params.add_to_bias(gradient * factor, warp_tile.work.view.index, warp_tile.head,
+                                     first + column, warp_tile.row(row));
       }
       return gradient;
     });
@@ -173,7 +176,7 @@ class Weights {
     }
     SOFTFUSE_DEVICE void cap(float scale, float limit) {
       update([=](float dot, int, int) {
-        return kIsFloat ? precise_tanh(dot * scale) : hw::tanh(dot * scale);
+        return kIsFloat ? precise_tanh(dot * scale) : ptx::tanh(dot * scale);
       });
       Block slopes = scores;
       slopes.update([](float share, int, int) { return 1 - share * share; });
@@ -184,36 +187,37 @@ class Weights {
     static SOFTFUSE_DEVICE float key_scale(int /*row*/) { return 1; }
     SOFTFUSE_DEVICE float slope(int /*row*/) const { return own_slope; }
     SOFTFUSE_DEVICE float distance(int row, int column) const {
-      return static_cast<float>(int64_t{patch.work.view.position(patch.row(row))} -
-                                first_column(patch)) -
+      return static_cast<float>(int64_t{warp_tile.work.view.position(warp_tile.row(row))} -
+                                first_column(warp_tile)) -
              static_cast<float>(column);
     }
     static SOFTFUSE_DEVICE bool meets_bias() { return true; }
 
     // Rows and columns before the first read the first, and are masked afterwards.
     SOFTFUSE_DEVICE auto bias() const {
-      const View<4>& terms = patch.job.problem.rule.bias;
+      const View<4>& terms = warp_tile.params.problem.rule.bias;
       constexpr int kRowAxis = kSide == Side::kKeys ? 3 : 2;
       const auto start = [&](int row) {
-        return terms.at(patch.work.view.index, patch.head) +
-               greater(patch.row(row), 0) * terms.stride_bytes[kRowAxis];
+        return terms.at(warp_tile.work.view.index, warp_tile.head) +
+               max(warp_tile.row(row), 0) * terms.stride_bytes[kRowAxis];
       };
-      return [upper = start(0), lower = start(1), first = first_column(patch),
+      return [upper = start(0), lower = start(1), first = first_column(warp_tile),
               stride_bytes = terms.stride_bytes[5 - kRowAxis]](int row, int column, auto load) {
-        return load((row == 0 ? upper : lower) + greater(first + column, 0) * stride_bytes);
+        return load((row == 0 ? upper : lower) + max(first + column, 0) * stride_bytes);
       };
     }
 
-    const Patch& patch;
+    const WarpTile& warp_tile;
     Block& scores;
-    Kept<Given, kColumns>& cap_slopes;
-    float own_slope = patch.job.problem.rule.slopes ? patch.job.problem.rule.slopes.load_float(
-                                                          patch.work.view.index, patch.head)
-                                                    : 0;
+    Packed<Input, kColumns>& cap_slopes;
+    float own_slope = warp_tile.params.problem.rule.slopes
+                          ? warp_tile.params.problem.rule.slopes.load_float(
+                                warp_tile.work.view.index, warp_tile.head)
+                          : 0;
   };
 
-  Kept<Given, kColumns> weights_;
-  Kept<Given, kColumns> cap_slopes_;
+  Packed<Input, kColumns> probs_;
+  Packed<Input, kColumns> cap_slopes_;
 };
 
 }  // namespace softfuse::backward

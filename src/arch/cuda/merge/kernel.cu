@@ -6,23 +6,23 @@ namespace {
 
 template <class Element, int kWidth>
 __global__ void merge_kernel(const __grid_constant__ MergeProblem problem) {
-  const int packets = problem.dim / kWidth;
-  cuda::for_each_item(problem.rows() * packets, [&](int64_t item) {
-    problem.merge<Element, kWidth>(item / packets, static_cast<int>(item % packets), 1);
+  const int vecs = problem.dim / kWidth;
+  cuda::for_each_item(problem.rows() * vecs, [&](int64_t item) {
+    problem.merge<Element, kWidth>(item / vecs, static_cast<int>(item % vecs), 1);
   });
 }
 
 }  // namespace
 
 void merge_on_gpu(const MergeProblem& problem, void* stream) {
-  problem.with_packets([&](auto element, auto width) {
+  problem.with_vecs([&](auto element, auto width) {
     cuda::launch(merge_kernel<decltype(element), width()>,
                  cuda::Launch::over(problem.rows() * (problem.dim / width()), stream), problem);
   });
 }
 
-void run_on_gpu(const MergeBackward& step, void* stream) {
-  cuda::launch_step<cuda::RowTeam>(step, step.rows(), stream);
+void run_on_gpu(const MergeBackward& kernel, void* stream) {
+  cuda::launch_aux_kernel<cuda::RowTeam>(kernel, kernel.rows(), stream);
 }
 
 }  // namespace softfuse

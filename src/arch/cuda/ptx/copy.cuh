@@ -7,12 +7,12 @@
 
 #include "arch/cuda/ptx/warp.cuh"
 
-namespace softfuse::hw {
+namespace softfuse::ptx {
 
 inline constexpr int kCopyBytes = 16;
 
 // If not `is_live`, it writes zeros and reads nothing.
-SOFTFUSE_DEVICE void start_copy(uint32_t destination, const std::byte* source, bool is_live) {
+SOFTFUSE_DEVICE void cp_async(uint32_t destination, const std::byte* source, bool is_live) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
       "}" ::"r"(destination),
@@ -21,7 +21,7 @@ SOFTFUSE_DEVICE void start_copy(uint32_t destination, const std::byte* source, b
 }
 
 // If not `is_wanted`, it does nothing.
-SOFTFUSE_DEVICE void start_copy_if(uint32_t destination, const std::byte* source, bool is_wanted) {
+SOFTFUSE_DEVICE void cp_async_if(uint32_t destination, const std::byte* source, bool is_wanted) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
           destination),
@@ -30,7 +30,7 @@ SOFTFUSE_DEVICE void start_copy_if(uint32_t destination, const std::byte* source
 }
 
 // As `start_copy`, for 8 bytes.
-SOFTFUSE_DEVICE void start_half_copy(uint32_t destination, const std::byte* source, bool is_live) {
+SOFTFUSE_DEVICE void cp_async_8(uint32_t destination, const std::byte* source, bool is_live) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 8, p; "
       "}" ::"r"(destination),
@@ -39,14 +39,14 @@ SOFTFUSE_DEVICE void start_half_copy(uint32_t destination, const std::byte* sour
 }
 
 // The thread's copies since the last call become one group.
-SOFTFUSE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+SOFTFUSE_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>
-SOFTFUSE_DEVICE void wait_for_copies() {
+SOFTFUSE_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
 }
 
-SOFTFUSE_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+SOFTFUSE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 SOFTFUSE_DEVICE uint4 load_shared(uint32_t address) {
   uint4 words;
@@ -114,4 +114,4 @@ SOFTFUSE_DEVICE void prefetch_parameters(const Params& params) {
   if (bits == 1) __nanosleep(0);
 }
 
-}  // namespace softfuse::hw
+}  // namespace softfuse::ptx

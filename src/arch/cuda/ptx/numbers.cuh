@@ -7,7 +7,7 @@
 #include "arch/cuda/ptx/warp.cuh"
 #include "base/element.h"
 
-namespace softfuse::hw {
+namespace softfuse::ptx {
 
 // Volatile, or the compiler moves these past a later branch and keeps both floats alive until then.
 template <class Element>
@@ -77,4 +77,4 @@ SOFTFUSE_DEVICE float tanh(float x) {
   return x;
 }
 
-}  // namespace softfuse::hw
+}  // namespace softfuse::ptx

@@ -5,7 +5,7 @@
 
 #define SOFTFUSE_DEVICE __device__ __forceinline__
 
-namespace softfuse::hw {
+namespace softfuse::ptx {
 
 inline constexpr int kWarpThreads = 32;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
@@ -30,18 +30,18 @@ SOFTFUSE_DEVICE uint32_t shared_address(const void* pointer) {
 }
 
 // Four 8 x 8 matrices of 16-bit values. Lanes 8m to 8m + 7 give the row addresses of matrix m.
-SOFTFUSE_DEVICE void load_matrices(uint32_t* registers, uint32_t row_address) {
+SOFTFUSE_DEVICE void ldmatrix(uint32_t* registers, uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
                : "r"(row_address)
                : "memory");
 }
 
-SOFTFUSE_DEVICE void load_transposed_matrices(uint32_t* registers, uint32_t row_address) {
+SOFTFUSE_DEVICE void ldmatrix_trans(uint32_t* registers, uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
                : "r"(row_address)
                : "memory");
 }
 
-}  // namespace softfuse::hw
+}  // namespace softfuse::ptx

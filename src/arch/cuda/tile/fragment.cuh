@@ -88,15 +88,15 @@ SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, const float (&scales
   }
   const bool has_fifth_power = 0x1p-24F < fabsf(scale) && fabsf(scale) < 0x1p24F;
   const bool is_small = fmaxf(largest[0], largest[1]) * fabsf(scale) <= 0.5F;
-  if (!__all_sync(hw::kAllLanes, allows_polynomial & has_fifth_power & is_small)) {
-    return tile.update([&](float x, int row, int) { return hw::tanh(x * scales[row]); });
+  if (!__all_sync(ptx::kAllLanes, allows_polynomial & has_fifth_power & is_small)) {
+    return tile.update([&](float x, int row, int) { return ptx::tanh(x * scales[row]); });
   }
   // Its relative error is under 3e-5 there, where the instruction's may be 5e-4.
   const float cube = scale * scale * scale;
   const float third = -0.33206903F * cube;
   const float fifth = 0.1164398F * cube * scale * scale;
   tile.update([&](float x, int row, int) {
-    return row == 0 ? x * fmaf(fmaf(fifth, x * x, third), x * x, scale) : hw::tanh(x * scales[1]);
+    return row == 0 ? x * fmaf(fmaf(fifth, x * x, third), x * x, scale) : ptx::tanh(x * scales[1]);
   });
 }
 
@@ -109,14 +109,14 @@ struct Operand {
   SOFTFUSE_DEVICE const uint32_t* columns_from(int first) const { return pairs + first / 4; }
   // From an accumulator's elements i and i + 1.
   SOFTFUSE_DEVICE void set_pair(int i, float low, float high) {
-    pairs[i / 2] = hw::pack<Element>(low, high);
+    pairs[i / 2] = ptx::pack<Element>(low, high);
   }
 
   template <class Tile>
   SOFTFUSE_DEVICE void load(const Tile& tile, int first_row) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      hw::load_matrices(pairs + column / 4, tile.matrix_address(first_row, column));
+      ptx::ldmatrix(pairs + column / 4, tile.matrix_address(first_row, column));
     }
   }
 
@@ -135,8 +135,8 @@ struct Operand<float, kColumns> : Accumulator<kColumns> {
 // Over the four lanes that share a row.
 template <class T, class Combine>
 SOFTFUSE_DEVICE T reduce_row(T value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(hw::kAllLanes, value, 1));
-  return combine(value, __shfl_xor_sync(hw::kAllLanes, value, 2));
+  value = combine(value, __shfl_xor_sync(ptx::kAllLanes, value, 1));
+  return combine(value, __shfl_xor_sync(ptx::kAllLanes, value, 2));
 }
 
 }  // namespace softfuse::tile

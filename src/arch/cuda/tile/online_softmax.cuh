@@ -33,24 +33,24 @@ class OnlineSoftmax {
   // masked or never to be read, cost next to nothing. So do each thread's first
   // `unwanted_rows`, whose weights and state are then of no use.
   template <int kKeys, class Rescale>
-  SOFTFUSE_DEVICE void absorb(Accumulator<kKeys>& scores, Operand<Element, kKeys>& weights,
+  SOFTFUSE_DEVICE void absorb(Accumulator<kKeys>& scores, Operand<Element, kKeys>& probs,
                               Rescale rescale, int empty = 0, int unwanted_rows = 0) {
     float sums[kThreadRows] = {};
     bool fits = false;
     if (is_settled_) {
       if (unwanted_rows == 0) {
-        exponentiate(scores, reference_, weights, sums, empty);
+        exponentiate(scores, reference_, probs, sums, empty);
       } else if (unwanted_rows == 1) {
-        exponentiate</*kFirstRow=*/1>(scores, reference_, weights, sums, empty);
+        exponentiate</*kFirstRow=*/1>(scores, reference_, probs, sums, empty);
       } else {
-        weights = {};
+        probs = {};
       }
-      fits = __all_sync(hw::kAllLanes, sums[0] + sums[1] <= kLargestSum);
+      fits = __all_sync(ptx::kAllLanes, sums[0] + sums[1] <= kLargestSum);
     }
     if (!fits) {
       float subtrahend[kThreadRows];
       move_reference(scores, subtrahend, rescale, empty);
-      exponentiate(scores, subtrahend, weights, sums, empty);
+      exponentiate(scores, subtrahend, probs, sums, empty);
     }
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) sum_[row] += sums[row];
@@ -71,22 +71,22 @@ class OnlineSoftmax {
   template <int kFirstRow = 0, int kKeys>
   SOFTFUSE_DEVICE void exponentiate(const Accumulator<kKeys>& scores,
                                     const float (&subtrahend)[kThreadRows],
-                                    Operand<Element, kKeys>& weights, float (&sums)[kThreadRows],
+                                    Operand<Element, kKeys>& probs, float (&sums)[kThreadRows],
                                     int empty) const {
-    const auto weigh_pair = [&](int i) {
+    const auto exponentiate_pair = [&](int i) {
       if (i % 2 == 1) return;
       const int row = element_row(i);
-      if (row < kFirstRow) return weights.set_pair(i, 0, 0);
+      if (row < kFirstRow) return probs.set_pair(i, 0, 0);
       const float scale_log2 = scale_[row] * kLog2E;
       const float offset_log2 = -subtrahend[row] * scale_log2;
-      const float low = hw::exp2(fmaf(scores.values[i], scale_log2, offset_log2));
-      const float high = hw::exp2(fmaf(scores.values[i + 1], scale_log2, offset_log2));
+      const float low = ptx::exp2(fmaf(scores.values[i], scale_log2, offset_log2));
+      const float high = ptx::exp2(fmaf(scores.values[i + 1], scale_log2, offset_log2));
       const bool is_first = i / 4 * 4 == scores.kCount * 3 / 4;
       sums[row] = is_first ? low + high : sums[row] + (low + high);
-      weights.set_pair(i, low, high);
+      probs.set_pair(i, low, high);
     };
-    scores.for_each_past(empty, weigh_pair, [&](int i) {
-      if (i % 2 == 0) weights.set_pair(i, 0, 0);
+    scores.for_each_past(empty, exponentiate_pair, [&](int i) {
+      if (i % 2 == 0) probs.set_pair(i, 0, 0);
     });
   }
 
@@ -107,14 +107,14 @@ class OnlineSoftmax {
                                    [](float a, float b) { return fmaxf(a, b); });
       const float scale_log2 = scale_[row] * kLog2E;
       subtrahend[row] = top == -kInfinity ? 0 : top;
-      factors[row] = hw::exp2((reference_[row] - subtrahend[row]) * scale_log2);
+      factors[row] = ptx::exp2((reference_[row] - subtrahend[row]) * scale_log2);
       reference_[row] = top;
       sum_[row] *= factors[row];
       can_fold &= fabsf(top * scale_log2) <= kLargestFoldedLog2;
     }
     rescale(factors);
 
-    is_settled_ = __all_sync(hw::kAllLanes, can_fold);
+    is_settled_ = __all_sync(ptx::kAllLanes, can_fold);
     if (!is_settled_) {
       scores.update([&](float score, int row, int) { return score - subtrahend[row]; });
       subtrahend[0] = subtrahend[1] = 0;

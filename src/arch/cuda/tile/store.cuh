@@ -16,8 +16,8 @@ struct ThreadStores {
   SOFTFUSE_DEVICE static void put(std::byte* tile, int byte, const uint32_t (&pairs)[4]) {
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const int own = byte / 2 + element_column(2 * pair) + fragment_first_column(hw::lane());
-      const int offset = swizzled_offset(kWarpRows, fragment_row(hw::lane(), pair % 2), 2 * own);
+      const int own = byte / 2 + element_column(2 * pair) + fragment_first_column(ptx::lane());
+      const int offset = swizzled_offset(kWarpRows, fragment_row(ptx::lane(), pair % 2), 2 * own);
       *reinterpret_cast<uint32_t*>(tile + offset) = pairs[pair];
     }
   }
@@ -53,24 +53,24 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
   // where the row's first staged column belongs, or null to skip it. With `is_fp8`, only the low
   // byte of each half is written.
   template <class RowAddress>
-  SOFTFUSE_DEVICE void copy(int first_row, int columns, bool is_fp8, bool takes_packets,
+  SOFTFUSE_DEVICE void copy(int first_row, int columns, bool is_fp8, bool is_vectorized,
                             int64_t stride_bytes, RowAddress row_address) const {
-    constexpr int kPacketColumns = sizeof(uint4) / sizeof(Element);
-    constexpr int kRowPackets = kColumns / kPacketColumns;
-    const int column = hw::lane() % kRowPackets * kPacketColumns;
+    constexpr int kVecColumns = sizeof(uint4) / sizeof(Element);
+    constexpr int kRowVecs = kColumns / kVecColumns;
+    const int column = ptx::lane() % kRowVecs * kVecColumns;
     __syncwarp();
     // All lanes take every step: after a divergent loop, the compiler would no longer trust the
     // main loop's values to be uniform.
 #pragma unroll 1
-    for (int step = first_row; step < kWarpRows; step += hw::kWarpThreads / kRowPackets) {
-      const int row = step + hw::lane() / kRowPackets;
+    for (int step = first_row; step < kWarpRows; step += ptx::kWarpThreads / kRowVecs) {
+      const int row = step + ptx::lane() / kRowVecs;
       std::byte* const first = row_address(row);
       const int count = row < kWarpRows && first != nullptr ? columns - column : 0;
-      const std::byte* packet =
+      const std::byte* vec =
           bytes_ + swizzled_offset(kWarpRows, row % kWarpRows, column * sizeof(Element));
       std::byte* address = first + column * stride_bytes;
-      if (takes_packets) {
-        const uint4 values = *reinterpret_cast<const uint4*>(packet);
+      if (is_vectorized) {
+        const uint4 values = *reinterpret_cast<const uint4*>(vec);
         const uint2 bytes{__byte_perm(values.x, values.y, 0x6420),
                           __byte_perm(values.z, values.w, 0x6420)};
         if (count > 0 && !is_fp8) __stcs(reinterpret_cast<uint4*>(address), values);
@@ -78,8 +78,8 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
         continue;
       }
 #pragma unroll 1
-      for (int i = 0; i < kPacketColumns; ++i) {
-        const uint16_t value = reinterpret_cast<const uint16_t*>(packet)[i];
+      for (int i = 0; i < kVecColumns; ++i) {
+        const uint16_t value = reinterpret_cast<const uint16_t*>(vec)[i];
         std::byte* const place = address + i * stride_bytes;
         if (i < count && !is_fp8) __stcs(reinterpret_cast<uint16_t*>(place), value);
         if (i < count && is_fp8)
@@ -96,19 +96,19 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
 template <int kColumns, class RowAddress>
 SOFTFUSE_DEVICE void store_floats(const Accumulator<kColumns>& source,
                                   const float (&factors)[kThreadRows], int columns,
-                                  bool takes_packets, int64_t stride_bytes,
+                                  bool is_vectorized, int64_t stride_bytes,
                                   RowAddress row_address) {
-  const int first = fragment_first_column(hw::lane());
+  const int first = fragment_first_column(ptx::lane());
 #pragma unroll
   for (int own = 0; own < kThreadRows; ++own) {
-    std::byte* const row = row_address(fragment_row(hw::lane(), own));
+    std::byte* const row = row_address(fragment_row(ptx::lane(), own));
     const int count = row == nullptr ? 0 : columns - first;
 #pragma unroll
     for (int i = 2 * own; i < source.kCount; i += 4) {
       const float2 pair{source.values[i] * factors[own], source.values[i + 1] * factors[own]};
       std::byte* const address = row + (first + element_column(i)) * stride_bytes;
       if (element_column(i) >= count) continue;
-      if (takes_packets) {
+      if (is_vectorized) {
         *reinterpret_cast<float2*>(address) = pair;
         continue;
       }

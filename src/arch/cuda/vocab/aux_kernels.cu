@@ -1,10 +1,10 @@
 #include "arch/cuda/team.cuh"
 #include "arch/cuda/vocab/back_end.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
-void GpuBackEnd::run(const Step& step, int items, int /*item_values*/) const {
-  std::visit([&](const auto& chosen) { cuda::launch_step(chosen, items, stream_); }, step);
+void GpuBackEnd::run(const AuxKernel& kernel, int items, int /*item_values*/) const {
+  std::visit([&](const auto& chosen) { cuda::launch_aux_kernel(chosen, items, stream_); }, kernel);
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -2,7 +2,7 @@
 
 #include "base/errors.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // Float32 operands are packed as three bfloat16 planes.
 Abilities GpuBackEnd::abilities(const Problem& problem) const {
@@ -15,13 +15,13 @@ Abilities GpuBackEnd::abilities(const Problem& problem) const {
           .workers = pairs_,
           .reads_weight_in_place =
               !has_planes && can_read(reader(), weight, row.width) && !problem.is_filtered(),
-          .rounds_in_product = !has_planes,
+          .rounds_in_gemm = !has_planes,
           .sort_bytes =
-              problem.is_filtered() ? sort_bytes(greater(problem.words, problem.positions)) : 0};
+              problem.is_filtered() ? sort_bytes(max(problem.vocab_size, problem.positions)) : 0};
 }
 
 std::string GpuBackEnd::kernel_name(const Problem& problem) const {
   return text("loss_", problem.weight.first.dtype);
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -5,17 +5,17 @@
 #include "arch/cuda/repack.h"
 #include "ops/vocab/back_end.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 class GpuBackEnd : public BackEnd {
  public:
-  GpuBackEnd(int device, int multiprocessors, void* stream)
-      : guard_(device), pairs_(multiprocessors / 2), stream_(stream) {}
+  GpuBackEnd(int device, int sm_count, void* stream)
+      : guard_(device), pairs_(sm_count / 2), stream_(stream) {}
 
   Abilities abilities(const Problem& problem) const override;
   std::string kernel_name(const Problem& problem) const override;
 
-  void run(const Step& step, int items, int item_values) const override;
+  void run(const AuxKernel& kernel, int items, int item_values) const override;
   void sort(const Sorting& sorting) const override;
   void clear(std::byte* bytes, size_t count) const override { cuda::clear(bytes, count, stream_); }
 
@@ -31,4 +31,4 @@ class GpuBackEnd : public BackEnd {
   static size_t sort_bytes(int count);
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

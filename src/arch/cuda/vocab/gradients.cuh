@@ -5,16 +5,16 @@
 #include "arch/cuda/tile/store.cuh"
 #include "ops/vocab/gemms.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
-struct GradientEpilogue : GradientProduct {
-  explicit GradientEpilogue(const GradientProduct& product)
-      : GradientProduct(product),
-        takes_packets(out.rows.first.width % kOctet == 0 && out.rows.first.moves_whole(0) &&
+struct GradientEpilogue : GradientGemm {
+  explicit GradientEpilogue(const GradientGemm& gemm)
+      : GradientGemm(gemm),
+        is_vectorized(out.rows.first.width % kVecWidth == 0 && out.rows.first.moves_whole(0) &&
                       out.rows.stride_bytes[0] % 16 == 0) {}
 
   template <class Config, int kColumns, class Staging>
-  SOFTFUSE_DEVICE void finish(tile::Accumulator<kColumns>& result, ProductTile place,
+  SOFTFUSE_DEVICE void finish(tile::Accumulator<kColumns>& result, GemmTile place,
                               Staging& staging) const {
     if constexpr (Config::kTransposesLeft && !Config::kHasPlanes) {
       if (!sums) return round<typename Config::Element>(result, place, staging);
@@ -24,11 +24,11 @@ struct GradientEpilogue : GradientProduct {
 
   // A launch adds to each sum once, so the order of the additions is that of the launches.
   template <bool kAdds, int kColumns>
-  SOFTFUSE_DEVICE void sum(const tile::Accumulator<kColumns>& result, ProductTile place) const {
-    const int first = place.column + fragment_first_column(hw::lane());
+  SOFTFUSE_DEVICE void sum(const tile::Accumulator<kColumns>& result, GemmTile place) const {
+    const int first = place.column + fragment_first_column(ptx::lane());
 #pragma unroll
     for (int own = 0; own < tile::kThreadRows; ++own) {
-      const int row = place.row + fragment_row(hw::lane(), own);
+      const int row = place.row + fragment_row(ptx::lane(), own);
       const float factor = row_factors ? row_factors[row] : 1;
       float* const values = sums.row(place.split, row) + first;
 #pragma unroll
@@ -36,33 +36,33 @@ struct GradientEpilogue : GradientProduct {
         if (element_column(i) >= sums.pitch - place.column) continue;
         const float2 pair{result.values[i] * factor, result.values[i + 1] * factor};
         auto* const address = reinterpret_cast<float2*>(values + element_column(i));
-        kAdds ? hw::add_to_global(address, pair) : __stcg(address, pair);
+        kAdds ? ptx::add_to_global(address, pair) : __stcg(address, pair);
       }
     }
   }
 
   template <class Element, int kColumns, class Staging>
-  SOFTFUSE_DEVICE void round(const tile::Accumulator<kColumns>& result, ProductTile place,
+  SOFTFUSE_DEVICE void round(const tile::Accumulator<kColumns>& result, GemmTile place,
                              Staging& staging) const {
     const float factor = *unit;
-    const int own_row = place.row + hw::lane() % kWarpRows;
+    const int own_row = place.row + ptx::lane() % kWarpRows;
     const auto own_address =
         reinterpret_cast<uintptr_t>(own_row < shape.rows.limit ? out[own_row].data : nullptr);
     const int64_t stride_bytes = out.rows.first.stride_bytes[0];
 #pragma unroll
     for (int first = 0; first < kColumns; first += kPanelColumns) {
       const int column = place.column + first;
-      staging.fill(result, first, {factor, factor}, hw::pack<Element>);
-      const int count = lesser(shape.columns - column, kColumns - first);
-      staging.copy(0, count, false, takes_packets, stride_bytes, [&](int row) {
+      staging.fill(result, first, {factor, factor}, ptx::pack<Element>);
+      const int count = min(shape.columns - column, kColumns - first);
+      staging.copy(0, count, false, is_vectorized, stride_bytes, [&](int row) {
         auto* const address =
-            reinterpret_cast<std::byte*>(__shfl_sync(hw::kAllLanes, own_address, row));
+            reinterpret_cast<std::byte*>(__shfl_sync(ptx::kAllLanes, own_address, row));
         return address ? address + column * stride_bytes : nullptr;
       });
     }
   }
 
-  bool takes_packets;
+  bool is_vectorized;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -10,7 +10,7 @@
 #include "base/tanh.h"
 #include "ops/vocab/gemms.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 using tile::kThreadRows;
 
@@ -20,24 +20,24 @@ class Logits {
  public:
   using Dots = tile::Accumulator<Config::kColumns>;
 
-  SOFTFUSE_DEVICE Logits(const LogitProduct& product, Dots& dots, ProductTile place)
-      : product_(product),
+  SOFTFUSE_DEVICE Logits(const LogitGemm& gemm, Dots& dots, GemmTile place)
+      : gemm_(gemm),
         tile_(dots),
         place_(place),
-        first_(place.column + fragment_first_column(hw::lane())) {}
+        first_(place.column + fragment_first_column(ptx::lane())) {}
 
-  SOFTFUSE_DEVICE int row(int own) const { return place_.row + fragment_row(hw::lane(), own); }
+  SOFTFUSE_DEVICE int row(int own) const { return place_.row + fragment_row(ptx::lane(), own); }
   SOFTFUSE_DEVICE int first_column() const { return first_; }
 
   template <class Change>
   SOFTFUSE_DEVICE void update(Change change) {
     tile_.update(change);
   }
-  SOFTFUSE_DEVICE float bias(int column) const { return read(product_.columns.bias, column); }
+  SOFTFUSE_DEVICE float bias(int column) const { return read(gemm_.columns.bias, column); }
   SOFTFUSE_DEVICE float class_weight(int column) const {
-    return read(product_.columns.class_weight, column);
+    return read(gemm_.columns.class_weight, column);
   }
-  SOFTFUSE_DEVICE int word(int column) const { return read(product_.columns.word, column); }
+  SOFTFUSE_DEVICE int vocab_id(int column) const { return read(gemm_.columns.vocab_id, column); }
 
   // The short form is off by about 1e-7 of the limit, however small the value.
   SOFTFUSE_DEVICE void cap(float scale, float limit) {
@@ -45,7 +45,7 @@ class Logits {
     const float scale_log2 = 2 * kLog2E * scale;
     if (limit <= kWidestShortCap && fabsf(scale_log2) <= FLT_MAX) {
       update([=](float x, int, int) {
-        return fmaf(-2 * limit, 1 / (1 + hw::exp2(x * scale_log2)), limit);
+        return fmaf(-2 * limit, 1 / (1 + ptx::exp2(x * scale_log2)), limit);
       });
     } else {
       update([=](float x, int, int) { return limit * precise_tanh(x * scale); });
@@ -68,8 +68,8 @@ class Logits {
   }
 
   SOFTFUSE_DEVICE void mask_tail() {
-    if (place_.column + Config::kColumns <= product_.shape.columns) return;
-    const int end = product_.shape.columns - first_;
+    if (place_.column + Config::kColumns <= gemm_.shape.columns) return;
+    const int end = gemm_.shape.columns - first_;
     update([&](float logit, int, int column) { return column < end ? logit : -kInfinity; });
   }
 
@@ -79,21 +79,21 @@ class Logits {
   SOFTFUSE_DEVICE void write(const Out& out, Staging& staging, Value value) {
 #pragma unroll
     for (int first = 0; first < Config::kColumns; first += kPanelColumns) {
-      if (product_.out && product_.rule.softcap > 0) {
+      if (gemm_.out && gemm_.rule.softcap > 0) {
         update_panel(first, [&](float logit, int own, int column) {
-          return value(logit, own, column) * product_.rule.slope(logit);
+          return value(logit, own, column) * gemm_.rule.slope(logit);
         });
       } else {
         update_panel(first, value);
       }
-      if (product_.out) send_panel(out, staging, first);
+      if (gemm_.out) send_panel(out, staging, first);
     }
   }
 
  private:
   template <class T>
   SOFTFUSE_DEVICE T read(const T* values, int column) const {
-    return reinterpret_cast<const Packet<T, 2>*>(values + first_)[column / 2].values[column % 2];
+    return reinterpret_cast<const Vec<T, 2>*>(values + first_)[column / 2].values[column % 2];
   }
 
   template <class Change>
@@ -108,7 +108,7 @@ class Logits {
   SOFTFUSE_DEVICE void send_panel(const Out& out, Staging& staging, int first) {
 #pragma unroll 1
     for (int plane = 0; plane < Config::kPlanes; ++plane) {
-      staging.fill(tile_, first, {1, 1}, hw::pack<typename Config::Element>);
+      staging.fill(tile_, first, {1, 1}, ptx::pack<typename Config::Element>);
       out.send(staging, place_.row, place_.column + first, plane);
       __syncwarp();
       if (!Config::kHasPlanes) return;
@@ -116,13 +116,13 @@ class Logits {
     }
   }
 
-  const LogitProduct& product_;
+  const LogitGemm& gemm_;
   Dots& tile_;
-  ProductTile place_;
+  GemmTile place_;
   int first_;
 };
 
-SOFTFUSE_DEVICE float exp_of(float x) { return hw::exp2(x * kLog2E); }
+SOFTFUSE_DEVICE float exp_of(float x) { return ptx::exp2(x * kLog2E); }
 
 struct Add {
   SOFTFUSE_DEVICE float operator()(float a, float b) const { return a + b; }
@@ -131,34 +131,34 @@ struct Add {
 template <class Out>
 struct ForwardEpilogue {
   template <class Config, class Staging>
-  SOFTFUSE_DEVICE void finish(typename Logits<Config>::Dots& dots, ProductTile place,
+  SOFTFUSE_DEVICE void finish(typename Logits<Config>::Dots& dots, GemmTile place,
                               Staging& staging) const {
-    Logits<Config> logits(product, dots, place);
-    const int rows = product.shape.rows.value();
+    Logits<Config> logits(gemm, dots, place);
+    const int rows = gemm.shape.rows.value();
     float estimates[kThreadRows];
     int targets[kThreadRows];
 #pragma unroll
     for (int own = 0; own < kThreadRows; ++own) {
       const bool exists = logits.row(own) < rows;
-      estimates[own] = exists ? product.tokens[logits.row(own)].estimate : 0;
-      targets[own] = exists ? product.tokens[logits.row(own)].column : kNone;
+      estimates[own] = exists ? gemm.tokens[logits.row(own)].estimate : 0;
+      targets[own] = exists ? gemm.tokens[logits.row(own)].column : kNone;
     }
-    const int64_t places[] = {product.place_of(place.column / Config::kColumns, logits.row(0)),
-                              product.place_of(place.column / Config::kColumns, logits.row(1))};
+    const int64_t places[] = {gemm.place_of(place.column / Config::kColumns, logits.row(0)),
+                              gemm.place_of(place.column / Config::kColumns, logits.row(1))};
     const auto record = [&](auto* records, auto field, const auto& values) {
-      const int own = hw::lane() % 4;
+      const int own = ptx::lane() % 4;
       if (own < kThreadRows)
         records[own == 0 ? places[0] : places[1]].*field = own == 0 ? values[0] : values[1];
     };
 
-    product.rule.apply(logits);
+    gemm.rule.apply(logits);
     float sums[kThreadRows];
-    if (product.columns.class_weight) {
+    if (gemm.columns.class_weight) {
       const auto weighted = [&](float logit, int own, int column) {
         return logits.class_weight(column) * (logit - estimates[own]);
       };
       logits.reduce(sums, weighted, Add());
-      record(product.extras, &TileExtras::weighted_logits, sums);
+      record(gemm.extras, &TileExtras::weighted_logits, sums);
     }
     logits.mask_tail();
 
@@ -166,27 +166,27 @@ struct ForwardEpilogue {
     logits.reduce(
         tops, [](float logit, int, int) { return logit; },
         [](float a, float b) { return fmaxf(a, b); });
-    record(product.sums, &TileSum::top, tops);
-    if (product.columns.word) {
-      const auto word_if_top = [&](float logit, int own, int column) {
-        const int word = logits.word(column);
-        return logit == tops[own] ? word : INT_MAX;
+    record(gemm.sums, &TileSum::top, tops);
+    if (gemm.columns.vocab_id) {
+      const auto id_if_top = [&](float logit, int own, int column) {
+        const int vocab_id = logits.vocab_id(column);
+        return logit == tops[own] ? vocab_id : INT_MAX;
       };
-      int words[kThreadRows];
-      logits.reduce(words, word_if_top, [](int a, int b) { return lesser(a, b); });
-      record(product.extras, &TileExtras::argmax, words);
+      int ids[kThreadRows];
+      logits.reduce(ids, id_if_top, [](int a, int b) { return min(a, b); });
+      record(gemm.extras, &TileExtras::argmax, ids);
     }
     take_targets(logits, targets, place);
 
     const float references[] = {reference_for(estimates[0], tops[0]),
                                 reference_for(estimates[1], tops[1])};
-    if (product.columns.word) {
+    if (gemm.columns.vocab_id) {
       const auto moment = [&](float logit, int own, int) {
-        const float gap = fmaxf(logit - references[own], kLeastExponent);
+        const float gap = fmaxf(logit - references[own], kMinExponent);
         return exp_of(gap) * gap;
       };
       logits.reduce(sums, moment, Add());
-      record(product.extras, &TileExtras::moment, sums);
+      record(gemm.extras, &TileExtras::moment, sums);
     }
     float halves[kThreadRows][2] = {};
     logits.write(out, staging, [&](float logit, int own, int column) {
@@ -198,23 +198,23 @@ struct ForwardEpilogue {
     for (int own = 0; own < kThreadRows; ++own) {
       sums[own] = tile::reduce_row(halves[own][0] + halves[own][1], Add());
     }
-    record(product.sums, &TileSum::others, sums);
+    record(gemm.sums, &TileSum::others, sums);
   }
 
   // Moves each target's logit from the tile to its token. Most tiles have none.
   template <class Config>
   SOFTFUSE_DEVICE void take_targets(Logits<Config>& logits, int (&columns)[kThreadRows],
-                                    ProductTile place) const {
+                                    GemmTile place) const {
     const auto width =
-        static_cast<unsigned>(lesser(product.shape.columns - place.column, Config::kColumns));
+        static_cast<unsigned>(min(gemm.shape.columns - place.column, Config::kColumns));
     bool is_here[kThreadRows];
 #pragma unroll
     for (int own = 0; own < kThreadRows; ++own) {
-      columns[own] -= product.first_column;
+      columns[own] -= gemm.first_column;
       is_here[own] = static_cast<unsigned>(columns[own] - place.column) < width;
       columns[own] -= logits.first_column();
     }
-    if (!__any_sync(hw::kAllLanes, is_here[0] || is_here[1])) return;
+    if (!__any_sync(ptx::kAllLanes, is_here[0] || is_here[1])) return;
     float taken[kThreadRows] = {};
     logits.update([&](float logit, int own, int column) {
       taken[own] = column == columns[own] ? logit : taken[own];
@@ -223,42 +223,42 @@ struct ForwardEpilogue {
 #pragma unroll
     for (int own = 0; own < kThreadRows; ++own) {
       const bool is_own = is_here[own] && (columns[own] & 6) == 0;
-      if (is_own) product.tokens[logits.row(own)].target_logit = taken[own];
+      if (is_own) gemm.tokens[logits.row(own)].target_logit = taken[own];
     }
   }
 
   Out out;
-  ForwardProduct product;
+  ForwardGemm gemm;
 };
 
 template <class Out>
 struct BackwardEpilogue {
   template <class Config, class Staging>
-  SOFTFUSE_DEVICE void finish(typename Logits<Config>::Dots& dots, ProductTile place,
+  SOFTFUSE_DEVICE void finish(typename Logits<Config>::Dots& dots, GemmTile place,
                               Staging& staging) const {
-    Logits<Config> logits(product, dots, place);
-    const Terms terms[] = {product.terms[logits.row(0)], product.terms[logits.row(1)]};
-    product.rule.apply(logits);
+    Logits<Config> logits(gemm, dots, place);
+    const Terms terms[] = {gemm.terms[logits.row(0)], gemm.terms[logits.row(1)]};
+    gemm.rule.apply(logits);
     logits.mask_tail();
-    if (product.has_gap_factors) {
+    if (gemm.has_gap_factors) {
       return logits.write(out, staging, [&](float logit, int own, int column) {
         const float gap = logit - terms[own].reference;
-        const float factor = terms[own].factor + terms[own].gap_factor * fmaxf(gap, kLeastExponent);
-        const float class_weight = product.columns.class_weight ? logits.class_weight(column) : 0;
+        const float factor = terms[own].factor + terms[own].gap_factor * fmaxf(gap, kMinExponent);
+        const float class_weight = gemm.columns.class_weight ? logits.class_weight(column) : 0;
         return factor * exp_of(gap) - terms[own].smoothing * class_weight;
       });
     }
     const auto of_softmax = [&](float logit, int own, int) {
       return terms[own].factor * exp_of(logit - terms[own].reference);
     };
-    if (!product.columns.class_weight) return logits.write(out, staging, of_softmax);
+    if (!gemm.columns.class_weight) return logits.write(out, staging, of_softmax);
     logits.write(out, staging, [&](float logit, int own, int column) {
       return of_softmax(logit, own, column) - terms[own].smoothing * logits.class_weight(column);
     });
   }
 
   Out out;
-  BackwardProduct product;
+  BackwardGemm gemm;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

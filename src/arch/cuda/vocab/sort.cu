@@ -3,7 +3,7 @@
 #include "arch/cuda/status.h"
 #include "arch/cuda/vocab/back_end.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 namespace {
 
 // Without scratch it only says how much it needs.
@@ -22,4 +22,4 @@ size_t GpuBackEnd::sort_bytes(int count) { return run_sort({.count = count}, nul
 
 void GpuBackEnd::sort(const Sorting& sorting) const { run_sort(sorting, stream_); }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

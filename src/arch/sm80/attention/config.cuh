@@ -10,35 +10,35 @@ namespace softfuse::sm80 {
 template <Arithmetic kArithmetic_, int kShapeIndex, bool kIsPaged_, Scores kScores_>
 struct ForwardConfig {
   static constexpr Arithmetic kArithmetic = kArithmetic_;
-  using Given = OperandOf<kArithmetic>;
+  using Input = OperandOf<kArithmetic>;
   static constexpr Scores kScores = kScores_;
   static constexpr bool kIsPaged = kIsPaged_;
   // FP8 differs only in the loader and in a scale, so the kernel with options serves it too.
   static constexpr bool kTakesFp8 = kIsPaged && kScores != Scores::kPlain;
-  static constexpr gpu::Source kSource = kTakesFp8  ? gpu::Source::kFp8Pages
-                                         : kIsPaged ? gpu::Source::kPages
-                                                    : gpu::Source::kTensor;
+  static constexpr cuda::Source kSource = kTakesFp8  ? cuda::Source::kFp8Pages
+                                          : kIsPaged ? cuda::Source::kPages
+                                                     : cuda::Source::kTensor;
 
   static constexpr ForwardShape kShape = kShapes[kShapeIndex];
   static constexpr bool kIsWide = kShape.is_wide();
-  static constexpr int kThreads = kWarps * hw::kWarpThreads;
+  static constexpr int kThreads = kWarps * ptx::kWarpThreads;
   static constexpr int kRows = kShape.rows();
-  static constexpr int kSlabs = kShape.slabs;
+  static constexpr int kMTiles = kShape.m_tiles;
   static constexpr int kBlockKeys = kShape.block_keys;
   static constexpr int kSegmentBlocks = kShape.segment_blocks();
   static constexpr int kKeyPanels = kIsWide ? mma::kSlicePanels : kShape.key_bytes / kPanelRowBytes;
   static constexpr int kValuePanels = kShape.value_bytes / kPanelRowBytes;
-  static constexpr int kOwnColumns = kShape.value_bytes / sizeof(Given);
+  static constexpr int kOwnColumns = kShape.value_bytes / sizeof(Input);
   static constexpr mma::Footprint kFootprint = kShape.footprint();
-  static_assert(kFootprint.bytes(mma::kLeastStages) <= mma::kLeastBlockBytes);
+  static_assert(kFootprint.bytes(mma::kMinStages) <= mma::kMinCtaBytes);
 
-  using Staging = tile::Staging<Given, kPanelRowBytes / sizeof(Given)>;
+  using Staging = tile::Staging<Input, kPanelRowBytes / sizeof(Input)>;
 
   // A short block lies at the end of its columns.
   static SOFTFUSE_DEVICE int first_key_of(Range block) { return block.end - kBlockKeys; }
 };
 
-struct Assignment : gpu::Assignment {
+struct WorkTile : cuda::WorkTile {
   // The KV head's row for the sequence's first key, or on page 0.
   const std::byte* key_origin;
   const std::byte* value_origin;

@@ -43,20 +43,20 @@ ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, const H
       device_(device),
       shape_index_(choose_shape(problem)),
       occupancy_(mma::fit(shape().footprint(), hardware.shared)),
-      workforce_(workforce_for(hardware.multiprocessors)),
-      layout_(problem, workforce_,
-              gpu::rows_to_set_aside(problem, workforce_,
-                                     shape().segment_blocks() * shape().block_keys),
+      kernel_shape_(kernel_shape_for(hardware.sm_count)),
+      layout_(problem, kernel_shape_,
+              cuda::rows_to_flush(problem, kernel_shape_,
+                                  shape().segment_blocks() * shape().block_keys),
               workspace_),
       inputs_(problem, workspace_, cuda::RowReader::kThreads) {}
 
-Workforce ForwardPlan::workforce_for(int multiprocessors) const {
-  constexpr int kMostTileHeads = 64;
+KernelShape ForwardPlan::kernel_shape_for(int sm_count) const {
+  constexpr int kMaxTileHeads = 64;
   const int part_columns = shape().value_bytes / size_of(problem_.q.dtype);
   const int parts = ceil_div(problem_.dim_v, part_columns);
-  return {.workers = multiprocessors * occupancy_.blocks,
+  return {.workers = sm_count * occupancy_.ctas,
           .tile_rows = shape().rows(),
-          .most_tile_heads = kMostTileHeads,
+          .max_tile_heads = kMaxTileHeads,
           .block_keys = shape().block_keys,
           .partial_columns = parts * part_columns,
           .partial_parts = parts};
@@ -66,32 +66,34 @@ bool ForwardPlan::is_plain() const {
   return problem_.rule.is_plain() && !is_float8(problem_.k.dtype) && !shape().is_wide();
 }
 
-bool ForwardPlan::pages_take_packets() const {
-  return gpu::pages_take_packets(problem_, kOctet * size_of(problem_.k.dtype));
+bool ForwardPlan::pages_are_vectorized() const {
+  return cuda::pages_are_vectorized(problem_, kVecWidth * size_of(problem_.k.dtype));
 }
 
 Explanation ForwardPlan::explain() const {
   const std::string heads =
       shape().is_wide() ? "wide" : text('d', shape().key_bytes / 2, 'v', shape().value_bytes / 2);
-  std::string reason = text("A GPU with mma.sync, whose shared memory holds ", occupancy_.blocks,
+  std::string reason = text("A GPU with mma.sync, whose shared memory holds ", occupancy_.ctas,
                             " x ", occupancy_.stages, " stages. ", layout_.describe(problem_));
-  if (workforce_.partial_parts > 1) {
-    reason += text(" Scores are computed ", workforce_.partial_parts,
+  if (kernel_shape_.partial_parts > 1) {
+    reason += text(" Scores are computed ", kernel_shape_.partial_parts,
                    " times, once for each part of the values' columns.");
   }
   reason += inputs_.describe();
-  if (problem_.pages && !pages_take_packets()) reason += gpu::Inputs::describe_awkward_caches();
-  return {Backend::kSm80,
-          text(problem_.pages ? "paged_sm80_" : "attention_forward_sm80_",
-               name(gpu::arithmetic_of(problem_)), '_', heads, is_plain() ? "_plain" : "_modified"),
-          workspace_bytes(), reason};
+  if (problem_.pages && !pages_are_vectorized()) reason += cuda::Inputs::describe_awkward_caches();
+  return {
+      Backend::kSm80,
+      text(problem_.pages ? "paged_sm80_" : "attention_forward_sm80_",
+           name(cuda::arithmetic_of(problem_)), '_', heads, is_plain() ? "_plain" : "_modified"),
+      workspace_bytes(), reason};
 }
 
 void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
   std::byte* const workspace = workspace_.base_in(context);
   const cuda::DeviceGuard guard(device_.index);
-  ForwardParams params{gpu::make_job(problem_, results, layout_.place_in(workspace), workforce_),
-                       occupancy_.stages, pages_take_packets()};
+  ForwardParams params{
+      cuda::make_params(problem_, results, layout_.place_in(workspace), kernel_shape_),
+      occupancy_.stages, pages_are_vectorized()};
   params.problem.q = inputs_.q.run(workspace, context.stream);
   params.problem.k = inputs_.k.run(workspace, context.stream);
   params.problem.v = inputs_.v.run(workspace, context.stream);
@@ -100,9 +102,9 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
                                             &launch_shape<3>, &launch_shape<4>, &launch_shape<5>,
                                             &launch_shape<6>};
   static_assert(kLaunchers.size() == kShapes.size());
-  if (layout_.is_dynamic()) gpu::launch_plan(params, context.stream);
+  if (layout_.is_dynamic()) cuda::launch_plan(params, context.stream);
   kLaunchers[shape_index_](params, is_plain(), context.stream);
-  if (layout_.needs_finish()) gpu::launch_finish(params, context.stream);
+  if (layout_.needs_combine()) cuda::launch_combine(params, context.stream);
 }
 
 }  // namespace softfuse::sm80

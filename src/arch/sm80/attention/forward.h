@@ -20,18 +20,18 @@ class ForwardPlan {
 
  private:
   const ForwardShape& shape() const { return kShapes[shape_index_]; }
-  Workforce workforce_for(int multiprocessors) const;
+  KernelShape kernel_shape_for(int sm_count) const;
   bool is_plain() const;
-  bool pages_take_packets() const;
+  bool pages_are_vectorized() const;
 
   const AttentionProblem& problem_;
   Device device_;
   int shape_index_;
   mma::Occupancy occupancy_;
-  Workforce workforce_;
+  KernelShape kernel_shape_;
   WorkspaceLayout workspace_;
   ScheduleLayout layout_;
-  gpu::Inputs inputs_;
+  cuda::Inputs inputs_;
 };
 
 }  // namespace softfuse::sm80

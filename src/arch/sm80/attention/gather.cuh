@@ -13,16 +13,16 @@ namespace softfuse::sm80 {
 struct RowFormat {
   int row_bytes;  // Of a row, once it is in the tile
   bool is_fp8 = false;
-  bool takes_packets = true;
+  bool is_vectorized = true;
   int64_t column_stride_bytes = 0;
 };
 
 // For a cache whose rows are not aligned. It leaves a packet as a copy would.
-__device__ __noinline__ inline void copy_elements(uint32_t packet, const std::byte* source,
-                                                  int count, int64_t stride_bytes, bool is_fp8) {
-  void* const destination = __cvta_shared_to_generic(packet);
+__device__ __noinline__ inline void copy_elements(uint32_t vec, const std::byte* source, int count,
+                                                  int64_t stride_bytes, bool is_fp8) {
+  void* const destination = __cvta_shared_to_generic(vec);
 #pragma unroll 1
-  for (int i = 0; i < kOctet; ++i, source += stride_bytes) {
+  for (int i = 0; i < kVecWidth; ++i, source += stride_bytes) {
     if (is_fp8) {
       static_cast<std::byte*>(destination)[i] = i < count ? *source : std::byte{0};
     } else {
@@ -36,13 +36,13 @@ template <int kThreads, int kRows, int kPanels>
 struct Gather {
   using Copier = mma::Copier<kThreads>;
   static constexpr int kPasses = kRows / Copier::kPassRows;
-  static constexpr int kWarpPassRows = hw::kWarpThreads / Copier::kRowThreads;
-  static_assert(kPasses * kWarpPassRows <= hw::kWarpThreads);
+  static constexpr int kWarpPassRows = ptx::kWarpThreads / Copier::kRowThreads;
+  static_assert(kPasses * kWarpPassRows <= ptx::kWarpThreads);
 
   // Each lane finds one of the rows that its warp copies.
   static SOFTFUSE_DEVICE int own_row() {
-    return hw::lane() / kWarpPassRows % kPasses * Copier::kPassRows +
-           threadIdx.x / hw::kWarpThreads * kWarpPassRows + hw::lane() % kWarpPassRows;
+    return ptx::lane() / kWarpPassRows % kPasses * Copier::kPassRows +
+           threadIdx.x / ptx::kWarpThreads * kWarpPassRows + ptx::lane() % kWarpPassRows;
   }
 
   // `own` is that row, or null for zeros. The tile starts `first_byte` into the widened rows.
@@ -51,15 +51,15 @@ struct Gather {
     const int byte = first_byte + Copier::byte();
     const auto row_of = [&](int pass) {
       return reinterpret_cast<const std::byte*>(
-          __shfl_sync(hw::kAllLanes, reinterpret_cast<uintptr_t>(own),
-                      pass * kWarpPassRows + hw::lane() / Copier::kRowThreads));
+          __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(own),
+                      pass * kWarpPassRows + ptx::lane() / Copier::kRowThreads));
     };
-    if (!format.takes_packets) {
+    if (!format.is_vectorized) {
 #pragma unroll 1
-      for (int packet = 0; packet < kPasses * kPanels; ++packet) {
-        const std::byte* const row = row_of(packet / kPanels);
-        const int column = (byte + packet % kPanels * kPanelRowBytes) / 2;
-        copy_elements(Copier::template packet<kRows>(tile, packet / kPanels, packet % kPanels),
+      for (int vec = 0; vec < kPasses * kPanels; ++vec) {
+        const std::byte* const row = row_of(vec / kPanels);
+        const int column = (byte + vec % kPanels * kPanelRowBytes) / 2;
+        copy_elements(Copier::template vec<kRows>(tile, vec / kPanels, vec % kPanels),
                       row + column * format.column_stride_bytes,
                       row ? format.row_bytes / 2 - column : 0, format.column_stride_bytes,
                       format.is_fp8);
@@ -72,14 +72,14 @@ struct Gather {
         const std::byte* const row = row_of(pass);
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          start_copy(Copier::template packet<kRows>(tile, pass, panel),
+          start_copy(Copier::template vec<kRows>(tile, pass, panel),
                      row + byte / shrink + panel * kPanelRowBytes / shrink,
                      (row != nullptr) & (byte + panel * kPanelRowBytes < format.row_bytes));
         }
       }
     };
-    format.is_fp8 ? copy([](auto... all) { hw::start_half_copy(all...); }, 2)
-                  : copy([](auto... all) { hw::start_copy(all...); }, 1);
+    format.is_fp8 ? copy([](auto... all) { ptx::cp_async_8(all...); }, 2)
+                  : copy([](auto... all) { ptx::cp_async(all...); }, 1);
   }
 
   // In place, for the packets that this thread copied. Both formats fit both types exactly.
@@ -91,7 +91,7 @@ struct Gather {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         narrow[pass] = *static_cast<const uint2*>(
-            __cvta_shared_to_generic(Copier::template packet<kRows>(tile, pass, panel)));
+            __cvta_shared_to_generic(Copier::template vec<kRows>(tile, pass, panel)));
       }
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -99,8 +99,8 @@ struct Gather {
           return widen_pair<Element, kIsE4m3>(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424));
         };
         const auto [low, high] = narrow[pass];
-        hw::store_shared(Copier::template packet<kRows>(tile, pass, panel),
-                         {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)});
+        ptx::store_shared(Copier::template vec<kRows>(tile, pass, panel),
+                          {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)});
       }
     }
   }
@@ -113,10 +113,10 @@ struct Gather {
       constexpr uint32_t kRebias = 0x5C005C00;  // 256
       const uint32_t size = pair >> 1 & 0x3F803F80;
       const uint32_t nan_bit = size + 0x00800080 & 0x40004000;
-      pair = hw::multiply_halves(size | nan_bit | (pair & 0x80008000), kRebias);
+      pair = ptx::multiply_halves(size | nan_bit | (pair & 0x80008000), kRebias);
     }
     if constexpr (std::is_same_v<Element, Float16>) return pair;
-    return hw::pack<BFloat16>(hw::unpack<Float16>(pair, 0), hw::unpack<Float16>(pair, 1));
+    return ptx::pack<BFloat16>(ptx::unpack<Float16>(pair, 0), ptx::unpack<Float16>(pair, 1));
   }
 };
 

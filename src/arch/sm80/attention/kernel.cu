@@ -17,23 +17,23 @@ namespace softfuse::sm80 {
 namespace {
 
 struct Header {
-  Assignment works[2];
-  int ticket;
+  WorkTile works[2];
+  int work_index;
   int segment;  // The next of that ticket's keys, or 0
 };
 static_assert(sizeof(Header) <= mma::kHeaderBytes);
 
 // By one thread.
 template <class Config>
-SOFTFUSE_DEVICE void assign(const ForwardParams& params, Header& header, Assignment& work) {
+SOFTFUSE_DEVICE void assign(const ForwardParams& params, Header& header, WorkTile& work) {
   const AttentionProblem& problem = params.problem;
-  if (!find_work<Config::kIsPaged>(params.schedule, problem, header.ticket, Config::kBlockKeys,
+  if (!find_work<Config::kIsPaged>(params.schedule, problem, header.work_index, Config::kBlockKeys,
                                    work)) {
     work.blocks = 0;
     return;
   }
   work.complete<Config::kSource>(problem);
-  const gpu::Worker worker{static_cast<int>(blockIdx.x), Config::kRows, Config::kSegmentBlocks};
+  const cuda::Worker worker{static_cast<int>(blockIdx.x), Config::kRows, Config::kSegmentBlocks};
   if (work.blocks > worker.segment_blocks) {
     header.segment = work.take_segment(params, worker, Config::kBlockKeys, header.segment);
   }
@@ -44,142 +44,143 @@ SOFTFUSE_DEVICE void assign(const ForwardParams& params, Header& header, Assignm
 
 // One warp's share of a tile, for one part of the values' columns.
 template <class Config>
-class Attender {
+class WarpMainloop {
  public:
-  SOFTFUSE_DEVICE Attender(const ForwardParams& params, const Assignment& work, int part)
-      : params_(params), work_(work), part_(part), first_row_(hw::warp() * kSlabs * kWarpRows) {}
+  SOFTFUSE_DEVICE WarpMainloop(const ForwardParams& params, const WorkTile& work, int part)
+      : params_(params), work_(work), part_(part), first_row_(ptx::warp() * kMTiles * kWarpRows) {}
 
   SOFTFUSE_DEVICE void attend(uint32_t tiles) {
-    Loader<Config> loader(params_, work_, part_);
-    const auto load = [&](uint32_t stage) { loader(stage); };
-    if constexpr (!Config::kIsWide) loader.load_queries(tiles, 0);
-    mma::Ring<Config::kFootprint.stage_bytes> ring(
+    Producer<Config> producer(params_, work_, part_);
+    const auto load = [&](uint32_t stage) { producer(stage); };
+    if constexpr (!Config::kIsWide) producer.load_queries(tiles, 0);
+    mma::Pipeline<Config::kFootprint.stage_bytes> pipeline(
         tiles + Config::kFootprint.fixed_bytes - mma::kHeaderBytes, params_.stages, load);
     open();
 
     // A decode's rows all lie with the last warp. The others only copy.
-    const bool has_rows = !Config::kIsPaged || first_row_ + kSlabs * kWarpRows > work_.missing_rows;
+    const bool has_rows =
+        !Config::kIsPaged || first_row_ + kMTiles * kWarpRows > work_.missing_rows;
     for (int block = work_.blocks - 1; block >= 0; --block) {
       const bool is_masked =
           (block < work_.unmasked_blocks.begin) | (block >= work_.unmasked_blocks.end);
-      tile::Accumulator<kKeys> scores[kSlabs] = {};
+      tile::Accumulator<kKeys> scores[kMTiles] = {};
 #pragma unroll 1
-      for (int slice = 0; slice < loader.slices(); ++slice) {
-        const mma::Tile<kKeys> keys{ring.take(
-            load, [&](uint32_t stage) { loader.template widen<Config::kKeyPanels>(stage); })};
-        const mma::Tile<Config::kRows> queries{Config::kIsWide ? keys.address + loader.kKeyTileBytes
-                                                               : tiles};
+      for (int slice = 0; slice < producer.slices(); ++slice) {
+        const mma::Tile<kKeys> keys{pipeline.take(
+            load, [&](uint32_t stage) { producer.template widen<Config::kKeyPanels>(stage); })};
+        const mma::Tile<Config::kRows> queries{
+            Config::kIsWide ? keys.address + producer.kKeyTileBytes : tiles};
         if (!has_rows) continue;
         if constexpr (Config::kIsWide) {
-          mma::add_slice_product<kArithmetic>(scores, queries.from_row(first_row_), keys,
-                                              loader.key_bytes() - slice * mma::kSliceBytes);
+          mma::add_slice_gemm<kArithmetic>(scores, queries.from_row(first_row_), keys,
+                                           producer.key_bytes() - slice * mma::kSliceBytes);
         } else {
-          mma::add_tile_product<kArithmetic, Config::kKeyPanels>(
-              scores, queries.from_row(first_row_), keys);
+          mma::add_tile_gemm<kArithmetic, Config::kKeyPanels>(scores, queries.from_row(first_row_),
+                                                              keys);
         }
       }
-      Weights weights[kSlabs];
-      if (has_rows) weigh(scores, block, is_masked, weights);
+      Probs probs[kMTiles];
+      if (has_rows) compute_probs(scores, block, is_masked, probs);
 
-      const mma::Tile<kKeys> values{ring.take(
-          load, [&](uint32_t stage) { loader.template widen<Config::kValuePanels>(stage); })};
-      const auto left = [&](int slab) -> const Weights& { return weights[slab]; };
+      const mma::Tile<kKeys> values{pipeline.take(
+          load, [&](uint32_t stage) { producer.template widen<Config::kValuePanels>(stage); })};
+      const auto left = [&](int m_tile) -> const Probs& { return probs[m_tile]; };
       if (!has_rows) continue;
       if constexpr (Config::kIsWide) {
-        mma::add_part_product<kArithmetic>(weighted_, left, values,
-                                           loader.value_bytes() - part_ * mma::kPartBytes);
+        mma::add_part_gemm<kArithmetic>(accum_, left, values,
+                                        producer.value_bytes() - part_ * mma::kPartBytes);
       } else {
-        mma::add_product<kArithmetic>(weighted_, left, values);
+        mma::add_gemm<kArithmetic>(accum_, left, values);
       }
     }
   }
 
   SOFTFUSE_DEVICE void store(typename Config::Staging& staging) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      gpu::Epilogue<Config>(rows(slab), part_).store(weighted_[slab], softmax_[slab], staging);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      cuda::Epilogue<Config>(rows(m_tile), part_).store(accum_[m_tile], softmax_[m_tile], staging);
     }
   }
 
  private:
   static constexpr Arithmetic kArithmetic = Config::kArithmetic;
-  static constexpr int kSlabs = Config::kSlabs;
+  static constexpr int kMTiles = Config::kMTiles;
   static constexpr int kKeys = Config::kBlockKeys;
-  using Rows = gpu::WarpRows<Config>;
-  using Weights = tile::Operand<typename Config::Given, kKeys>;
+  using Rows = cuda::WarpRows<Config>;
+  using Probs = tile::Operand<typename Config::Input, kKeys>;
 
-  SOFTFUSE_DEVICE Rows rows(int slab) const {
-    return {params_, work_, hw::opaque(first_row_) + slab * kWarpRows};
+  SOFTFUSE_DEVICE Rows rows(int m_tile) const {
+    return {params_, work_, ptx::opaque(first_row_) + m_tile * kWarpRows};
   }
 
   SOFTFUSE_DEVICE void open() {
     // The rows take only the size of the keys' scale.
     const float sign = Config::kTakesFp8 && work_.key_scale < 0 ? -1 : 1;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      factors_[slab] = rows(slab).load_factors({sign, sign});
-      softmax_[slab].reset({rows(slab).softmax_scale(factors_[slab], 0),
-                            rows(slab).softmax_scale(factors_[slab], 1)});
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      factors_[m_tile] = rows(m_tile).load_factors({sign, sign});
+      softmax_[m_tile].reset({rows(m_tile).softmax_scale(factors_[m_tile], 0),
+                              rows(m_tile).softmax_scale(factors_[m_tile], 1)});
     }
   }
 
-  SOFTFUSE_DEVICE void weigh(tile::Accumulator<kKeys> (&scores)[kSlabs], int block, bool is_masked,
-                             Weights (&weights)[kSlabs]) {
+  SOFTFUSE_DEVICE void compute_probs(tile::Accumulator<kKeys> (&scores)[kMTiles], int block,
+                                     bool is_masked, Probs (&probs)[kMTiles]) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       if constexpr (Config::kScores != Scores::kPlain) {
-        rows(slab).modify(scores[slab], block, factors_[slab]);
+        rows(m_tile).modify(scores[m_tile], block, factors_[m_tile]);
       }
-      if (is_masked) scores[slab].keep(rows(slab).mask(block), -kInfinity);
-      softmax_[slab].absorb(scores[slab], weights[slab], [&](const auto& factors) {
-        weighted_[slab].update([&](float value, int row, int) { return value * factors[row]; });
+      if (is_masked) scores[m_tile].keep(rows(m_tile).mask(block), -kInfinity);
+      softmax_[m_tile].absorb(scores[m_tile], probs[m_tile], [&](const auto& factors) {
+        accum_[m_tile].update([&](float value, int row, int) { return value * factors[row]; });
       });
     }
   }
 
   const ForwardParams& params_;
-  const Assignment& work_;
+  const WorkTile& work_;
   int part_;
   int first_row_;
-  typename Rows::Factors factors_[kSlabs];
-  tile::OnlineSoftmax<typename Config::Given> softmax_[kSlabs];
-  tile::Accumulator<Config::kOwnColumns> weighted_[kSlabs] = {};
+  typename Rows::Factors factors_[kMTiles];
+  tile::OnlineSoftmax<typename Config::Input> softmax_[kMTiles];
+  tile::Accumulator<Config::kOwnColumns> accum_[kMTiles] = {};
 };
 
 template <class Config>
-__global__ __launch_bounds__(Config::kThreads, Config::kShape.most_blocks) void attention_forward(
+__global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void attention_forward(
     const __grid_constant__ ForwardParams params) {
   extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
   auto& header = *reinterpret_cast<Header*>(memory);
   std::byte* const tiles = memory + mma::kHeaderBytes;
   const Schedule& schedule = params.schedule;
-  if (threadIdx.x == 0) hw::prefetch_parameters(params);
-  hw::wait_for_previous_kernel();
-  hw::let_next_kernel_start();
+  if (threadIdx.x == 0) ptx::prefetch_parameters(params);
+  ptx::griddepcontrol_wait();
+  ptx::launch_dependents();
   if (threadIdx.x == 0) {
-    header.ticket = blockIdx.x;
+    header.work_index = blockIdx.x;
     header.segment = 0;
     assign<Config>(params, header, header.works[0]);
   }
 
   const int parts = Config::kIsWide ? schedule.partials.columns / Config::kOwnColumns : 1;
-  for (int slot = 0, part = 0;;) {
+  for (int buffer = 0, part = 0;;) {
     __syncthreads();
-    if (header.works[slot].is_end()) return;
-    Attender<Config> attender(params, header.works[slot], part);
-    attender.attend(hw::shared_address(tiles));
+    if (header.works[buffer].is_end()) return;
+    WarpMainloop<Config> attender(params, header.works[buffer], part);
+    attender.attend(ptx::shared_address(tiles));
     __syncthreads();
-    attender.store(reinterpret_cast<typename Config::Staging*>(tiles)[hw::warp()]);
+    attender.store(reinterpret_cast<typename Config::Staging*>(tiles)[ptx::warp()]);
     if (++part < parts) continue;
 
     part = 0;
-    slot ^= 1;
+    buffer ^= 1;
     if (threadIdx.x != 0) continue;
     if (header.segment == 0) {
-      header.ticket = schedule.plan == nullptr ? schedule.ticket_after(header.ticket)
-                                               : atomicAdd(&schedule.plan->next_ticket, 1);
+      header.work_index = schedule.plan == nullptr ? schedule.work_index_after(header.work_index)
+                                                   : atomicAdd(&schedule.plan->work_counter, 1);
     }
-    assign<Config>(params, header, header.works[slot]);
+    assign<Config>(params, header, header.works[buffer]);
   }
 }
 
@@ -187,7 +188,7 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.most_blocks) void 
 
 template <int kShape, bool kIsPaged, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream) {
-  with_arithmetic(gpu::arithmetic_of(params.problem), [&](auto arithmetic) {
+  with_arithmetic(cuda::arithmetic_of(params.problem), [&](auto arithmetic) {
     if constexpr (arithmetic() <= Arithmetic::kFloat16 || (kShape == kWideShape && !kIsPaged)) {
       using Config = ForwardConfig<arithmetic(), kShape, kIsPaged, kScores>;
       cuda::allow_shared_bytes<attention_forward<Config>>();

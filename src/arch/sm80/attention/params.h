@@ -8,7 +8,7 @@
 
 namespace softfuse::sm80 {
 
-using gpu::Scores;
+using cuda::Scores;
 
 inline constexpr int kWarps = 4;
 
@@ -16,21 +16,20 @@ struct ForwardShape {
   // Its queries come with each block of keys, in slices, and it computes the scores again for each
   // part of the values' columns. So it serves any head, and float32.
   constexpr bool is_wide() const { return key_bytes == 0; }
-  constexpr int rows() const { return kWarps * slabs * kWarpRows; }
-  constexpr int segment_blocks() const { return gpu::kMostSummedKeys / block_keys; }
+  constexpr int rows() const { return kWarps * m_tiles * kWarpRows; }
+  constexpr int segment_blocks() const { return cuda::kMaxSummedKeys / block_keys; }
 
   constexpr mma::Footprint footprint() const {
     const int keys = is_wide() ? (block_keys + rows()) * mma::kSliceBytes : block_keys * key_bytes;
-    return {mma::kHeaderBytes + rows() * key_bytes, greater(keys, block_keys * value_bytes),
-            most_blocks};
+    return {mma::kHeaderBytes + rows() * key_bytes, max(keys, block_keys * value_bytes), max_ctas};
   }
 
   // Of the longest rows that it holds at once. Shorter ones are padded with zeros.
   int key_bytes;
   int value_bytes;
-  int slabs;  // Of 16 query rows, for each warp
+  int m_tiles;  // Of 16 query rows, for each warp
   int block_keys;
-  int most_blocks;  // That a multiprocessor's registers hold
+  int max_ctas;  // That a multiprocessor's registers hold
 };
 
 // The first that fits is the fastest. Those after the wide one are for pages with few queries,
@@ -45,9 +44,9 @@ inline constexpr std::array kShapes = {ForwardShape{128, 128, 2, 96, 2},
 inline constexpr int kWideShape = 4;
 
 // Its problem's q, k and v are the copies, where there are any.
-struct ForwardParams : gpu::Job {
+struct ForwardParams : cuda::CommonParams {
   int stages;
-  bool pages_take_packets;  // Of eight elements
+  bool pages_are_vectorized;  // Of eight elements
 };
 
 // Each is compiled in a file of its own. Biased scores include the modified ones and FP8 pages.

@@ -8,12 +8,12 @@
 namespace softfuse::sm80 {
 
 template <class Config>
-class Loader {
+class Producer {
  public:
   static constexpr int kKeyTileBytes = Config::kBlockKeys * Config::kKeyPanels * kPanelRowBytes;
 
   // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
-  SOFTFUSE_DEVICE Loader(const ForwardParams& params, const Assignment& work, int part)
+  SOFTFUSE_DEVICE Producer(const ForwardParams& params, const WorkTile& work, int part)
       : params_(params), work_(work), part_(part), block_(work.blocks - 1) {}
 
   SOFTFUSE_DEVICE int key_bytes() const { return problem().dim * kElementBytes; }
@@ -52,15 +52,15 @@ class Loader {
   SOFTFUSE_DEVICE void widen(uint32_t stage) const {
     if constexpr (Config::kTakesFp8) {
       using Rows = Gather<Config::kThreads, kKeys, kPanels>;
-      using Given = typename Config::Given;
-      if (problem().k.dtype == DType::kFloat8E4M3) Rows::template widen<Given, true>(stage);
-      if (problem().k.dtype == DType::kFloat8E5M2) Rows::template widen<Given, false>(stage);
+      using Input = typename Config::Input;
+      if (problem().k.dtype == DType::kFloat8E4M3) Rows::template widen<Input, true>(stage);
+      if (problem().k.dtype == DType::kFloat8E5M2) Rows::template widen<Input, false>(stage);
     }
   }
 
  private:
   static constexpr int kKeys = Config::kBlockKeys;
-  static constexpr int kElementBytes = sizeof(typename Config::Given);
+  static constexpr int kElementBytes = sizeof(typename Config::Input);
 
   SOFTFUSE_DEVICE const AttentionProblem& problem() const { return params_.problem; }
   SOFTFUSE_DEVICE bool is_fp8() const { return Config::kTakesFp8 && is_float8(problem().k.dtype); }
@@ -81,7 +81,7 @@ class Loader {
         if (place.page != kNoPage) own = origin + tensor.offset(place.page, place.slot);
       }
       Rows::start(tile, own, first_byte,
-                  {row_bytes, is_fp8(), params_.pages_take_packets, tensor.stride_bytes[3]});
+                  {row_bytes, is_fp8(), params_.pages_are_vectorized, tensor.stride_bytes[3]});
     } else {
       mma::Copier<Config::kThreads>::template start<kKeys, kPanels>(
           tile, origin + first_key * tensor.stride_bytes[1] + first_byte, tensor.stride_bytes[1],
@@ -90,7 +90,7 @@ class Loader {
   }
 
   const ForwardParams& params_;
-  const Assignment& work_;
+  const WorkTile& work_;
   int part_;
   int block_;
   int item_ = 0;

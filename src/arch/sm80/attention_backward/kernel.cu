@@ -11,16 +11,16 @@ namespace softfuse::backward::sm80 {
 namespace {
 
 template <class Config>
-__global__ __launch_bounds__(Config::kThreads, Config::kShape.most_blocks) void attention_backward(
+__global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void attention_backward(
     const __grid_constant__ Params params) {
   extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
   using Tile = std::conditional_t<Config::kShape.is_wide(), WideTile<Config>, ResidentTile<Config>>;
-  hw::wait_for_previous_kernel();
-  hw::let_next_kernel_start();
-  for (int slot = 0;; slot ^= 1) {
-    Assignment& work = reinterpret_cast<Assignment*>(memory)[slot];
+  ptx::griddepcontrol_wait();
+  ptx::launch_dependents();
+  for (int buffer = 0;; buffer ^= 1) {
+    WorkTile& work = reinterpret_cast<WorkTile*>(memory)[buffer];
     if (threadIdx.x == 0) {
-      draw_tile(params, params.schedule, Config::kBlockRows, work);
+      fetch_tile(params, params.schedule, Config::kBlockRows, work);
       work.complete(params);
     }
     __syncthreads();
@@ -40,23 +40,26 @@ void launch_config(const Params& params, int workers, void* stream) {
 
 }  // namespace
 
-template <int kShape, gpu::Scores kScores>
+template <int kShape, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream) {
-  with_arithmetic(gpu::arithmetic_of(params.problem), [&](auto arithmetic) {
+  with_arithmetic(cuda::arithmetic_of(params.problem), [&](auto arithmetic) {
     if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
-                  (kShape == kWideShape && kScores != gpu::Scores::kPlain)) {
-      const auto launch_if = [&]<Duty kDuty>(std::integral_constant<Duty, kDuty>) {
-        if (params.duty != kDuty) return;
-        launch_config<Config<decltype(arithmetic)::value, kShape, kDuty, kScores>>(params, workers,
-                                                                                   stream);
-      };
-      launch_if(std::integral_constant<Duty, Duty::kQueries>());
-      launch_if(std::integral_constant<Duty, Duty::kKeys>());
-      if constexpr (kShape != kWideShape) launch_if(std::integral_constant<Duty, Duty::kBoth>());
+                  (kShape == kWideShape && kScores != cuda::Scores::kPlain)) {
+      const auto launch_if =
+          [&]<GradientSet kGradientSet>(std::integral_constant<GradientSet, kGradientSet>) {
+            if (params.gradient_set != kGradientSet) return;
+            launch_config<Config<decltype(arithmetic)::value, kShape, kGradientSet, kScores>>(
+                params, workers, stream);
+          };
+      launch_if(std::integral_constant<GradientSet, GradientSet::kQueries>());
+      launch_if(std::integral_constant<GradientSet, GradientSet::kKeys>());
+      if constexpr (kShape != kWideShape)
+        launch_if(std::integral_constant<GradientSet, GradientSet::kBoth>());
     }
   });
 }
 
-template void launch_tiles<SOFTFUSE_SHAPE, gpu::Scores::SOFTFUSE_SCORES>(const Params&, int, void*);
+template void launch_tiles<SOFTFUSE_SHAPE, cuda::Scores::SOFTFUSE_SCORES>(const Params&, int,
+                                                                          void*);
 
 }  // namespace softfuse::backward::sm80

@@ -7,24 +7,24 @@ namespace softfuse::backward::sm80 {
 namespace {
 
 // For each eight columns of each row of each patch: two of the values of one quad of lanes.
-struct RoundQueries : Job {
-  static constexpr bool kIsTeamwork = false;
-  static constexpr int kRowItems = kPatchColumns / kOctet;
-  static constexpr int kPatchItems = kPatchFloats / kOctet;
+struct RoundQueries : CommonParams {
+  static constexpr bool kIsCooperative = false;
+  static constexpr int kRowItems = kDqTileColumns / kVecWidth;
+  static constexpr int kDqTileItems = kDqTileFloats / kVecWidth;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
-    const int octet = item % kRowItems;
+    const int vec = item % kRowItems;
     const int row = item / kRowItems % kWarpRows;
-    const int64_t patch = item / kPatchItems;
-    const float* const first = sums + patch * kPatchFloats + (4 * octet + row / 8 * 2) * 32;
+    const int64_t dq_tile = item / kDqTileItems;
+    const float* const first = sums + dq_tile * kDqTileFloats + (4 * vec + row / 8 * 2) * 32;
     const float4 even = reinterpret_cast<const float4*>(first)[row % 8];
     const float4 odd = reinterpret_cast<const float4*>(first + 32)[row % 8];
 
-    const int slot_patches = slot_rows() / kWarpRows * across;
-    const auto place = static_cast<int>(patch % slot_patches);
-    QuerySlot(*this, static_cast<int>(patch / slot_patches))
-        .store(place / across * kWarpRows + row, place % across * kPatchColumns + octet * kOctet,
+    const int block_dq_tiles = query_block_rows() / kWarpRows * across;
+    const auto place = static_cast<int>(dq_tile % block_dq_tiles);
+    QueryBlock(*this, static_cast<int>(dq_tile / block_dq_tiles))
+        .store(place / across * kWarpRows + row, place % across * kDqTileColumns + vec * kVecWidth,
                {even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w});
   }
 
@@ -35,9 +35,10 @@ struct RoundQueries : Job {
 }  // namespace
 
 void launch_rounding(const Params& params, int columns, void* stream) {
-  const int64_t rows = int64_t{params.problem.heads} * params.slot_count * params.slot_rows();
-  cuda::launch_step(RoundQueries{params, params.query_sums, columns / kPatchColumns},
-                    rows * columns / kOctet, stream);
+  const int64_t rows =
+      int64_t{params.problem.heads} * params.query_block_count * params.query_block_rows();
+  cuda::launch_aux_kernel(RoundQueries{params, params.dq_accum, columns / kDqTileColumns},
+                          rows * columns / kVecWidth, stream);
 }
 
 }  // namespace softfuse::backward::sm80

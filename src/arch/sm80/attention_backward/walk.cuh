@@ -9,28 +9,29 @@
 
 namespace softfuse::backward::sm80 {
 
-template <Arithmetic kArithmetic_, int kShapeIndex, Duty kDuty_, gpu::Scores kScores_>
+template <Arithmetic kArithmetic_, int kShapeIndex, GradientSet kGradientSet_,
+          cuda::Scores kScores_>
 struct Config {
   static constexpr Arithmetic kArithmetic = kArithmetic_;
-  using Given = OperandOf<kArithmetic>;
-  static constexpr Duty kDuty = kDuty_;
-  static constexpr Side kSide = side_of(kDuty);
+  using Input = OperandOf<kArithmetic>;
+  static constexpr GradientSet kGradientSet = kGradientSet_;
+  static constexpr Side kSide = side_of(kGradientSet);
   static constexpr bool kIsOfKeys = kSide == Side::kKeys;
-  static constexpr Shape kShape = shape_of(kShapeIndex, kDuty);
-  static constexpr int kThreads = kShape.warps * hw::kWarpThreads;
+  static constexpr Shape kShape = shape_of(kShapeIndex, kGradientSet);
+  static constexpr int kThreads = kShape.warps * ptx::kWarpThreads;
   static constexpr int kRows = kShape.rows();
-  static constexpr int kSlabs = kShape.slabs;
+  static constexpr int kMTiles = kShape.m_tiles;
   static constexpr int kBlockRows = kShape.block_rows;
-  static constexpr mma::Footprint kFootprint = kShape.footprint(kDuty);
-  static_assert(!kShape.is_wide() || kFootprint.bytes(mma::kLeastStages) <= mma::kLeastBlockBytes);
+  static constexpr mma::Footprint kFootprint = kShape.footprint(kGradientSet);
+  static_assert(!kShape.is_wide() || kFootprint.bytes(mma::kMinStages) <= mma::kMinCtaBytes);
 
   using Block = tile::Accumulator<kBlockRows>;
-  using BlockWeights = Weights<Given, kBlockRows, kSide, kScores_>;
-  using Staging = tile::Staging<Given, kPanelRowBytes / sizeof(Given)>;
+  using BlockProbs = Probs<Input, kBlockRows, kSide, kScores_>;
+  using Staging = tile::Staging<Input, kPanelRowBytes / sizeof(Input)>;
 };
 
 // Work, with the addresses that every step starts from.
-struct Assignment : Work {
+struct WorkTile : Work {
   SOFTFUSE_DEVICE void complete(const Params& params) {
     for (int operand = 0; operand < 2; ++operand) {
       other_ends[operand] = params.other[operand].at(outer, view.keys.end, first_other_head);
@@ -43,8 +44,8 @@ struct Assignment : Work {
 };
 
 // Goes through a tile's steps: each is one block of one head of the other side.
-struct StepCursor {
-  SOFTFUSE_DEVICE explicit StepCursor(const Work& work) : block(work.blocks.begin) {}
+struct StepIterator {
+  SOFTFUSE_DEVICE explicit StepIterator(const Work& work) : block(work.blocks.begin) {}
 
   SOFTFUSE_DEVICE bool is_past(const Work& work) const { return block >= work.blocks.end; }
   SOFTFUSE_DEVICE void advance(const Work& work) {
@@ -61,27 +62,27 @@ struct StepCursor {
 template <class Config>
 class Walk {
  protected:
-  static constexpr int kSlabs = Config::kSlabs;
+  static constexpr int kMTiles = Config::kMTiles;
   static constexpr int kBlockRows = Config::kBlockRows;
   using Copier = mma::Copier<Config::kThreads>;
 
-  SOFTFUSE_DEVICE Walk(const Params& params, const Assignment& work, std::byte* tiles)
+  SOFTFUSE_DEVICE Walk(const Params& params, const WorkTile& work, std::byte* tiles)
       : params_(params),
         work_(work),
         tiles_(tiles),
-        warp_row_(hw::warp() * kSlabs * kWarpRows % Config::kRows) {
+        warp_row_(ptx::warp() * kMTiles * kWarpRows % Config::kRows) {
 #pragma unroll
-    for (int i = 0; !Config::kIsOfKeys && i < kSlabs * tile::kThreadRows; ++i) {
-      const int query = first_row(i / 2) + fragment_row(hw::lane(), i % 2);
+    for (int i = 0; !Config::kIsOfKeys && i < kMTiles * tile::kThreadRows; ++i) {
+      const int query = first_row(i / 2) + fragment_row(ptx::lane(), i % 2);
       own_stats_[i / 2][i % 2] = query < 0 ? RowStats{kInfinity, 0}
-                                           : params.row_stats(work.head, work.first_slot,
+                                           : params.row_stats(work.head, work.first_query_block,
                                                               work.view.queries.size() - 1 - query);
     }
   }
 
   SOFTFUSE_DEVICE int row_bytes(int operand) const {
     return (operand == 0 ? params_.problem.dim : params_.problem.dim_v) *
-           static_cast<int>(sizeof(typename Config::Given));
+           static_cast<int>(sizeof(typename Config::Input));
   }
 
   template <int kPanels>
@@ -96,7 +97,7 @@ class Walk {
 
   // A step that is past the end gets zeros.
   template <int kPanels>
-  SOFTFUSE_DEVICE void load_other(uint32_t tile, int operand, StepCursor step,
+  SOFTFUSE_DEVICE void load_other(uint32_t tile, int operand, StepIterator step,
                                   int first_byte) const {
     const View<4>& tensor = params_.other[operand];
     // From the end, where 32 bits reach one row further.
@@ -108,80 +109,81 @@ class Walk {
   }
 
   // For a tile of keys: the lse of the step's queries, and then their delta.
-  SOFTFUSE_DEVICE const float* stats_of(StepCursor step) const {
-    return params_.stats_of(work_.first_other_head + step.head, work_.first_slot + step.block);
+  SOFTFUSE_DEVICE const float* stats_of(StepIterator step) const {
+    return params_.stats_of(work_.first_other_head + step.head,
+                            work_.first_query_block + step.block);
   }
 
-  // These two give what `Weights` asks for. `stats` is as above, for a tile of keys.
-  SOFTFUSE_DEVICE auto lse(int slab, const float* stats) const {
-    return [this, slab, stats](int row, int column) {
-      return Config::kIsOfKeys ? read(stats, column) : own_stats_[slab][row].lse;
+  // These two give what `Probs` asks for. `stats` is as above, for a tile of keys.
+  SOFTFUSE_DEVICE auto lse(int m_tile, const float* stats) const {
+    return [this, m_tile, stats](int row, int column) {
+      return Config::kIsOfKeys ? read(stats, column) : own_stats_[m_tile][row].lse;
     };
   }
-  SOFTFUSE_DEVICE auto delta(int slab, const float* stats) const {
-    return [this, slab, stats](int row, int column) {
-      return Config::kIsOfKeys ? read(stats + kBlockRows, column) : own_stats_[slab][row].delta;
+  SOFTFUSE_DEVICE auto delta(int m_tile, const float* stats) const {
+    return [this, m_tile, stats](int row, int column) {
+      return Config::kIsOfKeys ? read(stats + kBlockRows, column) : own_stats_[m_tile][row].delta;
     };
   }
 
-  SOFTFUSE_DEVICE Patch patch(int slab, StepCursor step) const {
+  SOFTFUSE_DEVICE WarpTile warp_tile(int m_tile, StepIterator step) const {
     const int head = Config::kIsOfKeys ? work_.first_other_head + step.head : work_.head;
-    return {params_, work_, first_row(slab), step.block, head};
+    return {params_, work_, first_row(m_tile), step.block, head};
   }
 
   // Calls `add(step)` for each. Long sums are set aside on the way, and whole at the end.
   template <class Sums, class Add>
   SOFTFUSE_DEVICE void for_each_step(Sums& sums, Add add) const {
-    static_assert(sizeof(Sums) <= kAsideFloats * sizeof(float));
-    StepCursor step(work_);
+    static_assert(sizeof(Sums) <= kFlushFloats * sizeof(float));
+    StepIterator step(work_);
     for (bool resumes = false;; resumes = true) {
-      for (int left = gpu::kMostSummedGradients / kBlockRows; left > 0 && !step.is_past(work_);
+      for (int left = cuda::kMaxSummedGradients / kBlockRows; left > 0 && !step.is_past(work_);
            --left, step.advance(work_)) {
         add(step);
       }
-      const Aside aside(params_.set_aside, blockIdx.x * kAsideFloats, hw::warp());
-      if (resumes) aside.add_to(sums);
+      const FlushBuffer flush_buffer(params_.flushed, blockIdx.x * kFlushFloats, ptx::warp());
+      if (resumes) flush_buffer.add_to(sums);
       if (step.is_past(work_)) break;
-      aside.put(sums);
+      flush_buffer.put(sums);
       sums = {};
     }
     // The tiles' memory now stages the results.
-    hw::wait_for_all_copies();
+    ptx::cp_async_wait_all();
     __syncthreads();
   }
 
   template <int kColumns>
-  SOFTFUSE_DEVICE void store(const tile::Accumulator<kColumns> (&sums)[kSlabs], int operand,
+  SOFTFUSE_DEVICE void store(const tile::Accumulator<kColumns> (&sums)[kMTiles], int operand,
                              int first_column) const {
     const Gradients& all = params_.gradients;
     const View<4>& gradient = !Config::kIsOfKeys ? all.q : operand == 0 ? all.k : all.v;
     const int width = operand == 0 ? params_.problem.dim : params_.problem.dim_v;
-    const float factor = gradient_factor<typename Config::Given>(params_, work_, operand == 1);
+    const float factor = gradient_factor<typename Config::Input>(params_, work_, operand == 1);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      store_rows(sums[slab], factor, gradient, width, origin_of(work_), first_row(slab),
-                 first_column, reinterpret_cast<typename Config::Staging*>(tiles_)[hw::warp()]);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      store_rows(sums[m_tile], factor, gradient, width, origin_of(work_), first_row(m_tile),
+                 first_column, reinterpret_cast<typename Config::Staging*>(tiles_)[ptx::warp()]);
     }
   }
 
   const Params& params_;
-  const Assignment& work_;
+  const WorkTile& work_;
   std::byte* tiles_;
   int warp_row_;  // The warp's first, within the tile
 
  private:
   // Within the sequence. It is negative where the tile is short.
-  SOFTFUSE_DEVICE int first_row(int slab) const {
-    return work_.rows.end - Config::kRows + warp_row_ + slab * kWarpRows;
+  SOFTFUSE_DEVICE int first_row(int m_tile) const {
+    return work_.rows.end - Config::kRows + warp_row_ + m_tile * kWarpRows;
   }
 
   static SOFTFUSE_DEVICE float read(const float* values, int column) {
     const auto* pairs =
-        reinterpret_cast<const Packet<float, 2>*>(values + fragment_first_column(hw::lane()));
-    return Packet<float, 2>(pairs[column / 2]).values[column % 2];
+        reinterpret_cast<const Vec<float, 2>*>(values + fragment_first_column(ptx::lane()));
+    return Vec<float, 2>(pairs[column / 2]).values[column % 2];
   }
 
-  RowStats own_stats_[kSlabs][tile::kThreadRows];  // For a tile of queries
+  RowStats own_stats_[kMTiles][tile::kThreadRows];  // For a tile of queries
 };
 
 }  // namespace softfuse::backward::sm80

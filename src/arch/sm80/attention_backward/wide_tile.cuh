@@ -9,7 +9,7 @@ namespace softfuse::backward::sm80 {
 template <class Config>
 class WideTile : Walk<Config> {
  public:
-  SOFTFUSE_DEVICE WideTile(const Params& params, const Assignment& work, std::byte* tiles)
+  SOFTFUSE_DEVICE WideTile(const Params& params, const WorkTile& work, std::byte* tiles)
       : Walk<Config>(params, work, tiles) {}
 
   SOFTFUSE_DEVICE void run() {
@@ -26,12 +26,12 @@ class WideTile : Walk<Config> {
  private:
   static constexpr Arithmetic kArithmetic = Config::kArithmetic;
   static constexpr int kOtherBytes = Config::kBlockRows * mma::kSliceBytes;
-  static_assert(Config::kSlabs == 1);
-  using Given = typename Config::Given;
+  static_assert(Config::kMTiles == 1);
+  using Input = typename Config::Input;
   using Other = mma::Tile<Config::kBlockRows>;
 
   struct Sums {
-    tile::Accumulator<mma::kPartBytes / sizeof(Given)> slabs[1];
+    tile::Accumulator<mma::kPartBytes / sizeof(Input)> m_tiles[1];
   };
 
   SOFTFUSE_DEVICE int slices(int operand) const {
@@ -40,7 +40,7 @@ class WideTile : Walk<Config> {
 
   // The values' gradient needs the weights alone, and the others the weights' gradient too.
   SOFTFUSE_DEVICE void sum_part(int operand, int first_byte) {
-    StepCursor loading(this->work_);
+    StepIterator loading(this->work_);
     int item = 0;
     const auto load = [&](uint32_t stage) {
       if (loading.is_past(this->work_)) return;
@@ -55,39 +55,39 @@ class WideTile : Walk<Config> {
       this->template load_other<mma::kSlicePanels>(stage, factor, loading, byte);
       this->template load_own<mma::kSlicePanels>(stage + kOtherBytes, factor, byte);
     };
-    mma::Ring<Config::kFootprint.stage_bytes> ring(hw::shared_address(this->tiles_),
-                                                   this->params_.stages, load);
+    mma::Pipeline<Config::kFootprint.stage_bytes> pipeline(ptx::shared_address(this->tiles_),
+                                                           this->params_.stages, load);
     const auto multiply = [&](typename Config::Block(&dots)[1], int factor) {
 #pragma unroll 1
       for (int rest = this->row_bytes(factor); rest > 0; rest -= mma::kSliceBytes) {
-        const uint32_t stage = ring.take(load);
+        const uint32_t stage = pipeline.take(load);
         const mma::Tile<Config::kRows> own{stage + kOtherBytes};
-        mma::add_slice_product<kArithmetic, Config::kIsOfKeys>(dots, own.from_row(this->warp_row_),
-                                                               Other{stage}, rest);
+        mma::add_slice_gemm<kArithmetic, Config::kIsOfKeys>(dots, own.from_row(this->warp_row_),
+                                                            Other{stage}, rest);
       }
     };
 
     Sums sums = {};
-    this->for_each_step(sums, [&](StepCursor step) {
+    this->for_each_step(sums, [&](StepIterator step) {
       const float* stats = Config::kIsOfKeys ? this->stats_of(step) : nullptr;
-      if (Config::kIsOfKeys) hw::prefetch(stats + hw::lane() * 2 * Config::kBlockRows / 32);
+      if (Config::kIsOfKeys) ptx::prefetch(stats + ptx::lane() * 2 * Config::kBlockRows / 32);
       typename Config::Block dots[1] = {};
-      typename Config::BlockWeights weights;
+      typename Config::BlockProbs probs;
       multiply(dots, 0);
-      weights.take(dots[0], this->patch(0, step), this->lse(0, stats));
-      Kept<Given, Config::kBlockRows> terms = weights.values();
+      probs.take(dots[0], this->warp_tile(0, step), this->lse(0, stats));
+      Packed<Input, Config::kBlockRows> terms = probs.values();
       if (operand == 0) {
-        typename Config::Block upstream[1] = {};
-        multiply(upstream, 1);
-        weights.differentiate(upstream[0], this->patch(0, step), this->delta(0, stats),
-                              /*counts=*/first_byte == 0);
-        terms.set(upstream[0]);
+        typename Config::Block dp[1] = {};
+        multiply(dp, 1);
+        probs.differentiate(dp[0], this->warp_tile(0, step), this->delta(0, stats),
+                            /*counts=*/first_byte == 0);
+        terms.set(dp[0]);
       }
-      mma::add_part_product<kArithmetic>(
-          sums.slabs, [held = &terms](int /*slab*/) -> auto& { return *held; },
-          Other{ring.take(load)}, this->row_bytes(operand) - first_byte);
+      mma::add_part_gemm<kArithmetic>(
+          sums.m_tiles, [held = &terms](int /*m_tile*/) -> auto& { return *held; },
+          Other{pipeline.take(load)}, this->row_bytes(operand) - first_byte);
     });
-    this->store(sums.slabs, operand, first_byte / sizeof(Given));
+    this->store(sums.m_tiles, operand, first_byte / sizeof(Input));
   }
 };
 

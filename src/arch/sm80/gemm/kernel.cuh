@@ -25,32 +25,32 @@ struct GemmConfig {
   static constexpr Along kRight = kRight_;
   static constexpr bool kTransposesLeft = kLeft == Along::kResult;
   static constexpr int kColumns = gemm_columns(kHasPlanes);
-  static constexpr int kSlabs = 2;
-  static constexpr int kThreads = kSquare / (kSlabs * kWarpRows) * hw::kWarpThreads;
-  static constexpr int kLeftBytes = kSquare * kPanelRowBytes;
+  static constexpr int kMTiles = 2;
+  static constexpr int kThreads = kGemmTileSize / (kMTiles * kWarpRows) * ptx::kWarpThreads;
+  static constexpr int kLeftBytes = kGemmTileSize * kPanelRowBytes;
   static constexpr Footprint kFootprint{0, kLeftBytes + kColumns* kPanelRowBytes, 1};
-  static_assert(kFootprint.bytes(kLeastStages) <= kLeastBlockBytes);
+  static_assert(kFootprint.bytes(kMinStages) <= kMinCtaBytes);
 };
 
 template <class Epilogue>
 struct GemmParams {
   Matrix left;
   Matrix right;
-  ProductShape shape;
+  GemmShape shape;
   int stages;
   Epilogue epilogue;
 };
 
 // Walks a tile's depth a panel at a time, past the squares that are left out.
 template <class Config, class Params>
-class GemmLoader {
+class GemmProducer {
  public:
   // The six products of planes that float32 can tell from 0.
   static constexpr int kStepItems = Config::kHasPlanes ? 6 : 1;
 
-  SOFTFUSE_DEVICE GemmLoader(const Params& params, ProductTile tile, Range depth)
+  SOFTFUSE_DEVICE GemmProducer(const Params& params, GemmTile tile, Range depth)
       : params_(params), tile_(tile), depth_(depth) {
-    skip_dropped_squares();
+    skip_dropped_tiles();
   }
 
   SOFTFUSE_DEVICE void operator()(uint32_t stage) {
@@ -58,22 +58,22 @@ class GemmLoader {
     // A digit for each item, the least product first.
     const int left_plane = Config::kHasPlanes ? 0x010210 >> 4 * item_ & 3 : 0;
     const int right_plane = Config::kHasPlanes ? 0x001012 >> 4 * item_ & 3 : 0;
-    load<Config::kLeft, kSquare>(stage, params_.left, tile_.row, left_plane);
+    load<Config::kLeft, kGemmTileSize>(stage, params_.left, tile_.row, left_plane);
     load<Config::kRight, Config::kColumns>(stage + Config::kLeftBytes, params_.right, tile_.column,
                                            right_plane);
     if (item_ == 0) ++steps_ahead;
     if (++item_ < kStepItems) return;
     item_ = 0;
     depth_.begin += kPanelColumns;
-    if (depth_.begin % kSquare == 0) skip_dropped_squares();
+    if (depth_.begin % kGemmTileSize == 0) skip_dropped_tiles();
   }
 
   int steps_ahead = 0;
 
  private:
-  SOFTFUSE_DEVICE void skip_dropped_squares() {
+  SOFTFUSE_DEVICE void skip_dropped_tiles() {
     while (depth_.size() > 0 && !params_.shape.of_left.has(tile_.row, depth_.begin))
-      depth_.begin += kSquare;
+      depth_.begin += kGemmTileSize;
   }
 
   template <Along kAlong, int kLength>
@@ -91,7 +91,7 @@ class GemmLoader {
   }
 
   const Params& params_;
-  ProductTile tile_;
+  GemmTile tile_;
   Range depth_;
   int item_ = 0;
 };
@@ -100,40 +100,41 @@ template <class Config, class Epilogue>
 __global__ __launch_bounds__(Config::kThreads,
                              1) void gemm(const __grid_constant__ GemmParams<Epilogue> params) {
   extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
-  hw::wait_for_previous_kernel();
-  hw::let_next_kernel_start();
-  const ProductTiling tiling(params.shape, Config::kColumns);
+  ptx::griddepcontrol_wait();
+  ptx::launch_dependents();
+  const GemmTiling tiling(params.shape, Config::kColumns);
   if (blockIdx.x >= tiling.count()) return;
-  const ProductTile place = tiling[blockIdx.x];
+  const GemmTile place = tiling[blockIdx.x];
   if (!tiling.is_wanted(place)) return;
 
-  GemmLoader<Config, GemmParams<Epilogue>> loader(params, place, tiling.depth_of(place));
-  const auto load = [&](uint32_t stage) { loader(stage); };
-  Ring<Config::kFootprint.stage_bytes> ring(hw::shared_address(memory), params.stages, load);
-  const int first_row = hw::warp() * Config::kSlabs * kWarpRows;
-  using Slabs = tile::Accumulator<Config::kColumns>[Config::kSlabs];
-  const auto add_item = [&](Slabs& sums) {
-    const uint32_t stage = ring.take(load);
+  GemmProducer<Config, GemmParams<Epilogue>> producer(params, place, tiling.depth_of(place));
+  const auto load = [&](uint32_t stage) { producer(stage); };
+  Pipeline<Config::kFootprint.stage_bytes> pipeline(ptx::shared_address(memory), params.stages,
+                                                    load);
+  const int first_row = ptx::warp() * Config::kMTiles * kWarpRows;
+  using MTiles = tile::Accumulator<Config::kColumns>[Config::kMTiles];
+  const auto add_item = [&](MTiles& sums) {
+    const uint32_t stage = pipeline.take(load);
     const Tile<Config::kRight == Along::kDepth ? Config::kColumns : kPanelColumns> right{
         stage + Config::kLeftBytes};
     if constexpr (Config::kTransposesLeft) {
       const ColumnsOf<kPanelColumns> left{{stage}, 2 * first_row};
-      add_tile_product<Config::kArithmetic, 1, Config::kLeft, Config::kRight>(sums, left, right);
+      add_tile_gemm<Config::kArithmetic, 1, Config::kLeft, Config::kRight>(sums, left, right);
     } else {
-      const auto left = Tile<kSquare>{stage}.from_row(first_row);
-      add_tile_product<Config::kArithmetic, 1, Config::kLeft, Config::kRight>(sums, left, right);
+      const auto left = Tile<kGemmTileSize>{stage}.from_row(first_row);
+      add_tile_gemm<Config::kArithmetic, 1, Config::kLeft, Config::kRight>(sums, left, right);
     }
   };
 
-  Slabs sums = {};
-  for (; loader.steps_ahead > 0; --loader.steps_ahead) {
+  MTiles sums = {};
+  for (; producer.steps_ahead > 0; --producer.steps_ahead) {
     if constexpr (Config::kHasPlanes) {
       // Tensor cores truncate as they add, so each step's sum is kept apart.
-      Slabs step = {};
+      MTiles step = {};
 #pragma unroll 1
-      for (int item = 0; item < loader.kStepItems; ++item) add_item(step);
+      for (int item = 0; item < producer.kStepItems; ++item) add_item(step);
 #pragma unroll
-      for (int slab = 0; slab < Config::kSlabs; ++slab) sums[slab].add(step[slab]);
+      for (int m_tile = 0; m_tile < Config::kMTiles; ++m_tile) sums[m_tile].add(step[m_tile]);
     } else {
       add_item(sums);
     }
@@ -142,22 +143,22 @@ __global__ __launch_bounds__(Config::kThreads,
   __syncthreads();
   using Staging = tile::Staging<typename Config::Element, kPanelColumns>;
 #pragma unroll
-  for (int slab = 0; slab < Config::kSlabs; ++slab) {
+  for (int m_tile = 0; m_tile < Config::kMTiles; ++m_tile) {
     params.epilogue.template finish<Config>(
-        sums[slab], {place.row + first_row + slab * kWarpRows, place.column, place.split},
-        reinterpret_cast<Staging*>(memory)[hw::warp()]);
+        sums[m_tile], {place.row + first_row + m_tile * kWarpRows, place.column, place.split},
+        reinterpret_cast<Staging*>(memory)[ptx::warp()]);
   }
 }
 
 template <class Config, class Epilogue>
 void launch_gemm_as(GemmParams<Epilogue> params, SharedMemory shared, void* stream) {
-  const ProductShape& shape = params.shape;
-  const int blocks = ceil_div(shape.rows.limit, kSquare) *
-                     ceil_div(shape.columns, Config::kColumns) * shape.splits;
+  const GemmShape& shape = params.shape;
+  const int ctas = ceil_div(shape.rows.limit, kGemmTileSize) *
+                   ceil_div(shape.columns, Config::kColumns) * shape.splits;
   params.stages = fit(Config::kFootprint, shared).stages;
   cuda::allow_shared_bytes<gemm<Config, Epilogue>>();
   cuda::launch(gemm<Config, Epilogue>,
-               {.blocks = blocks,
+               {.ctas = ctas,
                 .threads = Config::kThreads,
                 .stream = stream,
                 .shared_bytes = Config::kFootprint.bytes(params.stages),
@@ -167,7 +168,7 @@ void launch_gemm_as(GemmParams<Epilogue> params, SharedMemory shared, void* stre
 
 // Both operands have one format.
 template <Along kLeft, Along kRight, class Epilogue>
-void launch_gemm(const Matrix& left, const Matrix& right, const ProductShape& shape,
+void launch_gemm(const Matrix& left, const Matrix& right, const GemmShape& shape,
                  const Epilogue& epilogue, SharedMemory shared, void* stream) {
   using enum Arithmetic;
   const GemmParams<Epilogue> params{left, right, shape, 0, epilogue};

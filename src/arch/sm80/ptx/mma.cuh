@@ -7,7 +7,7 @@
 #include "arch/cuda/ptx/warp.cuh"
 #include "base/element.h"
 
-namespace softfuse::hw {
+namespace softfuse::ptx {
 
 inline constexpr int kMmaDepthBytes = 32;
 
@@ -19,7 +19,7 @@ inline constexpr int kMmaDepthBytes = 32;
 
 // Floats are read as TF32: their low bits are dropped.
 template <class Element>
-SOFTFUSE_DEVICE void multiply_add(float* sums, const uint32_t* left, const uint32_t* right) {
+SOFTFUSE_DEVICE void mma_sync(float* sums, const uint32_t* left, const uint32_t* right) {
   if constexpr (std::is_same_v<Element, BFloat16>) {
     SOFTFUSE_MMA("m16n8k16", "bf16");
   } else if constexpr (std::is_same_v<Element, Float16>) {
@@ -36,4 +36,4 @@ SOFTFUSE_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
   return a;
 }
 
-}  // namespace softfuse::hw
+}  // namespace softfuse::ptx

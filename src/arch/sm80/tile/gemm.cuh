@@ -20,10 +20,10 @@ struct Tile {
   // This lane's address for the four matrices of 16 rows by 32 bytes: down and then across, or
   // across and then down.
   SOFTFUSE_DEVICE uint32_t down(int row, int byte) const {
-    return at(hw::lane() % 16, hw::lane() / 16 * 16, row, byte);
+    return at(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte);
   }
   SOFTFUSE_DEVICE uint32_t across(int row, int byte) const {
-    return at(hw::lane() % 8 + hw::lane() / 16 * 8, hw::lane() / 8 % 2 * 16, row, byte);
+    return at(ptx::lane() % 8 + ptx::lane() / 16 * 8, ptx::lane() / 8 % 2 * 16, row, byte);
   }
 
   // Written so that a constant place costs one of four registers and an immediate.
@@ -58,7 +58,7 @@ struct Factor {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto value = bits_as<float>(high[i]);
-        high[i] = hw::round_to_tf32(value);
+        high[i] = ptx::round_to_tf32(value);
         low[i] = bits_as<uint32_t>(value - bits_as<float>(high[i]));
       }
     }
@@ -70,21 +70,21 @@ struct Factor {
 
 // 16 columns of a slab. With `kIsTransposed`, it has the bits of right x left.
 template <Arithmetic kArithmetic, bool kIsTransposed = false>
-SOFTFUSE_DEVICE void add_square(float* sums, const Factor<kArithmetic>& left,
-                                const Factor<kArithmetic>& right) {
+SOFTFUSE_DEVICE void add_16x16(float* sums, const Factor<kArithmetic>& left,
+                               const Factor<kArithmetic>& right) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if constexpr (kArithmetic == Arithmetic::kFp32) {
       // Tensor cores truncate as they add, so they get no long sum.
       float terms[4] = {};
-      if (!kIsTransposed) hw::multiply_add<float>(terms, left.low, right.high + 2 * half);
-      hw::multiply_add<float>(terms, left.high, right.low + 2 * half);
-      if (kIsTransposed) hw::multiply_add<float>(terms, left.low, right.high + 2 * half);
-      hw::multiply_add<float>(terms, left.high, right.high + 2 * half);
+      if (!kIsTransposed) ptx::mma_sync<float>(terms, left.low, right.high + 2 * half);
+      ptx::mma_sync<float>(terms, left.high, right.low + 2 * half);
+      if (kIsTransposed) ptx::mma_sync<float>(terms, left.low, right.high + 2 * half);
+      ptx::mma_sync<float>(terms, left.high, right.high + 2 * half);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[4 * half + i] += terms[i];
     } else {
-      hw::multiply_add<OperandOf<kArithmetic>>(sums + 4 * half, left.high, right.high + 2 * half);
+      ptx::mma_sync<OperandOf<kArithmetic>>(sums + 4 * half, left.high, right.high + 2 * half);
     }
   }
 }
@@ -92,32 +92,32 @@ SOFTFUSE_DEVICE void add_square(float* sums, const Factor<kArithmetic>& left,
 // sums += left right^T over whole panels of depth, or with either tile lying the other way. `left`
 // starts at the warp's first row of the result. Floats must run along the depth.
 template <Arithmetic kArithmetic, int kPanels, Along kLeft = Along::kDepth,
-          Along kRight = Along::kDepth, bool kIsTransposed = false, int kSlabs, int kColumns,
+          Along kRight = Along::kDepth, bool kIsTransposed = false, int kMTiles, int kColumns,
           class Left, class Right>
-SOFTFUSE_DEVICE void add_tile_product(tile::Accumulator<kColumns> (&sums)[kSlabs], Left left,
-                                      Right right) {
+SOFTFUSE_DEVICE void add_tile_gemm(tile::Accumulator<kColumns> (&sums)[kMTiles], Left left,
+                                   Right right) {
 #pragma unroll
-  for (int byte = 0; byte < kPanels * kPanelRowBytes; byte += hw::kMmaDepthBytes) {
-    Factor<kArithmetic> rows[kSlabs];
+  for (int byte = 0; byte < kPanels * kPanelRowBytes; byte += ptx::kMmaDepthBytes) {
+    Factor<kArithmetic> rows[kMTiles];
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       if constexpr (kLeft == Along::kDepth) {
-        hw::load_matrices(rows[slab].high, left.down(slab * kWarpRows, byte));
+        ptx::ldmatrix(rows[m_tile].high, left.down(m_tile * kWarpRows, byte));
       } else {
-        hw::load_transposed_matrices(rows[slab].high, left.across(byte / 2, 2 * slab * kWarpRows));
+        ptx::ldmatrix_trans(rows[m_tile].high, left.across(byte / 2, 2 * m_tile * kWarpRows));
       }
-      rows[slab].prepare();
+      rows[m_tile].prepare();
     }
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       Factor<kArithmetic> columns;
-      kRight == Along::kDepth
-          ? hw::load_matrices(columns.high, right.across(column, byte))
-          : hw::load_transposed_matrices(columns.high, right.down(byte / 2, 2 * column));
+      kRight == Along::kDepth ? ptx::ldmatrix(columns.high, right.across(column, byte))
+                              : ptx::ldmatrix_trans(columns.high, right.down(byte / 2, 2 * column));
       columns.prepare();
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        add_square<kArithmetic, kIsTransposed>(sums[slab].values + column / 2, rows[slab], columns);
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+        add_16x16<kArithmetic, kIsTransposed>(sums[m_tile].values + column / 2, rows[m_tile],
+                                              columns);
     }
   }
 }
@@ -129,65 +129,64 @@ SOFTFUSE_DEVICE void load_float_columns(uint32_t* registers, Tile<kRows> tile, i
                                         int column) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const uint32_t address = tile.at(fragment_first_column(hw::lane()) + i % 2, hw::lane() / 4 * 4,
-                                     row, 4 * (column + i / 2 * 8));
+    const uint32_t address = tile.at(fragment_first_column(ptx::lane()) + i % 2,
+                                     ptx::lane() / 4 * 4, row, 4 * (column + i / 2 * 8));
     registers[i] = *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
   }
 }
 
-// sums += left right, for the given panels of the result. `left(slab)` is an operand in registers,
-// with a column for each row of `right`.
-template <Arithmetic kArithmetic, int kFirstPanel = 0, int kPanels = 0, int kSlabs, int kColumns,
+// sums += left right, for the given panels of the result. `left(m_tile)` is an operand in
+// registers, with a column for each row of `right`.
+template <Arithmetic kArithmetic, int kFirstPanel = 0, int kPanels = 0, int kMTiles, int kColumns,
           int kDepth, class Left>
-SOFTFUSE_DEVICE void add_product(tile::Accumulator<kColumns> (&sums)[kSlabs], Left left,
-                                 Tile<kDepth> right) {
+SOFTFUSE_DEVICE void add_gemm(tile::Accumulator<kColumns> (&sums)[kMTiles], Left left,
+                              Tile<kDepth> right) {
   using Element = OperandOf<kArithmetic>;
   constexpr bool kIsFloat = std::is_same_v<Element, float>;
   constexpr int kPanelColumns = kPanelRowBytes / sizeof(Element);
   constexpr int kEnd = kPanels == 0 ? kColumns : (kFirstPanel + kPanels) * kPanelColumns;
 #pragma unroll
-  for (int depth = 0; depth < kDepth; depth += hw::kMmaDepthBytes / sizeof(Element)) {
-    Factor<kArithmetic> rows[kSlabs];
+  for (int depth = 0; depth < kDepth; depth += ptx::kMmaDepthBytes / sizeof(Element)) {
+    Factor<kArithmetic> rows[kMTiles];
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (kIsFloat) {
-          rows[slab].high[i] = bits_as<uint32_t>(left(slab)[depth / 2 + i % 2 * 2 + i / 2]);
+          rows[m_tile].high[i] = bits_as<uint32_t>(left(m_tile)[depth / 2 + i % 2 * 2 + i / 2]);
         } else {
-          rows[slab].high[i] = left(slab).columns_from(depth)[i];
+          rows[m_tile].high[i] = left(m_tile).columns_from(depth)[i];
         }
       }
-      rows[slab].prepare();
+      rows[m_tile].prepare();
     }
 #pragma unroll
     for (int column = kFirstPanel * kPanelColumns; column < kEnd; column += 16) {
       Factor<kArithmetic> columns;
       kIsFloat ? load_float_columns(columns.high, right, depth, column)
-               : hw::load_transposed_matrices(columns.high, right.down(depth, 2 * column));
+               : ptx::ldmatrix_trans(columns.high, right.down(depth, 2 * column));
       columns.prepare();
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        add_square(sums[slab].values + column / 2, rows[slab], columns);
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+        add_16x16(sums[m_tile].values + column / 2, rows[m_tile], columns);
     }
   }
 }
 
 // These two leave out the half that lies past `row_bytes`.
 template <Arithmetic kArithmetic, bool kIsTransposed = false, class Sums, class Left, class Right>
-SOFTFUSE_DEVICE void add_slice_product(Sums& sums, Left left, Right right, int row_bytes) {
+SOFTFUSE_DEVICE void add_slice_gemm(Sums& sums, Left left, Right right, int row_bytes) {
 #pragma unroll 1
   for (int panel = 0; panel < kSlicePanels && panel * kPanelRowBytes < row_bytes; ++panel) {
-    add_tile_product<kArithmetic, 1, Along::kDepth, Along::kDepth, kIsTransposed>(
+    add_tile_gemm<kArithmetic, 1, Along::kDepth, Along::kDepth, kIsTransposed>(
         sums, left.from_panel(panel), right.from_panel(panel));
   }
 }
 
 template <Arithmetic kArithmetic, class Sums, class Left, class Right>
-SOFTFUSE_DEVICE void add_part_product(Sums& sums, Left left, Right right, int row_bytes) {
-  add_product<kArithmetic, 0, kSlicePanels>(sums, left, right);
-  if (row_bytes > kSliceBytes)
-    add_product<kArithmetic, kSlicePanels, kSlicePanels>(sums, left, right);
+SOFTFUSE_DEVICE void add_part_gemm(Sums& sums, Left left, Right right, int row_bytes) {
+  add_gemm<kArithmetic, 0, kSlicePanels>(sums, left, right);
+  if (row_bytes > kSliceBytes) add_gemm<kArithmetic, kSlicePanels, kSlicePanels>(sums, left, right);
 }
 
 }  // namespace softfuse::mma

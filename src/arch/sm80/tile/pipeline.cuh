@@ -13,15 +13,15 @@ namespace softfuse::mma {
 // Eight neighbouring threads take a row of a panel, a packet each.
 template <int kThreads>
 struct Copier {
-  static constexpr int kRowThreads = kPanelRowBytes / hw::kCopyBytes;
+  static constexpr int kRowThreads = kPanelRowBytes / ptx::kCopyBytes;
   static constexpr int kPassRows = kThreads / kRowThreads;
 
   static SOFTFUSE_DEVICE int row(int pass) { return pass * kPassRows + threadIdx.x / kRowThreads; }
-  static SOFTFUSE_DEVICE int byte() { return threadIdx.x % kRowThreads * hw::kCopyBytes; }
+  static SOFTFUSE_DEVICE int byte() { return threadIdx.x % kRowThreads * ptx::kCopyBytes; }
 
   // Where this thread's packet lies in a tile of `kRows` rows.
   template <int kRows>
-  static SOFTFUSE_DEVICE uint32_t packet(uint32_t tile, int pass, int panel) {
+  static SOFTFUSE_DEVICE uint32_t vec(uint32_t tile, int pass, int panel) {
     static_assert(kRows % kPassRows == 0);
     return tile + swizzled_offset(kRows, row(0), byte()) +
            (panel * kRows + pass * kPassRows) * kPanelRowBytes;
@@ -37,8 +37,8 @@ struct Copier {
     const auto copy = [&](int pass, bool is_live) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        hw::start_copy(packet<kRows>(tile, pass, panel), source + panel * panel_bytes,
-                       is_live & (panel * kPanelRowBytes + byte() < row_bytes));
+        ptx::cp_async(vec<kRows>(tile, pass, panel), source + panel * panel_bytes,
+                      is_live & (panel * kPanelRowBytes + byte() < row_bytes));
       }
       source += kPassRows * stride_bytes;
     };
@@ -56,30 +56,30 @@ struct Copier {
 // Items pass through it in order, all but one stage ahead. `load(stage)` starts the copies of the
 // next item, or does nothing after the last. All calls are made by the whole block.
 template <int kStageBytes>
-class Ring {
+class Pipeline {
  public:
   // No warp may still be reading the stages. The first item also waits for earlier copies.
   template <class Load>
-  SOFTFUSE_DEVICE Ring(uint32_t first, int stages, Load load)
+  SOFTFUSE_DEVICE Pipeline(uint32_t first, int stages, Load load)
       : first_(first), stages_(stages), stage_(last()) {
 #pragma unroll 1
     for (uint32_t stage = first; stage != last(); stage += kStageBytes) {
       load(stage);
-      hw::commit_copies();
+      ptx::cp_async_commit();
     }
   }
 
-  // Returns the next item's stage, and gives up the last one's. `mend(stage)` may change the
+  // Returns the next item's stage, and gives up the last one's. `fix_up(stage)` may change the
   // packets that this thread copied, before any other sees them.
-  template <class Load, class Mend>
-  SOFTFUSE_DEVICE uint32_t take(Load load, Mend mend) {
+  template <class Load, class FixUp>
+  SOFTFUSE_DEVICE uint32_t take(Load load, FixUp fix_up) {
     const uint32_t spent = stage_;
     stage_ = spent == last() ? first_ : spent + kStageBytes;
     wait();
-    mend(stage_);
+    fix_up(stage_);
     __syncthreads();
     load(spent);
-    hw::commit_copies();
+    ptx::cp_async_commit();
     return stage_;
   }
 
@@ -93,11 +93,11 @@ class Ring {
 
   // The instruction takes only a constant.
   SOFTFUSE_DEVICE void wait() const {
-    static_assert(kLeastStages == 2 && kMostStages == 4);
-    hw::wait_for_copies<2>();
+    static_assert(kMinStages == 2 && kMaxStages == 4);
+    ptx::cp_async_wait<2>();
     if (stages_ == 4) return;
-    hw::wait_for_copies<1>();
-    if (stages_ == 2) hw::wait_for_copies<0>();
+    ptx::cp_async_wait<1>();
+    if (stages_ == 2) ptx::cp_async_wait<0>();
   }
 
   uint32_t first_;

@@ -7,10 +7,10 @@
 
 namespace softfuse::mma {
 
-inline constexpr int kLeastStages = 2;
-inline constexpr int kMostStages = 4;
+inline constexpr int kMinStages = 2;
+inline constexpr int kMaxStages = 4;
 // The least that a block can have from compute capability 8.0 on.
-inline constexpr int kLeastBlockBytes = 99 << 10;
+inline constexpr int kMinCtaBytes = 99 << 10;
 
 // Wide rows come in slices of two panels, and their results in parts of four.
 inline constexpr int kSlicePanels = 2;
@@ -27,25 +27,24 @@ struct Footprint {
 
   int fixed_bytes;
   int stage_bytes;
-  int most_blocks;  // That a multiprocessor's registers hold
-  int most_stages = kMostStages;
+  int max_ctas;  // That a multiprocessor's registers hold
+  int max_stages = kMaxStages;
 };
 
 struct Occupancy {
-  int blocks;  // On each multiprocessor
+  int ctas;  // On each multiprocessor
   int stages;
 };
 
 // Another block hides more than another stage does.
 inline Occupancy fit(const Footprint& footprint, SharedMemory shared) {
-  for (int blocks = footprint.most_blocks; blocks > 0; --blocks) {
-    const int room =
-        lesser(shared.block_bytes, shared.multiprocessor_bytes / blocks - kReservedSharedBytes);
+  for (int ctas = footprint.max_ctas; ctas > 0; --ctas) {
+    const int room = min(shared.cta_bytes, shared.sm_bytes / ctas - kReservedSharedBytes);
     const int stages = (room - footprint.fixed_bytes) / footprint.stage_bytes;
-    if (stages >= kLeastStages) return {blocks, lesser(stages, footprint.most_stages)};
+    if (stages >= kMinStages) return {ctas, min(stages, footprint.max_stages)};
   }
-  fail("this GPU gives a block ", shared.block_bytes, " bytes of shared memory; this kernel needs ",
-       footprint.bytes(kLeastStages));
+  fail("this GPU gives a block ", shared.cta_bytes, " bytes of shared memory; this kernel needs ",
+       footprint.bytes(kMinStages));
 }
 
 }  // namespace softfuse::mma

@@ -4,7 +4,7 @@
 #include "arch/cuda/vocab/logits.cuh"
 #include "arch/sm80/gemm/kernel.cuh"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 namespace {
 
 struct PanelOut : Matrix {
@@ -20,11 +20,11 @@ struct PanelOut : Matrix {
 class Sm80BackEnd : public GpuBackEnd {
  public:
   Sm80BackEnd(int device, const Hardware& hardware, void* stream)
-      : GpuBackEnd(device, hardware.multiprocessors, stream), shared_(hardware.shared) {}
+      : GpuBackEnd(device, hardware.sm_count, stream), shared_(hardware.shared) {}
 
-  void multiply(const Product& product, Control* /*control*/,
+  void multiply(const Gemm& gemm, Control* /*control*/,
                 bool /*is_beside_previous*/) const override {
-    std::visit([&](const auto& chosen) { launch(chosen); }, product);
+    std::visit([&](const auto& chosen) { launch(chosen); }, gemm);
   }
 
  private:
@@ -32,23 +32,22 @@ class Sm80BackEnd : public GpuBackEnd {
   cuda::RowReader reader() const override { return cuda::RowReader::kThreads; }
 
   template <class Epilogue>
-  void launch_logits(const LogitProduct& product, const Epilogue& epilogue) const {
-    mma::launch_gemm<Along::kDepth, Along::kDepth>(product.hidden, product.weight, product.shape,
-                                                   epilogue, shared_, stream_);
+  void launch_logits(const LogitGemm& gemm, const Epilogue& epilogue) const {
+    mma::launch_gemm<Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape, epilogue,
+                                                   shared_, stream_);
   }
-  void launch(const ForwardProduct& product) const {
-    launch_logits(product, ForwardEpilogue<PanelOut>{{product.out}, product});
+  void launch(const ForwardGemm& gemm) const {
+    launch_logits(gemm, ForwardEpilogue<PanelOut>{{gemm.out}, gemm});
   }
-  void launch(const BackwardProduct& product) const {
-    launch_logits(product, BackwardEpilogue<PanelOut>{{product.out}, product});
+  void launch(const BackwardGemm& gemm) const {
+    launch_logits(gemm, BackwardEpilogue<PanelOut>{{gemm.out}, gemm});
   }
 
-  void launch(const GradientProduct& product) const {
+  void launch(const GradientGemm& gemm) const {
     const auto launch_along =
-        product.is_transposed ? mma::launch_gemm<Along::kResult, Along::kResult, GradientEpilogue>
-                              : mma::launch_gemm<Along::kDepth, Along::kResult, GradientEpilogue>;
-    launch_along(product.logits, product.right, product.shape, GradientEpilogue(product), shared_,
-                 stream_);
+        gemm.is_transposed ? mma::launch_gemm<Along::kResult, Along::kResult, GradientEpilogue>
+                           : mma::launch_gemm<Along::kDepth, Along::kResult, GradientEpilogue>;
+    launch_along(gemm.logits, gemm.right, gemm.shape, GradientEpilogue(gemm), shared_, stream_);
   }
 
   SharedMemory shared_;
@@ -60,4 +59,4 @@ std::unique_ptr<BackEnd> make_sm80_back_end(int device, const Hardware& hardware
   return std::make_unique<Sm80BackEnd>(device, hardware, stream);
 }
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -18,18 +18,18 @@ struct NoStaging {
 };
 
 // The loader adds the sinks, which the consumers would be slow to find.
-struct AssignmentWithSinks : Assignment {
-  float sinks[hw::kWgmmaRows];  // For each head
+struct WorkTileWithSinks : WorkTile {
+  float sinks[ptx::kWgmmaRows];  // For each head
 };
 
-template <class Given_, Source kSource_, int kShapeIndex, Scores kScores_>
+template <class Input_, Source kSource_, int kShapeIndex, Scores kScores_>
 struct ForwardConfig : StoresByTma {
   // The type of q, and that of the products. One instruction widens two FP8 values to float16, but
   // it takes four to get bfloat16. So it is the queries that are converted.
-  using Given = Given_;
-  static constexpr bool kIsTf32 = std::is_same_v<Given, float>;
+  using Input = Input_;
+  static constexpr bool kIsTf32 = std::is_same_v<Input, float>;
   using Element = std::conditional_t<kSource_ == Source::kFp8Pages, Float16,
-                                     std::conditional_t<kIsTf32, tile::Tf32, Given>>;
+                                     std::conditional_t<kIsTf32, tile::Tf32, Input>>;
   static constexpr Source kSource = kSource_;
   static constexpr bool kIsPaged = kSource != Source::kTensor;
   static constexpr ForwardShape kShape = shapes_for(kSource)[kShapeIndex];
@@ -42,14 +42,14 @@ struct ForwardConfig : StoresByTma {
   static constexpr bool kSkipsMissingRows = kSource == Source::kFp8Pages;
   // Once the queries are in registers, results can leave through their slot. That makes room for
   // more FP8 rows on their way.
-  static constexpr bool kStagesInQuerySlot =
+  static constexpr bool kStagesInQueryTile =
       kSource == Source::kFp8Pages && kShape.queries_in_registers;
 
   static constexpr int kConsumers = kShape.consumers;
   static constexpr int kRowGroups = kShape.row_groups();
   static constexpr int kOwnColumns = kShape.dim_v / kShape.value_parts;
   static constexpr int kBlockKeys = kShape.block_keys;
-  static constexpr int kThreads = (1 + kConsumers) * hw::kWarpgroupThreads;
+  static constexpr int kThreads = (1 + kConsumers) * ptx::kWarpgroupThreads;
   // Rows take more registers to gather, wide ones most, and squares to transpose.
   static constexpr int kSpareRegisters = kShape.value_parts > 1                 ? 16
                                          : kIsTf32 || kSource == Source::kPages ? 8
@@ -63,28 +63,28 @@ struct ForwardConfig : StoresByTma {
   // An elected lane computes in uniform registers. Ordinary ones are quicker, if there are enough.
   static constexpr bool kSchedulesInLane = kSource == Source::kPages && kConsumers == 2;
 
-  using QueryTile = tile::SharedTile<Element, hw::kWgmmaRows, kShape.dim>;
+  using QueryTile = tile::SharedTile<Element, ptx::kWgmmaRows, kShape.dim>;
   using KeyTile = tile::SharedTile<Element, kBlockKeys, kShape.dim>;
   using ValueTile = std::conditional_t<kIsTf32, tile::TransposedTile<kBlockKeys, kShape.dim_v>,
                                        tile::SharedTile<Element, kBlockKeys, kShape.dim_v>>;
   using Staging =
-      std::conditional_t<kIsTf32, NoStaging, tile::TmaStaging<Given, kShape.staged_columns>>;
+      std::conditional_t<kIsTf32, NoStaging, tile::TmaStaging<Input, kShape.staged_columns>>;
 
   // A tile's work is read until its rows are stored, by when the next two may have been announced.
-  static constexpr int kWorkSlots = 4;
+  static constexpr int kWorkStages = 4;
   // The next tile is drawn when this many blocks are left to load, which hides the latency.
   static constexpr int kBlocksAhead = 2;
   // Queries come from memory, and the loader gets to a lone slot only just before they are needed.
   static constexpr bool kPrefetchesQueries =
       kShape.query_stages == 1 && !(kIsPaged && kShape.queries_in_registers);
 
-  static SOFTFUSE_DEVICE float sink(const gpu::Assignment& work, int head_in_tile) {
-    return static_cast<const AssignmentWithSinks&>(work).sinks[head_in_tile];
+  static SOFTFUSE_DEVICE float sink(const cuda::WorkTile& work, int head_in_tile) {
+    return static_cast<const WorkTileWithSinks&>(work).sinks[head_in_tile];
   }
 
   static SOFTFUSE_DEVICE int first_row_of(int warp, int rotation) {
-    const int row = warp * kWarpRows + rotation * hw::kWgmmaRows;
-    return row < kRowGroups * hw::kWgmmaRows ? row : row - kRowGroups * hw::kWgmmaRows;
+    const int row = warp * kWarpRows + rotation * ptx::kWgmmaRows;
+    return row < kRowGroups * ptx::kWgmmaRows ? row : row - kRowGroups * ptx::kWgmmaRows;
   }
 
   // The key in a block's first column, whether or not the block is that long. It ends in the last

@@ -27,7 +27,7 @@ class Consumer {
  public:
   // `warp` counts among the consumers' warps.
   SOFTFUSE_DEVICE Consumer(const ForwardParams& params, SharedStorage<Config>& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), turns_(warpgroup()) {}
+      : params_(params), shared_(shared), warp_(warp), ping_pong_(warpgroup()) {}
 
   SOFTFUSE_DEVICE void run() {
     while (next_tile().blocks > 0) has_rows(next_tile()) ? run_stream() : sit_out();
@@ -36,7 +36,7 @@ class Consumer {
 
  private:
   using Element = typename Config::Element;
-  using Rows = gpu::WarpRows<Config>;
+  using Rows = cuda::WarpRows<Config>;
   static constexpr ForwardShape kShape = Config::kShape;
   static constexpr int kBlockKeys = Config::kBlockKeys;
   // Modifiers make the softmax outlast the other consumers' products. They leave the weights alone,
@@ -45,133 +45,133 @@ class Consumer {
 
   SOFTFUSE_DEVICE void run_stream() {
     await_queries();
-    shared_.key_ring.wait(cursors_.keys);
+    shared_.key_pipeline.wait(states_.keys);
     take_turn();
     tile::prepare(scores_);
     start_scores();
     pass_turn();
 
     bool has_values;
-    tile::Cursor<Config::kWorkSlots> closing;
+    tile::PipelineState<Config::kWorkStages> closing;
     while (true) {
       open_tile();
       take_softmax</*kIsFirst=*/true>();
       for (has_values = false; block_ > 0; has_values = true) {
         --block_;
-        start_products<kOverlapsModifiers>(has_values);
+        start_gemms<kOverlapsModifiers>(has_values);
         take_softmax</*kIsFirst=*/false>();
       }
 
-      closing = cursors_.work;
-      cursors_.work.advance();
+      closing = states_.work;
+      states_.work.advance();
       if (!has_rows(next_tile())) break;
       await_queries();
-      start_products</*kScoresFirst=*/false>(has_values);
+      start_gemms</*kScoresFirst=*/false>(has_values);
       close_tile(closing);
     }
 
     // Out of turn: all consumers take the same turns, wherever their streams end.
-    shared_.value_ring.wait(cursors_.values);
-    tile::prepare(weighted_);
+    shared_.value_pipeline.wait(states_.values);
+    tile::prepare(accum_);
     start_values(has_values);
     finish_values<0>();
     // Or the queries of the tile that it sits out could land on these rows.
-    if (Config::kStagesInQuerySlot && next_tile().blocks > 0)
-      shared_.query_rings[row_group()].wait(cursors_.queries);
+    if (Config::kStagesInQueryTile && next_tile().blocks > 0)
+      shared_.query_pipelines[row_group()].wait(states_.queries);
     close_tile(closing);
   }
 
   SOFTFUSE_DEVICE void sit_out() {
-    shared_.query_rings[row_group()].wait(cursors_.queries);
+    shared_.query_pipelines[row_group()].wait(states_.queries);
     release_queries();
-    for (int blocks = hw::uniform(next_tile().blocks); blocks > 0; --blocks) {
+    for (int blocks = ptx::uniform(next_tile().blocks); blocks > 0; --blocks) {
       take_turn();
       pass_turn();
-      shared_.key_ring.skip(cursors_.keys);
-      shared_.value_ring.skip(cursors_.values);
+      shared_.key_pipeline.skip(states_.keys);
+      shared_.value_pipeline.skip(states_.values);
     }
-    release_work(cursors_.work);
-    cursors_.work.advance();
+    release_work(states_.work);
+    states_.work.advance();
   }
 
-  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
+  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / ptx::kWarpgroupWarps; }
 
   SOFTFUSE_DEVICE int row_group() const { return warpgroup() / kShape.value_parts; }
   SOFTFUSE_DEVICE int value_part() const { return warpgroup() % kShape.value_parts; }
 
   SOFTFUSE_DEVICE void take_turn() {
-    if (takes_turns_) turns_.take();
+    if (ping_pongs_) ping_pong_.take();
   }
   SOFTFUSE_DEVICE void pass_turn() {
-    if (takes_turns_) turns_.pass();
+    if (ping_pongs_) ping_pong_.pass();
   }
 
-  SOFTFUSE_DEVICE Rows rows_at(tile::Cursor<Config::kWorkSlots> place) const {
-    const Assignment& work = shared_.work[place.slot];
-    return {params_, work, Config::first_row_of(hw::opaque(warp_), work.rotation)};
+  SOFTFUSE_DEVICE Rows rows_at(tile::PipelineState<Config::kWorkStages> state) const {
+    const WorkTile& work = shared_.work[state.index];
+    return {params_, work, Config::first_row_of(ptx::opaque(warp_), work.rotation)};
   }
 
-  SOFTFUSE_DEVICE const Assignment& next_tile() {
-    shared_.work_ring.wait(cursors_.work);
-    takes_turns_ = shared_.work[cursors_.work.slot].takes_turns;
-    return shared_.work[cursors_.work.slot];
+  SOFTFUSE_DEVICE const WorkTile& next_tile() {
+    shared_.work_pipeline.wait(states_.work);
+    ping_pongs_ = shared_.work[states_.work.index].ping_pongs;
+    return shared_.work[states_.work.index];
   }
 
-  SOFTFUSE_DEVICE bool has_rows(const Assignment& work) const {
+  SOFTFUSE_DEVICE bool has_rows(const WorkTile& work) const {
     const int end_row =
-        Config::first_row_of(warpgroup() * hw::kWarpgroupWarps, work.rotation) + hw::kWgmmaRows;
+        Config::first_row_of(warpgroup() * ptx::kWarpgroupWarps, work.rotation) + ptx::kWgmmaRows;
     return (work.blocks > 0) & (work.missing_rows < end_row);
   }
 
   SOFTFUSE_DEVICE void open_tile() {
-    const Work& work = shared_.work[cursors_.work.slot];
+    const Work& work = shared_.work[states_.work.index];
     // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
     block_ = work.blocks - 1;
     unmasked_blocks_ = work.unmasked_blocks;
     if constexpr (kShape.queries_in_registers) release_queries();
-    const Rows rows = rows_at(cursors_.work);
+    const Rows rows = rows_at(states_.work);
     if constexpr (Config::kSkipsMissingRows)
-      missing_thread_rows_ = hw::uniform(rows.missing_thread_rows());
+      missing_thread_rows_ = ptx::uniform(rows.missing_thread_rows());
     factors_ = rows.load_factors(query_units_);
     softmax_.reset({rows.softmax_scale(factors_, 0), rows.softmax_scale(factors_, 1)});
   }
 
-  SOFTFUSE_DEVICE void close_tile(tile::Cursor<Config::kWorkSlots> place) {
-    gpu::Epilogue<Config>(rows_at(place), value_part()).store(weighted_, softmax_, staging());
-    release_work(place);
+  SOFTFUSE_DEVICE void close_tile(tile::PipelineState<Config::kWorkStages> state) {
+    cuda::Epilogue<Config>(rows_at(state), value_part()).store(accum_, softmax_, staging());
+    release_work(state);
   }
 
   SOFTFUSE_DEVICE typename Config::Staging& staging() const {
-    if constexpr (Config::kStagesInQuerySlot) {
+    if constexpr (Config::kStagesInQueryTile) {
       // The warp's own rows of the first panel.
       static_assert(kShape.query_stages == 1 &&
                     kShape.staged_columns == Config::QueryTile::kPanelColumns);
       return reinterpret_cast<typename Config::Staging*>(
-          &query_tile())[warp_ % hw::kWarpgroupWarps];
+          &query_tile())[warp_ % ptx::kWarpgroupWarps];
     } else {
       return shared_.staging[warp_];
     }
   }
 
-  SOFTFUSE_DEVICE void release_work(tile::Cursor<Config::kWorkSlots> place) {
+  SOFTFUSE_DEVICE void release_work(tile::PipelineState<Config::kWorkStages> state) {
     __syncwarp();
-    shared_.work_ring.release(place);
+    shared_.work_pipeline.release(state);
     // Or the releasing lane gets a way of its own round the loop, and nothing in it is uniform.
     __syncwarp();
   }
 
   SOFTFUSE_DEVICE auto& query_tile() const {
-    return shared_.queries[row_group()][cursors_.queries.slot];
+    return shared_.queries[row_group()][states_.queries.index];
   }
 
   SOFTFUSE_DEVICE void await_queries() {
-    shared_.query_rings[row_group()].wait(cursors_.queries);
-    const int first_row = warp_ % hw::kWarpgroupWarps * kWarpRows;
+    shared_.query_pipelines[row_group()].wait(states_.queries);
+    const int first_row = warp_ % ptx::kWarpgroupWarps * kWarpRows;
     if constexpr (kShape.queries_in_registers) queries_.load(query_tile(), first_row);
     if constexpr (Config::kSource == Source::kFp8Pages) {
       // The softmax takes only the size of the keys' scale, so its sign goes into the queries.
-      const bool negate = shared_.work[cursors_.work.slot].key_scale < 0;
-      tile::RowNormaliser<typename Config::Given> normaliser(negate, query_units_);
+      const bool negate = shared_.work[states_.work.index].key_scale < 0;
+      tile::RowNormaliser<typename Config::Input> normaliser(negate, query_units_);
       if constexpr (kShape.queries_in_registers) {
         normaliser.convert(queries_);
       } else {
@@ -185,54 +185,54 @@ class Consumer {
 
   SOFTFUSE_DEVICE void sync_value_parts() const {
     if constexpr (kShape.value_parts > 1) {
-      hw::sync_at<kShape.value_parts * hw::kWarpgroupThreads>(1 + Config::kConsumers);
+      ptx::bar_sync<kShape.value_parts * ptx::kWarpgroupThreads>(1 + Config::kConsumers);
     }
   }
 
   SOFTFUSE_DEVICE void release_queries() {
-    if constexpr (Config::kStagesInQuerySlot) {
-      hw::publish_shared_writes();
+    if constexpr (Config::kStagesInQueryTile) {
+      ptx::fence_proxy_async();
       Config::Staging::wait_until_sent();
     }
-    shared_.query_rings[row_group()].release(cursors_.queries);
-    cursors_.queries.advance();
+    shared_.query_pipelines[row_group()].release(states_.queries);
+    states_.queries.advance();
   }
 
   SOFTFUSE_DEVICE void start_scores() {
-    const auto& keys = shared_.keys[cursors_.keys.slot];
+    const auto& keys = shared_.keys[states_.keys.index];
     if constexpr (kShape.queries_in_registers) {
-      tile::start_product_transposed(scores_, queries_, keys);
+      tile::start_gemm_transposed(scores_, queries_, keys);
     } else {
-      tile::start_product_transposed(scores_, query_tile(), keys);
+      tile::start_gemm_transposed(scores_, query_tile(), keys);
     }
   }
 
   SOFTFUSE_DEVICE void start_values(bool add) {
-    const auto& values = shared_.values[cursors_.values.slot];
+    const auto& values = shared_.values[states_.values.index];
     if constexpr (Config::kIsTf32) {
-      tile::start_product_transposed(weighted_, weights_, values.tile, add);
+      tile::start_gemm_transposed(accum_, probs_, values.tile, add);
     } else {
-      tile::start_product(weighted_, weights_,
-                          values.template part<Config::kOwnColumns>(value_part()), add);
+      tile::start_gemm(accum_, probs_, values.template part<Config::kOwnColumns>(value_part()),
+                       add);
     }
   }
 
   template <int kStartedSince>
   SOFTFUSE_DEVICE void finish_values() {
-    tile::finish<kStartedSince>(weighted_);
-    shared_.value_ring.release(cursors_.values);
-    cursors_.values.advance();
+    tile::finish<kStartedSince>(accum_);
+    shared_.value_pipeline.release(states_.values);
+    states_.values.advance();
   }
 
   // Returns with the scores under way, and the values done unless they come second.
   template <bool kScoresFirst>
-  SOFTFUSE_DEVICE void start_products(bool add) {
+  SOFTFUSE_DEVICE void start_gemms(bool add) {
     if (!next_block_is_ready_) {
-      shared_.value_ring.wait(cursors_.values);
-      shared_.key_ring.wait(cursors_.keys);
+      shared_.value_pipeline.wait(states_.values);
+      shared_.key_pipeline.wait(states_.keys);
     }
     take_turn();
-    tile::prepare(weighted_, scores_);
+    tile::prepare(accum_, scores_);
     if constexpr (kScoresFirst) start_scores();
     start_values(add);
     if constexpr (!kScoresFirst) start_scores();
@@ -243,33 +243,34 @@ class Consumer {
   template <bool kIsFirst>
   SOFTFUSE_DEVICE void take_softmax() {
     constexpr bool kValuesRun = kOverlapsModifiers && !kIsFirst;
-    const auto keys_in_use = cursors_.keys;
-    cursors_.keys.advance();
+    const auto keys_in_use = states_.keys;
+    states_.keys.advance();
     const bool is_masked = block_ < unmasked_blocks_.begin || block_ >= unmasked_blocks_.end;
     const int empty = kIsFirst && Config::kSkipsEmptyColumns
-                          ? hw::uniform(shared_.work[cursors_.work.slot].empty_columns)
+                          ? ptx::uniform(shared_.work[states_.work.index].empty_columns)
                           : 0;
     tile::ColumnMask mask;
-    if (is_masked) mask = rows_at(cursors_.work).mask(block_);
-    auto next_values = cursors_.values;
+    if (is_masked) mask = rows_at(states_.work).mask(block_);
+    auto next_values = states_.values;
     if (kValuesRun) next_values.advance();
-    next_block_is_ready_ = __all_sync(hw::kAllLanes, shared_.value_ring.is_filled(next_values) &
-                                                         shared_.key_ring.is_filled(cursors_.keys));
+    next_block_is_ready_ =
+        __all_sync(ptx::kAllLanes, shared_.value_pipeline.is_full(next_values) &
+                                       shared_.key_pipeline.is_full(states_.keys));
 
     tile::finish<kValuesRun ? 1 : 0>(scores_);
-    shared_.key_ring.release(keys_in_use);
+    shared_.key_pipeline.release(keys_in_use);
     if (!kShape.queries_in_registers && block_ == 0) release_queries();
 
     if constexpr (Config::kScores != Scores::kPlain) {
-      rows_at(cursors_.work).modify(scores_, block_, factors_);
+      rows_at(states_.work).modify(scores_, block_, factors_);
     }
     if constexpr (kValuesRun) finish_values<0>();
     if (is_masked) scores_.keep(mask, -kInfinity, empty);
     softmax_.absorb(
-        scores_, weights_,
+        scores_, probs_,
         [&](const float(&factors)[tile::kThreadRows]) {
           if (kIsFirst) return;
-          weighted_.update([&](float value, int row, int) { return value * factors[row]; });
+          accum_.update([&](float value, int row, int) { return value * factors[row]; });
         },
         empty, Config::kSkipsMissingRows && !kIsFirst ? missing_thread_rows_ : 0);
   }
@@ -277,10 +278,10 @@ class Consumer {
   const ForwardParams& params_;
   SharedStorage<Config>& shared_;
   int warp_;
-  tile::Turns<Config::kConsumers> turns_;
-  Cursors<Config> cursors_;
+  tile::PingPong<Config::kConsumers> ping_pong_;
+  PipelineStates<Config> states_;
 
-  bool takes_turns_;  // The scheduler excuses some tiles.
+  bool ping_pongs_;  // The scheduler excuses some tiles.
   int block_;
   int missing_thread_rows_;
   Range unmasked_blocks_;
@@ -291,8 +292,8 @@ class Consumer {
   tile::OnlineSoftmax<Element> softmax_;
   tile::Operand<Element, kShape.dim> queries_;  // Only with `queries_in_registers`
   tile::Accumulator<kBlockKeys> scores_;
-  tile::Operand<Element, kBlockKeys> weights_;
-  tile::Accumulator<Config::kOwnColumns> weighted_;
+  tile::Operand<Element, kBlockKeys> probs_;
+  tile::Accumulator<Config::kOwnColumns> accum_;
 };
 
 }  // namespace softfuse::sm90

@@ -17,7 +17,7 @@ constexpr int kUnfused = -1;
 constexpr int kQueryBoxRows = wide::kBoxRows;
 
 int choose_shape(const AttentionProblem& problem) {
-  const auto shapes = shapes_for(gpu::source_of(problem));
+  const auto shapes = shapes_for(cuda::source_of(problem));
   const bool is_float = problem.q.dtype == DType::kFloat32;
   const auto shape = std::ranges::find_if(shapes, [&](const ForwardShape& candidate) {
     return problem.dim <= candidate.dim && problem.dim_v <= candidate.dim_v &&
@@ -63,38 +63,38 @@ bool ForwardPlan::is_fastest(const AttentionProblem& problem) {
   if (!problem.pages) return true;
   if (problem.dim > kHalfShapes.back().dim || problem.dim_v > kHalfShapes.back().dim_v)
     return false;
-  const int width = greater(problem.dim, problem.dim_v);
+  const int width = max(problem.dim, problem.dim_v);
   const bool is_small_decode = problem.batch.queries.tokens <= problem.batch.size() &&
                                problem.heads <= int64_t{kFewHeads} * problem.kv_heads &&
                                width <= 256 && !is_float8(problem.k.dtype) &&
                                !problem.splitting.is_batch_invariant;
-  const int keys = lesser(problem.batch.keys.longest(), problem.rule.band.left);
+  const int keys = min(problem.batch.keys.longest(), problem.rule.band.left);
   const int64_t rows = int64_t{keys} * problem.batch.size();
   return !is_small_decode ||
-         (width <= 192 && keys > kFewKeys && rows > kFewRows / greater(problem.kv_heads, 1) &&
+         (width <= 192 && keys > kFewKeys && rows > kFewRows / max(problem.kv_heads, 1) &&
           problem.pages.page_size.value() >= kSpanKeys);
 }
 
-ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int multiprocessors)
+ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int sm_count)
     : problem_(problem),
       device_(device),
-      source_(gpu::source_of(problem)),
+      source_(cuda::source_of(problem)),
       shape_index_(choose_shape(problem)),
       wide_(shape_index_ == kUnfused ? std::make_optional<wide::Plan>(problem, device)
                                      : std::nullopt),
-      workforce_(wide_ ? wide_->workforce() : fused_workforce(multiprocessors)),
-      layout_(problem, workforce_,
-              gpu::rows_to_set_aside(problem, workforce_,
-                                     wide_ ? wide_->segment_keys() : gpu::kMostSummedKeys),
+      kernel_shape_(wide_ ? wide_->kernel_shape() : fused_kernel_shape(sm_count)),
+      layout_(problem, kernel_shape_,
+              cuda::rows_to_flush(problem, kernel_shape_,
+                                  wide_ ? wide_->segment_keys() : cuda::kMaxSummedKeys),
               workspace_),
       inputs_(problem, workspace_, cuda::RowReader::kTma) {
-  if (wide_) wide_->reserve_weights(layout_->workers, workspace_);
+  if (wide_) wide_->reserve_probs(layout_->workers, workspace_);
 }
 
-Workforce ForwardPlan::fused_workforce(int multiprocessors) const {
-  return {.workers = multiprocessors,
+KernelShape ForwardPlan::fused_kernel_shape(int sm_count) const {
+  return {.workers = sm_count,
           .tile_rows = shape().rows(),
-          .most_tile_heads = kQueryBoxRows,
+          .max_tile_heads = kQueryBoxRows,
           .block_keys = shape().block_keys,
           .partial_columns = shape().dim_v,
           .key_alignment = problem_.pages ? kSpanKeys : 1,
@@ -109,7 +109,7 @@ bool ForwardPlan::pages_take_boxes() const {
 std::string ForwardPlan::fused_kernel_name() const {
   static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
   return text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
-              shape().dim_v, gpu::suffix(gpu::scores_of(problem_.rule)));
+              shape().dim_v, cuda::suffix(cuda::scores_of(problem_.rule)));
 }
 
 Explanation ForwardPlan::explain() const {
@@ -120,12 +120,12 @@ Explanation ForwardPlan::explain() const {
   reason += text(' ', layout_.describe(problem_));
   reason += inputs_.describe();
   if (problem_.pages && !pages_take_boxes()) {
-    reason += gpu::pages_take_packets(problem_, cuda::kTmaAlignmentBytes)
+    reason += cuda::pages_are_vectorized(problem_, cuda::kTmaAlignmentBytes)
                   ? text(
                         " Pages are gathered row by row, which is slower than TMA: that needs a "
                         "page size that is a multiple of ",
                         kSpanKeys, '.')
-                  : gpu::Inputs::describe_awkward_caches();
+                  : cuda::Inputs::describe_awkward_caches();
   }
   return {Backend::kSm90, wide_ ? wide_->kernel_name() : fused_kernel_name(), workspace_bytes(),
           reason};
@@ -141,13 +141,13 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
   const TileShape prefill = layout_->tilings[kPrefills].shape;
   const TileShape decode = layout_->tilings[kDecodes].shape;
   params.prefill_queries = query_map(prefill);
-  if (layout_->has_slots() && decode.tokens != prefill.tokens)
+  if (layout_->is_planned() && decode.tokens != prefill.tokens)
     params.decode_queries = query_map(decode);
 
   if (problem_.pages) {
-    params.pages_take_packets = gpu::pages_take_packets(problem_, cuda::kTmaAlignmentBytes);
+    params.pages_are_vectorized = cuda::pages_are_vectorized(problem_, cuda::kTmaAlignmentBytes);
     params.pages_take_boxes = pages_take_boxes();
-    params.pages_take_offsets = !params.pages_take_boxes && params.pages_take_packets &&
+    params.pages_take_offsets = !params.pages_take_boxes && params.pages_are_vectorized &&
                                 takes_offsets(problem_.k, problem_.pages) &&
                                 takes_offsets(problem_.v, problem_.pages);
     if (!params.pages_take_boxes) return;
@@ -162,24 +162,24 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
     return;
   }
   const auto key_map = [&](const cuda::Repack& input, int columns, int box_keys) {
-    const cuda::RowBox box{1, box_keys, workforce_.block_keys, problem_.allows_tf32};
+    const cuda::RowBox box{1, box_keys, kernel_shape_.block_keys, problem_.allows_tf32};
     // A map cannot be empty. Without keys every box is all zeros, so any memory will do.
     if (problem_.batch.keys.tokens == 0) {
       return cuda::make_row_map(q, problem_.query_shape(problem_.dim), box);
     }
     return cuda::make_row_map(input.run(workspace, stream), problem_.key_shape(columns), box);
   };
-  params.keys = key_map(inputs_.k, problem_.dim, wide_ ? wide::kBoxRows : workforce_.block_keys);
+  params.keys = key_map(inputs_.k, problem_.dim, wide_ ? wide::kBoxRows : kernel_shape_.block_keys);
   const bool takes_squares = wide_ || shape().is_tf32();
   params.values =
       key_map(inputs_.v, problem_.dim_v,
-              takes_squares ? kPanelRowBytes / size_of(q.dtype) : workforce_.block_keys);
+              takes_squares ? kPanelRowBytes / size_of(q.dtype) : kernel_shape_.block_keys);
 }
 
 void ForwardPlan::map_out(ForwardParams& params) const {
   const View<4>& out = params.results.out;
   params.out_takes_tma =
-      params.out_takes_packets && size_of(out.dtype) == 2 && cuda::tma_can_address(out);
+      params.out_is_vectorized && size_of(out.dtype) == 2 && cuda::tma_can_address(out);
   if (!params.out_takes_tma) return;
   // Each warp stores its own rows.
   const TileShape box =
@@ -192,19 +192,19 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   std::byte* const workspace = workspace_.base_in(context);
   const cuda::DeviceGuard guard(device_.index);
   ForwardParams params{};
-  static_cast<gpu::Job&>(params) =
-      gpu::make_job(problem_, results, layout_.place_in(workspace), workforce_);
+  static_cast<cuda::CommonParams&>(params) =
+      cuda::make_params(problem_, results, layout_.place_in(workspace), kernel_shape_);
   map_out(params);
   map_inputs(params, workspace, context.stream);
 
-  if (layout_.is_dynamic()) gpu::launch_plan(params, context.stream);
+  if (layout_.is_dynamic()) cuda::launch_plan(params, context.stream);
   if (wide_) {
     wide_->launch(params, workspace, context.stream);
   } else {
-    const auto scores = static_cast<int>(gpu::scores_of(problem_.rule));
+    const auto scores = static_cast<int>(cuda::scores_of(problem_.rule));
     kLaunchers[static_cast<int>(source_)][shape_index_][scores](params, context.stream);
   }
-  if (layout_.needs_finish()) gpu::launch_finish(params, context.stream);
+  if (layout_.needs_combine()) cuda::launch_combine(params, context.stream);
 }
 
 }  // namespace softfuse::sm90

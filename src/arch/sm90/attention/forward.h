@@ -22,7 +22,7 @@ class ForwardPlan {
  public:
   static bool is_fastest(const AttentionProblem& problem);
   // Throws if no kernel serves the problem, which must outlive the plan.
-  ForwardPlan(const AttentionProblem& problem, Device device, int multiprocessors);
+  ForwardPlan(const AttentionProblem& problem, Device device, int sm_count);
 
   size_t workspace_bytes() const { return workspace_.bytes(); }
   Explanation explain() const;
@@ -30,7 +30,7 @@ class ForwardPlan {
 
  private:
   const ForwardShape& shape() const { return shapes_for(source_)[shape_index_]; }
-  Workforce fused_workforce(int multiprocessors) const;
+  KernelShape fused_kernel_shape(int sm_count) const;
   std::string fused_kernel_name() const;
   bool pages_take_boxes() const;
   void map_inputs(ForwardParams& params, std::byte* workspace, void* stream) const;
@@ -41,10 +41,10 @@ class ForwardPlan {
   Source source_;
   int shape_index_;  // Of the fused kernel, unless there is a wide plan
   std::optional<wide::Plan> wide_;
-  Workforce workforce_;
+  KernelShape kernel_shape_;
   WorkspaceLayout workspace_;
   ScheduleLayout layout_;
-  gpu::Inputs inputs_;
+  cuda::Inputs inputs_;
 };
 
 }  // namespace softfuse::sm90

@@ -42,23 +42,24 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
 
-  const int warp = hw::warp();
-  if (warp < hw::kWarpgroupWarps) {
-    hw::shrink_registers<Config::kProducerRegisters>();
+  const int warp = ptx::warp();
+  if (warp < ptx::kWarpgroupWarps) {
+    ptx::setmaxnreg_dec<Config::kProducerRegisters>();
     if (warp < 2) {
       supply(params, shared, warp);
     } else if (warp == 2) {
-      Loader<Config>(params, shared).run();
-    } else if (Config::kSchedulesInLane ? hw::lane() == 0 : hw::elect_lane()) {
-      const Worker worker{static_cast<int>(blockIdx.x), Config::kRowGroups * hw::kWgmmaRows,
-                          gpu::kMostSummedKeys / Config::kBlockKeys};
+      Producer<Config>(params, shared).run();
+    } else if (Config::kSchedulesInLane ? ptx::lane() == 0 : ptx::elect_one()) {
+      const Worker worker{static_cast<int>(blockIdx.x), Config::kRowGroups * ptx::kWgmmaRows,
+                          cuda::kMaxSummedKeys / Config::kBlockKeys};
       Scheduler<Config, SharedStorage<Config>>(params, shared, worker).run();
     }
   } else {
-    hw::grow_registers<Config::kConsumerRegisters>();
+    ptx::setmaxnreg_inc<Config::kConsumerRegisters>();
     if constexpr (Config::kIsPaged) prefetch_pages<Config>(params);
     // Asked for again, or it would be spilled.
-    const int own = hw::uniform(hw::opaque(threadIdx.x) / hw::kWarpThreads) - hw::kWarpgroupWarps;
+    const int own =
+        ptx::uniform(ptx::opaque(threadIdx.x) / ptx::kWarpThreads) - ptx::kWarpgroupWarps;
     Consumer<Config>(params, shared, own).run();
   }
 }
@@ -68,7 +69,7 @@ void launch_config(const ForwardParams& params, void* stream) {
   static_assert(sizeof(SharedStorage<Config>) <= 227 * 1024, "a block's limit on Hopper");
   cuda::allow_shared_bytes<attention_forward<Config>>();
   cuda::launch(attention_forward<Config>,
-               {.blocks = params.schedule.workers,
+               {.ctas = params.schedule.workers,
                 .threads = Config::kThreads,
                 .stream = stream,
                 .shared_bytes = sizeof(SharedStorage<Config>),

@@ -12,45 +12,46 @@ namespace softfuse::sm90 {
 
 // All calls are made by a whole warp. Listed rows have a loop of their own, which keeps their
 // instructions out of the usual one.
-template <class Config, class Chunk, int kSlots>
-class PageLoader {
+template <class Config, class Chunk, int kStages>
+class PageProducer {
  public:
-  SOFTFUSE_DEVICE PageLoader(const ForwardParams& params, SharedStorage<Config>& shared,
-                             bool for_keys, Chunk (&chunks)[kSlots], tile::Ring<kSlots>& ring)
+  SOFTFUSE_DEVICE PageProducer(const ForwardParams& params, SharedStorage<Config>& shared,
+                               bool for_keys, Chunk (&chunks)[kStages],
+                               tile::Pipeline<kStages>& pipeline)
       : shared_(shared),
         for_keys_(for_keys),
         chunks_(chunks),
-        ring_(ring),
+        pipeline_(pipeline),
         walk_(params, shared.places[for_keys], for_keys) {
-    if (params.pages_take_boxes) hw::prefetch_map(for_keys ? params.keys : params.values);
+    if (params.pages_take_boxes) ptx::prefetch_tensormap(for_keys ? params.keys : params.values);
   }
 
   // For a warp that does nothing else.
   template <bool kListsRows>
   SOFTFUSE_DEVICE void run() {
-    tile::Cursor<kSlots> place;
-    shared_.for_each_tile([&](const Assignment& work) {
-      for (int chunk = 0, end = count_chunks(work); chunk < end; ++chunk, place.advance())
-        load_chunk<kListsRows>(work, chunk, end, place);
+    tile::PipelineState<kStages> state;
+    shared_.for_each_tile([&](const WorkTile& work) {
+      for (int chunk = 0, end = count_chunks(work); chunk < end; ++chunk, state.advance())
+        load_chunk<kListsRows>(work, chunk, end, state);
     });
-    hw::wait_for_all_copies();
+    ptx::cp_async_wait_all();
   }
 
-  static SOFTFUSE_DEVICE int count_chunks(const Assignment& work) {
-    return hw::uniform(work.blocks) * Walk::kBlockChunks;
+  static SOFTFUSE_DEVICE int count_chunks(const WorkTile& work) {
+    return ptx::uniform(work.blocks) * Walk::kBlockChunks;
   }
 
   // Chunks count from 0, and take the last block first.
   template <bool kListsRows>
-  SOFTFUSE_DEVICE void load_chunk(const Assignment& work, int chunk, int chunks,
-                                  tile::Cursor<kSlots> place) {
+  SOFTFUSE_DEVICE void load_chunk(const WorkTile& work, int chunk, int chunks,
+                                  tile::PipelineState<kStages> state) {
     constexpr int kChunksAhead = Config::kBlocksAhead * Walk::kBlockChunks;
-    if (for_keys_ && chunk == greater(chunks - kChunksAhead, 0) && hw::elect_lane())
+    if (for_keys_ && chunk == max(chunks - kChunksAhead, 0) && ptx::elect_one())
       shared_.wants_work.arrive();
     if constexpr (kListsRows) {
-      walk_.start_listed_copy(work, chunk, chunks_[place.slot], ring_, place);
+      walk_.start_listed_copy(work, chunk, chunks_[state.index], pipeline_, state);
     } else {
-      walk_.start_copy(work, chunk, chunks_[place.slot], ring_, place);
+      walk_.start_copy(work, chunk, chunks_[state.index], pipeline_, state);
     }
   }
 
@@ -60,7 +61,7 @@ class PageLoader {
   SharedStorage<Config>& shared_;
   bool for_keys_;
   Chunk* chunks_;
-  tile::Ring<kSlots>& ring_;
+  tile::Pipeline<kStages>& pipeline_;
   Walk walk_;
 };
 
@@ -69,16 +70,16 @@ class PageLoader {
 template <class Config>
 SOFTFUSE_DEVICE void load_pages(const ForwardParams& params, SharedStorage<Config>& shared,
                                 bool for_keys) {
-  const auto run = [&](bool is_keys, auto& chunks, auto& ring) {
-    PageLoader loader(params, shared, is_keys, chunks, ring);
-    params.pages_take_offsets ? loader.template run<true>() : loader.template run<false>();
+  const auto run = [&](bool is_keys, auto& chunks, auto& pipeline) {
+    PageProducer producer(params, shared, is_keys, chunks, pipeline);
+    params.pages_take_offsets ? producer.template run<true>() : producer.template run<false>();
   };
   if constexpr (std::is_same_v<decltype(shared.keys), decltype(shared.values)>) {
     run(for_keys, for_keys ? shared.keys : shared.values,
-        for_keys ? shared.key_ring : shared.value_ring);
+        for_keys ? shared.key_pipeline : shared.value_pipeline);
   } else {
-    for_keys ? run(true, shared.keys, shared.key_ring)
-             : run(false, shared.values, shared.value_ring);
+    for_keys ? run(true, shared.keys, shared.key_pipeline)
+             : run(false, shared.values, shared.value_pipeline);
   }
 }
 

@@ -23,32 +23,34 @@ class PageWalk {
 
   // A tile's chunks count from 0, and come in that order: last block first. The usual lookups come
   // before the wait for the chunk's place in the ring. The first way needs `pages_take_offsets`.
-  template <int kSlots>
-  SOFTFUSE_DEVICE void start_listed_copy(const Assignment& work, unsigned index, Chunk& chunk,
-                                         tile::Ring<kSlots>& ring, tile::Cursor<kSlots> place) {
+  template <int kStages>
+  SOFTFUSE_DEVICE void start_listed_copy(const WorkTile& work, unsigned index, Chunk& chunk,
+                                         tile::Pipeline<kStages>& pipeline,
+                                         tile::PipelineState<kStages> state) {
     work_ = &work;
     take_rows(index);
-    gather_chunk(chunk, ring.claim(place));
+    gather_chunk(chunk, pipeline.acquire(state));
   }
 
-  template <int kSlots>
-  SOFTFUSE_DEVICE void start_copy(const Assignment& work, unsigned index, Chunk& chunk,
-                                  tile::Ring<kSlots>& ring, tile::Cursor<kSlots> place) {
+  template <int kStages>
+  SOFTFUSE_DEVICE void start_copy(const WorkTile& work, unsigned index, Chunk& chunk,
+                                  tile::Pipeline<kStages>& pipeline,
+                                  tile::PipelineState<kStages> state) {
     work_ = &work;
     const int first_lane = index % kWarpChunks * kSpans;
     if (first_lane == 0 && params_.pages_take_boxes) take_spans(index);
 
-    hw::Barrier& filled = ring.claim(place);
+    ptx::Mbarrier& full_barrier = pipeline.acquire(state);
     const uint32_t cut = cut_spans_ >> first_lane;
     const uint32_t gathered = ((cut | cut >> 1) & 0x55) * 3 & kAllSpans;
     if (gathered == 0) {
-      start_boxes<true>(chunk, filled, first_lane, kAllSpans);
+      start_boxes<true>(chunk, full_barrier, first_lane, kAllSpans);
     } else {
-      if (gathered != kAllSpans) start_boxes<false>(chunk, filled, first_lane, ~gathered);
-      gather_runs(index, chunk, filled, gathered);
+      if (gathered != kAllSpans) start_boxes<false>(chunk, full_barrier, first_lane, ~gathered);
+      gather_runs(index, chunk, full_barrier, gathered);
     }
-    if (hw::elect_lane()) {
-      filled.arrive_and_expect((kSpans - __popc(gathered)) * (sizeof(Chunk) / kSpans));
+    if (ptx::elect_one()) {
+      full_barrier.arrive_expect_tx((kSpans - __popc(gathered)) * (sizeof(Chunk) / kSpans));
     }
     __syncwarp();
   }
@@ -57,7 +59,7 @@ class PageWalk {
   static constexpr int kSpans = Chunk::kRowCount / kSpanKeys;
   static constexpr uint32_t kAllSpans = (1U << kSpans) - 1;
   // Each lane looks up one span, so one load from the table serves this many chunks.
-  static constexpr int kWarpChunks = hw::kWarpThreads / kSpans;
+  static constexpr int kWarpChunks = ptx::kWarpThreads / kSpans;
   // This warp's time for each chunk bounds FP8 decodes, so it keeps what it needs of the work at
   // hand. With two walks, 32 registers are too few for that.
   static constexpr bool kKeepsWork =
@@ -75,64 +77,64 @@ class PageWalk {
   };
   SOFTFUSE_DEVICE Row row_of(unsigned chunk, int row) const {
     const int block = work_->blocks - 1 - chunk / kBlockChunks;
-    const Range keys = block_of(work_->keys, greater(block, 0), Config::kBlockKeys);
+    const Range keys = block_of(work_->keys, max(block, 0), Config::kBlockKeys);
     return {Config::first_key_of(keys) + static_cast<int>(chunk % kBlockChunks) * Chunk::kRowCount +
                 row,
-            {greater(keys.begin, work_->first_live_key), block < 0 ? 0 : work_->sequence.keys.end}};
+            {max(keys.begin, work_->first_live_key), block < 0 ? 0 : work_->sequence.keys.end}};
   }
 
   SOFTFUSE_DEVICE Row own_span(int first_chunk) const {
-    const unsigned lane = hw::opaque(hw::lane());
+    const unsigned lane = ptx::opaque(ptx::lane());
     return row_of(first_chunk + lane / kSpans, lane % kSpans * kSpanKeys);
   }
 
   // The walk goes backwards, so this also asks for the entry of the key `stride` before.
   SOFTFUSE_DEVICE KeyPlace look_up(Row row, int stride) const {
     if (!row.is_live()) return {kNoPage, 0};
-    hw::prefetch(pages().entry_of(work_->sequence.index, greater(row.key - stride, 0)));
+    ptx::prefetch(pages().entry_of(work_->sequence.index, max(row.key - stride, 0)));
     const KeyPlace place = pages().find(work_->sequence.index, row.key);
     if (for_keys_ && place.page == kNoPage) work_->has_bad_page = true;
     return place;
   }
 
   SOFTFUSE_DEVICE void take_work() {
-    policy_ =
-        hw::cache_policy(static_cast<hw::Reuse>(hw::uniform(static_cast<int>(work_->key_reuse))));
-    kv_head_ = hw::uniform(work_->kv_head);
+    policy_ = ptx::cache_policy(
+        static_cast<ptx::Reuse>(ptx::uniform(static_cast<int>(work_->key_reuse))));
+    kv_head_ = ptx::uniform(work_->kv_head);
   }
 
   SOFTFUSE_DEVICE void take_spans(int first_chunk) {
     if (kKeepsWork) take_work();
     const Row span = own_span(first_chunk);
-    places_.spans[hw::opaque(hw::lane())] = look_up(span, hw::kWarpThreads * kSpanKeys);
+    places_.spans[ptx::opaque(ptx::lane())] = look_up(span, ptx::kWarpThreads * kSpanKeys);
 
-    const int live_rows = lesser(span.key + (kSpanKeys - 1), span.live.end - 1) -
-                          greater(span.key, span.live.begin) + 1;
+    const int live_rows =
+        min(span.key + (kSpanKeys - 1), span.live.end - 1) - max(span.key, span.live.begin) + 1;
     __syncwarp();
-    cut_spans_ = __ballot_sync(hw::kAllLanes, 0 < live_rows && live_rows < kSpanKeys);
+    cut_spans_ = __ballot_sync(ptx::kAllLanes, 0 < live_rows && live_rows < kSpanKeys);
   }
 
   template <bool kTakesAll>
-  SOFTFUSE_DEVICE void start_boxes(Chunk& chunk, hw::Barrier& filled, int first_lane,
+  SOFTFUSE_DEVICE void start_boxes(Chunk& chunk, ptx::Mbarrier& full_barrier, int first_lane,
                                    uint32_t spans) {
     if (!kKeepsWork) take_work();
-    constexpr int kAtOnce = lesser(kSpans, 4);
+    constexpr int kAtOnce = min(kSpans, 4);
 #pragma unroll
     for (int first = 0; first < kSpans; first += kAtOnce) {
       // Apart from the copies, so that their latencies overlap.
       KeyPlace places[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) places[i] = places_.spans[first_lane + first + i];
-      if (hw::elect_lane()) {
+      if (ptx::elect_one()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           if (!kTakesAll && (spans >> (first + i) & 1) == 0) continue;
 #pragma unroll
           for (int panel = 0; panel < Chunk::kPanels; ++panel) {
-            hw::load_box(
+            ptx::tma_load(
                 for_keys_ ? params_.keys : params_.values,
                 {{panel * Chunk::kPanelColumns, places[i].slot, kv_head_, places[i].page, 0}},
-                chunk.panel_address(panel, (first + i) * kSpanKeys), filled, policy_);
+                chunk.panel_address(panel, (first + i) * kSpanKeys), full_barrier, policy_);
           }
         }
       }
@@ -156,37 +158,37 @@ class PageWalk {
       return walk.list(places_.rows,
                        {tile::kDeadRow, tile::kDeadRow, tile::kDeadRow, tile::kDeadRow});
     }
-    hw::prefetch(pages().entry_of(sequence, greater(first.key - Config::kBlockKeys, 0)));
-    const auto page_packets = static_cast<uint32_t>(cache().stride_bytes[0] / hw::kCopyBytes);
-    const auto slot_packets = static_cast<uint32_t>(cache().stride_bytes[1] / hw::kCopyBytes);
+    ptx::prefetch(pages().entry_of(sequence, max(first.key - Config::kBlockKeys, 0)));
+    const auto page_vecs = static_cast<uint32_t>(cache().stride_bytes[0] / ptx::kCopyBytes);
+    const auto slot_vecs = static_cast<uint32_t>(cache().stride_bytes[1] / ptx::kCopyBytes);
     tile::RowQuad offsets;
     bool has_bad_page = false;
 #pragma unroll
     for (int i = 0; i < tile::kQuadRows; ++i) {
       const int key = first.key + i * walk.kStepRows;
-      const int nearest = clamped(key, first.live.begin, first.live.end - 1);
+      const int nearest = clamp(key, first.live.begin, first.live.end - 1);
       const KeyPlace place = pages().find(sequence, nearest);
       has_bad_page |= place.page == kNoPage;
       offsets.values[i] = (nearest == key) & (place.page != kNoPage)
-                              ? place.page * page_packets + place.slot * slot_packets
+                              ? place.page * page_vecs + place.slot * slot_vecs
                               : tile::kDeadRow;
     }
     if (for_keys_ && has_bad_page) work_->has_bad_page = true;
     walk.list(places_.rows, offsets);
   }
 
-  SOFTFUSE_DEVICE void gather_chunk(Chunk& chunk, hw::Barrier& filled) const {
+  SOFTFUSE_DEVICE void gather_chunk(Chunk& chunk, ptx::Mbarrier& full_barrier) const {
     tile::ChunkWalk<Chunk>().start_copies(chunk, cache().at(0, 0, work_->kv_head), places_.rows,
                                           columns());
-    filled.also_wait_for_copies();
+    full_barrier.cp_async_arrive();
     __syncwarp();
-    if (hw::elect_lane()) filled.arrive();
+    if (ptx::elect_one()) full_barrier.arrive();
     __syncwarp();
   }
 
-  SOFTFUSE_DEVICE void gather_runs(int index, Chunk& chunk, hw::Barrier& filled,
+  SOFTFUSE_DEVICE void gather_runs(int index, Chunk& chunk, ptx::Mbarrier& full_barrier,
                                    uint32_t spans) const {
-    const Row own = row_of(index, hw::opaque(hw::lane()));
+    const Row own = row_of(index, ptx::opaque(ptx::lane()));
 #pragma unroll 1
     for (int row = 0; spans != 0; row += tile::kRunRows, spans >>= 2) {
       if ((spans & 1) == 0) continue;
@@ -194,16 +196,16 @@ class PageWalk {
       tile::RunWalk<Chunk>().start_copies(
           chunk, row,
           {cache().at(place.page, place.slot, work_->kv_head),
-           __ballot_sync(hw::kAllLanes, place.page != kNoPage), columns(), cache().stride_bytes[3],
-           params_.pages_take_packets});
+           __ballot_sync(ptx::kAllLanes, place.page != kNoPage), columns(), cache().stride_bytes[3],
+           params_.pages_are_vectorized});
     }
-    filled.also_wait_for_copies();
-    if (!params_.pages_take_packets) hw::publish_shared_writes();
+    full_barrier.cp_async_arrive();
+    if (!params_.pages_are_vectorized) ptx::fence_proxy_async();
     __syncwarp();
   }
 
   const ForwardParams& params_;
-  const Assignment* work_ = nullptr;
+  const WorkTile* work_ = nullptr;
   Places& places_;
   bool for_keys_;
   uint32_t cut_spans_ = ~0U;

@@ -8,7 +8,7 @@
 
 namespace softfuse::sm90 {
 
-struct ForwardParams : gpu::Job {
+struct ForwardParams : cuda::CommonParams {
   CUtensorMap prefill_queries;
   CUtensorMap decode_queries;  // If their tiles have another shape
   CUtensorMap keys;            // For pages, these two only if `pages_take_boxes`
@@ -16,7 +16,7 @@ struct ForwardParams : gpu::Job {
   CUtensorMap out;  // If `out_takes_tma`
   bool out_takes_tma;
   bool pages_take_boxes;
-  bool pages_take_packets;
+  bool pages_are_vectorized;
   bool pages_take_offsets;  // They take no boxes, and 32 bits count the packets of either cache.
 };
 

@@ -10,19 +10,19 @@
 namespace softfuse::sm90 {
 
 template <class Config>
-class Loader {
+class Producer {
  public:
-  SOFTFUSE_DEVICE Loader(const ForwardParams& params, SharedStorage<Config>& shared)
+  SOFTFUSE_DEVICE Producer(const ForwardParams& params, SharedStorage<Config>& shared)
       : params_(params), shared_(shared) {}
 
   SOFTFUSE_DEVICE void run() {
-    hw::prefetch_map(params_.prefill_queries);
+    ptx::prefetch_tensormap(params_.prefill_queries);
     if constexpr (Config::kSource == Source::kTensor) {
-      hw::prefetch_map(params_.keys);
-      hw::prefetch_map(params_.values);
-      for_each_tile([&](const Assignment& work) { load_blocks(work); });
+      ptx::prefetch_tensormap(params_.keys);
+      ptx::prefetch_tensormap(params_.values);
+      for_each_tile([&](const WorkTile& work) { load_blocks(work); });
     } else if constexpr (Config::kSource == Source::kPages) {
-      for_each_tile([&](const Assignment& work) { load_queries(work); });
+      for_each_tile([&](const WorkTile& work) { load_queries(work); });
     } else {
       params_.pages_take_offsets ? load_fp8_pages<true>() : load_fp8_pages<false>();
     }
@@ -31,17 +31,17 @@ class Loader {
  private:
   template <class Load>
   SOFTFUSE_DEVICE void for_each_tile(Load load) {
-    shared_.for_each_tile([&](AssignmentWithSinks& work) {
+    shared_.for_each_tile([&](WorkTileWithSinks& work) {
       if (work.has_sinks(params_.problem)) add_sinks(work);
       load(work);
     });
   }
 
   // The queries' barriers announce them too.
-  SOFTFUSE_DEVICE void add_sinks(AssignmentWithSinks& work) const {
-    for (int first = 0; first < hw::uniform(work.heads); first += hw::kWarpThreads) {
-      const int head = work.first_head + lesser(first + hw::lane(), work.heads - 1);
-      work.sinks[first + hw::lane()] = params_.problem.sink(work.sequence.kind, head);
+  SOFTFUSE_DEVICE void add_sinks(WorkTileWithSinks& work) const {
+    for (int first = 0; first < ptx::uniform(work.heads); first += ptx::kWarpThreads) {
+      const int head = work.first_head + min(first + ptx::lane(), work.heads - 1);
+      work.sinks[first + ptx::lane()] = params_.problem.sink(work.sequence.kind, head);
     }
     __syncwarp();
   }
@@ -50,77 +50,78 @@ class Loader {
   template <bool kListsRows>
   SOFTFUSE_DEVICE void load_fp8_pages() {
     auto& narrow = shared_.narrow;
-    PageLoader keys(params_, shared_, true, narrow.keys, narrow.rings[true]);
-    PageLoader values(params_, shared_, false, narrow.values, narrow.rings[false]);
-    tile::Cursor<Config::kShape.fp8_stages> place;
-    for_each_tile([&](const Assignment& work) {
+    PageProducer keys(params_, shared_, true, narrow.keys, narrow.pipelines[true]);
+    PageProducer values(params_, shared_, false, narrow.values, narrow.pipelines[false]);
+    tile::PipelineState<Config::kShape.fp8_stages> state;
+    for_each_tile([&](const WorkTile& work) {
 #pragma unroll 1
-      for (int chunk = 0, end = keys.count_chunks(work); chunk < end; ++chunk, place.advance()) {
-        keys.template load_chunk<kListsRows>(work, chunk, end, place);
+      for (int chunk = 0, end = keys.count_chunks(work); chunk < end; ++chunk, state.advance()) {
+        keys.template load_chunk<kListsRows>(work, chunk, end, state);
         if (chunk == 0) load_queries(work);
-        values.template load_chunk<kListsRows>(work, chunk, end, place);
+        values.template load_chunk<kListsRows>(work, chunk, end, state);
       }
     });
-    hw::wait_for_all_copies();
+    ptx::cp_async_wait_all();
   }
 
-  SOFTFUSE_DEVICE void load_blocks(const Assignment& work) {
+  SOFTFUSE_DEVICE void load_blocks(const WorkTile& work) {
     const int first = work.blocks - 1;
     for (int block = first; block >= 0; --block) {
-      if (block == lesser(first, Config::kBlocksAhead - 1) && hw::elect_lane())
+      if (block == min(first, Config::kBlocksAhead - 1) && ptx::elect_one())
         shared_.wants_work.arrive();
       const tile::RowRun run =
           work.key_run(params_.problem.batch, block_of(work.keys, block, Config::kBlockKeys),
                        Config::kBlockKeys);
-      load_next(shared_.keys, shared_.key_ring, cursors_.keys, params_.keys, run, work.key_reuse);
+      load_next(shared_.keys, shared_.key_pipeline, states_.keys, params_.keys, run,
+                work.key_reuse);
       if (block == first) load_queries(work);
       if constexpr (Config::kIsTf32) {
         load_for_transposers(run, work.key_reuse);
       } else {
-        load_next(shared_.values, shared_.value_ring, cursors_.values, params_.values, run,
+        load_next(shared_.values, shared_.value_pipeline, states_.values, params_.values, run,
                   work.key_reuse);
       }
     }
   }
 
-  SOFTFUSE_DEVICE void load_for_transposers(tile::RowRun run, hw::Reuse reuse) {
-    auto& values = shared_.values[cursors_.values.slot];
-    hw::Barrier& landed = shared_.values_landed[cursors_.values.slot];
-    shared_.value_ring.claim(cursors_.values);
-    if (hw::elect_lane()) {
-      landed.arrive_and_expect(sizeof(values));
+  SOFTFUSE_DEVICE void load_for_transposers(tile::RowRun run, ptx::Reuse reuse) {
+    auto& values = shared_.values[states_.values.index];
+    ptx::Mbarrier& landed = shared_.values_landed[states_.values.index];
+    shared_.value_pipeline.acquire(states_.values);
+    if (ptx::elect_one()) {
+      landed.arrive_expect_tx(sizeof(values));
       values.start_loading(params_.values, run, landed, reuse);
     }
     __syncwarp();
-    cursors_.values.advance();
+    states_.values.advance();
   }
 
-  SOFTFUSE_DEVICE tile::RowRun query_run(const Assignment& work, int group) const {
-    const int first_row = Config::first_row_of(group * hw::kWarpgroupWarps, work.rotation);
-    return work.query_run(params_.problem.batch, Config::kRowGroups * hw::kWgmmaRows - first_row);
+  SOFTFUSE_DEVICE tile::RowRun query_run(const WorkTile& work, int group) const {
+    const int first_row = Config::first_row_of(group * ptx::kWarpgroupWarps, work.rotation);
+    return work.query_run(params_.problem.batch, Config::kRowGroups * ptx::kWgmmaRows - first_row);
   }
 
-  SOFTFUSE_DEVICE void load_queries(const Assignment& work) {
+  SOFTFUSE_DEVICE void load_queries(const WorkTile& work) {
 #pragma unroll 1
     for (int group = 0; group < Config::kRowGroups; ++group) {
-      tile::load_rows(shared_.queries[group][cursors_.queries.slot], work.query_map(params_),
-                      query_run(work, group), shared_.query_rings[group].claim(cursors_.queries),
-                      hw::Reuse::kOnce);
+      tile::load_rows(shared_.queries[group][states_.queries.index], work.query_map(params_),
+                      query_run(work, group),
+                      shared_.query_pipelines[group].acquire(states_.queries), ptx::Reuse::kOnce);
     }
-    cursors_.queries.advance();
+    states_.queries.advance();
   }
 
-  template <class Tile, int kSlots>
-  static SOFTFUSE_DEVICE void load_next(Tile (&tiles)[kSlots], tile::Ring<kSlots>& ring,
-                                        tile::Cursor<kSlots>& cursor, const CUtensorMap& map,
-                                        tile::RowRun run, hw::Reuse reuse) {
-    tile::load_rows(tiles[cursor.slot], map, run, ring.claim(cursor), reuse);
-    cursor.advance();
+  template <class Tile, int kStages>
+  static SOFTFUSE_DEVICE void load_next(Tile (&tiles)[kStages], tile::Pipeline<kStages>& pipeline,
+                                        tile::PipelineState<kStages>& state, const CUtensorMap& map,
+                                        tile::RowRun run, ptx::Reuse reuse) {
+    tile::load_rows(tiles[state.index], map, run, pipeline.acquire(state), reuse);
+    state.advance();
   }
 
   const ForwardParams& params_;
   SharedStorage<Config>& shared_;
-  Cursors<Config> cursors_;
+  PipelineStates<Config> states_;
 };
 
 }  // namespace softfuse::sm90

@@ -8,7 +8,7 @@
 
 namespace softfuse::sm90 {
 
-using gpu::Worker;
+using cuda::Worker;
 
 template <class Config, class Shared>
 class Scheduler {
@@ -18,38 +18,38 @@ class Scheduler {
 
   SOFTFUSE_DEVICE void run() {
     const Schedule& schedule = params_.schedule;
-    hw::prefetch_parameters(static_cast<const gpu::Job&>(params_));
+    ptx::prefetch_parameters(static_cast<const cuda::CommonParams&>(params_));
     // No other warp touches global memory before it has work, but for warm_up.cuh.
-    hw::wait_for_previous_kernel();
-    hw::let_next_kernel_start();
+    ptx::griddepcontrol_wait();
+    ptx::launch_dependents();
 
     // A loop for each way, since short tiles feel every instruction that this one fetches.
     constexpr Planning kOther = Config::kIsPaged ? Planning::kEachWorker : Planning::kNone;
-    schedule.planning == kOther ? draw_tiles<kOther>() : draw_tiles<Planning::kPlanner>();
-    shared_.work[place().slot].blocks = 0;
+    schedule.planning == kOther ? fetch_tiles<kOther>() : fetch_tiles<Planning::kPlanner>();
+    shared_.work[state().index].blocks = 0;
     publish();
 
     // Stay until the last rows are stored, so that the time limit on waits covers them too.
-    for (int slot = 1; slot < Config::kWorkSlots; ++slot) {
-      claim();
-      ++announced_;
+    for (int stage = 1; stage < Config::kWorkStages; ++stage) {
+      acquire();
+      ++broadcasts_;
     }
   }
 
  private:
   template <Planning kPlanning>
-  SOFTFUSE_DEVICE void draw_tiles() {
+  SOFTFUSE_DEVICE void fetch_tiles() {
     const Schedule& schedule = params_.schedule;
     if constexpr (kPlanning == Planning::kPlanner) {
       // Most likely the first slot, which then comes from memory while the plan does.
-      hw::prefetch(&schedule.slots[schedule.slot_index({kPrefills, worker_.index})]);
+      ptx::prefetch(&schedule.entries[schedule.entry_index({kPrefills, worker_.index})]);
     }
 
     int segment = 0;
-    for (int ticket = worker_.index;;) {
-      Assignment& work = claim();
+    for (int work_index = worker_.index;;) {
+      WorkTile& work = acquire();
       __builtin_assume(schedule.planning == kPlanning);
-      if (!find_work(schedule, params_.problem, ticket, Config::kBlockKeys, work)) return;
+      if (!find_work(schedule, params_.problem, work_index, Config::kBlockKeys, work)) return;
       complete(work);
       if (work.blocks > worker_.segment_blocks) {
         segment = work.take_segment(params_, worker_, Config::kBlockKeys, segment);
@@ -62,61 +62,61 @@ class Scheduler {
       if constexpr (Config::kPrefetchesQueries) prefetch_queries(work);
 
       // A tile drawn early could wait here while other blocks have nothing to do.
-      shared_.wants_work.wait((announced_ - 1) & 1);
+      shared_.wants_work.wait((broadcasts_ - 1) & 1);
       if (segment > 0) continue;
       rotation_ = rotation_ + 1 == Config::kRowGroups ? 0 : rotation_ + 1;
-      ticket = schedule.plan == nullptr ? schedule.ticket_after(ticket)
-                                        : atomicAdd(&schedule.plan->next_ticket, 1);
+      work_index = schedule.plan == nullptr ? schedule.work_index_after(work_index)
+                                            : atomicAdd(&schedule.plan->work_counter, 1);
     }
   }
 
-  SOFTFUSE_DEVICE tile::Cursor<Config::kWorkSlots> place() const {
-    return tile::Cursor<Config::kWorkSlots>::after(announced_);
+  SOFTFUSE_DEVICE tile::PipelineState<Config::kWorkStages> state() const {
+    return tile::PipelineState<Config::kWorkStages>::after(broadcasts_);
   }
 
-  SOFTFUSE_DEVICE Assignment& claim() {
-    shared_.work_ring.claim(place());
-    return shared_.work[place().slot];
+  SOFTFUSE_DEVICE WorkTile& acquire() {
+    shared_.work_pipeline.acquire(state());
+    return shared_.work[state().index];
   }
 
   SOFTFUSE_DEVICE void publish() {
-    shared_.announce(place());
-    ++announced_;
+    shared_.broadcast(state());
+    ++broadcasts_;
   }
 
-  SOFTFUSE_DEVICE void prefetch_queries(const Assignment& work) const {
+  SOFTFUSE_DEVICE void prefetch_queries(const WorkTile& work) const {
     using Tile = typename Config::QueryTile;
 #pragma unroll 1
-    for (int rows = hw::kWgmmaRows; rows <= worker_.rows; rows += hw::kWgmmaRows) {
+    for (int rows = ptx::kWgmmaRows; rows <= worker_.rows; rows += ptx::kWgmmaRows) {
       const tile::RowRun run = work.query_run(params_.problem.batch, rows);
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        hw::prefetch_box(work.query_map(params_), run.origin(panel * Tile::kPanelColumns));
+        ptx::tma_prefetch(work.query_map(params_), run.origin(panel * Tile::kPanelColumns));
       }
     }
   }
 
-  SOFTFUSE_DEVICE void complete(Assignment& work) const {
+  SOFTFUSE_DEVICE void complete(WorkTile& work) const {
     work.complete<Config::kSource>(params_.problem);
     // Lone tiles go round the warpgroups, so that one's epilogue does not hold up the next.
     const bool is_lone =
-        Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * hw::kWgmmaRows;
+        Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * ptx::kWgmmaRows;
     work.rotation = is_lone ? rotation_ : 0;
     // In short sequences every other tile may be lone, and turns would make all wait for it.
     const bool is_brief = work.blocks <= 2 && work.sequence.queries.size() < 2 * work.shape.tokens;
-    work.takes_turns = !is_lone && !is_brief;
+    work.ping_pongs = !is_lone && !is_brief;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     const bool has_keys_to_itself = work.queries.size() == work.sequence.queries.size() &&
                                     params_.schedule.tilings[kDecodes].group == work.heads;
     // A cache that holds values within its keys is read twice.
     const bool is_read_twice = params_.problem.k.data == params_.problem.v.data;
-    work.key_reuse = !has_keys_to_itself ? hw::Reuse::kOften
-                     : is_read_twice     ? hw::Reuse::kUsual
-                                         : hw::Reuse::kOnce;
+    work.key_reuse = !has_keys_to_itself ? ptx::Reuse::kOften
+                     : is_read_twice     ? ptx::Reuse::kUsual
+                                         : ptx::Reuse::kOnce;
     if constexpr (Config::kIsPaged) {
       // Where the page loaders will start.
       const int last_key = work.keys.end - 1;
       if (last_key >= 0)
-        hw::prefetch(params_.problem.pages.entry_of(work.sequence.index, last_key));
+        ptx::prefetch(params_.problem.pages.entry_of(work.sequence.index, last_key));
       work.first_live_key = params_.problem.rule.band.visible(work.sequence.position(0), 0).begin;
     }
   }
@@ -124,7 +124,7 @@ class Scheduler {
   const ForwardParams& params_;
   Shared& shared_;
   Worker worker_;
-  uint32_t announced_ = 0;  // A count takes fewer registers than a cursor and a parity.
+  uint32_t broadcasts_ = 0;  // A count takes fewer registers than a cursor and a parity.
   int rotation_ = 0;
 };
 

@@ -9,8 +9,8 @@
 
 namespace softfuse::sm90 {
 
-using gpu::Scores;
-using gpu::Source;
+using cuda::Scores;
+using cuda::Source;
 
 struct ForwardShape {
   constexpr int row_groups() const { return consumers / value_parts; }

@@ -11,7 +11,7 @@ namespace softfuse::sm90 {
 
 // What a page loader has looked up. Its registers are too few to hold them.
 union Places {
-  KeyPlace spans[hw::kWarpThreads];
+  KeyPlace spans[ptx::kWarpThreads];
   tile::RowList rows;
 };
 
@@ -21,12 +21,12 @@ struct NarrowQueues {
   static constexpr ForwardShape kShape = Config::kShape;
 
   SOFTFUSE_DEVICE void init_barriers() {
-    for (auto& ring : rings) ring.init(1);
+    for (auto& pipeline : pipelines) pipeline.init(1);
   }
 
   tile::NarrowTile<kShape.fp8_keys, kShape.dim> keys[kStages];
   tile::NarrowTile<kShape.fp8_keys, kShape.dim_v> values[kStages];
-  tile::Ring<kStages> rings[2];
+  tile::Pipeline<kStages> pipelines[2];
 };
 template <class Config>
 struct NarrowQueues<Config, 0> {
@@ -40,35 +40,35 @@ struct NarrowQueues<Config, 0> {
 template <class Config>
 struct SharedStorage {
   static constexpr ForwardShape kShape = Config::kShape;
-  static constexpr int kConsumerWarps = Config::kConsumers * hw::kWarpgroupWarps;
+  static constexpr int kConsumerWarps = Config::kConsumers * ptx::kWarpgroupWarps;
 
   SOFTFUSE_DEVICE void init_barriers() {
-    work_ring.init(kConsumerWarps + (Config::kIsPaged || Config::kIsTf32 ? 3 : 1));
+    work_pipeline.init(kConsumerWarps + (Config::kIsPaged || Config::kIsTf32 ? 3 : 1));
     wants_work.init(1);
-    key_ring.init(kConsumerWarps);
-    value_ring.init(kConsumerWarps, Config::kIsTf32 ? kTransposers : 1);
+    key_pipeline.init(kConsumerWarps);
+    value_pipeline.init(kConsumerWarps, Config::kIsTf32 ? kTransposers : 1);
     if constexpr (Config::kIsTf32) {
-      for (hw::Barrier& barrier : values_landed) barrier.init(1);
+      for (ptx::Mbarrier& barrier : values_landed) barrier.init(1);
     }
-    for (auto& ring : query_rings) ring.init(kShape.value_parts * hw::kWarpgroupWarps);
+    for (auto& pipeline : query_pipelines) pipeline.init(kShape.value_parts * ptx::kWarpgroupWarps);
     narrow.init_barriers();
-    hw::publish_barriers();
+    ptx::fence_mbarrier_init();
   }
 
-  SOFTFUSE_DEVICE void announce(tile::Cursor<Config::kWorkSlots> place) {
-    work_ring.filled(place).arrive();
+  SOFTFUSE_DEVICE void broadcast(tile::PipelineState<Config::kWorkStages> state) {
+    work_pipeline.full_barrier(state).arrive();
   }
 
   // By a whole warp of the producers.
   template <class Use>
   SOFTFUSE_DEVICE void for_each_tile(Use use) {
     for (uint32_t tiles = 0;; ++tiles) {
-      const auto place = tile::Cursor<Config::kWorkSlots>::after(tiles);
-      work_ring.wait(place);
-      if (hw::uniform(work[place.slot].is_end())) return;
-      use(work[place.slot]);
+      const auto state = tile::PipelineState<Config::kWorkStages>::after(tiles);
+      work_pipeline.wait(state);
+      if (ptx::uniform(work[state.index].is_end())) return;
+      use(work[state.index]);
       __syncwarp();
-      work_ring.release(place);
+      work_pipeline.release(state);
       __syncwarp();
     }
   }
@@ -76,26 +76,26 @@ struct SharedStorage {
   typename Config::QueryTile queries[Config::kRowGroups][kShape.query_stages];
   typename Config::KeyTile keys[kShape.key_stages];
   typename Config::ValueTile values[kShape.value_stages];
-  std::array<typename Config::Staging, Config::kStagesInQuerySlot ? 0 : kConsumerWarps> staging;
+  std::array<typename Config::Staging, Config::kStagesInQueryTile ? 0 : kConsumerWarps> staging;
   NarrowQueues<Config> narrow;
   Places places[2];
-  AssignmentWithSinks work[Config::kWorkSlots];
+  WorkTileWithSinks work[Config::kWorkStages];
 
-  tile::Ring<kShape.query_stages> query_rings[Config::kRowGroups];
-  tile::Ring<kShape.key_stages> key_ring;
-  tile::Ring<kShape.value_stages> value_ring;
-  tile::Ring<Config::kWorkSlots> work_ring;
-  hw::Barrier wants_work;
-  hw::Barrier values_landed[kShape.value_stages];  // For the transposers
+  tile::Pipeline<kShape.query_stages> query_pipelines[Config::kRowGroups];
+  tile::Pipeline<kShape.key_stages> key_pipeline;
+  tile::Pipeline<kShape.value_stages> value_pipeline;
+  tile::Pipeline<Config::kWorkStages> work_pipeline;
+  ptx::Mbarrier wants_work;
+  ptx::Mbarrier values_landed[kShape.value_stages];  // For the transposers
 };
 
 // Where one party stands in each ring.
 template <class Config>
-struct Cursors {
-  tile::Cursor<Config::kShape.query_stages> queries;
-  tile::Cursor<Config::kShape.key_stages> keys;
-  tile::Cursor<Config::kShape.value_stages> values;
-  tile::Cursor<Config::kWorkSlots> work;
+struct PipelineStates {
+  tile::PipelineState<Config::kShape.query_stages> queries;
+  tile::PipelineState<Config::kShape.key_stages> keys;
+  tile::PipelineState<Config::kShape.value_stages> values;
+  tile::PipelineState<Config::kWorkStages> work;
 };
 
 }  // namespace softfuse::sm90

@@ -24,8 +24,8 @@ SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
   constexpr int kBlockSpans = kBlockBytes / kSpanBytes;
   const AttentionProblem& problem = params.problem;
   const Batch& batch = problem.batch;
-  const int warp = hw::opaque(threadIdx.x) / hw::kWarpThreads - hw::kWarpgroupWarps;
-  const int own = hw::lane() * Config::kConsumers * hw::kWarpgroupWarps + warp;
+  const int warp = ptx::opaque(threadIdx.x) / ptx::kWarpThreads - ptx::kWarpgroupWarps;
+  const int own = ptx::lane() * Config::kConsumers * ptx::kWarpgroupWarps + warp;
   if (params.pages_take_boxes && own < kBlockSpans && batch.size() > 0) {
     // Heads vary fastest, since they are neighbours in the usual layout.
     const int sample = own * gridDim.x + blockIdx.x;
@@ -37,16 +37,16 @@ SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
     const uint32_t first = peek_index(batch.key_lengths, sequence);
     const auto length = static_cast<int>(
         batch.has_key_offsets ? peek_index(batch.key_lengths, sequence + 1) - first : first);
-    const int end = clamped(length, 0, batch.keys.longest());
-    const int spans = ceil_div(lesser(end, problem.rule.band.left), kSpanKeys);
+    const int end = clamp(length, 0, batch.keys.longest());
+    const int spans = ceil_div(min(end, problem.rule.band.left), kSpanKeys);
     if (turn < spans) {
-      const int key = (end - 1 & -kSpanKeys) - turn * greater(spans / turns, 1) * kSpanKeys;
+      const int key = (end - 1 & -kSpanKeys) - turn * max(spans / turns, 1) * kSpanKeys;
       const Divisor& page_size = problem.pages.page_size;
       const int page = peek_index(problem.pages.ids, sequence, page_size.quotient(key));
       const auto prefetch = [&](const CUtensorMap& map, int columns) {
         const int step = kIsFp8 ? narrow_panel_columns(columns) : Config::KeyTile::kPanelColumns;
         for (int column = 0; column < columns; column += step) {
-          hw::prefetch_box(
+          ptx::tma_prefetch(
               map, {{column, page_size.remainder(key), sample % problem.kv_heads, page, 0}});
         }
       };

@@ -7,7 +7,7 @@
 
 namespace softfuse::sm90 {
 
-struct alignas(16) Assignment : gpu::Assignment {
+struct alignas(16) WorkTile : cuda::WorkTile {
   SOFTFUSE_DEVICE const CUtensorMap& query_map(const ForwardParams& params) const {
     return has_prefill_shape ? params.prefill_queries : params.decode_queries;
   }
@@ -30,8 +30,8 @@ struct alignas(16) Assignment : gpu::Assignment {
   }
 
   int rotation;  // Warpgroup w takes the rows of warpgroup w + rotation, counted round.
-  bool takes_turns;
-  hw::Reuse key_reuse;
+  bool ping_pongs;
+  ptx::Reuse key_reuse;
   bool has_prefill_shape;
   int first_live_key;  // For pages
   int empty_columns;   // Before the keys of the last block
@@ -39,12 +39,13 @@ struct alignas(16) Assignment : gpu::Assignment {
 
 // For the epilogue, as a part of a kernel's Config.
 struct StoresByTma {
-  static SOFTFUSE_DEVICE bool takes_tma(const gpu::Job& job, const gpu::Assignment& work) {
-    return static_cast<const ForwardParams&>(job).out_takes_tma &
-           static_cast<const Assignment&>(work).has_prefill_shape;
+  static SOFTFUSE_DEVICE bool takes_tma(const cuda::CommonParams& params,
+                                        const cuda::WorkTile& work) {
+    return static_cast<const ForwardParams&>(params).out_takes_tma &
+           static_cast<const WorkTile&>(work).has_prefill_shape;
   }
-  static SOFTFUSE_DEVICE const CUtensorMap& out_map(const gpu::Job& job) {
-    return static_cast<const ForwardParams&>(job).out;
+  static SOFTFUSE_DEVICE const CUtensorMap& out_map(const cuda::CommonParams& params) {
+    return static_cast<const ForwardParams&>(params).out;
   }
 };
 

@@ -10,7 +10,7 @@ namespace softfuse::backward {
 namespace fused {
 namespace {
 
-using gpu::Scores;
+using cuda::Scores;
 
 template <int kShape>
 constexpr std::array<void (*)(const Params&, int, void*), 3> launchers_for() {
@@ -20,63 +20,67 @@ constexpr std::array<void (*)(const Params&, int, void*), 3> launchers_for() {
 
 class FusedBackEnd : public GpuBackEnd {
  public:
-  FusedBackEnd(const AttentionProblem& problem, Device device, int multiprocessors, int shape_index,
+  FusedBackEnd(const AttentionProblem& problem, Device device, int sm_count, int shape_index,
                void* stream)
       : GpuBackEnd(problem, device, stream),
-        workers_(multiprocessors / kShapes[shape_index].blocks),
+        workers_(sm_count / kShapes[shape_index].cluster_size),
         shape_index_(shape_index),
-        scores_(gpu::scores_of(problem.rule)) {}
+        scores_(cuda::scores_of(problem.rule)) {}
 
   int block_rows() const override { return shape().block_queries; }
 
-  void plan(const Job& job, Memory& memory) override {
-    const AttentionProblem& problem = job.problem;
-    schedule_ = make_schedule(job, Side::kKeys, kTileKeys, workers_, count_splits(job));
-    order_tiles(job);
-    const size_t squares = size_t{1} * problem.heads * job.slot_count * shape().squares();
-    counters_offset_ = memory.layout.reserve(squares * sizeof(int));
-    tiles_done_offset_ = memory.layout.reserve(sizeof(int) * job.chunk.size() * schedule_.strips);
+  void plan(const CommonParams& params, Memory& memory) override {
+    const AttentionProblem& problem = params.problem;
+    schedule_ = make_schedule(params, Side::kKeys, kTileKeys, workers_, count_splits(params));
+    order_tiles(params);
+    const size_t dq_tiles =
+        size_t{1} * problem.heads * params.query_block_count * shape().dq_tiles();
+    counters_offset_ = memory.layout.reserve(dq_tiles * sizeof(int));
+    tiles_done_offset_ =
+        memory.layout.reserve(sizeof(int) * params.chunk.size() * schedule_.head_groups);
     memory.cleared_bytes = memory.layout.reserve(0);
-    query_sums_offset_ = memory.layout.reserve(squares * kSquareFloats * sizeof(float));
+    dq_accum_offset_ = memory.layout.reserve(dq_tiles * kDqTileFloats * sizeof(float));
     const int columns = shape().key_columns();
-    const size_t split_bytes = sizeof(float) * (problem.batch.is_packed() ? 1 : job.chunk.size()) *
+    const size_t split_bytes = sizeof(float) *
+                               (problem.batch.is_packed() ? 1 : params.chunk.size()) *
                                problem.batch.keys.tokens * problem.kv_heads * columns;
-    key_sums_offset_ =
+    dkv_accum_offset_ =
         memory.layout.reserve(schedule_.splits > 1 ? schedule_.splits * split_bytes : 0);
-    const int64_t most_terms = round_up<int64_t>(problem.batch.queries.longest(), block_rows()) *
-                               (problem.group() / schedule_.splits);
+    const int64_t max_terms = round_up<int64_t>(problem.batch.queries.longest(), block_rows()) *
+                              (problem.group() / schedule_.splits);
     const size_t tile_bytes = sizeof(float) * kTileKeys * columns;
-    aside_offset_ = memory.layout.reserve(
-        most_terms > gpu::kMostSummedGradients ? tile_bytes * workers_ * shape().blocks : 0);
-    operands_.emplace(job, memory.layout, cuda::RowReader::kTma);
+    flush_offset_ = memory.layout.reserve(
+        max_terms > cuda::kMaxSummedGradients ? tile_bytes * workers_ * shape().cluster_size : 0);
+    operands_.emplace(params, memory.layout, cuda::RowReader::kTma);
   }
 
   Explanation explain() const override {
     return {Backend::kSm90,
             text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
-                 gpu::suffix(scores_)),
+                 cuda::suffix(scores_)),
             0,
             text("A Hopper GPU and 16-bit heads of at most ", shape().dim, '/', shape().dim_v,
                  ". A tile is ", kTileKeys, " keys by ", block_rows(),
                  " queries, and each group of heads is summed in ", schedule_.splits, " parts.")};
   }
 
-  void run_tiles(const Job& job, std::byte* workspace) const override {
+  void run_tiles(const CommonParams& params, std::byte* workspace) const override {
     const Sums sums{shape(),
                     schedule_.splits,
-                    reinterpret_cast<float*>(workspace + query_sums_offset_),
+                    reinterpret_cast<float*>(workspace + dq_accum_offset_),
                     reinterpret_cast<int*>(workspace + counters_offset_),
                     reinterpret_cast<int*>(workspace + tiles_done_offset_),
-                    reinterpret_cast<float*>(workspace + key_sums_offset_),
-                    reinterpret_cast<float*>(workspace + aside_offset_)};
-    const Params params{{job, schedule_, sums},
-                        map_side(job, operands_.value(), workspace, Side::kKeys, kTileKeys),
-                        map_side(job, operands_.value(), workspace, Side::kQueries, block_rows())};
+                    reinterpret_cast<float*>(workspace + dkv_accum_offset_),
+                    reinterpret_cast<float*>(workspace + flush_offset_)};
+    const Params kernel_params{
+        {params, schedule_, sums},
+        map_side(params, operands_.value(), workspace, Side::kKeys, kTileKeys),
+        map_side(params, operands_.value(), workspace, Side::kQueries, block_rows())};
     static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
                                               launchers_for<2>(), launchers_for<3>()};
     kLaunchers[shape_index_][static_cast<int>(scores_)](
-        params, std::min(schedule_.tickets, workers_), stream_);
-    launch_rounding(params, stream_);
+        kernel_params, std::min(schedule_.work_count, workers_), stream_);
+    launch_rounding(kernel_params, stream_);
   }
 
  private:
@@ -96,7 +100,7 @@ class FusedBackEnd : public GpuBackEnd {
 
   // Whether the tiles have all lengths, and L2 keeps most of their blocks in any order.
   bool is_small_triangle(const AttentionProblem& problem) const {
-    constexpr int64_t kMostBytes = int64_t{96} << 20;
+    constexpr int64_t kMaxBytes = int64_t{96} << 20;
     // A section does not reach across packed sequences.
     if (problem.batch.is_packed() && problem.batch.size() > 1) return false;
     const Band band = problem.rule.band;
@@ -104,21 +108,22 @@ class FusedBackEnd : public GpuBackEnd {
     const int64_t row_bytes =
         shape().dim * size_of(DType::kFloat32) + shape().key_columns() * size_of(dtype_);
     return (band.left >= queries) != (band.right >= queries) &&
-           int64_t{problem.batch.query_count()} * problem.heads <= kMostBytes / row_bytes;
+           int64_t{problem.batch.query_count()} * problem.heads <= kMaxBytes / row_bytes;
   }
 
   // A tile sums its whole group of heads on chip, unless that leaves too few tiles, or such long
   // ones that L2 loses a block between one tile's visit and the next's.
-  int count_splits(const Job& job) const {
-    const AttentionProblem& problem = job.problem;
-    constexpr int64_t kMostSteps = 512;
+  int count_splits(const CommonParams& params) const {
+    const AttentionProblem& problem = params.problem;
+    constexpr int64_t kMaxSteps = 512;
     // Taken longest first, about two tiles for each worker come out even.
-    const int least_tiles = is_small_triangle(problem) ? workers_ * 9 / 5 : workers_ * 3;
-    const int64_t tiles = Slots{Divisor(kTileKeys)}.count(job.chunk.keys) * problem.kv_heads;
+    const int min_tiles = is_small_triangle(problem) ? workers_ * 9 / 5 : workers_ * 3;
+    const int64_t tiles =
+        BlockLayout{Divisor(kTileKeys)}.count(params.chunk.keys) * problem.kv_heads;
     const int group = problem.group();
     const auto serves = [&](int splits) {
-      return group % splits == 0 && tiles * splits >= least_tiles &&
-             count_steps(problem) * (group / splits) <= kMostSteps;
+      return group % splits == 0 && tiles * splits >= min_tiles &&
+             count_steps(problem) * (group / splits) <= kMaxSteps;
     };
     // Each split has float32 sums for every key. They may take about the room of the queries' own.
     constexpr int64_t kSpareRows = 1 << 18;
@@ -132,20 +137,20 @@ class FusedBackEnd : public GpuBackEnd {
     return splits;
   }
 
-  void order_tiles(const Job& job) {
+  void order_tiles(const CommonParams& params) {
     constexpr int64_t kShortSteps = 32;
-    const AttentionProblem& problem = job.problem;
+    const AttentionProblem& problem = params.problem;
     const int64_t steps = count_steps(problem) * std::max(problem.group() / schedule_.splits, 1);
-    const int strips = schedule_.strips * job.chunk.size();
-    if (job.is_deterministic) {
+    const int head_groups = schedule_.head_groups * params.chunk.size();
+    if (params.is_deterministic) {
       space_tiles(2, steps);
     } else if (is_small_triangle(problem)) {
-      schedule_.last_section = strips;
+      schedule_.last_section = head_groups;
     } else if (steps <= kShortSteps) {
       // Only a strip's first tile is waited for. Wide heads leave less room in L2 for a lag.
       space_tiles(shape().dim <= 64 ? 2 : 1, steps);
     } else {
-      bunch_tiles(schedule_.tickets / std::max(strips, 1));
+      bunch_tiles(schedule_.work_count / std::max(head_groups, 1));
     }
   }
 
@@ -156,8 +161,8 @@ class FusedBackEnd : public GpuBackEnd {
   }
 
   // Long tiles, drawn in turn from many strips, would find nothing of each other's in L2.
-  void bunch_tiles(int strip_tiles) {
-    schedule_.bunch = std::max({strip_tiles / 4, std::min(strip_tiles / 2, 4), 1});
+  void bunch_tiles(int head_group_tiles) {
+    schedule_.bunch = std::max({head_group_tiles / 4, std::min(head_group_tiles / 2, 4), 1});
     schedule_.last_section += ceil_div(schedule_.last_section, 2);
   }
 
@@ -165,24 +170,24 @@ class FusedBackEnd : public GpuBackEnd {
   int shape_index_;
   Scores scores_;
   Schedule schedule_;
-  size_t query_sums_offset_ = 0;
+  size_t dq_accum_offset_ = 0;
   size_t counters_offset_ = 0;
   size_t tiles_done_offset_ = 0;
-  size_t key_sums_offset_ = 0;
-  size_t aside_offset_ = 0;
+  size_t dkv_accum_offset_ = 0;
+  size_t flush_offset_ = 0;
 };
 
 }  // namespace
 }  // namespace fused
 
 std::unique_ptr<BackEnd> make_fused_back_end(const AttentionProblem& problem, Device device,
-                                             int multiprocessors, void* stream) {
+                                             int sm_count, void* stream) {
   const auto* shape = std::ranges::find_if(fused::kShapes, [&](const fused::Shape& candidate) {
     return problem.dim <= candidate.dim && problem.dim_v <= candidate.dim_v;
   });
   if (shape == fused::kShapes.end() || problem.q.dtype == DType::kFloat32) return nullptr;
   return std::make_unique<fused::FusedBackEnd>(
-      problem, device, multiprocessors, static_cast<int>(shape - fused::kShapes.begin()), stream);
+      problem, device, sm_count, static_cast<int>(shape - fused::kShapes.begin()), stream);
 }
 
 }  // namespace softfuse::backward

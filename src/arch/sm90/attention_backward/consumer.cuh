@@ -27,14 +27,14 @@ class Consumer {
   SOFTFUSE_DEVICE void run() {
     shared_.queue.for_each_work([&](const Work& work) {
       for_each_sum([](auto& sums) { sums = {}; });
-      if (const int steps = hw::uniform(work.steps()); steps > 0) {
+      if (const int steps = ptx::uniform(work.steps()); steps > 0) {
         const Range unmasked = uniform(work.unmasked_blocks);
-        const bool has_references = hw::uniform(work.has_references);
+        const bool has_references = ptx::uniform(work.has_references);
         const float ds_scale =
-            kIsFloat16 ? bits_as<float>(hw::uniform(bits_as<int>(work.ds_scale))) : 1;
-        shared_.key_ring.wait(keys_);
+            kIsFloat16 ? bits_as<float>(ptx::uniform(bits_as<int>(work.ds_scale))) : 1;
+        shared_.key_pipeline.wait(keys_);
         for_each_step(work, [&](int step, int block, int head) {
-          if (step > 0 && step % kMostSteps == 0) set_aside(step > kMostSteps);
+          if (step > 0 && step % kMaxSteps == 0) flush(step > kMaxSteps);
           if constexpr (kRole == Role::kValues) {
             take_step_for_values();
           } else {
@@ -44,17 +44,17 @@ class Consumer {
           }
         });
         if constexpr (kRole != Role::kValues) {
-          shared_.gradient_ring.wait(old_gradients_);
-          send_squares(steps - 1, Config::kSquares);
-          old_gradients_.advance();
+          shared_.ds_pipeline.wait(old_ds_);
+          send_dq_tiles(steps - 1, Config::kDqTiles);
+          old_ds_.advance();
         }
-        release(shared_.key_ring, keys_);
-        if (steps > kMostSteps) take_up();
+        release(shared_.key_pipeline, keys_);
+        if (steps > kMaxSteps) add_flushed();
       }
       // A warp's own rows of that slot, since others may already be writing the next tile's.
-      static_assert(sizeof(tile::TmaStaging<Given, kSquareSide>) == kWarpRows * kPanelRowBytes);
-      auto* const stagings = reinterpret_cast<tile::TmaStaging<Given, kSquareSide>*>(
-          &shared_.gradients[new_gradients_.slot]);
+      static_assert(sizeof(tile::TmaStaging<Input, kDqTileSide>) == kWarpRows * kPanelRowBytes);
+      auto* const stagings =
+          reinterpret_cast<tile::TmaStaging<Input, kDqTileSide>*>(&shared_.ds[new_ds_.index]);
       for_each_sum(
           [&](auto& sums) { sums.store(params_, work, first_row(work), stagings[warp_]); });
       __syncwarp();
@@ -62,179 +62,181 @@ class Consumer {
   }
 
  private:
-  using Given = typename Config::Given;
+  using Input = typename Config::Input;
   using Block = tile::Accumulator<Config::kQueries>;
-  using Square = tile::Accumulator<kSquareSide>;
+  using DqTile = tile::Accumulator<kDqTileSide>;
   static constexpr Shape kShape = Config::kShape;
-  static constexpr bool kIsFloat16 = std::is_same_v<Given, Float16>;
+  static constexpr bool kIsFloat16 = std::is_same_v<Input, Float16>;
   // In pairs. At 192 / 128, or beside a softcap's slopes, the registers hold fewer.
   static constexpr int kEarlyStats =
-      kShape.dim == kShape.dim_v && Config::kScores == gpu::Scores::kPlain ? 8 : 4;
-  static constexpr int kMostSteps = gpu::kMostSummedGradients / Config::kQueries;
+      kShape.dim == kShape.dim_v && Config::kScores == cuda::Scores::kPlain ? 8 : 4;
+  static constexpr int kMaxSteps = cuda::kMaxSummedGradients / Config::kQueries;
 
-  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
+  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / ptx::kWarpgroupWarps; }
   SOFTFUSE_DEVICE int first_row(const Work& work) const {
     return work.rows.end - kTileKeys + warp_ * kWarpRows;
   }
 
-  template <int kSlots>
-  static SOFTFUSE_DEVICE void release(tile::Ring<kSlots>& ring, tile::Cursor<kSlots>& place) {
-    ring.release(place);
+  template <int kStages>
+  static SOFTFUSE_DEVICE void release(tile::Pipeline<kStages>& pipeline,
+                                      tile::PipelineState<kStages>& state) {
+    pipeline.release(state);
     __syncwarp();
-    place.advance();
+    state.advance();
   }
 
   // Once the whole warp has written its part.
-  template <int kSlots>
-  static SOFTFUSE_DEVICE void fill(tile::Ring<kSlots>& ring, tile::Cursor<kSlots>& place) {
+  template <int kStages>
+  static SOFTFUSE_DEVICE void fill(tile::Pipeline<kStages>& pipeline,
+                                   tile::PipelineState<kStages>& state) {
     __syncwarp();
-    if (hw::elect_lane()) ring.filled(place).arrive();
+    if (ptx::elect_one()) pipeline.full_barrier(state).arrive();
     __syncwarp();
-    place.advance();
+    state.advance();
   }
 
   template <class Own, class Other>
   SOFTFUSE_DEVICE void start_block(Block& result, const Own& own, const Other& other) const {
-    hw::begin_products();
-    tile::start_product_transposed(result, own.operand().from(warpgroup() * hw::kWgmmaRows, 0),
-                                   other);
+    ptx::wgmma_fence();
+    tile::start_gemm_transposed(result, own.operand().from(warpgroup() * ptx::kWgmmaRows, 0),
+                                other);
   }
 
-  SOFTFUSE_DEVICE const auto& keys() const { return shared_.keys[keys_.slot]; }
+  SOFTFUSE_DEVICE const auto& keys() const { return shared_.keys[keys_.index]; }
 
   // While products run, a load from shared memory takes hundreds of clocks. So the first of a
   // thread's values of lse or delta are loaded well before they are needed.
   SOFTFUSE_DEVICE auto load_stat(int which) const {
-    const float2* pairs = shared_.stats[queries_.slot][which] + hw::lane() % 4;
+    const float2* pairs = shared_.stats[queries_.index][which] + ptx::lane() % 4;
     std::array<float2, kEarlyStats> early;
 #pragma unroll
-    for (int i = 0; i < kEarlyStats; ++i) early[i] = hw::load_shared_pair(pairs + 4 * i);
+    for (int i = 0; i < kEarlyStats; ++i) early[i] = ptx::load_shared_pair(pairs + 4 * i);
     return [=](int /*row*/, int column) {
       const float2 pair = column / 8 < kEarlyStats ? early[column / 8] : pairs[column / 2];
       return column % 2 == 0 ? pair.x : pair.y;
     };
   }
 
-  SOFTFUSE_DEVICE void take_step(const Patch& patch, int step) {
-    const auto& stage = shared_.stages[queries_.slot];
+  SOFTFUSE_DEVICE void take_step(const WarpTile& warp_tile, int step) {
+    const auto& stage = shared_.stages[queries_.index];
     Block scores;
-    Block upstream;
-    shared_.query_ring.wait(queries_);
+    Block dp;
+    shared_.query_pipeline.wait(queries_);
     const auto lse = load_stat(0);
     start_block(scores, keys().first, stage.first);
-    if constexpr (Config::kIsRoomy) start_block(upstream, keys().second, stage.second);
+    if constexpr (Config::kIsRoomy) start_block(dp, keys().second, stage.second);
     tile::finish<Config::kIsRoomy ? 1 : 0>(scores);
 
-    Weights<Given, Config::kQueries, Side::kKeys, Config::kScores> weights;
-    weights.take(scores, patch, lse);
-    if constexpr (kRole == Role::kKeys) shared_.channels[warp_].send(weights.values(), messages_);
+    Probs<Input, Config::kQueries, Side::kKeys, Config::kScores> probs;
+    probs.take(scores, warp_tile, lse);
+    if constexpr (kRole == Role::kKeys) shared_.channels[warp_].send(probs.values(), messages_);
     // Squares go at different times, so that each has left before the next is made.
     if (!Config::kIsRoomy && step > 0) {
-      shared_.gradient_ring.wait(old_gradients_);
-      send_squares(step - 1, Config::kSquares - kConsumers);
+      shared_.ds_pipeline.wait(old_ds_);
+      send_dq_tiles(step - 1, Config::kDqTiles - kConsumers);
     }
 
     const auto delta = load_stat(1);
     if constexpr (kRole == Role::kKeys) {
-      upstream = shared_.channels[warp_].template receive<Block>(messages_);
+      dp = shared_.channels[warp_].template receive<Block>(messages_);
     } else {
-      tile::prepare(of_values_);
-      tile::start_product(of_values_, weights.values(), stage.second, true);
-      if constexpr (!Config::kIsRoomy) start_block(upstream, keys().second, stage.second);
-      if (Config::kIsRoomy && step > 0) shared_.gradient_ring.wait(old_gradients_);
-      tile::finish<Config::kIsRoomy ? 1 : 0>(upstream);
+      tile::prepare(dv_);
+      tile::start_gemm(dv_, probs.values(), stage.second, true);
+      if constexpr (!Config::kIsRoomy) start_block(dp, keys().second, stage.second);
+      if (Config::kIsRoomy && step > 0) shared_.ds_pipeline.wait(old_ds_);
+      tile::finish<Config::kIsRoomy ? 1 : 0>(dp);
     }
-    weights.differentiate(upstream, patch, delta);
-    Kept<Given, Config::kQueries> gradients;
-    gradients.set(upstream);
-    shared_.gradients[new_gradients_.slot].store(gradients.pairs, warp_ * kWarpRows);
+    probs.differentiate(dp, warp_tile, delta);
+    Packed<Input, Config::kQueries> ds;
+    ds.set(dp);
+    shared_.ds[new_ds_.index].store(ds.pairs, warp_ * kWarpRows);
     if constexpr (kRole == Role::kKeys) shared_.channels[warp_].release(messages_);
 
     // The first step has no gradients before it. Its square is made anyway, and dropped.
-    Square square;
-    start_square(square, Config::last_square(warpgroup(), step - 1));
-    tile::prepare(of_keys_);
-    tile::start_product(of_keys_, gradients, stage.first, true);
-    hw::publish_shared_writes();
-    tile::finish<1>(square);
+    DqTile dq_tile;
+    start_dq_tile(dq_tile, Config::last_dq_tile(warpgroup(), step - 1));
+    tile::prepare(dk_);
+    tile::start_gemm(dk_, ds, stage.first, true);
+    ptx::fence_proxy_async();
+    tile::finish<1>(dq_tile);
     // Not before the square is done: this also tells the others that its slot is free.
-    fill(shared_.gradient_ring, new_gradients_);
+    fill(shared_.ds_pipeline, new_ds_);
     if (step > 0) {
-      old_gradients_.advance();
-      send(square);
+      old_ds_.advance();
+      send(dq_tile);
     }
-    tile::finish<0>(of_keys_);
-    if constexpr (kRole == Role::kBoth) hw::pin(of_values_.values);
-    release(shared_.query_ring, queries_);
+    tile::finish<0>(dk_);
+    if constexpr (kRole == Role::kBoth) ptx::fence_operand(dv_.values);
+    release(shared_.query_pipeline, queries_);
   }
 
   SOFTFUSE_DEVICE void take_step_for_values() {
-    const auto& of_out = shared_.stages[queries_.slot].first;
+    const auto& d_out = shared_.stages[queries_.index].first;
     auto& channel = shared_.channels[warp_];
-    Block upstream;
-    shared_.query_ring.wait(queries_);
-    start_block(upstream, keys().first, of_out);
-    tile::finish<0>(upstream);
-    channel.send(upstream, messages_);
-    const auto weights = channel.template receive<Kept<Given, Config::kQueries>>(messages_);
-    tile::prepare(of_values_);
-    tile::start_product(of_values_, weights, of_out, true);
-    tile::finish<0>(of_values_);
+    Block dp;
+    shared_.query_pipeline.wait(queries_);
+    start_block(dp, keys().first, d_out);
+    tile::finish<0>(dp);
+    channel.send(dp, messages_);
+    const auto probs = channel.template receive<Packed<Input, Config::kQueries>>(messages_);
+    tile::prepare(dv_);
+    tile::start_gemm(dv_, probs, d_out, true);
+    tile::finish<0>(dv_);
     channel.release(messages_);
-    release(shared_.query_ring, queries_);
+    release(shared_.query_pipeline, queries_);
   }
 
-  SOFTFUSE_DEVICE void start_square(Square& square, int index) const {
-    const auto gradients =
-        shared_.gradients[old_gradients_.slot].operand().from(0, index / Config::kPanels);
+  SOFTFUSE_DEVICE void start_dq_tile(DqTile& dq_tile, int index) const {
+    const auto ds = shared_.ds[old_ds_.index].operand().from(0, index / Config::kPanels);
     const auto columns = keys().first.operand().from(0, index % Config::kPanels);
-    hw::begin_products();
+    ptx::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < kTileKeys; k += hw::kMmaDepth) {
-      hw::Wgmma<Given, kSquareSide, true, true>::issue(square.values, gradients.rows_from(k),
-                                                       columns.rows_from(k), k > 0);
+    for (int k = 0; k < kTileKeys; k += ptx::kMmaDepth) {
+      ptx::Wgmma<Input, kDqTileSide, true, true>::issue(dq_tile.values, ds.rows_from(k),
+                                                        columns.rows_from(k), k > 0);
     }
-    hw::commit_products();
+    ptx::wgmma_commit();
   }
 
-  SOFTFUSE_DEVICE void send(const Square& square) {
-    auto& ring = shared_.square_rings[warpgroup()];
-    ring.claim(squares_);
+  SOFTFUSE_DEVICE void send(const DqTile& dq_tile) {
+    auto& pipeline = shared_.dq_pipelines[warpgroup()];
+    pipeline.acquire(dq_tiles_);
 #pragma unroll
-    for (int i = 0; i < square.kCount / 4; ++i) {
-      const float4 quad{square.values[4 * i], square.values[4 * i + 1], square.values[4 * i + 2],
-                        square.values[4 * i + 3]};
-      hw::store_shared(hw::shared_address(&shared_.squares[squares_.slot][warp_][i][hw::lane()]),
-                       bits_as<uint4>(quad));
+    for (int i = 0; i < dq_tile.kCount / 4; ++i) {
+      const float4 quad{dq_tile.values[4 * i], dq_tile.values[4 * i + 1], dq_tile.values[4 * i + 2],
+                        dq_tile.values[4 * i + 3]};
+      ptx::store_shared(
+          ptx::shared_address(&shared_.dq_tiles[dq_tiles_.index][warp_][i][ptx::lane()]),
+          bits_as<uint4>(quad));
     }
-    fill(ring, squares_);
+    fill(pipeline, dq_tiles_);
   }
 
   // This warpgroup's, of those before `end`.
-  SOFTFUSE_DEVICE void send_squares(int step, int end) {
+  SOFTFUSE_DEVICE void send_dq_tiles(int step, int end) {
 #pragma unroll 1
-    for (int index = Config::first_square(warpgroup(), step); index < end; index += kConsumers) {
-      Square square;
-      start_square(square, index);
-      tile::finish<0>(square);
-      send(square);
+    for (int index = Config::first_dq_tile(warpgroup(), step); index < end; index += kConsumers) {
+      DqTile dq_tile;
+      start_dq_tile(dq_tile, index);
+      tile::finish<0>(dq_tile);
+      send(dq_tile);
     }
   }
 
   template <class Use>
   SOFTFUSE_DEVICE void for_each_sum(Use use) {
-    if constexpr (kRole != Role::kValues) use(of_keys_);
-    if constexpr (kRole != Role::kKeys) use(of_values_);
+    if constexpr (kRole != Role::kValues) use(dk_);
+    if constexpr (kRole != Role::kKeys) use(dv_);
   }
 
-  SOFTFUSE_DEVICE void take_up() {
-    for_each_sum([&](auto& sums) { sums.aside(params_, warp_).add_to(sums); });
+  SOFTFUSE_DEVICE void add_flushed() {
+    for_each_sum([&](auto& sums) { sums.flush_buffer(params_, warp_).add_to(sums); });
   }
 
-  SOFTFUSE_DEVICE void set_aside(bool has_earlier) {
-    if (has_earlier) take_up();
+  SOFTFUSE_DEVICE void flush(bool has_earlier) {
+    if (has_earlier) add_flushed();
     for_each_sum([&](auto& sums) {
-      sums.aside(params_, warp_).put(sums);
+      sums.flush_buffer(params_, warp_).put(sums);
       sums = {};
     });
   }
@@ -242,14 +244,14 @@ class Consumer {
   const Params& params_;
   SharedStorage<Config>& shared_;
   int warp_;
-  tile::Cursor<kShape.key_stages> keys_;
-  tile::Cursor<kShape.stages> queries_;
-  tile::Cursor<2> new_gradients_;
-  tile::Cursor<2> old_gradients_;
-  tile::Cursor<kShape.square_slots> squares_;
-  tile::Cursor<1> messages_;
-  KeySums<Config, false> of_keys_;
-  KeySums<Config, true> of_values_;
+  tile::PipelineState<kShape.key_stages> keys_;
+  tile::PipelineState<kShape.stages> queries_;
+  tile::PipelineState<2> new_ds_;
+  tile::PipelineState<2> old_ds_;
+  tile::PipelineState<kShape.dq_stages> dq_tiles_;
+  tile::PipelineState<1> messages_;
+  DkvAccum<Config, false> dk_;
+  DkvAccum<Config, true> dv_;
 };
 
 }  // namespace softfuse::backward::fused

@@ -7,13 +7,13 @@
 namespace softfuse::backward::fused {
 
 // `warp` counts among the consumers' warps.
-template <class Config, bool kOfValues>
-struct KeySums : tile::Accumulator<kOfValues ? Config::kShape.dim_v : Config::kShape.dim> {
+template <class Config, bool kIsDv>
+struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShape.dim> {
   static constexpr Shape kShape = Config::kShape;
-  static constexpr int kFirstColumn = kOfValues ? kShape.dim : 0;
+  static constexpr int kFirstColumn = kIsDv ? kShape.dim : 0;
 
-  static SOFTFUSE_DEVICE Aside aside(const Params& params, int warp) {
-    return {params.sums.set_aside, (blockIdx.x * (kShape.dim + kShape.dim_v) + kFirstColumn) / 2,
+  static SOFTFUSE_DEVICE FlushBuffer flush_buffer(const Params& params, int warp) {
+    return {params.sums.flushed, (blockIdx.x * (kShape.dim + kShape.dim_v) + kFirstColumn) / 2,
             warp};
   }
 
@@ -22,18 +22,18 @@ struct KeySums : tile::Accumulator<kOfValues ? Config::kShape.dim_v : Config::kS
                              Staging& staging) const {
     const AttentionProblem& problem = params.problem;
     if (params.sums.splits > 1) return store_split(params, work, first_row);
-    store_rows(*this, gradient_factor<typename Config::Given>(params, work, kOfValues),
-               kOfValues ? params.gradients.v : params.gradients.k,
-               kOfValues ? problem.dim_v : problem.dim, origin_of(work), first_row, 0, staging);
+    store_rows(*this, gradient_factor<typename Config::Input>(params, work, kIsDv),
+               kIsDv ? params.gradients.v : params.gradients.k, kIsDv ? problem.dim_v : problem.dim,
+               origin_of(work), first_row, 0, staging);
   }
 
   SOFTFUSE_DEVICE void store_split(const Params& params, const Work& work, int first_row) const {
 #pragma unroll
     for (int own = 0; own < tile::kThreadRows; ++own) {
-      const int key = first_row + fragment_row(hw::lane(), own);
+      const int key = first_row + fragment_row(ptx::lane(), own);
       float* const first = params.sums.key_row(params, work.outer, work.view.queries.begin + key,
                                                work.head, work.split) +
-                           kFirstColumn + fragment_first_column(hw::lane());
+                           kFirstColumn + fragment_first_column(ptx::lane());
 #pragma unroll
       for (int i = 2 * own; i < this->kCount; i += 4) {
         const float2 pair{this->values[i], this->values[i + 1]};
@@ -41,7 +41,7 @@ struct KeySums : tile::Accumulator<kOfValues ? Config::kShape.dim_v : Config::kS
       }
     }
     // The scheduler's own fence, as it counts the tile, covers only its block.
-    if constexpr (Config::kIsPair && kOfValues) __threadfence();
+    if constexpr (Config::kIsPair && kIsDv) __threadfence();
   }
 };
 

@@ -13,72 +13,73 @@
 namespace softfuse::backward::fused {
 
 template <class Config>
-class Adder {
+class DqWriter {
  public:
-  SOFTFUSE_DEVICE Adder(const Params& params, SharedStorage<Config>& shared, int consumer)
+  SOFTFUSE_DEVICE DqWriter(const Params& params, SharedStorage<Config>& shared, int consumer)
       : params_(params), shared_(shared), consumer_(consumer) {}
 
   SOFTFUSE_DEVICE void run() {
     shared_.queue.for_each_work([&](const Work& work) {
-      if (Config::kIsPair && hw::rank_in_pair() == 1) return;
-      const int first_slot = hw::uniform(work.first_slot);
+      if (Config::kIsPair && ptx::rank_in_pair() == 1) return;
+      const int first_query_block = ptx::uniform(work.first_query_block);
       const Range already_stored = uniform(work.blocks_before);
       int ready_steps = 0;
       for_each_step(work, [&](int step, int block, int head) {
         const bool adds = contains(already_stored, block);
         while (adds && step >= ready_steps) ready_steps = step + count_ready(work, step);
-        const int first = Config::first_square(consumer_, step);
-        const int64_t index = params_.sums.square_index(params_, head, first_slot + block, 0);
+        const int first = Config::first_dq_tile(consumer_, step);
+        const int64_t index =
+            params_.sums.dq_tile_index(params_, head, first_query_block + block, 0);
 #pragma unroll 1
-        for (int square = first; square < Config::kSquares; square += kConsumers) {
-          send(params_.sums.of_queries + (index + square) * kSquareFloats, adds);
+        for (int dq_tile = first; dq_tile < Config::kDqTiles; dq_tile += kConsumers) {
+          send(params_.sums.dq_accum + (index + dq_tile) * kDqTileFloats, adds);
         }
-        if ((params_.is_deterministic || !adds) && hw::elect_lane()) {
-          hw::finish_stores();
-          hw::set_after_stores(params_.sums.tiles_added[index + first], work.tile + 1);
+        if ((params_.is_deterministic || !adds) && ptx::elect_one()) {
+          ptx::bulk_wait();
+          ptx::set_after_stores(params_.sums.tiles_added[index + first], work.tile + 1);
         }
         __syncwarp();
       });
       // Before the tile is counted as done.
-      hw::finish_stores();
+      ptx::bulk_wait();
     });
   }
 
  private:
   // How many steps from this one on may add by now. Each lane looks at one.
   SOFTFUSE_DEVICE int count_ready(const Work& work, int first_step) const {
-    const int step = lesser(first_step + hw::lane(), work.steps() - 1);
+    const int step = min(first_step + ptx::lane(), work.steps() - 1);
     const int block = step / work.heads;
-    const int64_t index = params_.sums.square_index(
+    const int64_t index = params_.sums.dq_tile_index(
         params_, work.first_other_head + step - block * work.heads,
-        work.first_slot + work.blocks.begin + block, Config::first_square(consumer_, step));
-    const int tiles = hw::load_after_stores(params_.sums.tiles_added[index]);
+        work.first_query_block + work.blocks.begin + block, Config::first_dq_tile(consumer_, step));
+    const int tiles = ptx::load_after_stores(params_.sums.tiles_added[index]);
     const bool must_wait = tiles < (params_.is_deterministic ? work.tile : 1);
-    return __clz(__brev(__ballot_sync(hw::kAllLanes, must_wait)));
+    return __clz(__brev(__ballot_sync(ptx::kAllLanes, must_wait)));
   }
 
   SOFTFUSE_DEVICE void send(float* sums, bool adds) {
-    constexpr int kBytes = kSquareFloats * sizeof(float);
-    auto& ring = shared_.square_rings[consumer_];
+    constexpr int kBytes = kDqTileFloats * sizeof(float);
+    auto& pipeline = shared_.dq_pipelines[consumer_];
     const uint32_t source =
-        hw::shared_address(shared_.squares[place_.slot][consumer_ * hw::kWarpgroupWarps]);
-    ring.wait(place_);
+        ptx::shared_address(shared_.dq_tiles[state_.index][consumer_ * ptx::kWarpgroupWarps]);
+    pipeline.wait(state_);
     // For the consumers too, who would wait long for their writes to land.
-    hw::publish_shared_writes();
-    if (hw::elect_lane()) {
-      adds ? hw::add_floats(sums, source, kBytes) : hw::store_bytes(sums, source, kBytes);
-      hw::commit_stores();
-      hw::wait_for_stores_to_read();
-      ring.emptied(place_).arrive();
+    ptx::fence_proxy_async();
+    if (ptx::elect_one()) {
+      adds ? ptx::bulk_reduce_add(sums, source, kBytes) : ptx::bulk_store(sums, source, kBytes);
+      ptx::bulk_commit();
+      ptx::bulk_wait_read();
+      pipeline.empty_barrier(state_).arrive();
     }
     __syncwarp();
-    place_.advance();
+    state_.advance();
   }
 
   const Params& params_;
   SharedStorage<Config>& shared_;
   int consumer_;
-  tile::Cursor<Config::kShape.square_slots> place_;
+  tile::PipelineState<Config::kShape.dq_stages> state_;
 };
 
 }  // namespace softfuse::backward::fused

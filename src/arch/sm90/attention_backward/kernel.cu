@@ -20,7 +20,7 @@
 namespace softfuse::backward::fused {
 namespace {
 
-constexpr int kThreads = (1 + kConsumers) * hw::kWarpgroupThreads;
+constexpr int kThreads = (1 + kConsumers) * ptx::kWarpgroupThreads;
 
 template <class Config>
 __global__ __launch_bounds__(kThreads,
@@ -28,25 +28,25 @@ __global__ __launch_bounds__(kThreads,
   extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
   auto& shared = *reinterpret_cast<SharedStorage<Config>*>(memory);
   if (threadIdx.x == 0) shared.init_barriers();
-  Config::kIsPair ? hw::sync_cluster() : __syncthreads();
-  const bool is_first = !Config::kIsPair || hw::rank_in_pair() == 0;
+  Config::kIsPair ? ptx::cluster_sync() : __syncthreads();
+  const bool is_first = !Config::kIsPair || ptx::rank_in_pair() == 0;
 
-  const int warp = hw::warp();
-  if (warp < hw::kWarpgroupWarps) {
-    hw::shrink_registers<Config::kProducerRegisters>();
-    if (warp == 0) Loader<Config>(params, shared).run();
-    if (warp == 1 && is_first && hw::elect_lane()) {
-      draw_tiles(params, params.schedule, shared.queue, [&](const Work& done) {
+  const int warp = ptx::warp();
+  if (warp < ptx::kWarpgroupWarps) {
+    ptx::setmaxnreg_dec<Config::kProducerRegisters>();
+    if (warp == 0) Producer<Config>(params, shared).run();
+    if (warp == 1 && is_first && ptx::elect_one()) {
+      fetch_tiles(params, params.schedule, shared.queue, [&](const Work& done) {
         int* const counts = params.tiles_done(done.view.index - params.chunk.first);
-        hw::count_after_stores(counts[params.schedule.strip_of(done)]);
+        ptx::count_after_stores(counts[params.schedule.head_group_of(done)]);
       });
     }
     // The rounding starts once every block has allowed it.
-    if (warp == 1 && !is_first) hw::let_next_kernel_start();
-    if (warp >= 2) Adder<Config>(params, shared, warp - 2).run();
+    if (warp == 1 && !is_first) ptx::launch_dependents();
+    if (warp >= 2) DqWriter<Config>(params, shared, warp - 2).run();
   } else {
-    hw::grow_registers<Config::kConsumerRegisters>();
-    const int own = warp - hw::kWarpgroupWarps;
+    ptx::setmaxnreg_inc<Config::kConsumerRegisters>();
+    const int own = warp - ptx::kWarpgroupWarps;
     if constexpr (!Config::kIsPair) {
       Consumer<Config, Role::kBoth>(params, shared, own).run();
     } else if (is_first) {
@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kThreads,
       Consumer<Config, Role::kValues>(params, shared, own).run();
     }
   }
-  if constexpr (Config::kIsPair) hw::sync_cluster();
+  if constexpr (Config::kIsPair) ptx::cluster_sync();
 }
 
 template <class Config>
@@ -64,14 +64,14 @@ void launch_config(const Params& params, int workers, void* stream) {
   static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
   cuda::allow_shared_bytes<attention_backward<Config>>();
   cuda::launch(attention_backward<Config>,
-               {workers * Config::kShape.blocks, kThreads, stream, kSharedBytes,
-                /*overlaps_previous=*/true, Config::kShape.blocks},
+               {workers * Config::kShape.cluster_size, kThreads, stream, kSharedBytes,
+                /*overlaps_previous=*/true, Config::kShape.cluster_size},
                params);
 }
 
 }  // namespace
 
-template <int kShape, gpu::Scores kScores>
+template <int kShape, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream) {
   if (params.problem.q.dtype == DType::kBFloat16) {
     launch_config<Config<BFloat16, kShape, kScores>>(params, workers, stream);
@@ -80,6 +80,7 @@ void launch_tiles(const Params& params, int workers, void* stream) {
   }
 }
 
-template void launch_tiles<SOFTFUSE_SHAPE, gpu::Scores::SOFTFUSE_SCORES>(const Params&, int, void*);
+template void launch_tiles<SOFTFUSE_SHAPE, cuda::Scores::SOFTFUSE_SCORES>(const Params&, int,
+                                                                          void*);
 
 }  // namespace softfuse::backward::fused

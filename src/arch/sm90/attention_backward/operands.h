@@ -13,13 +13,13 @@ struct SideMaps {
   CUtensorMap second;
 };
 
-inline SideMaps map_side(const Job& job, const Operands& operands, std::byte* workspace, Side side,
-                         int box_rows) {
+inline SideMaps map_side(const CommonParams& params, const Operands& operands, std::byte* workspace,
+                         Side side, int box_rows) {
   constexpr int kLongestRun = 256;
   const auto map = [&](int operand) {
     return cuda::make_row_map(operands.view(workspace, side, operand),
                               operands.shape(side, operand),
-                              {1, box_rows, kLongestRun, job.problem.allows_tf32});
+                              {1, box_rows, kLongestRun, params.problem.allows_tf32});
   };
   return {map(0), map(1)};
 }

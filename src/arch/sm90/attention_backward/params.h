@@ -10,12 +10,12 @@ namespace softfuse::backward::fused {
 
 inline constexpr int kTileKeys = 128;
 // The queries' gradient is summed in squares of this side.
-inline constexpr int kSquareSide = 64;
-inline constexpr int kSquareFloats = kSquareSide * kSquareSide;
+inline constexpr int kDqTileSide = 64;
+inline constexpr int kDqTileFloats = kDqTileSide * kDqTileSide;
 
 struct Shape {
-  SOFTFUSE_INLINE constexpr int panels() const { return dim / kSquareSide; }
-  SOFTFUSE_INLINE constexpr int squares() const { return block_queries / kSquareSide * panels(); }
+  SOFTFUSE_INLINE constexpr int panels() const { return dim / kDqTileSide; }
+  SOFTFUSE_INLINE constexpr int dq_tiles() const { return block_queries / kDqTileSide * panels(); }
   SOFTFUSE_INLINE constexpr int key_columns() const { return dim + dim_v; }
 
   // The widest heads it serves.
@@ -24,10 +24,10 @@ struct Shape {
   int block_queries;
   int stages;
   int key_stages;
-  int square_slots;  // For each consumer
+  int dq_stages;  // For each consumer
   // Where one's registers cannot hold both gradients, a tile has a pair of blocks. The first has
   // the keys and queries, and the second the values and the upstream out.
-  int blocks = 1;
+  int cluster_size = 1;
 };
 
 // The first that fits is the fastest.
@@ -44,31 +44,32 @@ inline constexpr std::array kShapes = {
 
 // The float32 sums in the workspace.
 struct Sums {
-  SOFTFUSE_INLINE int64_t square_index(const Job& job, int head, int slot, int square) const {
-    return (int64_t{head} * job.slot_count + slot) * shape.squares() + square;
+  SOFTFUSE_INLINE int64_t dq_tile_index(const CommonParams& params, int head, int query_block,
+                                        int dq_tile) const {
+    return (int64_t{head} * params.query_block_count + query_block) * shape.dq_tiles() + dq_tile;
   }
 
   // A key's row has the columns of both gradients.
-  SOFTFUSE_INLINE float* key_row(const Job& job, int outer, int token, int kv_head,
+  SOFTFUSE_INLINE float* key_row(const CommonParams& params, int outer, int token, int kv_head,
                                  int split) const {
-    const int64_t in_chunk = job.problem.batch.is_packed() ? 0 : outer - job.chunk.first;
+    const int64_t in_chunk = params.problem.batch.is_packed() ? 0 : outer - params.chunk.first;
     const int64_t row =
-        (in_chunk * job.problem.batch.keys.tokens + token) * job.problem.kv_heads + kv_head;
-    return of_keys + (row * splits + split) * shape.key_columns();
+        (in_chunk * params.problem.batch.keys.tokens + token) * params.problem.kv_heads + kv_head;
+    return dkv_accum + (row * splits + split) * shape.key_columns();
   }
 
   Shape shape;
   int splits;
-  float* of_queries;  // A square lies as [warp][8 columns][lane][4], like its accumulator.
-  int* tiles_added;   // For a slot's first two squares: 1 + a tile that they hold, or 0
-  int* tiles_done;    // For each strip of each sequence
-  float* of_keys;     // If there are splits
-  float* set_aside;   // A tile for each block, if any is long enough
+  float* dq_accum;   // A square lies as [warp][8 columns][lane][4], like its accumulator.
+  int* tiles_added;  // For a slot's first two squares: 1 + a tile that they hold, or 0
+  int* tiles_done;   // For each strip of each sequence
+  float* dkv_accum;  // If there are splits
+  float* flushed;    // A tile for each block, if any is long enough
 };
 
-struct Summing : Job {
+struct Summing : CommonParams {
   SOFTFUSE_INLINE int* tiles_done(int in_chunk) const {
-    return sums.tiles_done + int64_t{in_chunk} * schedule.strips;
+    return sums.tiles_done + int64_t{in_chunk} * schedule.head_groups;
   }
 
   Schedule schedule;
@@ -81,7 +82,7 @@ struct Params : Summing {
 };
 
 // Each is compiled in a file of its own.
-template <int kShape, gpu::Scores kScores>
+template <int kShape, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream);
 
 // Turns the sums into gradients. It must directly follow the tiles.

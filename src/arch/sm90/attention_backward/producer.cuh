@@ -7,11 +7,11 @@
 namespace softfuse::backward::fused {
 
 template <class Config>
-class Loader {
+class Producer {
  public:
-  SOFTFUSE_DEVICE Loader(const Params& params, SharedStorage<Config>& shared)
+  SOFTFUSE_DEVICE Producer(const Params& params, SharedStorage<Config>& shared)
       : params_(params), shared_(shared) {
-    const auto prefetch = [](auto&, const CUtensorMap& map) { hw::prefetch_map(map); };
+    const auto prefetch = [](auto&, const CUtensorMap& map) { ptx::prefetch_tensormap(map); };
     for_each_operand(shared.stages[0], params.queries, prefetch);
     for_each_operand(shared.keys[0], params.keys, prefetch);
   }
@@ -21,7 +21,7 @@ class Loader {
       const int steps = work.steps();
       if (steps == 0) shared_.queue.ask_for_work();
       for_each_step(work, [&](int step, int block, int head) {
-        if (step == greater(steps - kNoticeSteps, 0)) shared_.queue.ask_for_work();
+        if (step == max(steps - kNoticeSteps, 0)) shared_.queue.ask_for_work();
         // The last tile's keys are in use until its end.
         constexpr bool kKeysWait = Config::kShape.key_stages == 1;
         if (step == 0) kKeysWait ? prefetch_keys(work) : load_keys(work);
@@ -38,7 +38,7 @@ class Loader {
   // Calls `use(tile, map)` for this block's operands of one side.
   template <class Both, class Use>
   static SOFTFUSE_DEVICE void for_each_operand(Both& tiles, const SideMaps& maps, Use use) {
-    use(tiles.first, Config::kIsPair && hw::rank_in_pair() == 1 ? maps.second : maps.first);
+    use(tiles.first, Config::kIsPair && ptx::rank_in_pair() == 1 ? maps.second : maps.first);
     if constexpr (!Config::kIsPair) use(tiles.second, maps.second);
   }
 
@@ -49,30 +49,31 @@ class Loader {
   }
 
   SOFTFUSE_DEVICE void load_keys(const Work& work) {
-    hw::Barrier& filled = shared_.key_ring.claim(keys_);
-    if (hw::elect_lane()) {
-      filled.arrive_and_expect(sizeof(shared_.keys[0]));
-      for_each_operand(
-          shared_.keys[keys_.slot], params_.keys, [&](auto& tile, const CUtensorMap& map) {
-            tile::start_loading(tile, map, own_run(work, kTileKeys), filled, hw::Reuse::kOnce);
-          });
+    ptx::Mbarrier& full_barrier = shared_.key_pipeline.acquire(keys_);
+    if (ptx::elect_one()) {
+      full_barrier.arrive_expect_tx(sizeof(shared_.keys[0]));
+      for_each_operand(shared_.keys[keys_.index], params_.keys,
+                       [&](auto& tile, const CUtensorMap& map) {
+                         tile::start_loading(tile, map, own_run(work, kTileKeys), full_barrier,
+                                             ptx::Reuse::kOnce);
+                       });
     }
     __syncwarp();
     keys_.advance();
   }
 
   SOFTFUSE_DEVICE void load_queries(const Work& work, int block, int head) {
-    auto& stage = shared_.stages[queries_.slot];
-    auto& stats = shared_.stats[queries_.slot];
+    auto& stage = shared_.stages[queries_.index];
+    auto& stats = shared_.stats[queries_.index];
     const tile::RowRun run = other_run(work, block, head, Config::kQueries);
-    hw::Barrier& filled = shared_.query_ring.claim(queries_);
-    if (hw::elect_lane()) {
-      filled.arrive_and_expect(sizeof(stage) + sizeof(stats));
+    ptx::Mbarrier& full_barrier = shared_.query_pipeline.acquire(queries_);
+    if (ptx::elect_one()) {
+      full_barrier.arrive_expect_tx(sizeof(stage) + sizeof(stats));
       for_each_operand(stage, params_.queries, [&](auto& tile, const CUtensorMap& map) {
-        tile::start_loading(tile, map, run, filled, hw::Reuse::kOften);
+        tile::start_loading(tile, map, run, full_barrier, ptx::Reuse::kOften);
       });
-      hw::load_bytes(params_.stats_of(head, work.first_slot + block), sizeof(stats),
-                     hw::shared_address(stats), filled);
+      ptx::bulk_load(params_.stats_of(head, work.first_query_block + block), sizeof(stats),
+                     ptx::shared_address(stats), full_barrier);
     }
     __syncwarp();
     queries_.advance();
@@ -80,8 +81,8 @@ class Loader {
 
   const Params& params_;
   SharedStorage<Config>& shared_;
-  tile::Cursor<Config::kShape.key_stages> keys_;
-  tile::Cursor<Config::kShape.stages> queries_;
+  tile::PipelineState<Config::kShape.key_stages> keys_;
+  tile::PipelineState<Config::kShape.stages> queries_;
 };
 
 }  // namespace softfuse::backward::fused

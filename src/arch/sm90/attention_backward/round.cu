@@ -12,49 +12,52 @@ namespace softfuse::backward::fused {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * hw::kWarpThreads;
+constexpr int kThreads = kWarps * ptx::kWarpThreads;
 
-SOFTFUSE_DEVICE void await_strips(const Summing& params, const Rounding& rounding) {
+SOFTFUSE_DEVICE void await_head_groups(const Summing& params, const Rounding& rounding) {
   constexpr int kPauseNs = 200;
-  constexpr int kMostPauses = 1 << 20;
+  constexpr int kMaxPauses = 1 << 20;
   const int* const counts = params.tiles_done(rounding.sequence);
-  for (int strip = rounding.strips.begin + threadIdx.x; strip < rounding.strips.end;
-       strip += kThreads) {
-    for (int pauses = 0; hw::load_after_stores(counts[strip]) < rounding.strip_tiles; ++pauses) {
+  for (int head_group = rounding.head_groups.begin + threadIdx.x;
+       head_group < rounding.head_groups.end; head_group += kThreads) {
+    for (int pauses = 0; ptx::load_after_stores(counts[head_group]) < rounding.head_group_tiles;
+         ++pauses) {
       // A count that is still short when the tiles have ended would hang it.
-      if (pauses > kMostPauses) __trap();
-      pauses < kMostPauses ? __nanosleep(kPauseNs) : hw::wait_for_previous_kernel();
+      if (pauses > kMaxPauses) __trap();
+      pauses < kMaxPauses ? __nanosleep(kPauseNs) : ptx::griddepcontrol_wait();
     }
   }
   __syncthreads();
 }
 
 // A warp takes up what a warp of the fused kernel held of a square.
-template <class Given>
-SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& rounding, int slot) {
-  __shared__ tile::TmaStaging<Given, kSquareSide> stagings[kWarps];
+template <class Input>
+SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& rounding,
+                                   int query_block) {
+  __shared__ tile::TmaStaging<Input, kDqTileSide> stagings[kWarps];
   const Sums& sums = params.sums;
   const AttentionProblem& problem = params.problem;
   const Sequence sequence = params.sequence(rounding.sequence);
-  const int64_t first_square = sums.square_index(params, rounding.head, slot, 0);
+  const int64_t first_dq_tile = sums.dq_tile_index(params, rounding.head, query_block, 0);
   const float factor = params.dq_and_dk_factor(sequence.index, rounding.head / problem.group());
-  for (int part = hw::warp(); part < sums.shape.squares() * hw::kWarpgroupWarps; part += kWarps) {
-    const int square = part / hw::kWarpgroupWarps;
-    const int first_row = rounding.rows.begin + square / sums.shape.panels() * kSquareSide +
-                          part % hw::kWarpgroupWarps * kWarpRows;
+  for (int part = ptx::warp(); part < sums.shape.dq_tiles() * ptx::kWarpgroupWarps;
+       part += kWarps) {
+    const int dq_tile = part / ptx::kWarpgroupWarps;
+    const int first_row = rounding.rows.begin + dq_tile / sums.shape.panels() * kDqTileSide +
+                          part % ptx::kWarpgroupWarps * kWarpRows;
     if (first_row + kWarpRows <= 0) continue;
     const auto* const first =
-        reinterpret_cast<const float4*>(sums.of_queries + first_square * kSquareFloats +
-                                        part * kWarpRows * kSquareSide) +
-        hw::lane();
-    std::array<float4, kSquareSide / 8> quads;
+        reinterpret_cast<const float4*>(sums.dq_accum + first_dq_tile * kDqTileFloats +
+                                        part * kWarpRows * kDqTileSide) +
+        ptx::lane();
+    std::array<float4, kDqTileSide / 8> quads;
 #pragma unroll
-    for (int i = 0; i < kSquareSide / 8; ++i) quads[i] = __ldcs(first + i * hw::kWarpThreads);
-    if (__ldcg(&sums.tiles_added[first_square + square % 2]) == 0) quads = {};
-    store_rows(bits_as<tile::Accumulator<kSquareSide>>(quads), factor, params.gradients.q,
+    for (int i = 0; i < kDqTileSide / 8; ++i) quads[i] = __ldcs(first + i * ptx::kWarpThreads);
+    if (__ldcg(&sums.tiles_added[first_dq_tile + dq_tile % 2]) == 0) quads = {};
+    store_rows(bits_as<tile::Accumulator<kDqTileSide>>(quads), factor, params.gradients.q,
                problem.dim,
                {problem.batch.outer_index(sequence), sequence.queries.begin, rounding.head},
-               first_row, square % sums.shape.panels() * kSquareSide, stagings[hw::warp()]);
+               first_row, dq_tile % sums.shape.panels() * kDqTileSide, stagings[ptx::warp()]);
   }
 }
 
@@ -64,13 +67,13 @@ SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding)
   const AttentionProblem& problem = params.problem;
   const Sequence sequence = params.sequence(rounding.sequence);
   const int outer = problem.batch.outer_index(sequence);
-  const int octets = sums.shape.key_columns() / kOctet;
-  const Range keys{greater(rounding.rows.begin, 0), rounding.rows.end};
-  for (int item = threadIdx.x; item < keys.size() * octets; item += kThreads) {
-    const int token = sequence.keys.begin + keys.begin + item / octets;
-    const int column = item % octets * kOctet;
+  const int vecs = sums.shape.key_columns() / kVecWidth;
+  const Range keys{max(rounding.rows.begin, 0), rounding.rows.end};
+  for (int item = threadIdx.x; item < keys.size() * vecs; item += kThreads) {
+    const int token = sequence.keys.begin + keys.begin + item / vecs;
+    const int column = item % vecs * kVecWidth;
     const Row splits = Row::of_floats(sums.key_row(params, outer, token, rounding.head, 0), 0);
-    Octet sum{};
+    Vec8 sum{};
 #pragma unroll 4
     for (int split = 0; split < sums.splits; ++split) {
       sum.add(splits.load_whole<float>(split * sums.shape.key_columns() + column));
@@ -86,17 +89,18 @@ SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding)
   }
 }
 
-template <class Given>
+template <class Input>
 __global__ __launch_bounds__(kThreads, 4) void round_sums(const __grid_constant__ Summing params) {
   // Later kernels wait for this one alone, so one block must outlast the tiles. The others may read
   // what earlier kernels wrote, since the tiles let this one start only once those had ended.
-  if (blockIdx.x + 1 == gridDim.x) hw::wait_for_previous_kernel();
-  hw::let_next_kernel_start();
+  if (blockIdx.x + 1 == gridDim.x) ptx::griddepcontrol_wait();
+  ptx::launch_dependents();
   const RoundingOrder order(params, params.schedule);
   if (Rounding rounding; order.find(blockIdx.x, rounding)) {
-    await_strips(params, rounding);
+    await_head_groups(params, rounding);
     if (rounding.side == Side::kQueries) {
-      round_queries<Given>(params, rounding, order.first_slot_of(rounding.sequence) + rounding.run);
+      round_queries<Input>(params, rounding,
+                           order.first_query_block_of(rounding.sequence) + rounding.run);
     } else {
       round_keys(params, rounding);
     }
@@ -106,10 +110,10 @@ __global__ __launch_bounds__(kThreads, 4) void round_sums(const __grid_constant_
 }  // namespace
 
 void launch_rounding(const Summing& params, void* stream) {
-  const auto blocks = static_cast<int>(RoundingOrder(params, params.schedule).size());
+  const auto ctas = static_cast<int>(RoundingOrder(params, params.schedule).size());
   cuda::launch(
       params.problem.q.dtype == DType::kBFloat16 ? round_sums<BFloat16> : round_sums<Float16>,
-      {.blocks = blocks, .threads = kThreads, .stream = stream, .overlaps_previous = true}, params);
+      {.ctas = ctas, .threads = kThreads, .stream = stream, .overlaps_previous = true}, params);
 }
 
 }  // namespace softfuse::backward::fused

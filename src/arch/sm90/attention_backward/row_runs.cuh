@@ -10,7 +10,7 @@ namespace softfuse::backward {
 SOFTFUSE_DEVICE tile::RowRun own_run(const Work& work, int rows_from_end) {
   const int first = work.view.queries.begin;
   return {work.outer,
-          {first + greater(work.rows.begin, work.first_live_row), first + work.rows.end},
+          {first + max(work.rows.begin, work.first_live_row), first + work.rows.end},
           work.head,
           rows_from_end};
 }
@@ -19,7 +19,7 @@ SOFTFUSE_DEVICE tile::RowRun other_run(const Work& work, int block, int head, in
   const int first = work.view.keys.begin;
   const Range rows = work.block(block, block_rows);
   return {work.outer,
-          {first + greater(rows.begin, work.first_live_other), first + rows.end},
+          {first + max(rows.begin, work.first_live_other), first + rows.end},
           head,
           block_rows};
 }

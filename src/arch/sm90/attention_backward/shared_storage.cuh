@@ -19,82 +19,82 @@
 namespace softfuse::backward::fused {
 
 inline constexpr int kConsumers = 2;
-inline constexpr int kConsumerWarps = kConsumers * hw::kWarpgroupWarps;
+inline constexpr int kConsumerWarps = kConsumers * ptx::kWarpgroupWarps;
 
-template <class Given_, int kShapeIndex, gpu::Scores kScores_>
+template <class Input_, int kShapeIndex, cuda::Scores kScores_>
 struct Config {
-  using Given = Given_;
+  using Input = Input_;
   static constexpr Shape kShape = kShapes[kShapeIndex];
-  static constexpr gpu::Scores kScores = kScores_;
+  static constexpr cuda::Scores kScores = kScores_;
   static constexpr int kQueries = kShape.block_queries;
-  static constexpr int kSquares = kShape.squares();
+  static constexpr int kDqTiles = kShape.dq_tiles();
   static constexpr int kPanels = kShape.panels();
-  static constexpr bool kIsPair = kShape.blocks == 2;
+  static constexpr bool kIsPair = kShape.cluster_size == 2;
   // Whether the registers hold two results at once, beside the sums.
-  static constexpr bool kIsRoomy = kSquares == kConsumers;
+  static constexpr bool kIsRoomy = kDqTiles == kConsumers;
   static constexpr int kConsumerRegisters = kIsRoomy || kIsPair ? 232 : 240;
   static constexpr int kProducerRegisters = 504 - kConsumers * kConsumerRegisters;
 
   // Warpgroups take a step's squares in turn.
-  static SOFTFUSE_DEVICE int first_square(int consumer, int step) {
-    return (consumer + step * kSquares) & 1;
+  static SOFTFUSE_DEVICE int first_dq_tile(int consumer, int step) {
+    return (consumer + step * kDqTiles) & 1;
   }
-  static SOFTFUSE_DEVICE int last_square(int consumer, int step) {
-    return kSquares - 1 - ((kSquares - 1 - first_square(consumer, step)) & 1);
+  static SOFTFUSE_DEVICE int last_dq_tile(int consumer, int step) {
+    return kDqTiles - 1 - ((kDqTiles - 1 - first_dq_tile(consumer, step)) & 1);
   }
 };
 
 // One side's operands: k and v, or q and the upstream out. Each block of a pair has one of them.
 template <class Config, int kRows, bool kIsPair = Config::kIsPair>
 struct Tiles {
-  tile::SharedTile<typename Config::Given, kRows, Config::kShape.dim> first;
-  tile::SharedTile<typename Config::Given, kRows, Config::kShape.dim_v> second;
+  tile::SharedTile<typename Config::Input, kRows, Config::kShape.dim> first;
+  tile::SharedTile<typename Config::Input, kRows, Config::kShape.dim_v> second;
 };
 template <class Config, int kRows>
 struct Tiles<Config, kRows, true> {
-  tile::SharedTile<typename Config::Given, kRows, Config::kShape.dim> first;
+  tile::SharedTile<typename Config::Input, kRows, Config::kShape.dim> first;
 };
 
 template <class Config>
 struct SharedStorage {
-  using Given = typename Config::Given;
+  using Input = typename Config::Input;
   static constexpr Shape kShape = Config::kShape;
 
   // A warp's rows of a square.
-  using WarpSquare = uint4[kSquareSide / 8][hw::kWarpThreads];
+  using WarpDqTile = uint4[kDqTileSide / 8][ptx::kWarpThreads];
 
   SOFTFUSE_DEVICE void init_barriers() {
-    queue.init_queue(kShape.blocks, kConsumerWarps + 1 + kConsumers);
-    key_ring.init(kConsumerWarps);
-    query_ring.init(kConsumerWarps);
-    gradient_ring.init(kConsumerWarps, kConsumerWarps);
-    for (auto& ring : square_rings) ring.init(1, hw::kWarpgroupWarps);
+    queue.init_queue(kShape.cluster_size, kConsumerWarps + 1 + kConsumers);
+    key_pipeline.init(kConsumerWarps);
+    query_pipeline.init(kConsumerWarps);
+    ds_pipeline.init(kConsumerWarps, kConsumerWarps);
+    for (auto& pipeline : dq_pipelines) pipeline.init(1, ptx::kWarpgroupWarps);
     for (auto& channel : channels) channel.init();
-    hw::publish_barriers();
+    ptx::fence_mbarrier_init();
   }
 
   Tiles<Config, kTileKeys> keys[kShape.key_stages];
   Tiles<Config, Config::kQueries> stages[kShape.stages];
   // The dot products' gradients, with a row for each key. At the end of a tile, the keys'
   // gradients leave through the free slot.
-  tile::SharedTile<Given, kTileKeys, Config::kQueries> gradients[2];
-  WarpSquare squares[kShape.square_slots][kConsumerWarps];
+  tile::SharedTile<Input, kTileKeys, Config::kQueries> ds[2];
+  WarpDqTile dq_tiles[kShape.dq_stages][kConsumerWarps];
   std::array<tile::Channel<sizeof(float) * Config::kQueries / 2>,
              Config::kIsPair ? kConsumerWarps : 0>
       channels;
   alignas(16) float2 stats[kShape.stages][2][Config::kQueries / 2];
 
   tile::WorkQueue<Work, 4> queue;
-  tile::Ring<kShape.key_stages> key_ring;
-  tile::Ring<kShape.stages> query_ring;
-  tile::Ring<2> gradient_ring;
-  tile::Ring<kShape.square_slots> square_rings[kConsumers];
+  tile::Pipeline<kShape.key_stages> key_pipeline;
+  tile::Pipeline<kShape.stages> query_pipeline;
+  tile::Pipeline<2> ds_pipeline;
+  tile::Pipeline<kShape.dq_stages> dq_pipelines[kConsumers];
 };
 
 // Steps keep what they need of their work in uniform registers, since shared memory is slow to
 // answer.
 SOFTFUSE_DEVICE Range uniform(Range blocks) {
-  return {hw::uniform(blocks.begin), hw::uniform(blocks.end)};
+  return {ptx::uniform(blocks.begin), ptx::uniform(blocks.end)};
 }
 
 SOFTFUSE_DEVICE bool contains(Range blocks, int block) {
@@ -104,10 +104,10 @@ SOFTFUSE_DEVICE bool contains(Range blocks, int block) {
 // Calls `take(step, block, head)` for each step of a tile.
 template <class Take>
 SOFTFUSE_DEVICE void for_each_step(const Work& work, Take take) {
-  const int steps = hw::uniform(work.steps());
-  int block = hw::uniform(work.blocks.begin);
-  const int heads = hw::uniform(work.heads);
-  const int first_head = hw::uniform(work.first_other_head);
+  const int steps = ptx::uniform(work.steps());
+  int block = ptx::uniform(work.blocks.begin);
+  const int heads = ptx::uniform(work.heads);
+  const int first_head = ptx::uniform(work.first_other_head);
   int head = 0;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {

@@ -17,11 +17,11 @@ using sm90::wide::kBlockRows;
 using sm90::wide::kBoxRows;
 
 struct SidePlan {
-  Crew crew;
+  ClusterShape cluster;
   int value_parts;
   Schedule schedule;
-  int crews;
-  int64_t weight_bytes;
+  int clusters;
+  int64_t probs_bytes;
   size_t sum_bytes;
 };
 
@@ -30,24 +30,24 @@ class WideBackEnd : public GpuBackEnd {
   WideBackEnd(const AttentionProblem& problem, Device device, void* stream)
       : GpuBackEnd(problem, device, stream),
         device_(device),
-        arithmetic_(gpu::arithmetic_of(problem)),
+        arithmetic_(cuda::arithmetic_of(problem)),
         scores_(problem.rule.is_plain() ? Scores::kPlain : Scores::kBiased) {}
 
   int block_rows() const override { return kBlockKeys; }
 
   // The sides run one after the other, so they share their room.
-  void plan(const Job& job, Memory& memory) override {
-    size_t weight_bytes = 0;
+  void plan(const CommonParams& params, Memory& memory) override {
+    size_t probs_bytes = 0;
     size_t sum_bytes = 0;
     for (const Side side : {Side::kKeys, Side::kQueries}) {
-      const SidePlan& plan = sides_.emplace_back(plan_side(job, side));
-      weight_bytes =
-          std::max<size_t>(weight_bytes, plan.weight_bytes * plan.crews * plan.crew.down);
+      const SidePlan& plan = sides_.emplace_back(plan_side(params, side));
+      probs_bytes =
+          std::max<size_t>(probs_bytes, plan.probs_bytes * plan.clusters * plan.cluster.down);
       sum_bytes = std::max(sum_bytes, plan.sum_bytes);
     }
-    weights_offset_ = memory.layout.reserve(weight_bytes);
+    probs_offset_ = memory.layout.reserve(probs_bytes);
     sums_offset_ = memory.layout.reserve(sum_bytes);
-    operands_.emplace(job, memory.layout, cuda::RowReader::kTma);
+    operands_.emplace(params, memory.layout, cuda::RowReader::kTma);
   }
 
   Explanation explain() const override {
@@ -59,33 +59,33 @@ class WideBackEnd : public GpuBackEnd {
             "compute their own weights, and pass them through the workspace."};
   }
 
-  void run_tiles(const Job& job, std::byte* workspace) const override {
+  void run_tiles(const CommonParams& params, std::byte* workspace) const override {
     const auto map = [&](Side side, int box_rows) {
-      return map_side(job, operands_.value(), workspace, side, box_rows);
+      return map_side(params, operands_.value(), workspace, side, box_rows);
     };
     for (const SidePlan& plan : sides_) {
       const Side side = plan.schedule.side;
       const Side other = opposite(side);
-      const Params params{job,
-                          {plan.crew, workspace + weights_offset_, plan.weight_bytes},
-                          plan.schedule,
-                          plan.value_parts,
-                          reinterpret_cast<float*>(workspace + sums_offset_),
-                          map(side, kBoxRows),
-                          map(other, kBoxRows),
-                          map(other, kPanelRowBytes / size_of(job.problem.q.dtype))};
+      const Params kernel_params{params,
+                                 {plan.cluster, workspace + probs_offset_, plan.probs_bytes},
+                                 plan.schedule,
+                                 plan.value_parts,
+                                 reinterpret_cast<float*>(workspace + sums_offset_),
+                                 map(side, kBoxRows),
+                                 map(other, kBoxRows),
+                                 map(other, kPanelRowBytes / size_of(params.problem.q.dtype))};
       with_arithmetic(arithmetic_, [&](auto arithmetic) {
         scores_ == Scores::kPlain
-            ? launch_tiles<arithmetic(), Scores::kPlain>(params, plan.crews, stream_)
-            : launch_tiles<arithmetic(), Scores::kBiased>(params, plan.crews, stream_);
+            ? launch_tiles<arithmetic(), Scores::kPlain>(kernel_params, plan.clusters, stream_)
+            : launch_tiles<arithmetic(), Scores::kBiased>(kernel_params, plan.clusters, stream_);
       });
     }
   }
 
  private:
-  SidePlan plan_side(const Job& job, Side side) const {
-    const AttentionProblem& problem = job.problem;
-    constexpr int kMostWeightBytes = 2 << 20;  // For each 128 rows
+  SidePlan plan_side(const CommonParams& params, Side side) const {
+    const AttentionProblem& problem = params.problem;
+    constexpr int kMaxProbsBytes = 2 << 20;  // For each 128 rows
     const bool is_of_keys = side == Side::kKeys;
     const Offsets& own = is_of_keys ? problem.batch.keys : problem.batch.queries;
     const Offsets& other = is_of_keys ? problem.batch.queries : problem.batch.keys;
@@ -94,30 +94,30 @@ class WideBackEnd : public GpuBackEnd {
         (is_of_keys ? 2 : 1) * kBlockRows * kBlockKeys * size_of(problem.q.dtype);
     const int across = problem.dim > columns && (!is_of_keys || problem.dim_v > columns) ? 2 : 1;
     const auto count_parts = [&](int width) { return round_up(ceil_div(width, columns), across); };
-    const Crew crew{across == 1 && own.tokens > kBlockRows ? 2 : 1, across, columns,
-                    count_parts(problem.dim), kMostWeightBytes / step_bytes};
+    const ClusterShape cluster{across == 1 && own.tokens > kBlockRows ? 2 : 1, across, columns,
+                               count_parts(problem.dim), kMaxProbsBytes / step_bytes};
 
-    const int workers = sm90::wide::count_crews(crew.size(), device_);
-    const Schedule schedule = make_schedule(job, side, crew.rows(), workers);
-    const int crews = std::min(workers, schedule.tickets);
+    const int workers = sm90::wide::count_clusters(cluster.size(), device_);
+    const Schedule schedule = make_schedule(params, side, cluster.rows(), workers);
+    const int clusters = std::min(workers, schedule.work_count);
     const int value_parts = is_of_keys ? count_parts(problem.dim_v) : 0;
     const int64_t steps =
         int64_t{ceil_div(other.longest(), kBlockKeys)} * (is_of_keys ? problem.group() : 1);
     const size_t sum_bytes =
-        sizeof(float) * crews * crew.rows() * (crew.parts + value_parts) * columns;
-    return {crew,
+        sizeof(float) * clusters * cluster.rows() * (cluster.parts + value_parts) * columns;
+    return {cluster,
             value_parts,
             schedule,
-            crews,
-            std::min<int64_t>(steps, crew.segment_blocks) * step_bytes,
-            steps > crew.segment_blocks ? sum_bytes : 0};
+            clusters,
+            std::min<int64_t>(steps, cluster.segment_blocks) * step_bytes,
+            steps > cluster.segment_blocks ? sum_bytes : 0};
   }
 
   Device device_;
   Arithmetic arithmetic_;
   Scores scores_;
   std::vector<SidePlan> sides_;
-  size_t weights_offset_ = 0;
+  size_t probs_offset_ = 0;
   size_t sums_offset_ = 0;
 };
 

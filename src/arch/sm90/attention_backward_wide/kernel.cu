@@ -11,18 +11,18 @@ namespace softfuse::backward::wide {
 namespace {
 
 template <class Config>
-class Loader {
+class Producer {
  public:
-  SOFTFUSE_DEVICE Loader(const Params& params, SharedStorage<Config>& shared)
+  SOFTFUSE_DEVICE Producer(const Params& params, SharedStorage<Config>& shared)
       : params_(params), shared_(shared), filler_(params, shared) {}
 
   SOFTFUSE_DEVICE void run() {
     shared_.queue.for_each_work([&](const Work& work) {
-      const auto weigh = [&](const Segment& segment) {
+      const auto compute_probs = [&](const Segment& segment) {
         for_each_round<Config>(params_, segment, [&](int step) { load_for_scores(segment, step); });
-        filler_.await_weights();
+        filler_.await_probs();
       };
-      walk<Config>(params_, work, weigh,
+      walk<Config>(params_, work, compute_probs,
                    [&](const Segment& segment, int part) { load_for_part(segment, part); });
     });
   }
@@ -34,16 +34,16 @@ class Loader {
     return other_run(segment.work, segment.block(step), segment.other_head(step), kBlockKeys);
   }
   static SOFTFUSE_DEVICE sm90::wide::Feed feed(const SideMaps& maps, bool is_second) {
-    return {is_second ? maps.second : maps.first, hw::cache_policy(hw::Reuse::kUsual)};
+    return {is_second ? maps.second : maps.first, ptx::cache_policy(ptx::Reuse::kUsual)};
   }
 
   SOFTFUSE_DEVICE void load_for_scores(const Segment& segment, int first_step) {
     const tile::RowRun rows =
-        own_run(segment.work, params_.crew.rows() - filler_.seat().row * kBlockRows);
+        own_run(segment.work, params_.cluster.rows() - filler_.coord().row * kBlockRows);
     tile::RowRun blocks[Config::kOwnBlocks];
 #pragma unroll
     for (int own = 0; own < Config::kOwnBlocks; ++own)
-      blocks[own] = run_of(segment, lesser(first_step + own, segment.steps - 1));
+      blocks[own] = run_of(segment, min(first_step + own, segment.steps - 1));
 #pragma unroll 1
     for (int operand = 0; operand < 2; ++operand) {
       filler_.load_for_scores(feed(params_.own, operand), rows, kBoxRows,
@@ -53,16 +53,16 @@ class Loader {
   }
 
   SOFTFUSE_DEVICE void load_for_part(const Segment& segment, int part) {
-    const Crew& crew = params_.crew;
-    if (segment.is_last && part + crew.across >= crew.parts + params_.value_parts)
+    const ClusterShape& cluster = params_.cluster;
+    if (segment.is_last && part + cluster.across >= cluster.parts + params_.value_parts)
       shared_.queue.ask_for_work();
-    const bool is_of_values = kIsOfKeys && part >= crew.parts;
+    const bool is_of_values = kIsOfKeys && part >= cluster.parts;
 #pragma unroll 1
     for (int step = 0; step < segment.steps; ++step) {
       filler_.load_for_values(matrix_of<Config>(step, is_of_values),
-                              sm90::wide::weight_policy(segment.steps),
+                              sm90::wide::probs_policy(segment.steps),
                               feed(params_.other_by_step, is_of_values), run_of(segment, step),
-                              is_of_values ? part - crew.parts : part);
+                              is_of_values ? part - cluster.parts : part);
     }
   }
 
@@ -77,10 +77,10 @@ struct Backward {
   using Shared = SharedStorage<Config>;
 
   static SOFTFUSE_DEVICE void load(const Params& params, Shared& shared) {
-    Loader<Config>(params, shared).run();
+    Producer<Config>(params, shared).run();
   }
   static SOFTFUSE_DEVICE void schedule(const Params& params, Shared& shared) {
-    draw_tiles(params, params.schedule, shared.queue, [](const Work& /*done*/) {});
+    fetch_tiles(params, params.schedule, shared.queue, [](const Work& /*done*/) {});
   }
   static SOFTFUSE_DEVICE void consume(const Params& params, Shared& shared, int warp) {
     Consumer<Config>(params, shared, warp).run();
@@ -90,13 +90,13 @@ struct Backward {
 }  // namespace
 
 template <Arithmetic kArithmetic, Scores kScores>
-void launch_tiles(const Params& params, int crews, void* stream) {
+void launch_tiles(const Params& params, int clusters, void* stream) {
   if (params.schedule.side == Side::kKeys) {
-    sm90::wide::launch_crews<Backward<Config<kArithmetic, kScores, Side::kKeys>>>(params, crews,
-                                                                                  stream);
+    sm90::wide::launch_clusters<Backward<Config<kArithmetic, kScores, Side::kKeys>>>(
+        params, clusters, stream);
   } else {
-    sm90::wide::launch_crews<Backward<Config<kArithmetic, kScores, Side::kQueries>>>(params, crews,
-                                                                                     stream);
+    sm90::wide::launch_clusters<Backward<Config<kArithmetic, kScores, Side::kQueries>>>(
+        params, clusters, stream);
   }
 }
 

@@ -7,9 +7,9 @@
 
 namespace softfuse::backward::wide {
 
-using gpu::Scores;
-using sm90::wide::Crew;
-using sm90::wide::CrewMemory;
+using cuda::Scores;
+using sm90::wide::ClusterMemory;
+using sm90::wide::ClusterShape;
 
 // Of a block's part of each product. The weights wait in registers for the second product, and only
 // plain 16-bit ones leave room for the full width.
@@ -18,7 +18,7 @@ constexpr int columns_for(Arithmetic arithmetic, Scores scores) {
 }
 
 // The crew's parts are those of the first gradient.
-struct Params : Job, CrewMemory {
+struct Params : CommonParams, ClusterMemory {
   Schedule schedule;
   int value_parts;  // Of v's gradient; 0 on the queries' side
   float* sums;      // Each block's own, between a tile's segments
@@ -29,6 +29,6 @@ struct Params : Job, CrewMemory {
 
 // Each is compiled in a file of its own. The biased kernels serve modified scores too.
 template <Arithmetic kArithmetic, Scores kScores>
-void launch_tiles(const Params& params, int crews, void* stream);
+void launch_tiles(const Params& params, int clusters, void* stream);
 
 }  // namespace softfuse::backward::wide

@@ -19,12 +19,12 @@ struct Config : sm90::wide::StageConfig<kArithmetic, columns_for(kArithmetic, kS
 
 template <class Config>
 struct SharedStorage : sm90::wide::Stages<Config> {
-  SOFTFUSE_DEVICE void init_barriers(const Crew& crew) {
-    this->init_stages(crew);
-    queue.init_queue(crew.size(), sm90::wide::kConsumerWarps + 1);
+  SOFTFUSE_DEVICE void init_barriers(const ClusterShape& cluster) {
+    this->init_stages(cluster);
+    queue.init_queue(cluster.size(), sm90::wide::kConsumerWarps + 1);
   }
 
-  tile::WorkQueue<Work, Config::kWorkSlots> queue;
+  tile::WorkQueue<Work, Config::kWorkStages> queue;
 };
 
 // The steps of a tile whose scores' gradients, and on the keys' side weights, the workspace holds
@@ -44,20 +44,21 @@ struct Segment {
   bool is_last;
 };
 
-// Calls `weigh(segment)` for each segment that has steps, and `apply(segment, part)` for each of
-// this block's parts. Those of v's gradient count after the others.
-template <class Config, class Weigh, class Apply>
-SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, Weigh weigh, Apply apply) {
-  const Crew& crew = params.crew;
-  const int steps = hw::uniform(work.steps());
+// Calls `compute_probs(segment)` for each segment that has steps, and `apply(segment, part)` for
+// each of this block's parts. Those of v's gradient count after the others.
+template <class Config, class ComputeProbs, class Apply>
+SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, ComputeProbs compute_probs,
+                          Apply apply) {
+  const ClusterShape& cluster = params.cluster;
+  const int steps = ptx::uniform(work.steps());
 #pragma unroll 1
-  for (int first = 0; first == 0 || first < steps; first += crew.segment_blocks) {
-    const Segment segment{work, first, lesser(crew.segment_blocks, steps - first),
-                          first + crew.segment_blocks >= steps};
-    if (steps > 0) weigh(segment);
+  for (int first = 0; first == 0 || first < steps; first += cluster.segment_blocks) {
+    const Segment segment{work, first, min(cluster.segment_blocks, steps - first),
+                          first + cluster.segment_blocks >= steps};
+    if (steps > 0) compute_probs(segment);
 #pragma unroll 1
-    for (int part = sm90::wide::Place<Config>(params).column;
-         part < crew.parts + params.value_parts; part += crew.across)
+    for (int part = sm90::wide::CtaPlace<Config>(params).column;
+         part < cluster.parts + params.value_parts; part += cluster.across)
       apply(segment, part);
   }
 }
@@ -65,16 +66,16 @@ SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, Weigh weigh, A
 // Calls `take(this block's first step)` for each round. The last may end past the segment.
 template <class Config, class Take>
 SOFTFUSE_DEVICE void for_each_round(const Params& params, const Segment& segment, Take take) {
-  const int own = sm90::wide::Place<Config>(params).column * Config::kOwnBlocks;
+  const int own = sm90::wide::CtaPlace<Config>(params).column * Config::kOwnBlocks;
 #pragma unroll 1
-  for (int round = 0; round < segment.steps; round += params.crew.across * Config::kOwnBlocks)
+  for (int round = 0; round < segment.steps; round += params.cluster.across * Config::kOwnBlocks)
     take(round + own);
 }
 
 // Where a step's matrices lie among a segment's.
 template <class Config>
-SOFTFUSE_DEVICE int matrix_of(int step, bool is_weights) {
-  return Config::kSide == Side::kKeys ? 2 * step + is_weights : step;
+SOFTFUSE_DEVICE int matrix_of(int step, bool is_probs) {
+  return Config::kSide == Side::kKeys ? 2 * step + is_probs : step;
 }
 
 }  // namespace softfuse::backward::wide

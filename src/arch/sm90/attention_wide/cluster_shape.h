@@ -16,7 +16,7 @@ inline constexpr int kBlockRows = 128;
 inline constexpr int kBlockKeys = 128;
 // Rows of queries, and of keys, in one copy.
 inline constexpr int kBoxRows = 64;
-inline constexpr int kMostRounds = 16;
+inline constexpr int kMaxRounds = 16;
 
 // Of a block's part of either product. Full float32 needs a second accumulator.
 constexpr int columns_for(Arithmetic arithmetic) {
@@ -25,12 +25,12 @@ constexpr int columns_for(Arithmetic arithmetic) {
 
 // The blocks stand in a grid. Those side by side have the same rows, and share their queries and
 // weights. Those above each other have the same columns, and share their keys and values.
-struct Crew {
+struct ClusterShape {
   // Two side by side halve the queries and weights that L2 must keep. A crew of four leaves some
   // multiprocessors unused, so it pays only where there are many tiles and memory is what is short.
-  static Crew choose(const AttentionProblem& problem) {
+  static ClusterShape choose(const AttentionProblem& problem) {
     constexpr int64_t kManyRows = 1 << 15;
-    const Arithmetic arithmetic = gpu::arithmetic_of(problem);
+    const Arithmetic arithmetic = cuda::arithmetic_of(problem);
     const int columns = columns_for(arithmetic);
     const int across = problem.dim_v > columns ? 2 : 1;
     const bool fills_two = int64_t{problem.batch.queries.tokens} * problem.group() > kBlockRows;
@@ -38,7 +38,7 @@ struct Crew {
                             int64_t{problem.batch.query_count()} * problem.heads >= kManyRows;
     return {fills_two && (across == 1 || needs_four) ? 2 : 1, across, columns,
             round_up(ceil_div(problem.dim_v, columns), across),
-            kMostRounds * across * columns / kBlockKeys};
+            kMaxRounds * across * columns / kBlockKeys};
   }
 
   SOFTFUSE_INLINE int size() const { return down * across; }
@@ -54,23 +54,23 @@ struct Crew {
   int segment_blocks;  // The most blocks of keys whose weights it holds
 };
 
-struct CrewMemory {
-  Crew crew;
+struct ClusterMemory {
+  ClusterShape cluster;
   // Each 128 rows of each crew have this many bytes there.
-  std::byte* weights;
-  int64_t weight_bytes;
+  std::byte* probs;
+  int64_t probs_bytes;
 };
 
 // How many crews of a size run at once. Clusters may leave some multiprocessors unused.
-int count_crews(int size, Device device);
+int count_clusters(int size, Device device);
 
 // A block's place in its crew. Sets of blocks are masks of ranks.
-struct Seat {
-  SOFTFUSE_INLINE Seat(const Crew& crew, int rank)
-      : row(rank >> (crew.across - 1)),
-        column(rank & (crew.across - 1)),
-        same_rows((2 * crew.across - 1) << (rank - column)),
-        same_columns((crew.down == 1 ? 1 : 1 + (1 << crew.across)) << column) {}
+struct CtaCoord {
+  SOFTFUSE_INLINE CtaCoord(const ClusterShape& cluster, int rank)
+      : row(rank >> (cluster.across - 1)),
+        column(rank & (cluster.across - 1)),
+        same_rows((2 * cluster.across - 1) << (rank - column)),
+        same_columns((cluster.down == 1 ? 1 : 1 + (1 << cluster.across)) << column) {}
 
   int row;
   int column;

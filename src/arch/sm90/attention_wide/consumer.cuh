@@ -17,15 +17,16 @@ class Consumer {
       : params_(params),
         shared_(shared),
         warp_(warp),
-        products_(shared, Place<Config>(params), warp),
+        gemms_(shared, CtaPlace<Config>(params), warp),
         softmax_(params, shared, warp) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.for_each_work([&](const Assignment& work) {
-      const int keys = hw::uniform(work.keys.size());
-      weigh(work, keys);
+    shared_.for_each_work([&](const WorkTile& work) {
+      const int keys = ptx::uniform(work.keys.size());
+      compute_probs(work, keys);
 #pragma unroll 1
-      for (int part = Place<Config>(params_).column; part < crew().parts; part += crew().across) {
+      for (int part = CtaPlace<Config>(params_).column; part < cluster().parts;
+           part += cluster().across) {
         apply(work, keys, part);
       }
     });
@@ -33,77 +34,77 @@ class Consumer {
   }
 
  private:
-  using Sums = typename Products<Config>::Sums;
-  using Weighted = typename Products<Config>::Weighted;
+  using Sums = typename Gemms<Config>::Sums;
+  using Accum = typename Gemms<Config>::Accum;
 
-  SOFTFUSE_DEVICE const Crew& crew() const { return params_.crew; }
+  SOFTFUSE_DEVICE const ClusterShape& cluster() const { return params_.cluster; }
 
-  SOFTFUSE_DEVICE gpu::WarpRows<Config> rows_of(const Assignment& work) const {
-    return {params_, work, Place<Config>(params_).row * kBlockRows + hw::opaque(warp_) * kWarpRows};
+  SOFTFUSE_DEVICE cuda::WarpRows<Config> rows_of(const WorkTile& work) const {
+    return {params_, work,
+            CtaPlace<Config>(params_).row * kBlockRows + ptx::opaque(warp_) * kWarpRows};
   }
 
   // Transposed sums need the rescales and outcomes of other warps' rows.
   static SOFTFUSE_DEVICE void sync_if_transposed() {
-    if constexpr (Config::kIsFloat) hw::sync_at<kConsumerThreads>(kTableBarrier);
+    if constexpr (Config::kIsFloat) ptx::bar_sync<kConsumerThreads>(kTableBarrier);
   }
 
-  SOFTFUSE_DEVICE void weigh(const Assignment& work, int keys) {
+  SOFTFUSE_DEVICE void compute_probs(const WorkTile& work, int keys) {
     softmax_.reset();
 #pragma unroll 1
-    for (int round = 0; round == 0 || round * crew().round_keys() < keys; ++round) {
+    for (int round = 0; round == 0 || round * cluster().round_keys() < keys; ++round) {
       Sums dots = {};
-      products_.add_scores(dots, ceil_div(params_.problem.dim, Config::kStepDepth),
-                           [](int /*chore*/) {});
+      gemms_.add_scores(dots, ceil_div(params_.problem.dim, Config::kStepDepth),
+                        [](int /*chore*/) {});
       if (round == 0) sync_if_transposed();
       softmax_.absorb(dots, work, rows_of(work), round);
     }
     softmax_.publish();
     if constexpr (Config::kIsFloat) {
-      if (const int own = hw::lane() % 4; own < tile::kThreadRows) {
-        const int row = fragment_row(hw::lane(), own);
+      if (const int own = ptx::lane() % 4; own < tile::kThreadRows) {
+        const int row = fragment_row(ptx::lane(), own);
         shared_.outcomes[warp_ * kWarpRows + row] =
             OutcomeWriter<Config>(rows_of(work))
                 .settle(row, own == 0 ? softmax_.state(0) : softmax_.state(1),
-                        Place<Config>(params_).column);
+                        CtaPlace<Config>(params_).column);
       }
     }
     __syncwarp();
     sync_if_transposed();
   }
 
-  SOFTFUSE_DEVICE void apply(const Assignment& work, int keys, int part) {
-    Weighted weighted = {};
+  SOFTFUSE_DEVICE void apply(const WorkTile& work, int keys, int part) {
+    Accum accum = {};
 #pragma unroll 1
-    for (int round = 0; keys > 0; ++round, keys -= crew().round_keys()) {
-      if (round > 0) rescale(weighted, shared_.rescales[round]);
-      products_.add_values(weighted,
-                           ceil_div(lesser(keys, crew().round_keys()), Config::kStepDepth));
+    for (int round = 0; keys > 0; ++round, keys -= cluster().round_keys()) {
+      if (round > 0) rescale(accum, shared_.rescales[round]);
+      gemms_.add_values(accum, ceil_div(min(keys, cluster().round_keys()), Config::kStepDepth));
     }
     if constexpr (Config::kIsFloat) {
-      store_transposed(weighted, params_, work, shared_.outcomes + weighted.first_query(warp_),
-                       part * Config::kOwnColumns + weighted.first_column(warp_));
+      store_transposed(accum, params_, work, shared_.outcomes + accum.first_query(warp_),
+                       part * Config::kOwnColumns + accum.first_column(warp_));
     } else {
-      gpu::Epilogue<Config>(rows_of(work), part).store(weighted, softmax_, shared_.staging[warp_]);
+      cuda::Epilogue<Config>(rows_of(work), part).store(accum, softmax_, shared_.staging[warp_]);
     }
     __syncwarp();
   }
 
-  SOFTFUSE_DEVICE void rescale(Weighted& weighted, const float* factors) const {
+  SOFTFUSE_DEVICE void rescale(Accum& accum, const float* factors) const {
     if constexpr (Config::kIsFloat) {
-      factors += weighted.first_query(warp_);
-      weighted.for_each_query([&](int query, float(&sums)[4]) {
+      factors += accum.first_query(warp_);
+      accum.for_each_query([&](int query, float(&sums)[4]) {
         for (float& sum : sums) sum *= factors[query];
       });
     } else {
-      factors += warp_ * kWarpRows + fragment_row(hw::lane(), 0);
-      weighted.update([&](float sum, int row, int) { return sum * factors[8 * row]; });
+      factors += warp_ * kWarpRows + fragment_row(ptx::lane(), 0);
+      accum.update([&](float sum, int row, int) { return sum * factors[8 * row]; });
     }
   }
 
   const Params& params_;
   SharedStorage<Config>& shared_;
   int warp_;
-  Products<Config> products_;
+  Gemms<Config> gemms_;
   Softmax<Config> softmax_;
 };
 

@@ -13,7 +13,7 @@ __global__ void stand_in() {}
 
 }  // namespace
 
-int count_crews(int size, Device device) {
+int count_clusters(int size, Device device) {
   // Asking is slow.
   thread_local std::map<std::pair<uint64_t, int>, int> known;
   const cuda::DeviceGuard guard(device.index);

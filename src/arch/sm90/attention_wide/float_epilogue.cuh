@@ -9,20 +9,20 @@ namespace softfuse::sm90::wide {
 
 // By the warp that took a row's softmax, for the warps that hold its sums.
 template <class Config>
-class OutcomeWriter : gpu::WarpRows<Config> {
+class OutcomeWriter : cuda::WarpRows<Config> {
  public:
-  SOFTFUSE_DEVICE explicit OutcomeWriter(const gpu::WarpRows<Config>& rows)
-      : gpu::WarpRows<Config>(rows) {}
+  SOFTFUSE_DEVICE explicit OutcomeWriter(const cuda::WarpRows<Config>& rows)
+      : cuda::WarpRows<Config>(rows) {}
 
   // `row` is one of the warp's, and `part` the block's place among those with the same rows.
   SOFTFUSE_DEVICE RowOutcome settle(int row, SoftmaxState state, int part) const {
     if (!this->is_real(row)) return {};
-    const gpu::Assignment& work = this->work_;
-    const AttentionProblem& problem = this->job_.problem;
-    const AttentionResults& results = this->job_.results;
-    const Schedule& schedule = this->job_.schedule;
+    const cuda::WorkTile& work = this->work_;
+    const AttentionProblem& problem = this->params_.problem;
+    const AttentionResults& results = this->params_.results;
+    const Schedule& schedule = this->params_.schedule;
     const int partial_row = this->partial_row(row);
-    float* const partial = schedule.partials.weighted_row(partial_row);
+    float* const partial = schedule.partials.accum_row(partial_row);
     Shares shares{1, 0};
     if (work.resumes) shares = state.add(schedule.partials.state(partial_row, part));
     if (work.is_partial) {
@@ -32,8 +32,8 @@ class OutcomeWriter : gpu::WarpRows<Config> {
 
     const int head = this->head(row);
     const int token = this->token(row);
-    const JoinedSoftmax total =
-        join(state, SoftmaxState::of_term(problem.sink(work.sequence.kind, head)));
+    const CombinedSoftmax total =
+        combine(state, SoftmaxState::of_term(problem.sink(work.sequence.kind, head)));
     if (part == 0) results.store_lse(total.state, work.sequence.index, head, token);
     return {{shares.own * total.factor_a, shares.other * total.factor_a},
             partial,
@@ -43,13 +43,13 @@ class OutcomeWriter : gpu::WarpRows<Config> {
 
 // `outcomes` start at the warp's first query, and `column` is the thread's first.
 template <class Config>
-SOFTFUSE_DEVICE void store_transposed(TransposedSums<Config>& weighted, const Params& params,
-                                      const Assignment& work, const RowOutcome* outcomes,
+SOFTFUSE_DEVICE void store_transposed(TransposedSums<Config>& accum, const Params& params,
+                                      const WorkTile& work, const RowOutcome* outcomes,
                                       int column) {
   const int count = params.problem.dim_v - column;
   if (count <= 0) return;
   if (work.resumes) {
-    weighted.for_each_query([&](int query, float(&sums)[4]) {
+    accum.for_each_query([&](int query, float(&sums)[4]) {
       const RowOutcome& outcome = outcomes[query];
       const auto* const address = reinterpret_cast<const float4*>(outcome.earlier + column);
       const auto earlier = bits_as<Partials::Quad>(outcome.earlier ? __ldcs(address) : float4{});
@@ -58,13 +58,13 @@ SOFTFUSE_DEVICE void store_transposed(TransposedSums<Config>& weighted, const Pa
       }
     });
   } else {
-    weighted.for_each_query([&](int query, float(&sums)[4]) {
+    accum.for_each_query([&](int query, float(&sums)[4]) {
       for (float& sum : sums) sum *= outcomes[query].shares.own;
     });
   }
-  weighted.store(column, count, work.is_partial || params.out_takes_packets,
-                 params.results.out.stride_bytes[3],
-                 [&](int query) { return outcomes[query].destination; });
+  accum.store(column, count, work.is_partial || params.out_is_vectorized,
+              params.results.out.stride_bytes[3],
+              [&](int query) { return outcomes[query].destination; });
 }
 
 }  // namespace softfuse::sm90::wide

@@ -19,14 +19,14 @@ struct TransposedSums {
   static SOFTFUSE_DEVICE int first_query(int warp) { return warp / kPanels * kQueries; }
   // In this order, a load's lanes reach different banks.
   static SOFTFUSE_DEVICE int first_column(int warp) {
-    const unsigned quad = hw::opaque(hw::lane()) / 4U;
+    const unsigned quad = ptx::opaque(ptx::lane()) / 4U;
     return warp % kPanels * Config::kStepDepth + quad % 2 * 16 + quad / 2 * 4;
   }
 
   // Calls `use(query, four columns)`. Queries count from the warp's first.
   template <class Use>
   SOFTFUSE_DEVICE void for_each_query(Use use) {
-    const int first = fragment_first_column(hw::opaque(hw::lane()));
+    const int first = fragment_first_column(ptx::opaque(ptx::lane()));
 #pragma unroll
     for (int i = 0; i < halves[0].kCount; ++i) {
       if (element_row(i) == 1) continue;
@@ -42,9 +42,9 @@ struct TransposedSums {
   // `row_address(query)` is where the query's row starts, or null to skip it. `count` columns exist
   // from the thread's first.
   template <class RowAddress>
-  SOFTFUSE_DEVICE void store(int column, int count, bool takes_packets, int64_t stride_bytes,
+  SOFTFUSE_DEVICE void store(int column, int count, bool is_vectorized, int64_t stride_bytes,
                              RowAddress row_address) {
-    if (takes_packets) {
+    if (is_vectorized) {
       return for_each_query([&](int query, float(&sums)[4]) {
         auto* const row = reinterpret_cast<float*>(row_address(query));
         if (row != nullptr) __stcs(reinterpret_cast<float4*>(row + column), bits_as<float4>(sums));
@@ -63,15 +63,15 @@ struct TransposedSums {
 };
 
 template <class Config>
-class Products {
+class Gemms {
  public:
   using Sums = tile::Accumulator<Config::kOwnColumns>;
-  using Weighted = std::conditional_t<Config::kIsFloat, TransposedSums<Config>, Sums>;
+  using Accum = std::conditional_t<Config::kIsFloat, TransposedSums<Config>, Sums>;
 
-  SOFTFUSE_DEVICE Products(Stages<Config>& shared, const Seat& seat, int warp)
+  SOFTFUSE_DEVICE Gemms(Stages<Config>& shared, const CtaCoord& coord, int warp)
       : shared_(shared),
         warp_(warp),
-        loop_(shared.stage_ring, seat.same_rows | seat.same_columns) {}
+        loop_(shared.stage_pipeline, coord.same_rows | coord.same_columns) {}
 
   static constexpr int kChores = 4;
 
@@ -91,55 +91,55 @@ class Products {
       int step = 0;
       stream(scores, steps, [&](const Stage<Config>& stage) {
         start_scores(scores, stage, stage, true);
-        hw::commit_products();
+        ptx::wgmma_commit();
         do_chores(step, step + 1 < steps ? step + 1 : kChores);
         ++step;
       });
     }
   }
 
-  SOFTFUSE_DEVICE void add_values(Sums& weighted, int steps) {
-    stream(weighted, steps, [&](const Stage<Config>& stage) {
-      const auto weights = hw::Descriptor::of_plain(stage.left[warpgroup()].address());
+  SOFTFUSE_DEVICE void add_values(Sums& accum, int steps) {
+    stream(accum, steps, [&](const Stage<Config>& stage) {
+      const auto probs = ptx::MatrixDescriptor::of_plain(stage.left[warpgroup()].address());
       const auto values = stage.values.operand();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        hw::Wgmma<Given, Config::kOwnColumns, true>::issue(
-            weighted.values, weights + plain_offset(0, slice * kSliceBytes),
+        ptx::Wgmma<Input, Config::kOwnColumns, true>::issue(
+            accum.values, probs + plain_offset(0, slice * kSliceBytes),
             values.rows_from(slice * kSliceDepth), true);
       }
-      hw::commit_products();
+      ptx::wgmma_commit();
     });
   }
 
-  SOFTFUSE_DEVICE void add_values(TransposedSums<Config>& weighted, int steps) {
+  SOFTFUSE_DEVICE void add_values(TransposedSums<Config>& accum, int steps) {
     if constexpr (Config::kSplitsFloats) {
-      add_split_values(weighted, steps);
+      add_split_values(accum, steps);
     } else {
-      add_tf32_values(weighted, steps);
+      add_tf32_values(accum, steps);
     }
   }
 
  private:
-  using Given = typename Config::Given;
+  using Input = typename Config::Input;
   // What one instruction takes of a step's depth.
   static constexpr int kSliceBytes = 32;
-  static constexpr int kSliceDepth = kSliceBytes / sizeof(Given);
+  static constexpr int kSliceDepth = kSliceBytes / sizeof(Input);
   static constexpr int kSlices = kPanelRowBytes / kSliceBytes;
 
   struct Values {
     uint32_t words[kSlices][2][4];
   };
 
-  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / hw::kWarpgroupWarps; }
+  SOFTFUSE_DEVICE int warpgroup() const { return warp_ / ptx::kWarpgroupWarps; }
 
   template <class Start>
   SOFTFUSE_DEVICE void stream(Sums& sums, int steps, Start start) {
     __builtin_assume(steps > 0);
-    hw::pin(sums.values);
-    loop_.stream(steps, [&](int slot) {
-      hw::begin_products();
-      start(shared_.stages[slot]);
+    ptx::fence_operand(sums.values);
+    loop_.stream(steps, [&](int index) {
+      ptx::wgmma_fence();
+      start(shared_.stages[index]);
     });
     tile::finish<0>(sums);
     loop_.release(true);
@@ -151,8 +151,8 @@ class Products {
     const auto keys = of_keys.keys.operand();
 #pragma unroll
     for (int k = 0; k < Config::kStepDepth; k += kSliceDepth) {
-      hw::Wgmma<Given, Config::kOwnColumns, false>::issue(scores.values, queries.columns_from(k),
-                                                          keys.columns_from(k), add || k > 0);
+      ptx::Wgmma<Input, Config::kOwnColumns, false>::issue(scores.values, queries.columns_from(k),
+                                                           keys.columns_from(k), add || k > 0);
     }
   }
 
@@ -162,10 +162,10 @@ class Products {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const uint32_t first = stage.values.address() +
-                             swizzled_offset(Config::kStepDepth, hw::lane() % 4 + 4 * side, byte);
+                             swizzled_offset(Config::kStepDepth, ptx::lane() % 4 + 4 * side, byte);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        const uint4 row = hw::load_shared(first + slice * kSwizzleAtomBytes);
+        const uint4 row = ptx::load_shared(first + slice * kSwizzleAtomBytes);
         values.words[slice][0][2 * side] = row.x;
         values.words[slice][0][2 * side + 1] = row.y;
         values.words[slice][1][2 * side] = row.z;
@@ -175,36 +175,36 @@ class Products {
     return values;
   }
 
-  SOFTFUSE_DEVICE void start_values(TransposedSums<Config>& weighted, const Values& values,
-                                    const Stage<Config>& of_weights, bool add) const {
-    const auto weights =
-        hw::Descriptor::of_plain(of_weights.left[weighted.first_query(warp_) / kBoxRows].address());
+  SOFTFUSE_DEVICE void start_values(TransposedSums<Config>& accum, const Values& values,
+                                    const Stage<Config>& of_probs, bool add) const {
+    const auto probs = ptx::MatrixDescriptor::of_plain(
+        of_probs.left[accum.first_query(warp_) / kBoxRows].address());
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        hw::Wgmma<float, TransposedSums<Config>::kQueries, false>::issue(
-            weighted.halves[half].values, values.words[slice][half],
-            weights + plain_offset(0, slice * kSliceBytes), add || slice > 0);
+        ptx::Wgmma<float, TransposedSums<Config>::kQueries, false>::issue(
+            accum.halves[half].values, values.words[slice][half],
+            probs + plain_offset(0, slice * kSliceBytes), add || slice > 0);
       }
     }
   }
 
   static SOFTFUSE_DEVICE void finish(TransposedSums<Config>& sums) {
     tile::finish<0>(sums.halves[0]);
-    hw::pin(sums.halves[1].values);
+    ptx::fence_operand(sums.halves[1].values);
   }
 
   // While one warpgroup loads its values, the other has the tensor cores.
-  SOFTFUSE_DEVICE void add_tf32_values(TransposedSums<Config>& weighted, int steps) {
+  SOFTFUSE_DEVICE void add_tf32_values(TransposedSums<Config>& accum, int steps) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Stage<Config>& stage = shared_.stages[loop_.await()];
       const Values values = load_values(stage);
-      tile::prepare(weighted.halves[0], weighted.halves[1]);
-      start_values(weighted, values, stage, true);
-      hw::commit_products();
-      finish(weighted);
+      tile::prepare(accum.halves[0], accum.halves[1]);
+      start_values(accum, values, stage, true);
+      ptx::wgmma_commit();
+      finish(accum);
       loop_.hold();
       loop_.release(true);
     }
@@ -223,35 +223,35 @@ class Products {
   template <int kBytes, class Finish, class Start>
   SOFTFUSE_DEVICE void stream_split(int steps, Finish finish, Start start) {
     __builtin_assume(steps > 0);
-    constexpr int kLapBytes = kConsumerThreads * hw::kCopyBytes;
+    constexpr int kLapBytes = kConsumerThreads * ptx::kCopyBytes;
     constexpr int kLaps = 4;  // At a time
-    const int own_byte = hw::opaque(warp_ * hw::kWarpThreads + hw::lane()) * hw::kCopyBytes;
+    const int own_byte = ptx::opaque(warp_ * ptx::kWarpThreads + ptx::lane()) * ptx::kCopyBytes;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const int slot = loop_.await();
-      const Stage<Config>& stage = shared_.stages[slot];
-      const Stage<Config>& low = shared_.low_parts[slot % 2];
+      const int index = loop_.await();
+      const Stage<Config>& stage = shared_.stages[index];
+      const Stage<Config>& low = shared_.low_parts[index % 2];
 #pragma unroll
       for (int done = 0; done < kBytes; done += kLaps * kLapBytes) {
         const int first = done + own_byte;
-        uint4 packets[kLaps];
+        uint4 vecs[kLaps];
 #pragma unroll
         for (int lap = 0; lap < kLaps; ++lap) {
-          packets[lap] = hw::load_shared(hw::shared_address(&stage) + first + lap * kLapBytes);
+          vecs[lap] = ptx::load_shared(ptx::shared_address(&stage) + first + lap * kLapBytes);
         }
 #pragma unroll
         for (int lap = 0; lap < kLaps; ++lap) {
-          const auto [x, y, z, w] = packets[lap];
-          hw::store_shared(hw::shared_address(&low) + first + lap * kLapBytes,
-                           {low_part(x), low_part(y), low_part(z), low_part(w)});
+          const auto [x, y, z, w] = vecs[lap];
+          ptx::store_shared(ptx::shared_address(&low) + first + lap * kLapBytes,
+                            {low_part(x), low_part(y), low_part(z), low_part(w)});
         }
       }
-      hw::publish_shared_writes();
+      ptx::fence_proxy_async();
       finish();
       loop_.release(step > 0);
-      hw::sync_at<kConsumerThreads>(kSplitBarrier);
+      ptx::bar_sync<kConsumerThreads>(kSplitBarrier);
       start(stage, low);
-      hw::commit_products();
+      ptx::wgmma_commit();
       loop_.hold();
     }
     finish();
@@ -276,14 +276,14 @@ class Products {
         });
   }
 
-  SOFTFUSE_DEVICE void add_split_values(TransposedSums<Config>& weighted, int steps) {
+  SOFTFUSE_DEVICE void add_split_values(TransposedSums<Config>& accum, int steps) {
     TransposedSums<Config> part = {};
     stream_split<kStepBytes>(
         steps,
         [&] {
           finish(part);
-          weighted.halves[0].add(part.halves[0]);
-          weighted.halves[1].add(part.halves[1]);
+          accum.halves[0].add(part.halves[0]);
+          accum.halves[1].add(part.halves[1]);
         },
         [&](const Stage<Config>& stage, const Stage<Config>& low) {
           const Values values = load_values(stage);

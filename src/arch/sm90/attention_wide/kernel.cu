@@ -22,13 +22,13 @@ struct Forward {
   using Shared = SharedStorage<Config>;
 
   static SOFTFUSE_DEVICE void load(const Params& params, Shared& shared) {
-    Loader<Config>(params, shared).run();
+    Producer<Config>(params, shared).run();
   }
 
   static SOFTFUSE_DEVICE void schedule(const Params& params, Shared& shared) {
-    const Crew& crew = params.crew;
-    const Worker worker{static_cast<int>(blockIdx.x) / crew.size(), crew.rows(),
-                        crew.segment_blocks};
+    const ClusterShape& cluster = params.cluster;
+    const Worker worker{static_cast<int>(blockIdx.x) / cluster.size(), cluster.rows(),
+                        cluster.segment_blocks};
     Scheduler<Config, Shared>(params, shared, worker).run();
   }
 
@@ -41,7 +41,7 @@ struct Forward {
 
 template <Arithmetic kArithmetic, Scores kScores>
 void launch_forward(const Params& params, void* stream) {
-  launch_crews<Forward<Config<kArithmetic, kScores>>>(params, params.schedule.workers, stream);
+  launch_clusters<Forward<Config<kArithmetic, kScores>>>(params, params.schedule.workers, stream);
 }
 
 template void launch_forward<Arithmetic::SOFTFUSE_ARITHMETIC, Scores::SOFTFUSE_SCORES>(

@@ -6,7 +6,7 @@
 
 namespace softfuse::sm90::wide {
 
-inline constexpr int kThreads = hw::kWarpgroupThreads + kConsumerThreads;
+inline constexpr int kThreads = ptx::kWarpgroupThreads + kConsumerThreads;
 
 // A pass names its Params and its Shared storage, and has three roles: `load` for warp 0,
 // `schedule` for one thread of warp 1 in a crew's first block, and `consume`.
@@ -16,33 +16,33 @@ __global__ __launch_bounds__(kThreads, 1) void wide_attention(const __grid_const
   extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
   if (threadIdx.x == 0) {
-    shared.init_barriers(params.crew);
-    hw::publish_barriers();
+    shared.init_barriers(params.cluster);
+    ptx::fence_mbarrier_init();
   }
-  hw::sync_cluster();
+  ptx::cluster_sync();
 
-  const int warp = hw::warp();
-  if (warp < hw::kWarpgroupWarps) {
-    hw::shrink_registers<40>();
+  const int warp = ptx::warp();
+  if (warp < ptx::kWarpgroupWarps) {
+    ptx::setmaxnreg_dec<40>();
     if (warp == 0) Pass::load(params, shared);
-    if (warp == 1 && blockIdx.x % params.crew.size() == 0 && hw::elect_lane())
+    if (warp == 1 && blockIdx.x % params.cluster.size() == 0 && ptx::elect_one())
       Pass::schedule(params, shared);
     __syncwarp();
   } else {
-    hw::grow_registers<232>();
-    Pass::consume(params, shared, warp - hw::kWarpgroupWarps);
+    ptx::setmaxnreg_inc<232>();
+    Pass::consume(params, shared, warp - ptx::kWarpgroupWarps);
   }
-  hw::sync_cluster();
+  ptx::cluster_sync();
 }
 
 template <class Pass>
-void launch_crews(const typename Pass::Params& params, int crews, void* stream) {
+void launch_clusters(const typename Pass::Params& params, int clusters, void* stream) {
   constexpr int kSharedBytes = sizeof(typename Pass::Shared);
   static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
-  const int size = params.crew.size();
+  const int size = params.cluster.size();
   cuda::allow_shared_bytes<wide_attention<Pass>>();
   cuda::launch(wide_attention<Pass>,
-               {crews * size, kThreads, stream, kSharedBytes, /*overlaps_previous=*/true, size},
+               {clusters * size, kThreads, stream, kSharedBytes, /*overlaps_previous=*/true, size},
                params);
 }
 

@@ -9,7 +9,7 @@
 
 namespace softfuse::sm90::wide {
 
-struct Params : ForwardParams, CrewMemory {
+struct Params : ForwardParams, ClusterMemory {
   int stagger_ns;  // Between the starts of each two crews and the next two
 };
 

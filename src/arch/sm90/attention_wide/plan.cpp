@@ -12,14 +12,14 @@ namespace {
 constexpr int kManyTiles = 48;
 
 // The two tiles of a head share its keys in L2 only while the same two crews stay together.
-int count_workers(const AttentionProblem& problem, const Crew& crew, Device device) {
-  const int crews = count_crews(crew.size(), device);
+int count_workers(const AttentionProblem& problem, const ClusterShape& cluster, Device device) {
+  const int clusters = count_clusters(cluster.size(), device);
   const int64_t head_rows = int64_t{problem.batch.queries.tokens} * problem.group();
   const int64_t heads = int64_t{problem.batch.size()} * problem.kv_heads;
   const bool goes_in_pairs = !problem.batch.is_packed() &&
-                             ceil_div<int64_t>(head_rows, crew.rows()) == 2 &&
-                             2 * heads >= int64_t{kManyTiles} * crews;
-  return goes_in_pairs ? greater(crews & ~1, 1) : crews;
+                             ceil_div<int64_t>(head_rows, cluster.rows()) == 2 &&
+                             2 * heads >= int64_t{kManyTiles} * clusters;
+  return goes_in_pairs ? max(clusters & ~1, 1) : clusters;
 }
 
 // Crews with tiles of one length would all store at the same moments, and then share L2's limit on
@@ -28,7 +28,7 @@ int stagger_ns(const ForwardParams& params) {
   constexpr int kNsPerRowByte = 5;
   const AttentionProblem& problem = params.problem;
   const Schedule& schedule = params.schedule;
-  if (schedule.plan != nullptr || schedule.ticket_limit < kManyTiles * schedule.workers) return 0;
+  if (schedule.plan != nullptr || schedule.work_limit < kManyTiles * schedule.workers) return 0;
   const int round_ns = (problem.dim + problem.dim_v) * size_of(problem.q.dtype) * kNsPerRowByte;
   return round_ns / ((schedule.workers + 1) / 2);
 }
@@ -36,21 +36,21 @@ int stagger_ns(const ForwardParams& params) {
 }  // namespace
 
 Plan::Plan(const AttentionProblem& problem, Device device)
-    : arithmetic_(gpu::arithmetic_of(problem)),
+    : arithmetic_(cuda::arithmetic_of(problem)),
       is_plain_(problem.rule.is_plain()),
-      crew_(Crew::choose(problem)),
-      workforce_{.workers = count_workers(problem, crew_, device),
-                 .tile_rows = crew_.rows(),
-                 .most_tile_heads = kBoxRows,
-                 .block_keys = kBlockKeys,
-                 .partial_columns = crew_.parts * crew_.columns,
-                 .partial_parts = crew_.parts},
-      weight_bytes_(int64_t{std::min(count_blocks({0, problem.batch.keys.longest()}, kBlockKeys),
-                                     crew_.segment_blocks)} *
-                    kBlockKeys * kBlockRows * size_of(problem.q.dtype)) {}
+      cluster_(ClusterShape::choose(problem)),
+      kernel_shape_{.workers = count_workers(problem, cluster_, device),
+                    .tile_rows = cluster_.rows(),
+                    .max_tile_heads = kBoxRows,
+                    .block_keys = kBlockKeys,
+                    .partial_columns = cluster_.parts * cluster_.columns,
+                    .partial_parts = cluster_.parts},
+      probs_bytes_(int64_t{std::min(count_blocks({0, problem.batch.keys.longest()}, kBlockKeys),
+                                    cluster_.segment_blocks)} *
+                   kBlockKeys * kBlockRows * size_of(problem.q.dtype)) {}
 
-void Plan::reserve_weights(int crews, WorkspaceLayout& workspace) {
-  weights_offset_ = workspace.reserve(weight_bytes_ * crews * crew_.down);
+void Plan::reserve_probs(int clusters, WorkspaceLayout& workspace) {
+  probs_offset_ = workspace.reserve(probs_bytes_ * clusters * cluster_.down);
 }
 
 std::string Plan::kernel_name() const {
@@ -58,13 +58,13 @@ std::string Plan::kernel_name() const {
 }
 
 std::string Plan::describe() const {
-  return text("Two products, in ", workforce_.workers, " clusters of ", crew_.size(),
+  return text("Two products, in ", kernel_shape_.workers, " clusters of ", cluster_.size(),
               " blocks, with the weights of up to ", segment_keys(),
               " keys at a time in the workspace.");
 }
 
 void Plan::launch(const ForwardParams& params, std::byte* workspace, void* stream) const {
-  const Params all{params, {crew_, workspace + weights_offset_, weight_bytes_}, stagger_ns(params)};
+  const Params all{params, {cluster_, workspace + probs_offset_, probs_bytes_}, stagger_ns(params)};
   with_arithmetic(arithmetic_, [&](auto arithmetic) {
     is_plain_ ? launch_forward<arithmetic(), Scores::kPlain>(all, stream)
               : launch_forward<arithmetic(), Scores::kBiased>(all, stream);

@@ -17,10 +17,10 @@ namespace wide {
 class Plan {
  public:
   Plan(const AttentionProblem& problem, Device device);
-  void reserve_weights(int crews, WorkspaceLayout& workspace);
+  void reserve_probs(int clusters, WorkspaceLayout& workspace);
 
-  const Workforce& workforce() const { return workforce_; }
-  int segment_keys() const { return crew_.segment_blocks * kBlockKeys; }
+  const KernelShape& kernel_shape() const { return kernel_shape_; }
+  int segment_keys() const { return cluster_.segment_blocks * kBlockKeys; }
   std::string kernel_name() const;
   std::string describe() const;
 
@@ -29,10 +29,10 @@ class Plan {
  private:
   Arithmetic arithmetic_;
   bool is_plain_;
-  Crew crew_;
-  Workforce workforce_;
-  int64_t weight_bytes_;
-  size_t weights_offset_ = 0;
+  ClusterShape cluster_;
+  KernelShape kernel_shape_;
+  int64_t probs_bytes_;
+  size_t probs_offset_ = 0;
 };
 
 }  // namespace wide

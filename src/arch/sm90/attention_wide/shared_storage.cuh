@@ -22,8 +22,8 @@ struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma 
 
 // Two numbers for each quad of a warp, from the same warp of the block beside.
 struct Mailbox {
-  uint4 quads[hw::kWarpThreads / 4];
-  hw::Barrier filled;
+  uint4 quads[ptx::kWarpThreads / 4];
+  ptx::Mbarrier full_barrier;
 };
 
 // A row's result is own x this segment's sums + earlier x those that were set aside.
@@ -34,17 +34,17 @@ struct alignas(16) RowOutcome {
 };
 
 template <class Config>
-struct SharedStorage : Stages<Config>, tile::WorkQueue<Assignment, Config::kWorkSlots> {
-  SOFTFUSE_DEVICE void init_barriers(const Crew& crew) {
-    this->init_stages(crew);
-    this->init_queue(crew.size(), kConsumerWarps + 1);
+struct SharedStorage : Stages<Config>, tile::WorkQueue<WorkTile, Config::kWorkStages> {
+  SOFTFUSE_DEVICE void init_barriers(const ClusterShape& cluster) {
+    this->init_stages(cluster);
+    this->init_queue(cluster.size(), kConsumerWarps + 1);
     for (auto& boxes : mail) {
-      for (Mailbox& box : boxes) box.filled.init(hw::kWarpThreads / 4);
+      for (Mailbox& box : boxes) box.full_barrier.init(ptx::kWarpThreads / 4);
     }
   }
 
   // What the weights of a row's earlier rounds are multiplied by when each round begins.
-  float rescales[kMostRounds][kBlockRows];
+  float rescales[kMaxRounds][kBlockRows];
   RowOutcome outcomes[Config::kIsFloat ? kBlockRows : 1];
   Mailbox mail[kConsumerWarps][2];
 };

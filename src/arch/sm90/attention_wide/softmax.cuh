@@ -20,10 +20,9 @@ class Softmax {
   }
 
   SOFTFUSE_DEVICE void absorb(const tile::Accumulator<Config::kOwnColumns>& dots,
-                              const Assignment& work, const gpu::WarpRows<Config>& rows,
-                              int round) {
+                              const WorkTile& work, const cuda::WarpRows<Config>& rows, int round) {
     const int first_block =
-        (round * params_.crew.across + Place<Config>(params_).column) * Config::kOwnBlocks;
+        (round * params_.cluster.across + CtaPlace<Config>(params_).column) * Config::kOwnBlocks;
     Block blocks[Config::kOwnBlocks];
     float tops[4] = {top_[0], -kInfinity, top_[1], -kInfinity};
 #pragma unroll
@@ -40,13 +39,13 @@ class Softmax {
 #pragma unroll
     for (int own = 0; own < Config::kOwnBlocks; ++own) {
       if (first_block + own < work.blocks)
-        write_weights(blocks[own], references, first_block + own, weight_policy(work.blocks));
+        write_probs(blocks[own], references, first_block + own, probs_policy(work.blocks));
     }
   }
 
   // After the last round. The loaders may then read the weights.
   SOFTFUSE_DEVICE void publish() {
-    Place<Config>(params_).publish_weights(shared_);
+    CtaPlace<Config>(params_).publish_probs(shared_);
     reduce_rows(sum_, [](float a, float b) { return a + b; });
   }
 
@@ -61,8 +60,8 @@ class Softmax {
   // Plain scores are scaled only on their way into the exponential.
   SOFTFUSE_DEVICE float scale() const { return kIsPlain ? params_.problem.rule.scale : 1; }
 
-  SOFTFUSE_DEVICE void make_scores(Block& scores, const Assignment& work,
-                                   const gpu::WarpRows<Config>& rows, int block) const {
+  SOFTFUSE_DEVICE void make_scores(Block& scores, const WorkTile& work,
+                                   const cuda::WarpRows<Config>& rows, int block) const {
     const bool exists = block < work.blocks;
     if (exists && !kIsPlain) rows.modify(scores, block, rows.load_factors({1, 1}));
     if (block < work.unmasked_blocks.begin || block >= work.unmasked_blocks.end) {
@@ -75,17 +74,17 @@ class Softmax {
   SOFTFUSE_DEVICE void reduce_rows(Pair& values, Combine combine) {
     values[0] = tile::reduce_row(values[0], combine);
     values[1] = tile::reduce_row(values[1], combine);
-    if (params_.crew.across == 1) return;
-    Mailbox& box = shared_.mail[warp_][letters_.slot];
-    if (hw::lane() % 4 == 0) {
-      hw::send_to_block({bits_as<uint32_t>(values[0]), bits_as<uint32_t>(values[1]), 0, 0},
-                        box.quads[hw::lane() / 4], box.filled,
-                        (blockIdx.x & (params_.crew.size() - 1)) ^ 1);
+    if (params_.cluster.across == 1) return;
+    Mailbox& box = shared_.mail[warp_][mail_state_.index];
+    if (ptx::lane() % 4 == 0) {
+      ptx::send_to_cta({bits_as<uint32_t>(values[0]), bits_as<uint32_t>(values[1]), 0, 0},
+                       box.quads[ptx::lane() / 4], box.full_barrier,
+                       (blockIdx.x & (params_.cluster.size() - 1)) ^ 1);
     }
     __syncwarp();
-    box.filled.wait(letters_.lap_parity);
-    letters_.advance();
-    const uint4 others = box.quads[hw::lane() / 4];
+    box.full_barrier.wait(mail_state_.phase);
+    mail_state_.advance();
+    const uint4 others = box.quads[ptx::lane() / 4];
     values[0] = combine(values[0], bits_as<float>(others.x));
     values[1] = combine(values[1], bits_as<float>(others.y));
   }
@@ -97,20 +96,20 @@ class Softmax {
       const float old_top = top_[row];
       top_[row] = references[row];
       if (references[row] == -kInfinity) references[row] = 0;
-      const float rescale = hw::exp2((old_top - references[row]) * (scale() * kLog2E));
+      const float rescale = ptx::exp2((old_top - references[row]) * (scale() * kLog2E));
       sum_[row] *= rescale;
-      if (hw::lane() % 4 == 0)
-        shared_.rescales[round][warp_ * kWarpRows + fragment_row(hw::lane(), row)] = rescale;
+      if (ptx::lane() % 4 == 0)
+        shared_.rescales[round][warp_ * kWarpRows + fragment_row(ptx::lane(), row)] = rescale;
     }
   }
 
-  SOFTFUSE_DEVICE void write_weights(const Block& scores, const Pair& references, int block,
-                                     uint64_t policy) {
+  SOFTFUSE_DEVICE void write_probs(const Block& scores, const Pair& references, int block,
+                                   uint64_t policy) {
     const float scale_log2 = scale() * kLog2E;
-    Place<Config>(params_).store_weights(block, warp_, policy, [&](int i) {
+    CtaPlace<Config>(params_).store_probs(block, warp_, policy, [&](int i) {
       const int row = element_row(i);
-      const float2 pair{hw::exp2((scores.values[i] - references[row]) * scale_log2),
-                        hw::exp2((scores.values[i + 1] - references[row]) * scale_log2)};
+      const float2 pair{ptx::exp2((scores.values[i] - references[row]) * scale_log2),
+                        ptx::exp2((scores.values[i + 1] - references[row]) * scale_log2)};
       sum_[row] += pair.x + pair.y;
       return pair;
     });
@@ -119,7 +118,7 @@ class Softmax {
   const Params& params_;
   SharedStorage<Config>& shared_;
   int warp_;
-  tile::Cursor<2> letters_;
+  tile::PipelineState<2> mail_state_;
   Pair top_;
   Pair sum_;  // This thread's share, until it is published
 };

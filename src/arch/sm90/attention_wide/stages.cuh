@@ -20,8 +20,8 @@
 namespace softfuse::sm90::wide {
 
 inline constexpr int kStages = 4;
-inline constexpr int kConsumerWarps = 2 * hw::kWarpgroupWarps;
-inline constexpr int kConsumerThreads = kConsumerWarps * hw::kWarpThreads;
+inline constexpr int kConsumerWarps = 2 * ptx::kWarpgroupWarps;
+inline constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpThreads;
 enum ConsumerBarrier : int { kSplitBarrier = 1, kTableBarrier };
 // The weights of a block's rows for one step of keys.
 inline constexpr int kStepBytes = kBlockRows * kPanelRowBytes;
@@ -30,69 +30,69 @@ template <Arithmetic kArithmetic, int kColumns>
 struct StageConfig {
   static constexpr bool kSplitsFloats = kArithmetic == Arithmetic::kFp32;
   static constexpr bool kIsFloat = kSplitsFloats || kArithmetic == Arithmetic::kTf32;
-  using Given = OperandOf<kArithmetic>;
+  using Input = OperandOf<kArithmetic>;
 
   static constexpr int kOwnColumns = kColumns;
   static constexpr int kOwnBlocks = kOwnColumns / kBlockKeys;
-  static constexpr int kStepDepth = kPanelRowBytes / sizeof(Given);
+  static constexpr int kStepDepth = kPanelRowBytes / sizeof(Input);
   static constexpr int kBlockSteps = kBlockKeys / kStepDepth;
-  static constexpr int kWorkSlots = 2;
+  static constexpr int kWorkStages = 2;
   static constexpr bool kTransposesScores = false;
-  using Staging = tile::TmaStaging<Given, kStepDepth>;
+  using Staging = tile::TmaStaging<Input, kStepDepth>;
 };
 
 // Queries and keys, or weights and values. Weights have no swizzle.
 template <class Config>
 struct Stage {
-  using Given = typename Config::Given;
+  using Input = typename Config::Input;
 
-  tile::SharedTile<Given, kBoxRows, Config::kStepDepth> left[kBlockRows / kBoxRows];
+  tile::SharedTile<Input, kBoxRows, Config::kStepDepth> left[kBlockRows / kBoxRows];
   union {
-    tile::SharedTile<Given, Config::kOwnColumns, Config::kStepDepth> keys;
-    tile::SharedTile<Given, Config::kStepDepth, Config::kOwnColumns> values;
+    tile::SharedTile<Input, Config::kOwnColumns, Config::kStepDepth> keys;
+    tile::SharedTile<Input, Config::kStepDepth, Config::kOwnColumns> values;
   };
 };
 
 template <class Config>
 struct Stages {
-  SOFTFUSE_DEVICE void init_stages(const Crew& crew) {
-    stage_ring.init((crew.down + crew.across - 1) * kConsumerWarps);
-    weighed.init(crew.across * kConsumerWarps);
+  SOFTFUSE_DEVICE void init_stages(const ClusterShape& cluster) {
+    stage_pipeline.init((cluster.down + cluster.across - 1) * kConsumerWarps);
+    probs_ready.init(cluster.across * kConsumerWarps);
   }
 
   Stage<Config> stages[kStages];
   std::array<typename Config::Staging, Config::kIsFloat ? 0 : kConsumerWarps> staging;
   std::array<Stage<Config>, Config::kSplitsFloats ? 2 : 0> low_parts;
-  tile::Ring<kStages> stage_ring;
-  hw::Barrier weighed;
+  tile::Pipeline<kStages> stage_pipeline;
+  ptx::Mbarrier probs_ready;
 };
 
 // What follows from a block's index. Calls are made by whole warps.
 template <class Config>
-struct Place : Seat {
-  SOFTFUSE_DEVICE explicit Place(const CrewMemory& memory)
-      : Seat(memory.crew, blockIdx.x & (memory.crew.size() - 1)), memory(memory) {}
+struct CtaPlace : CtaCoord {
+  SOFTFUSE_DEVICE explicit CtaPlace(const ClusterMemory& memory)
+      : CtaCoord(memory.cluster, blockIdx.x & (memory.cluster.size() - 1)), memory(memory) {}
 
-  SOFTFUSE_DEVICE std::byte* weights_of(int block) const {
-    return memory.weights + (blockIdx.x >> (memory.crew.across - 1)) * memory.weight_bytes +
+  SOFTFUSE_DEVICE std::byte* probs_of(int block) const {
+    return memory.probs + (blockIdx.x >> (memory.cluster.across - 1)) * memory.probs_bytes +
            block * Config::kBlockSteps * kStepBytes;
   }
 
   // Stores a consumer warp's rows of a block, or some of their elements. `pair(i)` gives two of the
   // thread's, as floats or already packed.
   template <class Pair>
-  SOFTFUSE_DEVICE void store_weights(int block, int warp, uint64_t policy, Pair pair,
-                                     Range elements = {0, kBlockKeys / 2}) const {
-    constexpr int kBytes = sizeof(typename Config::Given);
+  SOFTFUSE_DEVICE void store_probs(int block, int warp, uint64_t policy, Pair pair,
+                                   Range elements = {0, kBlockKeys / 2}) const {
+    constexpr int kBytes = sizeof(typename Config::Input);
     std::byte* const first =
-        weights_of(block) + plain_offset(warp * kWarpRows + fragment_row(hw::lane(), 0),
-                                         fragment_first_column(hw::lane()) * kBytes);
+        probs_of(block) + plain_offset(warp * kWarpRows + fragment_row(ptx::lane(), 0),
+                                       fragment_first_column(ptx::lane()) * kBytes);
 #pragma unroll
     for (int i = elements.begin; i < elements.end; i += 2) {
       const int column = element_column(i);
-      hw::store_global(first + column / Config::kStepDepth * kStepBytes +
-                           plain_offset(8 * element_row(i), column % Config::kStepDepth * kBytes),
-                       as_stored(pair(i)), policy);
+      ptx::store_global(first + column / Config::kStepDepth * kStepBytes +
+                            plain_offset(8 * element_row(i), column % Config::kStepDepth * kBytes),
+                        as_stored(pair(i)), policy);
     }
   }
 
@@ -101,27 +101,27 @@ struct Place : Seat {
     if constexpr (Config::kSplitsFloats) {
       return bits_as<uint2>(pair);
     } else if constexpr (Config::kIsFloat) {
-      return uint2{hw::round_to_tf32(pair.x), hw::round_to_tf32(pair.y)};
+      return uint2{ptx::round_to_tf32(pair.x), ptx::round_to_tf32(pair.y)};
     } else {
-      return hw::pack<typename Config::Given>(pair.x, pair.y);
+      return ptx::pack<typename Config::Input>(pair.x, pair.y);
     }
   }
 
   // The loaders may then read them.
-  SOFTFUSE_DEVICE void publish_weights(Stages<Config>& shared) const {
-    hw::publish_global_writes();
+  SOFTFUSE_DEVICE void publish_probs(Stages<Config>& shared) const {
+    ptx::fence_proxy_async_global();
     __syncwarp();
-    if ((same_rows >> hw::lane() & 1) != 0) hw::arrive_in_block(shared.weighed, hw::lane());
+    if ((same_rows >> ptx::lane() & 1) != 0) ptx::arrive_in_cta(shared.probs_ready, ptx::lane());
     __syncwarp();
   }
 
-  const CrewMemory& memory;
+  const ClusterMemory& memory;
 };
 
 // L2 can hold every crew's weights only if they are few.
-SOFTFUSE_DEVICE uint64_t weight_policy(int blocks) {
-  constexpr int kMostCachedBlocks = 16;
-  return hw::cache_policy(blocks <= kMostCachedBlocks ? hw::Reuse::kOften : hw::Reuse::kOnce);
+SOFTFUSE_DEVICE uint64_t probs_policy(int blocks) {
+  constexpr int kMaxCachedBlocks = 16;
+  return ptx::cache_policy(blocks <= kMaxCachedBlocks ? ptx::Reuse::kOften : ptx::Reuse::kOnce);
 }
 
 // A tensor, and how long L2 should keep it.
@@ -134,10 +134,10 @@ struct Feed {
 template <class Config>
 class StageFiller {
  public:
-  SOFTFUSE_DEVICE StageFiller(const CrewMemory& memory, Stages<Config>& shared)
-      : shared_(shared), seat_(memory) {}
+  SOFTFUSE_DEVICE StageFiller(const ClusterMemory& memory, Stages<Config>& shared)
+      : shared_(shared), coord_(memory) {}
 
-  SOFTFUSE_DEVICE const Place<Config>& seat() const { return seat_; }
+  SOFTFUSE_DEVICE const CtaPlace<Config>& coord() const { return coord_; }
 
   // `rows` starts at this block's, and one box of them is `box_tokens`.
   SOFTFUSE_DEVICE void load_for_scores(Feed left, tile::RowRun rows, int box_tokens, Feed right,
@@ -146,70 +146,72 @@ class StageFiller {
     constexpr int kBlockBoxes = kBlockKeys / kBoxRows;
 #pragma unroll 1
     for (int column = 0; column < depth; column += Config::kStepDepth) {
-      fill([&](Stage<Config>& stage, hw::Barrier& filled) {
+      fill([&](Stage<Config>& stage, ptx::Mbarrier& full_barrier) {
 #pragma unroll
         for (int box = 0; box < kBlockRows / kBoxRows; ++box) {
-          if ((box & (crew().across - 1)) != seat_.column) continue;
-          hw::load_box_for(seat_.same_rows, left.map, rows.after(box * box_tokens).origin(column),
-                           stage.left[box].address(), filled, left.policy);
+          if ((box & (cluster().across - 1)) != coord_.column) continue;
+          ptx::tma_load_multicast(coord_.same_rows, left.map,
+                                  rows.after(box * box_tokens).origin(column),
+                                  stage.left[box].address(), full_barrier, left.policy);
         }
 #pragma unroll
         for (int box = 0; box < Config::kOwnColumns / kBoxRows; ++box) {
-          if ((box & (crew().down - 1)) != seat_.row) continue;
+          if ((box & (cluster().down - 1)) != coord_.row) continue;
           const tile::RowRun run = blocks[box / kBlockBoxes].after(box % kBlockBoxes * kBoxRows);
-          hw::load_box_for(seat_.same_columns, right.map, run.origin(column),
-                           stage.keys.panel_address(0, box * kBoxRows), filled, right.policy);
+          ptx::tma_load_multicast(coord_.same_columns, right.map, run.origin(column),
+                                  stage.keys.panel_address(0, box * kBoxRows), full_barrier,
+                                  right.policy);
         }
       });
     }
   }
 
-  SOFTFUSE_DEVICE void await_weights() {
-    shared_.weighed.wait_or_trap(weighings_ & 1);
-    ++weighings_;
-    hw::publish_global_writes();
+  SOFTFUSE_DEVICE void await_probs() {
+    shared_.probs_ready.wait_or_trap(probs_phase_ & 1);
+    ++probs_phase_;
+    ptx::fence_proxy_async_global();
   }
 
-  SOFTFUSE_DEVICE void load_for_values(int block, uint64_t weight_policy, Feed right,
+  SOFTFUSE_DEVICE void load_for_values(int block, uint64_t probs_policy, Feed right,
                                        tile::RowRun rows, int part, int first_step = 0) {
 #pragma unroll 1
     for (int step = first_step; step < Config::kBlockSteps; ++step) {
-      fill([&](Stage<Config>& stage, hw::Barrier& filled) {
-        const int share = kStepBytes >> (crew().across - 1);
-        hw::load_bytes_for(seat_.same_rows,
-                           seat_.weights_of(block) + step * kStepBytes + seat_.column * share,
-                           share, stage.left[seat_.column].address(), filled, weight_policy);
+      fill([&](Stage<Config>& stage, ptx::Mbarrier& full_barrier) {
+        const int share = kStepBytes >> (cluster().across - 1);
+        ptx::bulk_load_multicast(
+            coord_.same_rows, coord_.probs_of(block) + step * kStepBytes + coord_.column * share,
+            share, stage.left[coord_.column].address(), full_barrier, probs_policy);
 #pragma unroll
         for (int panel = 0; panel < stage.values.kPanels; ++panel) {
-          if ((panel & (crew().down - 1)) != seat_.row) continue;
+          if ((panel & (cluster().down - 1)) != coord_.row) continue;
           const int column = part * Config::kOwnColumns + panel * stage.values.kPanelColumns;
-          hw::load_box_for(seat_.same_columns, right.map,
-                           rows.after(step * Config::kStepDepth).origin(column),
-                           stage.values.panel_address(panel, 0), filled, right.policy);
+          ptx::tma_load_multicast(coord_.same_columns, right.map,
+                                  rows.after(step * Config::kStepDepth).origin(column),
+                                  stage.values.panel_address(panel, 0), full_barrier, right.policy);
         }
       });
     }
   }
 
  private:
-  SOFTFUSE_DEVICE const Crew& crew() const { return seat_.memory.crew; }
+  SOFTFUSE_DEVICE const ClusterShape& cluster() const { return coord_.memory.cluster; }
 
-  // Calls `load(stage, filled)` in one lane.
+  // Calls `load(stage, full_barrier)` in one lane.
   template <class Load>
   SOFTFUSE_DEVICE void fill(Load load) {
-    hw::Barrier& filled = shared_.stage_ring.claim(place_);
-    if (hw::elect_lane()) {
-      filled.arrive_and_expect(sizeof(Stage<Config>));
-      load(shared_.stages[place_.slot], filled);
+    ptx::Mbarrier& full_barrier = shared_.stage_pipeline.acquire(state_);
+    if (ptx::elect_one()) {
+      full_barrier.arrive_expect_tx(sizeof(Stage<Config>));
+      load(shared_.stages[state_.index], full_barrier);
     }
     __syncwarp();
-    place_.advance();
+    state_.advance();
   }
 
   Stages<Config>& shared_;
-  Place<Config> seat_;
-  tile::Cursor<kStages> place_;
-  uint32_t weighings_ = 0;
+  CtaPlace<Config> coord_;
+  tile::PipelineState<kStages> state_;
+  uint32_t probs_phase_ = 0;
 };
 
 }  // namespace softfuse::sm90::wide

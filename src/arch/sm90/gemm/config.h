@@ -10,40 +10,40 @@
 namespace softfuse::gemm {
 
 // A pair of blocks has a tile of 256 rows. Each block takes half of them, 64 of depth at a step.
-inline constexpr int kBlockRows = kSquare / 2;
-inline constexpr int kSlabRows = 64;  // What a warpgroup multiplies at a time
+inline constexpr int kCtaRows = kGemmTileSize / 2;
+inline constexpr int kMTileRows = 64;  // What a warpgroup multiplies at a time
 inline constexpr int kStepDepth = kPanelColumns;
 
 // How a block's two consumer warpgroups share the work.
-enum class Teamwork : uint8_t {
+enum class KernelSchedule : uint8_t {
   // Each has one slab of the tile, which can then be wider. That moves the fewest bytes.
-  kTogether,
+  kCooperative,
   // Each has its own tile, and finishes it while the other multiplies. That suits a short depth.
-  kInTurns,
+  kPingPong,
   // Together, for operands in three planes. Tensor cores truncate their sums, so each step's is
   // added to a second accumulator.
   kInPlanes,
 };
 
 // As many as the registers hold.
-constexpr int most_columns(Teamwork teamwork) {
-  if (teamwork == Teamwork::kTogether) return 256;
-  return teamwork == Teamwork::kInTurns ? 192 : 128;
+constexpr int max_columns(KernelSchedule schedule) {
+  if (schedule == KernelSchedule::kCooperative) return 256;
+  return schedule == KernelSchedule::kPingPong ? 192 : 128;
 }
 
-template <class Element_, Teamwork kTeamwork, Along kLeft, Along kRight,
-          int kColumns_ = most_columns(kTeamwork)>
+template <class Element_, KernelSchedule kSchedule, Along kLeft, Along kRight,
+          int kColumns_ = max_columns(kSchedule)>
 struct Config {
   using Element = Element_;
-  static constexpr bool kTakesTurns = kTeamwork == Teamwork::kInTurns;
-  static constexpr bool kHasPlanes = kTeamwork == Teamwork::kInPlanes;
+  static constexpr bool kIsPingPong = kSchedule == KernelSchedule::kPingPong;
+  static constexpr bool kHasPlanes = kSchedule == KernelSchedule::kInPlanes;
   static constexpr int kPlanes = kHasPlanes ? 3 : 1;
   static constexpr bool kTransposesLeft = kLeft == Along::kResult;
   static constexpr bool kTransposesRight = kRight == Along::kResult;
   static constexpr int kColumns = kColumns_;
   static constexpr int kLoadedColumns = round_up(kColumns, kPanelColumns);
-  static constexpr int kSlabs = kTakesTurns ? 2 : 1;  // For each warpgroup
-  static constexpr int kStages = 200 * 1024 / ((kBlockRows + kLoadedColumns) * kStepDepth * 2);
+  static constexpr int kMTiles = kIsPingPong ? 2 : 1;  // For each warpgroup
+  static constexpr int kStages = 200 * 1024 / ((kCtaRows + kLoadedColumns) * kStepDepth * 2);
   // Each block of a pair loads half of the right operand's rows for both.
   static constexpr int kRightBoxRows = (kTransposesRight ? kStepDepth : kColumns) / 2;
 };
@@ -53,7 +53,7 @@ struct Queue {
   void* stream;
   int pairs;
   // 0 between launches. Two launches that may run side by side need one each.
-  uint32_t* tickets;
+  uint32_t* work_counter;
   // It depends on nothing that the previous product writes, so it fills that one's last wave.
   bool is_beside_previous = false;
 };
@@ -62,7 +62,7 @@ template <class Epilogue>
 struct Params {
   cuda::MatrixMap left;
   cuda::MatrixMap right;
-  ProductShape shape;
+  GemmShape shape;
   Queue queue;
   Epilogue epilogue;
 };

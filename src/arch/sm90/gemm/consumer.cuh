@@ -14,93 +14,93 @@ class Consumer {
       : params_(params),
         shared_(shared),
         warp_(warp),
-        warpgroup_(warp / hw::kWarpgroupWarps),
-        turns_(warpgroup_),
-        loop_(shared.ring, hw::kBothBlocks) {}
+        warpgroup_(warp / ptx::kWarpgroupWarps),
+        ping_pong_(warpgroup_),
+        loop_(shared.pipeline, ptx::kBothCtas) {}
 
   SOFTFUSE_DEVICE void run() {
-    JobRing::Place place;
+    WorkPipeline::State state;
     for (int owner = 0;; owner ^= 1) {
-      const Job job = shared_.jobs.take(place);
-      if (job.is_end()) break;
-      if (Config::kTakesTurns && owner != warpgroup_) {
-        loop_.skip(job.steps);
+      const Work work = shared_.work_queue.take(state);
+      if (work.is_end()) break;
+      if (Config::kIsPingPong && owner != warpgroup_) {
+        loop_.skip(work.steps);
       } else {
-        work(job);
+        compute(work);
       }
     }
     shared_.staging[warp_].wait_until_sent();
   }
 
  private:
-  static constexpr int kPlaneProducts = 6;
+  static constexpr int kPlaneGemms = 6;
 
-  using Slabs = tile::Accumulator<Config::kColumns>[Config::kSlabs];
+  using MTiles = tile::Accumulator<Config::kColumns>[Config::kMTiles];
 
-  SOFTFUSE_DEVICE int first_slab() const { return Config::kTakesTurns ? 0 : warpgroup_; }
+  SOFTFUSE_DEVICE int first_m_tile() const { return Config::kIsPingPong ? 0 : warpgroup_; }
 
-  SOFTFUSE_DEVICE void work(const Job& job) {
-    Slabs slabs = {};
+  SOFTFUSE_DEVICE void compute(const Work& work) {
+    MTiles m_tiles = {};
     if constexpr (Config::kHasPlanes) {
 #pragma unroll 1
-      for (int step = 0; step < job.steps; ++step) {
-        Slabs part = {};
-        multiply(part, kPlaneProducts);
-        slabs[0].add(part[0]);
+      for (int step = 0; step < work.steps; ++step) {
+        MTiles part = {};
+        multiply(part, kPlaneGemms);
+        m_tiles[0].add(part[0]);
       }
     } else {
-      multiply(slabs, job.steps);
+      multiply(m_tiles, work.steps);
     }
 #pragma unroll
-    for (int slab = 0; slab < Config::kSlabs; ++slab) {
-      ProductTile place = job.tile;
-      place.row += hw::rank_in_pair() * kBlockRows + (first_slab() + slab) * kSlabRows +
-                   warp_ % hw::kWarpgroupWarps * kWarpRows;
-      params_.epilogue.template finish<Config>(slabs[slab], place, shared_.staging[warp_]);
+    for (int m_tile = 0; m_tile < Config::kMTiles; ++m_tile) {
+      GemmTile place = work.tile;
+      place.row += ptx::rank_in_pair() * kCtaRows + (first_m_tile() + m_tile) * kMTileRows +
+                   warp_ % ptx::kWarpgroupWarps * kWarpRows;
+      params_.epilogue.template finish<Config>(m_tiles[m_tile], place, shared_.staging[warp_]);
       __syncwarp();
     }
   }
 
-  SOFTFUSE_DEVICE void multiply(Slabs& slabs, int stages) {
-    pin(slabs);
-    if (Config::kTakesTurns) turns_.take();
-    loop_.stream(stages, [&](int slot) { start_stage(slabs, slot); });
-    if (Config::kTakesTurns) turns_.pass();
-    hw::wait_for_products<0>();
-    pin(slabs);
+  SOFTFUSE_DEVICE void multiply(MTiles& m_tiles, int stages) {
+    fence_operand(m_tiles);
+    if (Config::kIsPingPong) ping_pong_.take();
+    loop_.stream(stages, [&](int index) { start_stage(m_tiles, index); });
+    if (Config::kIsPingPong) ping_pong_.pass();
+    ptx::wgmma_wait<0>();
+    fence_operand(m_tiles);
     loop_.release(stages > 0);
   }
 
-  SOFTFUSE_DEVICE void start_stage(Slabs& slabs, int slot) {
-    using Wgmma = hw::Wgmma<typename Config::Element, Config::kColumns, Config::kTransposesRight,
-                            Config::kTransposesLeft>;
-    const auto& stage = shared_.stages[slot];
-    const auto left = stage.left[first_slab()].operand();
+  SOFTFUSE_DEVICE void start_stage(MTiles& m_tiles, int index) {
+    using Wgmma = ptx::Wgmma<typename Config::Element, Config::kColumns, Config::kTransposesRight,
+                             Config::kTransposesLeft>;
+    const auto& stage = shared_.stages[index];
+    const auto left = stage.left[first_m_tile()].operand();
     const auto right = stage.right.operand();
-    hw::begin_products();
+    ptx::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < kStepDepth; k += hw::kMmaDepth) {
+    for (int k = 0; k < kStepDepth; k += ptx::kMmaDepth) {
 #pragma unroll
-      for (int slab = 0; slab < Config::kSlabs; ++slab) {
-        Wgmma::issue(slabs[slab].values,
+      for (int m_tile = 0; m_tile < Config::kMTiles; ++m_tile) {
+        Wgmma::issue(m_tiles[m_tile].values,
                      (Config::kTransposesLeft ? left.rows_from(k) : left.columns_from(k)) +
-                         slab * sizeof(stage.left[0]),
+                         m_tile * sizeof(stage.left[0]),
                      Config::kTransposesRight ? right.rows_from(k) : right.columns_from(k), true);
       }
     }
-    hw::commit_products();
+    ptx::wgmma_commit();
   }
 
-  static SOFTFUSE_DEVICE void pin(Slabs& slabs) {
+  static SOFTFUSE_DEVICE void fence_operand(MTiles& m_tiles) {
 #pragma unroll
-    for (auto& slab : slabs) hw::pin(slab.values);
+    for (auto& m_tile : m_tiles) ptx::fence_operand(m_tile.values);
   }
 
   const Params<Epilogue>& params_;
   SharedStorage<Config>& shared_;
   int warp_;
   int warpgroup_;
-  tile::Turns<2> turns_;
+  tile::PingPong<2> ping_pong_;
   Mainloop<Config::kStages> loop_;
 };
 

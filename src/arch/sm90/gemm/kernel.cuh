@@ -18,86 +18,87 @@
 
 namespace softfuse::gemm {
 
-inline constexpr int kThreads = 3 * hw::kWarpgroupThreads;
+inline constexpr int kThreads = 3 * ptx::kWarpgroupThreads;
 
 template <class Config, class Epilogue>
-__global__ __cluster_dims__(hw::kPairBlocks)
-    __launch_bounds__(kThreads, 1) void product(const __grid_constant__ Params<Epilogue> params) {
+__global__ __cluster_dims__(ptx::kPairCtas)
+    __launch_bounds__(kThreads,
+                      1) void gemm_kernel(const __grid_constant__ Params<Epilogue> params) {
   extern __shared__ __align__(kSwizzleAtomBytes) std::byte memory[];
   auto& shared = *reinterpret_cast<SharedStorage<Config>*>(memory);
   if (threadIdx.x == 0) {
     shared.init_barriers();
-    hw::prefetch_map(params.left.map);
-    hw::prefetch_map(params.right.map);
+    ptx::prefetch_tensormap(params.left.map);
+    ptx::prefetch_tensormap(params.right.map);
   }
-  hw::sync_cluster();
+  ptx::cluster_sync();
   // In this order, so that a product beside this one finds all earlier kernels finished.
-  if (!params.queue.is_beside_previous) hw::wait_for_previous_kernel();
-  hw::let_next_kernel_start();
+  if (!params.queue.is_beside_previous) ptx::griddepcontrol_wait();
+  ptx::launch_dependents();
 
-  const int warp = hw::warp();
-  if (warp < hw::kWarpgroupWarps) {
-    hw::shrink_registers<40>();
-    if (warp == 0) Loader<Config, Epilogue>(params, shared).run();
-    if (warp == 1 && hw::rank_in_pair() == 0) schedule(params.shape, params.queue, shared);
+  const int warp = ptx::warp();
+  if (warp < ptx::kWarpgroupWarps) {
+    ptx::setmaxnreg_dec<40>();
+    if (warp == 0) Producer<Config, Epilogue>(params, shared).run();
+    if (warp == 1 && ptx::rank_in_pair() == 0) schedule(params.shape, params.queue, shared);
   } else {
-    hw::grow_registers<232>();
-    Consumer<Config, Epilogue>(params, shared, warp - hw::kWarpgroupWarps).run();
+    ptx::setmaxnreg_inc<232>();
+    Consumer<Config, Epilogue>(params, shared, warp - ptx::kWarpgroupWarps).run();
   }
-  hw::sync_cluster();
+  ptx::cluster_sync();
   // Whoever waits for this kernel has then waited for the one beside it too.
-  hw::wait_for_previous_kernel();
+  ptx::griddepcontrol_wait();
 }
 
 template <class Config, class Epilogue>
-void launch_config(const ProductShape& shape, const Matrix& left, const Matrix& right,
+void launch_config(const GemmShape& shape, const Matrix& left, const Matrix& right,
                    const Epilogue& epilogue, Queue queue) {
   constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
   static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
-  queue.pairs = lesser(queue.pairs, ceil_div(shape.rows.limit, kSquare) * shape.splits *
-                                        ceil_div(shape.columns, Config::kColumns));
-  cuda::allow_shared_bytes<product<Config, Epilogue>>();
-  cuda::launch(product<Config, Epilogue>,
-               {.blocks = queue.pairs * hw::kPairBlocks,
+  queue.pairs = min(queue.pairs, ceil_div(shape.rows.limit, kGemmTileSize) * shape.splits *
+                                     ceil_div(shape.columns, Config::kColumns));
+  cuda::allow_shared_bytes<gemm_kernel<Config, Epilogue>>();
+  cuda::launch(gemm_kernel<Config, Epilogue>,
+               {.ctas = queue.pairs * ptx::kPairCtas,
                 .threads = kThreads,
                 .stream = queue.stream,
                 .shared_bytes = kSharedBytes,
                 .overlaps_previous = true},
-               Params<Epilogue>{cuda::make_matrix_map(left, kSlabRows),
+               Params<Epilogue>{cuda::make_matrix_map(left, kMTileRows),
                                 cuda::make_matrix_map(right, Config::kRightBoxRows), shape, queue,
                                 epilogue});
 }
 
 // A narrow result takes the tile width that wastes least. Its tiles are all alike, since they share
 // their operands through L2 only while they keep in step.
-template <class Element, Teamwork kTeamwork, Along kLeft, Along kRight, class... Rest>
-void launch_fitting(const ProductShape& shape, const Rest&... rest) {
-  if constexpr (kTeamwork == Teamwork::kTogether) {
+template <class Element, KernelSchedule kSchedule, Along kLeft, Along kRight, class... Rest>
+void launch_fitting(const GemmShape& shape, const Rest&... rest) {
+  if constexpr (kSchedule == KernelSchedule::kCooperative) {
     constexpr int kFixedColumns = 32;  // What a tile costs whatever its width
     const auto cost = [&](int width) {
       return ceil_div(shape.columns, width) * (width + kFixedColumns);
     };
-    if (cost(192) < lesser(cost(224), cost(256))) {
-      return launch_config<Config<Element, kTeamwork, kLeft, kRight, 192>>(shape, rest...);
+    if (cost(192) < min(cost(224), cost(256))) {
+      return launch_config<Config<Element, kSchedule, kLeft, kRight, 192>>(shape, rest...);
     }
     if (cost(224) < cost(256)) {
-      return launch_config<Config<Element, kTeamwork, kLeft, kRight, 224>>(shape, rest...);
+      return launch_config<Config<Element, kSchedule, kLeft, kRight, 224>>(shape, rest...);
     }
   }
-  launch_config<Config<Element, kTeamwork, kLeft, kRight>>(shape, rest...);
+  launch_config<Config<Element, kSchedule, kLeft, kRight>>(shape, rest...);
 }
 
 // Both operands have one format. Those in planes have a teamwork of their own.
-template <Teamwork kTeamwork, Along kLeft, Along kRight, class Epilogue>
-void launch(const Matrix& left, const Matrix& right, const ProductShape& shape,
+template <KernelSchedule kSchedule, Along kLeft, Along kRight, class Epilogue>
+void launch(const Matrix& left, const Matrix& right, const GemmShape& shape,
             const Epilogue& epilogue, const Queue& queue) {
   if (left.planes > 1) {
-    launch_fitting<BFloat16, Teamwork::kInPlanes, kLeft, kRight>(shape, left, right, epilogue,
-                                                                 queue);
+    launch_fitting<BFloat16, KernelSchedule::kInPlanes, kLeft, kRight>(shape, left, right, epilogue,
+                                                                       queue);
   } else if (left.dtype == DType::kBFloat16) {
-    launch_fitting<BFloat16, kTeamwork, kLeft, kRight>(shape, left, right, epilogue, queue);
+    launch_fitting<BFloat16, kSchedule, kLeft, kRight>(shape, left, right, epilogue, queue);
   } else {
-    launch_fitting<Float16, kTeamwork, kLeft, kRight>(shape, left, right, epilogue, queue);
+    launch_fitting<Float16, kSchedule, kLeft, kRight>(shape, left, right, epilogue, queue);
   }
 }
 

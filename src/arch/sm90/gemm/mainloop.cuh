@@ -14,47 +14,47 @@ template <int kStages>
 class Mainloop {
  public:
   // `fillers` is a mask of ranks in the cluster.
-  SOFTFUSE_DEVICE Mainloop(tile::Ring<kStages>& ring, uint32_t fillers)
-      : ring_(ring), fillers_(fillers) {}
+  SOFTFUSE_DEVICE Mainloop(tile::Pipeline<kStages>& pipeline, uint32_t fillers)
+      : pipeline_(pipeline), fillers_(fillers) {}
 
-  // Calls `start(slot)` to begin each stage's products, and returns with the last under way. A
+  // Calls `start(index)` to begin each stage's products, and returns with the last under way. A
   // stage is released once the next one's have begun.
   template <class Start>
   SOFTFUSE_DEVICE void stream(int stages, Start start) {
 #pragma unroll 1
     for (int done = 0; done < stages; ++done) {
       start(await());
-      hw::wait_for_products<1>();
+      ptx::wgmma_wait<1>();
       release(done > 0);
       hold();
     }
   }
 
-  SOFTFUSE_DEVICE void skip(int stages) { place_.advance(stages); }
+  SOFTFUSE_DEVICE void skip(int stages) { state_.advance(stages); }
 
   // The parts of that, for other loops. The next stage is awaited, then held, then released.
   SOFTFUSE_DEVICE int await() {
-    ring_.wait(place_);
-    return place_.slot;
+    pipeline_.wait(state_);
+    return state_.index;
   }
 
   SOFTFUSE_DEVICE void hold() {
-    held_ = place_;
-    place_.advance();
+    held_ = state_;
+    state_.advance();
   }
 
   SOFTFUSE_DEVICE void release(bool is_held) {
-    if (is_held && (fillers_ >> hw::lane() & 1) != 0) {
-      hw::arrive_in_block(ring_.emptied(held_), hw::lane());
+    if (is_held && (fillers_ >> ptx::lane() & 1) != 0) {
+      ptx::arrive_in_cta(pipeline_.empty_barrier(held_), ptx::lane());
     }
     __syncwarp();
   }
 
  private:
-  tile::Ring<kStages>& ring_;
+  tile::Pipeline<kStages>& pipeline_;
   uint32_t fillers_;
-  tile::Cursor<kStages> place_;
-  tile::Cursor<kStages> held_;
+  tile::PipelineState<kStages> state_;
+  tile::PipelineState<kStages> held_;
 };
 
 }  // namespace softfuse::gemm

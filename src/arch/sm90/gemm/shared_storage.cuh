@@ -16,45 +16,46 @@
 
 namespace softfuse::gemm {
 
-inline constexpr int kConsumerWarps = 2 * hw::kWarpgroupWarps;
+inline constexpr int kConsumerWarps = 2 * ptx::kWarpgroupWarps;
 
-struct Job {
+struct Work {
   SOFTFUSE_DEVICE bool is_end() const { return steps < 0; }
 
-  ProductTile tile;
+  GemmTile tile;
   int steps;
 };
 
-class JobRing {
+class WorkPipeline {
  public:
-  using Place = tile::Cursor<2>;
+  using State = tile::PipelineState<2>;
 
-  SOFTFUSE_DEVICE void init() { ring_.init(hw::kPairBlocks * (kConsumerWarps + 1)); }
+  SOFTFUSE_DEVICE void init() { pipeline_.init(ptx::kPairCtas * (kConsumerWarps + 1)); }
 
   // Both by a whole warp.
-  SOFTFUSE_DEVICE void give(Place& place, Job job) {
-    hw::Barrier& filled = ring_.claim(place);
-    if (hw::lane() < hw::kPairBlocks) {
-      hw::send_to_block(bits_as<uint4>(job), slots_[place.slot], filled, hw::lane());
+  SOFTFUSE_DEVICE void give(State& state, Work work) {
+    ptx::Mbarrier& full_barrier = pipeline_.acquire(state);
+    if (ptx::lane() < ptx::kPairCtas) {
+      ptx::send_to_cta(bits_as<uint4>(work), stages_[state.index], full_barrier, ptx::lane());
     }
     __syncwarp();
-    place.advance();
+    state.advance();
   }
 
-  SOFTFUSE_DEVICE Job take(Place& place) {
-    ring_.wait(place);
-    const auto job = bits_as<Job>(hw::load_shared(hw::shared_address(&slots_[place.slot])));
+  SOFTFUSE_DEVICE Work take(State& state) {
+    pipeline_.wait(state);
+    const auto work = bits_as<Work>(ptx::load_shared(ptx::shared_address(&stages_[state.index])));
     // An arrival can overtake a load that is queued behind stores, unless it depends on that load.
-    if (!job.is_end() && hw::elect_lane()) hw::arrive_in_block(ring_.emptied(place), 0);
+    if (!work.is_end() && ptx::elect_one()) ptx::arrive_in_cta(pipeline_.empty_barrier(state), 0);
     __syncwarp();
-    place.advance();
-    return {{hw::uniform(job.tile.row), hw::uniform(job.tile.column), hw::uniform(job.tile.split)},
-            hw::uniform(job.steps)};
+    state.advance();
+    return {{ptx::uniform(work.tile.row), ptx::uniform(work.tile.column),
+             ptx::uniform(work.tile.split)},
+            ptx::uniform(work.steps)};
   }
 
  private:
-  uint4 slots_[2];
-  tile::Ring<2> ring_;
+  uint4 stages_[2];
+  tile::Pipeline<2> pipeline_;
 };
 
 template <class Config>
@@ -64,22 +65,22 @@ struct SharedStorage {
                                    tile::SharedTile<Element, kStepDepth, Config::kLoadedColumns>,
                                    tile::SharedTile<Element, Config::kColumns, kStepDepth>>;
   struct Stage {
-    tile::SharedTile<Element, kSlabRows, kStepDepth> left[kBlockRows / kSlabRows];
+    tile::SharedTile<Element, kMTileRows, kStepDepth> left[kCtaRows / kMTileRows];
     Right right;
   };
 
   SOFTFUSE_DEVICE void init_barriers() {
-    ring.init(hw::kPairBlocks * kConsumerWarps / Config::kSlabs);
-    jobs.init();
-    wants_job.init(1);
-    hw::publish_barriers();
+    pipeline.init(ptx::kPairCtas * kConsumerWarps / Config::kMTiles);
+    work_queue.init();
+    wants_work.init(1);
+    ptx::fence_mbarrier_init();
   }
 
   Stage stages[Config::kStages];
   tile::TmaStaging<Element, kPanelColumns> staging[kConsumerWarps];
-  tile::Ring<Config::kStages> ring;
-  JobRing jobs;
-  hw::Barrier wants_job;  // The loader is near the end of its tile.
+  tile::Pipeline<Config::kStages> pipeline;
+  WorkPipeline work_queue;
+  ptx::Mbarrier wants_work;  // The loader is near the end of its tile.
 };
 
 }  // namespace softfuse::gemm

@@ -5,22 +5,22 @@
 
 #include "arch/cuda/ptx/warp.cuh"
 
-namespace softfuse::hw {
+namespace softfuse::ptx {
 
-SOFTFUSE_DEVICE void store_bytes(void* destination, uint32_t source, int bytes) {
+SOFTFUSE_DEVICE void bulk_store(void* destination, uint32_t source, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
                "r"(source), "r"(bytes)
                : "memory");
 }
 
-SOFTFUSE_DEVICE void add_floats(float* sums, uint32_t source, int bytes) {
+SOFTFUSE_DEVICE void bulk_reduce_add(float* sums, uint32_t source, int bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sums),
       "r"(source), "r"(bytes)
       : "memory");
 }
 
-SOFTFUSE_DEVICE void finish_stores() {
+SOFTFUSE_DEVICE void bulk_wait() {
   asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
 }
 
@@ -42,4 +42,4 @@ SOFTFUSE_DEVICE int load_after_stores(const int& number) {
   return seen;
 }
 
-}  // namespace softfuse::hw
+}  // namespace softfuse::ptx

@@ -6,10 +6,10 @@
 #include "arch/cuda/ptx/barrier.cuh"
 #include "arch/sm90/ptx/warpgroup.cuh"
 
-namespace softfuse::hw {
+namespace softfuse::ptx {
 
 // Lives in shared memory. A phase ends when it has had its arrivals and its expected bytes.
-class Barrier {
+class Mbarrier {
  public:
   SOFTFUSE_DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
@@ -19,14 +19,14 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  SOFTFUSE_DEVICE void arrive_and_expect(int bytes) {
+  SOFTFUSE_DEVICE void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
 
   // The phase does not end before this thread's asynchronous copies so far have landed. It is not
   // an arrival. As in NVIDIA's own kernels, wgmma then reads them with no fence in between.
-  SOFTFUSE_DEVICE void also_wait_for_copies() {
+  SOFTFUSE_DEVICE void cp_async_arrive() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
@@ -60,7 +60,7 @@ class Barrier {
   }
 
   // Does not wait.
-  SOFTFUSE_DEVICE bool has_ended(uint32_t parity) {
+  SOFTFUSE_DEVICE bool test_wait(uint32_t parity) {
     uint32_t ended;
     asm volatile(
         "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -77,8 +77,8 @@ class Barrier {
 };
 
 // Between initialising barriers and the block-wide sync that precedes their first use.
-SOFTFUSE_DEVICE void publish_barriers() {
+SOFTFUSE_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-}  // namespace softfuse::hw
+}  // namespace softfuse::ptx

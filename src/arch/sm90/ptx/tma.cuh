@@ -7,7 +7,7 @@
 
 #include "arch/sm90/ptx/mbarrier.cuh"
 
-namespace softfuse::hw {
+namespace softfuse::ptx {
 
 struct BoxOrigin {
   int at[5];  // Innermost axis first
@@ -27,8 +27,8 @@ SOFTFUSE_DEVICE uint64_t cache_policy(Reuse reuse) {
   return reuse == Reuse::kOnce ? once : often;
 }
 
-SOFTFUSE_DEVICE void load_box(const CUtensorMap& map, BoxOrigin box, uint32_t destination,
-                              Barrier& arrived, uint64_t policy) {
+SOFTFUSE_DEVICE void tma_load(const CUtensorMap& map, BoxOrigin box, uint32_t destination,
+                              Mbarrier& arrived, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
@@ -37,18 +37,18 @@ SOFTFUSE_DEVICE void load_box(const CUtensorMap& map, BoxOrigin box, uint32_t de
       : "memory");
 }
 
-SOFTFUSE_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin box) {
+SOFTFUSE_DEVICE void tma_prefetch(const CUtensorMap& map, BoxOrigin box) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                "r"(box.at[0]), "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]));
 }
 
 // Between a thread's ordinary writes to shared memory and TMA's or wgmma's reading them.
-SOFTFUSE_DEVICE void publish_shared_writes() {
+SOFTFUSE_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // Unlike a load's, a store's coordinates must not be negative.
-SOFTFUSE_DEVICE void store_box(const CUtensorMap& map, BoxOrigin box, uint32_t source) {
+SOFTFUSE_DEVICE void tma_store(const CUtensorMap& map, BoxOrigin box, uint32_t source) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint "
       "[%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(&map),
@@ -57,15 +57,15 @@ SOFTFUSE_DEVICE void store_box(const CUtensorMap& map, BoxOrigin box, uint32_t s
       : "memory");
 }
 
-SOFTFUSE_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+SOFTFUSE_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until this thread's committed stores have read their shared memory.
-SOFTFUSE_DEVICE void wait_for_stores_to_read() {
+SOFTFUSE_DEVICE void bulk_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-SOFTFUSE_DEVICE void load_bytes(const void* source, int bytes, uint32_t destination,
-                                Barrier& arrived) {
+SOFTFUSE_DEVICE void bulk_load(const void* source, int bytes, uint32_t destination,
+                               Mbarrier& arrived) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(destination),
@@ -73,8 +73,8 @@ SOFTFUSE_DEVICE void load_bytes(const void* source, int bytes, uint32_t destinat
       : "memory");
 }
 
-SOFTFUSE_DEVICE void prefetch_map(const CUtensorMap& map) {
+SOFTFUSE_DEVICE void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-}  // namespace softfuse::hw
+}  // namespace softfuse::ptx

@@ -9,26 +9,26 @@
 #include "arch/sm90/ptx/warpgroup.cuh"
 #include "base/element.h"
 
-namespace softfuse::hw {
+namespace softfuse::ptx {
 
 inline constexpr int kWgmmaRows = 64;
 inline constexpr int kMmaDepth = 16;
 
 // Where a wgmma finds an operand in a shared tile. Addresses count in 16-byte units.
-class Descriptor {
+class MatrixDescriptor {
  public:
-  SOFTFUSE_DEVICE Descriptor(uint32_t address, uint32_t panel_bytes)
+  SOFTFUSE_DEVICE MatrixDescriptor(uint32_t address, uint32_t panel_bytes)
       : low_(opaque((address & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16)) {}
 
   // For a tile that lies as `plain_offset` says.
-  static SOFTFUSE_DEVICE Descriptor of_plain(uint32_t address) {
-    Descriptor plain(address, kCoreBytes);
+  static SOFTFUSE_DEVICE MatrixDescriptor of_plain(uint32_t address) {
+    MatrixDescriptor plain(address, kCoreBytes);
     plain.swizzle_ = 0;
     return plain;
   }
 
-  SOFTFUSE_DEVICE Descriptor operator+(uint32_t bytes) const {
-    Descriptor moved = *this;
+  SOFTFUSE_DEVICE MatrixDescriptor operator+(uint32_t bytes) const {
+    MatrixDescriptor moved = *this;
     moved.low_ += bytes >> 4;
     return moved;
   }
@@ -43,22 +43,22 @@ class Descriptor {
 };
 
 // Orders earlier register accesses before the products that follow.
-SOFTFUSE_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+SOFTFUSE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-SOFTFUSE_DEVICE void commit_products() {
+SOFTFUSE_DEVICE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Committed groups finish in order.
 template <int kStillRunning>
-SOFTFUSE_DEVICE void wait_for_products() {
+SOFTFUSE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
 // The compiler believes that a wgmma is done when issued. This keeps it from moving a use of the
 // accumulator across the real start or end.
 template <int kCount>
-SOFTFUSE_DEVICE void pin(float (&accumulator)[kCount]) {
+SOFTFUSE_DEVICE void fence_operand(float (&accumulator)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
 }
@@ -97,7 +97,7 @@ struct Wgmma;
   template <bool kTransposeB, bool kTransposeA>                                                   \
   struct Wgmma<ELEMENT, N, kTransposeB, kTransposeA> {                                            \
     static_assert(sizeof(ELEMENT) == 2 || !(kTransposeA || kTransposeB));                         \
-    static SOFTFUSE_DEVICE void issue(float (&d)[COUNT], Descriptor a, Descriptor b, bool add) {  \
+    static SOFTFUSE_DEVICE void issue(float (&d)[COUNT], MatrixDescriptor a, MatrixDescriptor b, bool add) {  \
       asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #ADD ", 0;\n"                               \
           "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" SOFTFUSE_NAMES_##COUNT "}, %" #A0     \
           ", %" #B ", p, 1, 1" FLAG(A1) FLAG(TRANSPOSE) "; }"                                     \
@@ -105,7 +105,7 @@ struct Wgmma;
           : "l"(b.bits()), "r"(uint32_t{add}), "n"(int{kTransposeB}), "l"(a.bits()),              \
             "n"(int{kTransposeA}));                                                               \
     }                                                                                             \
-    static SOFTFUSE_DEVICE void issue(float (&d)[COUNT], const uint32_t* a, Descriptor b,         \
+    static SOFTFUSE_DEVICE void issue(float (&d)[COUNT], const uint32_t* a, MatrixDescriptor b,         \
                                       bool add) {                                                 \
       asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #ADD ", 0;\n"                               \
           "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" SOFTFUSE_NAMES_##COUNT "}, {%" #A0    \
@@ -130,4 +130,4 @@ SOFTFUSE_WGMMA(224, 112, 112, 113, 114, 115, 116, 117, 118)
 SOFTFUSE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
-}  // namespace softfuse::hw
+}  // namespace softfuse::ptx

@@ -11,38 +11,39 @@ namespace softfuse::tile {
 template <int kLaneBytes>
 class Channel {
  public:
-  using Place = Cursor<1>;
+  using State = PipelineState<1>;
 
-  SOFTFUSE_DEVICE void init() { ring_.init(1); }
+  SOFTFUSE_DEVICE void init() { pipeline_.init(1); }
 
   template <class Message>
-  SOFTFUSE_DEVICE void send(const Message& message, Place place) {
-    hw::Barrier& filled = ring_.claim(place);
-    if (hw::elect_lane()) hw::expect_in_block(filled, sizeof(Message) * hw::kWarpThreads, other());
+  SOFTFUSE_DEVICE void send(const Message& message, State state) {
+    ptx::Mbarrier& full_barrier = pipeline_.acquire(state);
+    if (ptx::elect_one())
+      ptx::expect_in_cta(full_barrier, sizeof(Message) * ptx::kWarpThreads, other());
     __syncwarp();
     const auto quads = bits_as<Quads<Message>>(message);
 #pragma unroll
     for (int i = 0; i < sizeof(Message) / sizeof(uint4); ++i) {
-      hw::store_in_block(quads.values[i], inbox_[i][hw::lane()], filled, other());
+      ptx::store_in_cta(quads.values[i], inbox_[i][ptx::lane()], full_barrier, other());
     }
   }
 
   template <class Message>
-  SOFTFUSE_DEVICE Message receive(Place place) {
-    ring_.wait(place);
+  SOFTFUSE_DEVICE Message receive(State state) {
+    pipeline_.wait(state);
     Quads<Message> quads;
 #pragma unroll
     for (int i = 0; i < sizeof(Message) / sizeof(uint4); ++i) {
-      quads.values[i] = hw::load_shared(hw::shared_address(&inbox_[i][hw::lane()]));
+      quads.values[i] = ptx::load_shared(ptx::shared_address(&inbox_[i][ptx::lane()]));
     }
     return bits_as<Message>(quads);
   }
 
   // Only once the message has been used, or this could overtake its loads.
-  SOFTFUSE_DEVICE void release(Place& place) {
-    if (hw::elect_lane()) hw::arrive_in_block(ring_.emptied(place), other());
+  SOFTFUSE_DEVICE void release(State& state) {
+    if (ptx::elect_one()) ptx::arrive_in_cta(pipeline_.empty_barrier(state), other());
     __syncwarp();
-    place.advance();
+    state.advance();
   }
 
  private:
@@ -52,10 +53,10 @@ class Channel {
     uint4 values[sizeof(Message) / sizeof(uint4)];
   };
 
-  static SOFTFUSE_DEVICE int other() { return hw::rank_in_pair() ^ 1; }
+  static SOFTFUSE_DEVICE int other() { return ptx::rank_in_pair() ^ 1; }
 
-  uint4 inbox_[kLaneBytes / sizeof(uint4)][hw::kWarpThreads];
-  Ring<1> ring_;
+  uint4 inbox_[kLaneBytes / sizeof(uint4)][ptx::kWarpThreads];
+  Pipeline<1> pipeline_;
 };
 
 }  // namespace softfuse::tile

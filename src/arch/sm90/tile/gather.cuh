@@ -17,30 +17,30 @@ template <class Unit_, int kColumns, int kRowLanes>
 class Lanes {
  public:
   using Unit = Unit_;
-  static constexpr int kStepRows = hw::kWarpThreads / kRowLanes;
-  static constexpr int kLapBytes = kRowLanes * hw::kCopyBytes;
+  static constexpr int kStepRows = ptx::kWarpThreads / kRowLanes;
+  static constexpr int kLapBytes = kRowLanes * ptx::kCopyBytes;
   static constexpr int kLaps = kColumns * sizeof(Unit) / kLapBytes;
 
   SOFTFUSE_DEVICE int row(int step) const { return step * kStepRows + lane_ / kRowLanes; }
   SOFTFUSE_DEVICE int byte(int lap) const {
-    return lap * kLapBytes + lane_ % kRowLanes * hw::kCopyBytes;
+    return lap * kLapBytes + lane_ % kRowLanes * ptx::kCopyBytes;
   }
 
  protected:
   // Gathers are rare, so nothing that follows from the lane should be kept between them.
-  int lane_ = hw::opaque(hw::lane());
+  int lane_ = ptx::opaque(ptx::lane());
 };
 
-// `packets(tile, first row)(step, lap)` is the shared address of this lane's packet.
+// `vecs(tile, first row)(step, lap)` is the shared address of this lane's packet.
 template <class Tile>
 struct LanesOf;
 
 template <class Element, int kRows, int kColumns>
 struct LanesOf<SharedTile<Element, kRows, kColumns>>
-    : Lanes<uint16_t, kColumns, kPanelRowBytes / hw::kCopyBytes> {
+    : Lanes<uint16_t, kColumns, kPanelRowBytes / ptx::kCopyBytes> {
   using Tile = SharedTile<Element, kRows, kColumns>;
 
-  SOFTFUSE_DEVICE auto packets(Tile& tile, int first_row) const {
+  SOFTFUSE_DEVICE auto vecs(Tile& tile, int first_row) const {
     const uint32_t even =
         tile.panel_address(0, first_row) + swizzled_offset(kRows, this->row(0), this->byte(0));
     // Every other step is half an atom further on, where the swizzle swaps the halves of a row.
@@ -55,7 +55,7 @@ template <int kRows, int kColumns>
 struct LanesOf<NarrowTile<kRows, kColumns>> : Lanes<uint8_t, kColumns, 4> {
   using Tile = NarrowTile<kRows, kColumns>;
 
-  SOFTFUSE_DEVICE auto packets(Tile& tile, int first_row) const {
+  SOFTFUSE_DEVICE auto vecs(Tile& tile, int first_row) const {
     return [first = tile.panel_address(0, first_row + this->row(0)) + this->byte(0)](int step,
                                                                                      int lap) {
       return first + Tile::offset(step * LanesOf::kStepRows, lap * LanesOf::kLapBytes);
@@ -63,7 +63,7 @@ struct LanesOf<NarrowTile<kRows, kColumns>> : Lanes<uint8_t, kColumns, 4> {
   }
 };
 
-inline constexpr int kRunRows = hw::kWarpThreads;
+inline constexpr int kRunRows = ptx::kWarpThreads;
 
 // A run of rows, one for each lane. Dead rows, and columns past the last, become zeros.
 struct RowSource {
@@ -71,7 +71,7 @@ struct RowSource {
   uint32_t live_rows;
   int columns;
   int64_t column_stride_bytes;
-  bool takes_packets;  // Rows are whole, aligned packets of 16 bytes.
+  bool is_vectorized;  // Rows are whole, aligned packets of 16 bytes.
 };
 
 // Serves any rows, a run at a time.
@@ -80,8 +80,8 @@ class RunWalk : LanesOf<Tile> {
  public:
   // `first_row` is a multiple of the run's length.
   SOFTFUSE_DEVICE void start_copies(Tile& tile, int first_row, const RowSource& source) const {
-    const auto destination = this->packets(tile, first_row);
-    if (!source.takes_packets) return copy_elements(source, destination);
+    const auto destination = this->vecs(tile, first_row);
+    if (!source.is_vectorized) return copy_elements(source, destination);
     const int row_bytes = source.columns * sizeof(Unit);
     uint32_t live[kLaps];
 #pragma unroll
@@ -93,8 +93,8 @@ class RunWalk : LanesOf<Tile> {
       const std::byte* first = address_of(source, step) + byte(0);
 #pragma unroll
       for (int lap = 0; lap < kLaps; ++lap) {
-        hw::start_copy(destination(step, lap), first + lap * Base::kLapBytes,
-                       (live[lap] & 1U << step * Base::kStepRows) != 0);
+        ptx::cp_async(destination(step, lap), first + lap * Base::kLapBytes,
+                      (live[lap] & 1U << step * Base::kStepRows) != 0);
       }
     }
   }
@@ -107,19 +107,19 @@ class RunWalk : LanesOf<Tile> {
 
   SOFTFUSE_DEVICE const std::byte* address_of(const RowSource& source, int step) const {
     return reinterpret_cast<const std::byte*>(
-        __shfl_sync(hw::kAllLanes, reinterpret_cast<uintptr_t>(source.own_row), row(step)));
+        __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(source.own_row), row(step)));
   }
 
   template <class Destination>
   SOFTFUSE_DEVICE void copy_elements(const RowSource& source, Destination destination) const {
-    constexpr int kUnits = hw::kCopyBytes / sizeof(Unit);
+    constexpr int kUnits = ptx::kCopyBytes / sizeof(Unit);
 #pragma unroll 1
-    for (int packet = 0; packet < kSteps * kLaps; ++packet) {
-      const int step = packet / kLaps;
-      const int first = byte(packet % kLaps) / sizeof(Unit);
+    for (int vec = 0; vec < kSteps * kLaps; ++vec) {
+      const int step = vec / kLaps;
+      const int first = byte(vec % kLaps) / sizeof(Unit);
       const int count = (source.live_rows >> row(step) & 1) != 0 ? source.columns - first : 0;
       const std::byte* address = address_of(source, step) + first * source.column_stride_bytes;
-      auto* units = static_cast<Unit*>(__cvta_shared_to_generic(destination(step, packet % kLaps)));
+      auto* units = static_cast<Unit*>(__cvta_shared_to_generic(destination(step, vec % kLaps)));
 #pragma unroll 2
       for (int i = 0; i < kUnits; ++i, address += source.column_stride_bytes) {
         units[i] = i < count ? __ldg(reinterpret_cast<const Unit*>(address)) : Unit{0};
@@ -131,8 +131,8 @@ class RunWalk : LanesOf<Tile> {
 // Where a lane's rows of four steps start, in packets from some origin.
 inline constexpr int kQuadRows = 4;
 inline constexpr uint32_t kDeadRow = UINT32_MAX;
-using RowQuad = Packet<uint32_t, kQuadRows>;
-using RowList = RowQuad[hw::kWarpThreads];
+using RowQuad = Vec<uint32_t, kQuadRows>;
+using RowList = RowQuad[ptx::kWarpThreads];
 
 // Serves a whole tile of aligned rows from a list in shared memory. That takes one load where runs
 // take eight shuffles, and each of either waits for hundreds of clocks while products run.
@@ -156,12 +156,12 @@ class ChunkWalk : LanesOf<Tile> {
   // Dead rows, and columns past the last, become zeros.
   SOFTFUSE_DEVICE void start_copies(Tile& tile, const std::byte* origin, const RowList& rows,
                                     int columns) const {
-    const auto destination = this->packets(tile, 0);
+    const auto destination = this->vecs(tile, 0);
     const std::byte* const first = origin + this->byte(0);
     const int row_bytes = columns * sizeof(typename Base::Unit);
-    const uint32_t quads = hw::shared_address(&rows[this->row(0)]);
+    const uint32_t quads = ptx::shared_address(&rows[this->row(0)]);
     const auto load = [&](int quad) {
-      return bits_as<RowQuad>(hw::load_shared(quads + quad * kStepRows * sizeof(RowQuad)));
+      return bits_as<RowQuad>(ptx::load_shared(quads + quad * kStepRows * sizeof(RowQuad)));
     };
     RowQuad next = load(0);
 #pragma unroll
@@ -170,11 +170,11 @@ class ChunkWalk : LanesOf<Tile> {
       if (quad + 1 < kQuads) next = load(quad + 1);
 #pragma unroll
       for (int i = 0; i < kQuadRows; ++i) {
-        const std::byte* const source = first + uint64_t{offsets.values[i]} * hw::kCopyBytes;
+        const std::byte* const source = first + uint64_t{offsets.values[i]} * ptx::kCopyBytes;
 #pragma unroll
         for (int lap = 0; lap < Base::kLaps; ++lap) {
-          hw::start_copy(destination(quad * kQuadRows + i, lap), source + lap * Base::kLapBytes,
-                         (offsets.values[i] != kDeadRow) & (this->byte(lap) < row_bytes));
+          ptx::cp_async(destination(quad * kQuadRows + i, lap), source + lap * Base::kLapBytes,
+                        (offsets.values[i] != kDeadRow) & (this->byte(lap) < row_bytes));
         }
       }
     }

@@ -10,44 +10,44 @@ namespace softfuse::tile {
 
 // result = a b^T, for `a` in registers or in shared memory.
 template <class Element, int kColumns, int kDepth, class Left>
-SOFTFUSE_DEVICE void start_product_transposed(Accumulator<kColumns>& result, const Left& a,
-                                              const SharedTile<Element, kColumns, kDepth>& b) {
+SOFTFUSE_DEVICE void start_gemm_transposed(Accumulator<kColumns>& result, const Left& a,
+                                           const SharedTile<Element, kColumns, kDepth>& b) {
   const auto& left = a.operand();
   const auto right = b.operand();
 #pragma unroll
-  for (int k = 0; k < kDepth; k += hw::kMmaDepth) {
-    hw::Wgmma<Element, kColumns, false>::issue(result.values, left.columns_from(k),
-                                               right.columns_from(k), k > 0);
+  for (int k = 0; k < kDepth; k += ptx::kMmaDepth) {
+    ptx::Wgmma<Element, kColumns, false>::issue(result.values, left.columns_from(k),
+                                                right.columns_from(k), k > 0);
   }
-  hw::commit_products();
+  ptx::wgmma_commit();
 }
 
 // result = a b, plus the old result if `add`.
 template <class Element, int kColumns, int kDepth, class Left>
-SOFTFUSE_DEVICE void start_product(Accumulator<kColumns>& result, const Left& a,
-                                   const SharedTile<Element, kDepth, kColumns>& b, bool add) {
+SOFTFUSE_DEVICE void start_gemm(Accumulator<kColumns>& result, const Left& a,
+                                const SharedTile<Element, kDepth, kColumns>& b, bool add) {
   const auto& left = a.operand();
   const auto right = b.operand();
 #pragma unroll
-  for (int k = 0; k < kDepth; k += hw::kMmaDepth) {
-    hw::Wgmma<Element, kColumns, true>::issue(result.values, left.columns_from(k),
-                                              right.rows_from(k), add || k > 0);
+  for (int k = 0; k < kDepth; k += ptx::kMmaDepth) {
+    ptx::Wgmma<Element, kColumns, true>::issue(result.values, left.columns_from(k),
+                                               right.rows_from(k), add || k > 0);
   }
-  hw::commit_products();
+  ptx::wgmma_commit();
 }
 
 // Before a run of products into these results.
 template <class... Result>
 SOFTFUSE_DEVICE void prepare(Result&... results) {
-  (hw::pin(results.values), ...);
-  hw::begin_products();
+  (ptx::fence_operand(results.values), ...);
+  ptx::wgmma_fence();
 }
 
 // `kStartedSince` products were started after this one, and may go on.
 template <int kStartedSince, int kColumns>
 SOFTFUSE_DEVICE void finish(Accumulator<kColumns>& result) {
-  hw::wait_for_products<kStartedSince>();
-  hw::pin(result.values);
+  ptx::wgmma_wait<kStartedSince>();
+  ptx::fence_operand(result.values);
 }
 
 }  // namespace softfuse::tile

@@ -21,7 +21,7 @@ struct alignas(kPanelRowBytes) NarrowTile {
     return (column / kPanelColumns * kRows + row) * kPanelColumns + column % kPanelColumns;
   }
   SOFTFUSE_DEVICE uint32_t panel_address(int panel, int row) const {
-    return hw::shared_address(bytes) + (panel * kRows + row) * kPanelColumns;
+    return ptx::shared_address(bytes) + (panel * kRows + row) * kPanelColumns;
   }
 
   // By a whole warp. Four lanes take 64 columns of a row, which become a row of a panel, so that a
@@ -29,22 +29,22 @@ struct alignas(kPanelRowBytes) NarrowTile {
   template <class Narrow, int kTileRows>
   SOFTFUSE_DEVICE void widen(SharedTile<Float16, kTileRows, kColumns>& tile, int first_row) const {
     const auto widen_words = [](uint32_t first, uint32_t second) {
-      const uint2 low = hw::widen_fp8<Narrow>(first);
-      const uint2 high = hw::widen_fp8<Narrow>(second);
+      const uint2 low = ptx::widen_fp8<Narrow>(first);
+      const uint2 high = ptx::widen_fp8<Narrow>(second);
       return uint4{low.x, low.y, high.x, high.y};
     };
-    const unsigned lane = hw::opaque(hw::lane());
+    const unsigned lane = ptx::opaque(ptx::lane());
     const int row = lane / 4;
-    const int byte = lane % 4 * hw::kCopyBytes;
+    const int byte = lane % 4 * ptx::kCopyBytes;
     const uint32_t source = panel_address(0, row) + byte;
     const uint32_t left =
         tile.panel_address(0, first_row) + swizzled_offset(kTileRows, row, 2 * byte);
-    const uint32_t right = left ^ hw::kCopyBytes;
+    const uint32_t right = left ^ ptx::kCopyBytes;
 
     constexpr int kTilePanels = SharedTile<Float16, kTileRows, kColumns>::kPanels;
     constexpr int kSteps = kRows / 8 * kTilePanels;
     const auto load = [&](int step) {
-      return hw::load_shared(
+      return ptx::load_shared(
           source + offset(step / kTilePanels * 8, step % kTilePanels * tile.kPanelColumns));
     };
     // Loads run ahead by hand, since the compiler may not move one past a store.
@@ -56,8 +56,8 @@ struct alignas(kPanelRowBytes) NarrowTile {
       if (step + kAhead < kSteps) loaded[step % kAhead] = load(step + kAhead);
       const int place =
           step / kTilePanels * kSwizzleAtomBytes + step % kTilePanels * tile.kPanelBytes;
-      hw::store_shared(left + place, widen_words(words.x, words.y));
-      hw::store_shared(right + place, widen_words(words.z, words.w));
+      ptx::store_shared(left + place, widen_words(words.x, words.y));
+      ptx::store_shared(right + place, widen_words(words.z, words.w));
     }
   }
 

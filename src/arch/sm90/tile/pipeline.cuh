@@ -8,89 +8,87 @@
 namespace softfuse::tile {
 
 // Each party keeps its own place in a ring.
-template <int kSlots>
-struct Cursor {
+template <int kStages>
+struct PipelineState {
   // A count takes fewer registers than the cursors that follow from it.
-  static SOFTFUSE_DEVICE Cursor after(uint32_t count) {
-    return {static_cast<int>(count % kSlots), count / kSlots % 2};
+  static SOFTFUSE_DEVICE PipelineState after(uint32_t count) {
+    return {static_cast<int>(count % kStages), count / kStages % 2};
   }
 
   SOFTFUSE_DEVICE void advance() {
-    if (++slot == kSlots) {
-      slot = 0;
-      lap_parity ^= 1;
+    if (++index == kStages) {
+      index = 0;
+      phase ^= 1;
     }
   }
 
-  SOFTFUSE_DEVICE void advance(int slots) {
-    lap_parity ^= (slot + slots) / kSlots & 1;
-    slot = (slot + slots) % kSlots;
+  SOFTFUSE_DEVICE void advance(int stages) {
+    phase ^= (index + stages) / kStages & 1;
+    index = (index + stages) % kStages;
   }
 
-  int slot = 0;
-  uint32_t lap_parity = 0;
+  int index = 0;
+  uint32_t phase = 0;
 };
 
 // Only the barriers: tiles lie apart from them, since they need a far coarser alignment.
-template <int kSlots>
-class Ring {
+template <int kStages>
+class Pipeline {
  public:
-  using Place = Cursor<kSlots>;
+  using State = PipelineState<kStages>;
 
   SOFTFUSE_DEVICE void init(int consumer_warps, int producers = 1) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      filled_[slot].init(producers);
-      emptied_[slot].init(consumer_warps);
+    for (int index = 0; index < kStages; ++index) {
+      full_[index].init(producers);
+      empty_[index].init(consumer_warps);
     }
   }
 
   // The producer waits for the slot, and gets the barrier on which to announce its contents.
   // Stuck consumers leave it waiting too, so its time limit serves for theirs.
-  SOFTFUSE_DEVICE hw::Barrier& claim(Place place) {
-    emptied_[place.slot].wait_or_trap(place.lap_parity ^ 1);
-    return filled(place);
+  SOFTFUSE_DEVICE ptx::Mbarrier& acquire(State state) {
+    empty_[state.index].wait_or_trap(state.phase ^ 1);
+    return full_barrier(state);
   }
 
-  SOFTFUSE_DEVICE hw::Barrier& filled(Place place) { return filled_[place.slot]; }
-  SOFTFUSE_DEVICE hw::Barrier& emptied(Place place) { return emptied_[place.slot]; }
+  SOFTFUSE_DEVICE ptx::Mbarrier& full_barrier(State state) { return full_[state.index]; }
+  SOFTFUSE_DEVICE ptx::Mbarrier& empty_barrier(State state) { return empty_[state.index]; }
 
-  SOFTFUSE_DEVICE void wait(Place place) { filled_[place.slot].wait(place.lap_parity); }
+  SOFTFUSE_DEVICE void wait(State state) { full_[state.index].wait(state.phase); }
 
   // True serves as a wait.
-  SOFTFUSE_DEVICE bool is_filled(Place place) {
-    return filled_[place.slot].has_ended(place.lap_parity);
-  }
+  SOFTFUSE_DEVICE bool is_full(State state) { return full_[state.index].test_wait(state.phase); }
 
   // By a whole warp, once all its lanes are done with the slot.
-  SOFTFUSE_DEVICE void release(Place place) {
-    if (hw::elect_lane()) emptied_[place.slot].arrive();
+  SOFTFUSE_DEVICE void release(State state) {
+    if (ptx::elect_one()) empty_[state.index].arrive();
   }
 
   // For a warp that has no use for the slot.
-  SOFTFUSE_DEVICE void skip(Place& place) {
-    wait(place);
-    release(place);
+  SOFTFUSE_DEVICE void skip(State& state) {
+    wait(state);
+    release(state);
     __syncwarp();
-    place.advance();
+    state.advance();
   }
 
  private:
-  hw::Barrier filled_[kSlots];
-  hw::Barrier emptied_[kSlots];
+  ptx::Mbarrier full_[kStages];
+  ptx::Mbarrier empty_[kStages];
 };
 
 // Lets warpgroups use the tensor cores in turn. Left alone they would fall into step, multiply at
 // the same time, and then leave the tensor cores idle while all of them take exponentials.
 template <int kWarpgroups>
-class Turns {
+class PingPong {
  public:
-  SOFTFUSE_DEVICE explicit Turns(int warpgroup)
+  SOFTFUSE_DEVICE explicit PingPong(int warpgroup)
       : own_(1 + warpgroup), next_(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup) {
     if (warpgroup + 1 == kWarpgroups) pass();
   }
 
-  SOFTFUSE_DEVICE void take() { hw::sync_at<2 * hw::kWarpgroupThreads>(own_); }
-  SOFTFUSE_DEVICE void pass() { hw::arrive_at<2 * hw::kWarpgroupThreads>(next_); }
+  SOFTFUSE_DEVICE void take() { ptx::bar_sync<2 * ptx::kWarpgroupThreads>(own_); }
+  SOFTFUSE_DEVICE void pass() { ptx::bar_arrive<2 * ptx::kWarpgroupThreads>(next_); }
 
  private:
   int own_;

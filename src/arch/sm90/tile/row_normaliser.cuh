@@ -13,7 +13,7 @@
 namespace softfuse::tile {
 
 // All calls are made by the whole warp.
-template <class Given>
+template <class Input>
 class RowNormaliser {
  public:
   // `units` get what the new rows must be multiplied by to have their old size.
@@ -35,7 +35,7 @@ class RowNormaliser {
     uint32_t pairs[kSquarePairs];
 #pragma unroll
     for (int column = 0; kNeedsScaling && column < kColumns; column += 16) {
-      hw::load_matrices(pairs, tile.matrix_address(first_row, column));
+      ptx::ldmatrix(pairs, tile.matrix_address(first_row, column));
       measure(pairs);
     }
     settle();
@@ -46,15 +46,15 @@ class RowNormaliser {
     uint32_t pairs[kSquarePairs];
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      hw::load_matrices(pairs, tile.matrix_address(first_row, column));
+      ptx::ldmatrix(pairs, tile.matrix_address(first_row, column));
       convert_square(pairs);
-      hw::store_matrices(tile.matrix_address(first_row, column), pairs);
+      ptx::stmatrix(tile.matrix_address(first_row, column), pairs);
     }
-    hw::publish_shared_writes();
+    ptx::fence_proxy_async();
   }
 
  private:
-  static constexpr bool kNeedsScaling = std::is_same_v<Given, BFloat16>;
+  static constexpr bool kNeedsScaling = std::is_same_v<Input, BFloat16>;
   // A thread's part of 16 x 16 values. Its rows take turns.
   static constexpr int kSquarePairs = 4;
 
@@ -69,11 +69,10 @@ class RowNormaliser {
     for (int row = 0; row < kThreadRows; ++row) {
       units_[row] = 1;
       if constexpr (kNeedsScaling) {
-        const uint32_t own = greater(largest_[row], largest_[row] << 16);
-        const uint32_t largest =
-            reduce_row(own, [](uint32_t a, uint32_t b) { return greater(a, b); });
+        const uint32_t own = max(largest_[row], largest_[row] << 16);
+        const uint32_t largest = reduce_row(own, [](uint32_t a, uint32_t b) { return max(a, b); });
         // Biased. The floor leaves float32 room for the other factors of a score.
-        const uint32_t exponent = greater(largest >> 23, 64U) - 14;
+        const uint32_t exponent = max(largest >> 23, 64U) - 14;
         units_[row] = bits_as<float>(exponent << 23);
         factors_[row] = bits_as<float>((254 - exponent) << 23 | (signs_ & 0x80000000));
       }
@@ -85,8 +84,8 @@ class RowNormaliser {
     for (int i = 0; i < kSquarePairs; ++i) {
       pairs[i] = !kNeedsScaling
                      ? pairs[i] ^ signs_
-                     : hw::pack<Float16>(bits_as<float>(pairs[i] << 16) * factors_[i % 2],
-                                         bits_as<float>(pairs[i] & 0xFFFF0000) * factors_[i % 2]);
+                     : ptx::pack<Float16>(bits_as<float>(pairs[i] << 16) * factors_[i % 2],
+                                          bits_as<float>(pairs[i] & 0xFFFF0000) * factors_[i % 2]);
     }
   }
 

@@ -18,7 +18,7 @@ struct alignas(kSwizzleAtomBytes) SharedTile {
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
   static_assert(kColumns % kPanelColumns == 0 && kPanelBytes % kSwizzleAtomBytes == 0);
 
-  SOFTFUSE_DEVICE uint32_t address() const { return hw::shared_address(bytes); }
+  SOFTFUSE_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
   // `row` is a multiple of 8.
   SOFTFUSE_DEVICE uint32_t panel_address(int panel, int row) const {
     return address() + panel * kPanelBytes + row * kPanelRowBytes;
@@ -26,25 +26,25 @@ struct alignas(kSwizzleAtomBytes) SharedTile {
 
   // This lane's part in moving the 16 x 16 square at (row, column) to or from a warp's registers.
   SOFTFUSE_DEVICE uint32_t matrix_address(int row, int column) const {
-    const int byte = (column + hw::lane() / 16 * 8) * sizeof(Element);
-    return address() + swizzled_offset(kRows, row + hw::lane() % 16, byte);
+    const int byte = (column + ptx::lane() / 16 * 8) * sizeof(Element);
+    return address() + swizzled_offset(kRows, row + ptx::lane() % 16, byte);
   }
 
   // A warp's rows, from the pairs of an `Operand`.
   SOFTFUSE_DEVICE void store(const uint32_t (&pairs)[kColumns / 4], int first_row) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      hw::store_matrices(matrix_address(first_row, column), pairs + column / 4);
+      ptx::stmatrix(matrix_address(first_row, column), pairs + column / 4);
     }
   }
 
   // The tile as an operand of wgmma, which takes 16 of its columns or of its rows at a time.
   struct Described {
     SOFTFUSE_DEVICE const Described& operand() const { return *this; }
-    SOFTFUSE_DEVICE hw::Descriptor columns_from(int first) const {
+    SOFTFUSE_DEVICE ptx::MatrixDescriptor columns_from(int first) const {
       return origin + swizzled_offset(kRows, 0, first * sizeof(Element));
     }
-    SOFTFUSE_DEVICE hw::Descriptor rows_from(int first) const {
+    SOFTFUSE_DEVICE ptx::MatrixDescriptor rows_from(int first) const {
       return origin + swizzled_offset(kRows, first, 0);
     }
 
@@ -53,7 +53,7 @@ struct alignas(kSwizzleAtomBytes) SharedTile {
       return {origin + (panel * kRows + row) * kPanelRowBytes};
     }
 
-    hw::Descriptor origin;
+    ptx::MatrixDescriptor origin;
   };
 
   SOFTFUSE_DEVICE Described operand() const { return {{address(), kPanelBytes}}; }
@@ -70,7 +70,7 @@ struct alignas(kSwizzleAtomBytes) SharedTile {
 // A box of a map from `cuda::make_row_map`. It starts `box_from_end` tokens before the end of
 // `tokens`, and has zeros wherever it reaches before their start.
 struct RowRun {
-  SOFTFUSE_DEVICE hw::BoxOrigin origin(int column) const {
+  SOFTFUSE_DEVICE ptx::BoxOrigin origin(int column) const {
     return {{column, head, tokens.size() - box_from_end, tokens.begin, sequence}};
   }
 
@@ -88,31 +88,31 @@ struct RowRun {
 // By one thread. Columns past the tensor's last are zeros too.
 template <class Tile>
 SOFTFUSE_DEVICE void start_loading(Tile& tile, const CUtensorMap& map, RowRun run,
-                                   hw::Barrier& filled, hw::Reuse reuse) {
+                                   ptx::Mbarrier& full_barrier, ptx::Reuse reuse) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    hw::load_box(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0), filled,
-                 hw::cache_policy(reuse));
+    ptx::tma_load(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0),
+                  full_barrier, ptx::cache_policy(reuse));
   }
 }
 
 // By a whole warp, for a tile that has its barrier to itself.
 template <class Tile>
-SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run, hw::Barrier& filled,
-                               hw::Reuse reuse) {
-  if (hw::elect_lane()) {
-    filled.arrive_and_expect(sizeof(tile));
-    start_loading(tile, map, run, filled, reuse);
+SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run,
+                               ptx::Mbarrier& full_barrier, ptx::Reuse reuse) {
+  if (ptx::elect_one()) {
+    full_barrier.arrive_expect_tx(sizeof(tile));
+    start_loading(tile, map, run, full_barrier, reuse);
   }
   __syncwarp();
 }
 
 template <class Tile>
 SOFTFUSE_DEVICE void prefetch_rows(const CUtensorMap& map, RowRun run) {
-  if (hw::elect_lane()) {
+  if (ptx::elect_one()) {
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      hw::prefetch_box(map, run.origin(panel * Tile::kPanelColumns));
+      ptx::tma_prefetch(map, run.origin(panel * Tile::kPanelColumns));
     }
   }
   __syncwarp();

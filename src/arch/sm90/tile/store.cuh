@@ -9,14 +9,14 @@ namespace softfuse::tile {
 struct MatrixStores {
   // Before the tile is refilled, and before the CTA ends.
   SOFTFUSE_DEVICE static void wait_until_sent() {
-    hw::wait_for_stores_to_read();
+    ptx::bulk_wait_read();
     __syncwarp();
   }
 
   SOFTFUSE_DEVICE static void put(std::byte* tile, int byte, const uint32_t (&pairs)[4]) {
-    const int own = (byte / 2 + hw::lane() / 16 * 8) * 2;
-    hw::store_matrices(hw::shared_address(tile) + swizzled_offset(kWarpRows, hw::lane() % 16, own),
-                       pairs);
+    const int own = (byte / 2 + ptx::lane() / 16 * 8) * 2;
+    ptx::stmatrix(ptx::shared_address(tile) + swizzled_offset(kWarpRows, ptx::lane() % 16, own),
+                  pairs);
   }
 };
 
@@ -27,15 +27,15 @@ struct TmaStaging : Staging<Element, kColumns, MatrixStores> {
   template <class Run = RowRun>
   SOFTFUSE_DEVICE void send(const CUtensorMap& map, Run run, int first) {
     using Tile = SharedTile<Element, kWarpRows, kColumns>;
-    hw::publish_shared_writes();
+    ptx::fence_proxy_async();
     __syncwarp();
-    if (hw::elect_lane()) {
+    if (ptx::elect_one()) {
 #pragma unroll
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        hw::store_box(map, run.origin(first + panel * Tile::kPanelColumns),
-                      hw::shared_address(this->bytes_) + panel * Tile::kPanelBytes);
+        ptx::tma_store(map, run.origin(first + panel * Tile::kPanelColumns),
+                       ptx::shared_address(this->bytes_) + panel * Tile::kPanelBytes);
       }
-      hw::commit_stores();
+      ptx::bulk_commit();
     }
   }
 };

@@ -21,8 +21,8 @@ struct Operand<Tf32, kColumns> {
   // From an accumulator's elements i and i + 1. Half a unit more turns truncation into rounding.
   SOFTFUSE_DEVICE void set_pair(int i, float low, float high) {
     constexpr uint32_t kHalfUnit = 1 << 12;
-    words[i - element_row(i)] = hw::opaque(bits_as<uint32_t>(low) + kHalfUnit);
-    words[i - element_row(i) + 2] = hw::opaque(bits_as<uint32_t>(high) + kHalfUnit);
+    words[i - element_row(i)] = ptx::opaque(bits_as<uint32_t>(low) + kHalfUnit);
+    words[i - element_row(i) + 2] = ptx::opaque(bits_as<uint32_t>(high) + kHalfUnit);
   }
 
   // These columns keep their order.
@@ -30,9 +30,9 @@ struct Operand<Tf32, kColumns> {
   SOFTFUSE_DEVICE void load(const SharedTile<Tf32, kRows, kColumns>& tile, int first_row) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += kTf32Depth) {
-      const int byte = column * sizeof(Tf32) + hw::lane() / 16 * hw::kCopyBytes;
-      hw::load_matrices(words + column / 2,
-                        tile.address() + swizzled_offset(kRows, first_row + hw::lane() % 16, byte));
+      const int byte = column * sizeof(Tf32) + ptx::lane() / 16 * ptx::kCopyBytes;
+      ptx::ldmatrix(words + column / 2,
+                    tile.address() + swizzled_offset(kRows, first_row + ptx::lane() % 16, byte));
     }
   }
 
@@ -41,17 +41,17 @@ struct Operand<Tf32, kColumns> {
 
 // result = a b^T, plus the old result if `add`.
 template <int kColumns, int kDepth>
-SOFTFUSE_DEVICE void start_product_transposed(Accumulator<kColumns>& result,
-                                              const Operand<Tf32, kDepth>& a,
-                                              const SharedTile<Tf32, kColumns, kDepth>& b,
-                                              bool add = false) {
+SOFTFUSE_DEVICE void start_gemm_transposed(Accumulator<kColumns>& result,
+                                           const Operand<Tf32, kDepth>& a,
+                                           const SharedTile<Tf32, kColumns, kDepth>& b,
+                                           bool add = false) {
   const auto right = b.operand();
 #pragma unroll
   for (int k = 0; k < kDepth; k += kTf32Depth) {
-    hw::Wgmma<float, kColumns, false>::issue(result.values, a.columns_from(k),
-                                             right.columns_from(k), add || k > 0);
+    ptx::Wgmma<float, kColumns, false>::issue(result.values, a.columns_from(k),
+                                              right.columns_from(k), add || k > 0);
   }
-  hw::commit_products();
+  ptx::wgmma_commit();
 }
 
 // A tile of values with a row for each of their columns. It is loaded in squares, with a row for
@@ -64,20 +64,20 @@ struct TransposedTile {
   static constexpr int kSquares = kKeys / kSide * kSquaresAcross;
 
   // By one thread.
-  SOFTFUSE_DEVICE void start_loading(const CUtensorMap& map, RowRun run, hw::Barrier& landed,
-                                     hw::Reuse reuse) {
+  SOFTFUSE_DEVICE void start_loading(const CUtensorMap& map, RowRun run, ptx::Mbarrier& landed,
+                                     ptx::Reuse reuse) {
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
-      hw::load_box(
+      ptx::tma_load(
           map, run.after(square / kSquaresAcross * kSide).origin(square % kSquaresAcross * kSide),
-          tile.address() + square * kSquareBytes, landed, hw::cache_policy(reuse));
+          tile.address() + square * kSquareBytes, landed, ptx::cache_policy(reuse));
     }
   }
 
   // By a whole warp. A lane takes four columns of eight keys, and is chosen so that no eight
   // neighbours meet in a bank, whether they load or store.
   SOFTFUSE_DEVICE void transpose(int square) {
-    const int lane = hw::opaque(hw::lane());
+    const int lane = ptx::opaque(ptx::lane());
     const int odd = lane & 1;
     const int column = 4 * ((lane & 4) | odd << 1 | (lane >> 1 & 1));
     const int key = 8 * (lane >> 3 ^ (lane >> 2 & 1));
@@ -86,19 +86,19 @@ struct TransposedTile {
     const uint32_t destination =
         first + swizzled_offset(kSide, column, (key + 4 * odd) * sizeof(Tf32));
     // Within eight rows, a step in the row or in the packet flips bits of the address.
-    constexpr int kRowFlip = kPanelRowBytes + hw::kCopyBytes;
+    constexpr int kRowFlip = kPanelRowBytes + ptx::kCopyBytes;
 
-    Packet<uint32_t, 4> rows[8];
+    Vec<uint32_t, 4> rows[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      rows[i] = bits_as<Packet<uint32_t, 4>>(hw::load_shared(source ^ i * kRowFlip));
+      rows[i] = bits_as<Vec<uint32_t, 4>>(ptx::load_shared(source ^ i * kRowFlip));
     }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const auto word = [&](int pair) { return rows[2 * pair + i % 2].values[i / 2]; };
-      hw::store_shared(destination ^ i / 2 * kRowFlip ^ i % 2 * hw::kCopyBytes,
-                       {word(0), word(1), word(2), word(3)});
+      ptx::store_shared(destination ^ i / 2 * kRowFlip ^ i % 2 * ptx::kCopyBytes,
+                        {word(0), word(1), word(2), word(3)});
     }
   }
 

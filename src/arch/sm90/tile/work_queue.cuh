@@ -6,48 +6,48 @@
 
 namespace softfuse::tile {
 
-template <class Work, int kSlots>
+template <class Work, int kStages>
 struct WorkQueue {
-  using Place = Cursor<kSlots>;
+  using State = PipelineState<kStages>;
 
-  SOFTFUSE_DEVICE void init_queue(int cluster_blocks, int reading_warps) {
-    blocks = cluster_blocks;
-    work_ring.init(blocks * reading_warps);
+  SOFTFUSE_DEVICE void init_queue(int cluster_size, int reading_warps) {
+    ctas = cluster_size;
+    work_pipeline.init(ctas * reading_warps);
     wants_work.init(1);
   }
 
   // By the scheduler, once it has claimed and written the slot.
-  SOFTFUSE_DEVICE void announce(Place place) {
-    hw::publish_shared_writes();
-    for (int rank = 1; rank < blocks; ++rank) {
-      hw::copy_to_block(work[place.slot], work_ring.filled(place), rank);
+  SOFTFUSE_DEVICE void broadcast(State state) {
+    ptx::fence_proxy_async();
+    for (int rank = 1; rank < ctas; ++rank) {
+      ptx::copy_to_cta(work[state.index], work_pipeline.full_barrier(state), rank);
     }
-    work_ring.filled(place).arrive();
+    work_pipeline.full_barrier(state).arrive();
   }
 
   // The rest are by whole warps. One of each block asks, once for each tile.
   SOFTFUSE_DEVICE void ask_for_work() {
-    if (hw::elect_lane()) wants_work.arrive();
+    if (ptx::elect_one()) wants_work.arrive();
     __syncwarp();
   }
 
   // Calls `use(work)` until there is no more.
   template <class Use>
   SOFTFUSE_DEVICE void for_each_work(Use use) {
-    for (Place place;; place.advance()) {
-      work_ring.wait(place);
-      if (hw::uniform(work[place.slot].is_end())) return;
-      use(work[place.slot]);
+    for (State state;; state.advance()) {
+      work_pipeline.wait(state);
+      if (ptx::uniform(work[state.index].is_end())) return;
+      use(work[state.index]);
       __syncwarp();
-      if (hw::elect_lane()) hw::arrive_in_block(work_ring.emptied(place), 0);
+      if (ptx::elect_one()) ptx::arrive_in_cta(work_pipeline.empty_barrier(state), 0);
       __syncwarp();
     }
   }
 
-  Work work[kSlots];
-  Ring<kSlots> work_ring;
-  hw::Barrier wants_work;
-  int blocks;
+  Work work[kStages];
+  Pipeline<kStages> work_pipeline;
+  ptx::Mbarrier wants_work;
+  int ctas;
 };
 
 }  // namespace softfuse::tile

@@ -3,20 +3,20 @@
 #include "arch/sm90/gemm/kernel.cuh"
 #include "arch/sm90/vocab/kernels.h"
 
-namespace softfuse::loss::sm90 {
+namespace softfuse::vocab::sm90 {
 namespace {
 
 template <Along kLeft>
-void launch_along(const GradientProduct& product, const gemm::Queue& queue) {
-  gemm::launch<kGradientTeamwork, kLeft, Along::kResult>(
-      product.logits, product.right, product.shape, GradientEpilogue(product), queue);
+void launch_along(const GradientGemm& gemm, const gemm::Queue& queue) {
+  gemm::launch<kGradientSchedule, kLeft, Along::kResult>(gemm.logits, gemm.right, gemm.shape,
+                                                         GradientEpilogue(gemm), queue);
 }
 
 }  // namespace
 
-void launch(const GradientProduct& product, const gemm::Queue& queue) {
-  product.is_transposed ? launch_along<Along::kResult>(product, queue)
-                        : launch_along<Along::kDepth>(product, queue);
+void launch(const GradientGemm& gemm, const gemm::Queue& queue) {
+  gemm.is_transposed ? launch_along<Along::kResult>(gemm, queue)
+                     : launch_along<Along::kDepth>(gemm, queue);
 }
 
-}  // namespace softfuse::loss::sm90
+}  // namespace softfuse::vocab::sm90

@@ -6,14 +6,14 @@
 #include "arch/sm90/gemm/config.h"
 #include "ops/vocab/back_end.h"
 
-namespace softfuse::loss::sm90 {
+namespace softfuse::vocab::sm90 {
 
 // The logits have a short depth and a long epilogue, and the gradients the reverse.
-inline constexpr auto kLogitTeamwork = gemm::Teamwork::kInTurns;
-inline constexpr auto kGradientTeamwork = gemm::Teamwork::kTogether;
+inline constexpr auto kLogitSchedule = gemm::KernelSchedule::kPingPong;
+inline constexpr auto kGradientSchedule = gemm::KernelSchedule::kCooperative;
 
-void launch(const ForwardProduct& product, const gemm::Queue& queue);
-void launch(const BackwardProduct& product, const gemm::Queue& queue);
-void launch(const GradientProduct& product, const gemm::Queue& queue);
+void launch(const ForwardGemm& gemm, const gemm::Queue& queue);
+void launch(const BackwardGemm& gemm, const gemm::Queue& queue);
+void launch(const GradientGemm& gemm, const gemm::Queue& queue);
 
-}  // namespace softfuse::loss::sm90
+}  // namespace softfuse::vocab::sm90

@@ -3,7 +3,7 @@
 #include "arch/sm90/gemm/kernel.cuh"
 #include "arch/sm90/vocab/kernels.h"
 
-namespace softfuse::loss::sm90 {
+namespace softfuse::vocab::sm90 {
 namespace {
 
 struct MappedOut : cuda::MatrixMap {
@@ -13,22 +13,22 @@ struct MappedOut : cuda::MatrixMap {
   }
 };
 
-template <class Epilogue, class Product>
-void launch_with(const Product& product, const gemm::Queue& queue) {
+template <class Epilogue, class Gemm>
+void launch_with(const Gemm& gemm, const gemm::Queue& queue) {
   const Epilogue epilogue{
-      {product.out ? cuda::make_matrix_map(product.out, kWarpRows) : cuda::MatrixMap{}}, product};
-  gemm::launch<kLogitTeamwork, Along::kDepth, Along::kDepth>(product.hidden, product.weight,
-                                                             product.shape, epilogue, queue);
+      {gemm.out ? cuda::make_matrix_map(gemm.out, kWarpRows) : cuda::MatrixMap{}}, gemm};
+  gemm::launch<kLogitSchedule, Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape,
+                                                             epilogue, queue);
 }
 
 }  // namespace
 
-void launch(const ForwardProduct& product, const gemm::Queue& queue) {
-  launch_with<ForwardEpilogue<MappedOut>>(product, queue);
+void launch(const ForwardGemm& gemm, const gemm::Queue& queue) {
+  launch_with<ForwardEpilogue<MappedOut>>(gemm, queue);
 }
 
-void launch(const BackwardProduct& product, const gemm::Queue& queue) {
-  launch_with<BackwardEpilogue<MappedOut>>(product, queue);
+void launch(const BackwardGemm& gemm, const gemm::Queue& queue) {
+  launch_with<BackwardEpilogue<MappedOut>>(gemm, queue);
 }
 
-}  // namespace softfuse::loss::sm90
+}  // namespace softfuse::vocab::sm90

@@ -15,9 +15,9 @@
 namespace softfuse::backward {
 
 // The small kernels before and after the tiles, written once for every device (base/team.h).
-using Step =
+using AuxKernel =
     std::variant<CheckOffsets, ListSequences, MeasureValues, PrepareRows<false>, PrepareRows<true>,
-                 AddRowsToBias, RoundBias, SumSinkSlots, RoundSinks, ClearTokens>;
+                 AddRowsToBias, RoundBias, SumSinkQueryBlocks, RoundSinks, ClearTokens>;
 
 struct Memory {
   WorkspaceLayout layout;
@@ -34,21 +34,21 @@ class BackEnd {
   virtual Scaling scaling() const { return {}; }
   // Once, before the rest, for the largest chunk. It may add to the cleared bytes, which end where
   // the layout does, and are cleared again for each chunk.
-  virtual void plan(const Job& job, Memory& memory) = 0;
+  virtual void plan(const CommonParams& params, Memory& memory) = 0;
   virtual Explanation explain() const = 0;
 
   // Whole, aligned words of eight bytes.
   virtual void clear(std::byte* bytes, size_t count) const = 0;
-  virtual void run(const Step& step, int64_t items) const = 0;
+  virtual void run(const AuxKernel& kernel, int64_t items) const = 0;
   // Of those that the tiles could not read, once before them.
   virtual void copy_operands(std::byte* /*workspace*/) const {}
   // Writes the gradients of q, k and v within the chunk's sequences, and adds to the bias's sums.
-  virtual void run_tiles(const Job& job, std::byte* workspace) const = 0;
+  virtual void run_tiles(const CommonParams& params, std::byte* workspace) const = 0;
 };
 
 // For these two, the device is the current one for as long as it lives.
 std::unique_ptr<BackEnd> make_sm90_back_end(const AttentionProblem& problem, Device device,
-                                            int multiprocessors, void* stream);
+                                            int sm_count, void* stream);
 std::unique_ptr<BackEnd> make_sm80_back_end(const AttentionProblem& problem, Device device,
                                             const Hardware& hardware, void* stream);
 

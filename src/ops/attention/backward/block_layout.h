@@ -12,7 +12,7 @@ namespace softfuse::backward {
 // sequence's, it gives the number of sequences.
 template <class FirstOf>
 SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int number, FirstOf first_of) {
-  if (!offsets.values) return lesser(number / greater(first_of(1), 1), offsets.sequences);
+  if (!offsets.values) return min(number / max(first_of(1), 1), offsets.sequences);
   int low = 0;
   for (int high = offsets.sequences; low < high;) {
     const int middle = high - (high - low) / 2;
@@ -23,14 +23,14 @@ SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int number, FirstOf firs
 
 // A slot is a run of `rows` tokens of one sequence. This numbers a chunk's without a pass over it,
 // so a packed sequence may get one more than it needs.
-struct Slots {
+struct BlockLayout {
   SOFTFUSE_INLINE int first_of(const Offsets& offsets, int sequence) const {
     if (!offsets.values) return sequence * rows.quotient_up(offsets.tokens);
     return rows.quotient(static_cast<int>(offsets[sequence] - offsets[0])) + sequence;
   }
 
-  SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int slot) const {
-    return backward::sequence_of(offsets, slot,
+  SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int query_block) const {
+    return backward::sequence_of(offsets, query_block,
                                  [&](int index) { return first_of(offsets, index); });
   }
 

@@ -39,7 +39,7 @@ struct RowStats {
   float delta;
 };
 
-struct Job {
+struct CommonParams {
   // Its index counts within the chunk, and the result's within the batch. An invalid sequence has
   // no tokens here.
   SOFTFUSE_INLINE Sequence sequence(int in_chunk) const {
@@ -56,27 +56,28 @@ struct Job {
                                  [&](int index) { return static_cast<int>(side[index]); })];
   }
 
-  SOFTFUSE_INLINE int slot_rows() const { return slots.rows.value(); }
+  SOFTFUSE_INLINE int query_block_rows() const { return query_blocks.rows.value(); }
 
   // The slot's values of lse, and then those of delta. A sequence's slots count back from its end.
-  SOFTFUSE_INLINE float* stats_of(int head, int slot) const {
-    return stats + (int64_t{head} * slot_count + slot) * 2 * slot_rows();
+  SOFTFUSE_INLINE float* stats_of(int head, int query_block) const {
+    return stats + (int64_t{head} * query_block_count + query_block) * 2 * query_block_rows();
   }
-  SOFTFUSE_INLINE float* references_of(int head, int slot) const {
-    return references + (int64_t{head} * slot_count + slot) * slot_rows();
+  SOFTFUSE_INLINE float* references_of(int head, int query_block) const {
+    return references + (int64_t{head} * query_block_count + query_block) * query_block_rows();
   }
 
   // For these two, `from_end` is 0 for a sequence's last query.
-  SOFTFUSE_INLINE RowStats row_stats(int head, int first_slot, int from_end) const {
-    const float* lse =
-        stats_of(head, first_slot + slots.rows.quotient(from_end)) + row_in_slot(from_end);
-    return {lse[0], lse[slot_rows()]};
+  SOFTFUSE_INLINE RowStats row_stats(int head, int first_query_block, int from_end) const {
+    const float* lse = stats_of(head, first_query_block + query_blocks.rows.quotient(from_end)) +
+                       row_in_query_block(from_end);
+    return {lse[0], lse[query_block_rows()]};
   }
-  SOFTFUSE_INLINE float reference(int head, int first_slot, int from_end) const {
-    return references_of(head, first_slot + slots.rows.quotient(from_end))[row_in_slot(from_end)];
+  SOFTFUSE_INLINE float reference(int head, int first_query_block, int from_end) const {
+    return references_of(head, first_query_block + query_blocks.rows.quotient(
+                                                       from_end))[row_in_query_block(from_end)];
   }
-  SOFTFUSE_INLINE int row_in_slot(int from_end) const {
-    return slot_rows() - 1 - slots.rows.remainder(from_end);
+  SOFTFUSE_INLINE int row_in_query_block(int from_end) const {
+    return query_block_rows() - 1 - query_blocks.rows.remainder(from_end);
   }
 
   // From here on, a sequence counts within the batch.
@@ -99,7 +100,7 @@ struct Job {
     if (bias_terms != BiasTerms::kAddedAsIntegers) return 1;
     const double bound = bits_as<float>(control->largest_bias_term) * rows_per_bias;
     if (!(bound < HUGE_VAL)) return kNaN;
-    return bits_as<double>(bits_as<uint64_t>(0x1p61 / greater(bound, 0x1p-200)) >> 52 << 52);
+    return bits_as<double>(bits_as<uint64_t>(0x1p61 / max(bound, 0x1p-200)) >> 52 << 52);
   }
 
   // `term` has been multiplied by that factor.
@@ -126,8 +127,8 @@ struct Job {
   double rows_per_bias = 0;  // How many rows of scores share one of the bias
 
   Chunk chunk;
-  Slots slots;  // Of the queries
-  int slot_count = 0;
+  BlockLayout query_blocks;  // Of the queries
+  int query_block_count = 0;
   Scaling scaling;
 
   // In the workspace, for the whole batch.
@@ -137,7 +138,7 @@ struct Job {
   View<4> bias_sums;
   double* sink_sums = nullptr;
   // And for the chunk.
-  int* next_tickets = nullptr;  // Of each side
+  int* work_counters = nullptr;  // Of each side
   float* stats = nullptr;
   float* references = nullptr;
 };

@@ -8,7 +8,7 @@ namespace softfuse::backward {
 class Pass {
  public:
   // The job has no workspace or gradients yet. The back end must outlive the pass.
-  Pass(const Job& job, BackEnd& back_end);
+  Pass(const CommonParams& params, BackEnd& back_end);
 
   size_t workspace_bytes() const { return memory_.layout.bytes(); }
   void run(const View<3>& lse_residual, const Gradients& gradients, const Context& context) const;
@@ -16,20 +16,20 @@ class Pass {
  private:
   // In the workspace. Those up to the back end's own start as zeros.
   struct Regions {
-    size_t control, bias_sums, sink_sums, magnitudes, next_tickets;
+    size_t control, bias_sums, sink_sums, magnitudes, work_counters;
     size_t sequences, stats, references;
   };
 
   int64_t bias_elements() const;
   bool has_tiles() const;
-  Job placed_in(std::byte* workspace, const Gradients& gradients) const;
-  void open_batch(const Job& job, std::byte* workspace) const;
+  CommonParams placed_in(std::byte* workspace, const Gradients& gradients) const;
+  void open_batch(const CommonParams& params, std::byte* workspace) const;
   void clear_chunk(std::byte* workspace) const;
-  void run_chunk(const Job& job, std::byte* workspace) const;
-  void run_chunks(Job job, std::byte* workspace) const;
-  void clear_rest(const Job& job) const;
+  void run_chunk(const CommonParams& params, std::byte* workspace) const;
+  void run_chunks(CommonParams params, std::byte* workspace) const;
+  void clear_rest(const CommonParams& params) const;
 
-  Job job_;
+  CommonParams params_;
   const BackEnd& back_end_;
   Memory memory_;
   Regions regions_;

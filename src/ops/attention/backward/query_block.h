@@ -6,19 +6,21 @@
 
 namespace softfuse::backward {
 
-class QuerySlot {
+class QueryBlock {
  public:
   // `run` counts the slots of all heads.
-  SOFTFUSE_INLINE QuerySlot(const Job& job, int run) : job_(job), head_(run / job.slot_count) {
-    const Offsets& queries = job.chunk.queries;
-    const int slot = run - head_ * job.slot_count;
-    const int index = job.slots.sequence_of(queries, slot);
-    if (index == job.chunk.size()) return;
-    const Sequence owner = job.sequence(index);
-    const int later_slots = slot - job.slots.first_of(queries, index);
+  SOFTFUSE_INLINE QueryBlock(const CommonParams& params, int run)
+      : params_(params), head_(run / params.query_block_count) {
+    const Offsets& queries = params.chunk.queries;
+    const int query_block = run - head_ * params.query_block_count;
+    const int index = params.query_blocks.sequence_of(queries, query_block);
+    if (index == params.chunk.size()) return;
+    const Sequence owner = params.sequence(index);
+    const int later_query_blocks = query_block - params.query_blocks.first_of(queries, index);
     sequence_ = owner.index;
-    outer_ = job.problem.batch.outer_index(owner);
-    tokens_ = {owner.queries.begin, owner.queries.end - later_slots * job.slot_rows()};
+    outer_ = params.problem.batch.outer_index(owner);
+    tokens_ = {owner.queries.begin,
+               owner.queries.end - later_query_blocks * params.query_block_rows()};
   }
 
   SOFTFUSE_INLINE bool has(int row) const { return token(row) >= tokens_.begin; }
@@ -29,21 +31,23 @@ class QuerySlot {
     return lse.load<float>(outer_, head_, token(row));
   }
   SOFTFUSE_INLINE Magnitudes& magnitudes() const {
-    return job_.magnitudes_of(sequence_, kv_head());
+    return params_.magnitudes_of(sequence_, kv_head());
   }
 
   // Into q's gradient. A row that the slot lacks is left out.
-  SOFTFUSE_INLINE void store(int index, int column, Octet sums) const {
+  SOFTFUSE_INLINE void store(int index, int column, Vec8 sums) const {
     if (!has(index)) return;
-    sums.scale(job_.dq_and_dk_factor(sequence_, kv_head()));
-    row(job_.gradients.q, index, job_.problem.dim).store(column, sums);
+    sums.scale(params_.dq_and_dk_factor(sequence_, kv_head()));
+    row(params_.gradients.q, index, params_.problem.dim).store(column, sums);
   }
 
  private:
-  SOFTFUSE_INLINE int kv_head() const { return head_ / job_.problem.group(); }
-  SOFTFUSE_INLINE int token(int row) const { return tokens_.end - job_.slot_rows() + row; }
+  SOFTFUSE_INLINE int kv_head() const { return head_ / params_.problem.group(); }
+  SOFTFUSE_INLINE int token(int row) const {
+    return tokens_.end - params_.query_block_rows() + row;
+  }
 
-  const Job& job_;
+  const CommonParams& params_;
   int head_;
   int sequence_ = 0;
   int outer_ = 0;

@@ -31,14 +31,14 @@ class SolePlan {
   }
 
   // The sequence's tickets come first, and then those of the padding.
-  SOFTFUSE_INLINE bool look_up(int ticket, Lot& lot) const {
+  SOFTFUSE_INLINE bool look_up(int work_index, WorkRef& ref) const {
     Sequence sequence = sequence_;
     SOFTFUSE_DO_NOT_UNROLL
     while (true) {
       const Demand demand(sequence, schedule_, problem_.rule.band);
-      lot = {{sequence, 0, demand.tiles, pieces_for(demand), 0}, {demand.queue, ticket}};
-      ticket -= demand.tiles * lot.slot.pieces * demand.strips;
-      if (ticket < 0) return true;
+      ref = {{sequence, 0, demand.tiles, splits_for(demand), 0}, {demand.queue, work_index}};
+      work_index -= demand.tiles * ref.entry.splits * demand.head_groups;
+      if (work_index < 0) return true;
       if (sequence.queries.end == problem_.batch.queries.tokens) return false;
       sequence = {
           0, {sequence.queries.end, problem_.batch.queries.tokens}, {}, Sequence::Kind::kPadding};
@@ -46,15 +46,15 @@ class SolePlan {
   }
 
   SOFTFUSE_INLINE int queries() const { return sequence_.queries.size(); }
-  SOFTFUSE_INLINE int pieces() const {
-    return pieces_for(Demand(sequence_, schedule_, problem_.rule.band));
+  SOFTFUSE_INLINE int splits() const {
+    return splits_for(Demand(sequence_, schedule_, problem_.rule.band));
   }
 
  private:
-  SOFTFUSE_INLINE int pieces_for(const Demand& demand) const {
+  SOFTFUSE_INLINE int splits_for(const Demand& demand) const {
     Load load;
     load.add(demand);
-    return count_pieces(demand, load, schedule_, problem_.splitting);
+    return count_splits(demand, load, schedule_, problem_.splitting);
   }
 
   const Schedule& schedule_;
@@ -65,12 +65,12 @@ class SolePlan {
 // False if the ticket is past the last. A kernel passes its constant for the block size.
 template <bool kMayBePaged = true>
 SOFTFUSE_INLINE bool find_work(const Schedule& schedule, const AttentionProblem& problem,
-                               int ticket, int keys_per_block, Work& work) {
-  Lot lot{};
+                               int work_index, int keys_per_block, Work& work) {
+  WorkRef ref{};
   const bool is_found = kMayBePaged && schedule.planning == Planning::kEachWorker
-                            ? SolePlan(schedule, problem).look_up(ticket, lot)
-                            : schedule.look_up(problem, ticket, lot);
-  if (is_found) schedule.fill_work(problem, lot, keys_per_block, work);
+                            ? SolePlan(schedule, problem).look_up(work_index, ref)
+                            : schedule.look_up(problem, work_index, ref);
+  if (is_found) schedule.fill_work(problem, ref, keys_per_block, work);
   return is_found;
 }
 
@@ -81,8 +81,8 @@ class SplitQueries {
       : heads_(problem.heads) {
     if (schedule.planning == Planning::kEachWorker) {
       const SolePlan plan(schedule, problem);
-      pieces_ = plan.pieces();
-      size_ = pieces_ > 1 ? plan.queries() : 0;
+      splits_ = plan.splits();
+      size_ = splits_ > 1 ? plan.queries() : 0;
     } else {
       listed_ = schedule.split_queries;
       size_ = schedule.plan->split_queries;
@@ -92,13 +92,13 @@ class SplitQueries {
   SOFTFUSE_INLINE int size() const { return size_; }
   SOFTFUSE_INLINE SplitQuery operator[](int index) const {
     return listed_ != nullptr ? listed_[index]
-                              : SplitQuery{0, index, index * pieces_ * heads_, pieces_};
+                              : SplitQuery{0, index, index * splits_ * heads_, splits_};
   }
 
  private:
   const SplitQuery* listed_ = nullptr;
   int heads_;
-  int pieces_ = 0;
+  int splits_ = 0;
   int size_;
 };
 

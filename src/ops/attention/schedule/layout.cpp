@@ -8,125 +8,129 @@
 namespace softfuse {
 namespace {
 
-constexpr int64_t kMostSplitBytes = int64_t{480} << 20;
+constexpr int64_t kMaxSplitBytes = int64_t{480} << 20;
 
 // The join numbers its threads, one for each quad of two rows or more, in 32 bits.
-int64_t most_split_rows(int columns) { return (int64_t{1} << 34) / std::max(columns, 256); }
+int64_t max_split_rows(int columns) { return (int64_t{1} << 34) / std::max(columns, 256); }
 
 // Upper bounds on what splitting adds.
 struct SplitRoom {
-  int64_t slots = 0;
+  int64_t entries = 0;
   int64_t rows = 0;
 };
 
-SplitRoom automatic_room(const AttentionProblem& problem, const Workforce& workforce,
-                         const Schedule& schedule, int64_t slots) {
+SplitRoom automatic_room(const AttentionProblem& problem, const KernelShape& kernel_shape,
+                         const Schedule& schedule, int64_t entries) {
   const Batch& batch = problem.batch;
   const Tiling& decode = schedule.tilings[kDecodes];
   // Unless it is paged, a call pays for the join only where it has many keys for few queries.
-  const bool has_few_queries = slots * decode.strips.value() < int64_t{4} * workforce.workers &&
-                               batch.keys.tokens / 2 >= batch.queries.tokens;
+  const bool has_few_queries =
+      entries * decode.head_groups.value() < int64_t{4} * kernel_shape.workers &&
+      batch.keys.tokens / 2 >= batch.queries.tokens;
   if (!problem.pages && !has_few_queries) return {};
 
   const auto usual_queries = ceil_div<int64_t>(batch.query_count(), std::max(batch.size(), 1));
   const int64_t worker_rows =
-      std::min<int64_t>(int64_t{2} * workforce.tile_rows,
-                        kMostPiecesPerWorker * usual_queries * decode.shape.heads());
-  return {ceil_div(kQueues * kMostPiecesPerWorker * workforce.workers, decode.strips.value()),
-          workforce.workers * worker_rows};
+      std::min<int64_t>(int64_t{2} * kernel_shape.tile_rows,
+                        kMaxSplitsPerWorker * usual_queries * decode.shape.heads());
+  return {
+      ceil_div(kQueues * kMaxSplitsPerWorker * kernel_shape.workers, decode.head_groups.value()),
+      kernel_shape.workers * worker_rows};
 }
 
-SplitRoom split_room(const AttentionProblem& problem, const Workforce& workforce,
-                     const Schedule& schedule, int64_t slots) {
+SplitRoom split_room(const AttentionProblem& problem, const KernelShape& kernel_shape,
+                     const Schedule& schedule, int64_t entries) {
   const Batch& batch = problem.batch;
   const Splitting splitting = problem.splitting;
-  const int blocks = count_blocks({0, batch.keys.longest()}, workforce.block_keys);
+  const int blocks = count_blocks({0, batch.keys.longest()}, kernel_shape.block_keys);
   if (problem.is_empty()) return {};
   if (splitting.forced == 0 && !splitting.is_batch_invariant) {
     const int64_t band_keys = int64_t{problem.rule.band.left} + problem.rule.band.right;
-    const int64_t tiles = int64_t{batch.size()} * schedule.tilings[kDecodes].strips.value();
+    const int64_t tiles = int64_t{batch.size()} * schedule.tilings[kDecodes].head_groups.value();
     const bool are_few_decodes =
-        problem.pages && batch.queries.tokens <= batch.size() && tiles <= workforce.workers / 2;
-    const bool is_short = std::min<int64_t>(blocks, band_keys / workforce.block_keys + 1) <
-                          kLeastSplitBlocks / (are_few_decodes ? 2 : 1);
-    return is_short ? SplitRoom{} : automatic_room(problem, workforce, schedule, slots);
+        problem.pages && batch.queries.tokens <= batch.size() && tiles <= kernel_shape.workers / 2;
+    const bool is_short = std::min<int64_t>(blocks, band_keys / kernel_shape.block_keys + 1) <
+                          kMinSplitBlocks / (are_few_decodes ? 2 : 1);
+    return is_short ? SplitRoom{} : automatic_room(problem, kernel_shape, schedule, entries);
   }
 
   const bool is_forced = splitting.forced > 0;
-  const int64_t pieces = is_forced ? std::min(splitting.forced, blocks)
-                                   : std::min(kMostInvariantPieces, blocks / kLeastPrefillBlocks);
-  if (pieces <= 1) return {};
+  const int64_t splits = is_forced ? std::min(splitting.forced, blocks)
+                                   : std::min(kMaxInvariantSplits, blocks / kMinPrefillBlocks);
+  if (splits <= 1) return {};
   const int64_t queries =
       is_forced ? batch.query_count() : std::min<int64_t>(batch.query_count(), batch.size());
-  const int64_t row_bytes = workforce.partial_columns * int64_t{sizeof(float)} +
-                            workforce.partial_parts * int64_t{sizeof(SoftmaxState)};
-  const int64_t most_pieces =
-      kMostSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
+  const int64_t row_bytes = kernel_shape.partial_columns * int64_t{sizeof(float)} +
+                            kernel_shape.partial_parts * int64_t{sizeof(SoftmaxState)};
+  const int64_t max_splits =
+      kMaxSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
   // Batch-invariant splits cannot give way to the batch's size, so only their numbering limits
   // them.
-  require(!is_forced || pieces <= most_pieces, "num_splits is ", splitting.forced, ", which for ",
-          queries, " queries needs more than ", kMostSplitBytes >> 20, " MiB; it must be at most ",
-          std::max<int64_t>(most_pieces, 1));
-  const int64_t most_rows = most_split_rows(workforce.partial_columns);
-  require(pieces * queries <= most_rows / problem.heads, "this call would split ", queries,
-          " queries of ", problem.heads, " heads ", pieces, " ways; the limit for that product is ",
-          most_rows);
-  return {pieces * (is_forced ? slots : queries), pieces * queries * problem.heads};
+  require(!is_forced || splits <= max_splits, "num_splits is ", splitting.forced, ", which for ",
+          queries, " queries needs more than ", kMaxSplitBytes >> 20, " MiB; it must be at most ",
+          std::max<int64_t>(max_splits, 1));
+  const int64_t max_rows = max_split_rows(kernel_shape.partial_columns);
+  require(splits * queries <= max_rows / problem.heads, "this call would split ", queries,
+          " queries of ", problem.heads, " heads ", splits, " ways; the limit for that product is ",
+          max_rows);
+  return {splits * (is_forced ? entries : queries), splits * queries * problem.heads};
 }
 
 }  // namespace
 
-ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const Workforce& workforce,
+ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShape& kernel_shape,
                                int extra_partial_rows, WorkspaceLayout& workspace) {
   const Batch& batch = problem.batch;
   const int group = std::max(problem.group(), 1);
-  const int rows = workforce.tile_rows;
-  const Tiling prefill(TileShape::packing(rows, group, workforce.most_tile_heads), problem.kv_heads,
-                       group);
-  const Tiling decode(TileShape::covering(rows, group, workforce.most_tile_heads), problem.kv_heads,
-                      group);
+  const int rows = kernel_shape.tile_rows;
+  const Tiling prefill(TileShape::packing(rows, group, kernel_shape.max_tile_heads),
+                       problem.kv_heads, group);
+  const Tiling decode(TileShape::covering(rows, group, kernel_shape.max_tile_heads),
+                      problem.kv_heads, group);
   schedule_.tilings[kPrefills] = prefill;
   schedule_.tilings[kDecodes] = decode;
-  schedule_.key_alignment = workforce.key_alignment;
-  schedule_.block_keys = Divisor(workforce.block_keys);
+  schedule_.key_alignment = kernel_shape.key_alignment;
+  schedule_.block_keys = Divisor(kernel_shape.block_keys);
 
   // Each packed sequence, and the padding after the last, may end in a short tile.
   const int64_t tiles = ceil_div(batch.queries.tokens, prefill.shape.tokens);
-  const int64_t whole_slots = batch.is_packed() ? tiles + batch.size() : tiles * batch.size();
-  const SplitRoom room = split_room(problem, workforce, schedule_, whole_slots);
-  const int64_t slots = whole_slots + room.slots;
+  const int64_t whole_entries = batch.is_packed() ? tiles + batch.size() : tiles * batch.size();
+  const SplitRoom room = split_room(problem, kernel_shape, schedule_, whole_entries);
+  const int64_t entries = whole_entries + room.entries;
   // Every worker draws one ticket past the last.
-  const int limit = INT32_MAX - workforce.workers;
-  if (slots > limit / prefill.strips.value()) {
-    fail("this call has up to ", slots, " tiles of queries for each of ", prefill.strips.value(),
-         " runs of heads; the limit for their product is ", limit);
+  const int limit = INT32_MAX - kernel_shape.workers;
+  if (entries > limit / prefill.head_groups.value()) {
+    fail("this call has up to ", entries, " tiles of queries for each of ",
+         prefill.head_groups.value(), " runs of heads; the limit for their product is ", limit);
   }
-  schedule_.ticket_limit = static_cast<int>(slots * prefill.strips.value());
-  schedule_.workers = std::min(schedule_.ticket_limit, workforce.workers);
+  schedule_.work_limit = static_cast<int>(entries * prefill.head_groups.value());
+  schedule_.workers = std::min(schedule_.work_limit, kernel_shape.workers);
   schedule_.has_short_tiles = batch.queries.tokens % prefill.shape.tokens != 0;
   schedule_.split_row_limit = static_cast<int>(room.rows);
-  const bool packs_more_heads =
-      batch.queries.tokens <= decode.shape.tokens && decode.strips.value() < prefill.strips.value();
+  const bool packs_more_heads = batch.queries.tokens <= decode.shape.tokens &&
+                                decode.head_groups.value() < prefill.head_groups.value();
   // Without a counter, only one round of uneven tiles is sure to be balanced.
-  if (problem.pages && batch.size() == 1 && tiles * prefill.strips.value() <= workforce.workers) {
+  if (problem.pages && batch.size() == 1 &&
+      tiles * prefill.head_groups.value() <= kernel_shape.workers) {
     schedule_.planning = Planning::kEachWorker;
   } else if (batch.is_packed() || room.rows > 0 || packs_more_heads) {
     schedule_.planning = Planning::kPlanner;
-    slot_limit_ = static_cast<int>(slots);
-    slots_offset_ = workspace.reserve(slots * sizeof(Slot));
+    entry_limit_ = static_cast<int>(entries);
+    entries_offset_ = workspace.reserve(entries * sizeof(PlanEntry));
     split_queries_offset_ = workspace.reserve(
         room.rows / (2 * int64_t{std::max(problem.heads, 1)}) * sizeof(SplitQuery));
   }
 
   const bool tiles_differ = problem.rule.band.is_bounded() && tiles > 1;
-  is_dynamic_ = schedule_.has_slots() ? schedule_.planning == Planning::kPlanner
-                                      : tiles_differ && schedule_.ticket_limit > schedule_.workers;
+  is_dynamic_ = schedule_.is_planned() ? schedule_.planning == Planning::kPlanner
+                                       : tiles_differ && schedule_.work_limit > schedule_.workers;
   if (is_dynamic_) plan_offset_ = workspace.reserve(sizeof(Plan));
   const size_t partial_rows = room.rows + extra_partial_rows;
-  schedule_.partials.columns = workforce.partial_columns;
+  schedule_.partials.columns = kernel_shape.partial_columns;
   schedule_.partials.rows = static_cast<int>(partial_rows);
-  states_offset_ = workspace.reserve(partial_rows * workforce.partial_parts * sizeof(SoftmaxState));
-  weighted_offset_ = workspace.reserve(partial_rows * workforce.partial_columns * sizeof(float));
+  states_offset_ =
+      workspace.reserve(partial_rows * kernel_shape.partial_parts * sizeof(SoftmaxState));
+  accum_offset_ = workspace.reserve(partial_rows * kernel_shape.partial_columns * sizeof(float));
 }
 
 std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
@@ -134,7 +138,7 @@ std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
   std::string description = text("A tile is ", prefill.tokens, " queries of ", prefill.heads(),
                                  " heads by ", schedule_.block_keys.value(), " keys, taken ",
                                  is_dynamic_ ? "longest first." : "in a fixed order.");
-  if (schedule_.has_slots()) {
+  if (schedule_.is_planned()) {
     description += text(" Sequences of up to ", schedule_.tilings[kDecodes].shape.tokens,
                         " queries take their whole group of heads at once.");
   }
@@ -150,10 +154,10 @@ std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
 Schedule ScheduleLayout::place_in(std::byte* workspace) const {
   Schedule schedule = schedule_;
   if (is_dynamic_) schedule.plan = reinterpret_cast<Plan*>(workspace + plan_offset_);
-  schedule.slots = reinterpret_cast<Slot*>(workspace + slots_offset_);
+  schedule.entries = reinterpret_cast<PlanEntry*>(workspace + entries_offset_);
   schedule.split_queries = reinterpret_cast<SplitQuery*>(workspace + split_queries_offset_);
   schedule.partials.states = reinterpret_cast<SoftmaxState*>(workspace + states_offset_);
-  schedule.partials.weighted = reinterpret_cast<float*>(workspace + weighted_offset_);
+  schedule.partials.accum = reinterpret_cast<float*>(workspace + accum_offset_);
   return schedule;
 }
 

@@ -11,10 +11,10 @@
 namespace softfuse {
 
 // What a back end's kernel brings.
-struct Workforce {
+struct KernelShape {
   int workers;
   int tile_rows;
-  int most_tile_heads;  // A power of two that divides the rows
+  int max_tile_heads;  // A power of two that divides the rows
   int block_keys;
   int partial_columns;
   int key_alignment = 1;  // A power of two. Blocks start at its multiples, even before a window.
@@ -25,16 +25,16 @@ class ScheduleLayout {
  public:
   // `extra_partial_rows` are the back end's own, and follow those of the splits. Throws if there
   // are too many tiles to number, or the splits that the caller asks for need too much memory.
-  ScheduleLayout(const AttentionProblem& problem, const Workforce& workforce,
+  ScheduleLayout(const AttentionProblem& problem, const KernelShape& kernel_shape,
                  int extra_partial_rows, WorkspaceLayout& workspace);
 
   // Without its pointers.
   const Schedule* operator->() const { return &schedule_; }
   // Whether tickets are drawn from the plan's counter.
   bool is_dynamic() const { return is_dynamic_; }
-  int slot_limit() const { return slot_limit_; }
+  int entry_limit() const { return entry_limit_; }
   // Whether split rows must be joined after the tiles.
-  bool needs_finish() const { return schedule_.split_row_limit > 0; }
+  bool needs_combine() const { return schedule_.split_row_limit > 0; }
   std::string describe(const AttentionProblem& problem) const;
 
   Schedule place_in(std::byte* workspace) const;
@@ -42,12 +42,12 @@ class ScheduleLayout {
  private:
   Schedule schedule_;
   bool is_dynamic_;
-  int slot_limit_ = 0;
+  int entry_limit_ = 0;
   size_t plan_offset_ = 0;
-  size_t slots_offset_ = 0;
+  size_t entries_offset_ = 0;
   size_t split_queries_offset_ = 0;
   size_t states_offset_ = 0;
-  size_t weighted_offset_ = 0;
+  size_t accum_offset_ = 0;
 };
 
 }  // namespace softfuse

@@ -20,8 +20,8 @@ struct PlannerState {
   OffsetFaults faults;
   int split_rows;
   int split_queries;
-  int class_slots[kQueues][kLengthClasses];
-  int queue_slots[kQueues];
+  int class_entries[kQueues][kLengthClasses];
+  int queue_entries[kQueues];
 };
 
 // `Threads` stands for one thread or many, each with a planner of its own. It provides:
@@ -47,7 +47,7 @@ class Planner {
   // Decides everything, and writes only to the state. `batch` is the problem's, or a copy.
   SOFTFUSE_INLINE void count(const Batch& batch) {
     Threads::for_each(kQueues * kLengthClasses, [&](int i) {
-      state_.class_slots[i / kLengthClasses][i % kLengthClasses] = 0;
+      state_.class_entries[i / kLengthClasses][i % kLengthClasses] = 0;
       if (i != 0) return;
       state_.faults = {};
       state_.split_rows = state_.split_queries = 0;
@@ -69,9 +69,9 @@ class Planner {
     Threads::for_each(sequences_, [&](int index) {
       if (!keeps_its_sequence()) measure(batch, index);
       split();
-      Threads::add(*class_slots_, demand_.tiles * pieces_);
+      Threads::add(*class_entries_, demand_.tiles * splits_);
     });
-    Threads::start_offsets(state_.class_slots, state_.queue_slots);
+    Threads::start_offsets(state_.class_entries, state_.queue_entries);
   }
 
   SOFTFUSE_INLINE void write() {
@@ -80,16 +80,16 @@ class Planner {
         measure(problem_.batch, index);
         split();
       }
-      write_slots();
+      write_entries();
     });
     Threads::for_each(1, [&](int) {
-      const auto tickets = [&](Queue queue) {
-        return state_.queue_slots[queue] * schedule_.tilings[queue].strips.value();
+      const auto work_count = [&](Queue queue) {
+        return state_.queue_entries[queue] * schedule_.tilings[queue].head_groups.value();
       };
-      *schedule_.plan = {.tickets = {tickets(kPrefills), tickets(kDecodes)},
-                         .first_decode_slot = state_.queue_slots[kPrefills],
+      *schedule_.plan = {.work_count = {work_count(kPrefills), work_count(kDecodes)},
+                         .first_decode_entry = state_.queue_entries[kPrefills],
                          .split_queries = state_.split_queries,
-                         .next_ticket = schedule_.workers};
+                         .work_counter = schedule_.workers};
     });
   }
 
@@ -100,27 +100,28 @@ class Planner {
   }
 
   SOFTFUSE_INLINE void split() {
-    pieces_ = count_pieces(demand_, load_, schedule_, problem_.splitting);
-    class_slots_ = &state_.class_slots[demand_.queue][leading_zeros(demand_.blocks / pieces_)];
+    splits_ = count_splits(demand_, load_, schedule_, problem_.splitting);
+    class_entries_ = &state_.class_entries[demand_.queue][leading_zeros(demand_.blocks / splits_)];
   }
 
-  SOFTFUSE_INLINE void write_slots() {
-    const int slot_count = demand_.tiles * pieces_;
-    const Slot slot{sequence_, Threads::add(*class_slots_, slot_count), demand_.tiles, pieces_,
-                    pieces_ > 1 ? write_split_queries() : 0};
-    const int queue_start = demand_.queue == kDecodes ? state_.queue_slots[kPrefills] : 0;
-    for (int i = 0; i < slot_count; ++i) schedule_.slots[queue_start + slot.first_slot + i] = slot;
+  SOFTFUSE_INLINE void write_entries() {
+    const int entry_count = demand_.tiles * splits_;
+    const PlanEntry entry{sequence_, Threads::add(*class_entries_, entry_count), demand_.tiles,
+                          splits_, splits_ > 1 ? write_split_queries() : 0};
+    const int queue_start = demand_.queue == kDecodes ? state_.queue_entries[kPrefills] : 0;
+    for (int i = 0; i < entry_count; ++i)
+      schedule_.entries[queue_start + entry.first_entry + i] = entry;
   }
 
   // Returns the sequence's first partial row.
   SOFTFUSE_INLINE int write_split_queries() {
-    const int query_rows = pieces_ * problem_.heads;
+    const int query_rows = splits_ * problem_.heads;
     const int first_row = Threads::add(state_.split_rows, demand_.queries * query_rows);
     SplitQuery* entries =
         schedule_.split_queries + Threads::add(state_.split_queries, demand_.queries);
     for (int query = 0; query < demand_.queries; ++query) {
       entries[query] = {sequence_.index, sequence_.queries.begin + query,
-                        first_row + query * query_rows, pieces_};
+                        first_row + query * query_rows, splits_};
     }
     return first_row;
   }
@@ -134,8 +135,8 @@ class Planner {
   // The sequence in hand.
   Sequence sequence_;
   Demand demand_;
-  int pieces_ = 1;
-  int* class_slots_ = nullptr;
+  int splits_ = 1;
+  int* class_entries_ = nullptr;
 };
 
 }  // namespace softfuse

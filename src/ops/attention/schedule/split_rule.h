@@ -15,19 +15,19 @@ struct Demand {
       : queries(sequence.queries.size()),
         queue(queries <= schedule.tilings[kDecodes].shape.tokens ? kDecodes : kPrefills) {
     const Tiling& tiling = schedule.tilings[queue];
-    const int tokens = lesser(queries, tiling.shape.tokens);
-    tiles = queue == kDecodes ? lesser(queries, 1) : tiling.tiles_along(sequence);
-    strips = tiling.strips.value();
+    const int tokens = min(queries, tiling.shape.tokens);
+    tiles = queue == kDecodes ? min(queries, 1) : tiling.tiles_along(sequence);
+    head_groups = tiling.head_groups.value();
     tile_rows = tokens << tiling.shape.heads_log2;
     const int64_t widest = int64_t{band.left} + band.right + tokens;
-    const int keys = static_cast<int>(lesser<int64_t>(sequence.keys.size(), widest));
-    blocks = greater(schedule.block_keys.quotient_up(keys), 1);
+    const int keys = static_cast<int>(min<int64_t>(sequence.keys.size(), widest));
+    blocks = max(schedule.block_keys.quotient_up(keys), 1);
   }
 
   int queries = 0;
   Queue queue = kPrefills;
   int tiles = 0;
-  int strips = 0;
+  int head_groups = 0;
   int tile_rows = 0;
   int blocks = 0;  // No tile has more.
 };
@@ -35,7 +35,7 @@ struct Demand {
 // What a batch asks of them. These are integers, so the order of summing changes nothing.
 struct Load {
   SOFTFUSE_INLINE void add(const Demand& demand) {
-    const int tiles = demand.tiles * demand.strips;
+    const int tiles = demand.tiles * demand.head_groups;
     const int64_t blocks = int64_t{tiles} * demand.blocks;
     *this += demand.queue == kDecodes ? Load{0, blocks, 0, tiles} : Load{blocks, 0, tiles, 0};
   }
@@ -54,20 +54,20 @@ struct Load {
 };
 
 // Left to itself, the rule makes at most this many pieces for each worker and queue.
-inline constexpr int kMostPiecesPerWorker = 8;
-inline constexpr int kMostInvariantPieces = 16;
+inline constexpr int kMaxSplitsPerWorker = 8;
+inline constexpr int kMaxInvariantSplits = 16;
 // Shorter pieces of a prefill cost more to store and join than they save.
-inline constexpr int kLeastPrefillBlocks = 4;
+inline constexpr int kMinPrefillBlocks = 4;
 // Nor is the join worth starting if no tile can have this many, or half as many for a few decodes.
-inline constexpr int kLeastSplitBlocks = 8;
+inline constexpr int kMinSplitBlocks = 8;
 
-SOFTFUSE_INLINE int count_pieces(const Demand& demand, const Load& load, const Schedule& schedule,
+SOFTFUSE_INLINE int count_splits(const Demand& demand, const Load& load, const Schedule& schedule,
                                  Splitting splitting) {
   if (schedule.split_row_limit == 0 || demand.queries == 0) return 1;
-  if (splitting.forced > 0) return lesser(splitting.forced, demand.blocks);
+  if (splitting.forced > 0) return min(splitting.forced, demand.blocks);
   if (splitting.is_batch_invariant) {
-    const int most = demand.queries == 1 ? kMostInvariantPieces : 1;
-    return clamped(demand.blocks / kLeastPrefillBlocks, 1, most);
+    const int most = demand.queries == 1 ? kMaxInvariantSplits : 1;
+    return clamp(demand.blocks / kMinPrefillBlocks, 1, most);
   }
 
   // A share is one worker's part of the load. Decodes must fill the memory system by themselves.
@@ -80,25 +80,25 @@ SOFTFUSE_INLINE int count_pieces(const Demand& demand, const Load& load, const S
   // Few tiles are cut so that each worker gets one piece. Many cannot be cut that evenly, so they
   // are cut finer, and the last pieces keep the other workers waiting for less time.
   const int tiles = load.decode_tiles + (is_decode ? 0 : load.prefill_tiles);
-  float pieces_per_share = 1;
+  float splits_per_share = 1;
   if (tiles > schedule.workers / 2 && is_decode) {
     // Half of the workers can draw all that memory gives, so such a last round needs no help.
     const bool ends_well = (tiles - 1) % schedule.workers >= schedule.workers / 2;
-    const float finest = kMostPiecesPerWorker * (ends_well ? 0.5F : 1);
-    if (!ends_well || shares > 1.25F) pieces_per_share = clamped(floorf(share / 6), 1.0F, finest);
+    const float finest = kMaxSplitsPerWorker * (ends_well ? 0.5F : 1);
+    if (!ends_well || shares > 1.25F) splits_per_share = clamp(floorf(share / 6), 1.0F, finest);
   } else if (tiles > schedule.workers / 2) {
     // A prefill's partial rows are large, so it is cut only if it would outlast the rest.
-    pieces_per_share = shares > 1.25F ? 2 : 0;
+    splits_per_share = shares > 1.25F ? 2 : 0;
   }
   const int queues = load.decode_blocks > 0 && load.prefill_blocks > 0 ? 2 : 1;
   const float room = static_cast<float>(schedule.split_row_limit) /
                      (workers * static_cast<float>(queues * demand.tile_rows));
-  const auto pieces = static_cast<int>(shares * lesser(pieces_per_share, room));
+  const auto splits = static_cast<int>(shares * min(splits_per_share, room));
   // A block is worth a piece of its own only while the partial rows are far smaller.
   constexpr int kFewRows = 16;
-  const int least_decode_blocks = demand.tile_rows > kFewRows ? 2 : 1;
-  const int most = demand.blocks / (is_decode ? least_decode_blocks : kLeastPrefillBlocks);
-  return greater(lesser(pieces, most), 1);
+  const int min_decode_blocks = demand.tile_rows > kFewRows ? 2 : 1;
+  const int most = demand.blocks / (is_decode ? min_decode_blocks : kMinPrefillBlocks);
+  return max(min(splits, most), 1);
 }
 
 }  // namespace softfuse

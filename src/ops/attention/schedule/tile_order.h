@@ -20,7 +20,7 @@ struct TileShape {
   // The whole group, up to the limit, even if that leaves rows unused.
   SOFTFUSE_INLINE static TileShape covering(int rows, int group, int head_limit) {
     int heads_log2 = 0;
-    while ((1 << heads_log2) < lesser(group, head_limit)) ++heads_log2;
+    while ((1 << heads_log2) < min(group, head_limit)) ++heads_log2;
     return {rows >> heads_log2, heads_log2};
   }
 
@@ -31,8 +31,8 @@ struct TileShape {
 };
 
 struct TilePlace {
-  int strip;  // A strip is all the tiles of one sequence and one run of heads.
-  int tile;   // Along the strip, from its first query.
+  int head_group;  // A strip is all the tiles of one sequence and one run of heads.
+  int tile;        // Along the strip, from its first query.
 };
 
 // Long tiles go first, so that the last to finish is a short one. Doing that across all strips at
@@ -41,38 +41,40 @@ struct TilePlace {
 class TileOrder {
  public:
   // `lengths` is any of the sequences that the strips belong to.
-  SOFTFUSE_INLINE TileOrder(const Sequence& lengths, Band band, int tiles, int strips, int workers)
-      : tiles_(greater(tiles, 1)), strips_(strips) {
+  SOFTFUSE_INLINE TileOrder(const Sequence& lengths, Band band, int tiles, int head_groups,
+                            int workers)
+      : tiles_(max(tiles, 1)), head_groups_(head_groups) {
     const int keys = lengths.keys.size();
     const int first = band.visible(lengths.position(0), keys).size();
     const int last = band.visible(keys - 1, keys).size();
     last_is_longest_ = last >= first;
     // Unevenness, in quarters of the longest tile.
-    const int quarter = greater(first, last) / 4 + 1;
-    const int spread = greater(first, last) - lesser(first, last);
+    const int quarter = max(first, last) / 4 + 1;
+    const int spread = max(first, last) - min(first, last);
     int quarters = 0;
     for (int step = 1; step < 4; ++step) quarters += spread >= step * quarter ? 1 : 0;
     const bool takes_all = quarters * workers >= size();
-    section_ = takes_all ? strips : greater(ceil_div(quarters * workers, tiles_), 1);
+    section_ = takes_all ? head_groups : max(ceil_div(quarters * workers, tiles_), 1);
   }
 
-  SOFTFUSE_INLINE int size() const { return tiles_ * strips_; }
+  SOFTFUSE_INLINE int size() const { return tiles_ * head_groups_; }
 
   SOFTFUSE_INLINE TilePlace operator[](int index) const {
     // Counted from the end, so that a short section comes first and a full one evens out the
     // finish.
     const int from_end = size() - 1 - index;
-    const int strips_after = section_ == strips_ ? 0 : from_end / (section_ * tiles_) * section_;
-    const int width = lesser(section_, strips_ - strips_after);
-    const int within = from_end - strips_after * tiles_;
+    const int head_groups_after =
+        section_ == head_groups_ ? 0 : from_end / (section_ * tiles_) * section_;
+    const int width = min(section_, head_groups_ - head_groups_after);
+    const int within = from_end - head_groups_after * tiles_;
     const int shorter_tiles = within / width;
-    return {strips_ - 1 - strips_after - within % width,
+    return {head_groups_ - 1 - head_groups_after - within % width,
             last_is_longest_ ? shorter_tiles : tiles_ - 1 - shorter_tiles};
   }
 
  private:
   int tiles_;
-  int strips_;
+  int head_groups_;
   int section_;
   bool last_is_longest_;
 };

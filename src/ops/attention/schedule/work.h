@@ -23,8 +23,8 @@ struct PartialPlace {
 // Queries and keys count from the sequence's first.
 struct Work {
   // Takes these keys, or some of them. Pieces end at the ends of blocks, and may be empty.
-  SOFTFUSE_INLINE void take_keys(Range all, int piece, int pieces, Band band, int block_keys) {
-    keys = pieces == 1 ? all : piece_of(all, piece, pieces, block_keys);
+  SOFTFUSE_INLINE void take_keys(Range all, int split, int splits, Band band, int block_keys) {
+    keys = splits == 1 ? all : split_of(all, split, splits, block_keys);
     blocks = count_blocks(keys, block_keys);
     const Range common = band.visible_to_all(sequence.positions(queries), sequence.keys.size());
     unmasked_blocks = blocks_inside(keys, common, block_keys);
@@ -49,8 +49,8 @@ struct Tiling {
       : shape(tile_shape),
         tokens(shape.tokens),
         group(group_heads),
-        group_strips(ceil_div(group, shape.heads())),
-        strips(kv_heads * group_strips.value()) {}
+        groups_per_kv_head(ceil_div(group, shape.heads())),
+        head_groups(kv_heads * groups_per_kv_head.value()) {}
 
   SOFTFUSE_INLINE int tiles_along(const Sequence& sequence) const {
     return tokens.quotient_up(sequence.queries.size());
@@ -59,18 +59,18 @@ struct Tiling {
   SOFTFUSE_INLINE void place_rows(Work& work, const Sequence& sequence, TilePlace place) const {
     work.sequence = sequence;
     work.shape = shape;
-    work.kv_head = group_strips.quotient(place.strip);
-    const int heads_before = group_strips.remainder(place.strip) << shape.heads_log2;
+    work.kv_head = groups_per_kv_head.quotient(place.head_group);
+    const int heads_before = groups_per_kv_head.remainder(place.head_group) << shape.heads_log2;
     work.first_head = work.kv_head * group + heads_before;
-    work.heads = lesser(shape.heads(), group - heads_before);
+    work.heads = min(shape.heads(), group - heads_before);
     work.queries = block_of({0, sequence.queries.size()}, place.tile, shape.tokens);
   }
 
   TileShape shape;
   Divisor tokens;
   int group = 0;
-  Divisor group_strips;
-  Divisor strips;  // In each sequence
+  Divisor groups_per_kv_head;
+  Divisor head_groups;  // In each sequence
 };
 
 }  // namespace softfuse

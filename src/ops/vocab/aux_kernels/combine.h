@@ -6,42 +6,42 @@
 #include "base/team.h"
 #include "ops/vocab/gemms.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // For each row of the cell.
-struct JoinTiles {
-  static constexpr bool kIsTeamwork = true;
+struct CombineTiles {
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int row) const {
-    if (row >= product.shape.rows.value()) return;
-    Token token = product.tokens[row];
+    if (row >= gemm.shape.rows.value()) return;
+    Token token = gemm.tokens[row];
     float largest = -kInfinity;
     for_each_tile<Team>(
-        row, [&](int, int64_t place) { largest = fmaxf(largest, product.sums[place].top); });
+        row, [&](int, int64_t place) { largest = fmaxf(largest, gemm.sums[place].top); });
     largest = max_over<Team>(largest);
     const float top = fmaxf(token.top, largest);
 
     double others = 0;
     for_each_tile<Team>(row, [&](int, int64_t place) {
-      const TileSum sum = product.sums[place];
+      const TileSum sum = gemm.sums[place];
       others += sum.others * expf(reference_for(token.estimate, sum.top) - top);
     });
-    if (extras) join_extras<Team>(row, token, largest, top);
+    if (extras) combine_extras<Team>(row, token, largest, top);
     token.others = token.others * expf(token.top - top) + sum_over<Team>(others);
     token.top = top;
-    if (Team::lane() == 0) product.tokens[row] = token;
-    if (needed.flags) mark_squares<Team>(row, token);
+    if (Team::lane() == 0) gemm.tokens[row] = token;
+    if (needed.flags) mark_needed_tiles<Team>(row, token);
   }
 
   template <class Team, class Visit>
   SOFTFUSE_INLINE void for_each_tile(int row, Visit visit) const {
-    for_each_in<Team>({0, ceil_div(product.shape.columns, tile_columns)},
-                      [&](int tile) { visit(tile, product.place_of(tile, row)); });
+    for_each_in<Team>({0, ceil_div(gemm.shape.columns, tile_columns)},
+                      [&](int tile) { visit(tile, gemm.place_of(tile, row)); });
   }
 
   template <class Team>
-  SOFTFUSE_INLINE void join_extras(int row, const Token& token, float largest, float top) const {
+  SOFTFUSE_INLINE void combine_extras(int row, const Token& token, float largest, float top) const {
     const auto moment_at_top = [top](double moment, double sum, float reference) {
       return expf(reference - top) * (moment + sum * (static_cast<double>(reference) - top));
     };
@@ -49,51 +49,51 @@ struct JoinTiles {
     double weighted_logits = 0;
     int argmax = INT_MAX;
     for_each_tile<Team>(row, [&](int, int64_t place) {
-      const TileExtras& tile = product.extras[place];
+      const TileExtras& tile = gemm.extras[place];
       // The product writes only those for which it has columns.
-      if (product.columns.class_weight) weighted_logits += tile.weighted_logits;
-      if (!product.columns.word) return;
-      const TileSum sum = product.sums[place];
+      if (gemm.columns.class_weight) weighted_logits += tile.weighted_logits;
+      if (!gemm.columns.vocab_id) return;
+      const TileSum sum = gemm.sums[place];
       moment += moment_at_top(tile.moment, sum.others, reference_for(token.estimate, sum.top));
-      if (sum.top == largest) argmax = lesser(argmax, tile.argmax);
+      if (sum.top == largest) argmax = min(argmax, tile.argmax);
     });
     moment = sum_over<Team>(moment);
     weighted_logits = sum_over<Team>(weighted_logits);
-    argmax = Team::reduce(argmax, [](int a, int b) { return lesser(a, b); });
+    argmax = Team::reduce(argmax, [](int a, int b) { return min(a, b); });
     if (Team::lane() != 0) return;
 
-    TokenExtras& joined = extras[row];
-    joined.moment = moment_at_top(joined.moment, token.others, token.top) + moment;
-    joined.weighted_logits += weighted_logits;
-    if (largest > joined.largest || (largest == joined.largest && argmax < joined.argmax)) {
-      joined.largest = largest;
-      joined.argmax = argmax;
+    TokenExtras& combined = extras[row];
+    combined.moment = moment_at_top(combined.moment, token.others, token.top) + moment;
+    combined.weighted_logits += weighted_logits;
+    if (largest > combined.largest || (largest == combined.largest && argmax < combined.argmax)) {
+      combined.largest = largest;
+      combined.argmax = argmax;
     }
   }
 
   // Later chunks can only raise the sum, so no square is left out wrongly. They raise it little,
   // since the likely words come first.
   template <class Team>
-  SOFTFUSE_INLINE void mark_squares(int row, const Token& token) const {
+  SOFTFUSE_INLINE void mark_needed_tiles(int row, const Token& token) const {
     const bool knows_target = estimate_serves(token.estimate, -kInfinity);
     const auto sum =
         static_cast<float>(token.others) + (knows_target ? expf(token.estimate - token.top) : 0);
-    const float least_gap = token.word == kNone ? -kInfinity : log_eps + logf(sum);
-    const int columns = product.shape.columns;
+    const float min_gap = token.vocab_id == kNone ? -kInfinity : log_eps + logf(sum);
+    const int columns = gemm.shape.columns;
     for_each_tile<Team>(row, [&](int tile, int64_t place) {
-      if (product.sums[place].top - token.top < least_gap) return;
+      if (gemm.sums[place].top - token.top < min_gap) return;
       raise_flag(needed.at(row, tile * tile_columns));
-      raise_flag(needed.at(row, lesser((tile + 1) * tile_columns, columns) - 1));
+      raise_flag(needed.at(row, min((tile + 1) * tile_columns, columns) - 1));
     });
-    const int target = token.column - product.first_column;
+    const int target = token.column - gemm.first_column;
     if (Team::lane() == 0 && 0 <= target && target < columns) raise_flag(needed.at(row, target));
   }
 
-  ForwardProduct product;
+  ForwardGemm gemm;
   int tile_columns;
-  TokenExtras* extras;   // Those of the cell's tokens, or null
-  NeededSquares needed;  // The cell's
+  TokenExtras* extras;  // Those of the cell's tokens, or null
+  NeededTiles needed;   // The cell's
   float log_eps;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

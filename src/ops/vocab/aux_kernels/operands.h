@@ -4,24 +4,24 @@
 #include "base/team.h"
 #include "ops/vocab/gemms.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // For each row of `out`. The rest of the last square of rows gets zeros.
 struct PackRows {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int index) const {
     const int count = rows.value();
-    if (index >= round_up(count, kSquare)) return;
+    if (index >= round_up(count, kGemmTileSize)) return;
     const Row row = index < count ? source[index] : Row{{}, 0};
     const float factor = factors && index < count ? factors[index] : 1;
     const auto pack = [&](int column) {
-      Octet octet = row.load(column);
-      octet.scale(factor);
-      out.store(index, column, octet);
+      Vec8 vec = row.load(column);
+      vec.scale(factor);
+      out.store(index, column, vec);
     };
-    for_each_in<Team>({0, round_up(out.columns, kPanelColumns)}, pack, kOctet);
+    for_each_in<Team>({0, round_up(out.columns, kPanelColumns)}, pack, kVecWidth);
   }
 
   OrderedRows source;
@@ -32,15 +32,15 @@ struct PackRows {
 
 // For each column of a chunk, and for a square more.
 struct PackColumnData {
-  static constexpr bool kIsTeamwork = false;
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int index) const {
     const bool exists = index < columns.size();
-    const int word = exists ? saved.word_in(columns.begin + index) : 0;
-    if (out.bias) out.bias[index] = exists ? problem.bias.load_float(word) : 0;
-    if (out.class_weight) out.class_weight[index] = exists ? problem.weight_of_class(word) : 0;
-    if (out.word) out.word[index] = word;
+    const int vocab_id = exists ? saved.vocab_id_in(columns.begin + index) : 0;
+    if (out.bias) out.bias[index] = exists ? problem.bias.load_float(vocab_id) : 0;
+    if (out.class_weight) out.class_weight[index] = exists ? problem.weight_of_class(vocab_id) : 0;
+    if (out.vocab_id) out.vocab_id[index] = vocab_id;
   }
 
   Problem problem;
@@ -51,27 +51,27 @@ struct PackColumnData {
 
 // Sums a matrix down its columns, to a row of `sums` for each. An item is an octet of a split.
 struct SumColumns {
-  static constexpr bool kIsTeamwork = false;
+  static constexpr bool kIsCooperative = false;
 
-  SOFTFUSE_INLINE int octets() const { return greater(ceil_div(matrix.columns, kOctet), 1); }
+  SOFTFUSE_INLINE int vecs() const { return max(ceil_div(matrix.columns, kVecWidth), 1); }
 
   template <class Team>
   SOFTFUSE_INLINE void run(int item) const {
-    const int split = item / octets();
-    const int column = item % octets() * kOctet;
+    const int split = item / vecs();
+    const int column = item % vecs() * kVecWidth;
     const int count = rows.value();
-    Octet sum{};
+    Vec8 sum{};
     for (int row = split; row < count; row += sums.splits) {
       if (needed.has(row, column)) sum.add(matrix.load(row, column), factors ? factors[row] : 1);
     }
-    const Row out = Row::of_floats(sums.row(split, column), kOctet);
+    const Row out = Row::of_floats(sums.row(split, column), kVecWidth);
     if (adds) sum.add(out.load(0));
     out.store(0, sum);
   }
 
   Matrix matrix;
   Extent rows;
-  NeededSquares needed;
+  NeededTiles needed;
   const float* factors;  // Null for 1
   Sums sums;
   bool adds;
@@ -79,21 +79,21 @@ struct SumColumns {
 
 // For each row: adds its splits, and rounds once.
 struct RoundSums {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int index) const {
     if (index >= rows.value()) return;
     const Row row = out[index];
     const auto round = [&](int column) {
-      Octet sum{};
+      Vec8 sum{};
       for (int split = 0; split < sums.splits; ++split) {
         sum.add(Row::of_floats(sums.row(split, index), row.width).load(column));
       }
       if (unit) sum.scale(*unit);
       row.store(column, sum);
     };
-    for_each_in<Team>({0, row.width}, round, kOctet);
+    for_each_in<Team>({0, row.width}, round, kVecWidth);
   }
 
   Sums sums;
@@ -104,23 +104,23 @@ struct RoundSums {
 
 // For rows of one value.
 struct RoundColumnSums : RoundSums {
-  static constexpr bool kIsTeamwork = false;
+  static constexpr bool kIsCooperative = false;
 };
 
 // For each row.
 struct ClearRows {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int index) const {
     if (token_at && token_at[index] != kNone) return;
     const Row row = rows[index];
     for_each_in<Team>(
-        {0, row.width}, [&](int column) { row.store(column, {}); }, kOctet);
+        {0, row.width}, [&](int column) { row.store(column, {}); }, kVecWidth);
   }
 
   Rows rows;
   const int* token_at;  // If given, only the rows without a token are cleared.
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

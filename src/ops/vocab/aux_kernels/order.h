@@ -6,7 +6,7 @@
 #include "ops/vocab/aux_kernels/tokens.h"
 #include "ops/vocab/records.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // A back end sorts `items` by falling `keys` into `order`, and keeps equal ones as they were.
 struct Sorting {
@@ -25,15 +25,15 @@ struct Sorting {
 };
 
 // For each word.
-struct RateWords {
-  static constexpr bool kIsTeamwork = true;
+struct RateVocab {
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
-  SOFTFUSE_INLINE void run(int word) const {
-    const auto tokens = static_cast<float>(greater(totals->tokens, 1));
+  SOFTFUSE_INLINE void run(int vocab_id) const {
+    const auto tokens = static_cast<float>(max(totals->tokens, 1));
     const float logit =
-        OneLogit::of(problem, dot<Team>(hidden_total, problem.weight[word]) / tokens, word);
-    if (Team::lane() == 0) sorting.rate(word, logit);
+        OneLogit::of(problem, dot<Team>(hidden_total, problem.weight[vocab_id]) / tokens, vocab_id);
+    if (Team::lane() == 0) sorting.rate(vocab_id, logit);
   }
 
   Problem problem;
@@ -44,13 +44,13 @@ struct RateWords {
 
 // For each position.
 struct RatePositions {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int position) const {
     const Target target(problem, position);
     const float logit =
-        OneLogit::at<Team>(problem, position, target.is_ignored ? kNone : target.word);
+        OneLogit::at<Team>(problem, position, target.is_ignored ? kNone : target.vocab_id);
     if (Team::lane() == 0) sorting.rate(position, logit);
   }
 
@@ -60,7 +60,7 @@ struct RatePositions {
 
 // For each column.
 struct InvertOrder {
-  static constexpr bool kIsTeamwork = false;
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int column) const {
@@ -71,4 +71,4 @@ struct InvertOrder {
   int* column_of;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

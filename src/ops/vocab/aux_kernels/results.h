@@ -7,11 +7,11 @@
 #include "ops/vocab/control.h"
 #include "ops/vocab/records.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // For each segment.
 struct WriteResults {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int segment) const {
@@ -30,12 +30,13 @@ struct WriteResults {
   SOFTFUSE_INLINE double loss_of(int index) const {
     const Token& token = saved.tokens[index];
     const Totals& totals = *saved.totals;
-    if (token.word == kNone) return kNaN;
-    double loss = -(1 - problem.smoothing) * problem.weight_of_class(token.word) * token.log_prob();
+    if (token.vocab_id == kNone) return kNaN;
+    double loss =
+        -(1 - problem.smoothing) * problem.weight_of_class(token.vocab_id) * token.log_prob();
     if (problem.smoothing > 0) {
       const double past_estimate =
           static_cast<double>(token.top) - token.estimate + token.log_sum();
-      loss += problem.smoothing / problem.words *
+      loss += problem.smoothing / problem.vocab_size *
               (totals.class_weights * past_estimate - extras[index].weighted_logits);
     }
     return loss * totals.loss_factor +
@@ -51,7 +52,7 @@ struct WriteResults {
     if (index != kNone) {
       const Token& token = saved.tokens[index];
       // A masked target adds nothing, where the product would be NaN.
-      const double gap = greater(token.target_gap(), -1e3);
+      const double gap = max(token.target_gap(), -1e3);
       log_prob = token.log_prob();
       lse = token.lse();
       const double rounded = static_cast<float>(lse);
@@ -83,7 +84,7 @@ struct WriteResults {
 
 // One item.
 struct ReduceLoss {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int /*item*/) const {
@@ -95,4 +96,4 @@ struct ReduceLoss {
   float* loss;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

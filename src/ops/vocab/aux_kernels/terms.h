@@ -4,7 +4,7 @@
 #include "base/team.h"
 #include "ops/vocab/gemms.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 // With gap = logit - the token's top, a logit's gradient is
 //   ((of_softmax + of_gap x gap) x softmax - smoothing x class weight) x slope.
@@ -24,7 +24,7 @@ struct TokenGradient {
 
 struct GradientSource {
   SOFTFUSE_INLINE TokenGradient of(const Token& token) const {
-    if (token.word == kNone) return {kNaN, kNaN, kNaN, kNaN, 0};
+    if (token.vocab_id == kNone) return {kNaN, kNaN, kNaN, kNaN, 0};
     const auto read = [&](const Rows& rows) -> double {
       return rows ? rows[token.position].load_float() : 0;
     };
@@ -35,8 +35,8 @@ struct GradientSource {
     if (of_loss == 0 && read(upstream.log_prob) == 0 && read(upstream.lse) == 0 && of_entropy == 0)
       return {};
     const double share = of_loss == 0 ? 0 : of_loss * totals.loss_factor;
-    const double class_weight = problem.weight_of_class(token.word);
-    const double smoothing = share * problem.smoothing / problem.words;
+    const double class_weight = problem.weight_of_class(token.vocab_id);
+    const double smoothing = share * problem.smoothing / problem.vocab_size;
     const double against_target =
         share * (1 - problem.smoothing) * class_weight - read(upstream.log_prob);
     const double of_lse = smoothing * totals.class_weights + read(upstream.lse) +
@@ -44,7 +44,7 @@ struct GradientSource {
     // The entropy's derivative is -softmax x (log softmax + entropy).
     const double entropy = of_entropy == 0 ? 0 : saved.entropy[token.position];
     const double of_all = of_lse - (of_entropy == 0 ? 0 : of_entropy * (entropy - token.log_sum()));
-    const double gap = greater<double>(token.target_gap(), kLeastExponent);
+    const double gap = max<double>(token.target_gap(), kMinExponent);
     // Written with the others' sum, where softmax - 1 would cancel.
     const double of_target =
         ((of_all - of_entropy * gap) * exp(token.target_gap()) - against_target * token.others) /
@@ -63,7 +63,7 @@ struct GradientSource {
 
 // For each segment.
 struct BoundGradients {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int segment) const {
@@ -87,7 +87,7 @@ struct BoundGradients {
 // One item. The unit brings the largest gradient near `largest_entry`, so that neither a mean over
 // many tokens nor loss scaling leaves the range of the logits' type.
 struct OpenBackward {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int /*item*/) const {
@@ -118,7 +118,7 @@ struct OpenBackward {
 // For each padded row of a block. A kept cell has the same terms whether or not it is computed
 // again, so a second backward pass gives the same bits.
 struct WriteTerms {
-  static constexpr bool kIsTeamwork = false;
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int row) const {
@@ -154,21 +154,21 @@ struct WriteTerms {
 };
 
 // For each row of a cell.
-struct MendTargets {
-  static constexpr bool kIsTeamwork = false;
+struct FixUpTargets {
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int row) const {
-    if (row >= cell.tokens.value()) return;
-    const int column = tokens[cell.tokens.first + row].column;
-    if (!cell.has_column(column)) return;
-    logits.store(row, column - cell.columns.begin, {{terms[row].target_entry}}, 1);
+    if (row >= chunk.tokens.value()) return;
+    const int column = tokens[chunk.tokens.first + row].column;
+    if (!chunk.has_column(column)) return;
+    logits.store(row, column - chunk.columns.begin, {{terms[row].target_entry}}, 1);
   }
 
-  Cell cell;
+  Chunk chunk;
   const Token* tokens;
   const Terms* terms;
   Matrix logits;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

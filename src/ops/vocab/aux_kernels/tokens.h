@@ -10,22 +10,22 @@
 #include "ops/vocab/control.h"
 #include "ops/vocab/records.h"
 
-namespace softfuse::loss {
+namespace softfuse::vocab {
 
 struct Target {
   SOFTFUSE_INLINE Target(const Problem& problem, int position) {
     const int64_t id = problem.targets[position].load_index();
     is_ignored = id == problem.ignore_index;
-    word = 0 <= id && id < problem.words ? static_cast<int>(id) : kNone;
+    vocab_id = 0 <= id && id < problem.vocab_size ? static_cast<int>(id) : kNone;
   }
 
   bool is_ignored;
-  int word;
+  int vocab_id;
 };
 
 // For each segment.
 struct CountTokens {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int segment) const {
@@ -36,11 +36,11 @@ struct CountTokens {
       const Target target(problem, order ? order[place] : place);
       if (target.is_ignored) return;
       ++tokens;
-      if (target.word != kNone) target_weights += problem.weight_of_class(target.word);
+      if (target.vocab_id != kNone) target_weights += problem.weight_of_class(target.vocab_id);
     });
     if (problem.smoothing > 0) {
-      for_each_in<Team>(segments.share_of(problem.words, segment),
-                        [&](int word) { class_weights += problem.weight_of_class(word); });
+      for_each_in<Team>(segments.share_of(problem.vocab_size, segment),
+                        [&](int vocab_id) { class_weights += problem.weight_of_class(vocab_id); });
     }
     const SegmentSum sum{sum_over<Team>(tokens), sum_over<Team>(target_weights),
                          sum_over<Team>(class_weights)};
@@ -54,7 +54,7 @@ struct CountTokens {
 
 // For each segment.
 struct ListTokens {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int segment) const {
@@ -71,7 +71,8 @@ struct ListTokens {
       listed += sum_over<Team>(is_token ? 1 : 0);
       if (exists) saved.token_at[position] = is_token ? index : kNone;
       // A target that no product will find leaves its NaN to spread.
-      if (is_token) saved.tokens[index] = {position, target.word, target.word, 0, kNaN, 0, 0};
+      if (is_token)
+        saved.tokens[index] = {position, target.vocab_id, target.vocab_id, 0, kNaN, 0, 0};
     }
   }
 
@@ -111,17 +112,17 @@ struct ListTokens {
 
 // One dot product, as `LogitRule::apply` wants it.
 struct OneLogit {
-  SOFTFUSE_INLINE static float of(const Problem& problem, float dot, int word) {
-    OneLogit logit{dot, problem.rule.has_bias ? problem.bias.load_float(word) : 0};
+  SOFTFUSE_INLINE static float of(const Problem& problem, float dot, int vocab_id) {
+    OneLogit logit{dot, problem.rule.has_bias ? problem.bias.load_float(vocab_id) : 0};
     problem.rule.apply(logit);
     return logit.value;
   }
 
   // 0 without a word.
   template <class Team>
-  SOFTFUSE_INLINE static float at(const Problem& problem, int position, int word) {
-    if (word == kNone) return 0;
-    return of(problem, dot<Team>(problem.hidden[position], problem.weight[word]), word);
+  SOFTFUSE_INLINE static float at(const Problem& problem, int position, int vocab_id) {
+    if (vocab_id == kNone) return 0;
+    return of(problem, dot<Team>(problem.hidden[position], problem.weight[vocab_id]), vocab_id);
   }
 
   template <class Change>
@@ -139,16 +140,16 @@ struct OneLogit {
 
 // For each token.
 struct OpenTokens {
-  static constexpr bool kIsTeamwork = true;
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int index) const {
     if (index >= saved.totals->tokens) return;
     Token& token = saved.tokens[index];
-    const int word = token.word;
-    const float estimate = OneLogit::at<Team>(problem, token.position, word);
+    const int vocab_id = token.vocab_id;
+    const float estimate = OneLogit::at<Team>(problem, token.position, vocab_id);
     if (Team::lane() != 0) return;
-    if (word != kNone && column_of) token.column = column_of[word];
+    if (vocab_id != kNone && column_of) token.column = column_of[vocab_id];
     token.estimate = estimate;
     token.top = reference_for(estimate, -kInfinity);
     if (extras) extras[index] = {0, 0, -kInfinity, INT_MAX};
@@ -160,4 +161,4 @@ struct OpenTokens {
   TokenExtras* extras;
 };
 
-}  // namespace softfuse::loss
+}  // namespace softfuse::vocab

@@ -14,8 +14,8 @@ SOFTFUSE_INLINE void store_gradient(float value, DType dtype, std::byte* address
 
 // For each of the chunk's rows of scores, under a bias that is the same for all keys. Their
 // gradients cancel, but for the lse's and what the sink takes.
-struct AddRowsToBias : Job {
-  static constexpr bool kIsTeamwork = false;
+struct AddRowsToBias : CommonParams {
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
@@ -24,20 +24,21 @@ struct AddRowsToBias : Job {
     const auto query = static_cast<int>(item / problem.heads % queries.tokens);
     const auto in_chunk = static_cast<int>(item / problem.heads / queries.tokens);
     const int index = chunk.first + in_chunk;
-    const int first_slot = slots.first_of(queries, in_chunk);
+    const int first_query_block = query_blocks.first_of(queries, in_chunk);
     const int from_end = queries.tokens - 1 - query;
-    const RowStats row = row_stats(head, first_slot, from_end);
+    const RowStats row = row_stats(head, first_query_block, from_end);
     if (row.lse == kInfinity) return;
     const float of_lse = upstream.lse ? upstream.lse.load<float>(index, head, query) : 0;
-    const float of_sink = scaling.probability(problem.sink(Sequence::Kind::kValid, head),
-                                              {reference(head, first_slot, from_end), row.lse});
+    const float of_sink =
+        scaling.probability(problem.sink(Sequence::Kind::kValid, head),
+                            {reference(head, first_query_block, from_end), row.lse});
     add_to_bias((of_lse + of_sink * row.delta) * bias_factor(), index, head, query, 0);
   }
 };
 
 // For each element of the bias.
-struct RoundBias : Job {
-  static constexpr bool kIsTeamwork = false;
+struct RoundBias : CommonParams {
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
@@ -53,19 +54,19 @@ struct RoundBias : Job {
 };
 
 // For each slot of each head. Its sum takes the place of its first delta.
-struct SumSinkSlots : Job {
-  static constexpr bool kIsTeamwork = true;
+struct SumSinkQueryBlocks : CommonParams {
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
-    const auto head = static_cast<int>(item / slot_count);
-    const auto slot = static_cast<int>(item % slot_count);
+    const auto head = static_cast<int>(item / query_block_count);
+    const auto query_block = static_cast<int>(item % query_block_count);
     const float sink = problem.rule.sinks.load_float(head);
-    const float* const row_references = references_of(head, slot);
-    float* const lse = stats_of(head, slot);
-    float* const deltas = lse + slot_rows();
+    const float* const row_references = references_of(head, query_block);
+    float* const lse = stats_of(head, query_block);
+    float* const deltas = lse + query_block_rows();
     float sum = 0;
-    for_each_in<Team>({0, slot_rows()}, [&](int row) {
+    for_each_in<Team>({0, query_block_rows()}, [&](int row) {
       if (lse[row] == kInfinity) return;
       sum -= scaling.probability(sink, {row_references[row], lse[row]}) * deltas[row];
     });
@@ -75,14 +76,14 @@ struct SumSinkSlots : Job {
 };
 
 // For each head. It adds the chunk to those before, so the last leaves the gradient.
-struct RoundSinks : Job {
-  static constexpr bool kIsTeamwork = true;
+struct RoundSinks : CommonParams {
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t head) const {
     double sum = control->has_invalid_queries != 0 ? kNaN : 0;
-    for_each_in<Team>({0, slot_count}, [&](int slot) {
-      sum += stats_of(static_cast<int>(head), slot)[slot_rows()];
+    for_each_in<Team>({0, query_block_count}, [&](int query_block) {
+      sum += stats_of(static_cast<int>(head), query_block)[query_block_rows()];
     });
     sum = sum_over<Team>(sum);
     if (Team::lane() != 0) return;

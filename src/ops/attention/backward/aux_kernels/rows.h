@@ -9,8 +9,8 @@
 namespace softfuse::backward {
 
 // For each row of v, with the whole batch as the chunk. Dead rows are not read.
-struct MeasureValues : Job {
-  static constexpr bool kIsTeamwork = true;
+struct MeasureValues : CommonParams {
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
@@ -30,38 +30,40 @@ struct MeasureValues : Job {
 // For each few rows of each slot of each head, since finding them costs more than reading one. A
 // row without a query or without keys gets probabilities of 0.
 template <bool kIsForFloat16>
-struct PrepareRows : Job {
-  static constexpr bool kIsTeamwork = true;
+struct PrepareRows : CommonParams {
+  static constexpr bool kIsCooperative = true;
   static constexpr int kRows = 4;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
     // A slot's rows are a power of two.
-    const int first_row = static_cast<int>(item * kRows & (slot_rows() - 1));
-    const auto run = static_cast<int>(item * kRows >> (31 - leading_zeros(slot_rows())));
-    const QuerySlot slot(*this, run);
+    const int first_row = static_cast<int>(item * kRows & (query_block_rows() - 1));
+    const auto run = static_cast<int>(item * kRows >> (31 - leading_zeros(query_block_rows())));
+    const QueryBlock query_block(*this, run);
     // Loaded first, so that they arrive together with the rows.
     float lses[kRows];
     SOFTFUSE_UNROLL
     for (int i = 0; i < kRows; ++i)
-      lses[i] = slot.has(first_row + i) ? slot.value(results.lse, first_row + i) : kInfinity;
+      lses[i] = query_block.has(first_row + i) ? query_block.value(results.lse, first_row + i)
+                                               : kInfinity;
     float dots[kRows] = {};
-    if (slot.has(first_row + kRows - 1)) multiply<Team>(slot, first_row, dots);
+    if (query_block.has(first_row + kRows - 1)) multiply<Team>(query_block, first_row, dots);
 
-    float* const slot_stats = stats_of(0, run);  // Heads follow each other.
+    float* const query_block_stats = stats_of(0, run);  // Heads follow each other.
     for_each_in<Team>({0, kRows}, [&](int own) {
       const int row = first_row + own;
       const float lse = select(lses, own);
       const bool has_keys = fabsf(lse) != kInfinity;
       const SplitLse split =
-          scaling.split(lse, [&] { return slot.value(results.lse_residual, row); });
+          scaling.split(lse, [&] { return query_block.value(results.lse_residual, row); });
       float delta = has_keys ? select(dots, own) : 0;
-      if (upstream.lse && has_keys) delta -= slot.value(upstream.lse, row);
+      if (upstream.lse && has_keys) delta -= query_block.value(upstream.lse, row);
       references_of(0, run)[row] = split.reference;
-      slot_stats[row] = split.lse;
-      slot_stats[slot_rows() + row] = delta;
-      if (split.reference != 0) raise_magnitude(slot.magnitudes().reference, split.reference);
-      if (kIsForFloat16 && has_keys) raise_magnitude(slot.magnitudes().delta, delta);
+      query_block_stats[row] = split.lse;
+      query_block_stats[query_block_rows() + row] = delta;
+      if (split.reference != 0)
+        raise_magnitude(query_block.magnitudes().reference, split.reference);
+      if (kIsForFloat16 && has_keys) raise_magnitude(query_block.magnitudes().delta, delta);
     });
   }
 
@@ -76,27 +78,28 @@ struct PrepareRows : Job {
 
   // The last of the rows stands in for those that the slot lacks.
   template <class Team>
-  SOFTFUSE_INLINE void multiply(const QuerySlot& slot, int first_row, float (&dots)[kRows]) const {
+  SOFTFUSE_INLINE void multiply(const QueryBlock& query_block, int first_row,
+                                float (&dots)[kRows]) const {
     float squares[kRows] = {};
     const auto add_products = [&](auto load) {
       const auto add = [&](int column) {
         SOFTFUSE_UNROLL
         for (int i = 0; i < kRows; ++i) {
-          const int row = first_row + (slot.has(first_row + i) ? i : kRows - 1);
-          const Octet out = load(slot.row(results.out, row, problem.dim_v), column);
-          const Octet of_out = load(slot.row(upstream.out, row, problem.dim_v), column);
+          const int row = first_row + (query_block.has(first_row + i) ? i : kRows - 1);
+          const Vec8 out = load(query_block.row(results.out, row, problem.dim_v), column);
+          const Vec8 of_out = load(query_block.row(upstream.out, row, problem.dim_v), column);
           float sum = 0;
-          for (int j = 0; j < kOctet; ++j) sum = fmaf(out.values[j], of_out.values[j], sum);
+          for (int j = 0; j < kVecWidth; ++j) sum = fmaf(out.values[j], of_out.values[j], sum);
           dots[i] += sum;
           if constexpr (kIsForFloat16) {
             for (const float value : of_out.values) squares[i] = fmaf(value, value, squares[i]);
           }
         }
       };
-      for_each_in<Team>({0, problem.dim_v}, add, kOctet);
+      for_each_in<Team>({0, problem.dim_v}, add, kVecWidth);
     };
     // Without branches between them, the rows' loads all wait together.
-    if (problem.dim_v % kOctet == 0 && results.out.rows_aligned_to(16) &&
+    if (problem.dim_v % kVecWidth == 0 && results.out.rows_aligned_to(16) &&
         upstream.out.rows_aligned_to(16)) {
       with_operand_type(results.out.dtype, [&](auto type) {
         add_products(
@@ -109,7 +112,7 @@ struct PrepareRows : Job {
     if constexpr (kIsForFloat16) {
       float largest = 0;
       for (const float square : squares) largest = fmaxf(largest, sum_over<Team>(square));
-      if (Team::lane() == 0) raise_magnitude(slot.magnitudes().do_squared, largest);
+      if (Team::lane() == 0) raise_magnitude(query_block.magnitudes().do_squared, largest);
     }
   }
 };

@@ -7,8 +7,8 @@
 namespace softfuse::backward {
 
 // For each offset of a packed batch.
-struct CheckOffsets : Job {
-  static constexpr bool kIsTeamwork = false;
+struct CheckOffsets : CommonParams {
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
@@ -19,8 +19,8 @@ struct CheckOffsets : Job {
 };
 
 // For each of them again. A sequence is valid here exactly if it was in the forward pass.
-struct ListSequences : Job {
-  static constexpr bool kIsTeamwork = false;
+struct ListSequences : CommonParams {
+  static constexpr bool kIsCooperative = false;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
@@ -46,8 +46,8 @@ struct ListSequences : Job {
 
 // For each token of a gradient, with the whole batch as the chunk. It writes those that no tile
 // has: NaN for an invalid sequence, and zeros for the rest.
-struct ClearTokens : Job {
-  static constexpr bool kIsTeamwork = true;
+struct ClearTokens : CommonParams {
+  static constexpr bool kIsCooperative = true;
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
@@ -57,12 +57,12 @@ struct ClearTokens : Job {
     const auto token = static_cast<int>(item % side.tokens);
     const Sequence::Kind kind = owner_of(side, outer, token).kind;
     if (kind == Sequence::Kind::kValid && !clears_all) return;
-    Octet filler;
+    Vec8 filler;
     for (float& value : filler.values) value = kind == Sequence::Kind::kInvalid ? kNaN : 0;
     for (int head = 0; head < heads; ++head) {
       const Row row = row_of(gradient, width, outer, token, head);
       for_each_in<Team>(
-          {0, width}, [&](int column) { row.store(column, filler); }, kOctet);
+          {0, width}, [&](int column) { row.store(column, filler); }, kVecWidth);
     }
   }
 
