@@ -14,17 +14,8 @@ Dispatch check_inputs(const AttentionInputs& inputs) {
 AttentionResults check_outputs(const AttentionInputs& inputs, const AttentionOutputs& outputs) {
   const Argument q("q", inputs.q);
   Argument("out", outputs.out).has_type_of(q);
-  const AttentionResults results =
-      check_results(outputs, q, inputs.v.shape[-1], /*has_lse_residual=*/true);
-  check_apart(outputs, "q", inputs.q);
-  check_apart(outputs, "k", inputs.k);
-  check_apart(outputs, "v", inputs.v);
-  check_apart(outputs, "alibi_slopes", inputs.alibi_slopes);
-  check_apart(outputs, "sinks", inputs.sinks);
-  check_apart(outputs, "bias", inputs.bias);
-  check_apart(outputs, "cu_seqlens_q", inputs.cu_seqlens_q);
-  check_apart(outputs, "cu_seqlens_k", inputs.cu_seqlens_k);
-  return results;
+  return check_results(outputs, q, inputs.v.shape[-1], tensors_of(inputs),
+                       /*has_lse_residual=*/true);
 }
 
 }  // namespace

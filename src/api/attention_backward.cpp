@@ -53,19 +53,12 @@ backward::Gradients check_gradients(const AttentionBackwardInputs& inputs,
   require(gradients.bias.has_value() == inputs.wants_bias_gradient,
           "the bias's gradient must be given exactly if it is wanted");
   require(!gradients.sinks || forward.sinks, "the sinks' gradient is given, but no sinks are");
-  Outputs outputs({{"q", forward.q},
-                   {"k", forward.k},
-                   {"v", forward.v},
-                   {"alibi_slopes", forward.alibi_slopes},
-                   {"sinks", forward.sinks},
-                   {"bias", forward.bias},
-                   {"cu_seqlens_q", forward.cu_seqlens_q},
-                   {"cu_seqlens_k", forward.cu_seqlens_k},
-                   {"out", inputs.out},
-                   {"lse", inputs.lse},
-                   {"lse_residual", inputs.lse_residual},
-                   {"grad_out", inputs.grad_out},
-                   {"grad_lse", inputs.grad_lse}});
+  Outputs outputs(tensors_of(forward));
+  outputs.read({{"out", inputs.out},
+                {"lse", inputs.lse},
+                {"lse_residual", inputs.lse_residual},
+                {"grad_out", inputs.grad_out},
+                {"grad_lse", inputs.grad_lse}});
   backward::Gradients checked{
       .q = outputs.write_gradient("grad_q", gradients.q, forward.q).view<4>(),
       .k = outputs.write_gradient("grad_k", gradients.k, forward.k).view<4>(),

@@ -59,7 +59,7 @@ void check_indices(const AttentionProblem& problem, Device device, const Context
         reader.read(batch.key_lengths, {batch.size() + (batch.has_key_offsets ? 1 : 0)});
     pages.ids =
         reader.read(pages.ids, {batch.size(), pages.page_size.quotient_up(batch.keys.tokens)});
-    check_pages(batch, pages, problem.rule.band);
+    check_pages(batch, pages, problem.band);
   } else {
     batch.keys.values = reader.read(batch.keys.values, {batch.size() + 1});
     check_offsets(batch.keys, 'k');

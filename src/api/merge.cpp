@@ -11,6 +11,13 @@
 namespace softfuse {
 namespace {
 
+NamedTensors tensors_of(const MergeInputs& inputs) {
+  return {{"out_a", inputs.out_a},
+          {"lse_a", inputs.lse_a},
+          {"out_b", inputs.out_b},
+          {"lse_b", inputs.lse_b}};
+}
+
 MergeProblem check_inputs(const MergeInputs& inputs) {
   const Argument a("out_a", inputs.out_a);
   const Argument b("out_b", inputs.out_b);
@@ -41,11 +48,7 @@ void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
   MergeProblem problem = check_inputs(inputs);
   const Argument like("out_a", inputs.out_a);
   Argument("out", outputs.out).has_type_of(like);
-  problem.combined = check_results(outputs, like, problem.dim);
-  check_apart(outputs, "out_a", inputs.out_a);
-  check_apart(outputs, "lse_a", inputs.lse_a);
-  check_apart(outputs, "out_b", inputs.out_b);
-  check_apart(outputs, "lse_b", inputs.lse_b);
+  problem.combined = check_results(outputs, like, problem.dim, tensors_of(inputs));
 
   const Device device = inputs.out_a.device;
   const Backend backend = choose_backend(device, std::nullopt).backend;
@@ -64,12 +67,8 @@ void merge_attention_backward(const MergeInputs& inputs, const AttentionOutputs&
   const Argument grad_out("grad_out", upstream.out);
   kernel.combined.out = check_out(grad_out.has_type_of(like), like, kernel.dim).view<4>();
   if (upstream.lse) kernel.combined.lse = check_lse(Argument("grad_lse", *upstream.lse), like);
-  Outputs all({{"out_a", inputs.out_a},
-               {"lse_a", inputs.lse_a},
-               {"out_b", inputs.out_b},
-               {"lse_b", inputs.lse_b},
-               {"grad_out", upstream.out},
-               {"grad_lse", upstream.lse}});
+  Outputs all(tensors_of(inputs));
+  all.read({{"grad_out", upstream.out}, {"grad_lse", upstream.lse}});
   kernel.of_a = {all.write_gradient("grad_out_a", gradients.out_a, inputs.out_a).view<4>(),
                  all.write_gradient("grad_lse_a", gradients.lse_a, inputs.lse_a).view<3>()};
   kernel.of_b = {all.write_gradient("grad_out_b", gradients.out_b, inputs.out_b).view<4>(),

@@ -33,13 +33,13 @@ void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
   problem.batch = {queries, keys, lengths.view<1>(), inputs.seqlens_k_are_offsets};
 }
 
-void check_query_bias(const Argument& bias, const Argument& q, ScoreRule& rule) {
+void check_query_bias(const Argument& bias, const Argument& q, ScoreModifier& modifier) {
   bias.has_type(kFloatTypes).is_beside(q).has_rank(2, "[queries, new keys]");
   if (bias.is_empty()) return;
-  rule.bias = bias.view<4>();
-  rule.bias_is_between_queries = true;
-  rule.bias_rows = bias.count(0, "height");
-  rule.bias_columns = bias.count(1, "width");
+  modifier.bias = bias.view<4>();
+  modifier.bias_is_between_queries = true;
+  modifier.bias_rows = bias.count(0, "height");
+  modifier.bias_columns = bias.count(1, "width");
 }
 
 }  // namespace
@@ -52,8 +52,8 @@ Dispatch check_paged_inputs(const PagedAttentionInputs& inputs) {
   check_caches(k, v, q);
   AttentionProblem problem = check_operands(q, k, kKeyCacheAxes, v, kValueCacheAxes, k->shape[0]);
   check_sequences(inputs, q, problem);
-  problem.rule = check_score_options(ScoreOptions(inputs), q, problem.batch.size());
-  if (inputs.qq_bias) check_query_bias(Argument("qq_bias", *inputs.qq_bias), q, problem.rule);
+  check_score_options(inputs, q, problem);
+  if (inputs.qq_bias) check_query_bias(Argument("qq_bias", *inputs.qq_bias), q, problem.modifier);
 
   check_takes_scale("k_scale", inputs.k_scale, k);
   check_takes_scale("v_scale", inputs.v_scale, v);
@@ -72,21 +72,19 @@ AttentionResults check_paged_outputs(const PagedAttentionInputs& inputs,
   const Argument out("out", outputs.out);
   out.has_type({inputs.q.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
   check_takes_scale("out_scale", inputs.out_scale, out);
-  const AttentionResults results =
-      check_results(outputs, Argument("q", inputs.q), inputs.v_cache.shape[-1]);
-  check_apart(outputs, "q", inputs.q);
-  check_apart(outputs, "k_cache", inputs.k_cache);
-  check_apart(outputs, "v_cache", inputs.v_cache);
-  check_apart(outputs, "block_table", inputs.block_table);
-  check_apart(outputs, "cu_seqlens_q", inputs.cu_seqlens_q);
-  check_apart(outputs, "seqlens_k", inputs.seqlens_k);
-  check_apart(outputs, "alibi_slopes", inputs.alibi_slopes);
-  check_apart(outputs, "sinks", inputs.sinks);
-  check_apart(outputs, "qq_bias", inputs.qq_bias);
-  check_apart(outputs, "k_scale", tensor_of(inputs.k_scale));
-  check_apart(outputs, "v_scale", tensor_of(inputs.v_scale));
-  check_apart(outputs, "out_scale", tensor_of(inputs.out_scale));
-  return results;
+  return check_results(outputs, Argument("q", inputs.q), inputs.v_cache.shape[-1],
+                       {{"q", inputs.q},
+                        {"k_cache", inputs.k_cache},
+                        {"v_cache", inputs.v_cache},
+                        {"block_table", inputs.block_table},
+                        {"cu_seqlens_q", inputs.cu_seqlens_q},
+                        {"seqlens_k", inputs.seqlens_k},
+                        {"alibi_slopes", inputs.alibi_slopes},
+                        {"sinks", inputs.sinks},
+                        {"qq_bias", inputs.qq_bias},
+                        {"k_scale", tensor_of(inputs.k_scale)},
+                        {"v_scale", tensor_of(inputs.v_scale)},
+                        {"out_scale", tensor_of(inputs.out_scale)}});
 }
 
 void paged_attention(const PagedAttentionInputs& inputs, const AttentionOutputs& outputs,

@@ -4,6 +4,7 @@
 #include "arch/cpu/parallel.h"
 #include "arch/cuda/device.h"
 #include "base/errors.h"
+#include "base/outputs.h"
 #include "ops/kv_cache/checks.h"
 #include "ops/kv_cache/write_problem.h"
 #include "softfuse/paged.h"
@@ -58,12 +59,11 @@ WriteProblem check_inputs(const CacheWrite& write) {
   for (const auto& [cache, is_written] :
        {std::pair{k_cache, write.writes_keys}, std::pair{v_cache, write.writes_values}}) {
     if (!is_written) continue;
-    cache.is_writable()
-        .is_apart_from("k", write.k)
-        .is_apart_from("v", write.v)
-        .is_apart_from("slots", write.slots)
-        .is_apart_from("k_scale", tensor_of(write.k_scale))
-        .is_apart_from("v_scale", tensor_of(write.v_scale));
+    check_apart(cache.is_writable(), {{"k", write.k},
+                                      {"v", write.v},
+                                      {"slots", write.slots},
+                                      {"k_scale", tensor_of(write.k_scale)},
+                                      {"v_scale", tensor_of(write.v_scale)}});
   }
   return {{k.view<3>(), k_cache.view<4>(), key_scale, write.writes_keys ? dim : 0},
           {v.view<3>(), v_cache.view<4>(), value_scale,

@@ -82,10 +82,9 @@ const Argument& Argument::is_writable() const {
   return *this;
 }
 
-const Argument& Argument::is_apart_from(const char* other_name,
-                                        const std::optional<Tensor>& other) const {
-  if (!other || is_empty() || Argument(other_name, *other).is_empty()) return *this;
-  require(!may_overlap(*tensor_, *other), name_, " overlaps ", other_name,
+const Argument& Argument::is_apart_from(const char* other_name, const Tensor& other) const {
+  if (is_empty() || Argument(other_name, other).is_empty()) return *this;
+  require(!may_overlap(*tensor_, other), name_, " overlaps ", other_name,
           " in memory; an output needs memory of its own");
   return *this;
 }

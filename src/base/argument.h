@@ -45,7 +45,7 @@ class Argument {
 
   // For outputs: elements are aligned, no two share memory, and none lies in `other`.
   const Argument& is_writable() const;
-  const Argument& is_apart_from(const char* other_name, const std::optional<Tensor>& other) const;
+  const Argument& is_apart_from(const char* other_name, const Tensor& other) const;
 
   // Axes are matched from the last, as in broadcasting.
   template <int kRank>

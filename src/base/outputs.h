@@ -9,27 +9,38 @@
 
 namespace softfuse {
 
+// It points to the tensor, or is null for one that was not given.
+struct NamedTensor {
+  NamedTensor(const char* own_name, const Tensor* given) : name(own_name), tensor(given) {}
+  NamedTensor(const char* own_name, const Tensor& given) : NamedTensor(own_name, &given) {}
+  NamedTensor(const char* own_name, const std::optional<Tensor>& given)
+      : NamedTensor(own_name, given ? &*given : nullptr) {}
+
+  const char* name;
+  const Tensor* tensor;
+};
+using NamedTensors = std::vector<NamedTensor>;
+
+inline void check_apart(const Argument& output, const NamedTensors& others) {
+  for (const auto& [name, tensor] : others) {
+    if (tensor != nullptr) output.is_apart_from(name, *tensor);
+  }
+}
+
 class Outputs {
  public:
-  using Named = std::pair<const char*, std::optional<Tensor>>;
-
   // Outputs must lie on the device of the first input, which is not optional.
-  explicit Outputs(std::vector<Named> inputs) : others_(std::move(inputs)) {}
+  explicit Outputs(NamedTensors inputs) : others_(std::move(inputs)) {}
 
-  void read(const char* name, const std::optional<Tensor>& tensor) {
-    others_.emplace_back(name, tensor);
-  }
+  void read(const NamedTensors& more) { others_.insert(others_.end(), more.begin(), more.end()); }
 
   const Tensor& write(const char* name, const Tensor& tensor, DType dtype, const Dims& shape,
                       const char* axes) {
     const Argument output(name, tensor);
     const auto& [first_name, first] = others_.front();
-    output.has_type({dtype})
-        .is_beside({first_name, first.value()})
-        .has_shape(shape, axes)
-        .is_writable();
-    for (const auto& [other_name, other] : others_) output.is_apart_from(other_name, other);
-    read(name, tensor);
+    output.has_type({dtype}).is_beside({first_name, *first}).has_shape(shape, axes).is_writable();
+    check_apart(output, others_);
+    others_.emplace_back(name, tensor);
     return tensor;
   }
 
@@ -38,7 +49,7 @@ class Outputs {
   }
 
  private:
-  std::vector<Named> others_;
+  NamedTensors others_;
 };
 
 }  // namespace softfuse

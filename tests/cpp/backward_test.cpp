@@ -29,7 +29,7 @@ class Case {
     const auto reach = [&] { return random.one_in(2) ? Band::kUnbounded : random.between(0, 200); };
     AttentionProblem& problem = params.problem;
     problem.batch = {make_side(queries_), make_side(keys_), {}};
-    problem.rule.band = {reach(), reach()};
+    problem.band = {reach(), reach()};
     problem.kv_heads = random.between(1, 2);
     problem.heads = 2 * problem.kv_heads;
     params.query_blocks = {Divisor(random.among({64, 128}))};
@@ -53,7 +53,7 @@ class Case {
       const Sequence sequence = params.sequence(index);
       for (int query = 0; query < sequence.queries.size(); ++query) {
         const Range visible =
-            params.problem.rule.band.visible(sequence.position(query), sequence.keys.size());
+            params.problem.band.visible(sequence.position(query), sequence.keys.size());
         count += std::max(visible.size(), 0);
       }
     }

@@ -76,7 +76,7 @@ TEST_F(Interface, EveryInstructionSetOfThisProcessorIsRight) {
   const Argument q("q", inputs_.q);
   AttentionProblem problem = check_operands(q, {"k", inputs_.k}, "", {"v", inputs_.v}, "", 1);
   problem.batch = {{{}, 1, kQueries}, {{}, 1, kKeys}, {}};
-  problem.rule = check_score_options(ScoreOptions(inputs_), q, 1);
+  check_score_options(inputs_, q, problem);
   for (const cpu::Isa isa : {cpu::Isa::kBaseline, cpu::Isa::kAvx2, cpu::Isa::kAvx512}) {
     if (isa > cpu::best_isa()) break;
     std::ranges::fill(out_, kNaN);

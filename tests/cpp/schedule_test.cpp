@@ -31,7 +31,7 @@ class Case {
   Case(int kv_heads, int group, Band band) {
     problem.heads = kv_heads * group;
     problem.kv_heads = kv_heads;
-    problem.rule.band = band;
+    problem.band = band;
   }
 
   void make_dense(int size, Lengths lengths) {
@@ -122,11 +122,10 @@ void expect_exact_cover(Case& tested, const KernelShape& kernel_shape) {
     ASSERT_LE(work.queries.size() << work.shape.heads_log2, kernel_shape.tile_rows);
     ASSERT_EQ(work.blocks, count_blocks(work.keys, kernel_shape.block_keys));
     ASSERT_GE(work.keys.begin,
-              problem.rule.band.visible(sequence.position(0), sequence.keys.size()).begin);
+              problem.band.visible(sequence.position(0), sequence.keys.size()).begin);
     ASSERT_LE(work.keys.end, sequence.keys.size());
     for (int query = work.queries.begin; query < work.queries.end; ++query) {
-      const Range visible =
-          problem.rule.band.visible(sequence.position(query), sequence.keys.size());
+      const Range visible = problem.band.visible(sequence.position(query), sequence.keys.size());
       expect_unmasked_blocks_to_need_no_mask(work, visible, kernel_shape.block_keys);
       const Range seen{max(visible.begin, work.keys.begin), min(visible.end, work.keys.end)};
       for (int head = 0; head < work.heads; ++head) {

@@ -5,6 +5,7 @@
 
 #include "base/errors.h"
 #include "base/numbers.h"
+#include "softfuse/paged.h"
 
 namespace softfuse {
 namespace {
@@ -85,32 +86,34 @@ Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int
           max_length};
 }
 
-ScoreRule check_score_options(const ScoreOptions& options, const Argument& q, int sequences) {
+template <class Inputs>
+void check_score_options(const Inputs& options, const Argument& q, AttentionProblem& problem) {
   const int64_t heads = q->shape[-2];
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q->shape[-1])));
-  ScoreRule rule;
-  rule.scale = check_finite("scale", scale);
-  rule.band = check_band(options.window, options.causal);
+  ScoreModifier& modifier = problem.modifier;
+  modifier.scale = check_finite("scale", scale);
+  problem.band = check_band(options.window, options.causal);
 
   if (options.softcap) {
-    rule.softcap = check_softcap(*options.softcap);
-    rule.scale_over_softcap = ratio_as_float(scale, *options.softcap);
+    modifier.softcap = check_softcap(*options.softcap);
+    modifier.scale_over_softcap = ratio_as_float(scale, *options.softcap);
   }
   if (options.alibi_slopes) {
     const Argument slopes("alibi_slopes", *options.alibi_slopes);
     slopes.has_type(kFloatTypes).is_beside(q);
     const Dims per_head{heads};
-    const Dims per_sequence{sequences, heads};
+    const Dims per_sequence{problem.batch.size(), heads};
     require(slopes->shape == per_head || slopes->shape == per_sequence, "alibi_slopes has shape ",
             slopes->shape, "; it must be [Hq] = ", per_head, " or [B, Hq] = ", per_sequence);
-    rule.slopes = slopes.view<2>();
+    modifier.slopes = slopes.view<2>();
   }
   if (options.sinks) {
     const Argument sinks("sinks", *options.sinks);
-    rule.sinks = sinks.has_type(kFloatTypes).is_beside(q).has_shape({heads}, "[Hq]").view<1>();
+    problem.sinks = sinks.has_type(kFloatTypes).is_beside(q).has_shape({heads}, "[Hq]").view<1>();
   }
-  return rule;
 }
+template void check_score_options(const AttentionInputs&, const Argument&, AttentionProblem&);
+template void check_score_options(const PagedAttentionInputs&, const Argument&, AttentionProblem&);
 
 AttentionProblem check_attention(const AttentionInputs& inputs) {
   const bool packed = inputs.cu_seqlens_q.has_value();
@@ -135,9 +138,21 @@ AttentionProblem check_attention(const AttentionInputs& inputs) {
   AttentionProblem problem = check_operands(q, k, k_axes, v, v_axes, (packed ? k : q)->shape[0]);
   problem.allows_tf32 = inputs.precision == Precision::kTf32;
   problem.batch = check_batch(inputs, q, k);
-  problem.rule = check_score_options(ScoreOptions(inputs), q, problem.batch.size());
-  if (inputs.bias) problem.rule.bias = check_bias(Argument("bias", *inputs.bias), q, problem.batch);
+  check_score_options(inputs, q, problem);
+  if (inputs.bias)
+    problem.modifier.bias = check_bias(Argument("bias", *inputs.bias), q, problem.batch);
   return problem;
+}
+
+NamedTensors tensors_of(const AttentionInputs& inputs) {
+  return {{"q", inputs.q},
+          {"k", inputs.k},
+          {"v", inputs.v},
+          {"alibi_slopes", inputs.alibi_slopes},
+          {"sinks", inputs.sinks},
+          {"bias", inputs.bias},
+          {"cu_seqlens_q", inputs.cu_seqlens_q},
+          {"cu_seqlens_k", inputs.cu_seqlens_k}};
 }
 
 }  // namespace softfuse

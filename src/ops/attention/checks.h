@@ -1,31 +1,14 @@
-// The checks of attention's inputs. The paged form shares all but the last.
+// The checks of attention's inputs. The paged form shares all but the last two.
 #pragma once
 
 #include <optional>
 
 #include "base/argument.h"
+#include "base/outputs.h"
 #include "ops/attention/problem.h"
 #include "softfuse/attention.h"
 
 namespace softfuse {
-
-struct ScoreOptions {
-  template <class Inputs>
-  explicit ScoreOptions(const Inputs& inputs)
-      : causal(inputs.causal),
-        scale(inputs.scale),
-        window(inputs.window),
-        softcap(inputs.softcap),
-        alibi_slopes(inputs.alibi_slopes),
-        sinks(inputs.sinks) {}
-
-  bool causal;
-  std::optional<double> scale;
-  Window window;
-  std::optional<double> softcap;
-  const std::optional<Tensor>& alibi_slopes;
-  const std::optional<Tensor>& sinks;
-};
 
 // The heads, their sizes and the three views. The tensors' ranks and types have been checked, and
 // `outer` is the size that the first axis of k must have.
@@ -34,9 +17,13 @@ AttentionProblem check_operands(const Argument& q, const Argument& k, const char
 
 int check_max_length(const char* name, std::optional<int64_t> length);
 Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int max_length);
-ScoreRule check_score_options(const ScoreOptions& options, const Argument& q, int sequences);
+// The modifier, band and sinks of a problem that has its batch. `Inputs` is either form's.
+template <class Inputs>
+void check_score_options(const Inputs& inputs, const Argument& q, AttentionProblem& problem);
 
 // All the inputs of the dense or the packed form.
 AttentionProblem check_attention(const AttentionInputs& inputs);
+// What their results must not overlap.
+NamedTensors tensors_of(const AttentionInputs& inputs);
 
 }  // namespace softfuse

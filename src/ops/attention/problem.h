@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/view.h"
+#include "ops/attention/mask.h"
 #include "ops/attention/score.h"
 #include "ops/attention/sequence.h"
 #include "ops/kv_cache/pages.h"
@@ -24,7 +25,7 @@ struct AttentionProblem {
   // The last term of a row's softmax. It is also what turns an invalid sequence's rows into NaN.
   SOFTFUSE_INLINE float sink(Sequence::Kind kind, int head) const {
     if (kind == Sequence::Kind::kInvalid) return kNaN;
-    return rule.sinks && kind == Sequence::Kind::kValid ? rule.sinks.load_float(head) : -kInfinity;
+    return sinks && kind == Sequence::Kind::kValid ? sinks.load_float(head) : -kInfinity;
   }
 
   SOFTFUSE_INLINE float out_factor(int kv_head) const {
@@ -46,7 +47,9 @@ struct AttentionProblem {
   View<4> k;
   View<4> v;
   Batch batch;
-  ScoreRule rule;
+  ScoreModifier modifier;
+  Band band;
+  View<1> sinks;  // [head]
   PageTable pages;
   HeadScale key_scale;
   HeadScale value_scale;

@@ -2,6 +2,7 @@
 
 #include "base/argument.h"
 #include "base/errors.h"
+#include "base/outputs.h"
 
 namespace softfuse {
 
@@ -24,32 +25,25 @@ const Argument& check_out(const Argument& out, const Argument& like, int64_t dim
 }
 
 AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim,
-                               bool has_lse_residual) {
+                               NamedTensors inputs, bool has_lse_residual) {
+  const auto write = [&](const char* name, const Tensor& tensor) {
+    check_apart(Argument(name, tensor).is_writable(), inputs);
+    inputs.emplace_back(name, tensor);
+  };
   const Argument out("out", outputs.out);
-  check_out(out, like, dim).is_writable();
-  AttentionResults results{out.view<4>(), {}};
+  AttentionResults results{check_out(out, like, dim).view<4>(), {}};
+  write("out", outputs.out);
   if (outputs.lse) {
-    const Argument lse("lse", *outputs.lse);
-    results.lse = check_lse(lse, out);
-    lse.is_writable().is_apart_from("out", outputs.out);
+    results.lse = check_lse(Argument("lse", *outputs.lse), out);
+    write("lse", *outputs.lse);
   }
   if (outputs.lse_residual) {
     require(has_lse_residual && outputs.lse,
             "lse_residual is given; only attention has one, and only beside its lse");
-    const Argument residual("lse_residual", *outputs.lse_residual);
-    results.lse_residual = check_lse(residual, out);
-    residual.is_writable().is_apart_from("out", outputs.out).is_apart_from("lse", outputs.lse);
+    results.lse_residual = check_lse(Argument("lse_residual", *outputs.lse_residual), out);
+    write("lse_residual", *outputs.lse_residual);
   }
   return results;
-}
-
-void check_apart(const AttentionOutputs& outputs, const char* name,
-                 const std::optional<Tensor>& input) {
-  if (!input) return;
-  Argument("out", outputs.out).is_apart_from(name, input);
-  if (outputs.lse) Argument("lse", *outputs.lse).is_apart_from(name, input);
-  if (outputs.lse_residual)
-    Argument("lse_residual", *outputs.lse_residual).is_apart_from(name, input);
 }
 
 }  // namespace softfuse

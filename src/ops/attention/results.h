@@ -1,6 +1,8 @@
 // The out and lse of attention, which the merge reads and writes too.
 #pragma once
 
+#include <vector>
+
 #include "base/view.h"
 #include "ops/attention/softmax.h"
 #include "softfuse/attention.h"
@@ -8,6 +10,7 @@
 namespace softfuse {
 
 class Argument;
+struct NamedTensor;
 
 struct AttentionResults {
   SOFTFUSE_INLINE void store_lse(SoftmaxState state, int sequence, int head, int token) const {
@@ -27,11 +30,8 @@ View<3> check_lse(const Argument& lse, const Argument& out);
 // the caller.
 const Argument& check_out(const Argument& out, const Argument& like, int64_t dim);
 
-// The same, and that all can be written.
+// The same, and that all can be written, apart from the inputs.
 AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim,
-                               bool has_lse_residual = false);
-
-void check_apart(const AttentionOutputs& outputs, const char* name,
-                 const std::optional<Tensor>& input);
+                               std::vector<NamedTensor> inputs, bool has_lse_residual = false);
 
 }  // namespace softfuse

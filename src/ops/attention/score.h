@@ -1,21 +1,33 @@
-// The score formula, from a dot product to the argument of the softmax. Every back end calls it.
+// The score formula and its derivative. Every back end calls it in both passes, so a new option is
+// written here alone.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "base/element.h"
 #include "base/portable.h"
 #include "base/view.h"
-#include "ops/attention/mask.h"
 #include "ops/attention/sequence.h"
 
 namespace softfuse {
 
-struct ScoreRule {
+// The numbers that depend only on a sequence and a head. Kernels load them once for each tile.
+enum HeadTerm : uint8_t { kSlope, kHeadTerms };
+
+struct ScoreModifier {
   // Plain scores are the dot products times a positive number, which a kernel may fold into the
   // exponential. Masks and sinks leave them plain.
   SOFTFUSE_INLINE bool is_plain() const {
     return softcap == 0 && !slopes && !bias && scale > 1e-30F && scale < 1e30F;
+  }
+  // A kernel may then fold the cap into the exponential too.
+  SOFTFUSE_INLINE bool ends_with_cap() const { return softcap > 0 && !slopes; }
+  // Whether `apply` gives a derivative. Otherwise that is 1.
+  SOFTFUSE_INLINE bool has_derivative() const { return softcap > 0; }
+
+  SOFTFUSE_INLINE float head_term(int term, int sequence, int head) const {
+    return term == kSlope && slopes ? slopes.load_float(sequence, head) : 0;
   }
 
   // The key under the bias's first column.
@@ -23,58 +35,72 @@ struct ScoreRule {
     return bias_is_between_queries ? sequence.position(0) : 0;
   }
 
+  // Turns a tile of dot products into scores, in place. Each option is one pass, so that the tests
+  // on options stay out of the loops. The mask is left to the caller.
+  //
+  // A tile holds values that are floats or vectors of floats, and provides:
+  //   update(f)                     value = f(value, row, column) for each value
+  //   set_derivative(f)             d score / d (scale * dot) = f(value, row, column)
+  //   tanh(scale, cap)              value = tanh(value * key scale * scale), for use under that cap
+  //   folds_cap()                   whether the caller multiplies by the cap, as above
+  //   key_scale(row)                it multiplies the dot products of an FP8 cache
+  //   head_term(term, row)
+  //   distance(row, column)         query position minus key, as a float
+  //   abs(value)
+  //   meets_bias()                  false only if no value has one
+  //   bias()(row, column, load)     load(address) of that element of the bias; 0 outside it
+  template <bool kMayHaveBias = true, class Tile>
+  SOFTFUSE_INLINE void apply(Tile& tile) const {
+    if (softcap > 0) {
+      tile.tanh(scale_over_softcap, softcap);
+      tile.set_derivative([](auto tanh, int, int) { return 1.0F - tanh * tanh; });
+      if (!tile.folds_cap())
+        tile.update([cap = softcap](auto tanh, int, int) { return tanh * cap; });
+    } else {
+      tile.update([&](auto dot, int row, int) { return dot * (tile.key_scale(row) * scale); });
+    }
+
+    if (slopes) {
+      tile.update([&](auto score, int row, int column) {
+        return score - tile.head_term(kSlope, row) * tile.abs(tile.distance(row, column));
+      });
+    }
+
+    if (kMayHaveBias && bias && tile.meets_bias()) add_bias(tile);
+  }
+
   float scale = 1;
   float softcap = 0;  // 0 for none
   float scale_over_softcap = 0;
-  Band band;
   View<2> slopes;  // [sequence, head]
   View<4> bias;    // [sequence, head, query, key]
-  View<1> sinks;   // [head]
-
   // A bias between queries starts at the first query's own key, and may end anywhere.
   bool bias_is_between_queries = false;
   int bias_rows = INT32_MAX;
   int bias_columns = INT32_MAX;
+
+ private:
+  template <class Tile>
+  SOFTFUSE_INLINE void add_bias(Tile& tile) const {
+    const auto terms = tile.bias();
+    if (bias.dtype == DType::kBool) {
+      const auto load = [](const std::byte* flag) { return *flag == std::byte{0} ? 0.0F : 1.0F; };
+      return tile.update([&](auto score, int row, int column) {
+        return terms(row, column, load) != 0 ? score : -kInfinity;
+      });
+    }
+    with_float_type(bias.dtype, [&](auto type) {
+      const auto load = [](const std::byte* term) { return load_as_float<decltype(type)>(term); };
+      tile.update(
+          [&](auto score, int row, int column) { return score + terms(row, column, load); });
+    });
+  }
 };
 
-// Turns a tile of dot products into scores, in place. The band is left to the caller, who knows
-// which tiles it cuts. Each option is one pass, so that the tests on options stay out of the loops.
-//
-// A tile holds values that are floats or vectors of floats, and provides:
-//   update(f)                           value = f(value, row, column) for each value
-//   cap(scale, limit)                   value = limit * tanh(value * key scale * scale)
-//   abs(value)
-//   key_scale(row), slope(row)          the first multiplies the dot products
-//   distance(row, column)               query position minus key, as a float
-//   meets_bias()                        false only if no value has one
-//   bias()(row, column, load)           load(address) of that element of the bias; 0 outside it
-template <bool kMayHaveBias = true, class Tile>
-SOFTFUSE_INLINE void apply_score_rule(const ScoreRule& rule, Tile& tile) {
-  if (rule.softcap > 0) {
-    tile.cap(rule.scale_over_softcap, rule.softcap);
-  } else {
-    tile.update([&](auto dot, int row, int) { return dot * (tile.key_scale(row) * rule.scale); });
-  }
-
-  if (rule.slopes) {
-    tile.update([&](auto score, int row, int column) {
-      return score - tile.slope(row) * tile.abs(tile.distance(row, column));
-    });
-  }
-
-  if (!kMayHaveBias || !rule.bias || !tile.meets_bias()) return;
-  const auto bias = tile.bias();
-  if (rule.bias.dtype == DType::kBool) {
-    const auto load = [](const std::byte* flag) { return *flag == std::byte{0} ? 0.0F : 1.0F; };
-    tile.update([&](auto score, int row, int column) {
-      return bias(row, column, load) != 0 ? score : -kInfinity;
-    });
-  } else {
-    with_float_type(rule.bias.dtype, [&](auto type) {
-      const auto load = [](const std::byte* term) { return load_as_float<decltype(type)>(term); };
-      tile.update([&](auto score, int row, int column) { return score + bias(row, column, load); });
-    });
-  }
-}
+// What a tile of the forward pass derives from.
+struct WithoutDerivative {
+  template <class Derivative>
+  SOFTFUSE_INLINE static void set_derivative(Derivative /*derivative*/) {}
+};
 
 }  // namespace softfuse

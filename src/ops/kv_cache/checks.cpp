@@ -34,9 +34,8 @@ void check_takes_scale(const char* name, const std::optional<Scale>& scale,
           scaled->dtype, "; scales apply to FP8 only");
 }
 
-std::optional<Tensor> tensor_of(const std::optional<Scale>& scale) {
-  const Tensor* tensor = scale ? std::get_if<Tensor>(&*scale) : nullptr;
-  return tensor != nullptr ? std::optional(*tensor) : std::nullopt;
+const Tensor* tensor_of(const std::optional<Scale>& scale) {
+  return scale ? std::get_if<Tensor>(&*scale) : nullptr;
 }
 
 }  // namespace softfuse

@@ -20,6 +20,7 @@ void check_caches(const Argument& k_cache, const Argument& v_cache, const Argume
 HeadScale check_scale(const char* name, const std::optional<Scale>& scale, const Argument& cache);
 void check_takes_scale(const char* name, const std::optional<Scale>& scale, const Argument& scaled);
 
-std::optional<Tensor> tensor_of(const std::optional<Scale>& scale);
+// Null for a number.
+const Tensor* tensor_of(const std::optional<Scale>& scale);
 
 }  // namespace softfuse

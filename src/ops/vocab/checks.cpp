@@ -248,11 +248,11 @@ Upstream check_upstream(const LossInputs& inputs, const LossUpstream& upstream,
 Gradients check_gradients(const LossInputs& inputs, const LossUpstream& upstream,
                           const LossGradients& gradients, const LossMemory& needs, Memory& memory) {
   Outputs all = outputs_beside(inputs);
-  all.read("saved", upstream.saved);
-  all.read("grad_loss", upstream.loss);
-  all.read("grad_log_prob", upstream.log_prob);
-  all.read("grad_lse", upstream.lse);
-  all.read("grad_entropy", upstream.entropy);
+  all.read({{"saved", upstream.saved},
+            {"grad_loss", upstream.loss},
+            {"grad_log_prob", upstream.log_prob},
+            {"grad_lse", upstream.lse},
+            {"grad_entropy", upstream.entropy}});
   const auto rows = [&](const char* name, const std::optional<Tensor>& gradient, bool is_wanted,
                         const std::optional<Tensor>& like, const Dims& shape) {
     check_presence(name, gradient.has_value(), "that gradient is wanted", is_wanted);

@@ -21,7 +21,7 @@ using Vectors = Floats[kTileVectors];
 
 int count_rows(const Work& work) { return work.queries.size() * work.heads; }
 
-class Tile {
+class Tile : public WithoutDerivative {
  public:
   Tile(const TileTask& task, int index, KeyBlocks& blocks, bool may_be_flat)
       : task_(task),
@@ -48,7 +48,7 @@ class Tile {
     if (keys_.size() <= 0) return;
     first_key_row_ = block_row(keys_.begin - all.begin);
     is_flat_ ? compute_flat_scores() : compute_scores();
-    apply_score_rule(problem_.rule, *this);
+    problem_.modifier.apply(*this);
     if (keys_.begin < all_visible_.begin || keys_.end > all_visible_.end) mask();
     for (int vector = 0; vector < vectors_; ++vector) take_softmax(vector);
   }
@@ -90,7 +90,7 @@ class Tile {
     task_.work.is_partial ? store_partial() : store();
   }
 
-  // What `apply_score_rule` asks of a tile. Its rows are vectors.
+  // What `ScoreModifier::apply` asks of a tile. Its rows are vectors.
   template <class Change>
   void update(Change change) {
     Vectors* const scores = scores_;
@@ -103,24 +103,25 @@ class Tile {
     };
     vectors_ == kTileVectors ? each(kTileVectors) : each(vectors_);
   }
-  void cap(float scale, float limit) {
-    update([&](Floats dots, int, int) { return limit * tanh(dots * (key_scale_ * scale)); });
+  void tanh(float scale, float /*cap*/) {
+    update([&](Floats dots, int, int) { return cpu::tanh(dots * (key_scale_ * scale)); });
   }
+  static bool folds_cap() { return false; }
   float key_scale(int /*vector*/) const { return key_scale_; }
   static Floats abs(Floats x) { return cpu::abs(x); }
-  Floats slope(int vector) const { return slopes_[vector]; }
+  Floats head_term(int term, int vector) const { return head_terms_[term][vector]; }
   Floats distance(int vector, int column) const {
     const int64_t of_first_row = int64_t{sequence_.position(query(0))} - keys_.begin - column;
     return static_cast<float>(of_first_row) + tokens_from_first_[vector];
   }
-  bool meets_bias() const { return keys_.end > problem_.rule.first_biased_key(sequence_); }
+  bool meets_bias() const { return keys_.end > problem_.modifier.first_biased_key(sequence_); }
   auto bias() const {
-    const ScoreRule& rule = problem_.rule;
-    return [&, first = keys_.begin - rule.first_biased_key(sequence_)](int vector, int column,
-                                                                       auto load) {
+    const ScoreModifier& modifier = problem_.modifier;
+    return [&, first = keys_.begin - modifier.first_biased_key(sequence_)](int vector, int column,
+                                                                           auto load) {
       Floats terms{};
-      if (first + column < 0 || first + column >= rule.bias_columns) return terms;
-      const int64_t offset = rule.bias.offset(0, 0, 0, first + column);
+      if (first + column < 0 || first + column >= modifier.bias_columns) return terms;
+      const int64_t offset = modifier.bias.offset(0, 0, 0, first + column);
       for (int lane = 0; lane < kLanes; ++lane) {
         if (const std::byte* row = bias_rows_[vector][lane]) terms[lane] = load(row + offset);
       }
@@ -146,7 +147,7 @@ class Tile {
 
   // Spare lanes of the last vector repeat the last row, and are not stored.
   void open() {
-    const ScoreRule& rule = problem_.rule;
+    const ScoreModifier& modifier = problem_.modifier;
     for (int place = 0; place < vectors_ * kLanes; ++place) {
       const int row = min(place, rows_ - 1);
       const int vector = place / kLanes;
@@ -155,18 +156,20 @@ class Tile {
                 is_flat_ ? flat_query(place) : block_row(place));
 
       const Range visible =
-          rule.band.visible(sequence_.position(query(row)), sequence_.keys.size());
+          problem_.band.visible(sequence_.position(query(row)), sequence_.keys.size());
       first_visible_[vector][lane] = visible.begin;
       end_visible_[vector][lane] = visible.end;
       tokens_from_first_[vector][lane] = static_cast<float>(query(row) - query(0));
-      if (rule.slopes) slopes_[vector][lane] = rule.slopes.load_float(sequence_.index, head(row));
-      if (rule.bias && query(row) < rule.bias_rows) {
-        bias_rows_[vector][lane] = rule.bias.at(sequence_.index, head(row), query(row));
+      for (int term = 0; term < kHeadTerms; ++term) {
+        head_terms_[term][vector][lane] = modifier.head_term(term, sequence_.index, head(row));
+      }
+      if (modifier.bias && query(row) < modifier.bias_rows) {
+        bias_rows_[vector][lane] = modifier.bias.at(sequence_.index, head(row), query(row));
       }
     }
     const Range positions = sequence_.positions({query(0), query(rows_ - 1) + 1});
-    any_visible_ = rule.band.visible_to_any(positions, sequence_.keys.size());
-    all_visible_ = rule.band.visible_to_all(positions, sequence_.keys.size());
+    any_visible_ = problem_.band.visible_to_any(positions, sequence_.keys.size());
+    all_visible_ = problem_.band.visible_to_all(positions, sequence_.keys.size());
     for (int vector = 0; vector < vectors_; ++vector) maximum_[vector] = splat(-kInfinity);
     std::fill_n(floats(accum_), problem_.dim_v * (is_flat_ ? rows_ : kTileRows), 0.0F);
     if (is_flat_) return;
@@ -267,7 +270,7 @@ class Tile {
   Vectors maximum_{};
   Vectors sum_{};
   Vectors rescale_{};
-  Vectors slopes_{};
+  Vectors head_terms_[kHeadTerms]{};
   Vectors tokens_from_first_{};
   Ints first_visible_[kTileVectors]{};
   Ints end_visible_[kTileVectors]{};

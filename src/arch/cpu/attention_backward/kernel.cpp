@@ -34,17 +34,17 @@ class Tile {
                  work_.first_other_head + step % work_.heads);
       multiply(0, problem_.dim, scores_);
       multiply(problem_.dim, problem_.dim_v, dp_);
-      apply_score_rule(problem_.rule, *this);
+      problem_.modifier.apply(*this);
       differentiate();
       accumulate(0, problem_.dim, dp_);
       if (is_of_keys_) accumulate(problem_.dim, problem_.dim_v, scores_);
     }
     store(is_of_keys_ ? params_.gradients.k : params_.gradients.q, 0, problem_.dim,
-          problem_.rule.scale);
+          problem_.modifier.scale);
     if (is_of_keys_) store(params_.gradients.v, problem_.dim, problem_.dim_v, 1);
   }
 
-  // What `apply_score_rule` asks of a tile. Its rows are vectors.
+  // What `ScoreModifier::apply` asks of a tile. Its rows are vectors.
   template <class Change>
   void update(Change change) {
     for (int column = 0; column < columns_.size(); ++column) {
@@ -53,17 +53,21 @@ class Tile {
       }
     }
   }
-  void cap(float scale, float limit) {
-    update([&](Floats dots, int vector, int column) {
-      const Floats share = cpu::tanh(dots * scale);
-      cap_slopes_[column][vector] = 1.0F - share * share;
-      return limit * share;
+  template <class Derivative>
+  void set_derivative(Derivative derivative) {
+    update([&](Floats values, int vector, int column) {
+      derivatives_[column][vector] = derivative(values, vector, column) + Floats{};
+      return values;
     });
   }
+  void tanh(float scale, float /*cap*/) {
+    update([&](Floats dots, int, int) { return cpu::tanh(dots * scale); });
+  }
+  static bool folds_cap() { return false; }
   static float key_scale(int /*vector*/) { return 1; }
   static Floats abs(Floats x) { return cpu::abs(x); }
-  float slope(int /*vector*/) const {
-    return problem_.rule.slopes.load_float(work_.view.index, head_);
+  float head_term(int term, int /*vector*/) const {
+    return problem_.modifier.head_term(term, work_.view.index, head_);
   }
   Floats distance(int vector, int column) const {
     const int64_t of_first_row =
@@ -75,7 +79,7 @@ class Tile {
     return [this](int vector, int column, auto load) {
       Floats terms{};
       for_each_score(vector, column, [&](int lane, int query, int key) {
-        terms[lane] = load(problem_.rule.bias.at(work_.view.index, head_, query, key));
+        terms[lane] = load(problem_.modifier.bias.at(work_.view.index, head_, query, key));
       });
       return terms;
     };
@@ -174,7 +178,7 @@ class Tile {
           params_.add_to_bias(gradients[lane] * bias_factor, work_.view.index, head_, query, key);
         });
       }
-      if (problem_.rule.softcap > 0) gradients *= cap_slopes_[column][vector];
+      if (problem_.modifier.has_derivative()) gradients *= derivatives_[column][vector];
       return probs;
     });
   }
@@ -191,7 +195,7 @@ class Tile {
 
   Vectors scores_[kCpuBlockRows];
   Vectors dp_[kCpuBlockRows];
-  Vectors cap_slopes_[kCpuBlockRows];
+  Vectors derivatives_[kCpuBlockRows];
   Vectors references_{};
   Vectors lse_{};
   Vectors deltas_{};

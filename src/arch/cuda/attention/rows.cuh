@@ -25,36 +25,38 @@ class WarpRows {
 
   // What a thread keeps for its rows throughout a tile.
   struct Factors {
-    float slopes[tile::kThreadRows];
+    float head_terms[kHeadTerms][tile::kThreadRows];
     float key_scales[tile::kThreadRows];
   };
 
   // `units` are what the queries were divided by.
   SOFTFUSE_DEVICE Factors load_factors(const float (&units)[tile::kThreadRows]) const {
-    Factors factors;
+    Factors factors{};
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      const bool has_slopes = Config::kScores != Scores::kPlain && rule().slopes;
-      factors.slopes[row] =
-          has_slopes ? rule().slopes.load_float(work_.sequence.index, head(own(row))) : 0;
+      for (int term = 0; term < kHeadTerms && Config::kScores != Scores::kPlain; ++term) {
+        factors.head_terms[term][row] =
+            modifier().head_term(term, work_.sequence.index, head(own(row)));
+      }
       factors.key_scales[row] = kHasKeyScale ? fabsf(work_.key_scale) * units[row] : 1;
     }
     // For the epilogue, which would otherwise wait for memory.
-    if (!kHasSinksAtHand && rule().sinks)
-      ptx::prefetch(rule().sinks.at(head(own(ptx::lane() & 1))));
+    if (!kHasSinksAtHand && params_.problem.sinks)
+      ptx::prefetch(params_.problem.sinks.at(head(own(ptx::lane() & 1))));
     return factors;
   }
 
   // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
   SOFTFUSE_DEVICE float softmax_scale(const Factors& factors, int row) const {
-    if constexpr (Config::kScores != Scores::kPlain) return counts_in_caps() ? rule().softcap : 1;
-    return kHasKeyScale ? max(rule().scale * factors.key_scales[row], FLT_MIN) : rule().scale;
+    if constexpr (Config::kScores != Scores::kPlain) return folds_cap() ? modifier().softcap : 1;
+    return kHasKeyScale ? max(modifier().scale * factors.key_scales[row], FLT_MIN)
+                        : modifier().scale;
   }
 
   SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
-    ScoreTile view{*this, scores, factors,
-                   Config::first_key_of(block_of(work_.keys, block, kKeys))};
-    apply_score_rule<Config::kScores == Scores::kBiased>(rule(), view);
+    ScoreTile view{
+        {}, *this, scores, factors, Config::first_key_of(block_of(work_.keys, block, kKeys))};
+    modifier().template apply<Config::kScores == Scores::kBiased>(view);
   }
 
   SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
@@ -65,7 +67,8 @@ class WarpRows {
     tile::ColumnMask kept;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      const Range visible = rule().band.visible(position(own(row)), work_.sequence.keys.size());
+      const Range visible =
+          params_.problem.band.visible(position(own(row)), work_.sequence.keys.size());
       kept.bits[row] = columns_as_bits(ptx::lane(), {column(visible.begin), column(visible.end)});
     }
     return kept;
@@ -136,26 +139,28 @@ class WarpRows {
     bool is_inside[tile::kThreadRows];
   };
 
-  // The tile that `apply_score_rule` asks for. Its rows are the thread's own two.
-  struct ScoreTile {
+  // The tile that `ScoreModifier::apply` asks for. Its rows are the thread's own two.
+  struct ScoreTile : WithoutDerivative {
     template <class Change>
     SOFTFUSE_DEVICE void update(Change change) {
       scores.update(change);
     }
-    SOFTFUSE_DEVICE void cap(float scale, float limit) {
+    SOFTFUSE_DEVICE void tanh(float scale, float cap) {
       if constexpr (std::is_same_v<typename Config::Input, float>) {
         update([=](float dot, int, int) { return precise_tanh(dot * scale); });
       } else {
         // The backward pass has no polynomial, and a wider cap would magnify the difference.
         constexpr float kWidestPolynomialCap = 64;
         tile::take_tanh(scores, {key_scale(0) * scale, key_scale(1) * scale},
-                        limit <= kWidestPolynomialCap);
+                        cap <= kWidestPolynomialCap);
       }
-      if (!rows.counts_in_caps()) update([=](float share, int, int) { return share * limit; });
     }
+    SOFTFUSE_DEVICE bool folds_cap() const { return rows.folds_cap(); }
     static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
 
-    SOFTFUSE_DEVICE float slope(int row) const { return factors.slopes[row]; }
+    SOFTFUSE_DEVICE float head_term(int term, int row) const {
+      return factors.head_terms[term][row];
+    }
     SOFTFUSE_DEVICE float key_scale(int row) const { return factors.key_scales[row]; }
     SOFTFUSE_DEVICE float distance(int row, int column) const {
       return static_cast<float>(int64_t{rows.position(own(row))} - first_key()) -
@@ -164,16 +169,16 @@ class WarpRows {
 
     SOFTFUSE_DEVICE bool meets_bias() const { return block_start > first_biased_key() - kKeys; }
     SOFTFUSE_DEVICE auto bias() const {
-      const ScoreRule& rule = rows.rule();
-      BiasRows bias{.stride_bytes = rule.bias.stride_bytes[3],
+      const ScoreModifier& modifier = rows.modifier();
+      BiasRows bias{.stride_bytes = modifier.bias.stride_bytes[3],
                     .first_column = first_key() - first_biased_key(),
-                    .last_column = rule.bias_columns - 1};
+                    .last_column = modifier.bias_columns - 1};
 #pragma unroll
       for (int row = 0; row < tile::kThreadRows; ++row) {
         const int query = rows.query(own(row));
-        bias.is_inside[row] = query < rule.bias_rows;
-        bias.starts[row] = rule.bias.at(rows.work_.sequence.index, rows.head(own(row)),
-                                        min(query, rule.bias_rows - 1));
+        bias.is_inside[row] = query < modifier.bias_rows;
+        bias.starts[row] = modifier.bias.at(rows.work_.sequence.index, rows.head(own(row)),
+                                            min(query, modifier.bias_rows - 1));
       }
       return bias;
     }
@@ -182,7 +187,7 @@ class WarpRows {
       return block_start + fragment_first_column(ptx::lane());
     }
     SOFTFUSE_DEVICE int first_biased_key() const {
-      return rows.rule().first_biased_key(rows.work_.sequence);
+      return rows.modifier().first_biased_key(rows.work_.sequence);
     }
 
     const WarpRows& rows;
@@ -191,10 +196,10 @@ class WarpRows {
     int block_start;
   };
 
-  SOFTFUSE_DEVICE const ScoreRule& rule() const { return params_.problem.rule; }
+  SOFTFUSE_DEVICE const ScoreModifier& modifier() const { return params_.problem.modifier; }
   // Capped scores to which nothing is added stay in units of the cap, which then costs nothing.
-  SOFTFUSE_DEVICE bool counts_in_caps() const {
-    return Config::kScores == Scores::kModified && rule().softcap > 0 && !rule().slopes;
+  SOFTFUSE_DEVICE bool folds_cap() const {
+    return Config::kScores == Scores::kModified && modifier().ends_with_cap();
   }
   SOFTFUSE_DEVICE int head_in_group(int row) const {
     return (first_row_ + row) & (work_.shape.heads() - 1);

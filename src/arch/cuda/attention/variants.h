@@ -19,9 +19,9 @@ inline Source source_of(const AttentionProblem& problem) {
   return is_float8(problem.k.dtype) ? Source::kFp8Pages : Source::kPages;
 }
 
-inline Scores scores_of(const ScoreRule& rule) {
-  if (rule.is_plain()) return Scores::kPlain;
-  return rule.bias ? Scores::kBiased : Scores::kModified;
+inline Scores scores_of(const ScoreModifier& modifier) {
+  if (modifier.is_plain()) return Scores::kPlain;
+  return modifier.bias ? Scores::kBiased : Scores::kModified;
 }
 
 // Of a kernel's name.

@@ -19,7 +19,7 @@ struct alignas(16) WorkTile : Work {
 
   // An invalid sequence's are NaN.
   SOFTFUSE_DEVICE bool has_sinks(const AttentionProblem& problem) const {
-    return problem.rule.sinks || sequence.kind == Sequence::Kind::kInvalid;
+    return problem.sinks || sequence.kind == Sequence::Kind::kInvalid;
   }
 
   // After `find_work`.
@@ -41,7 +41,7 @@ struct alignas(16) WorkTile : Work {
     if (!is_partial) partial = own_rows(params, worker);
     is_partial |= next > 0;
     resumes = segment > 0;
-    take_keys(keys, segment, segments, params.problem.rule.band, block_keys);
+    take_keys(keys, segment, segments, params.problem.band, block_keys);
     return next;
   }
 

@@ -56,14 +56,17 @@ class Probs {
 
   template <class Lse>
   SOFTFUSE_DEVICE void take(Block& dots, const WarpTile& warp_tile, Lse lse) {
-    const ScoreRule& rule = warp_tile.params.problem.rule;
+    const ScoreModifier& modifier = warp_tile.params.problem.modifier;
     if constexpr (!kIsPlain) {
-      ScoreTile view{warp_tile, dots, cap_slopes_};
-      apply_score_rule<kIsBiased>(rule, view);
+      ScoreTile view{warp_tile, dots, derivatives_, {}};
+      for (int term = 0; term < kHeadTerms; ++term) {
+        view.head_terms[term] = modifier.head_term(term, warp_tile.work.view.index, warp_tile.head);
+      }
+      modifier.template apply<kIsBiased>(view);
     }
     if (warp_tile.has_references) [[unlikely]]
       subtract_references(dots, warp_tile);
-    const float scale = (kIsPlain ? rule.scale : 1) * (kIsFloat ? 1 : kLog2E);
+    const float scale = (kIsPlain ? modifier.scale : 1) * (kIsFloat ? 1 : kLog2E);
     dots.update([&](float dot, int row, int column) {
       return ptx::exp2(fmaf(dot, scale, -lse(row, column)) * (kIsFloat ? kLog2E : 1));
     });
@@ -79,7 +82,7 @@ class Probs {
 #pragma unroll
     for (int i = 0; i < probs_.kPairs; i += 4) {
       visit(probs_.pairs + i);
-      if constexpr (!kIsPlain) visit(cap_slopes_.pairs + i);
+      if constexpr (!kIsPlain) visit(derivatives_.pairs + i);
     }
   }
 
@@ -97,9 +100,9 @@ class Probs {
     if constexpr (!kIsPlain) {
       if (kIsBiased && kSide == Side::kKeys && warp_tile.params.tiles_add_to_bias() && counts)
         add_to_bias(dp, warp_tile);
-      if (warp_tile.params.problem.rule.softcap == 0) return;
+      if (!warp_tile.params.problem.modifier.has_derivative()) return;
 #pragma unroll
-      for (int i = 0; i < Block::kCount; ++i) dp.values[i] *= cap_slopes_[i];
+      for (int i = 0; i < Block::kCount; ++i) dp.values[i] *= derivatives_[i];
     }
   }
 
@@ -118,7 +121,7 @@ class Probs {
   // Rows without a reference keep their bits.
   static SOFTFUSE_DEVICE void subtract_references(Block& dots, const WarpTile& warp_tile) {
     const Work& work = warp_tile.work;
-    const float scale = kIsPlain ? warp_tile.params.problem.rule.scale : 1;
+    const float scale = kIsPlain ? warp_tile.params.problem.modifier.scale : 1;
     const auto subtract = [&](auto reference_of) {
       dots.update([&](float dot, int row, int column) {
         const float reference = reference_of(row, column);
@@ -168,24 +171,27 @@ class Probs {
     });
   }
 
-  // The tile that `apply_score_rule` asks for.
+  // The tile that `ScoreModifier::apply` asks for.
   struct ScoreTile {
     template <class Change>
     SOFTFUSE_DEVICE void update(Change change) {
       scores.update(change);
     }
-    SOFTFUSE_DEVICE void cap(float scale, float limit) {
+    template <class Derivative>
+    SOFTFUSE_DEVICE void set_derivative(Derivative derivative) {
+      Block copy = scores;
+      copy.update(derivative);
+      derivatives.set(copy);
+    }
+    SOFTFUSE_DEVICE void tanh(float scale, float /*cap*/) {
       update([=](float dot, int, int) {
         return kIsFloat ? precise_tanh(dot * scale) : ptx::tanh(dot * scale);
       });
-      Block slopes = scores;
-      slopes.update([](float share, int, int) { return 1 - share * share; });
-      cap_slopes.set(slopes);
-      update([=](float share, int, int) { return share * limit; });
     }
+    static SOFTFUSE_DEVICE bool folds_cap() { return false; }
     static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
     static SOFTFUSE_DEVICE float key_scale(int /*row*/) { return 1; }
-    SOFTFUSE_DEVICE float slope(int /*row*/) const { return own_slope; }
+    SOFTFUSE_DEVICE float head_term(int term, int /*row*/) const { return head_terms[term]; }
     SOFTFUSE_DEVICE float distance(int row, int column) const {
       return static_cast<float>(int64_t{warp_tile.work.view.position(warp_tile.row(row))} -
                                 first_column(warp_tile)) -
@@ -195,7 +201,7 @@ class Probs {
 
     // Rows and columns before the first read the first, and are masked afterwards.
     SOFTFUSE_DEVICE auto bias() const {
-      const View<4>& terms = warp_tile.params.problem.rule.bias;
+      const View<4>& terms = warp_tile.params.problem.modifier.bias;
       constexpr int kRowAxis = kSide == Side::kKeys ? 3 : 2;
       const auto start = [&](int row) {
         return terms.at(warp_tile.work.view.index, warp_tile.head) +
@@ -209,15 +215,12 @@ class Probs {
 
     const WarpTile& warp_tile;
     Block& scores;
-    Packed<Input, kColumns>& cap_slopes;
-    float own_slope = warp_tile.params.problem.rule.slopes
-                          ? warp_tile.params.problem.rule.slopes.load_float(
-                                warp_tile.work.view.index, warp_tile.head)
-                          : 0;
+    Packed<Input, kColumns>& derivatives;
+    float head_terms[kHeadTerms];
   };
 
   Packed<Input, kColumns> probs_;
-  Packed<Input, kColumns> cap_slopes_;
+  Packed<Input, kColumns> derivatives_;
 };
 
 }  // namespace softfuse::backward

@@ -45,7 +45,7 @@ SOFTFUSE_DEVICE bool is_vectorized(const View<4>& gradient, int width) {
 // What turns a tile's sums into a gradient.
 template <class Input>
 SOFTFUSE_DEVICE float gradient_factor(const CommonParams& params, const Work& work, bool is_dv) {
-  const float scale = params.problem.rule.scale;
+  const float scale = params.problem.modifier.scale;
   if constexpr (!std::is_same_v<Input, Float16>) return is_dv ? 1 : scale;
   return (is_dv ? 1 : scale / work.ds_scale) / kFloat16PScale;
 }

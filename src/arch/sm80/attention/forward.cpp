@@ -63,7 +63,7 @@ KernelShape ForwardPlan::kernel_shape_for(int sm_count) const {
 }
 
 bool ForwardPlan::is_plain() const {
-  return problem_.rule.is_plain() && !is_float8(problem_.k.dtype) && !shape().is_wide();
+  return problem_.modifier.is_plain() && !is_float8(problem_.k.dtype) && !shape().is_wide();
 }
 
 bool ForwardPlan::pages_are_vectorized() const {

@@ -23,7 +23,7 @@ class Sm80BackEnd : public GpuBackEnd {
         hardware_(hardware),
         row_bytes_(2 * max(problem.dim, problem.dim_v)),
         arithmetic_(cuda::arithmetic_of(problem)),
-        is_plain_(problem.rule.is_plain() && dtype_ != DType::kFloat32),
+        is_plain_(problem.modifier.is_plain() && dtype_ != DType::kFloat32),
         key_shape_(choose_shape(GradientSet::kKeys)) {}
 
   int block_rows() const override { return shape_of(key_shape_, GradientSet::kKeys).block_rows; }

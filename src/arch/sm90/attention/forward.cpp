@@ -68,7 +68,7 @@ bool ForwardPlan::is_fastest(const AttentionProblem& problem) {
                                problem.heads <= int64_t{kFewHeads} * problem.kv_heads &&
                                width <= 256 && !is_float8(problem.k.dtype) &&
                                !problem.splitting.is_batch_invariant;
-  const int keys = min(problem.batch.keys.longest(), problem.rule.band.left);
+  const int keys = min(problem.batch.keys.longest(), problem.band.left);
   const int64_t rows = int64_t{keys} * problem.batch.size();
   return !is_small_decode ||
          (width <= 192 && keys > kFewKeys && rows > kFewRows / max(problem.kv_heads, 1) &&
@@ -109,7 +109,7 @@ bool ForwardPlan::pages_take_boxes() const {
 std::string ForwardPlan::fused_kernel_name() const {
   static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
   return text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
-              shape().dim_v, cuda::suffix(cuda::scores_of(problem_.rule)));
+              shape().dim_v, cuda::suffix(cuda::scores_of(problem_.modifier)));
 }
 
 Explanation ForwardPlan::explain() const {
@@ -201,7 +201,7 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   if (wide_) {
     wide_->launch(params, workspace, context.stream);
   } else {
-    const auto scores = static_cast<int>(cuda::scores_of(problem_.rule));
+    const auto scores = static_cast<int>(cuda::scores_of(problem_.modifier));
     kLaunchers[static_cast<int>(source_)][shape_index_][scores](params, context.stream);
   }
   if (layout_.needs_combine()) cuda::launch_combine(params, context.stream);

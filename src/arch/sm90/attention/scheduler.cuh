@@ -117,7 +117,7 @@ class Scheduler {
       const int last_key = work.keys.end - 1;
       if (last_key >= 0)
         ptx::prefetch(params_.problem.pages.entry_of(work.sequence.index, last_key));
-      work.first_live_key = params_.problem.rule.band.visible(work.sequence.position(0), 0).begin;
+      work.first_live_key = params_.problem.band.visible(work.sequence.position(0), 0).begin;
     }
   }
 

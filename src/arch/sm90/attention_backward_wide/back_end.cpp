@@ -31,7 +31,7 @@ class WideBackEnd : public GpuBackEnd {
       : GpuBackEnd(problem, device, stream),
         device_(device),
         arithmetic_(cuda::arithmetic_of(problem)),
-        scores_(problem.rule.is_plain() ? Scores::kPlain : Scores::kBiased) {}
+        scores_(problem.modifier.is_plain() ? Scores::kPlain : Scores::kBiased) {}
 
   int block_rows() const override { return kBlockKeys; }
 

@@ -37,7 +37,7 @@ int stagger_ns(const ForwardParams& params) {
 
 Plan::Plan(const AttentionProblem& problem, Device device)
     : arithmetic_(cuda::arithmetic_of(problem)),
-      is_plain_(problem.rule.is_plain()),
+      is_plain_(problem.modifier.is_plain()),
       cluster_(ClusterShape::choose(problem)),
       kernel_shape_{.workers = count_workers(problem, cluster_, device),
                     .tile_rows = cluster_.rows(),

@@ -58,7 +58,7 @@ class Softmax {
   static constexpr bool kIsPlain = Config::kScores == Scores::kPlain;
 
   // Plain scores are scaled only on their way into the exponential.
-  SOFTFUSE_DEVICE float scale() const { return kIsPlain ? params_.problem.rule.scale : 1; }
+  SOFTFUSE_DEVICE float scale() const { return kIsPlain ? params_.problem.modifier.scale : 1; }
 
   SOFTFUSE_DEVICE void make_scores(Block& scores, const WorkTile& work,
                                    const cuda::WarpRows<Config>& rows, int block) const {

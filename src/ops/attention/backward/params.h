@@ -86,8 +86,8 @@ struct CommonParams {
   }
   // These two turn the tiles' float32 sums into gradients.
   SOFTFUSE_INLINE float dq_and_dk_factor(int sequence, int kv_head) const {
-    if (!scaling.is_for_float16) return problem.rule.scale;
-    return problem.rule.scale / magnitudes_of(sequence, kv_head).ds_scale() / kFloat16PScale;
+    if (!scaling.is_for_float16) return problem.modifier.scale;
+    return problem.modifier.scale / magnitudes_of(sequence, kv_head).ds_scale() / kFloat16PScale;
   }
   SOFTFUSE_INLINE float dv_factor() const {
     return scaling.is_for_float16 ? 1 / kFloat16PScale : 1;

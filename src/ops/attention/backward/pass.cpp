@@ -43,7 +43,7 @@ Pass::Pass(const CommonParams& params, BackEnd& back_end) : params_(params), bac
   const size_t sequences = batch.size();
   regions_.control = layout.reserve(sizeof(Control));
   regions_.bias_sums = layout.reserve(bias_elements() * sizeof(int64_t));
-  regions_.sink_sums = layout.reserve(problem.rule.sinks ? problem.heads * sizeof(double) : 0);
+  regions_.sink_sums = layout.reserve(problem.sinks ? problem.heads * sizeof(double) : 0);
   regions_.magnitudes = layout.reserve(sequences * problem.kv_heads * sizeof(Magnitudes));
   regions_.work_counters = layout.reserve(2 * sizeof(int));
   memory_.cleared_bytes = layout.reserve(0);

@@ -137,7 +137,7 @@ struct Schedule {
 
   SOFTFUSE_INLINE void take_sequence(const CommonParams& params, int index, Work& work) const {
     const Sequence sequence = params.sequence(index);
-    const Band band = params.problem.rule.band;
+    const Band band = params.problem.band;
     const int first_live_key = band.visible(sequence.position(0), 0).begin;
     const bool is_of_keys = side == Side::kKeys;
     work.view = is_of_keys ? Sequence{sequence.index, sequence.keys, sequence.queries} : sequence;

@@ -45,7 +45,7 @@ SplitRoom split_room(const AttentionProblem& problem, const KernelShape& kernel_
   const int blocks = count_blocks({0, batch.keys.longest()}, kernel_shape.block_keys);
   if (problem.is_empty()) return {};
   if (splitting.forced == 0 && !splitting.is_batch_invariant) {
-    const int64_t band_keys = int64_t{problem.rule.band.left} + problem.rule.band.right;
+    const int64_t band_keys = int64_t{problem.band.left} + problem.band.right;
     const int64_t tiles = int64_t{batch.size()} * schedule.tilings[kDecodes].head_groups.value();
     const bool are_few_decodes =
         problem.pages && batch.queries.tokens <= batch.size() && tiles <= kernel_shape.workers / 2;
@@ -121,7 +121,7 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
         room.rows / (2 * int64_t{std::max(problem.heads, 1)}) * sizeof(SplitQuery));
   }
 
-  const bool tiles_differ = problem.rule.band.is_bounded() && tiles > 1;
+  const bool tiles_differ = problem.band.is_bounded() && tiles > 1;
   is_dynamic_ = schedule_.is_planned() ? schedule_.planning == Planning::kPlanner
                                        : tiles_differ && schedule_.work_limit > schedule_.workers;
   if (is_dynamic_) plan_offset_ = workspace.reserve(sizeof(Plan));

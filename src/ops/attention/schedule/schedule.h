@@ -94,7 +94,7 @@ struct Schedule {
     }
 
     const Tiling& tiling = tilings[place.queue];
-    const Band band = problem.rule.band;
+    const Band band = problem.band;
     TilePlace tile{place.work_index - entry.first_entry * tiling.head_groups.value(), 0};
     if (place.queue == kPrefills) {
       // Dense sequences are all alike, so their strips are ordered together.

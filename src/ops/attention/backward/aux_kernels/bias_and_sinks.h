@@ -61,7 +61,7 @@ struct SumSinkQueryBlocks : CommonParams {
   SOFTFUSE_INLINE void run(int64_t item) const {
     const auto head = static_cast<int>(item / query_block_count);
     const auto query_block = static_cast<int>(item % query_block_count);
-    const float sink = problem.rule.sinks.load_float(head);
+    const float sink = problem.sinks.load_float(head);
     const float* const row_references = references_of(head, query_block);
     float* const lse = stats_of(head, query_block);
     float* const deltas = lse + query_block_rows();
