@@ -18,8 +18,5 @@ endif()
 set(CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/refuse_slow_code.sh
     env CCACHE_DEPEND=1 ${CMAKE_CUDA_COMPILER_LAUNCHER})
 # The standard is a flag, since CMake before 3.25.2 does not know that nvcc has it.
-set(nvcc_flags -std=c++20 --use_fast_math --expt-relaxed-constexpr -Xfatbin=-compress-all)
+set(nvcc_flags -std=c++20 --use_fast_math --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=-v)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
-
-# For tuned kernels. refuse_slow_code.sh turns the warning into an error.
-set(SOFTFUSE_NO_SPILLS "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills>")

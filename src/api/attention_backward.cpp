@@ -4,7 +4,6 @@
 #include "api/index_checks.h"
 #include "api/registry.h"
 #include "api/repeated_forward.h"
-#include "arch/cpu/attention_backward/back_end.h"
 #include "base/errors.h"
 #include "base/outputs.h"
 #include "ops/attention/backward/pass.h"
@@ -73,29 +72,16 @@ backward::Gradients check_gradients(const AttentionBackwardInputs& inputs,
   return checked;
 }
 
-std::unique_ptr<backward::BackEnd> make_back_end(const AttentionInputs& inputs,
-                                                 const AttentionProblem& problem,
-                                                 const Context& context) {
-  const Device device = inputs.q.device;
-  const Hardware hardware = choose_backend(device, inputs.backend);
-  if constexpr (kWithCuda) {
-    if (hardware.backend == Backend::kSm90) {
-      return backward::make_sm90_back_end(problem, device, hardware.sm_count, context.stream);
-    }
-    if (hardware.backend == Backend::kSm80) {
-      return backward::make_sm80_back_end(problem, device, hardware, context.stream);
-    }
-  }
-  return backward::make_cpu_back_end(cpu::best_isa(), context);
-}
-
 class Call {
  public:
-  explicit Call(const AttentionBackwardInputs& inputs, Context context = {})
+  explicit Call(const AttentionBackwardInputs& inputs, Context context = {},
+                std::string* passed_over = nullptr)
       : inputs_(inputs),
         context_(std::move(context)),
         params_(check_inputs(inputs)),
-        back_end_(make_back_end(inputs.forward, params_.problem, context_)),
+        back_end_(
+            Target(inputs.forward.q.device, inputs.forward.backend)
+                .plan(&Architecture::attention_backward, params_.problem, context_, passed_over)),
         pass_(params_, *back_end_) {
     if (!inputs.lse_residual)
       repeated_.emplace(inputs.forward, params_.problem, pass_.workspace_bytes());
@@ -143,6 +129,11 @@ size_t workspace_bytes(const AttentionBackwardInputs& inputs) {
   return Call(inputs).workspace_bytes();
 }
 
-Explanation explain(const AttentionBackwardInputs& inputs) { return Call(inputs).explain(); }
+Explanation explain(const AttentionBackwardInputs& inputs) {
+  std::string passed_over;
+  Explanation explanation = Call(inputs, {}, &passed_over).explain();
+  explanation.reason += passed_over;
+  return explanation;
+}
 
 }  // namespace softfuse

@@ -6,7 +6,6 @@
 
 #include "api/index_checks.h"
 #include "api/registry.h"
-#include "arch/cpu/vocab/back_end.h"
 #include "ops/vocab/back_end.h"
 #include "ops/vocab/backward.h"
 #include "ops/vocab/checks.h"
@@ -20,12 +19,12 @@ using vocab::Plan;
 
 class Call {
  public:
-  explicit Call(const LossInputs& inputs, Context context = {})
+  explicit Call(const LossInputs& inputs, Context context = {}, std::string* passed_over = nullptr)
       : inputs_(inputs),
         context_(std::move(context)),
         problem_(vocab::check_inputs(inputs)),
-        hardware_(choose_backend(inputs.hidden.device, inputs.backend)),
-        back_end_(make_back_end()),
+        target_(inputs.hidden.device, inputs.backend),
+        back_end_(target_.plan(&Architecture::vocab, problem_, context_, passed_over)),
         forward_(Plan::choose(problem_, back_end_->abilities(problem_), Pass::kForward)),
         backward_(problem_.wants_gradient() ? forward_.for_backward() : forward_) {}
   Call(const Call&) = delete;
@@ -42,7 +41,7 @@ class Call {
   }
 
   Explanation explain() const {
-    return {hardware_.backend, back_end_->kernel_name(problem_),
+    return {target_.backend(), back_end_->kernel_name(problem_),
             needs().saved_bytes + workspace_bytes(), backward_.describe()};
   }
 
@@ -64,23 +63,10 @@ class Call {
   }
 
  private:
-  std::unique_ptr<vocab::BackEnd> make_back_end() const {
-    if constexpr (kWithCuda) {
-      if (hardware_.backend == Backend::kSm90) {
-        return vocab::make_sm90_back_end(inputs_.hidden.device.index, hardware_.sm_count,
-                                         context_.stream);
-      }
-      if (hardware_.backend == Backend::kSm80) {
-        return vocab::make_sm80_back_end(inputs_.hidden.device.index, hardware_, context_.stream);
-      }
-    }
-    return vocab::make_cpu_back_end(cpu::best_isa(), context_);
-  }
-
   const LossInputs& inputs_;
   Context context_;
   vocab::Problem problem_;
-  Hardware hardware_;
+  Target target_;
   std::unique_ptr<vocab::BackEnd> back_end_;
   Plan forward_;
   Plan backward_;
@@ -108,6 +94,11 @@ LossMemory memory_for(const LossInputs& inputs) { return Call(inputs).needs(); }
 
 size_t workspace_bytes(const LossInputs& inputs) { return Call(inputs).workspace_bytes(); }
 
-Explanation explain(const LossInputs& inputs) { return Call(inputs).explain(); }
+Explanation explain(const LossInputs& inputs) {
+  std::string passed_over;
+  Explanation explanation = Call(inputs, {}, &passed_over).explain();
+  explanation.reason += passed_over;
+  return explanation;
+}
 
 }  // namespace softfuse

@@ -1,8 +1,6 @@
 #include "softfuse/merge.h"
 
 #include "api/registry.h"
-#include "arch/cpu/parallel.h"
-#include "arch/cuda/device.h"
 #include "base/argument.h"
 #include "base/errors.h"
 #include "base/outputs.h"
@@ -33,14 +31,6 @@ MergeProblem check_inputs(const MergeInputs& inputs) {
           .dim = a.count(-1, "head size", 1, kMaxHeadDim)};
 }
 
-void merge_on_cpu(const MergeProblem& problem, const Context& context) {
-  problem.with_vecs([&](auto element, auto width) {
-    cpu::for_each_row(context, problem.rows(), 4 * problem.dim, [&](int64_t row) {
-      problem.merge<decltype(element), decltype(width)::value>(row, 0, problem.dim / width());
-    });
-  });
-}
-
 }  // namespace
 
 void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
@@ -50,14 +40,8 @@ void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
   Argument("out", outputs.out).has_type_of(like);
   problem.combined = check_results(outputs, like, problem.dim, tensors_of(inputs));
 
-  const Device device = inputs.out_a.device;
-  const Backend backend = choose_backend(device, std::nullopt).backend;
-  if (problem.rows() == 0) return;
-  if (backend == Backend::kCpu) return merge_on_cpu(problem, context);
-  if constexpr (kWithCuda) {
-    const cuda::DeviceGuard guard(device.index);
-    merge_on_gpu(problem, context.stream);
-  }
+  const Target target(like->device);
+  if (problem.rows() > 0) target.run_rows(&problem, context);
 }
 
 void merge_attention_backward(const MergeInputs& inputs, const AttentionOutputs& upstream,
@@ -74,14 +58,7 @@ void merge_attention_backward(const MergeInputs& inputs, const AttentionOutputs&
   kernel.of_b = {all.write_gradient("grad_out_b", gradients.out_b, inputs.out_b).view<4>(),
                  all.write_gradient("grad_lse_b", gradients.lse_b, inputs.lse_b).view<3>()};
 
-  if (choose_backend(like->device, std::nullopt).backend == Backend::kCpu) {
-    return cpu::for_each_row(context, kernel.rows(), 8 * kernel.dim,
-                             [&](int64_t row) { kernel.run<Solo>(row); });
-  }
-  if constexpr (kWithCuda) {
-    const cuda::DeviceGuard guard(like->device.index);
-    run_on_gpu(kernel, context.stream);
-  }
+  Target(like->device).run_rows(&kernel, context);
 }
 
 size_t workspace_bytes(const MergeInputs& inputs) {
@@ -91,8 +68,8 @@ size_t workspace_bytes(const MergeInputs& inputs) {
 
 Explanation explain(const MergeInputs& inputs) {
   check_inputs(inputs);
-  return {choose_backend(inputs.out_a.device, std::nullopt).backend,
-          text("merge_", inputs.out_a.dtype), 0, "One pass over both sides."};
+  return {Target(inputs.out_a.device).backend(), text("merge_", inputs.out_a.dtype), 0,
+          "One pass over both sides."};
 }
 
 }  // namespace softfuse

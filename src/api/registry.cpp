@@ -1,37 +1,77 @@
 #include "api/registry.h"
 
+#include <array>
+
+#include "arch/cpu/architecture.h"
+#if SOFTFUSE_WITH_CUDA
 #include "arch/cuda/device.h"
-#include "base/errors.h"
+#include "arch/sm80/architecture.h"
+#include "arch/sm90/architecture.h"
+#endif
 
 namespace softfuse {
+namespace {
+
+// The fastest first.
+constexpr std::array kArchitectures = {
+#if SOFTFUSE_WITH_CUDA
+    &sm90::kArchitecture,
+    &sm80::kArchitecture,
+#endif
+    &cpu::kArchitecture,
+};
+
+Hardware hardware_of(Device device) {
+  if (device.kind == Device::Kind::kCpu) return {};
+#if SOFTFUSE_WITH_CUDA
+  return cuda::hardware_of(device.index);
+#else
+  fail("the tensors are on ", device,
+       ", but this build has no CUDA kernels; build it again with nvcc on the PATH or under "
+       "CUDA_HOME");
+#endif
+}
+
+bool runs_on(const Architecture& architecture, const Hardware& hardware) {
+  return architecture.oldest_major <= hardware.major && hardware.major <= architecture.newest_major;
+}
+
+}  // namespace
 
 const char* name(Backend backend) {
   if (backend == Backend::kCpu) return "cpu";
   return backend == Backend::kSm80 ? "sm80" : "sm90";
 }
 
-Hardware choose_backend(Device device, std::optional<Backend> forced) {
+std::span<const Architecture* const> Target::architectures() { return kArchitectures; }
+
+Target::Target(Device device, std::optional<Backend> forced) : forced_(forced) {
   require(forced <= Backend::kSm90, "backend is not one of cpu, sm80 and sm90");
   const bool on_cpu = device.kind == Device::Kind::kCpu;
   if (forced && (*forced == Backend::kCpu) != on_cpu) {
     reject("backend is \"", name(*forced), "\", which needs ", on_cpu ? "CUDA" : "CPU",
            " tensors; these are on ", device);
   }
-  if (on_cpu) return {};
-
-  if constexpr (kWithCuda) {
-    const cuda::DeviceFacts facts = cuda::facts_of(device.index);
-    if (facts.major < 8 || (forced == Backend::kSm90 && facts.major != 9)) {
-      fail(device, " has compute capability ", facts.major, '.', facts.minor,
-           facts.major < 8 ? "; the GPU kernels need 8.0 or later (A100, RTX 30 series)"
-                           : R"(; backend "sm90" needs 9.0 (H100, H200))");
-    }
-    return {forced.value_or(facts.major == 9 ? Backend::kSm90 : Backend::kSm80), facts.sm_count,
-            facts.shared};
+  hardware_ = hardware_of(device);
+  const char* needs = "";
+  for (const Architecture* architecture : kArchitectures) {
+    if (architecture->device != device.kind || (forced && forced != architecture->backend))
+      continue;
+    best_ = architecture;
+    if (runs_on(*architecture, hardware_)) return;
+    needs = architecture->needs;
   }
-  fail("the tensors are on ", device,
-       ", but this build has no CUDA kernels; build it again with nvcc on the PATH or under "
-       "CUDA_HOME");
+  fail(device, " has compute capability ", hardware_.major, '.', hardware_.minor, "; ",
+       forced ? text("backend \"", name(*forced), "\" needs ") : "the GPU kernels need ", needs);
+}
+
+std::string Target::reason_against(const Architecture& architecture) const {
+  if (!runs_on(architecture, hardware_)) {
+    return std::string("it needs compute capability ") + architecture.needs;
+  }
+  if (forced_ && forced_ != architecture.backend)
+    return std::string("backend is ") + name(*forced_);
+  return {};
 }
 
 }  // namespace softfuse

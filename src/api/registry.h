@@ -1,17 +1,68 @@
-// Which back end serves a device.
+// Chooses the kernel that serves a call, and tells why each other one was passed over.
 #pragma once
 
 #include <optional>
+#include <span>
+#include <string>
 
-#include "base/hardware.h"
-#include "softfuse/tensor.h"
+#include "base/errors.h"
+#include "ops/architecture.h"
 
 namespace softfuse {
 
-// Entry points test this with `if constexpr`, so a build without CUDA needs no stand-ins.
+// Entry points test this with `if constexpr`, so a build without CUDA needs no stubs.
 inline constexpr bool kWithCuda = SOFTFUSE_WITH_CUDA;
 
-// Throws, and says why, if no back end serves the device or the forced one does not.
-Hardware choose_backend(Device device, std::optional<Backend> forced);
+// A call's device, and the back end that the caller may have forced.
+class Target {
+ public:
+  // Throws, and says why, if no architecture runs on the device or the forced one does not.
+  explicit Target(Device device, std::optional<Backend> forced = {});
+
+  Backend backend() const { return best_->backend; }
+  void run_rows(RowWork work, const Context& context) const {
+    best_->run_rows(work, hardware_.device, context);
+  }
+
+  // `kernels` is an operator's list in `Architecture`. If `passed_over` is given, it gets a
+  // sentence for each kernel of this kind of device that is not the chosen one.
+  template <class Problem, class Plan>
+  std::unique_ptr<Plan> plan(std::span<const Kernel<Problem, Plan>* const> Architecture::*kernels,
+                             const Problem& problem, const Context& context,
+                             std::string* passed_over = nullptr) const {
+    const Kernel<Problem, Plan>* chosen = nullptr;
+    std::string refusals;
+    for (const Architecture* architecture : architectures()) {
+      if (architecture->device != hardware_.device.kind) continue;
+      for (const auto* kernel : architecture->*kernels) {
+        std::string reason = reason_against(*architecture);
+        if (reason.empty() && kernel->refusal) {
+          reason = kernel->refusal(problem);
+          if (!reason.empty()) refusals += (refusals.empty() ? "" : "; ") + reason;
+        }
+        const char* drawback = forced_ || !kernel->drawback ? nullptr : kernel->drawback(problem);
+        if (reason.empty() && drawback == nullptr && chosen == nullptr) {
+          chosen = kernel;
+          if (passed_over == nullptr) return chosen->plan(problem, hardware_, context);
+        } else if (passed_over != nullptr) {
+          if (reason.empty()) reason = drawback ? drawback : "an earlier one is faster";
+          *passed_over += text(" The ", kernel->name, " was passed over, since ", reason, '.');
+        }
+      }
+    }
+    if (chosen == nullptr)
+      reject("no kernel of \"", name(backend()), "\" serves this call: ", refusals);
+    return chosen->plan(problem, hardware_, context);
+  }
+
+ private:
+  static std::span<const Architecture* const> architectures();
+  // Empty if it may serve this call.
+  std::string reason_against(const Architecture& architecture) const;
+
+  Hardware hardware_;
+  std::optional<Backend> forced_;
+  const Architecture* best_ = nullptr;
+};
 
 }  // namespace softfuse

@@ -4,7 +4,6 @@
 #include "api/index_checks.h"
 #include "api/paged_attention.h"
 #include "api/registry.h"
-#include "arch/cuda/device.h"
 #include "base/errors.h"
 #include "base/workspace.h"
 #include "ops/kv_cache/checks.h"
@@ -65,12 +64,7 @@ class Step {
     const Dispatch attention = check_paged_inputs(attention_);
     const AttentionResults results = check_paged_outputs(attention_, outputs);
 
-    if (attention_.q.device.kind == Device::Kind::kCpu) {
-      for (int64_t item = 0; item < indices_.items(); ++item) indices_.write(item);
-    } else if constexpr (kWithCuda) {
-      const cuda::DeviceGuard guard(attention_.q.device.index);
-      write_indices_on_gpu(indices_, context.stream);
-    }
+    Target(attention_.q.device).run_rows(&indices_, context);
     if (step_.k && step_.v) {
       // A call that raises must leave the cache as it was.
       check_indices(attention.problem, attention.device, rest);

@@ -1,8 +1,6 @@
 // The entry points of the cache write.
 #include "api/index_checks.h"
 #include "api/registry.h"
-#include "arch/cpu/parallel.h"
-#include "arch/cuda/device.h"
 #include "base/errors.h"
 #include "base/outputs.h"
 #include "ops/kv_cache/checks.h"
@@ -79,27 +77,15 @@ WriteProblem check_inputs(const CacheWrite& write) {
 
 void write_kv_cache(const CacheWrite& write, const Context& context) {
   const WriteProblem problem = check_inputs(write);
-  const Device device = write.k.device;
-  const Backend backend = choose_backend(device, std::nullopt).backend;
-  check_indices(problem, device, context);
-  if (problem.rows() == 0 || problem.widest() == 0) return;
-  if (backend == Backend::kCpu) {
-    problem.with_vecs([&](auto element, auto stored, auto width) {
-      cpu::for_each_row(context, problem.rows(), 2 * problem.widest(), [&](int64_t row) {
-        problem.write<decltype(element), decltype(stored), decltype(width)::value>(
-            row, 0, problem.widest() / width());
-      });
-    });
-  } else if constexpr (kWithCuda) {
-    const cuda::DeviceGuard guard(device.index);
-    write_on_gpu(problem, context.stream);
-  }
+  const Target target(write.k.device);
+  check_indices(problem, write.k.device, context);
+  if (problem.rows() > 0 && problem.widest() > 0) target.run_rows(&problem, context);
 }
 
 Explanation explain(const CacheWrite& write) {
   check_inputs(write);
-  return {choose_backend(write.k.device, std::nullopt).backend,
-          text("write_cache_", write.k_cache.dtype), 0, "One pass over the new tokens."};
+  return {Target(write.k.device).backend(), text("write_cache_", write.k_cache.dtype), 0,
+          "One pass over the new tokens."};
 }
 
 }  // namespace softfuse

@@ -1,7 +1,7 @@
 // All that a plan may know of a device.
 #pragma once
 
-#include "softfuse/context.h"
+#include "softfuse/tensor.h"
 
 namespace softfuse {
 
@@ -14,7 +14,9 @@ struct SharedMemory {
 };
 
 struct Hardware {
-  Backend backend = Backend::kCpu;
+  Device device = Device::cpu();
+  int major = 0;  // Of the compute capability
+  int minor = 0;
   int sm_count = 0;
   SharedMemory shared{};
 };

@@ -28,8 +28,8 @@ set_tests_properties(Package.ServesTheExample PROPERTIES FIXTURES_REQUIRED insta
 if(SOFTFUSE_CUDA)
   foreach(fault SERIALISED_WGMMA IGNORED_SETMAXNREG SPILLS)
     add_test(NAME Build.Refuses/${fault}
-             COMMAND ${CMAKE_CUDA_COMPILER_LAUNCHER} ${CMAKE_CUDA_COMPILER} ${nvcc_flags} -D${fault}
-                     -arch=sm_90a -Xptxas=-warn-spills -I${PROJECT_SOURCE_DIR}/include
+             COMMAND env LOCAL_BYTES=0 ${CMAKE_CUDA_COMPILER_LAUNCHER} ${CMAKE_CUDA_COMPILER}
+                     ${nvcc_flags} -D${fault} -arch=sm_90a -I${PROJECT_SOURCE_DIR}/include
                      -I${PROJECT_SOURCE_DIR}/src -cubin -o ${fault}.cubin
                      ${CMAKE_CURRENT_SOURCE_DIR}/slow_kernels.cu)
     set_tests_properties(Build.Refuses/${fault} PROPERTIES PASS_REGULAR_EXPRESSION "below its speed")

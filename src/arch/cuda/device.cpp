@@ -17,7 +17,7 @@ int attribute(int device, cudaDeviceAttr which) {
   return value;
 }
 
-void pass_for(std::string_view capability, DeviceFacts& facts) {
+void pass_for(std::string_view capability, Hardware& facts) {
   require(capability.size() == 3 && '1' <= capability[0] && capability[0] <= '8' &&
               capability[1] == '.' && '0' <= capability[2] && capability[2] <= '9',
           "SOFTFUSE_CAPABILITY is \"", capability, "\"; it must be under 9.0, as in 8.6");
@@ -45,12 +45,13 @@ const Contexts& contexts() {
 
 }  // namespace
 
-DeviceFacts facts_of(int device) {
-  DeviceFacts facts{attribute(device, cudaDevAttrComputeCapabilityMajor),
-                    attribute(device, cudaDevAttrComputeCapabilityMinor),
-                    attribute(device, cudaDevAttrMultiProcessorCount),
-                    {attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                     attribute(device, cudaDevAttrMaxSharedMemoryPerMultiprocessor)}};
+Hardware hardware_of(int device) {
+  Hardware facts{Device::cuda(device),
+                 attribute(device, cudaDevAttrComputeCapabilityMajor),
+                 attribute(device, cudaDevAttrComputeCapabilityMinor),
+                 attribute(device, cudaDevAttrMultiProcessorCount),
+                 {attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                  attribute(device, cudaDevAttrMaxSharedMemoryPerMultiprocessor)}};
   if (const char* capability = pretended_capability()) pass_for(capability, facts);
   return facts;
 }

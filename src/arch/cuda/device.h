@@ -9,16 +9,9 @@
 
 namespace softfuse::cuda {
 
-struct DeviceFacts {
-  int major;
-  int minor;
-  int sm_count;
-  SharedMemory shared;
-};
-
 // For tests, SOFTFUSE_CAPABILITY in the environment makes a device pass for an older one, such as
 // "8.6". It then has that one's shared memory too.
-DeviceFacts facts_of(int device);
+Hardware hardware_of(int device);
 
 // Whether a kernel on the current device can start before the previous one has ended.
 bool can_overlap_kernels();

@@ -53,6 +53,4 @@ struct StepIndices {
   int64_t* slots = nullptr;
 };
 
-void write_indices_on_gpu(const StepIndices& indices, void* stream);
-
 }  // namespace softfuse

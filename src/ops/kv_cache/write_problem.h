@@ -90,6 +90,4 @@ struct WriteProblem {
   }
 };
 
-void write_on_gpu(const WriteProblem& problem, void* stream);
-
 }  // namespace softfuse

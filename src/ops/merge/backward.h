@@ -53,6 +53,4 @@ struct MergeBackward : MergeProblem {
   AttentionResults of_b;
 };
 
-void run_on_gpu(const MergeBackward& kernel, void* stream);
-
 }  // namespace softfuse

@@ -65,6 +65,4 @@ struct MergeProblem {
   int dim = 0;
 };
 
-void merge_on_gpu(const MergeProblem& problem, void* stream);
-
 }  // namespace softfuse

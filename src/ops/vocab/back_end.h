@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <string>
 #include <variant>
 
@@ -43,9 +42,5 @@ class BackEnd {
   virtual void sort(const Sorting& sorting) const = 0;
   virtual void clear(std::byte* bytes, size_t count) const = 0;
 };
-
-// For these two, the device is the current one for as long as it lives.
-std::unique_ptr<BackEnd> make_sm90_back_end(int device, int sm_count, void* stream);
-std::unique_ptr<BackEnd> make_sm80_back_end(int device, const Hardware& hardware, void* stream);
 
 }  // namespace softfuse::vocab

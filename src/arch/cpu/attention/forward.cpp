@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "arch/cpu/architecture.h"
 #include "arch/cpu/attention/kernel.h"
 #include "arch/cpu/attention/plan.h"
 #include "arch/cpu/parallel.h"
@@ -87,5 +88,11 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
     }
   });
 }
+
+const AttentionKernel kAttention{
+    "CPU kernel",
+    [](const AttentionProblem& problem, auto&, auto&) -> std::unique_ptr<AttentionPlan> {
+      return std::make_unique<ForwardPlan>(problem);
+    }};
 
 }  // namespace softfuse::cpu

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "arch/cpu/isa.h"
+#include "ops/attention/plan.h"
 #include "ops/attention/problem.h"
 #include "ops/attention/results.h"
 #include "ops/attention/schedule/layout.h"
@@ -11,15 +12,15 @@
 
 namespace softfuse::cpu {
 
-class ForwardPlan {
+class ForwardPlan : public AttentionPlan {
  public:
   // The problem must outlive the plan.
   explicit ForwardPlan(const AttentionProblem& problem, Isa isa = best_isa());
 
   // Each thread's own tile is not counted: it comes from the heap.
-  size_t workspace_bytes() const { return workspace_.bytes(); }
-  Explanation explain() const;
-  void run(const AttentionResults& results, const Context& context) const;
+  size_t workspace_bytes() const override { return workspace_.bytes(); }
+  Explanation explain() const override;
+  void run(const AttentionResults& results, const Context& context) const override;
 
  private:
   const AttentionProblem& problem_;

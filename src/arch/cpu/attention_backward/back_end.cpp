@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "arch/cpu/architecture.h"
 #include "arch/cpu/attention_backward/kernel.h"
 #include "arch/cpu/parallel.h"
 #include "base/errors.h"
@@ -79,3 +80,12 @@ std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context)
 }
 
 }  // namespace softfuse::backward
+
+namespace softfuse {
+
+const AttentionBackwardKernel cpu::kAttentionBackward{
+    "CPU kernel", [](auto&, auto&, const Context& context) {
+      return backward::make_cpu_back_end(best_isa(), context);
+    }};
+
+}  // namespace softfuse

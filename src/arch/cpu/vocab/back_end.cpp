@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "arch/cpu/architecture.h"
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/vocab/kernel.h"
 #include "base/errors.h"
@@ -79,3 +80,11 @@ std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context)
 }
 
 }  // namespace softfuse::vocab
+
+namespace softfuse {
+
+const VocabKernel cpu::kVocab{"CPU kernel", [](auto&, auto&, const Context& context) {
+                                return vocab::make_cpu_back_end(best_isa(), context);
+                              }};
+
+}  // namespace softfuse

@@ -1,4 +1,8 @@
 // What a GPU kernel of attention knows when it is compiled.
+//
+// Each family's folder has a table, `kVariants` in its variants.h. The plan, the kernels, the build
+// and the tests all read it. A row is one line, which starts with `Variant{` and ends with its
+// `LocalBytes`.
 #pragma once
 
 #include <array>
@@ -22,6 +26,35 @@ inline Source source_of(const AttentionProblem& problem) {
 inline Scores scores_of(const ScoreModifier& modifier) {
   if (modifier.is_plain()) return Scores::kPlain;
   return modifier.bias ? Scores::kBiased : Scores::kModified;
+}
+
+inline constexpr int kNone = -1;
+
+// For each kind of scores, the local memory that a thread may take, which is mostly spilled
+// registers; or `kNone` where that kernel is not built. A developer's build fails beyond it.
+struct LocalBytes {
+  // Each kind serves those before it too.
+  constexpr Scores leanest_for(Scores needed) const {
+    auto kind = static_cast<int>(needed);
+    while (of[kind] == kNone) ++kind;
+    return static_cast<Scores>(kind);
+  }
+
+  int of[3];
+};
+
+// Calls `launch.template operator()<kIndex, kScores>()` for that row and its leanest kernel.
+template <const auto& kVariants, size_t kIndex = 0, class Launch>
+void with_variant(size_t index, Scores needed, Launch launch) {
+  if constexpr (kIndex < kVariants.size()) {
+    if (index != kIndex) return with_variant<kVariants, kIndex + 1>(index, needed, launch);
+    constexpr LocalBytes kBuilt = kVariants[kIndex].local_bytes;
+    if (needed == Scores::kPlain)
+      return launch.template operator()<kIndex, kBuilt.leanest_for(Scores::kPlain)>();
+    if (needed == Scores::kModified)
+      return launch.template operator()<kIndex, kBuilt.leanest_for(Scores::kModified)>();
+    launch.template operator()<kIndex, Scores::kBiased>();
+  }
 }
 
 // Of a kernel's name.

@@ -36,10 +36,4 @@ void GpuBackEnd::run(const AuxKernel& kernel, int64_t items) const {
       kernel);
 }
 
-std::unique_ptr<BackEnd> make_sm90_back_end(const AttentionProblem& problem, Device device,
-                                            int sm_count, void* stream) {
-  auto fused = make_fused_back_end(problem, device, sm_count, stream);
-  return fused ? std::move(fused) : make_wide_back_end(problem, device, stream);
-}
-
 }  // namespace softfuse::backward

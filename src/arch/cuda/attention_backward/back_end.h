@@ -11,8 +11,11 @@ namespace softfuse::backward {
 
 class GpuBackEnd : public BackEnd {
  public:
-  GpuBackEnd(const AttentionProblem& problem, Device device, void* stream)
-      : guard_(device.index), dtype_(problem.q.dtype), stream_(stream) {}
+  GpuBackEnd(const AttentionProblem& problem, const Hardware& hardware, const Context& context)
+      : guard_(hardware.device.index),
+        hardware_(hardware),
+        dtype_(problem.q.dtype),
+        stream_(context.stream) {}
 
   Scaling scaling() const override;
   void clear(std::byte* bytes, size_t count) const override;
@@ -23,15 +26,10 @@ class GpuBackEnd : public BackEnd {
 
  protected:
   cuda::DeviceGuard guard_;
+  Hardware hardware_;
   DType dtype_;
   void* stream_;
   std::optional<Operands> operands_;  // From the plan on
 };
-
-// Hopper's two kinds. The first is null if no fused kernel serves the problem.
-std::unique_ptr<BackEnd> make_fused_back_end(const AttentionProblem& problem, Device device,
-                                             int sm_count, void* stream);
-std::unique_ptr<BackEnd> make_wide_back_end(const AttentionProblem& problem, Device device,
-                                            void* stream);
 
 }  // namespace softfuse::backward

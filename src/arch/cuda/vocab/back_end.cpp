@@ -12,7 +12,7 @@ Abilities GpuBackEnd::abilities(const Problem& problem) const {
       row.data, {0, 0, problem.weight.stride_bytes[0], row.stride_bytes[0]}, row.dtype};
   return {.format = has_planes ? NumberFormat{DType::kBFloat16, 3} : NumberFormat{row.dtype},
           .tile_columns = logit_columns(has_planes),
-          .workers = pairs_,
+          .workers = pairs(),
           .reads_weight_in_place =
               !has_planes && can_read(reader(), weight, row.width) && !problem.is_filtered(),
           .rounds_in_gemm = !has_planes,

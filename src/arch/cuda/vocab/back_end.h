@@ -9,8 +9,8 @@ namespace softfuse::vocab {
 
 class GpuBackEnd : public BackEnd {
  public:
-  GpuBackEnd(int device, int sm_count, void* stream)
-      : guard_(device), pairs_(sm_count / 2), stream_(stream) {}
+  GpuBackEnd(const Problem& /*problem*/, const Hardware& hardware, const Context& context)
+      : guard_(hardware.device.index), hardware_(hardware), stream_(context.stream) {}
 
   Abilities abilities(const Problem& problem) const override;
   std::string kernel_name(const Problem& problem) const override;
@@ -23,8 +23,11 @@ class GpuBackEnd : public BackEnd {
   virtual int logit_columns(bool has_planes) const = 0;
   virtual cuda::RowReader reader() const = 0;
 
+  // One pair of SMs works on a tile.
+  int pairs() const { return hardware_.sm_count / 2; }
+
   cuda::DeviceGuard guard_;
-  int pairs_;  // Of multiprocessors. One pair works on a square.
+  Hardware hardware_;
   void* stream_;
 
  private:

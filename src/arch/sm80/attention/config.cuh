@@ -7,19 +7,19 @@
 
 namespace softfuse::sm80 {
 
-template <Arithmetic kArithmetic_, int kShapeIndex, bool kIsPaged_, Scores kScores_>
+template <Arithmetic kArithmetic_, int kVariant, Scores kScores_>
 struct ForwardConfig {
   static constexpr Arithmetic kArithmetic = kArithmetic_;
   using Input = OperandOf<kArithmetic>;
   static constexpr Scores kScores = kScores_;
-  static constexpr bool kIsPaged = kIsPaged_;
+  static constexpr bool kIsPaged = kVariants[kVariant].use != Use::kTensor;
   // FP8 differs only in the loader and in a scale, so the kernel with options serves it too.
   static constexpr bool kTakesFp8 = kIsPaged && kScores != Scores::kPlain;
   static constexpr cuda::Source kSource = kTakesFp8  ? cuda::Source::kFp8Pages
                                           : kIsPaged ? cuda::Source::kPages
                                                      : cuda::Source::kTensor;
 
-  static constexpr ForwardShape kShape = kShapes[kShapeIndex];
+  static constexpr ForwardShape kShape = kVariants[kVariant].shape;
   static constexpr bool kIsWide = kShape.is_wide();
   static constexpr int kThreads = kWarps * ptx::kWarpThreads;
   static constexpr int kRows = kShape.rows();
@@ -30,6 +30,7 @@ struct ForwardConfig {
   static constexpr int kValuePanels = kShape.value_bytes / kPanelRowBytes;
   static constexpr int kOwnColumns = kShape.value_bytes / sizeof(Input);
   static constexpr mma::Footprint kFootprint = kShape.footprint();
+  static_assert(!kIsWide || kShape.value_bytes == mma::kPartBytes);
   static_assert(kFootprint.bytes(mma::kMinStages) <= mma::kMinCtaBytes);
 
   using Staging = tile::Staging<Input, kPanelRowBytes / sizeof(Input)>;

@@ -1,47 +1,40 @@
 #include "arch/sm80/attention/forward.h"
 
-#include <utility>
+#include <algorithm>
 
 #include "arch/cuda/device.h"
+#include "arch/sm80/architecture.h"
 #include "base/rows.h"
 
 namespace softfuse::sm80 {
 namespace {
 
-int choose_shape(const AttentionProblem& problem) {
-  if (problem.q.dtype == DType::kFloat32) return kWideShape;
-  const auto fits = [&](int index) {
-    return 2 * problem.dim <= kShapes[index].key_bytes &&
-           2 * problem.dim_v <= kShapes[index].value_bytes;
-  };
-  const bool may_suit_batch = problem.pages && !problem.splitting.is_batch_invariant;
+// The wide ones fit any problem.
+const Variant* find_variant(const AttentionProblem& problem) {
   const int64_t rows = int64_t{problem.batch.query_count()} * problem.group();
-  for (int index = kWideShape + 1; may_suit_batch && index < std::ssize(kShapes); ++index) {
-    if (fits(index) && rows <= int64_t{problem.batch.size()} * kShapes[index].rows()) return index;
-  }
-  int index = 0;
-  while (index < kWideShape && !fits(index)) ++index;
-  return index;
-}
-
-template <int kShape>
-void launch_shape(const ForwardParams& params, bool is_plain, void* stream) {
-  constexpr Scores kLeanest = kShape == kWideShape ? Scores::kBiased : Scores::kPlain;
-  constexpr bool kIsOnlyPaged = kShape > kWideShape;
-  static constexpr std::array kLaunchers = {
-      std::array{&launch_forward<kShape, kIsOnlyPaged, Scores::kBiased>,
-                 &launch_forward<kShape, kIsOnlyPaged, kLeanest>},
-      std::array{&launch_forward<kShape, true, Scores::kBiased>,
-                 &launch_forward<kShape, true, kLeanest>}};
-  kLaunchers[params.problem.pages ? 1 : 0][is_plain ? 1 : 0](params, stream);
+  return std::ranges::find_if(kVariants, [&](const Variant& row) {
+    const ForwardShape& shape = row.shape;
+    if ((row.use != Use::kTensor) != static_cast<bool>(problem.pages)) return false;
+    if (row.use == Use::kPagesForFewQueries &&
+        (problem.splitting.is_batch_invariant ||
+         rows > int64_t{problem.batch.size()} * shape.rows())) {
+      return false;
+    }
+    return shape.is_wide() ||
+           (problem.q.dtype != DType::kFloat32 && 2 * problem.dim <= shape.key_bytes &&
+            2 * problem.dim_v <= shape.value_bytes);
+  });
 }
 
 }  // namespace
 
-ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, const Hardware& hardware)
+const AttentionKernel kAttention{"sm80 kernel", make<ForwardPlan>};
+
+ForwardPlan::ForwardPlan(const AttentionProblem& problem, const Hardware& hardware,
+                         const Context& /*context*/)
     : problem_(problem),
-      device_(device),
-      shape_index_(choose_shape(problem)),
+      device_(hardware.device),
+      variant_(find_variant(problem)),
       occupancy_(mma::fit(shape().footprint(), hardware.shared)),
       kernel_shape_(kernel_shape_for(hardware.sm_count)),
       layout_(problem, kernel_shape_,
@@ -98,12 +91,12 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   params.problem.k = inputs_.k.run(workspace, context.stream);
   params.problem.v = inputs_.v.run(workspace, context.stream);
 
-  static constexpr std::array kLaunchers = {&launch_shape<0>, &launch_shape<1>, &launch_shape<2>,
-                                            &launch_shape<3>, &launch_shape<4>, &launch_shape<5>,
-                                            &launch_shape<6>};
-  static_assert(kLaunchers.size() == kShapes.size());
   if (layout_.is_dynamic()) cuda::launch_plan(params, context.stream);
-  kLaunchers[shape_index_](params, is_plain(), context.stream);
+  cuda::with_variant<kVariants>(variant_ - kVariants.data(),
+                                is_plain() ? Scores::kPlain : Scores::kBiased,
+                                [&]<int kVariant, Scores kScores> {
+                                  launch_forward<kVariant, kScores>(params, context.stream);
+                                });
   if (layout_.needs_combine()) cuda::launch_combine(params, context.stream);
 }
 

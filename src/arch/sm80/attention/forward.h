@@ -5,28 +5,28 @@
 
 #include "arch/cuda/attention/inputs.h"
 #include "arch/sm80/attention/params.h"
+#include "base/hardware.h"
+#include "ops/attention/plan.h"
 
 namespace softfuse::sm80 {
 
-// Depends on shapes, strides and options, never on what a tensor holds.
-class ForwardPlan {
+class ForwardPlan : public AttentionPlan {
  public:
-  // The problem must outlive the plan.
-  ForwardPlan(const AttentionProblem& problem, Device device, const Hardware& hardware);
+  ForwardPlan(const AttentionProblem& problem, const Hardware& hardware, const Context& context);
 
-  size_t workspace_bytes() const { return workspace_.bytes(); }
-  Explanation explain() const;
-  void run(const AttentionResults& results, const Context& context) const;
+  size_t workspace_bytes() const override { return workspace_.bytes(); }
+  Explanation explain() const override;
+  void run(const AttentionResults& results, const Context& context) const override;
 
  private:
-  const ForwardShape& shape() const { return kShapes[shape_index_]; }
+  const ForwardShape& shape() const { return variant_->shape; }
   KernelShape kernel_shape_for(int sm_count) const;
   bool is_plain() const;
   bool pages_are_vectorized() const;
 
   const AttentionProblem& problem_;
   Device device_;
-  int shape_index_;
+  const Variant* variant_;
   mma::Occupancy occupancy_;
   KernelShape kernel_shape_;
   WorkspaceLayout workspace_;

@@ -4,7 +4,7 @@
 // Shared memory holds two assignments, the tile's queries unless the kernel is wide, and a ring of
 // keys and values. There is one block-wide barrier for each item of the ring.
 //
-// The build compiles this file once for each SOFTFUSE_SHAPE, SOFTFUSE_PAGED and SOFTFUSE_SCORES.
+// The build compiles this file once for each kernel in variants.h.
 #include "arch/cuda/attention/epilogue.cuh"
 #include "arch/cuda/launch.cuh"
 #include "arch/cuda/ptx/barrier.cuh"
@@ -186,11 +186,13 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
 
 }  // namespace
 
-template <int kShape, bool kIsPaged, Scores kScores>
+template <int kVariant, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream) {
   with_arithmetic(cuda::arithmetic_of(params.problem), [&](auto arithmetic) {
-    if constexpr (arithmetic() <= Arithmetic::kFloat16 || (kShape == kWideShape && !kIsPaged)) {
-      using Config = ForwardConfig<arithmetic(), kShape, kIsPaged, kScores>;
+    if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
+                  (kVariants[kVariant].shape.is_wide() &&
+                   kVariants[kVariant].use == Use::kTensor)) {
+      using Config = ForwardConfig<arithmetic(), kVariant, kScores>;
       cuda::allow_shared_bytes<attention_forward<Config>>();
       cuda::launch(attention_forward<Config>,
                    {params.schedule.workers, Config::kThreads, stream,
@@ -200,7 +202,7 @@ void launch_forward(const ForwardParams& params, void* stream) {
   });
 }
 
-template void launch_forward<SOFTFUSE_SHAPE, SOFTFUSE_PAGED, Scores::SOFTFUSE_SCORES>(
-    const ForwardParams&, void*);
+template void launch_forward<SOFTFUSE_VARIANT, Scores::SOFTFUSE_SCORES>(const ForwardParams&,
+                                                                        void*);
 
 }  // namespace softfuse::sm80

@@ -3,24 +3,16 @@
 
 #include <vector>
 
+#include "arch/sm80/architecture.h"
 #include "arch/sm80/attention_backward/params.h"
 
-namespace softfuse::backward {
-namespace sm80 {
+namespace softfuse::backward::sm80 {
 namespace {
-
-template <int kShape>
-constexpr std::array<void (*)(const Params&, int, void*), 2> launchers_for() {
-  return {&launch_tiles<kShape, cuda::Scores::kPlain>,
-          &launch_tiles<kShape, cuda::Scores::kBiased>};
-}
 
 class Sm80BackEnd : public GpuBackEnd {
  public:
-  Sm80BackEnd(const AttentionProblem& problem, Device device, const Hardware& hardware,
-              void* stream)
-      : GpuBackEnd(problem, device, stream),
-        hardware_(hardware),
+  Sm80BackEnd(const AttentionProblem& problem, const Hardware& hardware, const Context& context)
+      : GpuBackEnd(problem, hardware, context),
         row_bytes_(2 * max(problem.dim, problem.dim_v)),
         arithmetic_(cuda::arithmetic_of(problem)),
         is_plain_(problem.modifier.is_plain() && dtype_ != DType::kFloat32),
@@ -30,7 +22,7 @@ class Sm80BackEnd : public GpuBackEnd {
 
   void plan(const CommonParams& params, Memory& memory) override {
     const AttentionProblem& problem = params.problem;
-    if (!params.is_deterministic && key_shape_ != kWideShape &&
+    if (!params.is_deterministic && key_shape_ != kWideVariant &&
         fits(key_shape_, GradientSet::kBoth)) {
       add_launch(params, key_shape_, GradientSet::kBoth);
       const size_t rows = size_t{1} * problem.heads * params.query_block_count * block_rows();
@@ -59,13 +51,10 @@ class Sm80BackEnd : public GpuBackEnd {
             0,
             text("A GPU with mma.sync. A tile is ", keys.rows(), " keys by ", block_rows(),
                  " queries, ",
-                 launches_.size() == 1 ? "and adds to the queries' gradient."
-                                       : "and the queries have tiles of their own.")};
+                 launches_.size() == 1 ? "and adds to dQ." : "and dQ has tiles of its own.")};
   }
 
   void run_tiles(const CommonParams& params, std::byte* workspace) const override {
-    static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
-                                              launchers_for<2>(), launchers_for<kWideShape>()};
     const auto view = [&](Side side, int operand) {
       return operands_.value().view(workspace, side, operand);
     };
@@ -79,7 +68,10 @@ class Sm80BackEnd : public GpuBackEnd {
                                  stages,
                                  reinterpret_cast<float*>(workspace + flush_offset_),
                                  reinterpret_cast<float*>(workspace + dq_accum_offset_)};
-      kLaunchers[shape][is_plain_ ? 0 : 1](kernel_params, workers, stream_);
+      cuda::with_variant<kVariants>(shape, is_plain_ ? cuda::Scores::kPlain : cuda::Scores::kBiased,
+                                    [&, ctas = workers]<int kVariant, cuda::Scores kScores> {
+                                      launch_tiles<kVariant, kScores>(kernel_params, ctas, stream_);
+                                    });
       if (gradient_set == GradientSet::kBoth)
         launch_rounding(kernel_params, summed_columns(), stream_);
     }
@@ -104,7 +96,7 @@ class Sm80BackEnd : public GpuBackEnd {
 
   int choose_shape(GradientSet gradient_set) const {
     int index = 0;
-    while (index < kWideShape && !fits(index, gradient_set)) ++index;
+    while (index < kWideVariant && !fits(index, gradient_set)) ++index;
     return index;
   }
 
@@ -117,7 +109,6 @@ class Sm80BackEnd : public GpuBackEnd {
         {index, gradient_set, schedule, min(workers, schedule.work_count), occupancy.stages});
   }
 
-  Hardware hardware_;
   int row_bytes_;
   Arithmetic arithmetic_;
   bool is_plain_;
@@ -128,11 +119,11 @@ class Sm80BackEnd : public GpuBackEnd {
 };
 
 }  // namespace
-}  // namespace sm80
+}  // namespace softfuse::backward::sm80
 
-std::unique_ptr<BackEnd> make_sm80_back_end(const AttentionProblem& problem, Device device,
-                                            const Hardware& hardware, void* stream) {
-  return std::make_unique<sm80::Sm80BackEnd>(problem, device, hardware, stream);
-}
+namespace softfuse {
 
-}  // namespace softfuse::backward
+const AttentionBackwardKernel sm80::kAttentionBackward{"sm80 kernel",
+                                                       make<backward::sm80::Sm80BackEnd>};
+
+}  // namespace softfuse

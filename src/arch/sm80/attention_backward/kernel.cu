@@ -1,6 +1,6 @@
 // Attention backward on Ampere and later GPUs: persistent blocks, which draw tiles of one side.
 //
-// The build compiles this file once for each SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
+// The build compiles this file once for each kernel in variants.h.
 #include "arch/cuda/attention_backward/fetch.cuh"
 #include "arch/cuda/launch.cuh"
 #include "arch/cuda/ptx/barrier.cuh"
@@ -40,26 +40,26 @@ void launch_config(const Params& params, int workers, void* stream) {
 
 }  // namespace
 
-template <int kShape, cuda::Scores kScores>
+template <int kVariant, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream) {
   with_arithmetic(cuda::arithmetic_of(params.problem), [&](auto arithmetic) {
     if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
-                  (kShape == kWideShape && kScores != cuda::Scores::kPlain)) {
+                  (kVariant == kWideVariant && kScores != cuda::Scores::kPlain)) {
       const auto launch_if =
           [&]<GradientSet kGradientSet>(std::integral_constant<GradientSet, kGradientSet>) {
             if (params.gradient_set != kGradientSet) return;
-            launch_config<Config<decltype(arithmetic)::value, kShape, kGradientSet, kScores>>(
+            launch_config<Config<decltype(arithmetic)::value, kVariant, kGradientSet, kScores>>(
                 params, workers, stream);
           };
       launch_if(std::integral_constant<GradientSet, GradientSet::kQueries>());
       launch_if(std::integral_constant<GradientSet, GradientSet::kKeys>());
-      if constexpr (kShape != kWideShape)
+      if constexpr (kVariant != kWideVariant)
         launch_if(std::integral_constant<GradientSet, GradientSet::kBoth>());
     }
   });
 }
 
-template void launch_tiles<SOFTFUSE_SHAPE, cuda::Scores::SOFTFUSE_SCORES>(const Params&, int,
-                                                                          void*);
+template void launch_tiles<SOFTFUSE_VARIANT, cuda::Scores::SOFTFUSE_SCORES>(const Params&, int,
+                                                                            void*);
 
 }  // namespace softfuse::backward::sm80

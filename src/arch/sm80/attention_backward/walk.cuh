@@ -9,15 +9,14 @@
 
 namespace softfuse::backward::sm80 {
 
-template <Arithmetic kArithmetic_, int kShapeIndex, GradientSet kGradientSet_,
-          cuda::Scores kScores_>
+template <Arithmetic kArithmetic_, int kVariant, GradientSet kGradientSet_, cuda::Scores kScores_>
 struct Config {
   static constexpr Arithmetic kArithmetic = kArithmetic_;
   using Input = OperandOf<kArithmetic>;
   static constexpr GradientSet kGradientSet = kGradientSet_;
   static constexpr Side kSide = side_of(kGradientSet);
   static constexpr bool kIsOfKeys = kSide == Side::kKeys;
-  static constexpr Shape kShape = shape_of(kShapeIndex, kGradientSet);
+  static constexpr Shape kShape = shape_of(kVariant, kGradientSet);
   static constexpr int kThreads = kShape.warps * ptx::kWarpThreads;
   static constexpr int kRows = kShape.rows();
   static constexpr int kMTiles = kShape.m_tiles;

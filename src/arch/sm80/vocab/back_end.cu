@@ -2,6 +2,7 @@
 #include "arch/cuda/vocab/back_end.h"
 #include "arch/cuda/vocab/gradients.cuh"
 #include "arch/cuda/vocab/logits.cuh"
+#include "arch/sm80/architecture.h"
 #include "arch/sm80/gemm/kernel.cuh"
 
 namespace softfuse::vocab {
@@ -19,8 +20,7 @@ struct PanelOut : Matrix {
 
 class Sm80BackEnd : public GpuBackEnd {
  public:
-  Sm80BackEnd(int device, const Hardware& hardware, void* stream)
-      : GpuBackEnd(device, hardware.sm_count, stream), shared_(hardware.shared) {}
+  using GpuBackEnd::GpuBackEnd;
 
   void multiply(const Gemm& gemm, Control* /*control*/,
                 bool /*is_beside_previous*/) const override {
@@ -34,7 +34,7 @@ class Sm80BackEnd : public GpuBackEnd {
   template <class Epilogue>
   void launch_logits(const LogitGemm& gemm, const Epilogue& epilogue) const {
     mma::launch_gemm<Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape, epilogue,
-                                                   shared_, stream_);
+                                                   hardware_.shared, stream_);
   }
   void launch(const ForwardGemm& gemm) const {
     launch_logits(gemm, ForwardEpilogue<PanelOut>{{gemm.out}, gemm});
@@ -47,16 +47,17 @@ class Sm80BackEnd : public GpuBackEnd {
     const auto launch_along =
         gemm.is_transposed ? mma::launch_gemm<Along::kResult, Along::kResult, GradientEpilogue>
                            : mma::launch_gemm<Along::kDepth, Along::kResult, GradientEpilogue>;
-    launch_along(gemm.logits, gemm.right, gemm.shape, GradientEpilogue(gemm), shared_, stream_);
+    launch_along(gemm.logits, gemm.right, gemm.shape, GradientEpilogue(gemm), hardware_.shared,
+                 stream_);
   }
-
-  SharedMemory shared_;
 };
 
 }  // namespace
 
-std::unique_ptr<BackEnd> make_sm80_back_end(int device, const Hardware& hardware, void* stream) {
-  return std::make_unique<Sm80BackEnd>(device, hardware, stream);
-}
-
 }  // namespace softfuse::vocab
+
+namespace softfuse {
+
+const VocabKernel sm80::kVocab{"sm80 kernel", make<vocab::Sm80BackEnd>};
+
+}  // namespace softfuse

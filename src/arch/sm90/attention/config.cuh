@@ -1,9 +1,9 @@
-// A forward kernel's types and constants, from its row of shapes.h.
+// A forward kernel's types and constants, from its row of variants.h.
 #pragma once
 
 #include <type_traits>
 
-#include "arch/sm90/attention/shapes.h"
+#include "arch/sm90/attention/variants.h"
 #include "arch/sm90/attention/work_tile.cuh"
 #include "arch/sm90/tile/shared_tile.cuh"
 #include "arch/sm90/tile/store.cuh"
@@ -22,17 +22,17 @@ struct WorkTileWithSinks : WorkTile {
   float sinks[ptx::kWgmmaRows];  // For each head
 };
 
-template <class Input_, Source kSource_, int kShapeIndex, Scores kScores_>
+template <class Input_, int kVariant, Scores kScores_>
 struct ForwardConfig : StoresByTma {
   // The type of q, and that of the products. One instruction widens two FP8 values to float16, but
   // it takes four to get bfloat16. So it is the queries that are converted.
   using Input = Input_;
   static constexpr bool kIsTf32 = std::is_same_v<Input, float>;
-  using Element = std::conditional_t<kSource_ == Source::kFp8Pages, Float16,
+  static constexpr Source kSource = kVariants[kVariant].source;
+  using Element = std::conditional_t<kSource == Source::kFp8Pages, Float16,
                                      std::conditional_t<kIsTf32, tile::Tf32, Input>>;
-  static constexpr Source kSource = kSource_;
   static constexpr bool kIsPaged = kSource != Source::kTensor;
-  static constexpr ForwardShape kShape = shapes_for(kSource)[kShapeIndex];
+  static constexpr ForwardShape kShape = kVariants[kVariant].shape;
   static constexpr Scores kScores = kScores_;
 
   // With wider heads, the products hide the softmax anyway.

@@ -1,10 +1,10 @@
 #include "arch/sm90/attention/forward.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "arch/cuda/device.h"
 #include "arch/cuda/tile/fragment_map.h"
+#include "arch/sm90/architecture.h"
 #include "arch/sm90/attention/params.h"
 #include "arch/sm90/tensor_map.h"
 #include "base/errors.h"
@@ -12,24 +12,58 @@
 namespace softfuse::sm90 {
 namespace {
 
-constexpr int kUnfused = -1;
 // Both kernels load as many as a warpgroup has.
 constexpr int kQueryBoxRows = wide::kBoxRows;
 
-int choose_shape(const AttentionProblem& problem) {
-  const auto shapes = shapes_for(cuda::source_of(problem));
-  const bool is_float = problem.q.dtype == DType::kFloat32;
-  const auto shape = std::ranges::find_if(shapes, [&](const ForwardShape& candidate) {
-    return problem.dim <= candidate.dim && problem.dim_v <= candidate.dim_v &&
-           candidate.is_tf32() == is_float;
+// Null if none fits.
+const Variant* find_variant(const AttentionProblem& problem) {
+  const auto* variant = std::ranges::find_if(kVariants, [&](const Variant& row) {
+    return row.source == cuda::source_of(problem) && problem.dim <= row.shape.dim &&
+           problem.dim_v <= row.shape.dim_v && row.shape.is_tf32() == problem.allows_tf32;
   });
-  const auto index = static_cast<int>(shape - shapes.begin());
-  if (!problem.pages)
-    return shape == shapes.end() || (is_float && !problem.allows_tf32) ? kUnfused : index;
-  require(shape != shapes.end(), "k_cache and v_cache have head sizes ", problem.dim, " and ",
-          problem.dim_v, "; for \"sm90\" their limits are ", shapes.back().dim, " and ",
-          shapes.back().dim_v);
-  return index;
+  return variant == kVariants.end() ? nullptr : variant;
+}
+
+std::string refuse_fused(const AttentionProblem& problem) {
+  if (cuda::arithmetic_of(problem) == Arithmetic::kFp32) return "it has no full float32";
+  if (find_variant(problem) != nullptr) return {};
+  ForwardShape widest{};
+  for (const Variant& row : kVariants) {
+    if (row.source == cuda::source_of(problem) && row.shape.is_tf32() == problem.allows_tf32)
+      widest = row.shape;
+  }
+  return text("the head dims are ", problem.dim, " and ", problem.dim_v,
+              ", and the fused kernel's limits are ", widest.dim, " and ", widest.dim_v);
+}
+
+std::string refuse_wide(const AttentionProblem& problem) {
+  return problem.pages ? "the wide kernel reads no paged cache" : "";
+}
+
+const char* find_drawback(const AttentionProblem& problem) {
+  constexpr int kFewKeys = 1024;
+  constexpr int kFewRows = 1 << 15;
+  constexpr int kFewHeads = 16;
+  const int width = max(problem.dim, problem.dim_v);
+  const bool is_small_decode =
+      problem.pages && problem.batch.queries.tokens <= problem.batch.size() &&
+      problem.heads <= int64_t{kFewHeads} * problem.kv_heads && width <= 256 &&
+      !is_float8(problem.k.dtype) && !problem.splitting.is_batch_invariant;
+  if (!is_small_decode) return nullptr;
+  if (problem.pages.page_size.value() < kSpanKeys)
+    return "several small CTAs gather a decode's short pages better";
+  if (width > 192) return "several small CTAs keep more of a decode's wide rows in flight";
+  const int keys = min(problem.batch.keys.longest(), problem.band.left);
+  const bool is_short =
+      keys <= kFewKeys || int64_t{keys} * problem.batch.size() <= kFewRows / problem.kv_heads;
+  return is_short ? "several small CTAs start a short decode sooner" : nullptr;
+}
+
+template <bool kIsWide>
+std::unique_ptr<AttentionPlan> make_plan(const AttentionProblem& problem, const Hardware& hardware,
+                                         const Context& /*context*/) {
+  return std::make_unique<ForwardPlan>(problem, hardware,
+                                       kIsWide ? nullptr : find_variant(problem));
 }
 
 bool takes_offsets(const View<4>& cache, const PageTable& pages) {
@@ -38,51 +72,19 @@ bool takes_offsets(const View<4>& cache, const PageTable& pages) {
          last_row / cuda::kTmaAlignmentBytes < UINT32_MAX;
 }
 
-using Launchers =
-    std::array<std::array<void (*)(const ForwardParams&, void*), 3>, kTensorShapes.size()>;
-
-template <Source kSource, size_t... kShape>
-constexpr Launchers launchers_for(std::index_sequence<kShape...> /*shapes*/) {
-  return {std::array{&launch_forward<kSource, kShape, Scores::kPlain>,
-                     &launch_forward<kSource, kShape, Scores::kModified>,
-                     &launch_forward<kSource, kShape, Scores::kBiased>}...};
-}
-
-constexpr auto kPagedShapes = std::make_index_sequence<kHalfShapes.size()>();
-constexpr std::array kLaunchers = {
-    launchers_for<Source::kTensor>(std::make_index_sequence<kTensorShapes.size()>()),
-    launchers_for<Source::kPages>(kPagedShapes), launchers_for<Source::kFp8Pages>(kPagedShapes)};
-
 }  // namespace
 
-// Several small blocks start sooner than one large one, and gather rows better.
-bool ForwardPlan::is_fastest(const AttentionProblem& problem) {
-  constexpr int kFewKeys = 1024;
-  constexpr int kFewRows = 1 << 15;
-  constexpr int kFewHeads = 16;
-  if (!problem.pages) return true;
-  if (problem.dim > kHalfShapes.back().dim || problem.dim_v > kHalfShapes.back().dim_v)
-    return false;
-  const int width = max(problem.dim, problem.dim_v);
-  const bool is_small_decode = problem.batch.queries.tokens <= problem.batch.size() &&
-                               problem.heads <= int64_t{kFewHeads} * problem.kv_heads &&
-                               width <= 256 && !is_float8(problem.k.dtype) &&
-                               !problem.splitting.is_batch_invariant;
-  const int keys = min(problem.batch.keys.longest(), problem.band.left);
-  const int64_t rows = int64_t{keys} * problem.batch.size();
-  return !is_small_decode ||
-         (width <= 192 && keys > kFewKeys && rows > kFewRows / max(problem.kv_heads, 1) &&
-          problem.pages.page_size.value() >= kSpanKeys);
-}
+const AttentionKernel kAttention{"fused sm90 kernel", make_plan<false>, refuse_fused,
+                                 find_drawback};
+const AttentionKernel kWideAttention{"wide sm90 kernel", make_plan<true>, refuse_wide};
 
-ForwardPlan::ForwardPlan(const AttentionProblem& problem, Device device, int sm_count)
+ForwardPlan::ForwardPlan(const AttentionProblem& problem, const Hardware& hardware,
+                         const Variant* variant)
     : problem_(problem),
-      device_(device),
-      source_(cuda::source_of(problem)),
-      shape_index_(choose_shape(problem)),
-      wide_(shape_index_ == kUnfused ? std::make_optional<wide::Plan>(problem, device)
-                                     : std::nullopt),
-      kernel_shape_(wide_ ? wide_->kernel_shape() : fused_kernel_shape(sm_count)),
+      device_(hardware.device),
+      variant_(variant),
+      wide_(variant ? std::nullopt : std::make_optional<wide::Plan>(problem, device_)),
+      kernel_shape_(wide_ ? wide_->kernel_shape() : fused_kernel_shape(hardware.sm_count)),
       layout_(problem, kernel_shape_,
               cuda::rows_to_flush(problem, kernel_shape_,
                                   wide_ ? wide_->segment_keys() : cuda::kMaxSummedKeys),
@@ -108,15 +110,15 @@ bool ForwardPlan::pages_take_boxes() const {
 
 std::string ForwardPlan::fused_kernel_name() const {
   static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
-  return text(kSourceNames[static_cast<int>(source_)], problem_.q.dtype, "_d", shape().dim, "v",
-              shape().dim_v, cuda::suffix(cuda::scores_of(problem_.modifier)));
+  return text(kSourceNames[static_cast<int>(variant_->source)], problem_.q.dtype, "_d", shape().dim,
+              "v", shape().dim_v, cuda::suffix(cuda::scores_of(problem_.modifier)));
 }
 
 Explanation ForwardPlan::explain() const {
   std::string reason =
-      wide_ ? text("A Hopper GPU, and float32 or heads past 256. ", wide_->describe())
-            : text("A Hopper GPU and ", shape().is_tf32() ? "TF32" : "16-bit", " heads of at most ",
-                   shape().dim, '/', shape().dim_v, '.');
+      wide_ ? text("A Hopper GPU, and float32 or head dims past 256. ", wide_->describe())
+            : text("A Hopper GPU and ", shape().is_tf32() ? "TF32" : "16-bit",
+                   " head dims of at most ", shape().dim, '/', shape().dim_v, '.');
   reason += text(' ', layout_.describe(problem_));
   reason += inputs_.describe();
   if (problem_.pages && !pages_take_boxes()) {
@@ -170,10 +172,10 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
     return cuda::make_row_map(input.run(workspace, stream), problem_.key_shape(columns), box);
   };
   params.keys = key_map(inputs_.k, problem_.dim, wide_ ? wide::kBoxRows : kernel_shape_.block_keys);
-  const bool takes_squares = wide_ || shape().is_tf32();
+  const bool takes_square_boxes = wide_ || shape().is_tf32();
   params.values =
       key_map(inputs_.v, problem_.dim_v,
-              takes_squares ? kPanelRowBytes / size_of(q.dtype) : kernel_shape_.block_keys);
+              takes_square_boxes ? kPanelRowBytes / size_of(q.dtype) : kernel_shape_.block_keys);
 }
 
 void ForwardPlan::map_out(ForwardParams& params) const {
@@ -201,8 +203,10 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   if (wide_) {
     wide_->launch(params, workspace, context.stream);
   } else {
-    const auto scores = static_cast<int>(cuda::scores_of(problem_.modifier));
-    kLaunchers[static_cast<int>(source_)][shape_index_][scores](params, context.stream);
+    cuda::with_variant<kVariants>(variant_ - kVariants.data(), cuda::scores_of(problem_.modifier),
+                                  [&]<int kVariant, Scores kScores> {
+                                    launch_forward<kVariant, kScores>(params, context.stream);
+                                  });
   }
   if (layout_.needs_combine()) cuda::launch_combine(params, context.stream);
 }

@@ -5,9 +5,11 @@
 #include <optional>
 
 #include "arch/cuda/attention/inputs.h"
-#include "arch/sm90/attention/shapes.h"
+#include "arch/sm90/attention/variants.h"
 #include "arch/sm90/attention_wide/plan.h"
+#include "base/hardware.h"
 #include "base/workspace.h"
+#include "ops/attention/plan.h"
 #include "ops/attention/problem.h"
 #include "ops/attention/results.h"
 #include "ops/attention/schedule/layout.h"
@@ -17,19 +19,17 @@ namespace softfuse::sm90 {
 
 struct ForwardParams;
 
-// Depends on shapes, strides and options, never on what a tensor holds.
-class ForwardPlan {
+class ForwardPlan : public AttentionPlan {
  public:
-  static bool is_fastest(const AttentionProblem& problem);
-  // Throws if no kernel serves the problem, which must outlive the plan.
-  ForwardPlan(const AttentionProblem& problem, Device device, int sm_count);
+  // For a row of variants.h, or without one for the wide kernel.
+  ForwardPlan(const AttentionProblem& problem, const Hardware& hardware, const Variant* variant);
 
-  size_t workspace_bytes() const { return workspace_.bytes(); }
-  Explanation explain() const;
-  void run(const AttentionResults& results, const Context& context) const;
+  size_t workspace_bytes() const override { return workspace_.bytes(); }
+  Explanation explain() const override;
+  void run(const AttentionResults& results, const Context& context) const override;
 
  private:
-  const ForwardShape& shape() const { return shapes_for(source_)[shape_index_]; }
+  const ForwardShape& shape() const { return variant_->shape; }
   KernelShape fused_kernel_shape(int sm_count) const;
   std::string fused_kernel_name() const;
   bool pages_take_boxes() const;
@@ -38,8 +38,7 @@ class ForwardPlan {
 
   const AttentionProblem& problem_;
   Device device_;
-  Source source_;
-  int shape_index_;  // Of the fused kernel, unless there is a wide plan
+  const Variant* variant_;
   std::optional<wide::Plan> wide_;
   KernelShape kernel_shape_;
   WorkspaceLayout workspace_;

@@ -9,7 +9,7 @@
 //   consumer.cuh         the other two or three warpgroups
 //   warm_up.cuh          what they do until there is work
 //
-// The build compiles this file once for each SOFTFUSE_SOURCE, SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
+// The build compiles this file once for each kernel in variants.h.
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention/consumer.cuh"
 #include "arch/sm90/attention/converters.cuh"
@@ -79,18 +79,18 @@ void launch_config(const ForwardParams& params, void* stream) {
 
 }  // namespace
 
-template <Source kSource, int kShape, Scores kScores>
+template <int kVariant, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream) {
-  if constexpr (shapes_for(kSource)[kShape].is_tf32()) {
-    launch_config<ForwardConfig<float, kSource, kShape, kScores>>(params, stream);
+  if constexpr (kVariants[kVariant].shape.is_tf32()) {
+    launch_config<ForwardConfig<float, kVariant, kScores>>(params, stream);
   } else if (params.problem.q.dtype == DType::kBFloat16) {
-    launch_config<ForwardConfig<BFloat16, kSource, kShape, kScores>>(params, stream);
+    launch_config<ForwardConfig<BFloat16, kVariant, kScores>>(params, stream);
   } else {
-    launch_config<ForwardConfig<Float16, kSource, kShape, kScores>>(params, stream);
+    launch_config<ForwardConfig<Float16, kVariant, kScores>>(params, stream);
   }
 }
 
-template void launch_forward<Source::SOFTFUSE_SOURCE, SOFTFUSE_SHAPE, Scores::SOFTFUSE_SCORES>(
-    const ForwardParams&, void*);
+template void launch_forward<SOFTFUSE_VARIANT, Scores::SOFTFUSE_SCORES>(const ForwardParams&,
+                                                                        void*);
 
 }  // namespace softfuse::sm90

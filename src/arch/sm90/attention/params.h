@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "arch/cuda/attention/params.h"
-#include "arch/sm90/attention/shapes.h"
+#include "arch/sm90/attention/variants.h"
 
 namespace softfuse::sm90 {
 
@@ -21,7 +21,7 @@ struct ForwardParams : cuda::CommonParams {
 };
 
 // Each is compiled in a file of its own.
-template <Source kSource, int kShape, Scores kScores>
+template <int kVariant, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream);
 
 }  // namespace softfuse::sm90

@@ -3,28 +3,33 @@
 
 #include <algorithm>
 
+#include "arch/sm90/architecture.h"
 #include "arch/sm90/attention_backward/params.h"
 #include "base/errors.h"
 
-namespace softfuse::backward {
-namespace fused {
+namespace softfuse::backward::fused {
 namespace {
 
 using cuda::Scores;
 
-template <int kShape>
-constexpr std::array<void (*)(const Params&, int, void*), 3> launchers_for() {
-  return {&launch_tiles<kShape, Scores::kPlain>, &launch_tiles<kShape, Scores::kModified>,
-          &launch_tiles<kShape, Scores::kBiased>};
+const Variant* find_variant(const AttentionProblem& problem) {
+  return std::ranges::find_if(kVariants, [&](const Variant& row) {
+    return problem.dim <= row.shape.dim && problem.dim_v <= row.shape.dim_v;
+  });
+}
+
+std::string refuse(const AttentionProblem& problem) {
+  if (problem.q.dtype == DType::kFloat32) return "it takes 16-bit inputs only";
+  if (find_variant(problem) != kVariants.end()) return {};
+  return text("its limit for a head dim is ", kVariants.back().shape.dim);
 }
 
 class FusedBackEnd : public GpuBackEnd {
  public:
-  FusedBackEnd(const AttentionProblem& problem, Device device, int sm_count, int shape_index,
-               void* stream)
-      : GpuBackEnd(problem, device, stream),
-        workers_(sm_count / kShapes[shape_index].cluster_size),
-        shape_index_(shape_index),
+  FusedBackEnd(const AttentionProblem& problem, const Hardware& hardware, const Context& context)
+      : GpuBackEnd(problem, hardware, context),
+        variant_(find_variant(problem)),
+        workers_(hardware.sm_count / shape().cluster_size),
         scores_(cuda::scores_of(problem.modifier)) {}
 
   int block_rows() const override { return shape().block_queries; }
@@ -59,7 +64,7 @@ class FusedBackEnd : public GpuBackEnd {
             text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
                  cuda::suffix(scores_)),
             0,
-            text("A Hopper GPU and 16-bit heads of at most ", shape().dim, '/', shape().dim_v,
+            text("A Hopper GPU and 16-bit head dims of at most ", shape().dim, '/', shape().dim_v,
                  ". A tile is ", kTileKeys, " keys by ", block_rows(),
                  " queries, and each group of heads is summed in ", schedule_.splits, " parts.")};
   }
@@ -76,15 +81,16 @@ class FusedBackEnd : public GpuBackEnd {
         {params, schedule_, sums},
         map_side(params, operands_.value(), workspace, Side::kKeys, kTileKeys),
         map_side(params, operands_.value(), workspace, Side::kQueries, block_rows())};
-    static constexpr std::array kLaunchers = {launchers_for<0>(), launchers_for<1>(),
-                                              launchers_for<2>(), launchers_for<3>()};
-    kLaunchers[shape_index_][static_cast<int>(scores_)](
-        kernel_params, std::min(schedule_.work_count, workers_), stream_);
+    cuda::with_variant<kVariants>(
+        variant_ - kVariants.data(), scores_, [&]<int kVariant, Scores kScores> {
+          launch_tiles<kVariant, kScores>(kernel_params, std::min(schedule_.work_count, workers_),
+                                          stream_);
+        });
     launch_rounding(kernel_params, stream_);
   }
 
  private:
-  const Shape& shape() const { return kShapes[shape_index_]; }
+  const Shape& shape() const { return variant_->shape; }
 
   static int usual_queries(const AttentionProblem& problem) {
     return problem.batch.query_count() / std::max(problem.batch.size(), 1);
@@ -166,8 +172,8 @@ class FusedBackEnd : public GpuBackEnd {
     schedule_.last_section += ceil_div(schedule_.last_section, 2);
   }
 
+  const Variant* variant_;
   int workers_;
-  int shape_index_;
   Scores scores_;
   Schedule schedule_;
   size_t dq_accum_offset_ = 0;
@@ -178,16 +184,11 @@ class FusedBackEnd : public GpuBackEnd {
 };
 
 }  // namespace
-}  // namespace fused
+}  // namespace softfuse::backward::fused
 
-std::unique_ptr<BackEnd> make_fused_back_end(const AttentionProblem& problem, Device device,
-                                             int sm_count, void* stream) {
-  const auto* shape = std::ranges::find_if(fused::kShapes, [&](const fused::Shape& candidate) {
-    return problem.dim <= candidate.dim && problem.dim_v <= candidate.dim_v;
-  });
-  if (shape == fused::kShapes.end() || problem.q.dtype == DType::kFloat32) return nullptr;
-  return std::make_unique<fused::FusedBackEnd>(
-      problem, device, sm_count, static_cast<int>(shape - fused::kShapes.begin()), stream);
-}
+namespace softfuse {
 
-}  // namespace softfuse::backward
+const AttentionBackwardKernel sm90::kAttentionBackward{
+    "fused sm90 kernel", make<backward::fused::FusedBackEnd>, backward::fused::refuse};
+
+}  // namespace softfuse

@@ -10,7 +10,7 @@
 //   key_sums.cuh         what they hold
 //   round.cu             the kernel that follows, and overlaps its end
 //
-// The build compiles this file once for each SOFTFUSE_SHAPE and SOFTFUSE_SCORES.
+// The build compiles this file once for each kernel in variants.h.
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention_backward/consumer.cuh"
 #include "arch/sm90/attention_backward/dq_writer.cuh"
@@ -71,16 +71,16 @@ void launch_config(const Params& params, int workers, void* stream) {
 
 }  // namespace
 
-template <int kShape, cuda::Scores kScores>
+template <int kVariant, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream) {
   if (params.problem.q.dtype == DType::kBFloat16) {
-    launch_config<Config<BFloat16, kShape, kScores>>(params, workers, stream);
+    launch_config<Config<BFloat16, kVariant, kScores>>(params, workers, stream);
   } else {
-    launch_config<Config<Float16, kShape, kScores>>(params, workers, stream);
+    launch_config<Config<Float16, kVariant, kScores>>(params, workers, stream);
   }
 }
 
-template void launch_tiles<SOFTFUSE_SHAPE, cuda::Scores::SOFTFUSE_SCORES>(const Params&, int,
-                                                                          void*);
+template void launch_tiles<SOFTFUSE_VARIANT, cuda::Scores::SOFTFUSE_SCORES>(const Params&, int,
+                                                                            void*);
 
 }  // namespace softfuse::backward::fused

@@ -1,46 +1,10 @@
-// The table of fused backward kernels, and what the host hands to them.
+// What the host hands to the fused backward kernels.
 #pragma once
 
-#include <array>
-
-#include "arch/sm90/attention/shapes.h"
 #include "arch/sm90/attention_backward/operands.h"
+#include "arch/sm90/attention_backward/variants.h"
 
 namespace softfuse::backward::fused {
-
-inline constexpr int kTileKeys = 128;
-// The queries' gradient is summed in squares of this side.
-inline constexpr int kDqTileSide = 64;
-inline constexpr int kDqTileFloats = kDqTileSide * kDqTileSide;
-
-struct Shape {
-  SOFTFUSE_INLINE constexpr int panels() const { return dim / kDqTileSide; }
-  SOFTFUSE_INLINE constexpr int dq_tiles() const { return block_queries / kDqTileSide * panels(); }
-  SOFTFUSE_INLINE constexpr int key_columns() const { return dim + dim_v; }
-
-  // The widest heads it serves.
-  int dim;
-  int dim_v;
-  int block_queries;
-  int stages;
-  int key_stages;
-  int dq_stages;  // For each consumer
-  // Where one's registers cannot hold both gradients, a tile has a pair of blocks. The first has
-  // the keys and queries, and the second the values and the upstream out.
-  int cluster_size = 1;
-};
-
-// The first that fits is the fastest.
-// clang-format off
-inline constexpr std::array kShapes = {
-    //                  block    stages   square
-    //    dim  dim_v   queries   Q  K     slots   blocks
-    Shape{ 64,    64,    128,    2, 2,      1},
-    Shape{128,   128,     64,    2, 1,      2},
-    Shape{192,   128,     64,    2, 1,      1},
-    Shape{256,   256,     64,    2, 1,      1,      2},
-};
-// clang-format on
 
 // The float32 sums in the workspace.
 struct Sums {
@@ -82,7 +46,7 @@ struct Params : Summing {
 };
 
 // Each is compiled in a file of its own.
-template <int kShape, cuda::Scores kScores>
+template <int kVariant, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream);
 
 // Turns the sums into gradients. It must directly follow the tiles.

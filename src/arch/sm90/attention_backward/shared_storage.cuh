@@ -21,10 +21,10 @@ namespace softfuse::backward::fused {
 inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = kConsumers * ptx::kWarpgroupWarps;
 
-template <class Input_, int kShapeIndex, cuda::Scores kScores_>
+template <class Input_, int kVariant, cuda::Scores kScores_>
 struct Config {
   using Input = Input_;
-  static constexpr Shape kShape = kShapes[kShapeIndex];
+  static constexpr Shape kShape = kVariants[kVariant].shape;
   static constexpr cuda::Scores kScores = kScores_;
   static constexpr int kQueries = kShape.block_queries;
   static constexpr int kDqTiles = kShape.dq_tiles();

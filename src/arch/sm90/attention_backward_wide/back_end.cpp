@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "arch/cuda/tile/fragment_map.h"
+#include "arch/sm90/architecture.h"
 #include "arch/sm90/attention_backward_wide/params.h"
 #include "base/errors.h"
 
-namespace softfuse::backward {
-namespace wide {
+namespace softfuse::backward::wide {
 namespace {
 
 using sm90::wide::kBlockKeys;
@@ -27,9 +27,8 @@ struct SidePlan {
 
 class WideBackEnd : public GpuBackEnd {
  public:
-  WideBackEnd(const AttentionProblem& problem, Device device, void* stream)
-      : GpuBackEnd(problem, device, stream),
-        device_(device),
+  WideBackEnd(const AttentionProblem& problem, const Hardware& hardware, const Context& context)
+      : GpuBackEnd(problem, hardware, context),
         arithmetic_(cuda::arithmetic_of(problem)),
         scores_(problem.modifier.is_plain() ? Scores::kPlain : Scores::kBiased) {}
 
@@ -55,8 +54,9 @@ class WideBackEnd : public GpuBackEnd {
             text("attention_backward_wide_", name(arithmetic_),
                  scores_ == Scores::kPlain ? "_plain" : "_modified"),
             0,
-            "A Hopper GPU, and float32 or heads past 256. The keys' tiles and then the queries' "
-            "compute their own weights, and pass them through the workspace."};
+            "A Hopper GPU, and float32 or head dims past 256. The tiles of dK and dV, and then "
+            "those of dQ, "
+            "compute their own P and dS, and pass them through the workspace."};
   }
 
   void run_tiles(const CommonParams& params, std::byte* workspace) const override {
@@ -74,11 +74,10 @@ class WideBackEnd : public GpuBackEnd {
                                  map(side, kBoxRows),
                                  map(other, kBoxRows),
                                  map(other, kPanelRowBytes / size_of(params.problem.q.dtype))};
-      with_arithmetic(arithmetic_, [&](auto arithmetic) {
-        scores_ == Scores::kPlain
-            ? launch_tiles<arithmetic(), Scores::kPlain>(kernel_params, plan.clusters, stream_)
-            : launch_tiles<arithmetic(), Scores::kBiased>(kernel_params, plan.clusters, stream_);
-      });
+      cuda::with_variant<kVariants>(
+          static_cast<size_t>(arithmetic_), scores_, [&]<int kVariant, Scores kScores> {
+            launch_tiles<kVariant, kScores>(kernel_params, plan.clusters, stream_);
+          });
     }
   }
 
@@ -97,7 +96,7 @@ class WideBackEnd : public GpuBackEnd {
     const ClusterShape cluster{across == 1 && own.tokens > kBlockRows ? 2 : 1, across, columns,
                                count_parts(problem.dim), kMaxProbsBytes / step_bytes};
 
-    const int workers = sm90::wide::count_clusters(cluster.size(), device_);
+    const int workers = sm90::wide::count_clusters(cluster.size(), hardware_.device);
     const Schedule schedule = make_schedule(params, side, cluster.rows(), workers);
     const int clusters = std::min(workers, schedule.work_count);
     const int value_parts = is_of_keys ? count_parts(problem.dim_v) : 0;
@@ -113,7 +112,6 @@ class WideBackEnd : public GpuBackEnd {
             steps > cluster.segment_blocks ? sum_bytes : 0};
   }
 
-  Device device_;
   Arithmetic arithmetic_;
   Scores scores_;
   std::vector<SidePlan> sides_;
@@ -122,11 +120,11 @@ class WideBackEnd : public GpuBackEnd {
 };
 
 }  // namespace
-}  // namespace wide
+}  // namespace softfuse::backward::wide
 
-std::unique_ptr<BackEnd> make_wide_back_end(const AttentionProblem& problem, Device device,
-                                            void* stream) {
-  return std::make_unique<wide::WideBackEnd>(problem, device, stream);
-}
+namespace softfuse {
 
-}  // namespace softfuse::backward
+const AttentionBackwardKernel sm90::kWideAttentionBackward{"wide sm90 kernel",
+                                                           make<backward::wide::WideBackEnd>};
+
+}  // namespace softfuse

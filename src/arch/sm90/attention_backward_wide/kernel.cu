@@ -1,7 +1,7 @@
 // Attention backward on Hopper, for heads too wide to fuse and for float32. It runs once for each
 // side, on the parts of the wide forward kernel. docs/backward.md describes it.
 //
-// The build compiles this file once for each SOFTFUSE_ARITHMETIC and SOFTFUSE_SCORES.
+// The build compiles this file once for each kernel in variants.h.
 #include "arch/sm90/attention_backward/row_runs.cuh"
 #include "arch/sm90/attention_backward/scheduler.cuh"
 #include "arch/sm90/attention_backward_wide/consumer.cuh"
@@ -89,8 +89,9 @@ struct Backward {
 
 }  // namespace
 
-template <Arithmetic kArithmetic, Scores kScores>
+template <int kVariant, Scores kScores>
 void launch_tiles(const Params& params, int clusters, void* stream) {
+  constexpr Arithmetic kArithmetic = kVariants[kVariant].arithmetic;
   if (params.schedule.side == Side::kKeys) {
     sm90::wide::launch_clusters<Backward<Config<kArithmetic, kScores, Side::kKeys>>>(
         params, clusters, stream);
@@ -100,7 +101,6 @@ void launch_tiles(const Params& params, int clusters, void* stream) {
   }
 }
 
-template void launch_tiles<Arithmetic::SOFTFUSE_ARITHMETIC, Scores::SOFTFUSE_SCORES>(const Params&,
-                                                                                     int, void*);
+template void launch_tiles<SOFTFUSE_VARIANT, Scores::SOFTFUSE_SCORES>(const Params&, int, void*);
 
 }  // namespace softfuse::backward::wide

@@ -1,13 +1,12 @@
 // What the host hands to the wide backward kernel, for one side.
 #pragma once
 
-#include "arch/sm90/attention/shapes.h"
 #include "arch/sm90/attention_backward/operands.h"
+#include "arch/sm90/attention_backward_wide/variants.h"
 #include "arch/sm90/attention_wide/cluster_shape.h"
 
 namespace softfuse::backward::wide {
 
-using cuda::Scores;
 using sm90::wide::ClusterMemory;
 using sm90::wide::ClusterShape;
 
@@ -28,7 +27,7 @@ struct Params : CommonParams, ClusterMemory {
 };
 
 // Each is compiled in a file of its own. The biased kernels serve modified scores too.
-template <Arithmetic kArithmetic, Scores kScores>
+template <int kVariant, Scores kScores>
 void launch_tiles(const Params& params, int clusters, void* stream);
 
 }  // namespace softfuse::backward::wide

@@ -7,7 +7,7 @@
 //   ../scheduler.cuh     its warp 1, in a crew's first block
 //   consumer.cuh         the other two warpgroups
 //
-// The build compiles this file once for each SOFTFUSE_ARITHMETIC and SOFTFUSE_SCORES.
+// The build compiles this file once for each kernel in variants.h.
 #include "arch/sm90/attention/scheduler.cuh"
 #include "arch/sm90/attention_wide/consumer.cuh"
 #include "arch/sm90/attention_wide/launch.cuh"
@@ -39,12 +39,12 @@ struct Forward {
 
 }  // namespace
 
-template <Arithmetic kArithmetic, Scores kScores>
+template <int kVariant, Scores kScores>
 void launch_forward(const Params& params, void* stream) {
+  constexpr Arithmetic kArithmetic = kVariants[kVariant].arithmetic;
   launch_clusters<Forward<Config<kArithmetic, kScores>>>(params, params.schedule.workers, stream);
 }
 
-template void launch_forward<Arithmetic::SOFTFUSE_ARITHMETIC, Scores::SOFTFUSE_SCORES>(
-    const Params&, void*);
+template void launch_forward<SOFTFUSE_VARIANT, Scores::SOFTFUSE_SCORES>(const Params&, void*);
 
 }  // namespace softfuse::sm90::wide

@@ -6,6 +6,7 @@
 
 #include "arch/sm90/attention/params.h"
 #include "arch/sm90/attention_wide/cluster_shape.h"
+#include "arch/sm90/attention_wide/variants.h"
 
 namespace softfuse::sm90::wide {
 
@@ -14,7 +15,7 @@ struct Params : ForwardParams, ClusterMemory {
 };
 
 // Each is compiled in a file of its own. The biased kernels serve modified scores too.
-template <Arithmetic kArithmetic, Scores kScores>
+template <int kVariant, Scores kScores>
 void launch_forward(const Params& params, void* stream);
 
 }  // namespace softfuse::sm90::wide

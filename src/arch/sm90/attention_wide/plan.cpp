@@ -58,17 +58,15 @@ std::string Plan::kernel_name() const {
 }
 
 std::string Plan::describe() const {
-  return text("Two products, in ", kernel_shape_.workers, " clusters of ", cluster_.size(),
-              " blocks, with the weights of up to ", segment_keys(),
-              " keys at a time in the workspace.");
+  return text("Two GEMMs, in ", kernel_shape_.workers, " clusters of ", cluster_.size(),
+              " CTAs, with P for up to ", segment_keys(), " keys at a time in the workspace.");
 }
 
 void Plan::launch(const ForwardParams& params, std::byte* workspace, void* stream) const {
   const Params all{params, {cluster_, workspace + probs_offset_, probs_bytes_}, stagger_ns(params)};
-  with_arithmetic(arithmetic_, [&](auto arithmetic) {
-    is_plain_ ? launch_forward<arithmetic(), Scores::kPlain>(all, stream)
-              : launch_forward<arithmetic(), Scores::kBiased>(all, stream);
-  });
+  cuda::with_variant<kVariants>(
+      static_cast<size_t>(arithmetic_), cuda::scores_of(params.problem.modifier),
+      [&]<int kVariant, Scores kScores> { launch_forward<kVariant, kScores>(all, stream); });
 }
 
 }  // namespace softfuse::sm90::wide

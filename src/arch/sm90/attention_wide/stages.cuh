@@ -12,7 +12,7 @@
 
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/cuda/ptx/numbers.cuh"
-#include "arch/sm90/attention/shapes.h"
+#include "arch/sm90/attention/variants.h"
 #include "arch/sm90/attention_wide/cluster_shape.h"
 #include "arch/sm90/tile/store.cuh"
 #include "arch/sm90/tile/work_queue.cuh"

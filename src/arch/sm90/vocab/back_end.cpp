@@ -1,5 +1,6 @@
 // The loss on Hopper.
 #include "arch/cuda/vocab/back_end.h"
+#include "arch/sm90/architecture.h"
 #include "arch/sm90/vocab/kernels.h"
 
 namespace softfuse::vocab {
@@ -10,7 +11,7 @@ class Sm90BackEnd : public GpuBackEnd {
   using GpuBackEnd::GpuBackEnd;
 
   void multiply(const Gemm& gemm, Control* control, bool is_beside_previous) const override {
-    const gemm::Queue queue{stream_, pairs_, &control->work_counters[is_beside_previous ? 1 : 0],
+    const gemm::Queue queue{stream_, pairs(), &control->work_counters[is_beside_previous ? 1 : 0],
                             is_beside_previous};
     std::visit([&](const auto& chosen) { sm90::launch(chosen, queue); }, gemm);
   }
@@ -24,8 +25,10 @@ class Sm90BackEnd : public GpuBackEnd {
 
 }  // namespace
 
-std::unique_ptr<BackEnd> make_sm90_back_end(int device, int sm_count, void* stream) {
-  return std::make_unique<Sm90BackEnd>(device, sm_count, stream);
-}
-
 }  // namespace softfuse::vocab
+
+namespace softfuse {
+
+const VocabKernel sm90::kVocab{"sm90 kernel", make<vocab::Sm90BackEnd>};
+
+}  // namespace softfuse

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <variant>
 
 #include "base/hardware.h"
@@ -45,11 +44,5 @@ class BackEnd {
   // Writes the gradients of q, k and v within the chunk's sequences, and adds to the bias's sums.
   virtual void run_tiles(const CommonParams& params, std::byte* workspace) const = 0;
 };
-
-// For these two, the device is the current one for as long as it lives.
-std::unique_ptr<BackEnd> make_sm90_back_end(const AttentionProblem& problem, Device device,
-                                            int sm_count, void* stream);
-std::unique_ptr<BackEnd> make_sm80_back_end(const AttentionProblem& problem, Device device,
-                                            const Hardware& hardware, void* stream);
 
 }  // namespace softfuse::backward

@@ -1,0 +1,13 @@
+find_sources(sources .)
+add_part(cpu SOURCES ${sources})
+
+function(add_cpu_kernels isa)
+  string(TOLOWER ${isa} suffix)
+  add_part(cpu_${suffix} SOURCES attention/kernel.cpp attention_backward/kernel.cpp vocab/kernel.cpp
+           DEFINE SOFTFUSE_ISA=k${isa} OPTIONS -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
+endfunction()
+add_cpu_kernels(Baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
+  add_cpu_kernels(Avx2 -mavx2 -mfma)
+  add_cpu_kernels(Avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma)
+endif()

@@ -1,0 +1,28 @@
+// The registry's entry for the CPU. Each kernel is defined beside its plan.
+#pragma once
+
+#include <array>
+
+#include "ops/architecture.h"
+
+namespace softfuse::cpu {
+
+extern const AttentionKernel kAttention;
+extern const AttentionBackwardKernel kAttentionBackward;
+extern const VocabKernel kVocab;
+void run_rows(RowWork work, Device device, const Context& context);
+
+inline constexpr std::array kAttentionKernels{&kAttention};
+inline constexpr std::array kAttentionBackwardKernels{&kAttentionBackward};
+inline constexpr std::array kVocabKernels{&kVocab};
+inline constexpr Architecture kArchitecture{Backend::kCpu,
+                                            Device::Kind::kCpu,
+                                            0,
+                                            0,
+                                            "",
+                                            kAttentionKernels,
+                                            kAttentionBackwardKernels,
+                                            kVocabKernels,
+                                            run_rows};
+
+}  // namespace softfuse::cpu

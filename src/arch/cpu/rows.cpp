@@ -1,0 +1,42 @@
+// The operators that make one pass over rows, on the CPU.
+#include "arch/cpu/architecture.h"
+#include "arch/cpu/parallel.h"
+#include "ops/kv_cache/uniform_step.h"
+#include "ops/kv_cache/write_problem.h"
+#include "ops/merge/backward.h"
+
+namespace softfuse::cpu {
+namespace {
+
+void run(const MergeProblem& problem, const Context& context) {
+  problem.with_vecs([&](auto element, auto width) {
+    for_each_row(context, problem.rows(), 4 * problem.dim, [&](int64_t row) {
+      problem.merge<decltype(element), decltype(width)::value>(row, 0, problem.dim / width());
+    });
+  });
+}
+
+void run(const MergeBackward& kernel, const Context& context) {
+  for_each_row(context, kernel.rows(), 8 * kernel.dim, [&](int64_t row) { kernel.run<Solo>(row); });
+}
+
+void run(const WriteProblem& problem, const Context& context) {
+  problem.with_vecs([&](auto element, auto stored, auto width) {
+    for_each_row(context, problem.rows(), 2 * problem.widest(), [&](int64_t row) {
+      problem.write<decltype(element), decltype(stored), decltype(width)::value>(
+          row, 0, problem.widest() / width());
+    });
+  });
+}
+
+void run(const StepIndices& indices, const Context& /*context*/) {
+  for (int64_t item = 0; item < indices.items(); ++item) indices.write(item);
+}
+
+}  // namespace
+
+void run_rows(RowWork work, Device /*device*/, const Context& context) {
+  std::visit([&](const auto* chosen) { run(*chosen, context); }, work);
+}
+
+}  // namespace softfuse::cpu

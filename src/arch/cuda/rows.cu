@@ -1,0 +1,61 @@
+#include "arch/cuda/rows.h"
+#include "arch/cuda/team.cuh"
+#include "ops/kv_cache/uniform_step.h"
+#include "ops/kv_cache/write_problem.h"
+#include "ops/merge/backward.h"
+
+namespace softfuse::cuda {
+namespace {
+
+template <class Element, int kWidth>
+__global__ void merge_kernel(const __grid_constant__ MergeProblem problem) {
+  const int vecs = problem.dim / kWidth;
+  for_each_item(problem.rows() * vecs, [&](int64_t item) {
+    problem.merge<Element, kWidth>(item / vecs, static_cast<int>(item % vecs), 1);
+  });
+}
+
+template <class Element, class Stored, int kWidth>
+__global__ void write_cache_kernel(const __grid_constant__ WriteProblem problem) {
+  // Lets the attention that follows make its plan meanwhile.
+  ptx::launch_dependents();
+  const int vecs = problem.widest() / kWidth;
+  for_each_item(problem.rows() * vecs, [&](int64_t item) {
+    problem.write<Element, Stored, kWidth>(item / vecs, static_cast<int>(item % vecs), 1);
+  });
+}
+
+__global__ void step_indices_kernel(const __grid_constant__ StepIndices indices) {
+  for_each_item(indices.items(), [&](int64_t item) { indices.write(item); });
+}
+
+void run(const MergeProblem& problem, void* stream) {
+  problem.with_vecs([&](auto element, auto width) {
+    launch(merge_kernel<decltype(element), width()>,
+           Launch::over(problem.rows() * (problem.dim / width()), stream), problem);
+  });
+}
+
+void run(const MergeBackward& kernel, void* stream) {
+  launch_aux_kernel<RowTeam>(kernel, kernel.rows(), stream);
+}
+
+void run(const WriteProblem& problem, void* stream) {
+  problem.with_vecs([&](auto element, auto stored, auto width) {
+    launch(write_cache_kernel<decltype(element), decltype(stored), width()>,
+           Launch::over(problem.rows() * (problem.widest() / width()), stream), problem);
+  });
+}
+
+void run(const StepIndices& indices, void* stream) {
+  launch(step_indices_kernel, Launch::over(indices.items(), stream), indices);
+}
+
+}  // namespace
+
+void run_rows(RowWork work, Device device, const Context& context) {
+  const DeviceGuard guard(device.index);
+  std::visit([&](const auto* chosen) { run(*chosen, context.stream); }, work);
+}
+
+}  // namespace softfuse::cuda

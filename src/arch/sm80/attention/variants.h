@@ -1,0 +1,65 @@
+// The table of forward kernels for Ampere and later GPUs.
+#pragma once
+
+#include <array>
+
+#include "arch/cuda/attention/variants.h"
+#include "arch/sm80/tile/stages.h"
+
+namespace softfuse::sm80 {
+
+using cuda::kNone;
+using cuda::Scores;
+
+inline constexpr int kWarps = 4;
+
+struct ForwardShape {
+  // Its queries come with each block of keys, in slices, and it computes the scores again for each
+  // part of the values' columns. So it serves any head, and float32.
+  constexpr bool is_wide() const { return key_bytes == 0; }
+  constexpr int rows() const { return kWarps * m_tiles * kWarpRows; }
+  constexpr int segment_blocks() const { return cuda::kMaxSummedKeys / block_keys; }
+
+  constexpr mma::Footprint footprint() const {
+    const int keys = is_wide() ? (block_keys + rows()) * mma::kSliceBytes : block_keys * key_bytes;
+    return {mma::kHeaderBytes + rows() * key_bytes, max(keys, block_keys * value_bytes), max_ctas};
+  }
+
+  // Of the longest rows that it holds at once. Shorter ones are padded with zeros.
+  int key_bytes;
+  int value_bytes;
+  int m_tiles;  // Of 16 query rows, for each warp
+  int block_keys;
+  int max_ctas;  // That a multiprocessor's registers hold
+};
+
+// With few queries one warp of a CTA has all the rows, and more CTAs are what hides its latency.
+enum class Use : uint8_t { kTensor, kPages, kPagesForFewQueries };
+
+struct Variant {
+  Use use;
+  ForwardShape shape;
+  cuda::LocalBytes local_bytes;
+};
+
+// The first that fits is the fastest.
+// clang-format off
+inline constexpr std::array kVariants = {
+    //                                  key  value      M     block  CTAs
+    //                                 bytes bytes    tiles   keys  per SM
+    Variant{Use::kTensor,             { 128,  128,      2,     96,    2}, {16, kNone, 56}},
+    Variant{Use::kTensor,             { 256,  256,      2,     64,    2}, {32, kNone, 192}},
+    Variant{Use::kTensor,             { 384,  256,      2,     64,    2}, {32, kNone, 200}},
+    Variant{Use::kTensor,             { 512,  512,      1,     64,    2}, {16, kNone, 32}},
+    Variant{Use::kTensor,             {   0,  512,      1,     64,    2}, {kNone, kNone, 32}},
+    Variant{Use::kPagesForFewQueries, { 128,  128,      1,     64,    4}, {32, kNone, 88}},
+    Variant{Use::kPagesForFewQueries, { 256,  256,      1,     64,    3}, {32, kNone, 64}},
+    Variant{Use::kPages,              { 128,  128,      2,     96,    2}, {40, kNone, 96}},
+    Variant{Use::kPages,              { 256,  256,      2,     64,    2}, {96, kNone, 152}},
+    Variant{Use::kPages,              { 384,  256,      2,     64,    2}, {96, kNone, 152}},
+    Variant{Use::kPages,              { 512,  512,      1,     64,    2}, {16, kNone, 32}},
+    Variant{Use::kPages,              {   0,  512,      1,     64,    2}, {kNone, kNone, 64}},
+};
+// clang-format on
+
+}  // namespace softfuse::sm80

@@ -1,0 +1,5 @@
+find_sources(sources .)
+add_part(sm90 SOURCES ${sources} LOCAL_BYTES 0)
+foreach(family attention attention_wide attention_backward attention_backward_wide)
+  add_variants(sm90 ${family})
+endforeach()

@@ -1,0 +1,72 @@
+// The table of Hopper's fused forward kernels.
+#pragma once
+
+#include <array>
+
+#include "arch/cuda/attention/variants.h"
+
+namespace softfuse::sm90 {
+
+using cuda::Scores;
+using cuda::Source;
+
+struct ForwardShape {
+  constexpr int row_groups() const { return consumers / value_parts; }
+  constexpr int rows() const { return 64 * row_groups(); }
+  constexpr bool is_tf32() const { return staged_columns == 0; }
+
+  // The widest heads it serves; narrower ones are padded with zeros as they are loaded.
+  int dim;
+  int dim_v;
+
+  int consumers;  // Warpgroups, with 64 query rows each
+  int block_keys;
+  int key_stages;
+  int value_stages;
+  int query_stages;
+  int staged_columns;  // How much of an output row is on its way at a time. Floats need none.
+  // Saves a third of the score product's reads of shared memory, and frees the query slot at once.
+  bool queries_in_registers;
+  // FP8 keys, and as many values, wait to be widened in a queue of this many chunks of this size.
+  int fp8_stages = 0;
+  int fp8_keys = 0;
+  // Where one's registers cannot hold a row of the output, this many warpgroups take the same rows.
+  // Each computes all the scores, and a part of the columns.
+  int value_parts = 1;
+};
+
+struct Variant {
+  Source source;
+  ForwardShape shape;
+  cuda::LocalBytes local_bytes;
+};
+
+// The first that fits is the fastest. MLA's 576 / 512 is for pages only, since the wide kernel is
+// faster for tensors. FP8 pages give up stages to make room for their queue.
+// clang-format off
+inline constexpr std::array kVariants = {
+    //                                           block stages   staged  Q in    FP8 queue  value
+    //                           dim dim_v  WGs  keys  K  V  Q  columns regs    stages keys parts
+    Variant{Source::kTensor,   { 64,   64,   3,  128,  4, 4, 2,    64,  false},            {0, 0, 88}},
+    Variant{Source::kTensor,   {128,  128,   2,  128,  3, 2, 1,   128,  true},             {0, 0, 64}},
+    Variant{Source::kTensor,   {192,  128,   2,  128,  2, 2, 1,    64,  false},            {0, 0, 56}},
+    Variant{Source::kTensor,   {256,  256,   2,   64,  2, 2, 1,   128,  false},            {0, 0, 40}},
+    Variant{Source::kTensor,   { 64,   64,   2,  128,  2, 3, 2,     0,  true},             {0, 32, 72}},
+    Variant{Source::kTensor,   {128,  128,   2,   64,  2, 3, 1,     0,  true},             {0, 0, 40}},
+    Variant{Source::kPages,    { 64,   64,   3,  128,  4, 4, 2,    64,  false},            {48, 48, 232}},
+    Variant{Source::kPages,    {128,  128,   2,  128,  3, 2, 1,   128,  true},             {0, 0, 208}},
+    Variant{Source::kPages,    {192,  128,   2,  128,  2, 2, 1,    64,  false},            {0, 0, 136}},
+    Variant{Source::kPages,    {256,  256,   2,   64,  2, 2, 1,   128,  false},            {0, 0, 80}},
+    Variant{Source::kPages,    {576,  512,   2,   32,  2, 2, 1,    64,  false,  0,  0, 2}, {0, 0, 24}},
+    Variant{Source::kFp8Pages, { 64,   64,   3,  128,  3, 3, 2,    64,  false,  4, 64},    {0, 0, 232}},
+    Variant{Source::kFp8Pages, {128,  128,   2,  128,  2, 2, 1,    64,  true,   4, 64},    {0, 0, 200}},
+    Variant{Source::kFp8Pages, {192,  128,   2,   64,  2, 2, 1,   128,  false,  4, 32},    {0, 0, 24}},
+    Variant{Source::kFp8Pages, {256,  256,   2,   64,  2, 1, 1,    64,  false,  3, 32},    {0, 0, 80}},
+    Variant{Source::kFp8Pages, {576,  512,   2,   32,  1, 1, 1,    64,  false,  2, 32, 2}, {0, 0, 24}},
+};
+// clang-format on
+
+// Pages whose size is a multiple of this are read by TMA, this many keys at a time.
+inline constexpr int kSpanKeys = 16;
+
+}  // namespace softfuse::sm90

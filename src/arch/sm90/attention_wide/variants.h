@@ -1,0 +1,26 @@
+// The table of Hopper's wide forward kernels.
+#pragma once
+
+#include <array>
+
+#include "arch/cuda/attention/variants.h"
+
+namespace softfuse::sm90::wide {
+
+using cuda::kNone;
+using cuda::Scores;
+
+struct Variant {
+  Arithmetic arithmetic;
+  cuda::LocalBytes local_bytes;
+};
+
+// In the order of `Arithmetic`.
+inline constexpr std::array kVariants = {
+    Variant{Arithmetic::kBFloat16, {0, kNone, 40}},
+    Variant{Arithmetic::kFloat16, {0, kNone, 40}},
+    Variant{Arithmetic::kTf32, {0, kNone, 40}},
+    Variant{Arithmetic::kFp32, {0, kNone, 48}},
+};
+
+}  // namespace softfuse::sm90::wide

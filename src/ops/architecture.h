@@ -1,0 +1,68 @@
+// What an architecture tells the registry: the devices that it runs on, and its kernels.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+
+#include "base/hardware.h"
+#include "softfuse/context.h"
+
+namespace softfuse {
+
+struct AttentionProblem;
+class AttentionPlan;
+struct MergeProblem;
+struct MergeBackward;
+struct WriteProblem;
+struct StepIndices;
+namespace backward {
+class BackEnd;
+}
+namespace vocab {
+struct Problem;
+class BackEnd;
+}  // namespace vocab
+
+// A family of kernels. Its reasons complete the sentence "It was passed over, since ...".
+template <class Problem, class Plan>
+struct Kernel {
+  const char* name;
+  // The problem and the context outlive the plan.
+  std::unique_ptr<Plan> (*plan)(const Problem&, const Hardware&, const Context&);
+  // Why it cannot serve a problem; empty if it can.
+  std::string (*refusal)(const Problem&) = nullptr;
+  // Why a later kernel is faster on it, or null.
+  const char* (*drawback)(const Problem&) = nullptr;
+};
+using AttentionKernel = Kernel<AttentionProblem, AttentionPlan>;
+using AttentionBackwardKernel = Kernel<AttentionProblem, backward::BackEnd>;
+using VocabKernel = Kernel<vocab::Problem, vocab::BackEnd>;
+
+// The operators that make one pass over rows. Each is written once, for the host and the device.
+using RowWork = std::variant<const MergeProblem*, const MergeBackward*, const WriteProblem*,
+                             const StepIndices*>;
+
+struct Architecture {
+  Backend backend;
+  Device::Kind device;
+  int oldest_major;  // Of the compute capabilities that it runs on
+  int newest_major;
+  const char* needs;  // The same in words
+
+  // The fastest first.
+  std::span<const AttentionKernel* const> attention;
+  std::span<const AttentionBackwardKernel* const> attention_backward;
+  std::span<const VocabKernel* const> vocab;
+  void (*run_rows)(RowWork work, Device device, const Context& context);
+};
+
+// A kernel's `plan`, for a class whose constructor takes the same.
+template <class Made, class Plan, class Problem>
+std::unique_ptr<Plan> make(const Problem& problem, const Hardware& hardware,
+                           const Context& context) {
+  return std::make_unique<Made>(problem, hardware, context);
+}
+
+}  // namespace softfuse
