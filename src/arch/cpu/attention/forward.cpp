@@ -45,7 +45,7 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
   int work_count = schedule.work_limit;
   if (schedule.planning == Planning::kPlanner) {
     make_plan(schedule, problem_);
-    work_count = schedule.plan->work_count[kPrefills] + schedule.plan->work_count[kDecodes];
+    work_count = schedule.plan->total_work();
   } else if (schedule.planning == Planning::kEachWorker) {
     const SolePlan plan(schedule, problem_);
     work_count = 0;

@@ -96,7 +96,7 @@ __global__ __launch_bounds__(kMaxThreads) void plan_kernel(
   ptx::launch_dependents();
   if (!params.schedule.is_planned()) {
     ptx::griddepcontrol_wait();
-    if (threadIdx.x == 0) params.schedule.plan->work_counter = params.schedule.workers;
+    if (threadIdx.x == 0) params.schedule.plan->work_counter = 0;
     return;
   }
 

@@ -14,6 +14,18 @@ struct Worker {
   int segment_blocks;  // In a segment: the most that it takes without setting its sums aside
 };
 
+// Where the tiles fill more than one round, every one comes from the counter, the first too:
+// another stream may keep a CTA from becoming resident. In a single round each worker takes its
+// `own`, which spreads the tiles evenly over the SMs.
+SOFTFUSE_DEVICE int fetch_work_index(const Schedule& schedule, int own) {
+  if (schedule.plan == nullptr) return own;
+  // Even if it is not needed, so that it waits together with the loads.
+  const int fetched = atomicAdd(&schedule.plan->work_counter, 1);
+  const bool is_one_round =
+      schedule.is_planned() && schedule.plan->total_work() <= schedule.workers;
+  return is_one_round ? own : fetched;
+}
+
 struct alignas(16) WorkTile : Work {
   SOFTFUSE_DEVICE bool is_end() const { return blocks == 0; }
 

@@ -158,7 +158,7 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
   ptx::griddepcontrol_wait();
   ptx::launch_dependents();
   if (threadIdx.x == 0) {
-    header.work_index = blockIdx.x;
+    header.work_index = cuda::fetch_work_index(schedule, blockIdx.x);
     header.segment = 0;
     assign<Config>(params, header, header.works[0]);
   }
@@ -177,8 +177,7 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
     buffer ^= 1;
     if (threadIdx.x != 0) continue;
     if (header.segment == 0) {
-      header.work_index = schedule.plan == nullptr ? schedule.work_index_after(header.work_index)
-                                                   : atomicAdd(&schedule.plan->work_counter, 1);
+      header.work_index = cuda::fetch_work_index(schedule, header.work_index + schedule.workers);
     }
     assign<Config>(params, header, header.works[buffer]);
   }

@@ -90,7 +90,7 @@ class Consumer {
       shared_.key_pipeline.skip(states_.keys);
       shared_.value_pipeline.skip(states_.values);
     }
-    release_work(states_.work);
+    shared_.scheduler.release(states_.work);
     states_.work.advance();
   }
 
@@ -107,14 +107,13 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE Rows rows_at(tile::PipelineState<Config::kWorkStages> state) const {
-    const WorkTile& work = shared_.work[state.index];
+    const WorkTile& work = shared_.scheduler[state];
     return {params_, work, Config::first_row_of(ptx::opaque(warp_), work.rotation)};
   }
 
   SOFTFUSE_DEVICE const WorkTile& next_tile() {
-    shared_.work_pipeline.wait(states_.work);
-    ping_pongs_ = shared_.work[states_.work.index].ping_pongs;
-    return shared_.work[states_.work.index];
+    ping_pongs_ = shared_.scheduler.wait(states_.work).ping_pongs;
+    return shared_.scheduler[states_.work];
   }
 
   SOFTFUSE_DEVICE bool has_rows(const WorkTile& work) const {
@@ -124,7 +123,7 @@ class Consumer {
   }
 
   SOFTFUSE_DEVICE void open_tile() {
-    const Work& work = shared_.work[states_.work.index];
+    const Work& work = shared_.scheduler[states_.work];
     // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
     block_ = work.blocks - 1;
     unmasked_blocks_ = work.unmasked_blocks;
@@ -138,7 +137,7 @@ class Consumer {
 
   SOFTFUSE_DEVICE void close_tile(tile::PipelineState<Config::kWorkStages> state) {
     cuda::Epilogue<Config>(rows_at(state), value_part()).store(accum_, softmax_, staging());
-    release_work(state);
+    shared_.scheduler.release(state);
   }
 
   SOFTFUSE_DEVICE typename Config::Staging& staging() const {
@@ -153,13 +152,6 @@ class Consumer {
     }
   }
 
-  SOFTFUSE_DEVICE void release_work(tile::PipelineState<Config::kWorkStages> state) {
-    __syncwarp();
-    shared_.work_pipeline.release(state);
-    // Or the releasing lane gets a way of its own round the loop, and nothing in it is uniform.
-    __syncwarp();
-  }
-
   SOFTFUSE_DEVICE auto& query_tile() const {
     return shared_.queries[row_group()][states_.queries.index];
   }
@@ -170,7 +162,7 @@ class Consumer {
     if constexpr (kShape.queries_in_registers) queries_.load(query_tile(), first_row);
     if constexpr (Config::kSource == Source::kFp8Pages) {
       // The softmax takes only the size of the keys' scale, so its sign goes into the queries.
-      const bool negate = shared_.work[states_.work.index].key_scale < 0;
+      const bool negate = shared_.scheduler[states_.work].key_scale < 0;
       tile::RowNormaliser<typename Config::Input> normaliser(negate, query_units_);
       if constexpr (kShape.queries_in_registers) {
         normaliser.convert(queries_);
@@ -247,7 +239,7 @@ class Consumer {
     states_.keys.advance();
     const bool is_masked = block_ < unmasked_blocks_.begin || block_ >= unmasked_blocks_.end;
     const int empty = kIsFirst && Config::kSkipsEmptyColumns
-                          ? ptx::uniform(shared_.work[states_.work.index].empty_columns)
+                          ? ptx::uniform(shared_.scheduler[states_.work].empty_columns)
                           : 0;
     tile::ColumnMask mask;
     if (is_masked) mask = rows_at(states_.work).mask(block_);

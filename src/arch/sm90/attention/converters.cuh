@@ -21,7 +21,7 @@ template <class Config, int kStages, class Convert>
 SOFTFUSE_DEVICE void convert_blocks(SharedStorage<Config>& shared,
                                     tile::Pipeline<kStages>& pipeline, Convert convert) {
   uint32_t done = 0;
-  shared.for_each_tile([&](const WorkTile& work) {
+  shared.scheduler.for_each_work([&](const WorkTile& work) {
     for (const uint32_t end = done + ptx::uniform(work.blocks); done != end; ++done) {
       const auto state = tile::PipelineState<kStages>::after(done);
       convert(state, done);

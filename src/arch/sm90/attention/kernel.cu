@@ -5,7 +5,7 @@
 //   page_loader.cuh      warps 0 and 1 of the producer warpgroup, for paged keys and values
 //   converters.cuh       the same two, for FP8 pages and for TF32 values
 //   loader.cuh           its warp 2
-//   scheduler.cuh        its warp 3
+//   fetch.cuh            its warp 3
 //   consumer.cuh         the other two or three warpgroups
 //   warm_up.cuh          what they do until there is work
 //
@@ -13,9 +13,9 @@
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention/consumer.cuh"
 #include "arch/sm90/attention/converters.cuh"
+#include "arch/sm90/attention/fetch.cuh"
 #include "arch/sm90/attention/page_producer.cuh"
 #include "arch/sm90/attention/producer.cuh"
-#include "arch/sm90/attention/scheduler.cuh"
 #include "arch/sm90/attention/warm_up.cuh"
 
 namespace softfuse::sm90 {
@@ -52,7 +52,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
     } else if (Config::kSchedulesInLane ? ptx::lane() == 0 : ptx::elect_one()) {
       const Worker worker{static_cast<int>(blockIdx.x), Config::kRowGroups * ptx::kWgmmaRows,
                           cuda::kMaxSummedKeys / Config::kBlockKeys};
-      Scheduler<Config, SharedStorage<Config>>(params, shared, worker).run();
+      Fetcher<Config, SharedStorage<Config>>(params, shared, worker).run();
     }
   } else {
     ptx::setmaxnreg_inc<Config::kConsumerRegisters>();

@@ -30,7 +30,7 @@ class PageProducer {
   template <bool kListsRows>
   SOFTFUSE_DEVICE void run() {
     tile::PipelineState<kStages> state;
-    shared_.for_each_tile([&](const WorkTile& work) {
+    shared_.scheduler.for_each_work([&](const WorkTile& work) {
       for (int chunk = 0, end = count_chunks(work); chunk < end; ++chunk, state.advance())
         load_chunk<kListsRows>(work, chunk, end, state);
     });
@@ -47,7 +47,7 @@ class PageProducer {
                                   tile::PipelineState<kStages> state) {
     constexpr int kChunksAhead = Config::kBlocksAhead * Walk::kBlockChunks;
     if (for_keys_ && chunk == max(chunks - kChunksAhead, 0) && ptx::elect_one())
-      shared_.wants_work.arrive();
+      shared_.scheduler.request();
     if constexpr (kListsRows) {
       walk_.start_listed_copy(work, chunk, chunks_[state.index], pipeline_, state);
     } else {

@@ -31,7 +31,7 @@ class Producer {
  private:
   template <class Load>
   SOFTFUSE_DEVICE void for_each_tile(Load load) {
-    shared_.for_each_tile([&](WorkTileWithSinks& work) {
+    shared_.scheduler.for_each_work([&](WorkTileWithSinks& work) {
       if (work.has_sinks(params_.problem)) add_sinks(work);
       load(work);
     });
@@ -68,7 +68,7 @@ class Producer {
     const int first = work.blocks - 1;
     for (int block = first; block >= 0; --block) {
       if (block == min(first, Config::kBlocksAhead - 1) && ptx::elect_one())
-        shared_.wants_work.arrive();
+        shared_.scheduler.request();
       const tile::RowRun run =
           work.key_run(params_.problem.batch, block_of(work.keys, block, Config::kBlockKeys),
                        Config::kBlockKeys);

@@ -5,7 +5,7 @@
 
 #include "arch/sm90/attention/config.cuh"
 #include "arch/sm90/tile/gather.cuh"
-#include "arch/sm90/tile/pipeline.cuh"
+#include "arch/sm90/tile/scheduler.cuh"
 
 namespace softfuse::sm90 {
 
@@ -43,8 +43,7 @@ struct SharedStorage {
   static constexpr int kConsumerWarps = Config::kConsumers * ptx::kWarpgroupWarps;
 
   SOFTFUSE_DEVICE void init_barriers() {
-    work_pipeline.init(kConsumerWarps + (Config::kIsPaged || Config::kIsTf32 ? 3 : 1));
-    wants_work.init(1);
+    scheduler.init(1, kConsumerWarps + (Config::kIsPaged || Config::kIsTf32 ? 3 : 1));
     key_pipeline.init(kConsumerWarps);
     value_pipeline.init(kConsumerWarps, Config::kIsTf32 ? kTransposers : 1);
     if constexpr (Config::kIsTf32) {
@@ -55,37 +54,17 @@ struct SharedStorage {
     ptx::fence_mbarrier_init();
   }
 
-  SOFTFUSE_DEVICE void broadcast(tile::PipelineState<Config::kWorkStages> state) {
-    work_pipeline.full_barrier(state).arrive();
-  }
-
-  // By a whole warp of the producers.
-  template <class Use>
-  SOFTFUSE_DEVICE void for_each_tile(Use use) {
-    for (uint32_t tiles = 0;; ++tiles) {
-      const auto state = tile::PipelineState<Config::kWorkStages>::after(tiles);
-      work_pipeline.wait(state);
-      if (ptx::uniform(work[state.index].is_end())) return;
-      use(work[state.index]);
-      __syncwarp();
-      work_pipeline.release(state);
-      __syncwarp();
-    }
-  }
-
   typename Config::QueryTile queries[Config::kRowGroups][kShape.query_stages];
   typename Config::KeyTile keys[kShape.key_stages];
   typename Config::ValueTile values[kShape.value_stages];
   std::array<typename Config::Staging, Config::kStagesInQueryTile ? 0 : kConsumerWarps> staging;
   NarrowQueues<Config> narrow;
   Places places[2];
-  WorkTileWithSinks work[Config::kWorkStages];
+  tile::Scheduler<WorkTileWithSinks, Config::kWorkStages, /*kSpansCluster=*/false> scheduler;
 
   tile::Pipeline<kShape.query_stages> query_pipelines[Config::kRowGroups];
   tile::Pipeline<kShape.key_stages> key_pipeline;
   tile::Pipeline<kShape.value_stages> value_pipeline;
-  tile::Pipeline<Config::kWorkStages> work_pipeline;
-  ptx::Mbarrier wants_work;
   ptx::Mbarrier values_landed[kShape.value_stages];  // For the transposers
 };
 

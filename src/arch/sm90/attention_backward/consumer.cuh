@@ -25,7 +25,7 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.queue.for_each_work([&](const Work& work) {
+    shared_.scheduler.for_each_work([&](const Work& work) {
       for_each_sum([](auto& sums) { sums = {}; });
       if (const int steps = ptx::uniform(work.steps()); steps > 0) {
         const Range unmasked = uniform(work.unmasked_blocks);

@@ -19,7 +19,7 @@ class DqWriter {
       : params_(params), shared_(shared), consumer_(consumer) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.queue.for_each_work([&](const Work& work) {
+    shared_.scheduler.for_each_work([&](const Work& work) {
       if (Config::kIsPair && ptx::rank_in_pair() == 1) return;
       const int first_query_block = ptx::uniform(work.first_query_block);
       const Range already_stored = uniform(work.blocks_before);

@@ -4,7 +4,7 @@
 //   params.h             tile shapes
 //   shared_storage.cuh   the memory budget, and who fills and releases each ring
 //   loader.cuh           warp 0 of the producer warpgroup
-//   ../scheduler.cuh     its warp 1
+//   fetch.cuh            its warp 1
 //   adder.cuh            its warps 2 and 3
 //   consumer.cuh         the other two warpgroups
 //   key_sums.cuh         what they hold
@@ -14,8 +14,8 @@
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention_backward/consumer.cuh"
 #include "arch/sm90/attention_backward/dq_writer.cuh"
+#include "arch/sm90/attention_backward/fetch.cuh"
 #include "arch/sm90/attention_backward/producer.cuh"
-#include "arch/sm90/attention_backward/scheduler.cuh"
 
 namespace softfuse::backward::fused {
 namespace {
@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kThreads,
     ptx::setmaxnreg_dec<Config::kProducerRegisters>();
     if (warp == 0) Producer<Config>(params, shared).run();
     if (warp == 1 && is_first && ptx::elect_one()) {
-      fetch_tiles(params, params.schedule, shared.queue, [&](const Work& done) {
+      fetch_tiles(params, params.schedule, shared.scheduler, [&](const Work& done) {
         int* const counts = params.tiles_done(done.view.index - params.chunk.first);
         ptx::count_after_stores(counts[params.schedule.head_group_of(done)]);
       });

@@ -17,11 +17,11 @@ class Producer {
   }
 
   SOFTFUSE_DEVICE void run() {
-    shared_.queue.for_each_work([&](const Work& work) {
+    shared_.scheduler.for_each_work([&](const Work& work) {
       const int steps = work.steps();
-      if (steps == 0) shared_.queue.ask_for_work();
+      if (steps == 0) shared_.scheduler.request_by_warp();
       for_each_step(work, [&](int step, int block, int head) {
-        if (step == max(steps - kNoticeSteps, 0)) shared_.queue.ask_for_work();
+        if (step == max(steps - kNoticeSteps, 0)) shared_.scheduler.request_by_warp();
         // The last tile's keys are in use until its end.
         constexpr bool kKeysWait = Config::kShape.key_stages == 1;
         if (step == 0) kKeysWait ? prefetch_keys(work) : load_keys(work);

@@ -13,8 +13,8 @@
 
 #include "arch/sm90/attention_backward/params.h"
 #include "arch/sm90/tile/channel.cuh"
+#include "arch/sm90/tile/scheduler.cuh"
 #include "arch/sm90/tile/store.cuh"
-#include "arch/sm90/tile/work_queue.cuh"
 
 namespace softfuse::backward::fused {
 
@@ -64,7 +64,7 @@ struct SharedStorage {
   using WarpDqTile = uint4[kDqTileSide / 8][ptx::kWarpThreads];
 
   SOFTFUSE_DEVICE void init_barriers() {
-    queue.init_queue(kShape.cluster_size, kConsumerWarps + 1 + kConsumers);
+    scheduler.init(kShape.cluster_size, kConsumerWarps + 1 + kConsumers);
     key_pipeline.init(kConsumerWarps);
     query_pipeline.init(kConsumerWarps);
     ds_pipeline.init(kConsumerWarps, kConsumerWarps);
@@ -84,7 +84,7 @@ struct SharedStorage {
       channels;
   alignas(16) float2 stats[kShape.stages][2][Config::kQueries / 2];
 
-  tile::WorkQueue<Work, 4> queue;
+  tile::Scheduler<Work, 4> scheduler;
   tile::Pipeline<kShape.key_stages> key_pipeline;
   tile::Pipeline<kShape.stages> query_pipeline;
   tile::Pipeline<2> ds_pipeline;

@@ -16,7 +16,7 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp), gemms_(shared, place(), warp) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.queue.for_each_work([&](const Work& work) {
+    shared_.scheduler.for_each_work([&](const Work& work) {
       walk<Config>(
           params_, work, [&](const Segment& segment) { compute_probs(segment); },
           [&](const Segment& segment, int part) { apply(segment, part); });

@@ -2,8 +2,8 @@
 // side, on the parts of the wide forward kernel. docs/backward.md describes it.
 //
 // The build compiles this file once for each kernel in variants.h.
+#include "arch/sm90/attention_backward/fetch.cuh"
 #include "arch/sm90/attention_backward/row_runs.cuh"
-#include "arch/sm90/attention_backward/scheduler.cuh"
 #include "arch/sm90/attention_backward_wide/consumer.cuh"
 #include "arch/sm90/attention_wide/launch.cuh"
 
@@ -17,7 +17,7 @@ class Producer {
       : params_(params), shared_(shared), filler_(params, shared) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.queue.for_each_work([&](const Work& work) {
+    shared_.scheduler.for_each_work([&](const Work& work) {
       const auto compute_probs = [&](const Segment& segment) {
         for_each_round<Config>(params_, segment, [&](int step) { load_for_scores(segment, step); });
         filler_.await_probs();
@@ -55,7 +55,7 @@ class Producer {
   SOFTFUSE_DEVICE void load_for_part(const Segment& segment, int part) {
     const ClusterShape& cluster = params_.cluster;
     if (segment.is_last && part + cluster.across >= cluster.parts + params_.value_parts)
-      shared_.queue.ask_for_work();
+      shared_.scheduler.request_by_warp();
     const bool is_of_values = kIsOfKeys && part >= cluster.parts;
 #pragma unroll 1
     for (int step = 0; step < segment.steps; ++step) {
@@ -80,7 +80,7 @@ struct Backward {
     Producer<Config>(params, shared).run();
   }
   static SOFTFUSE_DEVICE void schedule(const Params& params, Shared& shared) {
-    fetch_tiles(params, params.schedule, shared.queue, [](const Work& /*done*/) {});
+    fetch_tiles(params, params.schedule, shared.scheduler, [](const Work& /*done*/) {});
   }
   static SOFTFUSE_DEVICE void consume(const Params& params, Shared& shared, int warp) {
     Consumer<Config>(params, shared, warp).run();

@@ -21,10 +21,10 @@ template <class Config>
 struct SharedStorage : sm90::wide::Stages<Config> {
   SOFTFUSE_DEVICE void init_barriers(const ClusterShape& cluster) {
     this->init_stages(cluster);
-    queue.init_queue(cluster.size(), sm90::wide::kConsumerWarps + 1);
+    scheduler.init(cluster.size(), sm90::wide::kConsumerWarps + 1);
   }
 
-  tile::WorkQueue<Work, Config::kWorkStages> queue;
+  tile::Scheduler<Work, Config::kWorkStages> scheduler;
 };
 
 // The steps of a tile whose scores' gradients, and on the keys' side weights, the workspace holds

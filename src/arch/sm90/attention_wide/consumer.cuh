@@ -21,7 +21,7 @@ class Consumer {
         softmax_(params, shared, warp) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.for_each_work([&](const WorkTile& work) {
+    shared_.scheduler.for_each_work([&](const WorkTile& work) {
       const int keys = ptx::uniform(work.keys.size());
       compute_probs(work, keys);
 #pragma unroll 1

@@ -4,11 +4,11 @@
 //   crew.h               how a cluster shares a tile
 //   stages.cuh           the stages, and who signals and awaits each barrier
 //   loader.cuh           warp 0 of the producer warpgroup
-//   ../scheduler.cuh     its warp 1, in a crew's first block
+//   fetch.cuh            its warp 1, in a crew's first block
 //   consumer.cuh         the other two warpgroups
 //
 // The build compiles this file once for each kernel in variants.h.
-#include "arch/sm90/attention/scheduler.cuh"
+#include "arch/sm90/attention/fetch.cuh"
 #include "arch/sm90/attention_wide/consumer.cuh"
 #include "arch/sm90/attention_wide/launch.cuh"
 #include "arch/sm90/attention_wide/producer.cuh"
@@ -29,7 +29,7 @@ struct Forward {
     const ClusterShape& cluster = params.cluster;
     const Worker worker{static_cast<int>(blockIdx.x) / cluster.size(), cluster.rows(),
                         cluster.segment_blocks};
-    Scheduler<Config, Shared>(params, shared, worker).run();
+    Fetcher<Config, Shared>(params, shared, worker).run(worker.index / 2 * params.stagger_ns);
   }
 
   static SOFTFUSE_DEVICE void consume(const Params& params, Shared& shared, int warp) {

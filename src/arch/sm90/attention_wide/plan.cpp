@@ -8,27 +8,17 @@
 namespace softfuse::sm90::wide {
 namespace {
 
-// For each crew. Only calls this long gain from keeping their crews in step.
-constexpr int kManyTiles = 48;
-
-// The two tiles of a head share its keys in L2 only while the same two crews stay together.
-int count_workers(const AttentionProblem& problem, const ClusterShape& cluster, Device device) {
-  const int clusters = count_clusters(cluster.size(), device);
-  const int64_t head_rows = int64_t{problem.batch.queries.tokens} * problem.group();
-  const int64_t heads = int64_t{problem.batch.size()} * problem.kv_heads;
-  const bool goes_in_pairs = !problem.batch.is_packed() &&
-                             ceil_div<int64_t>(head_rows, cluster.rows()) == 2 &&
-                             2 * heads >= int64_t{kManyTiles} * clusters;
-  return goes_in_pairs ? max(clusters & ~1, 1) : clusters;
-}
-
 // Crews with tiles of one length would all store at the same moments, and then share L2's limit on
 // writes. So they start spread over the time of a round, if the call is long enough to afford it.
+// They start in pairs, which then fetch the two tiles of a head together and share its keys in L2.
 int stagger_ns(const ForwardParams& params) {
   constexpr int kNsPerRowByte = 5;
+  constexpr int kManyTiles = 48;  // For each cluster
   const AttentionProblem& problem = params.problem;
   const Schedule& schedule = params.schedule;
-  if (schedule.plan != nullptr || schedule.work_limit < kManyTiles * schedule.workers) return 0;
+  if (schedule.is_planned() || problem.band.is_bounded() ||
+      schedule.work_limit < kManyTiles * schedule.workers)
+    return 0;
   const int round_ns = (problem.dim + problem.dim_v) * size_of(problem.q.dtype) * kNsPerRowByte;
   return round_ns / ((schedule.workers + 1) / 2);
 }
@@ -39,7 +29,7 @@ Plan::Plan(const AttentionProblem& problem, Device device)
     : arithmetic_(cuda::arithmetic_of(problem)),
       is_plain_(problem.modifier.is_plain()),
       cluster_(ClusterShape::choose(problem)),
-      kernel_shape_{.workers = count_workers(problem, cluster_, device),
+      kernel_shape_{.workers = count_clusters(cluster_.size(), device),
                     .tile_rows = cluster_.rows(),
                     .max_tile_heads = kBoxRows,
                     .block_keys = kBlockKeys,

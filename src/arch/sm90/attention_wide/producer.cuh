@@ -15,13 +15,9 @@ class Producer {
     ptx::prefetch_tensormap(params_.prefill_queries);
     ptx::prefetch_tensormap(params_.keys);
     ptx::prefetch_tensormap(params_.values);
-    if (params_.stagger_ns > 0) {
-      shared_.work_pipeline.wait({});
-      __nanosleep(blockIdx.x / (2 * cluster().size()) * params_.stagger_ns);
-    }
-    shared_.for_each_work([&](const WorkTile& work) {
+    shared_.scheduler.for_each_work([&](const WorkTile& work) {
       load_score_operands(work);
-      if (work.blocks <= kNoticeBlocks) shared_.ask_for_work();
+      if (work.blocks <= kNoticeBlocks) shared_.scheduler.request_by_warp();
       filler_.await_probs();
       load_value_operands(work);
     });
@@ -68,7 +64,7 @@ class Producer {
       for (int block = 0; block < work.blocks; ++block) {
         const bool is_last_part = part + cluster().across >= cluster().parts;
         if (is_last_part && block > 0 && block + kNoticeBlocks == work.blocks)
-          shared_.ask_for_work();
+          shared_.scheduler.request_by_warp();
         // A short block lies at the end of its steps.
         const Range keys = block_or_none(work.keys, block);
         filler_.load_for_values(block, probs_policy(work.blocks),

@@ -34,15 +34,16 @@ struct alignas(16) RowOutcome {
 };
 
 template <class Config>
-struct SharedStorage : Stages<Config>, tile::WorkQueue<WorkTile, Config::kWorkStages> {
+struct SharedStorage : Stages<Config> {
   SOFTFUSE_DEVICE void init_barriers(const ClusterShape& cluster) {
     this->init_stages(cluster);
-    this->init_queue(cluster.size(), kConsumerWarps + 1);
+    scheduler.init(cluster.size(), kConsumerWarps + 1);
     for (auto& boxes : mail) {
       for (Mailbox& box : boxes) box.full_barrier.init(ptx::kWarpThreads / 4);
     }
   }
 
+  tile::Scheduler<WorkTile, Config::kWorkStages> scheduler;
   // What the weights of a row's earlier rounds are multiplied by when each round begins.
   float rescales[kMaxRounds][kBlockRows];
   RowOutcome outcomes[Config::kIsFloat ? kBlockRows : 1];

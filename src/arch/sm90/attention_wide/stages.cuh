@@ -14,8 +14,8 @@
 #include "arch/cuda/ptx/numbers.cuh"
 #include "arch/sm90/attention/variants.h"
 #include "arch/sm90/attention_wide/cluster_shape.h"
+#include "arch/sm90/tile/scheduler.cuh"
 #include "arch/sm90/tile/store.cuh"
-#include "arch/sm90/tile/work_queue.cuh"
 
 namespace softfuse::sm90::wide {
 

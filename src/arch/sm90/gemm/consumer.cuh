@@ -19,9 +19,9 @@ class Consumer {
         loop_(shared.pipeline, ptx::kBothCtas) {}
 
   SOFTFUSE_DEVICE void run() {
-    WorkPipeline::State state;
+    Scheduler::State state;
     for (int owner = 0;; owner ^= 1) {
-      const Work work = shared_.work_queue.take(state);
+      const Work work = take_work(shared_.scheduler, state);
       if (work.is_end()) break;
       if (Config::kIsPingPong && owner != warpgroup_) {
         loop_.skip(work.steps);

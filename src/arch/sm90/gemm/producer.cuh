@@ -29,26 +29,31 @@ SOFTFUSE_DEVICE void for_each_k_tile(const NeededTiles& needed, int row, Range d
   }
 }
 
-// Tiles are drawn as late as can be, so that a pair that starts late or runs slowly takes fewer.
+// By a whole warp, whose lanes look at the tiles of the depth together.
 template <class Config>
 SOFTFUSE_DEVICE void schedule(const GemmShape& shape, const Queue& queue,
                               SharedStorage<Config>& shared) {
   const GemmTiling tiling(shape, Config::kColumns);
   const int tiles = tiling.count();
-  WorkPipeline::State state;
-  for (uint32_t parity = 0;;) {
-    // Each pair draws one ticket too many, and the last of those returns the counter to 0.
-    const int work_index =
-        ptx::uniform(ptx::lane() == 0 ? atomicInc(queue.work_counter, tiles + queue.pairs - 1) : 0);
-    if (work_index >= tiles) return shared.work_queue.give(state, {{}, -1});
-    Work work{tiling[work_index], 0};
-    if (!tiling.is_wanted(work.tile)) continue;
-    for_each_k_tile(shape.of_left, work.tile.row, tiling.depth_of(work.tile),
-                    [&](Range depth) { work.steps += ceil_div(depth.size(), kStepDepth); });
-    shared.work_queue.give(state, work);
-    shared.wants_work.wait_or_trap(parity);
-    parity ^= 1;
-  }
+  const auto find = [&]() -> Work {
+    while (true) {
+      // Each pair fetches one index too many, and the last of those returns the counter to 0.
+      const int work_index = ptx::uniform(
+          ptx::lane() == 0 ? atomicInc(queue.work_counter, tiles + queue.pairs - 1) : 0);
+      if (work_index >= tiles) return {{}, -1};
+      Work work{tiling[work_index], 0};
+      if (!tiling.is_wanted(work.tile)) continue;
+      for_each_k_tile(shape.of_left, work.tile.row, tiling.depth_of(work.tile),
+                      [&](Range depth) { work.steps += ceil_div(depth.size(), kStepDepth); });
+      return work;
+    }
+  };
+  const auto fetch = [&](Work& stage) {
+    const Work work = find();
+    if (ptx::lane() == 0) stage = work;
+    return !work.is_end();
+  };
+  shared.scheduler.template run</*kByWarp=*/true>(fetch, [](const Work&, uint32_t, bool) {});
 }
 
 template <class Config, class Epilogue>
@@ -59,9 +64,9 @@ class Producer {
 
   SOFTFUSE_DEVICE void run() {
     const GemmTiling tiling(params_.shape, Config::kColumns);
-    WorkPipeline::State state;
-    for (Work work = shared_.work_queue.take(state); !work.is_end();
-         work = shared_.work_queue.take(state)) {
+    Scheduler::State state;
+    for (Work work = take_work(shared_.scheduler, state); !work.is_end();
+         work = take_work(shared_.scheduler, state)) {
       int steps_left = work.steps;
       if (steps_left <= kNoticeSteps) ask_for_work();
       for_each_k_tile(params_.shape.of_left, work.tile.row, tiling.depth_of(work.tile),
@@ -79,7 +84,7 @@ class Producer {
   static constexpr int kNoticeSteps = 10;
 
   SOFTFUSE_DEVICE void ask_for_work() {
-    if (ptx::rank_in_pair() == 0 && ptx::elect_one()) shared_.wants_work.arrive();
+    if (ptx::rank_in_pair() == 0 && ptx::elect_one()) shared_.scheduler.request();
     __syncwarp();
   }
 

@@ -105,7 +105,6 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   }
   schedule_.work_limit = static_cast<int>(entries * prefill.head_groups.value());
   schedule_.workers = std::min(schedule_.work_limit, kernel_shape.workers);
-  schedule_.has_short_tiles = batch.queries.tokens % prefill.shape.tokens != 0;
   schedule_.split_row_limit = static_cast<int>(room.rows);
   const bool packs_more_heads = batch.queries.tokens <= decode.shape.tokens &&
                                 decode.head_groups.value() < prefill.head_groups.value();
@@ -121,9 +120,8 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
         room.rows / (2 * int64_t{std::max(problem.heads, 1)}) * sizeof(SplitQuery));
   }
 
-  const bool tiles_differ = problem.band.is_bounded() && tiles > 1;
   is_dynamic_ = schedule_.is_planned() ? schedule_.planning == Planning::kPlanner
-                                       : tiles_differ && schedule_.work_limit > schedule_.workers;
+                                       : schedule_.work_limit > schedule_.workers;
   if (is_dynamic_) plan_offset_ = workspace.reserve(sizeof(Plan));
   const size_t partial_rows = room.rows + extra_partial_rows;
   schedule_.partials.columns = kernel_shape.partial_columns;
@@ -137,7 +135,7 @@ std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
   const TileShape prefill = schedule_.tilings[kPrefills].shape;
   std::string description = text("A tile is ", prefill.tokens, " queries of ", prefill.heads(),
                                  " heads by ", schedule_.block_keys.value(), " keys, taken ",
-                                 is_dynamic_ ? "longest first." : "in a fixed order.");
+                                 is_dynamic_ ? "longest first." : "all at once.");
   if (schedule_.is_planned()) {
     description += text(" Sequences of up to ", schedule_.tilings[kDecodes].shape.tokens,
                         " queries take their whole group of heads at once.");

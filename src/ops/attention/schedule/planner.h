@@ -89,7 +89,7 @@ class Planner {
       *schedule_.plan = {.work_count = {work_count(kPrefills), work_count(kDecodes)},
                          .first_decode_entry = state_.queue_entries[kPrefills],
                          .split_queries = state_.split_queries,
-                         .work_counter = schedule_.workers};
+                         .work_counter = 0};
     });
   }
 

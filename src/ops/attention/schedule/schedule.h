@@ -1,4 +1,4 @@
-// Numbers a call's work, longest first. Each worker starts on the ticket of its own index.
+// Numbers a call's work, longest first. Workers fetch the numbers from a counter.
 //
 // A dense batch with enough tiles needs nothing but arithmetic. Any other is planned from its real
 // lengths by planner.h, into two queues: decodes, which are bound by memory, and prefills, which
@@ -29,6 +29,8 @@ struct alignas(16) PlanEntry {
 };
 
 struct alignas(16) Plan {
+  SOFTFUSE_INLINE int total_work() const { return work_count[kPrefills] + work_count[kDecodes]; }
+
   int work_count[kQueues];
   int first_decode_entry;
   int split_queries;
@@ -127,20 +129,12 @@ struct Schedule {
     return tilings[place.queue].head_groups.quotient(place.work_index);
   }
 
-  // Without a counter. Where some tiles are short, the workers shift by one in each round, or a few
-  // could get all of those. Otherwise neighbours stay together, and share their keys in L2.
-  SOFTFUSE_INLINE int work_index_after(int work_index) const {
-    if (!has_short_tiles) return work_index + workers;
-    return work_index + 1 + ((work_index + 1) % workers == 0 ? 0 : workers);
-  }
-
   Tiling tilings[kQueues];
   Divisor block_keys;
   int key_alignment = 1;
   int workers = 0;
   int work_limit = 0;  // Exact without slots
   Planning planning = Planning::kNone;
-  bool has_short_tiles = false;
   int split_row_limit = 0;  // 0 if keys are never split
 
   // In the workspace.

@@ -1,9 +1,9 @@
-// The scheduler: one thread that draws a worker's tiles and announces them to the other warps.
+// What the tile scheduler of a forward kernel fetches, and works out for the other warps.
 #pragma once
 
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/sm90/attention/work_tile.cuh"
-#include "arch/sm90/tile/pipeline.cuh"
+#include "arch/sm90/tile/scheduler.cuh"
 #include "ops/attention/schedule/find_work.h"
 
 namespace softfuse::sm90 {
@@ -11,29 +11,22 @@ namespace softfuse::sm90 {
 using cuda::Worker;
 
 template <class Config, class Shared>
-class Scheduler {
+class Fetcher {
  public:
-  SOFTFUSE_DEVICE Scheduler(const ForwardParams& params, Shared& shared, Worker worker)
+  SOFTFUSE_DEVICE Fetcher(const ForwardParams& params, Shared& shared, Worker worker)
       : params_(params), shared_(shared), worker_(worker) {}
 
-  SOFTFUSE_DEVICE void run() {
+  SOFTFUSE_DEVICE void run(int delay_ns = 0) {
     const Schedule& schedule = params_.schedule;
     ptx::prefetch_parameters(static_cast<const cuda::CommonParams&>(params_));
     // No other warp touches global memory before it has work, but for warm_up.cuh.
     ptx::griddepcontrol_wait();
     ptx::launch_dependents();
+    if (delay_ns > 0) __nanosleep(delay_ns);
 
     // A loop for each way, since short tiles feel every instruction that this one fetches.
     constexpr Planning kOther = Config::kIsPaged ? Planning::kEachWorker : Planning::kNone;
     schedule.planning == kOther ? fetch_tiles<kOther>() : fetch_tiles<Planning::kPlanner>();
-    shared_.work[state().index].blocks = 0;
-    publish();
-
-    // Stay until the last rows are stored, so that the time limit on waits covers them too.
-    for (int stage = 1; stage < Config::kWorkStages; ++stage) {
-      acquire();
-      ++broadcasts_;
-    }
   }
 
  private:
@@ -46,10 +39,15 @@ class Scheduler {
     }
 
     int segment = 0;
-    for (int work_index = worker_.index;;) {
-      WorkTile& work = acquire();
+    int work_index = worker_.index - schedule.workers;
+    const auto fetch = [&](WorkTile& work) {
       __builtin_assume(schedule.planning == kPlanning);
-      if (!find_work(schedule, params_.problem, work_index, Config::kBlockKeys, work)) return;
+      if (segment == 0)
+        work_index = cuda::fetch_work_index(schedule, work_index + schedule.workers);
+      if (!find_work(schedule, params_.problem, work_index, Config::kBlockKeys, work)) {
+        work.blocks = 0;
+        return false;
+      }
       complete(work);
       if (work.blocks > worker_.segment_blocks) {
         segment = work.take_segment(params_, worker_, Config::kBlockKeys, segment);
@@ -58,30 +56,15 @@ class Scheduler {
         const Range last = block_of(work.keys, work.blocks - 1, Config::kBlockKeys);
         work.empty_columns = last.begin - Config::first_key_of(last);
       }
-      publish();
+      return true;
+    };
+    shared_.scheduler.run(fetch, [&](const WorkTile& work, uint32_t count, bool is_found) {
+      // Stay until the last rows are stored, so that the time limit on waits covers them too.
+      if (!is_found && count > 0) shared_.scheduler.await_done(count - 1);
+      if (!is_found) return;
       if constexpr (Config::kPrefetchesQueries) prefetch_queries(work);
-
-      // A tile drawn early could wait here while other blocks have nothing to do.
-      shared_.wants_work.wait((broadcasts_ - 1) & 1);
-      if (segment > 0) continue;
-      rotation_ = rotation_ + 1 == Config::kRowGroups ? 0 : rotation_ + 1;
-      work_index = schedule.plan == nullptr ? schedule.work_index_after(work_index)
-                                            : atomicAdd(&schedule.plan->work_counter, 1);
-    }
-  }
-
-  SOFTFUSE_DEVICE tile::PipelineState<Config::kWorkStages> state() const {
-    return tile::PipelineState<Config::kWorkStages>::after(broadcasts_);
-  }
-
-  SOFTFUSE_DEVICE WorkTile& acquire() {
-    shared_.work_pipeline.acquire(state());
-    return shared_.work[state().index];
-  }
-
-  SOFTFUSE_DEVICE void publish() {
-    shared_.broadcast(state());
-    ++broadcasts_;
+      if (segment == 0) rotation_ = rotation_ + 1 == Config::kRowGroups ? 0 : rotation_ + 1;
+    });
   }
 
   SOFTFUSE_DEVICE void prefetch_queries(const WorkTile& work) const {
@@ -124,7 +107,6 @@ class Scheduler {
   const ForwardParams& params_;
   Shared& shared_;
   Worker worker_;
-  uint32_t broadcasts_ = 0;  // A count takes fewer registers than a cursor and a parity.
   int rotation_ = 0;
 };
 
