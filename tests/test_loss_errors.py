@@ -24,7 +24,7 @@ WRONG = {
     r"weight has shape \[0\]; it must not be empty": lambda: {"weight": empty(0)},
     r"weight has shape \[0, 16\]; it must not be empty": lambda: {"weight": empty(0, 16)},
     "vocabulary is 16777217": lambda: {"weight": empty(2**24 + 1, 16)},
-    "width is 65537": lambda: {"hidden": empty(4, 65537), "weight": empty(8, 65537)},
+    "hidden size is 65537": lambda: {"hidden": empty(4, 65537), "weight": empty(8, 65537)},
     "limit for a call is 2147483647": lambda: {"hidden": empty(2**31, 16), "targets": ids(2**31)},
     "targets is float32": lambda: {"targets": torch.zeros(4)},
     r"targets has shape \[5\]": lambda: {"targets": ids(5)},

@@ -41,7 +41,6 @@ struct PagedAttentionInputs {
   std::optional<int64_t> num_splits{};  // Chosen on the device if unset
   bool batch_invariant = false;
   std::optional<Backend> backend{};
-  bool seqlens_k_are_offsets = false;  // It is then [B + 1], and its differences are the lengths.
 };
 
 // The outputs are in the packed layout. out is of q's type or FP8.
@@ -52,25 +51,6 @@ SOFTFUSE_API void paged_attention(const PagedAttentionInputs& inputs,
 SOFTFUSE_API size_t workspace_bytes(const PagedAttentionInputs& inputs);
 SOFTFUSE_API Explanation explain(const PagedAttentionInputs& inputs);
 
-// A step of a batch whose sequences all have as many queries as each other, and as many new tokens.
-// It needs no offsets and no slots.
-struct UniformStep {
-  // The rest of `paged_attention`'s inputs. Its three index tensors are not read.
-  PagedAttentionInputs attention;
-  int64_t sequences = 0;
-  // [B, max_pages], or [B] for one page each. If unset, sequence i has page i.
-  std::optional<Tensor> block_table{};
-  // The tokens that the cache holds before the step: one number for all, or [B].
-  std::variant<int64_t, Tensor> cache_seqlens{};
-  // [B * new tokens, Hkv, D or Dv]. They are written behind those first.
-  std::optional<Tensor> k{};
-  std::optional<Tensor> v{};
-};
-
-SOFTFUSE_API void append_and_attend(const UniformStep& step, const AttentionOutputs& outputs,
-                                    const Context& context = {});
-SOFTFUSE_API size_t workspace_bytes(const UniformStep& step);
-
 struct CacheWrite {
   Tensor k;        // [T, Hkv, D], bfloat16 or float16
   Tensor v;        // [T, Hkv, Dv]
@@ -80,9 +60,6 @@ struct CacheWrite {
 
   std::optional<Scale> k_scale{};
   std::optional<Scale> v_scale{};
-
-  bool writes_keys = true;
-  bool writes_values = true;
 };
 
 // Needs no workspace.

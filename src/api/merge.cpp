@@ -28,7 +28,7 @@ MergeProblem check_inputs(const MergeInputs& inputs) {
           .sequences = a.rank() == 4 ? a.count(0, "batch size") : 1,
           .tokens = a.count(-3, "token count"),
           .heads = a.count(-2, "head count"),
-          .dim = a.count(-1, "head size", 1, kMaxHeadDim)};
+          .dim = a.count(-1, "head dim", 1, kMaxHeadDim)};
 }
 
 }  // namespace

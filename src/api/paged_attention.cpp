@@ -8,16 +8,15 @@
 namespace softfuse {
 namespace {
 
-void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
+void check_sequences(const PagedAttentionInputs& inputs, bool are_offsets, const Argument& q,
                      AttentionProblem& problem) {
   const Offsets queries =
       check_offset_tensor(Argument("cu_seqlens_q", inputs.cu_seqlens_q), q,
                           check_max_length("max_seqlen_q", inputs.max_seqlen_q));
-  const Argument lengths(inputs.seqlens_k_are_offsets ? "cu_seqlens_k" : "seqlens_k",
-                         inputs.seqlens_k);
+  const Argument lengths(are_offsets ? "cu_seqlens_k" : "seqlens_k", inputs.seqlens_k);
   lengths.has_type(kIndexTypes).is_beside(q);
-  inputs.seqlens_k_are_offsets ? lengths.has_shape({queries.sequences + int64_t{1}}, "[B + 1]")
-                               : lengths.has_shape({queries.sequences}, "[B]");
+  are_offsets ? lengths.has_shape({queries.sequences + int64_t{1}}, "[B + 1]")
+              : lengths.has_shape({queries.sequences}, "[B]");
   const Argument table("block_table", inputs.block_table);
   table.has_type(kIndexTypes).is_beside(q).has_rank(2, "[B, max_pages]");
   const int entries = table.count(1, "width");
@@ -30,7 +29,7 @@ void check_sequences(const PagedAttentionInputs& inputs, const Argument& q,
                      queries.sequences,
                      saturate(entries * cache[1]),
                      check_max_length("max_seqlen_k", inputs.max_seqlen_k)};
-  problem.batch = {queries, keys, lengths.view<1>(), inputs.seqlens_k_are_offsets};
+  problem.batch = {queries, keys, lengths.view<1>(), are_offsets};
 }
 
 void check_query_bias(const Argument& bias, const Argument& q, ScoreModifier& modifier) {
@@ -44,14 +43,14 @@ void check_query_bias(const Argument& bias, const Argument& q, ScoreModifier& mo
 
 }  // namespace
 
-Dispatch check_paged_inputs(const PagedAttentionInputs& inputs) {
+Dispatch check_paged_inputs(const PagedAttentionInputs& inputs, KeyCounts counts) {
   const Argument q("q", inputs.q);
   const Argument k("k_cache", inputs.k_cache);
   const Argument v("v_cache", inputs.v_cache);
   q.has_type(kHalfTypes).has_rank(3, "[Tq, Hq, D]");
   check_caches(k, v, q);
   AttentionProblem problem = check_operands(q, k, kKeyCacheAxes, v, kValueCacheAxes, k->shape[0]);
-  check_sequences(inputs, q, problem);
+  check_sequences(inputs, counts == KeyCounts::kOffsets, q, problem);
   check_score_options(inputs, q, problem);
   if (inputs.qq_bias) check_query_bias(Argument("qq_bias", *inputs.qq_bias), q, problem.modifier);
 
@@ -87,13 +86,22 @@ AttentionResults check_paged_outputs(const PagedAttentionInputs& inputs,
                         {"out_scale", tensor_of(inputs.out_scale)}});
 }
 
+void paged_attention(const PagedAttentionInputs& inputs, KeyCounts counts,
+                     const AttentionOutputs& outputs, const Context& context) {
+  check_paged_inputs(inputs, counts).run(check_paged_outputs(inputs, outputs), context);
+}
+
 void paged_attention(const PagedAttentionInputs& inputs, const AttentionOutputs& outputs,
                      const Context& context) {
-  check_paged_inputs(inputs).run(check_paged_outputs(inputs, outputs), context);
+  paged_attention(inputs, KeyCounts::kLengths, outputs, context);
+}
+
+size_t workspace_bytes(const PagedAttentionInputs& inputs, KeyCounts counts) {
+  return check_paged_inputs(inputs, counts).workspace_bytes();
 }
 
 size_t workspace_bytes(const PagedAttentionInputs& inputs) {
-  return check_paged_inputs(inputs).workspace_bytes();
+  return workspace_bytes(inputs, KeyCounts::kLengths);
 }
 
 Explanation explain(const PagedAttentionInputs& inputs) {

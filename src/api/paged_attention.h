@@ -2,11 +2,12 @@
 #pragma once
 
 #include "api/dispatch.h"
-#include "softfuse/paged.h"
+#include "api/for_binding.h"
 
 namespace softfuse {
 
-Dispatch check_paged_inputs(const PagedAttentionInputs& inputs);
+Dispatch check_paged_inputs(const PagedAttentionInputs& inputs,
+                            KeyCounts counts = KeyCounts::kLengths);
 AttentionResults check_paged_outputs(const PagedAttentionInputs& inputs,
                                      const AttentionOutputs& outputs);
 

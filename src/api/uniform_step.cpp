@@ -32,7 +32,6 @@ class Step {
             " is given; new tokens need both k and v");
     const auto sequences = static_cast<int>(step.sequences);
     indices_.sequences = sequences;
-    attention_.seqlens_k_are_offsets = false;
     attention_.max_seqlen_q = indices_.queries = per_sequence(q, sequences);
     if (step.k) {
       indices_.new_tokens =

@@ -1,4 +1,5 @@
 // The entry points of the cache write.
+#include "api/for_binding.h"
 #include "api/index_checks.h"
 #include "api/registry.h"
 #include "base/errors.h"
@@ -20,7 +21,9 @@ bool is_same_scale(const HeadScale& a, const HeadScale& b) {
          a.per_head.stride_bytes[0] == b.per_head.stride_bytes[0];
 }
 
-WriteProblem check_inputs(const CacheWrite& write) {
+WriteProblem check_inputs(const CacheWrite& write, Caches written) {
+  const bool writes_keys = written != Caches::kValues;
+  const bool writes_values = written != Caches::kKeys;
   const Argument k("k", write.k);
   const Argument v("v", write.v);
   const Argument k_cache("k_cache", write.k_cache);
@@ -32,8 +35,8 @@ WriteProblem check_inputs(const CacheWrite& write) {
 
   const int tokens = k.count(0, "token count");
   const int heads = k.count(1, "head count", 1);
-  const int dim = k.count(2, "head size", 1, kMaxHeadDim);
-  const int dim_v = v.count(2, "head size", 1, kMaxHeadDim);
+  const int dim = k.count(2, "head dim", 1, kMaxHeadDim);
+  const int dim_v = v.count(2, "head dim", 1, kMaxHeadDim);
   const int64_t pages = k_cache->shape[0];
   const int64_t page_size = k_cache->shape[1];
   v.has_shape({tokens, heads, dim_v}, "[T, Hkv, Dv]");
@@ -55,7 +58,7 @@ WriteProblem check_inputs(const CacheWrite& write) {
     k_cache.is_apart_from("v_cache", write.v_cache);
   }
   for (const auto& [cache, is_written] :
-       {std::pair{k_cache, write.writes_keys}, std::pair{v_cache, write.writes_values}}) {
+       {std::pair{k_cache, writes_keys}, std::pair{v_cache, writes_values}}) {
     if (!is_written) continue;
     check_apart(cache.is_writable(), {{"k", write.k},
                                       {"v", write.v},
@@ -63,9 +66,9 @@ WriteProblem check_inputs(const CacheWrite& write) {
                                       {"k_scale", tensor_of(write.k_scale)},
                                       {"v_scale", tensor_of(write.v_scale)}});
   }
-  return {{k.view<3>(), k_cache.view<4>(), key_scale, write.writes_keys ? dim : 0},
+  return {{k.view<3>(), k_cache.view<4>(), key_scale, writes_keys ? dim : 0},
           {v.view<3>(), v_cache.view<4>(), value_scale,
-           write.writes_values && !(keys_hold_values && write.writes_keys) ? dim_v : 0},
+           writes_values && !(keys_hold_values && writes_keys) ? dim_v : 0},
           slots.view<1>(),
           pages * page_size,
           static_cast<int>(page_size),
@@ -76,14 +79,18 @@ WriteProblem check_inputs(const CacheWrite& write) {
 }  // namespace
 
 void write_kv_cache(const CacheWrite& write, const Context& context) {
-  const WriteProblem problem = check_inputs(write);
+  write_kv_cache(write, Caches::kBoth, context);
+}
+
+void write_kv_cache(const CacheWrite& write, Caches written, const Context& context) {
+  const WriteProblem problem = check_inputs(write, written);
   const Target target(write.k.device);
   check_indices(problem, write.k.device, context);
   if (problem.rows() > 0 && problem.widest() > 0) target.run_rows(&problem, context);
 }
 
 Explanation explain(const CacheWrite& write) {
-  check_inputs(write);
+  check_inputs(write, Caches::kBoth);
   return {Target(write.k.device).backend(), text("write_cache_", write.k_cache.dtype), 0,
           "One pass over the new tokens."};
 }

@@ -5,6 +5,7 @@ execute_process(
   OUTPUT_VARIABLE torch_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(softfuse_torch MODULE attention.cpp call.cpp loss.cpp merge.cpp paged.cpp)
+target_include_directories(softfuse_torch PRIVATE ..)
 target_include_directories(softfuse_torch SYSTEM PRIVATE ${torch_dir}/include)
 # The stable ABI of PyTorch 2.10: one binary serves that version and every later one.
 target_compile_definitions(softfuse_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "api/for_binding.h"
 #include "call.h"
 #include "results.h"
 
@@ -51,19 +52,18 @@ PagedAttentionInputs take_inputs(Call& call) {
           .backend = call.take_choice<Backend>()};
 }
 
-template <bool kTakesOffsets>
+template <KeyCounts kCounts>
 void run(Call& call) {
-  PagedAttentionInputs inputs = take_inputs(call);
-  inputs.seqlens_k_are_offsets = kTakesOffsets;
+  const PagedAttentionInputs inputs = take_inputs(call);
   const bool return_lse = call.take<bool>();
   call.check_arguments();
-  const size_t scratch_bytes = workspace_bytes(inputs);
+  const size_t scratch_bytes = workspace_bytes(inputs, kCounts);
   const Tensor& q = inputs.q;
   const AttentionOutputs outputs{
       call.add_result_like(q, inputs.v_cache.shape[-1]),
       call.add_optional_result(return_lse, lse_shape(q), DType::kFloat32, q.device)};
   call.run(q.device, scratch_bytes,
-           [&](const Context& context) { paged_attention(inputs, outputs, context); });
+           [&](const Context& context) { paged_attention(inputs, kCounts, outputs, context); });
 }
 
 // PyTorch's compiler takes no `Tensor?` from an operator that writes.
@@ -126,18 +126,18 @@ CacheWrite take_write(Call& call) {
           take_scale(call, "v_scale")};
 }
 
-template <bool kKeys, bool kValues>
+template <Caches kWritten>
 void run_write(Call& call) {
-  CacheWrite write = take_write(call);
-  write.writes_keys = kKeys;
-  write.writes_values = kValues;
+  const CacheWrite write = take_write(call);
   call.check_arguments();
-  call.run(write.k.device, 0, [&](const Context& context) { write_kv_cache(write, context); });
+  call.run(write.k.device, 0,
+           [&](const Context& context) { write_kv_cache(write, kWritten, context); });
 }
 
 const Operator kOperators[] = {
-    {"paged_attention", kArguments + ") -> (Tensor, Tensor?)", boxed<run<false>>},
-    {"paged_attention_by_offsets", kArguments + ") -> (Tensor, Tensor?)", boxed<run<true>>},
+    {"paged_attention", kArguments + ") -> (Tensor, Tensor?)", boxed<run<KeyCounts::kLengths>>},
+    {"paged_attention_by_offsets", kArguments + ") -> (Tensor, Tensor?)",
+     boxed<run<KeyCounts::kOffsets>>},
     {"paged_attention_into", kArguments + ", Tensor(a!) out) -> Tensor", boxed<run_into>},
     {"explain_paged_attention", kArguments + ") -> " + kExplanationSchema,
      boxed<describe<take_inputs>>},
@@ -148,12 +148,12 @@ const Operator kOperators[] = {
      "bool return_lse) -> (Tensor, Tensor?)",
      boxed<run_uniform_step>},
     {"write_kv_cache", write_arguments("Tensor(a!) k_cache, Tensor(b!) v_cache") + " -> ()",
-     boxed<run_write<true, true>>},
+     boxed<run_write<Caches::kBoth>>},
     // For compiled graphs: Inductor copies, and can garble, two views that one operator writes.
     {"write_k_cache", write_arguments("Tensor(a!) k_cache, Tensor v_cache") + " -> ()",
-     boxed<run_write<true, false>>},
+     boxed<run_write<Caches::kKeys>>},
     {"write_v_cache", write_arguments("Tensor k_cache, Tensor(a!) v_cache") + " -> ()",
-     boxed<run_write<false, true>>},
+     boxed<run_write<Caches::kValues>>},
     {"explain_write_kv_cache",
      write_arguments("Tensor k_cache, Tensor v_cache") + " -> " + kExplanationSchema,
      boxed<describe<take_write>>},

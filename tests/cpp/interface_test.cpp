@@ -7,6 +7,7 @@
 #include <numeric>
 #include <vector>
 
+#include "api/for_binding.h"
 #include "arch/cpu/attention/forward.h"
 #include "arch/cpu/attention_backward/back_end.h"
 #include "ops/attention/backward/pass.h"

@@ -226,28 +226,13 @@ TEST(Schedule, GivesASoleSequenceWhatThePlannerWould) {
   }
 }
 
-TEST(Schedule, KeepsNeighboursTogetherWhereTilesAreAlike) {
-  Case tested(32, 1, {});
-  tested.make_dense(32, {512, 512});
-  tested.list_work(kHopper);
-  EXPECT_EQ(tested.schedule.work_index_after(0), kHopper.workers);
-}
-
-TEST(Schedule, SharesFixedTicketsOfEveryKindEvenly) {
-  constexpr int kRounds = 20;
-  const Schedule schedule{
-      .tilings = {}, .block_keys = {}, .workers = 132, .has_short_tiles = true, .partials = {}};
-  std::set<int> taken;
-  for (int worker = 0; worker < schedule.workers; ++worker) {
-    int odd_tickets = 0;
-    for (int work_index = worker; work_index < kRounds * schedule.workers;
-         work_index = schedule.work_index_after(work_index)) {
-      EXPECT_TRUE(taken.insert(work_index).second);
-      odd_tickets += work_index % 2;
-    }
-    EXPECT_EQ(odd_tickets, kRounds / 2);
+TEST(Schedule, HasACounterExactlyIfTheTilesFillMoreThanOneRound) {
+  for (const int heads : {kHopper.workers, kHopper.workers + 1}) {
+    Case tested(heads, 1, {});
+    tested.make_dense(1, {kHopper.tile_rows, kHopper.tile_rows});
+    EXPECT_EQ(std::ssize(tested.list_work(kHopper)), heads);
+    EXPECT_EQ(tested.schedule.plan != nullptr, heads > kHopper.workers);
   }
-  EXPECT_EQ(std::ssize(taken), kRounds * schedule.workers);
 }
 
 TEST(Schedule, InterleavesEachQueueInOrder) {

@@ -57,8 +57,8 @@ AttentionProblem check_operands(const Argument& q, const Argument& k, const char
   AttentionProblem problem;
   problem.heads = q.count(-2, "head count");
   problem.kv_heads = k.count(-2, "head count", 1);
-  problem.dim = q.count(-1, "head size", 1, kMaxHeadDim);
-  problem.dim_v = v.count(-1, "head size", 1, kMaxHeadDim);
+  problem.dim = q.count(-1, "head dim", 1, kMaxHeadDim);
+  problem.dim_v = v.count(-1, "head dim", 1, kMaxHeadDim);
 
   Dims shape = k->shape;
   shape[0] = outer;

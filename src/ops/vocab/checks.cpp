@@ -169,7 +169,7 @@ Problem check_inputs(const LossInputs& inputs) {
   Problem problem;
   problem.positions = static_cast<int>(count_of(tokens));
   problem.vocab_size = weight.count(0, "vocabulary", 1, kMaxVocabSize);
-  problem.hidden_size = weight.count(1, "width", 1, kMaxHiddenSize);
+  problem.hidden_size = weight.count(1, "hidden size", 1, kMaxHiddenSize);
   problem.hidden = rows_of(inputs.hidden, tokens);
   problem.weight = rows_of(inputs.weight, {problem.vocab_size});
   problem.targets = rows_of(inputs.targets, tokens, inputs.shift);

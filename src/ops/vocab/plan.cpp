@@ -118,8 +118,8 @@ Layout Plan::lay_out(Pass pass) const {
 std::string Plan::describe() const {
   const int64_t chunks = int64_t{token_blocks()} * vocab_blocks();
   std::string reason =
-      text("The logits come in ", chunks, " cells of up to ", chunking_.chunk_tokens, " tokens by ",
-           chunking_.chunk_columns, " words.");
+      text("The logits come in ", chunks, " chunks of up to ", chunking_.chunk_tokens,
+           " tokens by ", chunking_.chunk_columns, " vocabulary entries.");
   if (problem_->wants_gradient()) {
     reason +=
         text(" The forward pass keeps ", kept_chunks(), " of them, ", chunking_.borrowed_buffers,

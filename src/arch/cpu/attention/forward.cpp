@@ -25,8 +25,12 @@ int count_tiles_together(const AttentionProblem& problem) {
 }
 
 KernelShape kernel_shape_for(const AttentionProblem& problem) {
-  return {kPlannedWorkers, count_tiles_together(problem) * kTileRows, kTileRows, kBlockKeys,
-          round_up(problem.dim_v, Partials::kQuadColumns)};
+  return {.workers = kPlannedWorkers,
+          .tile_rows = count_tiles_together(problem) * kTileRows,
+          .max_tile_heads = kTileRows,
+          .block_keys = kBlockKeys,
+          .partial_columns = round_up(problem.dim_v, Partials::kQuadColumns),
+          .needs_counter = false};
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ size_t run_sort(Sorting sorting, void* stream) {
       cub::DeviceRadixSort::SortPairsDescending(
           sorting.scratch, sorting.scratch_bytes, sorting.keys, sorting.spare_keys, sorting.items,
           sorting.order, sorting.count, 0, 8 * sizeof(float), static_cast<cudaStream_t>(stream)),
-      "sort words or tokens");
+      "sort the vocabulary or the tokens");
   return sorting.scratch_bytes;
 }
 

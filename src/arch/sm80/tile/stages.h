@@ -43,7 +43,7 @@ inline Occupancy fit(const Footprint& footprint, SharedMemory shared) {
     const int stages = (room - footprint.fixed_bytes) / footprint.stage_bytes;
     if (stages >= kMinStages) return {ctas, min(stages, footprint.max_stages)};
   }
-  fail("this GPU gives a block ", shared.cta_bytes, " bytes of shared memory; this kernel needs ",
+  fail("this GPU gives a CTA ", shared.cta_bytes, " bytes of shared memory; this kernel needs ",
        footprint.bytes(kMinStages));
 }
 

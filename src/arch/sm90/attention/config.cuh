@@ -58,7 +58,7 @@ struct ForwardConfig : StoresByTma {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 - kSpareRegisters : 160;
   static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <=
                     65536 / kThreads / 8 * 8 * (1 + kConsumers),
-                "asking for more registers than the block was given deadlocks");
+                "asking for more registers than the CTA was given deadlocks");
 
   // An elected lane computes in uniform registers. Ordinary ones are quicker, if there are enough.
   static constexpr bool kSchedulesInLane = kSource == Source::kPages && kConsumers == 2;

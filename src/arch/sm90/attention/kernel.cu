@@ -66,7 +66,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
 
 template <class Config>
 void launch_config(const ForwardParams& params, void* stream) {
-  static_assert(sizeof(SharedStorage<Config>) <= 227 * 1024, "a block's limit on Hopper");
+  static_assert(sizeof(SharedStorage<Config>) <= 227 * 1024, "a CTA's limit on Hopper");
   cuda::allow_shared_bytes<attention_forward<Config>>();
   cuda::launch(attention_forward<Config>,
                {.ctas = params.schedule.workers,

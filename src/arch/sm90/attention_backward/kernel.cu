@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kThreads,
 template <class Config>
 void launch_config(const Params& params, int workers, void* stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
-  static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
+  static_assert(kSharedBytes <= 227 * 1024, "a CTA's limit on Hopper");
   cuda::allow_shared_bytes<attention_backward<Config>>();
   cuda::launch(attention_backward<Config>,
                {workers * Config::kShape.cluster_size, kThreads, stream, kSharedBytes,

@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kThreads, 1) void wide_attention(const __grid_const
 template <class Pass>
 void launch_clusters(const typename Pass::Params& params, int clusters, void* stream) {
   constexpr int kSharedBytes = sizeof(typename Pass::Shared);
-  static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
+  static_assert(kSharedBytes <= 227 * 1024, "a CTA's limit on Hopper");
   const int size = params.cluster.size();
   cuda::allow_shared_bytes<wide_attention<Pass>>();
   cuda::launch(wide_attention<Pass>,

@@ -54,7 +54,7 @@ template <class Config, class Epilogue>
 void launch_config(const GemmShape& shape, const Matrix& left, const Matrix& right,
                    const Epilogue& epilogue, Queue queue) {
   constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
-  static_assert(kSharedBytes <= 227 * 1024, "a block's limit on Hopper");
+  static_assert(kSharedBytes <= 227 * 1024, "a CTA's limit on Hopper");
   queue.pairs = min(queue.pairs, ceil_div(shape.rows.limit, kGemmTileSize) * shape.splits *
                                      ceil_div(shape.columns, Config::kColumns));
   cuda::allow_shared_bytes<gemm_kernel<Config, Epilogue>>();

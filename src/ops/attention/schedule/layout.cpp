@@ -101,7 +101,7 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   const int limit = INT32_MAX - kernel_shape.workers;
   if (entries > limit / prefill.head_groups.value()) {
     fail("this call has up to ", entries, " tiles of queries for each of ",
-         prefill.head_groups.value(), " runs of heads; the limit for their product is ", limit);
+         prefill.head_groups.value(), " head groups; the limit for their product is ", limit);
   }
   schedule_.work_limit = static_cast<int>(entries * prefill.head_groups.value());
   schedule_.workers = std::min(schedule_.work_limit, kernel_shape.workers);
@@ -120,8 +120,9 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
         room.rows / (2 * int64_t{std::max(problem.heads, 1)}) * sizeof(SplitQuery));
   }
 
-  is_dynamic_ = schedule_.is_planned() ? schedule_.planning == Planning::kPlanner
-                                       : schedule_.work_limit > schedule_.workers;
+  is_dynamic_ = schedule_.is_planned()
+                    ? schedule_.planning == Planning::kPlanner
+                    : kernel_shape.needs_counter && schedule_.work_limit > schedule_.workers;
   if (is_dynamic_) plan_offset_ = workspace.reserve(sizeof(Plan));
   const size_t partial_rows = room.rows + extra_partial_rows;
   schedule_.partials.columns = kernel_shape.partial_columns;
@@ -133,9 +134,9 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
 
 std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
   const TileShape prefill = schedule_.tilings[kPrefills].shape;
-  std::string description = text("A tile is ", prefill.tokens, " queries of ", prefill.heads(),
-                                 " heads by ", schedule_.block_keys.value(), " keys, taken ",
-                                 is_dynamic_ ? "longest first." : "all at once.");
+  std::string description =
+      text("A tile is ", prefill.tokens, " queries of ", prefill.heads(), " heads by ",
+           schedule_.block_keys.value(), " keys, taken longest first.");
   if (schedule_.is_planned()) {
     description += text(" Sequences of up to ", schedule_.tilings[kDecodes].shape.tokens,
                         " queries take their whole group of heads at once.");

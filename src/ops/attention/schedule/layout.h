@@ -19,6 +19,7 @@ struct KernelShape {
   int partial_columns;
   int key_alignment = 1;  // A power of two. Blocks start at its multiples, even before a window.
   int partial_parts = 1;
+  bool needs_counter = true;  // In the workspace, to hand out tiles
 };
 
 class ScheduleLayout {
