@@ -16,7 +16,7 @@ struct Window {
   int64_t right = -1;
 };
 
-// The least precision that products of float32 inputs may have.
+// The least precision that GEMMs of float32 inputs may have.
 enum class Precision : uint8_t { kFp32, kTf32 };
 
 struct AttentionInputs {

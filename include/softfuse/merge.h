@@ -1,4 +1,4 @@
-// Joins the results of attention over two disjoint sets of keys.
+// Merges the results of attention over two disjoint sets of keys.
 #pragma once
 
 #include "softfuse/attention.h"

@@ -56,7 +56,7 @@ struct CacheWrite {
   Tensor v;        // [T, Hkv, Dv]
   Tensor k_cache;  // Written
   Tensor v_cache;  // Written
-  Tensor slots;    // [T]: page * page_size + place in the page. A negative one skips its token.
+  Tensor slots;    // [T]: page * page_size + offset in the page. A negative one skips its token.
 
   std::optional<Scale> k_scale{};
   std::optional<Scale> v_scale{};

@@ -16,8 +16,8 @@ SOFTFUSE_API void paged_attention(const PagedAttentionInputs& inputs, KeyCounts 
                                   const AttentionOutputs& outputs, const Context& context);
 SOFTFUSE_API size_t workspace_bytes(const PagedAttentionInputs& inputs, KeyCounts counts);
 
-// A step of a batch whose sequences all have as many queries as each other, and as many new tokens.
-// It needs no offsets and no slots.
+// One inference step of a batch whose sequences all have as many queries as each other, and as many
+// new tokens. It needs no offsets and no slots.
 struct UniformStep {
   // The rest of `paged_attention`'s inputs. Its three index tensors are not read.
   PagedAttentionInputs attention;

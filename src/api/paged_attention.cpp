@@ -1,4 +1,4 @@
-// The entry points of paged attention. Its kernels are those of attention/, with a page table.
+// The entry points of paged attention. Its kernels are those of dense attention, with a page table.
 #include "api/paged_attention.h"
 
 #include "base/errors.h"

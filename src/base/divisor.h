@@ -1,5 +1,5 @@
 // Divides by a number that the host knows, with one multiplication. A GPU takes some 150 clocks
-// over `/`, which shows where a whole block waits for one thread.
+// over `/`, which shows where a whole CTA waits for one thread.
 #pragma once
 
 #include <bit>

@@ -1,4 +1,4 @@
-// The extent of a large product, its tiles, their order, and the parts that it leaves out.
+// The extent of a large GEMM, its tiles, their order, and the parts that it leaves out.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,10 @@
 
 namespace softfuse {
 
-// A tile has this many rows, and sparsity comes in squares of this side.
+// A tile has this many rows, and sparsity comes in square tiles of this side.
 inline constexpr int kGemmTileSize = 256;
 
-// Which axis of a product an operand's rows run along.
+// Which axis of a GEMM an operand's rows run along. The depth is its K axis.
 enum class Along : uint8_t { kDepth, kResult };
 
 // A size that the host may know only a limit of: the part of a count that lies from `first` on.
@@ -23,7 +23,7 @@ struct Extent {
   int first = 0;
 };
 
-// One byte for each square of a matrix, which is 0 if the square is left out. If null, all are
+// One byte for each square tile of a matrix, which is 0 if the tile is left out. If null, all are
 // needed.
 struct NeededTiles {
   SOFTFUSE_INLINE uint8_t& at(int row, int column) const {
@@ -47,7 +47,7 @@ struct GemmShape {
   Extent rows;
   int columns = 0;
   Extent depth;
-  int splits = 1;  // Of the depth. Each has a result of its own.
+  int splits = 1;  // Split-K. Each has a result of its own.
   NeededTiles of_left{};
   NeededTiles of_result{};
 };
@@ -87,7 +87,7 @@ class GemmTiling {
            shape_.of_result.has(tile.row, last_column);
   }
 
-  // It begins at a square.
+  // It begins at a k-tile.
   SOFTFUSE_INLINE Range depth_of(GemmTile tile) const {
     const int share = ceil_div(depth_, shape_.splits * kGemmTileSize) * kGemmTileSize;
     return {min(tile.split * share, depth_), min((tile.split + 1) * share, depth_)};

@@ -5,11 +5,11 @@
 
 namespace softfuse {
 
-// What the driver keeps of shared memory for each block.
+// What the driver keeps of shared memory for each CTA.
 inline constexpr int kReservedSharedBytes = 1024;
 
 struct SharedMemory {
-  int cta_bytes = 0;  // The most that one block may ask for
+  int cta_bytes = 0;  // The most that one CTA may ask for
   int sm_bytes = 0;
 };
 

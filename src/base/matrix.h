@@ -1,4 +1,4 @@
-// An operand of a large product: row-major, or in panels.
+// An operand of a large GEMM: row-major, or in panels, which are runs of 64 columns.
 #pragma once
 
 #include <cstddef>
@@ -57,7 +57,7 @@ struct Matrix : NumberFormat {
            ptrdiff_t{column % kPanelColumns} * size_of(dtype);
   }
 
-  // These two move `count` values, either one or an octet of a panel.
+  // These two move `count` values, either one or a vector of eight within a panel.
   SOFTFUSE_INLINE Vec8 load(int row, int column, int count = kVecWidth) const {
     Vec8 sum = run(row, column, 0, count).load(0);
     for (int plane = 1; plane < planes; ++plane) sum.add(run(row, column, plane, count).load(0));

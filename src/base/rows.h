@@ -29,7 +29,7 @@ struct alignas(16) StoredVec8 {
   Element values[kVecWidth];
 };
 
-// Of an operand's type. An octet starts at a multiple of eight.
+// Of an operand's type. A vector starts at a multiple of eight.
 struct Row : View<1> {
   SOFTFUSE_INLINE static Row of_floats(float* values, int width) {
     return {{reinterpret_cast<std::byte*>(values), {sizeof(float)}, DType::kFloat32}, width};

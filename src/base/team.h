@@ -1,4 +1,4 @@
-// Lets one definition of a small kernel serve a warp, a GPU thread and a CPU thread.
+// A team is the lanes that share an item, so one auxiliary kernel serves a warp or any thread.
 #pragma once
 
 #include <cstdint>

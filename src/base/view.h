@@ -66,7 +66,7 @@ struct View {
     return dtype == DType::kInt32 ? load<int32_t>(index...) : load<int64_t>(index...);
   }
 
-  // Whether rows can be moved in aligned packets of `bytes`.
+  // Whether rows can be moved in aligned vectors of `bytes`.
   SOFTFUSE_INLINE bool rows_aligned_to(int bytes) const {
     auto low_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data));
     for (int axis = 0; axis < kRank - 1; ++axis) low_bits |= stride_bytes[axis];

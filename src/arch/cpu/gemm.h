@@ -1,4 +1,4 @@
-// The CPU's matrix product: scalars of one operand times rows of vectors of the other.
+// The CPU's GEMM: scalars of one operand times rows of vectors of the other.
 #pragma once
 
 #include <cstddef>
@@ -31,7 +31,7 @@ struct GemmSize {
   int vectors;
 };
 
-// One patch of the result, whose sums stay in registers.
+// One tile of the result, whose sums stay in registers.
 template <int kRows, int kVectors, class Rows, class Take>
 SOFTFUSE_INLINE void multiply_patch(ScalarMatrix a, Rows b, int depth, int first_row,
                                     int first_vector, Take take) {

@@ -1,5 +1,5 @@
-// Asks for rows a line at a time, from inside a product, so that memory works while the core does.
-// The processor's own prefetcher does not follow rows that lie far apart.
+// Prefetches rows a cache line at a time, from inside a GEMM, so that memory works while the core
+// does. The processor's own prefetcher does not follow rows that lie far apart.
 #pragma once
 
 #include <cstddef>

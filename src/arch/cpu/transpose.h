@@ -1,4 +1,4 @@
-// Transposes a matrix of floats, a square of vectors at a time.
+// Transposes a matrix of floats, one square block of vectors at a time.
 #pragma once
 
 #include <cstddef>

@@ -13,7 +13,7 @@ namespace softfuse::cuda {
 // "8.6". It then has that one's shared memory too.
 Hardware hardware_of(int device);
 
-// Whether a kernel on the current device can start before the previous one has ended.
+// Whether a kernel on the current device can use programmatic dependent launch.
 bool can_overlap_kernels();
 
 // For a scope, makes a context of the device current. If the caller's is one, a green context for

@@ -23,8 +23,8 @@ struct Launch {
   int threads;
   void* stream;
   int shared_bytes = 0;
-  // Starts once the previous kernel calls `ptx::launch_dependents`, and must then call
-  // `ptx::griddepcontrol_wait` before it reads what that one wrote.
+  // Programmatic dependent launch: it starts once the previous kernel calls `launch_dependents`,
+  // and must call `griddepcontrol_wait` before it reads what that one wrote.
   bool overlaps_previous = false;
   int cluster_size = 0;  // 0 leaves it to the kernel.
 };

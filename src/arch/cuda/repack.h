@@ -15,7 +15,7 @@ inline constexpr int kTmaAlignmentBytes = 16;
 
 bool tma_can_address(const View<4>& view);
 
-// Both need rows that are contiguous and 16-byte aligned. Threads copy whole packets of that size.
+// Both need rows that are contiguous and 16-byte aligned. Threads copy whole vectors of that size.
 enum class RowReader : uint8_t { kTma, kThreads };
 
 bool can_read(RowReader reader, const View<4>& view, int columns);

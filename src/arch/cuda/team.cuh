@@ -1,4 +1,4 @@
-// Runs a step that is written for a team (base/team.h) on warps or on threads.
+// Runs an auxiliary kernel that is written for a team (base/team.h) on warps or on threads.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 namespace softfuse::cuda {
 
-// Neighbours in a warp. It says __host__ too, since the steps do. Only the device's version is ever
-// called.
+// Neighbours in a warp. It says __host__ too, since the auxiliary kernels do. Only the device's
+// version is ever called.
 template <int kCount>
 struct Lanes {
   static constexpr int kLanes = kCount;

@@ -1,4 +1,4 @@
-// Rows that have seen only some of their keys, and how they are joined and finished.
+// Rows that have seen only some of their keys, and how they are combined and finished.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,7 @@ struct Partials {
   int rows = 0;
 };
 
-// A query whose keys were split. Its rows lie as [piece, head].
+// A query whose keys were split. Its rows lie as [split, head].
 struct alignas(16) SplitQuery {
   int sequence;
   int token;
@@ -36,8 +36,8 @@ struct alignas(16) SplitQuery {
   int splits;
 };
 
-// Four columns of such a query's row. Everything waits for the join, so what does not depend on the
-// pieces is done ahead, in the constructor.
+// Four columns of such a query's row. Everything waits for the combine kernel, so what does not
+// depend on the splits is done ahead, in the constructor.
 class SplitRow {
  public:
   SOFTFUSE_INLINE SplitRow(const AttentionProblem& problem, const AttentionResults& results,
@@ -81,7 +81,7 @@ class SplitRow {
 
  private:
   using Quad = Partials::Quad;
-  // The pieces of a run are loaded at once.
+  // The splits of a run are loaded at once.
   static constexpr int kShortRun = 4;
   static constexpr int kLongRun = 16;
 

@@ -26,7 +26,7 @@ struct AttentionResults {
 // Checks that `lse` goes with `out`, in the dense or the packed layout.
 View<3> check_lse(const Argument& lse, const Argument& out);
 
-// Checks that `out` has the device and shape of `like`, but for its head size. Its type is left to
+// Checks that `out` has the device and shape of `like`, but for its head dim. Its type is left to
 // the caller.
 const Argument& check_out(const Argument& out, const Argument& like, int64_t dim);
 

@@ -1,4 +1,4 @@
-// A row's softmax over some of its keys, as a value that can be joined with another.
+// A row's softmax over some of its keys, as a value that can be merged with another.
 #pragma once
 
 #include "base/portable.h"
@@ -8,7 +8,7 @@ namespace softfuse {
 // Up to this size, a float32 lse and float32 scores give probabilities of float32's accuracy.
 inline constexpr float kModerateScore = 16;
 
-// What two sides' weighted values are multiplied by.
+// What two parts' output accumulators are multiplied by.
 struct Shares {
   float own;
   float other;
@@ -19,7 +19,7 @@ struct alignas(8) SoftmaxState {
   // One term: a sink, or a finished part with this log-sum-exp.
   SOFTFUSE_INLINE static SoftmaxState of_term(float exponent) { return {exponent, 1}; }
 
-  // What its sum and its weighted values are multiplied by when the reference rises to `top`.
+  // What its sum and its output accumulator are multiplied by when the reference rises to `top`.
   SOFTFUSE_INLINE float factor_at(float top) const {
     return std::exp(reference - (top == -kInfinity ? 0 : top));
   }
@@ -43,7 +43,7 @@ struct alignas(8) SoftmaxState {
 };
 
 struct CombinedSoftmax {
-  // What to multiply each side's weighted values by.
+  // What to multiply each side's output accumulator by.
   float factor_a;
   float factor_b;
   SoftmaxState state;

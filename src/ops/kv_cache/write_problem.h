@@ -23,7 +23,7 @@ struct WriteProblem {
   SOFTFUSE_INLINE int64_t rows() const { return int64_t{tokens} * heads; }
   SOFTFUSE_INLINE int widest() const { return max(keys.dim, values.dim); }
 
-  // Writes `count` packets of a row's key and value, each `kWidth` elements that move as one.
+  // Writes `count` vectors of a row's key and value, each `kWidth` elements that move as one.
   template <class Element, class Stored, int kWidth>
   SOFTFUSE_INLINE void write(int64_t row, int first_vec, int count) const {
     const int64_t token = row / heads;
@@ -43,7 +43,7 @@ struct WriteProblem {
     write_side(values);
   }
 
-  // Calls `use(element, stored, width)` with the widest packets that all four layouts allow.
+  // Calls `use(element, stored, width)` with the widest vectors that all four layouts allow.
   template <class Use>
   void with_vecs(Use use) const {
     constexpr int kWidth = 8;

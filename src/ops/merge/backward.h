@@ -1,4 +1,4 @@
-// The gradients of a merge, as a step (base/team.h) for each row.
+// The gradients of a merge, as an auxiliary kernel (base/team.h) for each row.
 #pragma once
 
 #include "base/rows.h"
@@ -41,7 +41,7 @@ struct MergeBackward : MergeProblem {
     for_each_in<Team>({0, dim}, take_vec, kVecWidth);
     dot = sum_over<Team>(dot);
     if (Team::lane() != 0) return;
-    // A side without weight may hold anything.
+    // A side whose factor is 0 may hold anything.
     const float both = total.factor_a * total.factor_b;
     const float shift = both == 0 ? 0 : both * dot;
     const float of_lse = combined.lse ? lse(combined) : 0;

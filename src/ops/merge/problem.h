@@ -14,7 +14,7 @@ namespace softfuse {
 struct MergeProblem {
   SOFTFUSE_INLINE int64_t rows() const { return int64_t{sequences} * tokens * heads; }
 
-  // Merges `count` packets of a row, each `kWidth` elements that can be moved as one.
+  // Merges `count` vectors of a row, each `kWidth` elements that can be moved as one.
   template <class Element, int kWidth>
   SOFTFUSE_INLINE void merge(int64_t row, int first_vec, int count) const {
     using Values = Vec<Element, kWidth>;
@@ -27,7 +27,7 @@ struct MergeProblem {
     if (combined.lse && first_vec == 0)
       combined.lse.element<float>(sequence, head, token) = total.state.lse();
 
-    // A side without weight may hold anything.
+    // A side whose factor is 0 may hold anything.
     const auto share = [](Element value, float factor) {
       return factor == 0 ? 0 : factor * static_cast<float>(value);
     };
@@ -42,7 +42,7 @@ struct MergeProblem {
     }
   }
 
-  // Calls `use(element, width)` with the widest packets that all three layouts allow.
+  // Calls `use(element, width)` with the widest vectors that all three layouts allow.
   template <class Use>
   void with_vecs(Use use) const {
     constexpr int kBytes = 16;

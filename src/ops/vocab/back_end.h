@@ -1,4 +1,4 @@
-// All that a device has to provide for the loss: three products, a sort, and a way to run steps.
+// All that a device provides for the loss: three GEMMs, a sort, and a way to run auxiliary kernels.
 #pragma once
 
 #include <cstddef>
@@ -18,8 +18,8 @@
 
 namespace softfuse::vocab {
 
-// A step is a small kernel that is written once for every device. `run<Team>(item)` does one item
-// of it: on a GPU with a warp if it `kIsCooperative`, and else with one thread.
+// An auxiliary kernel is a small one that is written once for every device. `run<Team>(item)` does
+// one item of it: on a GPU with a warp if it `kIsCooperative`, and else with one thread.
 using AuxKernel = std::variant<CountTokens, ListTokens, OpenTokens, RateVocab, RatePositions,
                                InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums,
                                RoundColumnSums, ClearRows, CombineTiles, WriteResults, ReduceLoss,
@@ -37,7 +37,7 @@ class BackEnd {
 
   // An item reads about `item_values` values.
   virtual void run(const AuxKernel& kernel, int items, int item_values) const = 0;
-  // A product `is_beside_previous` if it needs nothing of the one before it.
+  // A GEMM `is_beside_previous` if it needs nothing of the one before it.
   virtual void multiply(const Gemm& gemm, Control* control, bool is_beside_previous) const = 0;
   virtual void sort(const Sorting& sorting) const = 0;
   virtual void clear(std::byte* bytes, size_t count) const = 0;

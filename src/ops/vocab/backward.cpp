@@ -15,8 +15,8 @@ class BackwardPass : PassOverChunks {
         source_{problem_, saved_, upstream},
         gradients_(gradients) {}
 
-  // A chunk's rows of the weight's gradient are finished before the next chunk begins, so only the
-  // hidden gradient needs sums that last. The blocks that there is no room for come again.
+  // Each vocabulary block's rows of the weight's gradient are finished before the next begins, so
+  // only the hidden gradient needs sums that last. Token blocks that find no room come again.
   void write() {
     open();
     if (plan_.token_blocks() == 0) return;
@@ -123,7 +123,7 @@ class BackwardPass : PassOverChunks {
     multiply(starts_with_a ? b : a, true);
   }
 
-  // Only the device knows whether a kept cell must be computed again. If not, this has no rows.
+  // Only the device knows whether a kept chunk must be computed again. If not, this has no rows.
   Extent to_redo(const Extent& tokens) const {
     return {tokens.limit, &control_->tokens_to_redo, tokens.first};
   }
@@ -144,7 +144,7 @@ class BackwardPass : PassOverChunks {
     run(FixUpTargets{chunk, saved_.tokens, terms, logits}, chunk.tokens.limit, 1);
   }
 
-  // The weight's product takes the row factors with the hidden states. Other cells' factors are 1.
+  // The weight's GEMM takes the row factors with the hidden states. Other chunks' factors are 1.
   void scale_token_block(const Extent& tokens) {
     pack_token_block(tokens.first == scaled_first_ ? to_redo(tokens) : tokens, row_factors());
     scaled_first_ = tokens.first;
@@ -165,7 +165,7 @@ class BackwardPass : PassOverChunks {
 
   GradientSource source_;
   const Gradients& gradients_;
-  // Blocks go by their first token.
+  // Token blocks go by their first token.
   std::pair<int, bool> written_terms_{kNone, false};
   int scaled_first_ = kNone;
 };

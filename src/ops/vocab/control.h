@@ -7,7 +7,7 @@
 
 namespace softfuse::vocab {
 
-// Sums over all the tokens or words are made in segments, this many at most.
+// Sums over all tokens or vocabulary ids are made in runs, called segments: this many at most.
 inline constexpr int kMaxSegments = 1024;
 // And sums down the columns of a matrix in this many.
 inline constexpr int kColumnSumSplits = 64;
@@ -44,7 +44,7 @@ struct Control {
   uint32_t work_counters[2] = {};
   int logits_are_kept = 0;
   int kept_form_serves = 0;  // Every token's gradient is a multiple of its kept exponentials
-  int tokens_to_redo = 0;    // In kept cells: none or all
+  int tokens_to_redo = 0;    // In kept chunks: none or all
   float unit = 1;            // A power of two that the logits' gradients are divided by
   float scaled_unit = 1;     // That times the logit scale
 };

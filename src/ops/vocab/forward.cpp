@@ -68,7 +68,7 @@ class ForwardPass : PassOverChunks {
     return sorting.order;
   }
 
-  // Returns each word's column.
+  // Returns each vocabulary id's column.
   const int* order_vocab() {
     const Sorting sorting = sorting_of(problem_.vocab_size, saved_.order);
     run(RateVocab{problem_, saved_.totals, total_hidden_state(), sorting}, problem_.vocab_size,
@@ -88,7 +88,7 @@ class ForwardPass : PassOverChunks {
         plan_.has_extras() ? at<TileExtras>(layout_.tile_extras) : nullptr};
     multiply(gemm);
 
-    // Where smoothing alone reaches the threshold, no square is negligible.
+    // Where smoothing alone reaches the threshold, no tile is negligible.
     const bool skips = problem_.smoothing / problem_.vocab_size < problem_.filter_eps;
     const int tile_columns = plan_.abilities().tile_columns;
     run(CombineTiles{gemm, tile_columns, extras(tokens.first),

@@ -1,4 +1,4 @@
-// The products that a back end provides. Everything else is written once, in steps/.
+// The GEMMs that a back end provides. Everything else is written once, in aux_kernels/.
 #pragma once
 
 #include <cstddef>
@@ -11,14 +11,14 @@
 
 namespace softfuse::vocab {
 
-// For each column of a chunk, and as zeros for a tile past its end. Null where they are not needed.
+// For each column of a vocabulary block, then zeros for one more tile. Null where not needed.
 struct ColumnData {
   float* bias = nullptr;
   float* class_weight = nullptr;  // For smoothing
   int* vocab_id = nullptr;        // For the argmax
 };
 
-// hidden weight^T, for one cell. Rows of `hidden` past the tokens are zeros.
+// hidden weight^T, for one chunk. Rows of `hidden` past the tokens are zeros.
 struct LogitGemm {
   Matrix hidden;
   Matrix weight;
@@ -62,7 +62,7 @@ struct alignas(16) Terms {
   float target_entry;  // The target's gradient over row_factor
 };
 
-// Writes the gradients over their row factors to `out`. The targets' are mended afterwards.
+// Writes the gradients over their row factors to `out`. The targets' are fixed up afterwards.
 struct BackwardGemm : LogitGemm {
   const Terms* terms;
   bool has_gap_factors;

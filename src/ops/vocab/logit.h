@@ -41,7 +41,7 @@ struct LogitRule {
 inline constexpr float kMinExponent = -200;
 
 // A token's exponentials are taken against an estimate of its target's logit, which is known before
-// the product. They can then be kept for the backward pass as they are, with one factor for a row.
+// the GEMM. They can then be kept for the backward pass as they are, with one factor for a row.
 // This fails where they would be too large, or where the estimate may be off by much.
 SOFTFUSE_INLINE bool estimate_serves(float estimate, float largest_logit) {
   return fabsf(estimate) < 4096 && largest_logit - estimate < 40;

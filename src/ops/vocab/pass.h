@@ -1,4 +1,4 @@
-// What the two passes share: the cells of a plan, and their operands.
+// What the two passes share: the chunks of a plan, and their operands.
 #pragma once
 
 #include <cstddef>
@@ -34,13 +34,13 @@ class PassOverChunks {
   NeededTiles needed_tiles_of(int token_block, int vocab_block) const;
   Matrix logits_in(const Plan::Buffer& buffer, int vocab_block) const;
 
-  // Packing drops the ignored positions, which a product's loads could not.
+  // Packing drops the ignored positions, which a GEMM's loads could not.
   void pack_token_block(const Extent& tokens, const float* row_factors = nullptr);
   // These two do nothing if it is open already.
   void open_token_block(const Extent& tokens);
   void open_vocab_block(int vocab_block, bool wants_ids);
 
-  // Of the packed block and the open chunk.
+  // Of the packed token block and the open vocabulary block.
   Matrix hidden() const;
   const Matrix& weight() const { return weight_; }
   LogitGemm logit_gemm(const Extent& tokens, const Matrix& out) const;
@@ -57,7 +57,7 @@ class PassOverChunks {
  private:
   Matrix packed(std::byte* data, int rows, int columns) const;
 
-  int open_first_ = kNone;  // The open block's first token
+  int open_first_ = kNone;  // The open token block's first token
   int open_vocab_block_ = kNone;
   Matrix weight_;
   ColumnData column_data_;

@@ -25,7 +25,7 @@ Plan Plan::for_backward() const {
   return choose(*problem_, abilities_, Pass::kBackward);
 }
 
-// With few tokens the hidden gradient has few tiles, each as deep as the chunk.
+// With few tokens the hidden gradient has few tiles, each as deep as the vocabulary block.
 int Plan::hidden_splits() const {
   constexpr int kMinDepth = 8 * kGemmTileSize;
   const int tiles =
@@ -46,8 +46,8 @@ size_t Plan::vocab_block_gradient_bytes() const {
          size_of(problem_->weight.first.dtype);
 }
 
-// Borrowed slots begin after the first chunk's rows of the gradient, and lie this far apart. So the
-// rows of a chunk never reach a cell that is yet to be read.
+// Borrowed buffers begin after the first vocabulary block's rows of the gradient, and lie this far
+// apart. So those rows never reach a chunk that is yet to be read.
 size_t Plan::borrowed_stride() const {
   const auto share = ceil_div<size_t>(vocab_block_gradient_bytes(), std::max(token_blocks(), 1));
   return std::max(chunk_bytes(), round_up<size_t>(share, kGemmTileSize));

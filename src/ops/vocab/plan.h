@@ -1,5 +1,5 @@
-// How a call is cut into cells to fit its scratch, and where everything lies there.
-// docs/loss-design.md explains the choices.
+// How a call is cut into chunks to fit its scratch, and where everything lies there. A chunk is the
+// logits of one token block and one vocabulary block. docs/design/loss.md explains the choices.
 #pragma once
 
 #include <cstddef>
@@ -18,10 +18,10 @@ namespace softfuse::vocab {
 // What a plan needs to know of a back end.
 struct Abilities {
   NumberFormat format;   // Of the operands that we pack, and of the logits
-  int tile_columns = 0;  // Of the forward product
-  int workers = 0;       // How many squares it works on at once
+  int tile_columns = 0;  // Of the forward GEMM
+  int workers = 0;       // How many tiles it works on at once
   bool reads_weight_in_place = false;
-  bool rounds_in_gemm = false;  // A product can write a gradient, and not only sums
+  bool rounds_in_gemm = false;  // A GEMM can write a gradient, and not only sums
   size_t sort_bytes = 0;
 };
 
@@ -29,7 +29,7 @@ struct Chunking {
   int chunk_tokens = kGemmTileSize;
   int chunk_columns = kGemmTileSize;
   int summed_blocks = 0;     // Those whose hidden gradient can be summed at once
-  int logit_buffers = 0;     // Cells of logits that the workspace holds
+  int logit_buffers = 0;     // Chunks of logits that the workspace holds
   int borrowed_buffers = 0;  // And that the weight's gradient does
 };
 
@@ -51,7 +51,7 @@ class Plan {
  public:
   // Throws if the scratch limit is too small for either pass.
   static Plan choose(const Problem& problem, const Abilities& abilities, Pass pass);
-  // Passes that share logits share their cut too.
+  // Passes that share logits share their chunking too.
   Plan for_backward() const;
 
   Plan(const Problem& problem, const Abilities& abilities, Pass pass, const Chunking& chunking);
@@ -78,7 +78,7 @@ class Plan {
     bool is_borrowed;
     size_t offset;  // In the weight's gradient, or else in the workspace
   };
-  // The kept cells are the first that the backward pass takes, and the others reuse a slot.
+  // The kept chunks are the first that the backward pass takes, and the others reuse a buffer.
   Buffer buffer_of(int token_block, int vocab_block) const;
   Buffer spare_buffer() const { return {false, false, layout_.logits}; }
 

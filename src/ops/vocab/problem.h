@@ -12,7 +12,7 @@
 namespace softfuse::vocab {
 
 // A position is a pair of a hidden state and a target, after the shift. A token is a position that
-// is not ignored, and a word is a row of the weight.
+// is not ignored, and a vocabulary id names a row of the weight.
 struct Problem {
   SOFTFUSE_INLINE bool wants_gradient() const { return wanted.hidden || wants_vocab_gradient(); }
   SOFTFUSE_INLINE bool wants_vocab_gradient() const { return wanted.weight || wanted.bias; }

@@ -22,9 +22,9 @@ struct Token {
 
   int position;
   int vocab_id;        // kNone if the target is outside the vocabulary
-  int column;          // The word's place in the order in which words are multiplied
+  int column;          // The id's place in the order in which the vocabulary is multiplied
   float estimate;      // Of the target's logit
-  float target_logit;  // As the product gave it, so that it agrees with the others to the last bit
+  float target_logit;  // As the GEMM gave it, so that it agrees with the others to the last bit
   float top;           // The largest of the logits so far and an estimate that serves
   double others;       // The sum so far of exp(logit - top), but for the target's
 };
@@ -74,11 +74,11 @@ struct Saved {
   int* token_at;   // For each position, or kNone
   float* entropy;  // For each position, with statistics
   // With a filter only.
-  int* order = nullptr;  // The word in each column
+  int* order = nullptr;  // The vocabulary id in each column
   NeededTiles needed;    // Of the [token, column] logits
 };
 
-// Passes take the tokens a block at a time, and the columns a chunk at a time.
+// The logits of one token block and one vocabulary block, which a pass takes at a time.
 struct Chunk {
   SOFTFUSE_INLINE bool has_column(int column) const {
     return columns.begin <= column && column < columns.end;

@@ -1,4 +1,4 @@
-// Finds the cut that is fastest within the scratch limit, by a rough model of its cost.
+// Finds the chunking that is fastest within the scratch limit, by a rough model of its cost.
 #include <algorithm>
 #include <optional>
 
@@ -8,9 +8,9 @@
 namespace softfuse::vocab {
 namespace {
 
-// Tensor cores truncate as they add, so no product is deeper than this.
+// Tensor cores truncate as they add, so no GEMM is deeper than this.
 constexpr int kMaxDepth = 1 << 15;
-// Keeps a product's count of tiles within 32 bits.
+// Keeps a GEMM's count of tiles within 32 bits.
 constexpr int kMaxColumns = 1 << 20;
 // More would not make the forward pass any faster.
 constexpr size_t kMaxForwardBytes = size_t{128} << 20;
@@ -19,7 +19,7 @@ constexpr size_t kMaxForwardBytes = size_t{128} << 20;
 constexpr double kByteCost = 120;
 constexpr double kMicrosecondCost = 350e6;
 
-// Calls `try_size` with ever smaller sizes, down to one square or until it returns false.
+// Calls `try_size` with ever smaller sizes, down to one tile or until it returns false.
 template <class Try>
 void for_each_token_block_size(int tokens, Try try_size) {
   for (int parts = ceil_div(tokens, kMaxDepth);; parts += 1 + parts / 4) {
@@ -28,8 +28,8 @@ void for_each_token_block_size(int tokens, Try try_size) {
   }
 }
 
-// The same, but the last chunk may be far shorter, so that the first ones fill the room. A wide
-// chunk holds whole tiles of every width.
+// The same, but the last vocabulary block may be far shorter, so that the first ones fill the room.
+// A wide one holds whole tiles of every width.
 template <class Try>
 void for_each_vocab_block_size(int most, Try try_size) {
   for (int size = most; size > 0 && try_size(size);) {
@@ -124,7 +124,7 @@ class Search {
     return plan_for(chunking);
   }
 
-  // What small cells cost: launches, the idle end of each, and trips to memory.
+  // What small chunks cost: launches, the idle end of each, and trips to memory.
   double overhead(const Plan& plan) const {
     const double tokens = plan.chunking().chunk_tokens;
     const double columns = plan.chunking().chunk_columns;

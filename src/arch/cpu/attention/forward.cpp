@@ -13,10 +13,10 @@
 namespace softfuse::cpu {
 namespace {
 
-// Keys are split as if for this many threads, so that the real number changes no bit of a result.
+// KV splits are planned for this many threads, so the real number changes no bit of a result.
 constexpr int kPlannedWorkers = 32;
 
-// Tiles that go together read their keys once, but leave fewer works to share out.
+// Tiles that go together read their keys once, but leave fewer work items to share out.
 int count_tiles_together(const AttentionProblem& problem) {
   constexpr int kMinWorks = 2 * kPlannedWorkers;
   const int64_t rows = int64_t{problem.batch.query_count()} * problem.heads;

@@ -1,4 +1,4 @@
-// Attention on the CPU: threads take tiles from the same schedule as a GPU's blocks.
+// Attention on the CPU: threads take tiles from the same schedule as a GPU's CTAs.
 #pragma once
 
 #include <cstddef>

@@ -41,7 +41,7 @@ class Tile : public WithoutDerivative {
     open();
   }
 
-  // While the block's keys are in the scratch.
+  // Computes P while the block's keys are in the scratch.
   void compute_probs(int block) {
     const Range all = block_of(task_.work.keys, block, kBlockKeys);
     keys_ = {max(all.begin, any_visible_.begin), min(all.end, any_visible_.end)};
@@ -53,7 +53,7 @@ class Tile : public WithoutDerivative {
     for (int vector = 0; vector < vectors_; ++vector) take_softmax(vector);
   }
 
-  // And then its values.
+  // Adds P V once the block's values have replaced them.
   void add_values() {
     if (keys_.size() <= 0) return;
     if (is_flat_) {
@@ -177,7 +177,7 @@ class Tile : public WithoutDerivative {
               problem_.dim);
   }
 
-  // Spreads the next block's rows over a product.
+  // Prefetches the next block's rows in the course of a GEMM.
   template <class Rows, class Take>
   void multiply_ahead(ScalarMatrix a, Rows b, GemmSize size, Take take) {
     const int tiles = ceil_div(count_rows(task_.work), kTileRows);
@@ -281,10 +281,10 @@ class Tile : public WithoutDerivative {
   const Sequence& sequence_;
   KeyBlocks& blocks_;
   float key_scale_;
-  int first_row_;  // Within the work
+  int first_row_;  // Within the work item
   int rows_;
   int vectors_;
-  // A decode would leave most lanes idle, so its queries and weighted values are not transposed.
+  // A decode would leave most lanes idle, so its queries and output accumulator are not transposed.
   bool is_flat_;
   Vectors* queries_;
   Vectors* accum_;

@@ -1,4 +1,4 @@
-// What one CPU thread does with one work: up to four tiles of queries, which share their keys.
+// What one CPU thread does with one work item: up to four tiles of queries, which share their keys.
 #pragma once
 
 #include "arch/cpu/isa.h"
@@ -26,7 +26,7 @@ struct alignas(64) TileColumn {
 // A thread's scratch. Tiles are transposed, so that a vector's lanes are rows and the softmax never
 // reduces across lanes.
 struct TileScratch {
-  // A tile has its queries, then its weighted values, and then its scores.
+  // A tile has its queries, then its output accumulator, and then its scores.
   SOFTFUSE_INLINE static ptrdiff_t tile_columns(const AttentionProblem& problem) {
     return problem.dim + problem.dim_v + kBlockKeys;
   }

@@ -1,4 +1,4 @@
-// Brings a work's keys and values into a thread's scratch as floats, one block of either at a time.
+// Brings a work item's keys or values into a thread's scratch as floats, one block at a time.
 #pragma once
 
 #include "arch/cpu/attention/kernel.h"

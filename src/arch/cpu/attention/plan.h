@@ -1,4 +1,4 @@
-// The planner's team on the CPU: one thread.
+// The planner's thread group on the CPU: one thread.
 #pragma once
 
 #include "ops/attention/schedule/planner.h"

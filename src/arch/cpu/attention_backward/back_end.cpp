@@ -1,5 +1,5 @@
-// The backward pass on the CPU. Each side's tiles compute their own scores, so no two threads share
-// a sum.
+// The backward pass on the CPU. Tiles of queries and tiles of keys compute their own scores, so no
+// two threads share a sum.
 #include "arch/cpu/attention_backward/back_end.h"
 
 #include <algorithm>

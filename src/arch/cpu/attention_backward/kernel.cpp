@@ -152,7 +152,7 @@ class Tile {
                   [&](int i, int vector, Floats added) { sums_[first + i][vector] += added; });
   }
 
-  // Leaves the weights in the scores, and the dot products' gradients in the upstream values.
+  // Leaves P in the scores, and dS in place of dP.
   void differentiate() {
     const bool adds_to_bias = params_.tiles_add_to_bias() && is_of_keys_;
     const double bias_factor = adds_to_bias ? params_.bias_factor() : 0;

@@ -8,8 +8,7 @@ namespace softfuse::backward {
 
 inline constexpr int kCpuBlockRows = 64;
 
-// Each side has two operands: q and the upstream out, or k and v. A thread's scratch has room for
-// both, dim + dim_v columns.
+// Each side has two operands: q and dO, or k and v. A thread's scratch has dim + dim_v columns.
 struct CpuTask {
   const CommonParams& params;
   Side side;

@@ -12,7 +12,7 @@
 namespace softfuse::vocab {
 namespace {
 
-// Depths are split as if for this many threads, so that the real number changes no bit of a result.
+// Split-K is planned for this many threads, so the real number changes no bit of a result.
 constexpr int kPlannedWorkers = 8;
 
 class CpuBackEnd : public BackEnd {

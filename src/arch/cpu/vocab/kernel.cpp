@@ -49,7 +49,7 @@ struct PanelRow {
   Floats vectors[kVectors];
 };
 
-// A square of a matrix as floats, with zeros past its edges.
+// A square block of a matrix as floats, with zeros past its edges.
 struct Block {
   void load(const Matrix& matrix, int row, int column) {
     const int rows = min(matrix.rows - row, kPanelColumns);
@@ -119,7 +119,7 @@ class Tile {
     }
   }
 
-  // Calls `finish(values, row of the gemm)`.
+  // Calls `finish(values, row of the GEMM)`.
   template <class Finish>
   void for_each_row(Finish finish) {
     for (int row = 0; row < size_; ++row) finish(rows_[row], place_.row + row);

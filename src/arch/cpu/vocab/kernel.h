@@ -1,4 +1,4 @@
-// What one CPU thread does with one tile of a product: 256 rows of one panel.
+// What one CPU thread does with one tile of a GEMM: 256 rows of one panel (base/matrix.h).
 #pragma once
 
 #include "arch/cpu/isa.h"

@@ -1,4 +1,4 @@
-// Joins the pieces of split sequences.
+// Combines the partial results of KV splits.
 #include "arch/cuda/attention/params.h"
 #include "arch/cuda/launch.cuh"
 #include "arch/cuda/ptx/barrier.cuh"

@@ -1,4 +1,4 @@
-// What becomes of a warp's rows when their keys run out: a result, or partial rows.
+// The epilogue of a warp's rows, once their keys run out. It writes a result, or partial rows.
 #pragma once
 
 #include "arch/cuda/attention/rows.cuh"
@@ -39,7 +39,7 @@ class Epilogue : WarpRows<Config> {
   using States = SoftmaxState[tile::kThreadRows];
   using RowFactors = float[tile::kThreadRows];
 
-  // What finished rows need of their work.
+  // What finished rows need of their work tile.
   struct Ending {
     float sinks[tile::kThreadRows];
     float out_factor;
@@ -97,7 +97,7 @@ class Epilogue : WarpRows<Config> {
     }
   }
 
-  // The same warp set them aside.
+  // The same warp flushed them.
   SOFTFUSE_DEVICE void add_flushed(Accum& accum, States& states) const {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {

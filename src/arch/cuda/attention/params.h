@@ -1,4 +1,4 @@
-// What the host hands to the kernels of a forward call on any GPU: plan, attend, finish.
+// What the host hands to the kernels of a forward call on any GPU: plan, attend, combine.
 #pragma once
 
 #include <algorithm>
@@ -14,8 +14,8 @@ struct CommonParams {
   AttentionResults results;
   Schedule schedule;
   bool out_is_vectorized;  // Of eight elements, or four floats
-  // Sums are set aside in partial rows after those of the splits: one for each row of out or, if
-  // those are fewer, one for each row of a worker's tile.
+  // Accumulators are flushed to partial rows after those of the splits: one for each row of out or,
+  // if those are fewer, one for each row of a worker's tile.
   bool flushes_by_worker;
 };
 
@@ -36,14 +36,14 @@ inline CommonParams make_params(const AttentionProblem& problem, const Attention
               kernel_shape.workers * kernel_shape.tile_rows};
 }
 
-// Whether both caches' rows are whole, aligned packets of this size.
+// Whether both caches' rows are whole, aligned vectors of this size.
 inline bool pages_are_vectorized(const AttentionProblem& problem, int bytes) {
   const int element_bytes = size_of(problem.k.dtype);
   return problem.k.rows_aligned_to(bytes) && problem.dim * element_bytes % bytes == 0 &&
          problem.v.rows_aligned_to(bytes) && problem.dim_v * element_bytes % bytes == 0;
 }
 
-// Each may start while the kernel before it runs, and waits for that one itself.
+// Each uses programmatic dependent launch, and waits for the previous kernel itself.
 void launch_plan(const CommonParams& params, void* stream);
 void launch_combine(const CommonParams& params, void* stream);
 

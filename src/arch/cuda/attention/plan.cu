@@ -1,4 +1,4 @@
-// The planner's team on a GPU: one block.
+// The planner's thread group on a GPU: one CTA.
 #include "arch/cuda/attention/params.h"
 #include "arch/cuda/launch.cuh"
 #include "arch/cuda/ptx/barrier.cuh"
@@ -69,7 +69,7 @@ struct alignas(int64_t) IndexWords {
 // This thread's element of an index tensor, as it was when the kernel started.
 class EarlyIndex {
  public:
-  // Points `view` at the block's copy.
+  // Points `view` at the CTA's copy.
   SOFTFUSE_DEVICE EarlyIndex(View<1>& view, int count, IndexWords* copy)
       : words_(view && threadIdx.x < count ? &view.element<int>(threadIdx.x) : nullptr),
         is_wide_(view.dtype == DType::kInt64),

@@ -1,4 +1,4 @@
-// All that depends on which queries a warp holds: its rows' places, modifiers and masks.
+// All that depends on which queries a warp holds: its rows' positions, modifiers and masks.
 #pragma once
 
 #include <cfloat>

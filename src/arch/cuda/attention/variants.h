@@ -69,8 +69,8 @@ inline Arithmetic arithmetic_of(const AttentionProblem& problem) {
 }
 
 // Tensor cores truncate as they add, which costs a sum of n terms of one sign n * 2^-27 of its
-// value. So no sum stays in them for more keys than this: it is set aside, and the next added to
-// it.
+// value. So no sum stays in them for more keys than this: the accumulator is flushed, and the next
+// sum is added to it.
 inline constexpr int kMaxSummedKeys = 16384;
 // The same for the backward pass, whose results are rounded no finer.
 inline constexpr int kMaxSummedGradients = 1 << 15;

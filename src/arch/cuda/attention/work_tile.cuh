@@ -1,4 +1,4 @@
-// Work, with what the thread that draws it has time to compute and the others have not.
+// A work tile, with what the thread that fetches it has time to compute and the others have not.
 #pragma once
 
 #include "arch/cuda/attention/params.h"
@@ -7,11 +7,11 @@
 
 namespace softfuse::cuda {
 
-// A block, or a cluster of them.
+// A worker is a persistent CTA, or a cluster of them.
 struct Worker {
   int index;
   int rows;
-  int segment_blocks;  // In a segment: the most that it takes without setting its sums aside
+  int segment_blocks;  // The most in a segment, which is a run of keys between two flushes
 };
 
 // Where the tiles fill more than one round, every one comes from the counter, the first too:
@@ -45,7 +45,7 @@ struct alignas(16) WorkTile : Work {
   }
 
   // Narrows the work to one segment of its keys, and returns the next, or 0 after the last. Each
-  // but the last sets its sums aside, and each but the first takes them up.
+  // but the last flushes its accumulator, and each but the first adds what was flushed.
   SOFTFUSE_DEVICE int take_segment(const CommonParams& params, Worker worker, int block_keys,
                                    int segment) {
     const int segments = ceil_div(blocks, worker.segment_blocks);

@@ -4,7 +4,7 @@
 namespace softfuse::backward {
 namespace {
 
-// For each word. Unlike a memset, it overlaps the launches around it.
+// An item is one machine word. Unlike a memset, it overlaps the launches around it.
 struct ClearWords {
   static constexpr bool kIsCooperative = false;
 

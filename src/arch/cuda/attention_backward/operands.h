@@ -1,4 +1,4 @@
-// The four tensors that the tiles read, each copied first if they could not.
+// The four tensors that the tiles read, each copied first if they could not read it in place.
 #pragma once
 
 #include <array>
@@ -24,7 +24,7 @@ class Operands {
     for (const cuda::Repack& repack : repacks_) repack.run(workspace, stream);
   }
 
-  // A side's operands are q and the upstream out, or k and v.
+  // A side's operands are q and dO, or k and v.
   View<4> view(std::byte* workspace, Side side, int operand) const {
     return repacks_[index_of(side, operand)].view_in(workspace);
   }

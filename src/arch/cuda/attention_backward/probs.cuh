@@ -1,4 +1,4 @@
-// A warp's 16 rows of one block: from dot products to weights, and on to the products' gradients.
+// A warp's 16 rows of one block: from dot products to P, and on to dS.
 #pragma once
 
 #include <type_traits>
@@ -24,7 +24,7 @@ struct WarpTile {
   float ds_scale = work.ds_scale;
 };
 
-// Values that wait for a product. Those of 16-bit attention are rounded, to save registers.
+// Values that wait for a GEMM. Those of 16-bit attention are rounded, to save registers.
 template <class Input, int kColumns>
 struct Packed : tile::Operand<Input, kColumns> {
   SOFTFUSE_DEVICE void set(const tile::Accumulator<kColumns>& source) {
@@ -86,7 +86,7 @@ class Probs {
     }
   }
 
-  // Takes upstream out . value. The scale is left to the end.
+  // Turns dP = dO V^T into dS. The scale is left to the end.
   template <class Delta>
   SOFTFUSE_DEVICE void differentiate(Block& dp, const WarpTile& warp_tile, Delta delta,
                                      bool counts = true) const {
@@ -157,7 +157,7 @@ class Probs {
     return kept;
   }
 
-  // A score that does not exist has no weight, but its gradient may be NaN.
+  // A score that does not exist has P = 0, but its dS may be NaN.
   static SOFTFUSE_DEVICE void add_to_bias(Block& ds, const WarpTile& warp_tile) {
     const double factor = warp_tile.params.bias_factor() *
                           (kIsFloat16 ? 1 / (kFloat16PScale * warp_tile.ds_scale) : 1);

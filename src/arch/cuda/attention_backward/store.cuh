@@ -6,8 +6,7 @@
 
 namespace softfuse::backward {
 
-// Where a block's threads keep their float32 sums for later: in the order of their registers,
-// and each its own.
+// Where a CTA's threads flush their float32 accumulators, each its own and in register order.
 class FlushBuffer {
  public:
   static constexpr int kThreads = kMaxSummingThreads;
@@ -42,7 +41,7 @@ SOFTFUSE_DEVICE bool is_vectorized(const View<4>& gradient, int width) {
   return width * size_of(gradient.dtype) % 16 == 0 && gradient.rows_aligned_to(16);
 }
 
-// What turns a tile's sums into a gradient.
+// What turns a tile's accumulator into a gradient.
 template <class Input>
 SOFTFUSE_DEVICE float gradient_factor(const CommonParams& params, const Work& work, bool is_dv) {
   const float scale = params.problem.modifier.scale;

@@ -1,4 +1,4 @@
-// Waiting for other warps, and for the previous kernel.
+// Named barriers, and programmatic dependent launch.
 #pragma once
 
 #include <cstdint>

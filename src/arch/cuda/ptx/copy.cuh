@@ -1,5 +1,4 @@
-// A single thread's accesses: shared memory 16 bytes at a time, and those that it does not wait
-// for.
+// A single thread's accesses: shared memory 16 bytes at a time, cp.async and prefetches.
 #pragma once
 
 #include <cstddef>
@@ -29,7 +28,7 @@ SOFTFUSE_DEVICE void cp_async_if(uint32_t destination, const std::byte* source, 
       : "memory");
 }
 
-// As `start_copy`, for 8 bytes.
+// As `cp_async`, for 8 bytes.
 SOFTFUSE_DEVICE void cp_async_8(uint32_t destination, const std::byte* source, bool is_live) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 8, p; "
@@ -38,7 +37,7 @@ SOFTFUSE_DEVICE void cp_async_8(uint32_t destination, const std::byte* source, b
       : "memory");
 }
 
-// The thread's copies since the last call become one group.
+// The thread's copies since the last call become one cp.async group.
 SOFTFUSE_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>

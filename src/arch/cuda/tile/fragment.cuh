@@ -100,7 +100,7 @@ SOFTFUSE_DEVICE void take_tanh(Accumulator<kColumns>& tile, const float (&scales
   });
 }
 
-// The left operand of a product. Pair i holds what an accumulator has in elements 2i and 2i + 1.
+// The A operand of an MMA. Pair i holds what an accumulator has in elements 2i and 2i + 1.
 template <class Element, int kColumns>
 struct Operand {
   static constexpr int kPairs = kColumns / 4;

@@ -33,8 +33,8 @@ SOFTFUSE_INLINE uint32_t columns_as_bits(int lane, Range columns) {
   return bits_from(columns.begin) & ~bits_from(columns.end);
 }
 
-// A shared tile is a row of panels, each 128 bytes wide. Within a panel, the 16-byte packets of a
-// row are permuted by the row's low bits, so that a column of packets touches every bank.
+// A shared tile is a row of panels: runs of columns 128 bytes wide. In a panel, a row's 16-byte
+// vectors are permuted by its low bits, so that a column of vectors touches every bank.
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kSwizzleAtomBytes = 8 * kPanelRowBytes;
 
@@ -43,8 +43,8 @@ SOFTFUSE_INLINE constexpr int swizzled_offset(int rows, int row, int byte) {
   return (panel * rows + row) * kPanelRowBytes + ((byte & (kPanelRowBytes - 1)) ^ (row & 7) << 4);
 }
 
-// A panel without a swizzle: eight rows of a 16-byte packet lie together, as a core. A warp's
-// accumulator then goes to it in whole lines, with no need to pass through shared memory.
+// A panel without a swizzle: eight rows of a 16-byte vector lie together, as a core matrix. A
+// warp's accumulator then goes to it in whole lines, with no need to pass through shared memory.
 inline constexpr int kCoreBytes = 128;
 
 SOFTFUSE_INLINE constexpr int plain_offset(int row, int byte) {

@@ -1,4 +1,4 @@
-// The softmax of a warp's rows, streamed over blocks of keys.
+// The online softmax of a warp's rows over blocks of keys, with conditional rescaling.
 //
 // Any reference will do for exp(score - reference), as long as nothing overflows and the largest
 // term does not underflow. So the maximum of the first block is kept for as long as it works, and
@@ -28,10 +28,10 @@ class OnlineSoftmax {
     }
   }
 
-  // Turns scores into weights. If the reference has to move, it calls `rescale(factors)` with what
-  // each row's earlier weights must be multiplied by. The `empty` first columns, which are
-  // masked or never to be read, cost next to nothing. So do each thread's first
-  // `unwanted_rows`, whose weights and state are then of no use.
+  // Turns scores into P. If the reference has to move, it calls `rescale(factors)` with what each
+  // row's earlier probabilities must be multiplied by. The `empty` first columns, which are masked
+  // or never to be read, cost next to nothing. So do each thread's first `unwanted_rows`, whose
+  // probabilities and state are then of no use.
   template <int kKeys, class Rescale>
   SOFTFUSE_DEVICE void absorb(Accumulator<kKeys>& scores, Operand<Element, kKeys>& probs,
                               Rescale rescale, int empty = 0, int unwanted_rows = 0) {
@@ -63,7 +63,7 @@ class OnlineSoftmax {
   }
 
  private:
-  // Bounds every weight: to what float16 holds, or so that float32 has room for their products.
+  // Bounds P: to what float16 holds, or so that float32 has room for P V.
   static constexpr float kLargestSum = std::is_same_v<Element, Float16> ? 0x1p15F : 0x1p30F;
   // Past this exponent, rounding it apart from the scores' would show in the result.
   static constexpr float kLargestFoldedLog2 = sizeof(Element) == sizeof(float) ? 32 : 1024;

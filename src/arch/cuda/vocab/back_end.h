@@ -1,4 +1,4 @@
-// What the loss has in common on every GPU: all but the products' main loop.
+// What the loss has in common on every GPU: all but the GEMM's mainloop.
 #pragma once
 
 #include "arch/cuda/device.h"

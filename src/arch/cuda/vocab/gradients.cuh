@@ -1,4 +1,4 @@
-// The end of the products that give the hidden and the weight's gradients.
+// The epilogue of the GEMMs that give the gradients of the hidden states and the weight.
 #pragma once
 
 #include "arch/cuda/ptx/copy.cuh"

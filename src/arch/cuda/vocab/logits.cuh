@@ -1,6 +1,6 @@
-// The ends of the products that give logits: forward into sums, and backward into their gradients.
+// The epilogues of the logit GEMMs: forward into sums, and backward into the logits' gradients.
 //
-// An `Out` writes a staged panel to the product's out: `send(staging, row, column, plane)`.
+// An `Out` writes a staged panel to the GEMM's out: `send(staging, row, column, plane)`.
 #pragma once
 
 #include <cfloat>

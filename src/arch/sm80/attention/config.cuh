@@ -13,7 +13,7 @@ struct ForwardConfig {
   using Input = OperandOf<kArithmetic>;
   static constexpr Scores kScores = kScores_;
   static constexpr bool kIsPaged = kVariants[kVariant].use != Use::kTensor;
-  // FP8 differs only in the loader and in a scale, so the kernel with options serves it too.
+  // FP8 differs only in the producer and in a scale, so the kernel with options serves it too.
   static constexpr bool kTakesFp8 = kIsPaged && kScores != Scores::kPlain;
   static constexpr cuda::Source kSource = kTakesFp8  ? cuda::Source::kFp8Pages
                                           : kIsPaged ? cuda::Source::kPages

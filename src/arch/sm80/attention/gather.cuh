@@ -1,5 +1,4 @@
-// Fills a shared tile from rows that lie anywhere, and widens FP8 ones. All calls are made by the
-// whole block.
+// Fills a shared tile from rows that lie anywhere, and widens FP8 ones. The whole CTA calls it.
 #pragma once
 
 #include "arch/cuda/ptx/numbers.cuh"
@@ -9,7 +8,7 @@
 
 namespace softfuse::sm80 {
 
-// How the rows lie. A packet is what becomes 16 bytes of the tile.
+// How the rows lie. A vector is what becomes 16 bytes of the tile.
 struct RowFormat {
   int row_bytes;  // Of a row, once it is in the tile
   bool is_fp8 = false;
@@ -17,7 +16,7 @@ struct RowFormat {
   int64_t column_stride_bytes = 0;
 };
 
-// For a cache whose rows are not aligned. It leaves a packet as a copy would.
+// For a cache whose rows are not aligned. It leaves a vector as a copy would.
 __device__ __noinline__ inline void copy_elements(uint32_t vec, const std::byte* source, int count,
                                                   int64_t stride_bytes, bool is_fp8) {
   void* const destination = __cvta_shared_to_generic(vec);
@@ -82,7 +81,7 @@ struct Gather {
                   : copy([](auto... all) { ptx::cp_async(all...); }, 1);
   }
 
-  // In place, for the packets that this thread copied. Both formats fit both types exactly.
+  // In place, for the vectors that this thread copied. Both formats fit both types exactly.
   template <class Element, bool kIsE4m3>
   static SOFTFUSE_DEVICE void widen(uint32_t tile) {
 #pragma unroll 1

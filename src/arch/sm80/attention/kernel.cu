@@ -1,8 +1,8 @@
-// Attention forward on Ampere and later GPUs: persistent blocks of four warps. All threads copy,
-// and each warp takes its rows through both products.
+// Attention forward on Ampere and later GPUs: persistent CTAs of four warps. All threads copy, and
+// each warp takes its rows through both GEMMs.
 //
-// Shared memory holds two assignments, the tile's queries unless the kernel is wide, and a ring of
-// keys and values. There is one block-wide barrier for each item of the ring.
+// Shared memory holds two work tiles, the tile's queries unless the kernel is wide, and a pipeline
+// of keys and values. There is one CTA-wide barrier for each item of the pipeline.
 //
 // The build compiles this file once for each kernel in variants.h.
 #include "arch/cuda/attention/epilogue.cuh"
@@ -19,7 +19,7 @@ namespace {
 struct Header {
   WorkTile works[2];
   int work_index;
-  int segment;  // The next of that ticket's keys, or 0
+  int segment;  // The next segment of that work index's keys, or 0
 };
 static_assert(sizeof(Header) <= mma::kHeaderBytes);
 

@@ -1,4 +1,4 @@
-// Feeds the ring. A block of keys is two items, its keys and its values. In the wide kernel its
+// Feeds the pipeline. A block of keys is two items, its keys and its values. In the wide kernel its
 // keys come in slices, each beside that slice of the queries.
 #pragma once
 

@@ -15,7 +15,7 @@ inline constexpr int kWarps = 4;
 
 struct ForwardShape {
   // Its queries come with each block of keys, in slices, and it computes the scores again for each
-  // part of the values' columns. So it serves any head, and float32.
+  // part of the values' columns. So it serves any head dim, and float32.
   constexpr bool is_wide() const { return key_bytes == 0; }
   constexpr int rows() const { return kWarps * m_tiles * kWarpRows; }
   constexpr int segment_blocks() const { return cuda::kMaxSummedKeys / block_keys; }
@@ -30,7 +30,7 @@ struct ForwardShape {
   int value_bytes;
   int m_tiles;  // Of 16 query rows, for each warp
   int block_keys;
-  int max_ctas;  // That a multiprocessor's registers hold
+  int max_ctas;  // As many as an SM's registers hold
 };
 
 // With few queries one warp of a CTA has all the rows, and more CTAs are what hides its latency.

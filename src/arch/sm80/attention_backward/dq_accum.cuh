@@ -1,5 +1,5 @@
-// A tile of keys adds its share of the queries' gradient to memory, so that they need no tiles.
-// The scores' gradients pass through shared memory, since every warp needs those of all the keys.
+// A tile of keys adds its share of dQ to memory, so that the queries need no tiles. dS passes
+// through shared memory, since every warp needs it for all the keys.
 #pragma once
 
 #include "arch/sm80/attention_backward/walk.cuh"
@@ -23,7 +23,7 @@ class DqAccum {
     }
   }
 
-  // By the whole block, once all rows are put. The next step's barrier keeps them until it is done.
+  // By the whole CTA, once all rows are put. The next step's barrier keeps them until it is done.
   SOFTFUSE_DEVICE void add_to(float* query_block) const {
     __syncthreads();
     const int first_m_tile = ptx::warp() / kAcross * kMTiles;

@@ -1,4 +1,4 @@
-// Attention backward on Ampere and later GPUs: persistent blocks, which draw tiles of one side.
+// Attention backward on Ampere and later GPUs: persistent CTAs, which fetch tiles of one side.
 //
 // The build compiles this file once for each kernel in variants.h.
 #include "arch/cuda/attention_backward/fetch.cuh"

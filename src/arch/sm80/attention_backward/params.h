@@ -5,22 +5,22 @@
 
 namespace softfuse::backward::sm80 {
 
-// The queries' sums lie in patches of 16 rows, as [value][lane] of a warp's accumulator.
+// The dQ accumulator lies in tiles of 16 rows, as [value][lane] of a warp's accumulator.
 inline constexpr int kDqTileColumns = 32;
 inline constexpr int kDqTileFloats = kWarpRows * kDqTileColumns;
 
-// What a thread keeps of its sums while it sets them aside, at most.
+// What a thread keeps of its accumulators when it flushes them, at most.
 inline constexpr int kFlushFloats = 128;
 
 struct Params : CommonParams {
   GradientSet gradient_set;
   Schedule schedule;
-  // q and the upstream out, or k and v.
+  // q and dO, or k and v.
   View<4> own[2];
   View<4> other[2];
   int stages;
-  float* flushed;   // A tile for each block, if any is long enough
-  float* dq_accum;  // [head][slot][16 rows][patch], for both duties at once
+  float* flushed;   // A tile for each CTA, if any is long enough
+  float* dq_accum;  // [head][query block][16 rows][dQ tile], for kBoth
 };
 
 // Each is compiled in a file of its own. Biased scores include the modified ones.

@@ -61,7 +61,7 @@ class ResidentTile : Walk<Config> {
     uint32_t spare;
   };
 
-  // It has no branches, and is called after a step's first product, whose waits then hide it.
+  // It has no branches, and is called after a step's first GEMM, whose waits then hide it.
   SOFTFUSE_DEVICE void load_step(uint32_t stage, StepIterator step) const {
     this->template load_other<kPanels>(stage, 0, step, 0);
     this->template load_other<kPanels>(stage + kOtherBytes, 1, step, 0);

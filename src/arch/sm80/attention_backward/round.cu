@@ -1,4 +1,4 @@
-// Turns the queries' float32 sums into their gradient.
+// Rounds the float32 dQ accumulator into dQ.
 #include "arch/cuda/team.cuh"
 #include "arch/sm80/attention_backward/params.h"
 #include "ops/attention/backward/query_block.h"
@@ -6,7 +6,7 @@
 namespace softfuse::backward::sm80 {
 namespace {
 
-// For each eight columns of each row of each patch: two of the values of one quad of lanes.
+// For each eight columns of each row of each dQ tile: two of the values of one quad of lanes.
 struct RoundQueries : CommonParams {
   static constexpr bool kIsCooperative = false;
   static constexpr int kRowItems = kDqTileColumns / kVecWidth;

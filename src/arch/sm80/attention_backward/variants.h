@@ -11,8 +11,8 @@ namespace softfuse::backward::sm80 {
 
 using cuda::kNone;
 
-// The gradients that a kernel's tiles sum. Tiles of keys can sum both, in five products and in no
-// fixed order. One side after the other takes seven, and gives the same bits on every run.
+// The gradients that a kernel's tiles sum. Tiles of keys can sum dQ too, in five GEMMs and no fixed
+// order. One side after the other takes seven, and gives the same bits on every run.
 enum class GradientSet : uint8_t { kQueries, kKeys, kBoth };
 
 constexpr Side side_of(GradientSet gradient_set) {
@@ -21,10 +21,10 @@ constexpr Side side_of(GradientSet gradient_set) {
 
 struct Shape {
   // Both sides' rows come in slices, and it computes the scores again for each part of a gradient's
-  // columns. So it serves any head, and float32.
+  // columns. So it serves any head dim, and float32.
   constexpr bool is_wide() const { return row_bytes == 0; }
   constexpr int rows() const { return warps / (has_pairs ? 2 : 1) * m_tiles * kWarpRows; }
-  // For a block's weights and the slopes of their cap, in 16 bits.
+  // For a block's P and the softcap's derivative, in 16 bits.
   constexpr int handover_bytes() const { return has_pairs ? 4 * rows() * block_rows : 0; }
 
   // A stage of queries ends with their lse and delta. A whole step is long enough to cover a copy.
@@ -43,7 +43,7 @@ struct Shape {
   int warps;
   int m_tiles;     // Of 16 rows of the tile, for each warp
   int block_rows;  // Of the other side
-  int max_ctas;    // That a multiprocessor's registers hold
+  int max_ctas;    // As many as an SM's registers hold
   // Two warps share their keys and sum one gradient each, so each has room for twice the rows.
   bool has_pairs = false;
 };

@@ -1,4 +1,4 @@
-// What both kinds of tile share: their rows, their steps, and the ends of their sums.
+// What both kinds of tile share: their rows, their steps, and the epilogues of their accumulators.
 #pragma once
 
 #include "arch/cuda/attention_backward/probs.cuh"
@@ -57,7 +57,7 @@ struct StepIterator {
   int head = 0;
 };
 
-// Operand 0 is q or k, and operand 1 is the upstream out or v.
+// Operand 0 is q or k, and operand 1 is dO or v.
 template <class Config>
 class Walk {
  protected:
@@ -130,7 +130,7 @@ class Walk {
     return {params_, work_, first_row(m_tile), step.block, head};
   }
 
-  // Calls `add(step)` for each. Long sums are set aside on the way, and whole at the end.
+  // Calls `add(step)` for each. Long sums are flushed on the way, and are whole at the end.
   template <class Sums, class Add>
   SOFTFUSE_DEVICE void for_each_step(Sums& sums, Add add) const {
     static_assert(sizeof(Sums) <= kFlushFloats * sizeof(float));

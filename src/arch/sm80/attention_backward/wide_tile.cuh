@@ -38,7 +38,7 @@ class WideTile : Walk<Config> {
     return ceil_div(this->row_bytes(operand), mma::kSliceBytes);
   }
 
-  // The values' gradient needs the weights alone, and the others the weights' gradient too.
+  // dV needs P alone, and dQ and dK need dP too.
   SOFTFUSE_DEVICE void sum_part(int operand, int first_byte) {
     StepIterator loading(this->work_);
     int item = 0;

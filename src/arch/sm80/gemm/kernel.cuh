@@ -1,5 +1,5 @@
-// The large matrix product on mma.sync, for the same epilogues as cuda/gemm/ has on Hopper.
-// A block of eight warps has one tile, a square high. Each warp takes 32 of its rows.
+// The large GEMM on mma.sync, for the same epilogues as arch/sm90/gemm/ has on Hopper. A CTA of
+// eight warps has one tile, `kGemmTileSize` rows high. Each warp takes 32 of its rows.
 #pragma once
 
 #include "arch/cuda/launch.cuh"
@@ -41,11 +41,11 @@ struct GemmParams {
   Epilogue epilogue;
 };
 
-// Walks a tile's depth a panel at a time, past the squares that are left out.
+// Walks a tile's depth a panel at a time, past the k-tiles that are left out.
 template <class Config, class Params>
 class GemmProducer {
  public:
-  // The six products of planes that float32 can tell from 0.
+  // The six GEMMs of planes that float32 can tell from 0.
   static constexpr int kStepItems = Config::kHasPlanes ? 6 : 1;
 
   SOFTFUSE_DEVICE GemmProducer(const Params& params, GemmTile tile, Range depth)
@@ -55,7 +55,7 @@ class GemmProducer {
 
   SOFTFUSE_DEVICE void operator()(uint32_t stage) {
     if (depth_.size() <= 0) return;
-    // A digit for each item, the least product first.
+    // A digit for each item, the smallest GEMM first.
     const int left_plane = Config::kHasPlanes ? 0x010210 >> 4 * item_ & 3 : 0;
     const int right_plane = Config::kHasPlanes ? 0x001012 >> 4 * item_ & 3 : 0;
     load<Config::kLeft, kGemmTileSize>(stage, params_.left, tile_.row, left_plane);

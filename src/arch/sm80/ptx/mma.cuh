@@ -1,4 +1,4 @@
-// The tensor-core instruction of one warp: 16 rows by 8 columns, over 32 bytes of depth.
+// mma.sync, the MMA of one warp: 16 rows by 8 columns, over 32 bytes of depth.
 #pragma once
 
 #include <cstdint>

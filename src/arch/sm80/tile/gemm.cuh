@@ -1,4 +1,4 @@
-// A warp's products, from swizzled shared tiles into accumulators. A slab is 16 of its rows.
+// A warp's GEMMs, from swizzled shared tiles into accumulators. An M tile is 16 of its rows.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,7 @@ struct Tile {
     return at(ptx::lane() % 8 + ptx::lane() / 16 * 8, ptx::lane() / 8 % 2 * 16, row, byte);
   }
 
-  // Written so that a constant place costs one of four registers and an immediate.
+  // Written so that a constant position costs one of four registers and an immediate.
   SOFTFUSE_DEVICE uint32_t at(int own_row, int own_byte, int row, int byte) const {
     return ((address + swizzled_offset(kRows, own_row, own_byte)) ^ byte % kPanelRowBytes) +
            (byte / kPanelRowBytes * kRows + row) * kPanelRowBytes;
@@ -68,7 +68,7 @@ struct Factor {
   uint32_t low[4];
 };
 
-// 16 columns of a slab. With `kIsTransposed`, it has the bits of right x left.
+// 16 columns of an M tile. With `kIsTransposed`, it has the bits of right x left.
 template <Arithmetic kArithmetic, bool kIsTransposed = false>
 SOFTFUSE_DEVICE void add_16x16(float* sums, const Factor<kArithmetic>& left,
                                const Factor<kArithmetic>& right) {

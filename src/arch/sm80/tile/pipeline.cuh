@@ -1,4 +1,4 @@
-// A block's way from global to swizzled shared memory: every thread copies, and every warp reads.
+// A CTA's way from global to swizzled shared memory: every thread copies, and every warp reads.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,7 @@
 
 namespace softfuse::mma {
 
-// Eight neighbouring threads take a row of a panel, a packet each.
+// Eight neighbouring threads take a row of a panel, a vector each.
 template <int kThreads>
 struct Copier {
   static constexpr int kRowThreads = kPanelRowBytes / ptx::kCopyBytes;
@@ -19,7 +19,7 @@ struct Copier {
   static SOFTFUSE_DEVICE int row(int pass) { return pass * kPassRows + threadIdx.x / kRowThreads; }
   static SOFTFUSE_DEVICE int byte() { return threadIdx.x % kRowThreads * ptx::kCopyBytes; }
 
-  // Where this thread's packet lies in a tile of `kRows` rows.
+  // Where this thread's vector lies in a tile of `kRows` rows.
   template <int kRows>
   static SOFTFUSE_DEVICE uint32_t vec(uint32_t tile, int pass, int panel) {
     static_assert(kRows % kPassRows == 0);
@@ -28,7 +28,7 @@ struct Copier {
   }
 
   // Rows that lie a stride apart. Those outside `live`, and the bytes from `row_bytes` on, become
-  // zeros. Without branches it takes more instructions, but they can run between a product's.
+  // zeros. Without branches it takes more instructions, but they can run between a GEMM's MMAs.
   template <int kRows, int kPanels, bool kMayBranch = true>
   static SOFTFUSE_DEVICE void start(uint32_t tile, const std::byte* first_row, int64_t stride_bytes,
                                     Range live, int row_bytes,
@@ -54,7 +54,7 @@ struct Copier {
 };
 
 // Items pass through it in order, all but one stage ahead. `load(stage)` starts the copies of the
-// next item, or does nothing after the last. All calls are made by the whole block.
+// next item, or does nothing after the last. All calls are made by the whole CTA.
 template <int kStageBytes>
 class Pipeline {
  public:
@@ -70,7 +70,7 @@ class Pipeline {
   }
 
   // Returns the next item's stage, and gives up the last one's. `fix_up(stage)` may change the
-  // packets that this thread copied, before any other sees them.
+  // vectors that this thread copied, before any other sees them.
   template <class Load, class FixUp>
   SOFTFUSE_DEVICE uint32_t take(Load load, FixUp fix_up) {
     const uint32_t spent = stage_;

@@ -1,4 +1,4 @@
-// How many stages a ring of copies gets, from the shared memory that a device really has.
+// How many stages a pipeline of copies gets, from the shared memory that a device really has.
 #pragma once
 
 #include "arch/cuda/tile/fragment_map.h"
@@ -9,7 +9,7 @@ namespace softfuse::mma {
 
 inline constexpr int kMinStages = 2;
 inline constexpr int kMaxStages = 4;
-// The least that a block can have from compute capability 8.0 on.
+// The least that a CTA can have from compute capability 8.0 on.
 inline constexpr int kMinCtaBytes = 99 << 10;
 
 // Wide rows come in slices of two panels, and their results in parts of four.
@@ -27,16 +27,16 @@ struct Footprint {
 
   int fixed_bytes;
   int stage_bytes;
-  int max_ctas;  // That a multiprocessor's registers hold
+  int max_ctas;  // As many as an SM's registers hold
   int max_stages = kMaxStages;
 };
 
 struct Occupancy {
-  int ctas;  // On each multiprocessor
+  int ctas;  // On each SM
   int stages;
 };
 
-// Another block hides more than another stage does.
+// Another CTA hides more than another stage does.
 inline Occupancy fit(const Footprint& footprint, SharedMemory shared) {
   for (int ctas = footprint.max_ctas; ctas > 0; --ctas) {
     const int room = min(shared.cta_bytes, shared.sm_bytes / ctas - kReservedSharedBytes);

@@ -17,15 +17,15 @@ struct NoStaging {
   static SOFTFUSE_DEVICE void wait_until_sent() {}
 };
 
-// The loader adds the sinks, which the consumers would be slow to find.
+// The producer adds the sinks, which the consumers would be slow to find.
 struct WorkTileWithSinks : WorkTile {
   float sinks[ptx::kWgmmaRows];  // For each head
 };
 
 template <class Input_, int kVariant, Scores kScores_>
 struct ForwardConfig : StoresByTma {
-  // The type of q, and that of the products. One instruction widens two FP8 values to float16, but
-  // it takes four to get bfloat16. So it is the queries that are converted.
+  // The type of q, and that of the GEMMs. One instruction widens two FP8 values to float16, but it
+  // takes four to get bfloat16. So it is the queries that are converted.
   using Input = Input_;
   static constexpr bool kIsTf32 = std::is_same_v<Input, float>;
   static constexpr Source kSource = kVariants[kVariant].source;
@@ -35,12 +35,12 @@ struct ForwardConfig : StoresByTma {
   static constexpr ForwardShape kShape = kVariants[kVariant].shape;
   static constexpr Scores kScores = kScores_;
 
-  // With wider heads, the products hide the softmax anyway.
+  // With larger head dims, the GEMMs hide the softmax anyway.
   static constexpr bool kSkipsEmptyColumns = kShape.dim <= 192;
 
-  // Widening leaves a decode little time, so its warps do not weigh the rows that they lack.
+  // Widening leaves a decode little time, so its warps compute no P for the rows that they lack.
   static constexpr bool kSkipsMissingRows = kSource == Source::kFp8Pages;
-  // Once the queries are in registers, results can leave through their slot. That makes room for
+  // Once the queries are in registers, results can leave through their stage. That makes room for
   // more FP8 rows on their way.
   static constexpr bool kStagesInQueryTile =
       kSource == Source::kFp8Pages && kShape.queries_in_registers;
@@ -50,7 +50,7 @@ struct ForwardConfig : StoresByTma {
   static constexpr int kOwnColumns = kShape.dim_v / kShape.value_parts;
   static constexpr int kBlockKeys = kShape.block_keys;
   static constexpr int kThreads = (1 + kConsumers) * ptx::kWarpgroupThreads;
-  // Rows take more registers to gather, wide ones most, and squares to transpose.
+  // Gathering rows takes more registers, wide ones most, and so does transposing.
   static constexpr int kSpareRegisters = kShape.value_parts > 1                 ? 16
                                          : kIsTf32 || kSource == Source::kPages ? 8
                                                                                 : 0;
@@ -70,11 +70,12 @@ struct ForwardConfig : StoresByTma {
   using Staging =
       std::conditional_t<kIsTf32, NoStaging, tile::TmaStaging<Input, kShape.staged_columns>>;
 
-  // A tile's work is read until its rows are stored, by when the next two may have been announced.
+  // A tile's work is read until its rows are stored, by when the next two may have been broadcast.
   static constexpr int kWorkStages = 4;
-  // The next tile is drawn when this many blocks are left to load, which hides the latency.
+  // The next tile is fetched when this many blocks are left to load, which hides the latency.
   static constexpr int kBlocksAhead = 2;
-  // Queries come from memory, and the loader gets to a lone slot only just before they are needed.
+  // Queries come from memory, and the producer gets to a lone stage only just before they are
+  // needed.
   static constexpr bool kPrefetchesQueries =
       kShape.query_stages == 1 && !(kIsPaged && kShape.queries_in_registers);
 

@@ -1,15 +1,15 @@
-// A consumer: one warpgroup that takes 64 rows of every tile through both products and the softmax.
+// A consumer: one warpgroup that takes 64 rows of every tile through both GEMMs and the softmax.
 //
-// It sees one stream of key blocks, across tiles. On its turn it starts the value product of one
-// block and the score product of the next, then takes that block's softmax while the other
-// consumers have the tensor cores. Where the next block opens a new tile, the old tile's rows are
-// stored while the new scores are computed.
+// It sees one stream of key blocks, across tiles. On its turn in the ping-pong it starts P V for
+// one block and Q K^T for the next, then takes that block's softmax while the other consumers have
+// the tensor cores. Where the next block opens a new tile, the old tile's rows are stored while the
+// new scores are computed.
 //
 // A short tile may leave it no rows. It then ends its stream and sits the tile out, which is what
 // makes a decode cheap enough to be bound by memory alone.
 //
 // What lies between the end of the scores and the next turn decides whether the tensor cores idle.
-// So all that can be done sooner is done while the products run.
+// So all that can be done sooner is done while the GEMMs run.
 #pragma once
 
 #include "arch/cuda/attention/epilogue.cuh"
@@ -39,8 +39,8 @@ class Consumer {
   using Rows = cuda::WarpRows<Config>;
   static constexpr ForwardShape kShape = Config::kShape;
   static constexpr int kBlockKeys = Config::kBlockKeys;
-  // Modifiers make the softmax outlast the other consumers' products. They leave the weights alone,
-  // so within a tile the scores go first, and are modified while this consumer's values run.
+  // Modifiers make the softmax outlast the other consumers' GEMMs. They leave P alone, so within a
+  // tile the scores go first, and are modified while this consumer's P V runs.
   static constexpr bool kOverlapsModifiers = Config::kScores == Scores::kModified;
 
   SOFTFUSE_DEVICE void run_stream() {
@@ -216,7 +216,7 @@ class Consumer {
     states_.values.advance();
   }
 
-  // Returns with the scores under way, and the values done unless they come second.
+  // Returns with Q K^T under way, and P V done unless it comes second.
   template <bool kScoresFirst>
   SOFTFUSE_DEVICE void start_gemms(bool add) {
     if (!next_block_is_ready_) {
@@ -273,7 +273,7 @@ class Consumer {
   tile::PingPong<Config::kConsumers> ping_pong_;
   PipelineStates<Config> states_;
 
-  bool ping_pongs_;  // The scheduler excuses some tiles.
+  bool ping_pongs_;  // The scheduler excuses some tiles from the ping-pong.
   int block_;
   int missing_thread_rows_;
   Range unmasked_blocks_;

@@ -1,5 +1,5 @@
-// The two warps that stand between the loader and the consumers, where tensor cores cannot take the
-// keys or values as they are stored.
+// The two warps that stand between the producer and the consumers, where tensor cores cannot take
+// the keys or values as they are stored.
 #pragma once
 
 #include "arch/sm90/attention/shared_storage.cuh"
@@ -16,7 +16,7 @@ SOFTFUSE_DEVICE auto& pick(Keys& keys, Values& values) {
   }
 }
 
-// `convert(state, blocks before)` makes that slot of the ring ready.
+// `convert(state, blocks before)` makes that stage of the pipeline ready.
 template <class Config, int kStages, class Convert>
 SOFTFUSE_DEVICE void convert_blocks(SharedStorage<Config>& shared,
                                     tile::Pipeline<kStages>& pipeline, Convert convert) {

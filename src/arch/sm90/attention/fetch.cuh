@@ -24,7 +24,7 @@ class Fetcher {
     ptx::launch_dependents();
     if (delay_ns > 0) __nanosleep(delay_ns);
 
-    // A loop for each way, since short tiles feel every instruction that this one fetches.
+    // A loop for each planning, since short tiles feel every instruction that this one fetches.
     constexpr Planning kOther = Config::kIsPaged ? Planning::kEachWorker : Planning::kNone;
     schedule.planning == kOther ? fetch_tiles<kOther>() : fetch_tiles<Planning::kPlanner>();
   }
@@ -34,7 +34,7 @@ class Fetcher {
   SOFTFUSE_DEVICE void fetch_tiles() {
     const Schedule& schedule = params_.schedule;
     if constexpr (kPlanning == Planning::kPlanner) {
-      // Most likely the first slot, which then comes from memory while the plan does.
+      // Most likely the first plan entry, which then comes from memory while the plan does.
       ptx::prefetch(&schedule.entries[schedule.entry_index({kPrefills, worker_.index})]);
     }
 
@@ -80,11 +80,11 @@ class Fetcher {
 
   SOFTFUSE_DEVICE void complete(WorkTile& work) const {
     work.complete<Config::kSource>(params_.problem);
-    // Lone tiles go round the warpgroups, so that one's epilogue does not hold up the next.
+    // Lone tiles need one warpgroup. They rotate, so that one's epilogue does not delay the next.
     const bool is_lone =
         Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * ptx::kWgmmaRows;
     work.rotation = is_lone ? rotation_ : 0;
-    // In short sequences every other tile may be lone, and turns would make all wait for it.
+    // In short sequences every other tile may be lone, and ping-pong would make all wait for it.
     const bool is_brief = work.blocks <= 2 && work.sequence.queries.size() < 2 * work.shape.tokens;
     work.ping_pongs = !is_lone && !is_brief;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
@@ -96,7 +96,7 @@ class Fetcher {
                      : is_read_twice     ? ptx::Reuse::kUsual
                                          : ptx::Reuse::kOnce;
     if constexpr (Config::kIsPaged) {
-      // Where the page loaders will start.
+      // Where the page producers will start.
       const int last_key = work.keys.end - 1;
       if (last_key >= 0)
         ptx::prefetch(params_.problem.pages.entry_of(work.sequence.index, last_key));

@@ -1,11 +1,11 @@
-// Attention forward on Hopper: a persistent kernel with one block on each multiprocessor.
+// Attention forward on Hopper: a persistent kernel, one CTA on each SM. See docs/design/forward.md.
 //
-//   config.h             tile shapes and stage counts
-//   shared_storage.cuh   the memory budget, and who fills and releases each ring
-//   page_loader.cuh      warps 0 and 1 of the producer warpgroup, for paged keys and values
+//   variants.h           tile shapes and stage counts
+//   shared_storage.cuh   the memory budget, and who fills and releases each pipeline
+//   page_producer.cuh    warps 0 and 1 of the producer warpgroup, for paged keys and values
 //   converters.cuh       the same two, for FP8 pages and for TF32 values
-//   loader.cuh           its warp 2
-//   fetch.cuh            its warp 3
+//   producer.cuh         its warp 2
+//   fetch.cuh            its warp 3, the tile scheduler
 //   consumer.cuh         the other two or three warpgroups
 //   warm_up.cuh          what they do until there is work
 //
@@ -21,7 +21,7 @@
 namespace softfuse::sm90 {
 namespace {
 
-// The job of warp 0 or 1, if it has one.
+// The role of warp 0 or 1, if it has one.
 template <class Config>
 SOFTFUSE_DEVICE void supply(const ForwardParams& params, SharedStorage<Config>& shared, int warp) {
   if constexpr (Config::kSource == Source::kPages) {

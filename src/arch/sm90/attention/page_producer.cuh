@@ -1,5 +1,5 @@
-// Keeps the ring of keys, or that of values, full from a paged cache. FP8 rows go to the narrow
-// ring.
+// Keeps the pipeline of keys, or that of values, full from a paged cache. FP8 rows go to a pipeline
+// of their own, to be widened.
 #pragma once
 
 #include <type_traits>

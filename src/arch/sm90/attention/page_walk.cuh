@@ -1,9 +1,9 @@
 // A warp's walk through the pages under each tile, which it copies to shared memory chunk by chunk.
 //
-// Blocks are laid out so that each span of 16 rows holds keys from a multiple of 16. Where the page
-// size is a multiple too, a span is one TMA box. A span with both live and dead rows cannot be, so
-// the lanes gather the run of 32 rows around it, with zeros for the dead ones. With other page
-// sizes they gather every row.
+// Blocks are laid out so that each span, a run of 16 rows, holds keys from a multiple of 16. Where
+// the page size is a multiple too, a span is one TMA box. A span with both live and dead rows
+// cannot be, so the lanes gather the run of 32 rows around it, with zeros for the dead ones. With
+// other page sizes they gather every row.
 #pragma once
 
 #include "arch/sm90/attention/params.h"
@@ -22,7 +22,7 @@ class PageWalk {
       : params_(params), places_(places), for_keys_(for_keys) {}
 
   // A tile's chunks count from 0, and come in that order: last block first. The usual lookups come
-  // before the wait for the chunk's place in the ring. The first way needs `pages_take_offsets`.
+  // before the wait for the chunk's pipeline stage. The first way needs `pages_take_offsets`.
   template <int kStages>
   SOFTFUSE_DEVICE void start_listed_copy(const WorkTile& work, unsigned index, Chunk& chunk,
                                          tile::Pipeline<kStages>& pipeline,

@@ -17,7 +17,7 @@ struct ForwardParams : cuda::CommonParams {
   bool out_takes_tma;
   bool pages_take_boxes;
   bool pages_are_vectorized;
-  bool pages_take_offsets;  // They take no boxes, and 32 bits count the packets of either cache.
+  bool pages_take_offsets;  // They take no boxes, and 32 bits count the vectors of either cache.
 };
 
 // Each is compiled in a file of its own.

@@ -1,6 +1,6 @@
-// The loader: one warp that keeps the rings of queries full through TMA, and those of keys and
-// values unless they have page loaders of their own. One lane would do, but a whole warp can keep
-// its state in uniform registers.
+// The producer: one warp that keeps the pipelines of queries full through TMA, and those of keys
+// and values unless they have page producers of their own. One lane would do, but a whole warp can
+// keep its state in uniform registers.
 #pragma once
 
 #include "arch/sm90/attention/page_producer.cuh"
@@ -37,7 +37,7 @@ class Producer {
     });
   }
 
-  // The queries' barriers announce them too.
+  // The queries' mbarriers cover them too.
   SOFTFUSE_DEVICE void add_sinks(WorkTileWithSinks& work) const {
     for (int first = 0; first < ptx::uniform(work.heads); first += ptx::kWarpThreads) {
       const int head = work.first_head + min(first + ptx::lane(), work.heads - 1);
@@ -46,7 +46,7 @@ class Producer {
     __syncwarp();
   }
 
-  // Chunks alternate, so that neither ring has free slots while the warp waits for the other.
+  // Chunks alternate, so that neither pipeline has free stages while the warp waits for the other.
   template <bool kListsRows>
   SOFTFUSE_DEVICE void load_fp8_pages() {
     auto& narrow = shared_.narrow;

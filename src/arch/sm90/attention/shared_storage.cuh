@@ -9,13 +9,13 @@
 
 namespace softfuse::sm90 {
 
-// What a page loader has looked up. Its registers are too few to hold them.
+// What a page producer has looked up. Its registers are too few to hold them.
 union Places {
   KeyPlace spans[ptx::kWarpThreads];
   tile::RowList rows;
 };
 
-// FP8 keys and values, between the loader and the wideners.
+// FP8 keys and values, between the producer and the converters that widen them.
 template <class Config, int kStages = Config::kShape.fp8_stages>
 struct NarrowQueues {
   static constexpr ForwardShape kShape = Config::kShape;
@@ -33,10 +33,10 @@ struct NarrowQueues<Config, 0> {
   SOFTFUSE_DEVICE void init_barriers() {}
 };
 
-// The scheduler fills the work ring when whoever brings the keys wants work. The loader fills the
-// rings of queries, one for each 64 rows; it, the page loaders or the converters fill those of
-// keys and values. Every consumer warp releases keys and values, and every warp that has a role,
-// but the scheduler, releases work.
+// The scheduler fills the work pipeline when whoever brings the keys wants work. The producer fills
+// the pipelines of queries, one for each 64 rows; it, the page producers or the converters fill
+// those of keys and values. Every consumer warp releases keys and values, and every warp that has a
+// role, but the scheduler, releases work.
 template <class Config>
 struct SharedStorage {
   static constexpr ForwardShape kShape = Config::kShape;
@@ -65,10 +65,10 @@ struct SharedStorage {
   tile::Pipeline<kShape.query_stages> query_pipelines[Config::kRowGroups];
   tile::Pipeline<kShape.key_stages> key_pipeline;
   tile::Pipeline<kShape.value_stages> value_pipeline;
-  ptx::Mbarrier values_landed[kShape.value_stages];  // For the transposers
+  ptx::Mbarrier values_landed[kShape.value_stages];  // For the converters that transpose
 };
 
-// Where one party stands in each ring.
+// One warp's state in each pipeline.
 template <class Config>
 struct PipelineStates {
   tile::PipelineState<Config::kShape.query_stages> queries;

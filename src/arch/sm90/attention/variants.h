@@ -15,7 +15,7 @@ struct ForwardShape {
   constexpr int rows() const { return 64 * row_groups(); }
   constexpr bool is_tf32() const { return staged_columns == 0; }
 
-  // The widest heads it serves; narrower ones are padded with zeros as they are loaded.
+  // The largest head dims it serves; smaller ones are padded with zeros as they are loaded.
   int dim;
   int dim_v;
 
@@ -25,7 +25,7 @@ struct ForwardShape {
   int value_stages;
   int query_stages;
   int staged_columns;  // How much of an output row is on its way at a time. Floats need none.
-  // Saves a third of the score product's reads of shared memory, and frees the query slot at once.
+  // Saves a third of Q K^T's reads of shared memory, and frees the query stage at once.
   bool queries_in_registers;
   // FP8 keys, and as many values, wait to be widened in a queue of this many chunks of this size.
   int fp8_stages = 0;

@@ -1,4 +1,4 @@
-// What Hopper's kernels add to an assignment.
+// What Hopper's kernels add to a work tile.
 #pragma once
 
 #include "arch/cuda/attention/work_tile.cuh"

@@ -117,8 +117,8 @@ class FusedBackEnd : public GpuBackEnd {
            int64_t{problem.batch.query_count()} * problem.heads <= kMaxBytes / row_bytes;
   }
 
-  // A tile sums its whole group of heads on chip, unless that leaves too few tiles, or such long
-  // ones that L2 loses a block between one tile's visit and the next's.
+  // A tile sums its whole GQA group on chip, unless that leaves too few tiles, or such long ones
+  // that L2 loses a block between one tile's visit and the next's.
   int count_splits(const CommonParams& params) const {
     const AttentionProblem& problem = params.problem;
     constexpr int64_t kMaxSteps = 512;
@@ -131,7 +131,7 @@ class FusedBackEnd : public GpuBackEnd {
       return group % splits == 0 && tiles * splits >= min_tiles &&
              count_steps(problem) * (group / splits) <= kMaxSteps;
     };
-    // Each split has float32 sums for every key. They may take about the room of the queries' own.
+    // Each split has float32 sums for every key. They may take about as much room as dQ's.
     constexpr int64_t kSpareRows = 1 << 18;
     const Batch& batch = problem.batch;
     const int64_t key_rows = int64_t{batch.outer_size()} * batch.keys.tokens * problem.kv_heads;
@@ -153,20 +153,20 @@ class FusedBackEnd : public GpuBackEnd {
     } else if (is_small_triangle(problem)) {
       schedule_.last_section = head_groups;
     } else if (steps <= kShortSteps) {
-      // Only a strip's first tile is waited for. Wide heads leave less room in L2 for a lag.
+      // Only a head group's first tile is waited for. Large head dims leave a lag less room in L2.
       space_tiles(shape().dim <= 64 ? 2 : 1, steps);
     } else {
       bunch_tiles(schedule_.work_count / std::max(head_groups, 1));
     }
   }
 
-  // A tile that must add after the one before it should be drawn some steps after that one.
+  // A tile that must add after the one before it should be fetched some steps after that one.
   void space_tiles(int64_t lag_steps, int64_t tile_steps) {
     schedule_.section = static_cast<int>(ceil_div(lag_steps * workers_, tile_steps));
     schedule_.last_section = std::max(schedule_.last_section, schedule_.section);
   }
 
-  // Long tiles, drawn in turn from many strips, would find nothing of each other's in L2.
+  // Long tiles, fetched in turn from many head groups, would find nothing of each other's in L2.
   void bunch_tiles(int head_group_tiles) {
     schedule_.bunch = std::max({head_group_tiles / 4, std::min(head_group_tiles / 2, 4), 1});
     schedule_.last_section += ceil_div(schedule_.last_section, 2);

@@ -1,9 +1,8 @@
-// A consumer: one warpgroup that holds the gradients of 64 keys, and takes them through each block
-// of queries. Its scores are transposed, so the weights and their gradients are left operands as
-// they stand.
+// A consumer: one warpgroup that holds dK and dV for 64 keys, and takes them through each block of
+// queries. Its scores are transposed, so P and dS are A operands as they stand.
 //
-// The queries' gradient needs the scores' gradients of both consumers. It lags a step, so neither
-// has to wait for the other, and one multiplies while the other takes its exponentials.
+// dQ needs the dS of both consumers. It lags a step, so neither has to wait for the other, and one
+// multiplies while the other takes its exponentials.
 #pragma once
 
 #include "arch/cuda/attention_backward/probs.cuh"
@@ -14,7 +13,7 @@
 
 namespace softfuse::backward::fused {
 
-// Whose gradients its block has. In a pair, weights go one way and upstream out . value the other.
+// Whose gradients its CTA has. In a pair, P goes one way and dP the other.
 enum class Role : uint8_t { kBoth, kKeys, kValues };
 
 template <class Config, Role kRole>
@@ -51,7 +50,7 @@ class Consumer {
         release(shared_.key_pipeline, keys_);
         if (steps > kMaxSteps) add_flushed();
       }
-      // A warp's own rows of that slot, since others may already be writing the next tile's.
+      // A warp's own rows of that stage, since others may already be writing the next tile's.
       static_assert(sizeof(tile::TmaStaging<Input, kDqTileSide>) == kWarpRows * kPanelRowBytes);
       auto* const stagings =
           reinterpret_cast<tile::TmaStaging<Input, kDqTileSide>*>(&shared_.ds[new_ds_.index]);
@@ -67,7 +66,7 @@ class Consumer {
   using DqTile = tile::Accumulator<kDqTileSide>;
   static constexpr Shape kShape = Config::kShape;
   static constexpr bool kIsFloat16 = std::is_same_v<Input, Float16>;
-  // In pairs. At 192 / 128, or beside a softcap's slopes, the registers hold fewer.
+  // In pairs. At head dims 192 / 128, or beside a softcap's derivatives, the registers hold fewer.
   static constexpr int kEarlyStats =
       kShape.dim == kShape.dim_v && Config::kScores == cuda::Scores::kPlain ? 8 : 4;
   static constexpr int kMaxSteps = cuda::kMaxSummedGradients / Config::kQueries;
@@ -104,8 +103,8 @@ class Consumer {
 
   SOFTFUSE_DEVICE const auto& keys() const { return shared_.keys[keys_.index]; }
 
-  // While products run, a load from shared memory takes hundreds of clocks. So the first of a
-  // thread's values of lse or delta are loaded well before they are needed.
+  // While GEMMs run, a load from shared memory takes hundreds of clocks. So the first of a thread's
+  // values of lse or delta are loaded well before they are needed.
   SOFTFUSE_DEVICE auto load_stat(int which) const {
     const float2* pairs = shared_.stats[queries_.index][which] + ptx::lane() % 4;
     std::array<float2, kEarlyStats> early;
@@ -130,7 +129,7 @@ class Consumer {
     Probs<Input, Config::kQueries, Side::kKeys, Config::kScores> probs;
     probs.take(scores, warp_tile, lse);
     if constexpr (kRole == Role::kKeys) shared_.channels[warp_].send(probs.values(), messages_);
-    // Squares go at different times, so that each has left before the next is made.
+    // dQ tiles go at different times, so that each has left before the next is made.
     if (!Config::kIsRoomy && step > 0) {
       shared_.ds_pipeline.wait(old_ds_);
       send_dq_tiles(step - 1, Config::kDqTiles - kConsumers);
@@ -152,14 +151,14 @@ class Consumer {
     shared_.ds[new_ds_.index].store(ds.pairs, warp_ * kWarpRows);
     if constexpr (kRole == Role::kKeys) shared_.channels[warp_].release(messages_);
 
-    // The first step has no gradients before it. Its square is made anyway, and dropped.
+    // The first step has no dS before it. Its dQ tile is made anyway, and dropped.
     DqTile dq_tile;
     start_dq_tile(dq_tile, Config::last_dq_tile(warpgroup(), step - 1));
     tile::prepare(dk_);
     tile::start_gemm(dk_, ds, stage.first, true);
     ptx::fence_proxy_async();
     tile::finish<1>(dq_tile);
-    // Not before the square is done: this also tells the others that its slot is free.
+    // Not before the dQ tile is done: this also tells the others that its stage is free.
     fill(shared_.ds_pipeline, new_ds_);
     if (step > 0) {
       old_ds_.advance();

@@ -1,4 +1,4 @@
-// A warp's rows of the gradient of k or of v, while they are summed and when they are done.
+// A warp's rows of dK or dV, while they are summed and when they are done.
 #pragma once
 
 #include "arch/cuda/attention_backward/store.cuh"
@@ -40,7 +40,7 @@ struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShap
         if (key >= 0) __stcg(reinterpret_cast<float2*>(first + element_column(i)), pair);
       }
     }
-    // The scheduler's own fence, as it counts the tile, covers only its block.
+    // The scheduler's own fence, as it counts the tile, covers only its CTA.
     if constexpr (Config::kIsPair && kIsDv) __threadfence();
   }
 };

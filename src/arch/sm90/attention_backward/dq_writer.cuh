@@ -1,8 +1,8 @@
-// An adder: one warp that takes a consumer's squares of the queries' gradient to their sums.
+// A dQ writer: one warp that takes a consumer's dQ tiles to the accumulator in global memory.
 //
-// The first tile to be drawn stores a square, so the sums need no clearing, and the others add to
-// it. For the same bits on every run, they too keep the order of drawing. A block's even squares go
-// together, and so do its odd ones.
+// The first tile of keys to be fetched stores a dQ tile, so the accumulator needs no clearing, and
+// the others add to it. For the same bits on every run, they too keep the order of fetching. A
+// block's even dQ tiles go together, and so do its odd ones.
 //
 // It has one step's time for all its waits, each of which takes hundreds of clocks.
 #pragma once

@@ -1,13 +1,13 @@
-// Attention backward on Hopper, in five products: a persistent kernel with one block on each
-// multiprocessor. docs/backward.md describes it.
+// Attention backward on Hopper, in five GEMMs: a persistent kernel with one CTA on each SM.
+// docs/design/backward.md describes it.
 //
-//   params.h             tile shapes
-//   shared_storage.cuh   the memory budget, and who fills and releases each ring
-//   loader.cuh           warp 0 of the producer warpgroup
-//   fetch.cuh            its warp 1
-//   adder.cuh            its warps 2 and 3
+//   variants.h           tile shapes and stage counts
+//   shared_storage.cuh   the memory budget, and who fills and releases each pipeline
+//   producer.cuh         warp 0 of the producer warpgroup
+//   fetch.cuh            its warp 1, the tile scheduler
+//   dq_writer.cuh        its warps 2 and 3
 //   consumer.cuh         the other two warpgroups
-//   key_sums.cuh         what they hold
+//   dkv_accum.cuh        what they hold
 //   round.cu             the kernel that follows, and overlaps its end
 //
 // The build compiles this file once for each kernel in variants.h.
@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kThreads,
         ptx::count_after_stores(counts[params.schedule.head_group_of(done)]);
       });
     }
-    // The rounding starts once every block has allowed it.
+    // The rounding starts once every CTA has allowed it.
     if (warp == 1 && !is_first) ptx::launch_dependents();
     if (warp >= 2) DqWriter<Config>(params, shared, warp - 2).run();
   } else {

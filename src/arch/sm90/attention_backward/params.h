@@ -6,14 +6,14 @@
 
 namespace softfuse::backward::fused {
 
-// The float32 sums in the workspace.
+// The float32 accumulators in the workspace.
 struct Sums {
   SOFTFUSE_INLINE int64_t dq_tile_index(const CommonParams& params, int head, int query_block,
                                         int dq_tile) const {
     return (int64_t{head} * params.query_block_count + query_block) * shape.dq_tiles() + dq_tile;
   }
 
-  // A key's row has the columns of both gradients.
+  // A key's row has the columns of both dK and dV.
   SOFTFUSE_INLINE float* key_row(const CommonParams& params, int outer, int token, int kv_head,
                                  int split) const {
     const int64_t in_chunk = params.problem.batch.is_packed() ? 0 : outer - params.chunk.first;
@@ -24,11 +24,11 @@ struct Sums {
 
   Shape shape;
   int splits;
-  float* dq_accum;   // A square lies as [warp][8 columns][lane][4], like its accumulator.
-  int* tiles_added;  // For a slot's first two squares: 1 + a tile that they hold, or 0
-  int* tiles_done;   // For each strip of each sequence
+  float* dq_accum;   // A dQ tile lies as [warp][8 columns][lane][4], like its accumulator.
+  int* tiles_added;  // For a query block's first two dQ tiles: 1 + a tile that they hold, or 0
+  int* tiles_done;   // For each head group of each sequence
   float* dkv_accum;  // If there are splits
-  float* flushed;    // A tile for each block, if any is long enough
+  float* flushed;    // A tile for each CTA, if any is long enough
 };
 
 struct Summing : CommonParams {
@@ -49,7 +49,7 @@ struct Params : Summing {
 template <int kVariant, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream);
 
-// Turns the sums into gradients. It must directly follow the tiles.
+// Turns the accumulators into gradients. It must directly follow the tiles.
 void launch_rounding(const Summing& params, void* stream);
 
 }  // namespace softfuse::backward::fused

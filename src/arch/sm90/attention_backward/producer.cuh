@@ -1,4 +1,4 @@
-// The loader: one warp that keeps the rings of keys and of queries full through TMA.
+// The producer: one warp that keeps the pipelines of keys and of queries full through TMA.
 #pragma once
 
 #include "arch/sm90/attention_backward/row_runs.cuh"
@@ -32,10 +32,10 @@ class Producer {
   }
 
  private:
-  // The next tile is drawn when this many steps are left to load.
+  // The next tile is fetched when this many steps are left to load.
   static constexpr int kNoticeSteps = 2;
 
-  // Calls `use(tile, map)` for this block's operands of one side.
+  // Calls `use(tile, map)` for this CTA's operands of one side.
   template <class Both, class Use>
   static SOFTFUSE_DEVICE void for_each_operand(Both& tiles, const SideMaps& maps, Use use) {
     use(tiles.first, Config::kIsPair && ptx::rank_in_pair() == 1 ? maps.second : maps.first);

@@ -1,6 +1,6 @@
-// Turns the fused kernel's float32 sums into gradients, while that kernel still runs. Memory has
-// little else to do then. Blocks start on whichever multiprocessors it leaves, and each waits for
-// just the strips that add to its rows.
+// Turns the fused kernel's float32 accumulators into gradients, while that kernel still runs.
+// Memory has little else to do then. CTAs start on whichever SMs it leaves, and each waits for just
+// the head groups that add to its rows.
 #include "arch/cuda/attention_backward/store.cuh"
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention_backward/params.h"
@@ -30,7 +30,7 @@ SOFTFUSE_DEVICE void await_head_groups(const Summing& params, const Rounding& ro
   __syncthreads();
 }
 
-// A warp takes up what a warp of the fused kernel held of a square.
+// A warp reads what a warp of the fused kernel held of a dQ tile.
 template <class Input>
 SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& rounding,
                                    int query_block) {
@@ -61,7 +61,7 @@ SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& roundi
   }
 }
 
-// A thread takes eight columns of a key's two gradients, and adds the splits in order.
+// A thread takes eight columns of a key's dK and dV, and adds the splits in order.
 SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding) {
   const Sums& sums = params.sums;
   const AttentionProblem& problem = params.problem;
@@ -91,7 +91,7 @@ SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding)
 
 template <class Input>
 __global__ __launch_bounds__(kThreads, 4) void round_sums(const __grid_constant__ Summing params) {
-  // Later kernels wait for this one alone, so one block must outlast the tiles. The others may read
+  // Later kernels wait for this one alone, so one CTA must outlast the tiles. The others may read
   // what earlier kernels wrote, since the tiles let this one start only once those had ended.
   if (blockIdx.x + 1 == gridDim.x) ptx::griddepcontrol_wait();
   ptx::launch_dependents();

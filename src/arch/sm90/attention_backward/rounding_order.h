@@ -7,14 +7,14 @@
 
 namespace softfuse::backward {
 
-// Rows of one head: a slot of queries, or a few keys whose gradients were summed in splits.
+// Rows of one head: a query block, or a few keys whose gradients were summed in splits.
 struct Rounding {
   Side side;
   int sequence;  // Within the chunk
   int head;
   int run;     // Of such rows, counted back from the sequence's end
   Range rows;  // Within the sequence. They start before 0 if they are short.
-  // Which of the sequence's strips add to them, and how many tiles each has.
+  // Which of the sequence's head groups add to them, and how many tiles each has.
   Range head_groups;
   int head_group_tiles;
 };

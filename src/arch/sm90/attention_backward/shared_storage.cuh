@@ -1,12 +1,12 @@
 // The fused backward kernel's constants, and the shared memory through which its warps talk.
 //
-//   ring        filled by                   released by
+//   pipeline    filled by                   released by
 //   work        the scheduler               every other warp
-//   keys        the loader                  the consumer warps
-//   queries     the loader                  the consumer warps
-//   gradients   the consumer warps          filling the other slot
-//   squares     one consumer warpgroup      its adder
-//   channels    the same warp of the other block of a pair
+//   keys        the producer                the consumer warps
+//   queries     the producer                the consumer warps
+//   dS          the consumer warps          filling the other stage
+//   dQ          one consumer warpgroup      its dQ writer
+//   channels    the same warp of the other CTA of a pair
 #pragma once
 
 #include <array>
@@ -30,12 +30,12 @@ struct Config {
   static constexpr int kDqTiles = kShape.dq_tiles();
   static constexpr int kPanels = kShape.panels();
   static constexpr bool kIsPair = kShape.cluster_size == 2;
-  // Whether the registers hold two results at once, beside the sums.
+  // Whether the registers hold two results at once, beside dK and dV.
   static constexpr bool kIsRoomy = kDqTiles == kConsumers;
   static constexpr int kConsumerRegisters = kIsRoomy || kIsPair ? 232 : 240;
   static constexpr int kProducerRegisters = 504 - kConsumers * kConsumerRegisters;
 
-  // Warpgroups take a step's squares in turn.
+  // Warpgroups take a step's dQ tiles in turn.
   static SOFTFUSE_DEVICE int first_dq_tile(int consumer, int step) {
     return (consumer + step * kDqTiles) & 1;
   }
@@ -44,7 +44,7 @@ struct Config {
   }
 };
 
-// One side's operands: k and v, or q and the upstream out. Each block of a pair has one of them.
+// One side's operands: k and v, or q and dO. Each CTA of a pair has one of them.
 template <class Config, int kRows, bool kIsPair = Config::kIsPair>
 struct Tiles {
   tile::SharedTile<typename Config::Input, kRows, Config::kShape.dim> first;
@@ -60,7 +60,7 @@ struct SharedStorage {
   using Input = typename Config::Input;
   static constexpr Shape kShape = Config::kShape;
 
-  // A warp's rows of a square.
+  // A warp's rows of a dQ tile.
   using WarpDqTile = uint4[kDqTileSide / 8][ptx::kWarpThreads];
 
   SOFTFUSE_DEVICE void init_barriers() {
@@ -75,8 +75,7 @@ struct SharedStorage {
 
   Tiles<Config, kTileKeys> keys[kShape.key_stages];
   Tiles<Config, Config::kQueries> stages[kShape.stages];
-  // The dot products' gradients, with a row for each key. At the end of a tile, the keys'
-  // gradients leave through the free slot.
+  // dS, with a row for each key. At the end of a tile, dK and dV leave through the free stage.
   tile::SharedTile<Input, kTileKeys, Config::kQueries> ds[2];
   WarpDqTile dq_tiles[kShape.dq_stages][kConsumerWarps];
   std::array<tile::Channel<sizeof(float) * Config::kQueries / 2>,

@@ -8,7 +8,7 @@
 namespace softfuse::backward::fused {
 
 inline constexpr int kTileKeys = 128;
-// The queries' gradient is summed in squares of this side.
+// dQ is summed in square tiles of this side.
 inline constexpr int kDqTileSide = 64;
 inline constexpr int kDqTileFloats = kDqTileSide * kDqTileSide;
 
@@ -17,15 +17,15 @@ struct Shape {
   SOFTFUSE_INLINE constexpr int dq_tiles() const { return block_queries / kDqTileSide * panels(); }
   SOFTFUSE_INLINE constexpr int key_columns() const { return dim + dim_v; }
 
-  // The widest heads it serves.
+  // The largest head dims it serves.
   int dim;
   int dim_v;
   int block_queries;
   int stages;
   int key_stages;
   int dq_stages;  // For each consumer
-  // Where one's registers cannot hold both gradients, a tile has a pair of blocks. The first has
-  // the keys and queries, and the second the values and the upstream out.
+  // Where one's registers cannot hold both dK and dV, a tile has a pair of CTAs. The first has the
+  // keys and queries, and the second the values and dO.
   int cluster_size = 1;
 };
 

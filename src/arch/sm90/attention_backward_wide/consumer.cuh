@@ -70,8 +70,8 @@ class Consumer {
     }
   }
 
-  // Stores are slow, so they go a share at a time while the next product runs. `values(own)` gives
-  // those of one of this block's steps.
+  // Stores are slow, so they go a share at a time while the next GEMM runs. `values(own)` gives
+  // those of one of this CTA's steps.
   template <class Values>
   SOFTFUSE_DEVICE void store_share(const Segment& segment, int first_step, bool is_probs, int share,
                                    Values values) const {

@@ -1,5 +1,5 @@
-// Attention backward on Hopper, for heads too wide to fuse and for float32. It runs once for each
-// side, on the parts of the wide forward kernel. docs/backward.md describes it.
+// Attention backward on Hopper, for head dims too large to fuse and for float32. It runs once for
+// each side, on the parts of the wide forward kernel. docs/design/backward.md describes it.
 //
 // The build compiles this file once for each kernel in variants.h.
 #include "arch/sm90/attention_backward/fetch.cuh"

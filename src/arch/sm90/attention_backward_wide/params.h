@@ -10,17 +10,17 @@ namespace softfuse::backward::wide {
 using sm90::wide::ClusterMemory;
 using sm90::wide::ClusterShape;
 
-// Of a block's part of each product. The weights wait in registers for the second product, and only
-// plain 16-bit ones leave room for the full width.
+// Of a CTA's part of each GEMM. P waits in registers for the second GEMM, and only plain 16-bit
+// scores leave room for the full width.
 constexpr int columns_for(Arithmetic arithmetic, Scores scores) {
   return arithmetic <= Arithmetic::kFloat16 && scores == Scores::kPlain ? 256 : 128;
 }
 
-// The crew's parts are those of the first gradient.
+// The cluster's parts are those of the first gradient.
 struct Params : CommonParams, ClusterMemory {
   Schedule schedule;
-  int value_parts;  // Of v's gradient; 0 on the queries' side
-  float* sums;      // Each block's own, between a tile's segments
+  int value_parts;  // Of dV; 0 on the queries' side
+  float* sums;      // Each CTA's own, between a tile's segments
   SideMaps own;
   SideMaps other;
   SideMaps other_by_step;

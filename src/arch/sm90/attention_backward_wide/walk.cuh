@@ -1,4 +1,4 @@
-// The order in which the wide backward kernel's loader and consumers take a tile.
+// The order in which the wide backward kernel's producer and consumers take a tile.
 #pragma once
 
 #include "arch/sm90/attention_backward_wide/params.h"
@@ -27,8 +27,7 @@ struct SharedStorage : sm90::wide::Stages<Config> {
   tile::Scheduler<Work, Config::kWorkStages> scheduler;
 };
 
-// The steps of a tile whose scores' gradients, and on the keys' side weights, the workspace holds
-// at once.
+// A segment is the steps of a tile whose dS, and on the keys' side P, the workspace holds at once.
 struct Segment {
   // These take a step of the segment.
   SOFTFUSE_DEVICE int block(int step) const {
@@ -45,7 +44,7 @@ struct Segment {
 };
 
 // Calls `compute_probs(segment)` for each segment that has steps, and `apply(segment, part)` for
-// each of this block's parts. Those of v's gradient count after the others.
+// each of this CTA's parts. Those of dV count after the others.
 template <class Config, class ComputeProbs, class Apply>
 SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, ComputeProbs compute_probs,
                           Apply apply) {
@@ -63,7 +62,7 @@ SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, ComputeProbs c
   }
 }
 
-// Calls `take(this block's first step)` for each round. The last may end past the segment.
+// Calls `take(this CTA's first step)` for each round. The last may end past the segment.
 template <class Config, class Take>
 SOFTFUSE_DEVICE void for_each_round(const Params& params, const Segment& segment, Take take) {
   const int own = sm90::wide::CtaPlace<Config>(params).column * Config::kOwnBlocks;

@@ -1,4 +1,4 @@
-// How a cluster of blocks shares a tile of wide or float32 attention.
+// How a cluster of CTAs shares a tile of wide or float32 attention.
 #pragma once
 
 #include <array>
@@ -18,16 +18,16 @@ inline constexpr int kBlockKeys = 128;
 inline constexpr int kBoxRows = 64;
 inline constexpr int kMaxRounds = 16;
 
-// Of a block's part of either product. Full float32 needs a second accumulator.
+// Of a CTA's part of either GEMM. Full float32 needs a second accumulator.
 constexpr int columns_for(Arithmetic arithmetic) {
   return arithmetic == Arithmetic::kFp32 ? 128 : 256;
 }
 
-// The blocks stand in a grid. Those side by side have the same rows, and share their queries and
-// weights. Those above each other have the same columns, and share their keys and values.
+// The CTAs stand in a grid. Those side by side have the same rows, and share their queries and P.
+// Those above each other have the same columns, and share their keys and values.
 struct ClusterShape {
-  // Two side by side halve the queries and weights that L2 must keep. A crew of four leaves some
-  // multiprocessors unused, so it pays only where there are many tiles and memory is what is short.
+  // Two side by side halve the queries and P that L2 must keep. A cluster of four leaves some SMs
+  // unused, so it pays only where there are many tiles and memory is what is short.
   static ClusterShape choose(const AttentionProblem& problem) {
     constexpr int64_t kManyRows = 1 << 15;
     const Arithmetic arithmetic = cuda::arithmetic_of(problem);
@@ -44,27 +44,27 @@ struct ClusterShape {
   SOFTFUSE_INLINE int size() const { return down * across; }
   SOFTFUSE_INLINE int rows() const { return down * kBlockRows; }
 
-  // A round is the keys whose scores the crew computes at once.
+  // A round is the keys whose scores the cluster computes at once.
   SOFTFUSE_INLINE int round_keys() const { return across * columns; }
 
   int down;
   int across;  // Both are 1 or 2.
   int columns;
   int parts;           // Of that many columns, in a row of the output
-  int segment_blocks;  // The most blocks of keys whose weights it holds
+  int segment_blocks;  // The most blocks of keys in a segment, whose P it holds at once
 };
 
 struct ClusterMemory {
   ClusterShape cluster;
-  // Each 128 rows of each crew have this many bytes there.
+  // Each 128 rows of each cluster have this many bytes there.
   std::byte* probs;
   int64_t probs_bytes;
 };
 
-// How many crews of a size run at once. Clusters may leave some multiprocessors unused.
+// How many clusters of a size run at once. They may leave some SMs unused.
 int count_clusters(int size, Device device);
 
-// A block's place in its crew. Sets of blocks are masks of ranks.
+// A CTA's coordinates in its cluster. Sets of CTAs are masks of ranks.
 struct CtaCoord {
   SOFTFUSE_INLINE CtaCoord(const ClusterShape& cluster, int rank)
       : row(rank >> (cluster.across - 1)),

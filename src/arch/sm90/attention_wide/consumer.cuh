@@ -1,5 +1,5 @@
-// A consumer: one warpgroup that weighs all the keys of a segment for 64 rows, and then applies the
-// weights to one part of the values' columns after another.
+// A consumer: one warpgroup that computes P for 64 rows and all the keys of a segment, and then
+// multiplies it by one part of the values' columns after another.
 #pragma once
 
 #include "arch/cuda/attention/epilogue.cuh"
@@ -44,7 +44,7 @@ class Consumer {
             CtaPlace<Config>(params_).row * kBlockRows + ptx::opaque(warp_) * kWarpRows};
   }
 
-  // Transposed sums need the rescales and outcomes of other warps' rows.
+  // Transposed accumulators need the rescales and outcomes of other warps' rows.
   static SOFTFUSE_DEVICE void sync_if_transposed() {
     if constexpr (Config::kIsFloat) ptx::bar_sync<kConsumerThreads>(kTableBarrier);
   }

@@ -7,7 +7,7 @@
 namespace softfuse::sm90::wide {
 namespace {
 
-// Like every wide kernel, it has a multiprocessor to itself.
+// Like every wide kernel, it has an SM to itself.
 constexpr int kSharedBytes = 200 * 1024;
 __global__ void stand_in() {}
 

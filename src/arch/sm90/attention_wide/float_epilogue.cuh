@@ -1,4 +1,4 @@
-// What becomes of transposed sums: a float32 result, or partial rows.
+// The epilogue of transposed accumulators: a float32 result, or partial rows.
 #pragma once
 
 #include "arch/cuda/attention/rows.cuh"
@@ -14,7 +14,7 @@ class OutcomeWriter : cuda::WarpRows<Config> {
   SOFTFUSE_DEVICE explicit OutcomeWriter(const cuda::WarpRows<Config>& rows)
       : cuda::WarpRows<Config>(rows) {}
 
-  // `row` is one of the warp's, and `part` the block's place among those with the same rows.
+  // `row` is one of the warp's, and `part` the CTA's index among those with the same rows.
   SOFTFUSE_DEVICE RowOutcome settle(int row, SoftmaxState state, int part) const {
     if (!this->is_real(row)) return {};
     const cuda::WorkTile& work = this->work_;

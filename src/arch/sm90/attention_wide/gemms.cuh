@@ -1,4 +1,4 @@
-// A consumer warpgroup's two products. Each call takes one stage or more, and adds to its result.
+// A consumer warpgroup's two GEMMs. Each call takes one stage or more, and adds to its result.
 #pragma once
 
 #include "arch/cuda/ptx/copy.cuh"
@@ -8,9 +8,9 @@
 
 namespace softfuse::sm90::wide {
 
-// TF32 products cannot transpose an operand in shared memory. So floats compute the output's
-// transpose, with the values as the left operand, in registers. A warp has a panel's 32 columns,
-// and a thread four neighbours of them: one for each of its rows of two accumulators.
+// TF32 GEMMs cannot transpose an operand in shared memory. So floats compute the output's
+// transpose, with the values as the A operand, in registers. A warp has a panel's 32 columns, and a
+// thread four neighbours of them: one for each of its rows of two accumulators.
 template <class Config>
 struct TransposedSums {
   static constexpr int kQueries = Config::kOwnColumns / 2;
@@ -75,7 +75,7 @@ class Gemms {
 
   static constexpr int kChores = 4;
 
-  // Calls `chore(index)` once for each index, if it can while products run.
+  // Calls `chore(index)` once for each index, if it can while GEMMs run.
   template <class Chore>
   SOFTFUSE_DEVICE void add_scores(Sums& scores, int steps, Chore chore) {
     const auto do_chores = [&](int begin, int end) {
@@ -210,15 +210,14 @@ class Gemms {
     }
   }
 
-  // Full float32 takes three products: the tensor cores see only a number's high part, so its low
-  // part is given to them as well. They also truncate their sums, so each step has a sum of its
-  // own.
+  // Full float32 takes three GEMMs: the tensor cores see only a number's high part, so its low part
+  // is given to them as well. They also truncate their sums, so each step has a sum of its own.
 
   static SOFTFUSE_DEVICE uint32_t low_part(uint32_t word) {
     return bits_as<uint32_t>(bits_as<float>(word) - bits_as<float>(word & 0xFFFFE000));
   }
 
-  // Both warpgroups share the splitting of a stage's first `kBytes`, while the last step's products
+  // Both warpgroups share the splitting of a stage's first `kBytes`, while the last step's GEMMs
   // run. `finish()` ends those, and `start(stage, low parts)` begins the next.
   template <int kBytes, class Finish, class Start>
   SOFTFUSE_DEVICE void stream_split(int steps, Finish finish, Start start) {

@@ -1,11 +1,11 @@
-// Attention forward on Hopper, for heads too wide to fuse and for float32: two large products, with
-// the weights between them in the workspace. docs/wide-kernel.md describes it.
+// Attention forward on Hopper, for head dims too large to fuse and for float32: two large GEMMs,
+// with P between them in the workspace. docs/design/wide.md describes it.
 //
-//   crew.h               how a cluster shares a tile
-//   stages.cuh           the stages, and who signals and awaits each barrier
-//   loader.cuh           warp 0 of the producer warpgroup
-//   fetch.cuh            its warp 1, in a crew's first block
-//   consumer.cuh         the other two warpgroups
+//   cluster_shape.h           how a cluster shares a tile
+//   stages.cuh                the stages, and who signals and awaits each mbarrier
+//   producer.cuh              warp 0 of the producer warpgroup
+//   ../attention/fetch.cuh    its warp 1, the tile scheduler, in a cluster's first CTA
+//   consumer.cuh              the other two warpgroups
 //
 // The build compiles this file once for each kernel in variants.h.
 #include "arch/sm90/attention/fetch.cuh"

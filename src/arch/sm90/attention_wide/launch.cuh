@@ -9,7 +9,7 @@ namespace softfuse::sm90::wide {
 inline constexpr int kThreads = ptx::kWarpgroupThreads + kConsumerThreads;
 
 // A pass names its Params and its Shared storage, and has three roles: `load` for warp 0,
-// `schedule` for one thread of warp 1 in a crew's first block, and `consume`.
+// `schedule` for one thread of warp 1 in a cluster's first CTA, and `consume`.
 template <class Pass>
 __global__ __launch_bounds__(kThreads, 1) void wide_attention(const __grid_constant__
                                                               typename Pass::Params params) {

@@ -1,4 +1,4 @@
-// What the host hands to the kernel for wide heads and float32.
+// What the host hands to the kernel for large head dims and float32.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 namespace softfuse::sm90::wide {
 
 struct Params : ForwardParams, ClusterMemory {
-  int stagger_ns;  // Between the starts of each two crews and the next two
+  int stagger_ns;  // Between the starts of each two clusters and the next two
 };
 
 // Each is compiled in a file of its own. The biased kernels serve modified scores too.

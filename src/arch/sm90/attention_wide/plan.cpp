@@ -8,9 +8,9 @@
 namespace softfuse::sm90::wide {
 namespace {
 
-// Crews with tiles of one length would all store at the same moments, and then share L2's limit on
-// writes. So they start spread over the time of a round, if the call is long enough to afford it.
-// They start in pairs, which then fetch the two tiles of a head together and share its keys in L2.
+// Clusters with tiles of one length would all store at once, and share L2's limit on writes. So
+// their starts are spread over the time of a round, if the call is long enough to afford it. They
+// start in pairs, which then fetch the two tiles of a head together and share its keys in L2.
 int stagger_ns(const ForwardParams& params) {
   constexpr int kNsPerRowByte = 5;
   constexpr int kManyTiles = 48;  // For each cluster

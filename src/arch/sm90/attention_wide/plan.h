@@ -1,4 +1,4 @@
-// The host's side of the kernel for wide heads and float32.
+// The host's side of the kernel for large head dims and float32.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// The loader: one warp that fills the stages, in the order in which the consumers take them.
+// The producer: one warp that fills the stages, in the order in which the consumers take them.
 #pragma once
 
 #include "arch/sm90/attention_wide/shared_storage.cuh"
@@ -24,13 +24,13 @@ class Producer {
   }
 
  private:
-  // The next tile is drawn when this many blocks of keys are left to load.
+  // The next tile is fetched when this many blocks of keys are left to load.
   static constexpr int kNoticeBlocks = 4;
 
   SOFTFUSE_DEVICE const ClusterShape& cluster() const { return params_.cluster; }
   SOFTFUSE_DEVICE const Batch& batch() const { return params_.problem.batch; }
 
-  // Two tiles are drawn one after the other, and read their keys at about the same time.
+  // Two tiles are fetched one after the other, and read their keys at about the same time.
   SOFTFUSE_DEVICE uint64_t policy_for_keys(const WorkTile& work) const {
     const bool has_two_readers = work.sequence.queries.size() <= 2 * work.shape.tokens &&
                                  params_.schedule.tilings[kDecodes].group == work.heads;

@@ -20,13 +20,13 @@ struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma 
   static SOFTFUSE_DEVICE int first_key_of(Range block) { return block.end - kBlockKeys; }
 };
 
-// Two numbers for each quad of a warp, from the same warp of the block beside.
+// Two numbers for each quad of a warp, from the same warp of the neighbouring CTA.
 struct Mailbox {
   uint4 quads[ptx::kWarpThreads / 4];
   ptx::Mbarrier full_barrier;
 };
 
-// A row's result is own x this segment's sums + earlier x those that were set aside.
+// A row's result is own x this segment's sums + earlier x those that were flushed.
 struct alignas(16) RowOutcome {
   Shares shares;
   const float* earlier;
@@ -44,7 +44,7 @@ struct SharedStorage : Stages<Config> {
   }
 
   tile::Scheduler<WorkTile, Config::kWorkStages> scheduler;
-  // What the weights of a row's earlier rounds are multiplied by when each round begins.
+  // What the probabilities of a row's earlier rounds are multiplied by when each round begins.
   float rescales[kMaxRounds][kBlockRows];
   RowOutcome outcomes[Config::kIsFloat ? kBlockRows : 1];
   Mailbox mail[kConsumerWarps][2];

@@ -1,4 +1,4 @@
-// Turns a warp's scores into weights, a round at a time, and writes them to the workspace.
+// Turns a warp's scores into P, a round at a time, and writes it to the workspace.
 #pragma once
 
 #include "arch/cuda/attention/rows.cuh"
@@ -6,8 +6,8 @@
 
 namespace softfuse::sm90::wide {
 
-// Blocks side by side take the same running maximum, so one factor for a round serves them both.
-// All calls are made by the whole warp.
+// CTAs side by side take the same running maximum, so one factor for a round serves them both. All
+// calls are made by the whole warp.
 template <class Config>
 class Softmax {
  public:
@@ -43,7 +43,7 @@ class Softmax {
     }
   }
 
-  // After the last round. The loaders may then read the weights.
+  // After the last round. The producers may then read P.
   SOFTFUSE_DEVICE void publish() {
     CtaPlace<Config>(params_).publish_probs(shared_);
     reduce_rows(sum_, [](float a, float b) { return a + b; });
@@ -69,7 +69,7 @@ class Softmax {
     }
   }
 
-  // Over this warp, and the one with the same rows in the block beside.
+  // Over this warp, and the one with the same rows in the neighbouring CTA.
   template <class Combine>
   SOFTFUSE_DEVICE void reduce_rows(Pair& values, Combine combine) {
     values[0] = tile::reduce_row(values[0], combine);

@@ -1,10 +1,10 @@
-// What the wide kernels of both passes share: their stages, how those are filled, and the weights'
-// way through the workspace.
+// What the wide kernels of both passes share: their stages, how those are filled, and P's way
+// through the workspace.
 //
-//   barrier     signalled by                                  awaited by
-//   work ring   the first block's scheduler                   every loader and consumer warp
-//   stage ring  the loaders of the same rows or columns       the consumers
-//   weighed     the consumer warps of the same rows           the loader
+//   mbarriers       signalled by                                awaited by
+//   scheduler       the first CTA's scheduler                   every producer and consumer warp
+//   stage pipeline  the producers of the same rows or columns   the consumers
+//   probs_ready     the consumer warps of the same rows         the producer
 #pragma once
 
 #include <array>
@@ -23,7 +23,7 @@ inline constexpr int kStages = 4;
 inline constexpr int kConsumerWarps = 2 * ptx::kWarpgroupWarps;
 inline constexpr int kConsumerThreads = kConsumerWarps * ptx::kWarpThreads;
 enum ConsumerBarrier : int { kSplitBarrier = 1, kTableBarrier };
-// The weights of a block's rows for one step of keys.
+// P for a CTA's rows and one step of keys.
 inline constexpr int kStepBytes = kBlockRows * kPanelRowBytes;
 
 template <Arithmetic kArithmetic, int kColumns>
@@ -41,7 +41,7 @@ struct StageConfig {
   using Staging = tile::TmaStaging<Input, kStepDepth>;
 };
 
-// Queries and keys, or weights and values. Weights have no swizzle.
+// Queries and keys, or P and values. P has no swizzle.
 template <class Config>
 struct Stage {
   using Input = typename Config::Input;
@@ -67,7 +67,7 @@ struct Stages {
   ptx::Mbarrier probs_ready;
 };
 
-// What follows from a block's index. Calls are made by whole warps.
+// What follows from a CTA's index. Calls are made by whole warps.
 template <class Config>
 struct CtaPlace : CtaCoord {
   SOFTFUSE_DEVICE explicit CtaPlace(const ClusterMemory& memory)
@@ -107,7 +107,7 @@ struct CtaPlace : CtaCoord {
     }
   }
 
-  // The loaders may then read them.
+  // The producers may then read P.
   SOFTFUSE_DEVICE void publish_probs(Stages<Config>& shared) const {
     ptx::fence_proxy_async_global();
     __syncwarp();
@@ -118,7 +118,7 @@ struct CtaPlace : CtaCoord {
   const ClusterMemory& memory;
 };
 
-// L2 can hold every crew's weights only if they are few.
+// L2 can hold every cluster's P only if it is small.
 SOFTFUSE_DEVICE uint64_t probs_policy(int blocks) {
   constexpr int kMaxCachedBlocks = 16;
   return ptx::cache_policy(blocks <= kMaxCachedBlocks ? ptx::Reuse::kOften : ptx::Reuse::kOnce);
@@ -130,7 +130,7 @@ struct Feed {
   uint64_t policy;
 };
 
-// One warp, which loads its block's share of what the crew has in common.
+// One warp, which loads its CTA's share of what the cluster has in common.
 template <class Config>
 class StageFiller {
  public:
@@ -139,7 +139,7 @@ class StageFiller {
 
   SOFTFUSE_DEVICE const CtaPlace<Config>& coord() const { return coord_; }
 
-  // `rows` starts at this block's, and one box of them is `box_tokens`.
+  // `rows` starts at this CTA's, and one box of them is `box_tokens`.
   SOFTFUSE_DEVICE void load_for_scores(Feed left, tile::RowRun rows, int box_tokens, Feed right,
                                        const tile::RowRun (&blocks)[Config::kOwnBlocks],
                                        int depth) {

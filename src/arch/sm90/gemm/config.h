@@ -1,4 +1,4 @@
-// The shapes of the matrix product's kernel, and what a launch tells it.
+// The shapes of the GEMM's kernel, and what a launch tells it.
 #pragma once
 
 #include <cstdint>
@@ -9,18 +9,18 @@
 
 namespace softfuse::gemm {
 
-// A pair of blocks has a tile of 256 rows. Each block takes half of them, 64 of depth at a step.
+// A pair of CTAs has a tile of 256 rows. Each CTA takes half of the rows, 64 of depth at a step.
 inline constexpr int kCtaRows = kGemmTileSize / 2;
 inline constexpr int kMTileRows = 64;  // What a warpgroup multiplies at a time
 inline constexpr int kStepDepth = kPanelColumns;
 
-// How a block's two consumer warpgroups share the work.
+// How a CTA's two consumer warpgroups share the work.
 enum class KernelSchedule : uint8_t {
-  // Each has one slab of the tile, which can then be wider. That moves the fewest bytes.
+  // Each takes one M tile of a shared tile, which can then be wider. That moves the fewest bytes.
   kCooperative,
   // Each has its own tile, and finishes it while the other multiplies. That suits a short depth.
   kPingPong,
-  // Together, for operands in three planes. Tensor cores truncate their sums, so each step's is
+  // Cooperative, for operands in three planes. Tensor cores truncate their sums, so each step's is
   // added to a second accumulator.
   kInPlanes,
 };
@@ -44,7 +44,7 @@ struct Config {
   static constexpr int kLoadedColumns = round_up(kColumns, kPanelColumns);
   static constexpr int kMTiles = kIsPingPong ? 2 : 1;  // For each warpgroup
   static constexpr int kStages = 200 * 1024 / ((kCtaRows + kLoadedColumns) * kStepDepth * 2);
-  // Each block of a pair loads half of the right operand's rows for both.
+  // Each CTA of a pair loads half of the right operand's rows for both.
   static constexpr int kRightBoxRows = (kTransposesRight ? kStepDepth : kColumns) / 2;
 };
 
@@ -54,7 +54,7 @@ struct Queue {
   int pairs;
   // 0 between launches. Two launches that may run side by side need one each.
   uint32_t* work_counter;
-  // It depends on nothing that the previous product writes, so it fills that one's last wave.
+  // It depends on nothing that the previous GEMM writes, so it fills that one's last wave.
   bool is_beside_previous = false;
 };
 

@@ -1,14 +1,14 @@
-// A large matrix product on Hopper: a persistent kernel, with a pair of blocks on each two
-// multiprocessors. docs/matrix-product.md describes it.
+// A large GEMM on Hopper: a persistent kernel, with a cluster of two CTAs on each two SMs.
+// docs/design/loss.md describes it.
 //
 //   config.h             tile shapes
-//   shared_storage.cuh   the memory budget, and who fills and releases each ring
+//   shared_storage.cuh   the memory budget, and who fills and releases each pipeline
 //   producer.cuh         two warps of the first warpgroup
 //   consumer.cuh         the other two warpgroups
 //   mainloop.cuh         their way through the stages
 //
 // An epilogue is passed by value, and whole warps call it with 16 rows of the result:
-//   finish<Config>(tile::Accumulator& rows, ProductTile place, tile::Staging& staging) const
+//   finish<Config>(tile::Accumulator& rows, GemmTile place, tile::Staging& staging) const
 // Rows and columns past the extents come too.
 #pragma once
 
@@ -32,7 +32,7 @@ __global__ __cluster_dims__(ptx::kPairCtas)
     ptx::prefetch_tensormap(params.right.map);
   }
   ptx::cluster_sync();
-  // In this order, so that a product beside this one finds all earlier kernels finished.
+  // In this order, so that a GEMM beside this one finds all earlier kernels finished.
   if (!params.queue.is_beside_previous) ptx::griddepcontrol_wait();
   ptx::launch_dependents();
 
@@ -88,7 +88,7 @@ void launch_fitting(const GemmShape& shape, const Rest&... rest) {
   launch_config<Config<Element, kSchedule, kLeft, kRight>>(shape, rest...);
 }
 
-// Both operands have one format. Those in planes have a teamwork of their own.
+// Both operands have one format. Those in planes have a kernel schedule of their own.
 template <KernelSchedule kSchedule, Along kLeft, Along kRight, class Epilogue>
 void launch(const Matrix& left, const Matrix& right, const GemmShape& shape,
             const Epilogue& epilogue, const Queue& queue) {

@@ -1,4 +1,4 @@
-// A consumer warpgroup's way through a ring of stages that several blocks fill.
+// A consumer warpgroup's way through a pipeline of stages that several CTAs fill.
 #pragma once
 
 #include <cstdint>
@@ -17,8 +17,8 @@ class Mainloop {
   SOFTFUSE_DEVICE Mainloop(tile::Pipeline<kStages>& pipeline, uint32_t fillers)
       : pipeline_(pipeline), fillers_(fillers) {}
 
-  // Calls `start(index)` to begin each stage's products, and returns with the last under way. A
-  // stage is released once the next one's have begun.
+  // Calls `start(index)` to begin each stage's MMAs, and returns with the last under way. A stage
+  // is released once the next one's have begun.
   template <class Start>
   SOFTFUSE_DEVICE void stream(int stages, Start start) {
 #pragma unroll 1

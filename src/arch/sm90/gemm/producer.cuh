@@ -1,11 +1,11 @@
-// The two warps that feed a product: one draws tiles for the pair, and one loads a block's stages.
+// The two warps that feed a GEMM: one fetches tiles for the pair, and one loads a CTA's stages.
 #pragma once
 
 #include "arch/sm90/gemm/shared_storage.cuh"
 
 namespace softfuse::gemm {
 
-// A place in a matrix, as `Staging::send` and the loader want it.
+// A position in a matrix, as `Staging::send` and the producer want it.
 struct MatrixBox {
   SOFTFUSE_DEVICE ptx::BoxOrigin origin(int column) const {
     return {{is_paneled ? 0 : column, row, is_paneled ? column / kPanelColumns : 0, plane, 0}};
@@ -16,7 +16,7 @@ struct MatrixBox {
   int plane;
 };
 
-// Calls `visit(range)` for the depth of each square that the tile multiplies, in order.
+// Calls `visit(range)` for the depth of each k-tile that the tile multiplies, in order.
 template <class Visit>
 SOFTFUSE_DEVICE void for_each_k_tile(const NeededTiles& needed, int row, Range depth, Visit visit) {
   for (int first = depth.begin; first < depth.end; first += ptx::kWarpThreads * kGemmTileSize) {
@@ -88,7 +88,7 @@ class Producer {
     __syncwarp();
   }
 
-  // The six products of planes that float32 can tell from 0, the least first.
+  // The six GEMMs of planes that float32 can tell from 0, the smallest first.
   SOFTFUSE_DEVICE void load_step(GemmTile tile, int depth) {
     if constexpr (Config::kHasPlanes) {
 #pragma unroll 1

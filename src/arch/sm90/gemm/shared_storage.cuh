@@ -1,8 +1,8 @@
-// A block's shared memory. Both blocks of a pair fill each stage, so both must have released it.
+// A CTA's shared memory. Both CTAs of a pair fill each stage, so both must have released it.
 //
-//   ring      filled by                        released by
-//   jobs      the first block's scheduler      every loader and consumer warp, in the first block
-//   stages    the loaders, through TMA         the consumer warps that read it, in both blocks
+//   pipeline  filled by                     released by
+//   work      the first CTA's scheduler     every producer and consumer warp, in the first CTA
+//   stages    the producers, through TMA    the consumer warps that read it, in both CTAs
 #pragma once
 
 #include <cstdint>

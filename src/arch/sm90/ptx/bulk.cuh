@@ -1,4 +1,4 @@
-// TMA's stores of plain runs of bytes, and how several blocks put theirs in order.
+// Bulk copies (cp.async.bulk) to global memory, and how several CTAs put theirs in order.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ SOFTFUSE_DEVICE void bulk_wait() {
   asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
 }
 
-// These put the finished stores of several blocks in order, through a number in global memory.
+// These put the finished stores of several CTAs in order, through a number in global memory.
 SOFTFUSE_DEVICE void set_after_stores(int& number, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(&number), "r"(value) : "memory");
 }

@@ -1,4 +1,4 @@
-// A few blocks that run side by side, and reach each other's shared memory.
+// Clusters: a few CTAs that run side by side, and reach each other's shared memory.
 #pragma once
 
 #include <cuda.h>
@@ -16,7 +16,7 @@ inline constexpr uint16_t kBothCtas = 0b11;
 
 SOFTFUSE_DEVICE int rank_in_pair() { return blockIdx.x % kPairCtas; }
 
-// By every thread of every block. None may start or end while another could still reach it.
+// By every thread of every CTA. None may start or end while another could still reach it.
 SOFTFUSE_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
@@ -26,7 +26,7 @@ SOFTFUSE_DEVICE uint32_t address_in_cta(uint32_t address, int rank) {
   return address;
 }
 
-// Arrives at that block's copy of the barrier.
+// Arrives at that CTA's copy of the mbarrier.
 SOFTFUSE_DEVICE void arrive_in_cta(Mbarrier& barrier, int rank) {
   asm volatile(
       "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(barrier.address(), rank))
@@ -40,7 +40,7 @@ SOFTFUSE_DEVICE void expect_in_cta(Mbarrier& full_barrier, int bytes, int rank) 
                : "memory");
 }
 
-// Writes that block's copy of `destination`. The bytes count at its barrier.
+// Writes that CTA's copy of `destination`. The bytes count at its mbarrier.
 SOFTFUSE_DEVICE void store_in_cta(uint4 words, uint4& destination, Mbarrier& full_barrier,
                                   int rank) {
   asm volatile(
@@ -58,7 +58,7 @@ SOFTFUSE_DEVICE void send_to_cta(uint4 words, uint4& destination, Mbarrier& full
   store_in_cta(words, destination, full_barrier, rank);
 }
 
-// The same for a value in this block's shared memory, which must stay as it is until it arrives.
+// The same for a value in this CTA's shared memory, which must stay as it is until it arrives.
 template <class T>
 SOFTFUSE_DEVICE void copy_to_cta(const T& value, Mbarrier& full_barrier, int rank) {
   expect_in_cta(full_barrier, sizeof(T), rank);
@@ -69,8 +69,8 @@ SOFTFUSE_DEVICE void copy_to_cta(const T& value, Mbarrier& full_barrier, int ran
       : "memory");
 }
 
-// One read of L2 fills the same place in the blocks of a mask of ranks, and counts at the barrier
-// of each.
+// One read of L2 fills the same place in the CTAs of a mask of ranks, and counts at the mbarrier of
+// each.
 SOFTFUSE_DEVICE void tma_load_multicast(uint16_t cta_mask, const CUtensorMap& map, BoxOrigin box,
                                         uint32_t destination, Mbarrier& arrived, uint64_t policy) {
   asm volatile(
@@ -91,7 +91,7 @@ SOFTFUSE_DEVICE void bulk_load_multicast(uint16_t cta_mask, const std::byte* sou
       : "memory");
 }
 
-// On both sides of a barrier, between ordinary writes to global memory and TMA's reading them.
+// On both sides of an mbarrier, between ordinary writes to global memory and TMA's reading them.
 SOFTFUSE_DEVICE void fence_proxy_async_global() {
   asm volatile("fence.acq_rel.cluster; fence.proxy.async.global;" ::: "memory");
 }

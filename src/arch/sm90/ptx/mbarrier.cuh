@@ -1,4 +1,4 @@
-// The barrier that counts both arrivals and the bytes of asynchronous copies.
+// The mbarrier, which counts both arrivals and the bytes of asynchronous copies.
 #pragma once
 
 #include <cstdint>
@@ -24,8 +24,8 @@ class Mbarrier {
                  : "memory");
   }
 
-  // The phase does not end before this thread's asynchronous copies so far have landed. It is not
-  // an arrival. As in NVIDIA's own kernels, wgmma then reads them with no fence in between.
+  // The phase does not end before this thread's cp.async copies so far have landed. It is not an
+  // arrival. As in NVIDIA's own kernels, wgmma then reads them with no fence in between.
   SOFTFUSE_DEVICE void cp_async_arrive() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
@@ -76,7 +76,7 @@ class Mbarrier {
   uint64_t state_;
 };
 
-// Between initialising barriers and the block-wide sync that precedes their first use.
+// Between initialising mbarriers and the CTA-wide sync that precedes their first use.
 SOFTFUSE_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-// The tensor memory accelerator: one thread asks for a box of a tensor, and a barrier counts it in.
+// TMA: one thread asks for a box of a tensor, and an mbarrier counts its bytes.
 #pragma once
 
 #include <cuda.h>

@@ -1,5 +1,5 @@
-// The warpgroup's asynchronous matrix product: D[64 x N] (+)= A[64 x 16] B[16 x N], in float32.
-// Float operands are 8 deep, and the tensor cores ignore their last 13 bits.
+// wgmma, the warpgroup's asynchronous MMA: D[64 x N] (+)= A[64 x 16] B[16 x N], in float32. Float
+// operands are 8 deep, and the tensor cores ignore their last 13 bits.
 #pragma once
 
 #include <cstdint>
@@ -42,7 +42,7 @@ class MatrixDescriptor {
   uint64_t swizzle_ = 1;  // Of 128 bytes
 };
 
-// Orders earlier register accesses before the products that follow.
+// Orders earlier register accesses before the wgmmas that follow.
 SOFTFUSE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 SOFTFUSE_DEVICE void wgmma_commit() {

@@ -1,4 +1,4 @@
-// Registers on their way between the same warp of a pair's two blocks, in both directions.
+// Registers on their way between the same warp of a pair's two CTAs, in both directions.
 #pragma once
 
 #include "arch/cuda/ptx/copy.cuh"

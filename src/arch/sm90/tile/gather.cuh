@@ -11,8 +11,8 @@
 
 namespace softfuse::tile {
 
-// How the lanes share a tile's rows: `kRowLanes` neighbours take a row, a packet each and lap after
-// lap. The warp takes `kStepRows` rows in a step.
+// How the lanes share a tile's rows: `kRowLanes` neighbours take a row, a vector each, in as many
+// laps as it needs. The warp takes `kStepRows` rows in a step.
 template <class Unit_, int kColumns, int kRowLanes>
 class Lanes {
  public:
@@ -31,7 +31,7 @@ class Lanes {
   int lane_ = ptx::opaque(ptx::lane());
 };
 
-// `vecs(tile, first row)(step, lap)` is the shared address of this lane's packet.
+// `vecs(tile, first row)(step, lap)` is the shared address of this lane's vector.
 template <class Tile>
 struct LanesOf;
 
@@ -71,7 +71,7 @@ struct RowSource {
   uint32_t live_rows;
   int columns;
   int64_t column_stride_bytes;
-  bool is_vectorized;  // Rows are whole, aligned packets of 16 bytes.
+  bool is_vectorized;  // Rows are whole, aligned vectors of 16 bytes.
 };
 
 // Serves any rows, a run at a time.
@@ -128,14 +128,14 @@ class RunWalk : LanesOf<Tile> {
   }
 };
 
-// Where a lane's rows of four steps start, in packets from some origin.
+// Where a lane's rows of four steps start, in vectors from some origin.
 inline constexpr int kQuadRows = 4;
 inline constexpr uint32_t kDeadRow = UINT32_MAX;
 using RowQuad = Vec<uint32_t, kQuadRows>;
 using RowList = RowQuad[ptx::kWarpThreads];
 
 // Serves a whole tile of aligned rows from a list in shared memory. That takes one load where runs
-// take eight shuffles, and each of either waits for hundreds of clocks while products run.
+// take eight shuffles, and each of either waits for hundreds of clocks while GEMMs run.
 template <class Tile>
 class ChunkWalk : LanesOf<Tile> {
   using Base = LanesOf<Tile>;

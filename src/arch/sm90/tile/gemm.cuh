@@ -1,5 +1,5 @@
-// Whole-tile products of a warpgroup. Each call starts one group of wgmma and returns at once; the
-// result and a left operand in registers belong to the hardware until `finish` returns.
+// Whole-tile GEMMs of a warpgroup. Each call starts one group of wgmma and returns at once; the
+// result and an A operand in registers belong to the hardware until `finish` returns.
 #pragma once
 
 #include "arch/cuda/tile/fragment.cuh"
@@ -36,14 +36,14 @@ SOFTFUSE_DEVICE void start_gemm(Accumulator<kColumns>& result, const Left& a,
   ptx::wgmma_commit();
 }
 
-// Before a run of products into these results.
+// Before a run of GEMMs into these results.
 template <class... Result>
 SOFTFUSE_DEVICE void prepare(Result&... results) {
   (ptx::fence_operand(results.values), ...);
   ptx::wgmma_fence();
 }
 
-// `kStartedSince` products were started after this one, and may go on.
+// `kStartedSince` GEMMs were started after this one, and may go on.
 template <int kStartedSince, int kColumns>
 SOFTFUSE_DEVICE void finish(Accumulator<kColumns>& result) {
   ptx::wgmma_wait<kStartedSince>();

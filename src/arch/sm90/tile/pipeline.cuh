@@ -1,4 +1,4 @@
-// Slots in shared memory that a producer fills and consumer warps read, round and round.
+// Stages in shared memory that a producer fills and consumer warps read, in a circle.
 #pragma once
 
 #include <cstdint>
@@ -7,10 +7,10 @@
 
 namespace softfuse::tile {
 
-// Each party keeps its own place in a ring.
+// Each producer and consumer keeps its own stage index and phase.
 template <int kStages>
 struct PipelineState {
-  // A count takes fewer registers than the cursors that follow from it.
+  // A count takes fewer registers than the pipeline states that follow from it.
   static SOFTFUSE_DEVICE PipelineState after(uint32_t count) {
     return {static_cast<int>(count % kStages), count / kStages % 2};
   }
@@ -31,7 +31,7 @@ struct PipelineState {
   uint32_t phase = 0;
 };
 
-// Only the barriers: tiles lie apart from them, since they need a far coarser alignment.
+// Only the mbarriers: tiles lie apart from them, since they need a far coarser alignment.
 template <int kStages>
 class Pipeline {
  public:
@@ -44,8 +44,8 @@ class Pipeline {
     }
   }
 
-  // The producer waits for the slot, and gets the barrier on which to announce its contents.
-  // Stuck consumers leave it waiting too, so its time limit serves for theirs.
+  // The producer waits for the stage, and gets the mbarrier on which to signal its contents. Stuck
+  // consumers leave it waiting too, so its time limit serves for theirs.
   SOFTFUSE_DEVICE ptx::Mbarrier& acquire(State state) {
     empty_[state.index].wait_or_trap(state.phase ^ 1);
     return full_barrier(state);
@@ -59,12 +59,12 @@ class Pipeline {
   // True serves as a wait.
   SOFTFUSE_DEVICE bool is_full(State state) { return full_[state.index].test_wait(state.phase); }
 
-  // By a whole warp, once all its lanes are done with the slot.
+  // By a whole warp, once all its lanes are done with the stage.
   SOFTFUSE_DEVICE void release(State state) {
     if (ptx::elect_one()) empty_[state.index].arrive();
   }
 
-  // For a warp that has no use for the slot.
+  // For a warp that has no use for the stage.
   SOFTFUSE_DEVICE void skip(State& state) {
     wait(state);
     release(state);
@@ -77,8 +77,8 @@ class Pipeline {
   ptx::Mbarrier empty_[kStages];
 };
 
-// Lets warpgroups use the tensor cores in turn. Left alone they would fall into step, multiply at
-// the same time, and then leave the tensor cores idle while all of them take exponentials.
+// Ping-pong lets warpgroups use the tensor cores in turn. Left alone they would fall into step,
+// multiply at the same time, and then leave the tensor cores idle while all take exponentials.
 template <int kWarpgroups>
 class PingPong {
  public:

@@ -23,8 +23,8 @@ class Scheduler {
   }
 
   // By one thread of the cluster's first CTA or, with `kByWarp`, by one whole warp. `fetch(work)`
-  // writes the next work, or the end and then returns false. `follow(work, how many came before,
-  // that result)` runs once it is on its way.
+  // writes the next work tile, or the end and then returns false. `follow(work, how many came
+  // before, that result)` runs once it is on its way.
   template <bool kByWarp = false, class Fetch, class Follow>
   SOFTFUSE_DEVICE void run(Fetch fetch, Follow follow) {
     // A count takes fewer registers than a pipeline state.
@@ -40,14 +40,14 @@ class Scheduler {
     }
   }
 
-  // For `follow`: waits until every warp is done with an earlier work, within the time limit.
+  // For `follow`: waits until every warp is done with an earlier work tile, within the time limit.
   SOFTFUSE_DEVICE const Work& await_done(uint32_t number) {
     const State state = State::after(number);
     pipeline_.empty_barrier(state).wait_or_trap(state.phase);
     return works_[state.index];
   }
 
-  // By one thread of the first CTA, once for each work.
+  // By one thread of the first CTA, once for each work tile.
   SOFTFUSE_DEVICE void request() { is_wanted_.arrive(); }
 
   // The rest are by whole warps.
@@ -69,7 +69,7 @@ class Scheduler {
     } else {
       pipeline_.release(state);
     }
-    // Or the releasing lane gets a way of its own round the loop, and nothing in it is uniform.
+    // Or the releasing lane gets its own path through the loop, and nothing in it is uniform.
     __syncwarp();
   }
 

@@ -24,7 +24,7 @@ struct alignas(kSwizzleAtomBytes) SharedTile {
     return address() + panel * kPanelBytes + row * kPanelRowBytes;
   }
 
-  // This lane's part in moving the 16 x 16 square at (row, column) to or from a warp's registers.
+  // This lane's part in moving the 16 x 16 block at (row, column) to or from a warp's registers.
   SOFTFUSE_DEVICE uint32_t matrix_address(int row, int column) const {
     const int byte = (column + ptx::lane() / 16 * 8) * sizeof(Element);
     return address() + swizzled_offset(kRows, row + ptx::lane() % 16, byte);
@@ -96,7 +96,7 @@ SOFTFUSE_DEVICE void start_loading(Tile& tile, const CUtensorMap& map, RowRun ru
   }
 }
 
-// By a whole warp, for a tile that has its barrier to itself.
+// By a whole warp, for a tile that has its mbarrier to itself.
 template <class Tile>
 SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run,
                                ptx::Mbarrier& full_barrier, ptx::Reuse reuse) {

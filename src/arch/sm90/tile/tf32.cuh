@@ -1,7 +1,7 @@
-// Whole-tile products in TF32, where tensor cores take no transposed operand.
+// Whole-tile GEMMs in TF32, where tensor cores take no transposed operand.
 //
-// A left operand has a thread's columns four apart, and an accumulator side by side. So that one
-// can become the other in place, each eight keys of a product go in the order 0 2 4 6 1 3 5 7.
+// An A operand has a thread's columns four apart, and an accumulator side by side. So that one can
+// become the other in place, each eight keys of a GEMM go in the order 0 2 4 6 1 3 5 7.
 #pragma once
 
 #include "arch/cuda/ptx/copy.cuh"
@@ -54,8 +54,8 @@ SOFTFUSE_DEVICE void start_gemm_transposed(Accumulator<kColumns>& result,
   ptx::wgmma_commit();
 }
 
-// A tile of values with a row for each of their columns. It is loaded in squares, with a row for
-// each key, and each square is then transposed where it lies.
+// A tile of values with a row for each of their columns. It is loaded in square blocks, with a row
+// for each key, and each block is then transposed where it lies.
 template <int kKeys, int kColumns>
 struct TransposedTile {
   static constexpr int kSide = kPanelRowBytes / sizeof(Tf32);
@@ -85,7 +85,7 @@ struct TransposedTile {
     const uint32_t source = first + swizzled_offset(kSide, key + odd, column * sizeof(Tf32));
     const uint32_t destination =
         first + swizzled_offset(kSide, column, (key + 4 * odd) * sizeof(Tf32));
-    // Within eight rows, a step in the row or in the packet flips bits of the address.
+    // Within eight rows, a step in the row or in the vector flips bits of the address.
     constexpr int kRowFlip = kPanelRowBytes + ptx::kCopyBytes;
 
     Vec<uint32_t, 4> rows[8];

@@ -1,4 +1,4 @@
-// The products that give the hidden and the weight's gradients.
+// The GEMMs that give the gradients of the hidden states and the weight.
 #include "arch/cuda/vocab/gradients.cuh"
 #include "arch/sm90/gemm/kernel.cuh"
 #include "arch/sm90/vocab/kernels.h"

@@ -1,4 +1,4 @@
-// The products that give logits.
+// The GEMMs that give logits.
 #include "arch/cuda/vocab/logits.cuh"
 #include "arch/sm90/gemm/kernel.cuh"
 #include "arch/sm90/vocab/kernels.h"

@@ -1,4 +1,4 @@
-// All that a device has to provide for the backward pass: its tiles, and a way to run steps.
+// All that a device provides for the backward pass: its tiles, and a way to run auxiliary kernels.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@
 
 namespace softfuse::backward {
 
-// The small kernels before and after the tiles, written once for every device (base/team.h).
+// The auxiliary kernels before and after the tiles, written once for every device (base/team.h).
 using AuxKernel =
     std::variant<CheckOffsets, ListSequences, MeasureValues, PrepareRows<false>, PrepareRows<true>,
                  AddRowsToBias, RoundBias, SumSinkQueryBlocks, RoundSinks, ClearTokens>;
@@ -41,7 +41,7 @@ class BackEnd {
   virtual void run(const AuxKernel& kernel, int64_t items) const = 0;
   // Of those that the tiles could not read, once before them.
   virtual void copy_operands(std::byte* /*workspace*/) const {}
-  // Writes the gradients of q, k and v within the chunk's sequences, and adds to the bias's sums.
+  // Writes dQ, dK and dV within the chunk's sequences, and adds to the bias's sums.
   virtual void run_tiles(const CommonParams& params, std::byte* workspace) const = 0;
 };
 

@@ -21,7 +21,7 @@ SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int number, FirstOf firs
   return low;
 }
 
-// A slot is a run of `rows` tokens of one sequence. This numbers a chunk's without a pass over it,
+// A block is a run of `rows` tokens of one sequence. This numbers a chunk's without a pass over it,
 // so a packed sequence may get one more than it needs.
 struct BlockLayout {
   SOFTFUSE_INLINE int first_of(const Offsets& offsets, int sequence) const {
@@ -43,8 +43,8 @@ struct BlockLayout {
   Divisor rows;
 };
 
-// The sequences that the tiles take at once. Each fills whole slots of the workspace, so a batch of
-// many short ones comes in several chunks.
+// A chunk is the sequences that the tiles take at once. Each fills whole query blocks of the
+// workspace, so a batch of many short ones comes in several chunks.
 struct Chunk {
   Chunk() = default;
 

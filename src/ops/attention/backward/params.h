@@ -58,7 +58,7 @@ struct CommonParams {
 
   SOFTFUSE_INLINE int query_block_rows() const { return query_blocks.rows.value(); }
 
-  // The slot's values of lse, and then those of delta. A sequence's slots count back from its end.
+  // The block's values of lse, then those of delta. A sequence's blocks count back from its end.
   SOFTFUSE_INLINE float* stats_of(int head, int query_block) const {
     return stats + (int64_t{head} * query_block_count + query_block) * 2 * query_block_rows();
   }
@@ -84,7 +84,7 @@ struct CommonParams {
   SOFTFUSE_INLINE Magnitudes& magnitudes_of(int sequence, int kv_head) const {
     return magnitudes[int64_t{sequence} * problem.kv_heads + kv_head];
   }
-  // These two turn the tiles' float32 sums into gradients.
+  // These two turn the tiles' float32 accumulators into gradients.
   SOFTFUSE_INLINE float dq_and_dk_factor(int sequence, int kv_head) const {
     if (!scaling.is_for_float16) return problem.modifier.scale;
     return problem.modifier.scale / magnitudes_of(sequence, kv_head).ds_scale() / kFloat16PScale;

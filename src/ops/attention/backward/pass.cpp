@@ -7,8 +7,8 @@
 namespace softfuse::backward {
 namespace {
 
-// Slots that no query fills may take half as much as the filled ones, or else this much. It keeps
-// the workspace in proportion to the real tokens, and a chunk long enough to hide its launches.
+// Unfilled query blocks may take half as much as the filled ones, or else this much. It keeps the
+// workspace in proportion to the real tokens, and a chunk long enough to hide its launches.
 int count_chunk_sequences(const CommonParams& params) {
   constexpr int64_t kSpareBytes = int64_t{128} << 20;
   constexpr int kSummedColumns = 64;  // dQ is summed in whole multiples of these.

@@ -7,7 +7,7 @@ namespace softfuse::backward {
 
 class Pass {
  public:
-  // The job has no workspace or gradients yet. The back end must outlive the pass.
+  // The params have no workspace or gradients yet. The back end must outlive the pass.
   Pass(const CommonParams& params, BackEnd& back_end);
 
   size_t workspace_bytes() const { return memory_.layout.bytes(); }

@@ -1,4 +1,4 @@
-// Where the rows of one slot of queries lie in their tensors.
+// Where the rows of one query block lie in their tensors.
 #pragma once
 
 #include "base/rows.h"
@@ -8,7 +8,7 @@ namespace softfuse::backward {
 
 class QueryBlock {
  public:
-  // `run` counts the slots of all heads.
+  // `run` counts the query blocks of all heads.
   SOFTFUSE_INLINE QueryBlock(const CommonParams& params, int run)
       : params_(params), head_(run / params.query_block_count) {
     const Offsets& queries = params.chunk.queries;
@@ -34,7 +34,7 @@ class QueryBlock {
     return params_.magnitudes_of(sequence_, kv_head());
   }
 
-  // Into q's gradient. A row that the slot lacks is left out.
+  // Into dQ. A row that the query block lacks is left out.
   SOFTFUSE_INLINE void store(int index, int column, Vec8 sums) const {
     if (!has(index)) return;
     sums.scale(params_.dq_and_dk_factor(sequence_, kv_head()));
@@ -51,7 +51,7 @@ class QueryBlock {
   int head_;
   int sequence_ = 0;
   int outer_ = 0;
-  Range tokens_;  // From the sequence's first to the slot's last
+  Range tokens_;  // From the sequence's first to the query block's last
 };
 
 }  // namespace softfuse::backward

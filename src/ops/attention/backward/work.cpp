@@ -10,7 +10,7 @@ Schedule make_schedule(const CommonParams& params, Side side, int tile_rows, int
   const Offsets& own = side == Side::kKeys ? params.chunk.keys : params.chunk.queries;
   const BlockLayout tiles{Divisor(tile_rows)};
   const int head_groups = side == Side::kKeys ? problem.kv_heads * splits : problem.heads;
-  // Every worker draws one ticket past the last.
+  // Every worker fetches one work index past the last.
   const int limit = INT32_MAX - workers;
   if (tiles.count(own) > limit / max(head_groups, 1)) {
     fail("this call has up to ", tiles.count(own), " tiles for each of ", head_groups,

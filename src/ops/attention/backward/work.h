@@ -1,7 +1,8 @@
 // A tile of queries or of keys, and the blocks of the other side that it meets.
 //
-// Both sides are cut from their ends, where they are aligned, so it is the first tile or block of a
-// sequence that is short. Seen from the keys, attention is the same with the band turned round.
+// The queries and the keys are the two sides. Both are cut from their ends, where they are aligned,
+// so it is the first tile or block of a sequence that is short. Seen from the keys, attention is
+// the same with the band turned round.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +15,13 @@ enum class Side : uint8_t { kQueries, kKeys };
 
 constexpr Side opposite(Side side) { return side == Side::kKeys ? Side::kQueries : Side::kKeys; }
 
-// On a GPU, the threads of a block that hold sums.
+// On a GPU, the threads of a CTA that hold sums.
 inline constexpr int kMaxSummingThreads = 256;
 
 struct alignas(16) Work {
   SOFTFUSE_INLINE bool is_end() const { return heads == 0; }
 
-  // A step is one block of one head. Heads vary fastest.
+  // A step of the mainloop is one block of one head. Heads vary fastest.
   SOFTFUSE_INLINE int steps() const { return blocks.size() * heads; }
 
   // The other side's rows that one of the tile's sees.
@@ -55,22 +56,22 @@ struct alignas(16) Work {
   int outer = 0;              // The sequence's place along its tensors' first axis
   int first_query_block = 0;  // Of its queries
   int split = 0;
-  int tile = 0;                 // In the order of drawing
-  Range blocks_before;          // Those of the tile drawn before
+  int tile = 0;                 // In the order of fetching
+  Range blocks_before;          // Those of the tile fetched before
   bool has_references = false;  // Without them, it need not load its rows' references.
   float ds_scale = 1;
 };
 
-// Numbers one side's tiles. A strip is a sequence's tiles for one head, and one split of the heads
-// that it meets. Its tiles go longest first and soon after each other, so that they walk their
-// blocks together and share them through L2. A section is a run of strips whose tiles are drawn in
-// turn. The last section is wider, to even out the finish.
+// Numbers one side's tiles. A head group here is a sequence's tiles for one head, and one split of
+// the heads that it meets. Its tiles go longest first and soon after each other, so that they walk
+// their blocks together and share them through L2. A section is a run of head groups whose tiles
+// are fetched in turn. The last section is wider, to even out the finish.
 struct Schedule {
   SOFTFUSE_INLINE const Offsets& own_offsets(const CommonParams& params) const {
     return side == Side::kKeys ? params.chunk.keys : params.chunk.queries;
   }
 
-  // Of the job's chunk.
+  // Of the params' chunk.
   SOFTFUSE_INLINE int count_work(const CommonParams& params) const {
     return tiles.first_of(own_offsets(params), params.chunk.size()) * head_groups;
   }
@@ -80,7 +81,7 @@ struct Schedule {
     return find_work(params, work_index, params.query_block_rows(), work);
   }
 
-  // A tile of queries may take its keys in blocks of another size than the slots'.
+  // A tile of queries may take its keys in blocks of another size than the query blocks'.
   SOFTFUSE_INLINE bool find_work(const CommonParams& params, int work_index, int block_rows,
                                  Work& work) const {
     const int sequences = params.chunk.size();
@@ -119,7 +120,7 @@ struct Schedule {
   int section = 1;
   int last_section = 0;
   int work_count = 0;  // Of any chunk, at most
-  int bunch = 1;       // How many tiles a strip gives on its turn
+  int bunch = 1;       // How many tiles a head group gives on its turn
 
  private:
   SOFTFUSE_INLINE void place(int work_index, int head_group_tiles, int run_head_groups,
@@ -173,7 +174,7 @@ struct Schedule {
     work.blocks_before =
         side == Side::kKeys && work.tile > 0 ? blocks_of(end - tile_rows) : Range{};
 
-    // Missing queries have no weight anyway, but missing keys would.
+    // Missing queries have P = 0 anyway, but missing keys need the mask.
     const Range common = work.band.visible_to_all(work.view.positions(work.rows), others);
     work.unmasked_blocks = {ceil_div(others - common.end, block_rows),
                             (others - common.begin) / block_rows};

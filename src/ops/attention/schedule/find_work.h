@@ -1,4 +1,4 @@
-// From a ticket to its work, and to the queries that must be joined afterwards.
+// From a work index to its work, and to the queries that must be combined afterwards.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +30,7 @@ class SolePlan {
                  is_valid ? Sequence::Kind::kValid : Sequence::Kind::kInvalid};
   }
 
-  // The sequence's tickets come first, and then those of the padding.
+  // The sequence's work indices come first, and then those of the padding.
   SOFTFUSE_INLINE bool look_up(int work_index, WorkRef& ref) const {
     Sequence sequence = sequence_;
     SOFTFUSE_DO_NOT_UNROLL
@@ -62,7 +62,7 @@ class SolePlan {
   Sequence sequence_;
 };
 
-// False if the ticket is past the last. A kernel passes its constant for the block size.
+// False if the work index is past the last. A kernel passes its constant for the block size.
 template <bool kMayBePaged = true>
 SOFTFUSE_INLINE bool find_work(const Schedule& schedule, const AttentionProblem& problem,
                                int work_index, int keys_per_block, Work& work) {

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMaxSplitBytes = int64_t{480} << 20;
 
-// The join numbers its threads, one for each quad of two rows or more, in 32 bits.
+// The combine kernel numbers its threads, one for each quad of two rows or more, in 32 bits.
 int64_t max_split_rows(int columns) { return (int64_t{1} << 34) / std::max(columns, 256); }
 
 // Upper bounds on what splitting adds.
@@ -23,7 +23,7 @@ SplitRoom automatic_room(const AttentionProblem& problem, const KernelShape& ker
                          const Schedule& schedule, int64_t entries) {
   const Batch& batch = problem.batch;
   const Tiling& decode = schedule.tilings[kDecodes];
-  // Unless it is paged, a call pays for the join only where it has many keys for few queries.
+  // Unless it is paged, a call pays for combining only where it has many keys for few queries.
   const bool has_few_queries =
       entries * decode.head_groups.value() < int64_t{4} * kernel_shape.workers &&
       batch.keys.tokens / 2 >= batch.queries.tokens;
@@ -97,7 +97,7 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   const int64_t whole_entries = batch.is_packed() ? tiles + batch.size() : tiles * batch.size();
   const SplitRoom room = split_room(problem, kernel_shape, schedule_, whole_entries);
   const int64_t entries = whole_entries + room.entries;
-  // Every worker draws one ticket past the last.
+  // Every worker fetches one work index past the last.
   const int limit = INT32_MAX - kernel_shape.workers;
   if (entries > limit / prefill.head_groups.value()) {
     fail("this call has up to ", entries, " tiles of queries for each of ",
@@ -108,7 +108,7 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   schedule_.split_row_limit = static_cast<int>(room.rows);
   const bool packs_more_heads = batch.queries.tokens <= decode.shape.tokens &&
                                 decode.head_groups.value() < prefill.head_groups.value();
-  // Without a counter, only one round of uneven tiles is sure to be balanced.
+  // `kEachWorker` has no counter, so only one round of uneven tiles is sure to be balanced.
   if (problem.pages && batch.size() == 1 &&
       tiles * prefill.head_groups.value() <= kernel_shape.workers) {
     schedule_.planning = Planning::kEachWorker;

@@ -31,10 +31,10 @@ class ScheduleLayout {
 
   // Without its pointers.
   const Schedule* operator->() const { return &schedule_; }
-  // Whether tickets are drawn from the plan's counter.
+  // Whether work indices are fetched from the plan's counter.
   bool is_dynamic() const { return is_dynamic_; }
   int entry_limit() const { return entry_limit_; }
-  // Whether split rows must be joined after the tiles.
+  // Whether split rows must be combined after the tiles.
   bool needs_combine() const { return schedule_.split_row_limit > 0; }
   std::string describe(const AttentionProblem& problem) const;
 

@@ -1,5 +1,5 @@
-// Fills in a schedule's plan from the real lengths. On a GPU one block does this, so a captured
-// graph stays balanced when they change.
+// Fills in a schedule's plan from the real lengths. On a GPU one CTA does this, so a captured graph
+// stays balanced when they change.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 namespace softfuse {
 
-// Sequences go longest piece first, to within a factor of two. Their order inside a class is left
-// to chance, which changes no result.
+// Sequences go longest KV split first, to within a factor of two. Their order inside a class is
+// left to chance, which changes no result.
 inline constexpr int kLengthClasses = 32;
 
 // What the planning threads share.

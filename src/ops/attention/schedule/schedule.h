@@ -1,9 +1,10 @@
-// Numbers a call's work, longest first. Workers fetch the numbers from a counter.
+// Numbers a call's work, longest first. Workers, which are persistent CTAs, clusters or CPU
+// threads, fetch the numbers from a counter.
 //
 // A dense batch with enough tiles needs nothing but arithmetic. Any other is planned from its real
 // lengths by planner.h, into two queues: decodes, which are bound by memory, and prefills, which
-// are bound by arithmetic. Tickets alternate between them, so that both run at once. A short paged
-// call of one sequence is planned by each worker for itself, in find_work.h.
+// are bound by arithmetic. Work indices alternate between them, so that both run at once. A short
+// paged call of one sequence is planned by each worker for itself, in find_work.h.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +16,11 @@
 
 namespace softfuse {
 
-// A decode is a sequence whose queries fit one tile together with their whole group of heads.
+// A decode is a sequence whose queries fit one tile together with their whole GQA group.
 enum Queue : uint8_t { kPrefills, kDecodes, kQueues };
 
-// One tile along a sequence, for one piece of its keys. A slot stands for a ticket in each strip,
-// so a ticket leads to its sequence without a search.
+// One tile along a sequence, for one KV split. An entry stands for a work index in each head group,
+// so a work index leads to its sequence without a search.
 struct alignas(16) PlanEntry {
   Sequence sequence;
   int first_entry;  // Of the sequence, within its queue
@@ -55,19 +56,19 @@ SOFTFUSE_INLINE QueuePlace interleave(int work_index, int prefills, int decodes)
   return {kDecodes, work_index - prefills_before};
 }
 
-// What a ticket stands for.
+// What a work index stands for.
 struct WorkRef {
   PlanEntry entry;
   QueuePlace place;
 };
 
-// Who works out the slots.
+// Who works out the plan entries.
 enum class Planning : uint8_t { kNone, kPlanner, kEachWorker };
 
 struct Schedule {
   SOFTFUSE_INLINE bool is_planned() const { return planning != Planning::kNone; }
 
-  // False if the ticket is past the last. Not for `Planning::kEachWorker`.
+  // False if the work index is past the last. Not for `Planning::kEachWorker`.
   SOFTFUSE_INLINE bool look_up(const AttentionProblem& problem, int work_index,
                                WorkRef& ref) const {
     if (!is_planned()) {
@@ -99,7 +100,7 @@ struct Schedule {
     const Band band = problem.band;
     TilePlace tile{place.work_index - entry.first_entry * tiling.head_groups.value(), 0};
     if (place.queue == kPrefills) {
-      // Dense sequences are all alike, so their strips are ordered together.
+      // Dense sequences are all alike, so their head groups are ordered together.
       const int head_groups =
           tiling.head_groups.value() * (is_planned() ? 1 : problem.batch.size());
       tile = TileOrder(entry.sequence, band, tiling.tiles_along(entry.sequence), head_groups,
@@ -111,7 +112,7 @@ struct Schedule {
     }
 
     tiling.place_rows(work, entry.sequence, tile);
-    // Partial rows lie as [query, piece, head].
+    // Partial rows lie as [query, split, head].
     work.is_partial = entry.splits > 1;
     if (work.is_partial) {
       const int run = work.queries.begin * entry.splits + split;
@@ -133,7 +134,7 @@ struct Schedule {
   Divisor block_keys;
   int key_alignment = 1;
   int workers = 0;
-  int work_limit = 0;  // Exact without slots
+  int work_limit = 0;  // Exact without plan entries
   Planning planning = Planning::kNone;
   int split_row_limit = 0;  // 0 if keys are never split
 

@@ -1,4 +1,4 @@
-// Into how many pieces a sequence's keys are split, so that few sequences can fill many workers.
+// How many KV splits a sequence gets, so that few sequences can fill many workers.
 #pragma once
 
 #include <cstdint>
@@ -53,12 +53,12 @@ struct Load {
   int decode_tiles = 0;
 };
 
-// Left to itself, the rule makes at most this many pieces for each worker and queue.
+// Left to itself, the rule makes at most this many splits for each worker and queue.
 inline constexpr int kMaxSplitsPerWorker = 8;
 inline constexpr int kMaxInvariantSplits = 16;
-// Shorter pieces of a prefill cost more to store and join than they save.
+// Shorter splits of a prefill cost more to store and combine than they save.
 inline constexpr int kMinPrefillBlocks = 4;
-// Nor is the join worth starting if no tile can have this many, or half as many for a few decodes.
+// Nor is combining worthwhile if no tile can have this many, or half as many for a few decodes.
 inline constexpr int kMinSplitBlocks = 8;
 
 SOFTFUSE_INLINE int count_splits(const Demand& demand, const Load& load, const Schedule& schedule,
@@ -77,12 +77,12 @@ SOFTFUSE_INLINE int count_splits(const Demand& demand, const Load& load, const S
       static_cast<float>(load.decode_blocks + (is_decode ? 0 : load.prefill_blocks)) / workers;
   const float shares = static_cast<float>(demand.blocks) / share;
 
-  // Few tiles are cut so that each worker gets one piece. Many cannot be cut that evenly, so they
-  // are cut finer, and the last pieces keep the other workers waiting for less time.
+  // Few tiles are cut so that each worker gets one split. Many cannot be cut that evenly, so they
+  // are cut finer, and the last splits keep the other workers waiting for less time.
   const int tiles = load.decode_tiles + (is_decode ? 0 : load.prefill_tiles);
   float splits_per_share = 1;
   if (tiles > schedule.workers / 2 && is_decode) {
-    // Half of the workers can draw all that memory gives, so such a last round needs no help.
+    // Half of the workers can use all of the memory bandwidth, so such a last round needs no help.
     const bool ends_well = (tiles - 1) % schedule.workers >= schedule.workers / 2;
     const float finest = kMaxSplitsPerWorker * (ends_well ? 0.5F : 1);
     if (!ends_well || shares > 1.25F) splits_per_share = clamp(floorf(share / 6), 1.0F, finest);
@@ -94,7 +94,7 @@ SOFTFUSE_INLINE int count_splits(const Demand& demand, const Load& load, const S
   const float room = static_cast<float>(schedule.split_row_limit) /
                      (workers * static_cast<float>(queues * demand.tile_rows));
   const auto splits = static_cast<int>(shares * min(splits_per_share, room));
-  // A block is worth a piece of its own only while the partial rows are far smaller.
+  // A block is worth a split of its own only while the partial rows are far smaller.
   constexpr int kFewRows = 16;
   const int min_decode_blocks = demand.tile_rows > kFewRows ? 2 : 1;
   const int most = demand.blocks / (is_decode ? min_decode_blocks : kMinPrefillBlocks);

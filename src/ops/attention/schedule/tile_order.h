@@ -10,14 +10,14 @@ namespace softfuse {
 // A tile's rows are `tokens` queries of `heads` neighbouring heads that share a KV head, with the
 // head varying fastest. The fewer tokens a tile spans, the less of it a mask wastes.
 struct TileShape {
-  // As many heads as divide both the group and `head_limit`, a power of two that divides `rows`.
+  // As many heads as divide the GQA group and `head_limit`, a power of two that divides `rows`.
   SOFTFUSE_INLINE static TileShape packing(int rows, int group, int head_limit) {
     int heads_log2 = 0;
     while ((2 << heads_log2) <= head_limit && group % (2 << heads_log2) == 0) ++heads_log2;
     return {rows >> heads_log2, heads_log2};
   }
 
-  // The whole group, up to the limit, even if that leaves rows unused.
+  // The whole GQA group, up to the limit, even if that leaves rows unused.
   SOFTFUSE_INLINE static TileShape covering(int rows, int group, int head_limit) {
     int heads_log2 = 0;
     while ((1 << heads_log2) < min(group, head_limit)) ++heads_log2;
@@ -31,16 +31,16 @@ struct TileShape {
 };
 
 struct TilePlace {
-  int head_group;  // A strip is all the tiles of one sequence and one run of heads.
-  int tile;        // Along the strip, from its first query.
+  int head_group;  // The heads that share a tile; it stands for all their tiles in one sequence.
+  int tile;        // Along the head group, from its first query.
 };
 
-// Long tiles go first, so that the last to finish is a short one. Doing that across all strips at
-// once would push their keys out of the cache, so it is done within sections: just enough strips to
-// even out the workers. Where all tiles cost the same, a section is one strip.
+// Long tiles go first, so that the last to finish is a short one. Doing that across all head groups
+// at once would push their keys out of the cache, so it is done within sections: just enough head
+// groups to even out the workers. Where all tiles cost the same, a section is one head group.
 class TileOrder {
  public:
-  // `lengths` is any of the sequences that the strips belong to.
+  // `lengths` is any of the sequences that the head groups belong to.
   SOFTFUSE_INLINE TileOrder(const Sequence& lengths, Band band, int tiles, int head_groups,
                             int workers)
       : tiles_(max(tiles, 1)), head_groups_(head_groups) {

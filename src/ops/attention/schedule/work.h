@@ -11,7 +11,7 @@
 
 namespace softfuse {
 
-// Where a tile's rows lie among the unfinished ones of partials.h.
+// Where a tile's rows lie among the unfinished ones of ops/attention/partials.h.
 struct PartialPlace {
   // Both count from the tile's first.
   SOFTFUSE_INLINE int row(int query, int head) const { return first_row + query * pitch + head; }
@@ -22,7 +22,7 @@ struct PartialPlace {
 
 // Queries and keys count from the sequence's first.
 struct Work {
-  // Takes these keys, or some of them. Pieces end at the ends of blocks, and may be empty.
+  // Takes these keys, or some of them. Splits end at the ends of blocks, and may be empty.
   SOFTFUSE_INLINE void take_keys(Range all, int split, int splits, Band band, int block_keys) {
     keys = splits == 1 ? all : split_of(all, split, splits, block_keys);
     blocks = count_blocks(keys, block_keys);

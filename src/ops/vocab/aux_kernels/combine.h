@@ -1,4 +1,4 @@
-// Joins a cell's tile sums into its tokens, and marks the squares that a filter must keep.
+// Combines a chunk's tile sums into its tokens, and marks the tiles that a filter must keep.
 #pragma once
 
 #include <climits>
@@ -8,7 +8,7 @@
 
 namespace softfuse::vocab {
 
-// For each row of the cell.
+// For each row of the chunk.
 struct CombineTiles {
   static constexpr bool kIsCooperative = true;
 
@@ -50,7 +50,7 @@ struct CombineTiles {
     int argmax = INT_MAX;
     for_each_tile<Team>(row, [&](int, int64_t place) {
       const TileExtras& tile = gemm.extras[place];
-      // The product writes only those for which it has columns.
+      // The GEMM writes only those for which it has columns.
       if (gemm.columns.class_weight) weighted_logits += tile.weighted_logits;
       if (!gemm.columns.vocab_id) return;
       const TileSum sum = gemm.sums[place];
@@ -71,8 +71,8 @@ struct CombineTiles {
     }
   }
 
-  // Later chunks can only raise the sum, so no square is left out wrongly. They raise it little,
-  // since the likely words come first.
+  // Later vocabulary blocks can only raise the sum, so no tile is left out wrongly. They raise it
+  // little, since the likely vocabulary ids come first.
   template <class Team>
   SOFTFUSE_INLINE void mark_needed_tiles(int row, const Token& token) const {
     const bool knows_target = estimate_serves(token.estimate, -kInfinity);
@@ -91,8 +91,8 @@ struct CombineTiles {
 
   ForwardGemm gemm;
   int tile_columns;
-  TokenExtras* extras;  // Those of the cell's tokens, or null
-  NeededTiles needed;   // The cell's
+  TokenExtras* extras;  // Those of the chunk's tokens, or null
+  NeededTiles needed;   // The chunk's
   float log_eps;
 };
 

@@ -1,4 +1,4 @@
-// Steps that move data between the caller's tensors and the products.
+// Auxiliary kernels that move data between the caller's tensors and the GEMMs.
 #pragma once
 
 #include "base/team.h"
@@ -6,7 +6,7 @@
 
 namespace softfuse::vocab {
 
-// For each row of `out`. The rest of the last square of rows gets zeros.
+// For each row of `out`. The rest of the last tile of rows gets zeros.
 struct PackRows {
   static constexpr bool kIsCooperative = true;
 
@@ -30,7 +30,7 @@ struct PackRows {
   Matrix out;
 };
 
-// For each column of a chunk, and for a square more.
+// For each column of a vocabulary block, and for a tile more.
 struct PackColumnData {
   static constexpr bool kIsCooperative = false;
 
@@ -49,7 +49,7 @@ struct PackColumnData {
   ColumnData out;
 };
 
-// Sums a matrix down its columns, to a row of `sums` for each. An item is an octet of a split.
+// Sums a matrix down its columns, to a row of `sums` for each. An item is a vector of a split.
 struct SumColumns {
   static constexpr bool kIsCooperative = false;
 

@@ -1,6 +1,6 @@
-// With a filter, words are multiplied in falling order of the logit of the mean hidden state, and
-// tokens in that of their target's logit. Unlikely words then share squares, which can be left out,
-// and so do the tokens that are sure of themselves, for which most words are unlikely.
+// With a filter, vocabulary ids are multiplied in falling order of the logit of the mean hidden
+// state, and tokens in that of their target's logit. Unlikely ids then share tiles, which can be
+// left out, and so do the tokens that are sure of themselves, for which most ids are unlikely.
 #pragma once
 
 #include "ops/vocab/aux_kernels/tokens.h"
@@ -24,7 +24,7 @@ struct Sorting {
   size_t scratch_bytes;
 };
 
-// For each word.
+// For each vocabulary id.
 struct RateVocab {
   static constexpr bool kIsCooperative = true;
 

@@ -1,4 +1,4 @@
-// The forward pass's last steps: from finished tokens to the loss and the statistics.
+// The forward pass's last auxiliary kernels: from finished tokens to the loss and the statistics.
 #pragma once
 
 #include <climits>
@@ -51,7 +51,7 @@ struct WriteResults {
     int argmax = kNone;
     if (index != kNone) {
       const Token& token = saved.tokens[index];
-      // A masked target adds nothing, where the product would be NaN.
+      // A masked target adds nothing, where multiplying would be NaN.
       const double gap = max(token.target_gap(), -1e3);
       log_prob = token.log_prob();
       lse = token.lse();

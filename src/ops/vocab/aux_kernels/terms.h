@@ -115,8 +115,8 @@ struct OpenBackward {
   Control* control;
 };
 
-// For each padded row of a block. A kept cell has the same terms whether or not it is computed
-// again, so a second backward pass gives the same bits.
+// For each padded row of a token block. A kept chunk has the same terms whether or not it is
+// computed again, so a second backward pass gives the same bits.
 struct WriteTerms {
   static constexpr bool kIsCooperative = false;
 
@@ -153,7 +153,7 @@ struct WriteTerms {
   float* row_factors;
 };
 
-// For each row of a cell.
+// For each row of a chunk.
 struct FixUpTargets {
   static constexpr bool kIsCooperative = false;
 

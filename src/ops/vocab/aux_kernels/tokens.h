@@ -1,4 +1,4 @@
-// The forward pass's first steps: list the tokens, and estimate each one's target logit.
+// The forward pass's first auxiliary kernels list the tokens, and estimate their target logits.
 #pragma once
 
 #include <cfloat>
@@ -70,7 +70,7 @@ struct ListTokens {
       const int index = listed + Team::rank(is_token);
       listed += sum_over<Team>(is_token ? 1 : 0);
       if (exists) saved.token_at[position] = is_token ? index : kNone;
-      // A target that no product will find leaves its NaN to spread.
+      // A target that no GEMM will find leaves its NaN to spread.
       if (is_token)
         saved.tokens[index] = {position, target.vocab_id, target.vocab_id, 0, kNaN, 0, 0};
     }
@@ -118,7 +118,7 @@ struct OneLogit {
     return logit.value;
   }
 
-  // 0 without a word.
+  // 0 without a vocabulary id.
   template <class Team>
   SOFTFUSE_INLINE static float at(const Problem& problem, int position, int vocab_id) {
     if (vocab_id == kNone) return 0;
@@ -157,7 +157,7 @@ struct OpenTokens {
 
   Problem problem;
   Saved saved;
-  const int* column_of;  // Null if the words are in their own order
+  const int* column_of;  // Null if the vocabulary is in its own order
   TokenExtras* extras;
 };
 

@@ -1,4 +1,4 @@
-// The steps that finish the gradients of the bias and the sinks.
+// The auxiliary kernels that finish the gradients of the bias and the sinks.
 #pragma once
 
 #include "base/team.h"
@@ -12,8 +12,8 @@ SOFTFUSE_INLINE void store_gradient(float value, DType dtype, std::byte* address
   });
 }
 
-// For each of the chunk's rows of scores, under a bias that is the same for all keys. Their
-// gradients cancel, but for the lse's and what the sink takes.
+// For each of the chunk's rows of scores, under a bias that is the same for all keys. Their dS
+// cancels, but for the lse's and what the sink takes.
 struct AddRowsToBias : CommonParams {
   static constexpr bool kIsCooperative = false;
 
@@ -53,7 +53,7 @@ struct RoundBias : CommonParams {
   }
 };
 
-// For each slot of each head. Its sum takes the place of its first delta.
+// For each query block of each head. Its sum takes the place of its first delta.
 struct SumSinkQueryBlocks : CommonParams {
   static constexpr bool kIsCooperative = true;
 

@@ -1,4 +1,4 @@
-// The steps that prepare what the tiles need to know of each row.
+// The auxiliary kernels that prepare what the tiles need to know of each row.
 #pragma once
 
 #include "base/dot.h"
@@ -27,8 +27,8 @@ struct MeasureValues : CommonParams {
   }
 };
 
-// For each few rows of each slot of each head, since finding them costs more than reading one. A
-// row without a query or without keys gets probabilities of 0.
+// For each few rows of each query block of each head, since finding them costs more than reading
+// one. A row without a query or without keys gets probabilities of 0.
 template <bool kIsForFloat16>
 struct PrepareRows : CommonParams {
   static constexpr bool kIsCooperative = true;
@@ -36,7 +36,7 @@ struct PrepareRows : CommonParams {
 
   template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
-    // A slot's rows are a power of two.
+    // A query block's rows are a power of two.
     const int first_row = static_cast<int>(item * kRows & (query_block_rows() - 1));
     const auto run = static_cast<int>(item * kRows >> (31 - leading_zeros(query_block_rows())));
     const QueryBlock query_block(*this, run);
@@ -76,7 +76,7 @@ struct PrepareRows : CommonParams {
     return chosen;
   }
 
-  // The last of the rows stands in for those that the slot lacks.
+  // The last of the rows stands in for those that the query block lacks.
   template <class Team>
   SOFTFUSE_INLINE void multiply(const QueryBlock& query_block, int first_row,
                                 float (&dots)[kRows]) const {

@@ -1,4 +1,4 @@
-// The steps that deal with whole sequences: which are valid, and the tokens that no tile has.
+// The auxiliary kernels that find the valid sequences, and write the tokens that no tile has.
 #pragma once
 
 #include "base/team.h"
