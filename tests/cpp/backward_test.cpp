@@ -112,7 +112,7 @@ TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
         make_schedule(tested.params, side, random.among({64, 128, 256}), random.between(1, 9),
                       side == Side::kKeys ? random.between(1, 2) : 1);
     schedule.section = random.between(1, 5);
-    schedule.bunch = random.between(1, 4);
+    schedule.tiles_per_turn = random.between(1, 4);
     expect_cover(tested, schedule);
   }
 }

@@ -33,8 +33,8 @@ struct GemmSize {
 
 // One tile of the result, whose sums stay in registers.
 template <int kRows, int kVectors, class Rows, class Take>
-SOFTFUSE_INLINE void multiply_patch(ScalarMatrix a, Rows b, int depth, int first_row,
-                                    int first_vector, Take take) {
+SOFTFUSE_INLINE void micro_kernel(ScalarMatrix a, Rows b, int depth, int first_row,
+                                  int first_vector, Take take) {
   Floats sums[kRows][kVectors] = {};
   const float* scalars = a.data + first_row * a.row_stride;
   for (int k = 0; k < depth; ++k, scalars += a.depth_stride) {
@@ -60,16 +60,16 @@ SOFTFUSE_INLINE void multiply_columns(ScalarMatrix a, Rows b, GemmSize size, int
                                       Between between) {
   constexpr int kRows = kVectors == 1 ? 8 : 6;
   int row = 0;
-  const auto take_patches = [&]<int kHeight>(std::integral_constant<int, kHeight>) {
+  const auto take_micro_tiles = [&]<int kHeight>(std::integral_constant<int, kHeight>) {
     for (; row + kHeight <= size.rows; row += kHeight) {
       between(kHeight * kVectors);
-      multiply_patch<kHeight, kVectors>(a, b, size.depth, row, vector, take);
+      micro_kernel<kHeight, kVectors>(a, b, size.depth, row, vector, take);
     }
   };
-  take_patches(std::integral_constant<int, kRows>());
-  take_patches(std::integral_constant<int, 4>());
-  take_patches(std::integral_constant<int, 2>());
-  take_patches(std::integral_constant<int, 1>());
+  take_micro_tiles(std::integral_constant<int, kRows>());
+  take_micro_tiles(std::integral_constant<int, 4>());
+  take_micro_tiles(std::integral_constant<int, 2>());
+  take_micro_tiles(std::integral_constant<int, 1>());
 }
 
 // Calls `take(row, vector, sum)` for each vector of a b, and now and then `between(vectors)` with

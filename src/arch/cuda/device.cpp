@@ -56,7 +56,7 @@ Hardware hardware_of(int device) {
   return facts;
 }
 
-bool can_overlap_kernels() {
+bool supports_pdl() {
   int device = 0;
   check(cudaGetDevice(&device), "read the current device");
   return attribute(device, cudaDevAttrComputeCapabilityMajor) >= 9 &&

@@ -14,7 +14,7 @@ namespace softfuse::cuda {
 Hardware hardware_of(int device);
 
 // Whether a kernel on the current device can use programmatic dependent launch.
-bool can_overlap_kernels();
+bool supports_pdl();
 
 // For a scope, makes a context of the device current. If the caller's is one, a green context for
 // example, it stays.

@@ -25,7 +25,7 @@ struct Launch {
   int shared_bytes = 0;
   // Programmatic dependent launch: it starts once the previous kernel calls `launch_dependents`,
   // and must call `griddepcontrol_wait` before it reads what that one wrote.
-  bool overlaps_previous = false;
+  bool uses_pdl = false;
   int cluster_size = 0;  // 0 leaves it to the kernel.
 };
 
@@ -52,7 +52,7 @@ template <class Use>
 cudaError_t with_config(const Launch& shape, Use use) {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (shape.overlaps_previous && can_overlap_kernels()) {
+  if (shape.uses_pdl && supports_pdl()) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

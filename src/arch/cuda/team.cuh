@@ -64,7 +64,7 @@ void launch_aux_kernel(const AuxKernel& kernel, int64_t items, void* stream) {
   using Team = std::conditional_t<AuxKernel::kIsCooperative, Several, Solo>;
   if (items == 0) return;
   Launch shape = Launch::over(items * Team::kLanes, stream);
-  shape.overlaps_previous = true;
+  shape.uses_pdl = true;
   launch(aux_kernel<Team, AuxKernel>, shape, Items<AuxKernel>{kernel, items});
 }
 

@@ -122,9 +122,9 @@ SOFTFUSE_INLINE Sequence sequence_of(const Batch& batch, int index, OffsetFaults
     if (length < 0 || length > batch.keys.longest()) return invalid;
     return {index, own.rows, {0, static_cast<int>(length)}};
   }
-  const RowShare of_keys = share_of(batch.keys, index, faults);
-  if (!of_keys.is_sound || of_keys.rows.size() > batch.keys.max_length) return invalid;
-  return {index, own.rows, of_keys.rows};
+  const RowShare key_share = share_of(batch.keys, index, faults);
+  if (!key_share.is_sound || key_share.rows.size() > batch.keys.max_length) return invalid;
+  return {index, own.rows, key_share.rows};
 }
 
 }  // namespace softfuse

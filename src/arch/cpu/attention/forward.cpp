@@ -51,7 +51,7 @@ void ForwardPlan::run(const AttentionResults& results, const Context& context) c
     make_plan(schedule, problem_);
     work_count = schedule.plan->total_work();
   } else if (schedule.planning == Planning::kEachWorker) {
-    const SolePlan plan(schedule, problem_);
+    const SingleSequencePlan plan(schedule, problem_);
     work_count = 0;
     for (WorkRef ref{}; plan.look_up(work_count, ref);) ++work_count;
   }

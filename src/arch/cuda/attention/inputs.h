@@ -10,7 +10,7 @@
 
 namespace softfuse::cuda {
 
-inline constexpr const char* kAwkwardRows = " rows are not contiguous and 16-byte aligned.";
+inline constexpr const char* kUnalignedRows = " rows are not contiguous and 16-byte aligned.";
 
 struct Inputs {
   Inputs(const AttentionProblem& problem, WorkspaceLayout& workspace, cuda::RowReader reader)
@@ -23,14 +23,14 @@ struct Inputs {
     for (const auto& [repack, name] :
          {std::pair{&q, 'q'}, std::pair{&k, 'k'}, std::pair{&v, 'v'}}) {
       if (repack->is_needed())
-        description += text(' ', name, " is copied first, since its", kAwkwardRows);
+        description += text(' ', name, " is copied first, since its", kUnalignedRows);
     }
     return description;
   }
 
-  static std::string describe_awkward_caches() {
+  static std::string describe_unaligned_caches() {
     return text(" The caches are read an element at a time, which is slow, since their",
-                kAwkwardRows);
+                kUnalignedRows);
   }
 
   cuda::Repack q;

@@ -21,7 +21,7 @@ class GpuBackEnd : public BackEnd {
   void clear(std::byte* bytes, size_t count) const override;
   void run(const AuxKernel& kernel, int64_t items) const override;
   void copy_operands(std::byte* workspace) const override {
-    operands_.value().copy_awkward(workspace, stream_);
+    operands_.value().repack_inputs(workspace, stream_);
   }
 
  protected:

@@ -20,7 +20,7 @@ class Operands {
                   {params.problem.k, shapes_[2], layout, reader},
                   {params.problem.v, shapes_[3], layout, reader}}} {}
 
-  void copy_awkward(std::byte* workspace, void* stream) const {
+  void repack_inputs(std::byte* workspace, void* stream) const {
     for (const cuda::Repack& repack : repacks_) repack.run(workspace, stream);
   }
 

@@ -52,6 +52,6 @@ SOFTFUSE_INLINE constexpr int plain_offset(int row, int byte) {
 }
 
 // An FP8 tile has the fewest panels that TMA can fill, all of one width.
-constexpr int narrow_panel_columns(int columns) { return columns / max(ceil_div(columns, 256), 1); }
+constexpr int fp8_panel_columns(int columns) { return columns / max(ceil_div(columns, 256), 1); }
 
 }  // namespace softfuse

@@ -73,7 +73,8 @@ Explanation ForwardPlan::explain() const {
                    " times, once for each part of the values' columns.");
   }
   reason += inputs_.describe();
-  if (problem_.pages && !pages_are_vectorized()) reason += cuda::Inputs::describe_awkward_caches();
+  if (problem_.pages && !pages_are_vectorized())
+    reason += cuda::Inputs::describe_unaligned_caches();
   return {
       Backend::kSm80,
       text(problem_.pages ? "paged_sm80_" : "attention_forward_sm80_",

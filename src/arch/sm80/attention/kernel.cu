@@ -25,7 +25,7 @@ static_assert(sizeof(Header) <= mma::kHeaderBytes);
 
 // By one thread.
 template <class Config>
-SOFTFUSE_DEVICE void assign(const ForwardParams& params, Header& header, WorkTile& work) {
+SOFTFUSE_DEVICE void fetch_work(const ForwardParams& params, Header& header, WorkTile& work) {
   const AttentionProblem& problem = params.problem;
   if (!find_work<Config::kIsPaged>(params.schedule, problem, header.work_index, Config::kBlockKeys,
                                    work)) {
@@ -160,7 +160,7 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
   if (threadIdx.x == 0) {
     header.work_index = cuda::fetch_work_index(schedule, blockIdx.x);
     header.segment = 0;
-    assign<Config>(params, header, header.works[0]);
+    fetch_work<Config>(params, header, header.works[0]);
   }
 
   const int parts = Config::kIsWide ? schedule.partials.columns / Config::kOwnColumns : 1;
@@ -179,7 +179,7 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
     if (header.segment == 0) {
       header.work_index = cuda::fetch_work_index(schedule, header.work_index + schedule.workers);
     }
-    assign<Config>(params, header, header.works[buffer]);
+    fetch_work<Config>(params, header, header.works[buffer]);
   }
 }
 
@@ -195,7 +195,7 @@ void launch_forward(const ForwardParams& params, void* stream) {
       cuda::allow_shared_bytes<attention_forward<Config>>();
       cuda::launch(attention_forward<Config>,
                    {params.schedule.workers, Config::kThreads, stream,
-                    Config::kFootprint.bytes(params.stages), /*overlaps_previous=*/true},
+                    Config::kFootprint.bytes(params.stages), /*uses_pdl=*/true},
                    params);
     }
   });

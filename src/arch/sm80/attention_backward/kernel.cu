@@ -34,7 +34,7 @@ void launch_config(const Params& params, int workers, void* stream) {
   cuda::allow_shared_bytes<attention_backward<Config>>();
   cuda::launch(attention_backward<Config>,
                {workers, Config::kThreads, stream, Config::kFootprint.bytes(params.stages),
-                /*overlaps_previous=*/true},
+                /*uses_pdl=*/true},
                params);
 }
 

@@ -162,7 +162,7 @@ void launch_gemm_as(GemmParams<Epilogue> params, SharedMemory shared, void* stre
                 .threads = Config::kThreads,
                 .stream = stream,
                 .shared_bytes = Config::kFootprint.bytes(params.stages),
-                .overlaps_previous = true},
+                .uses_pdl = true},
                params);
 }
 

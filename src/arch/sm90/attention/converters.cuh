@@ -47,7 +47,7 @@ SOFTFUSE_DEVICE void transpose_values(SharedStorage<Config>& shared, int warp) {
 template <bool kForKeys, class Config>
 SOFTFUSE_DEVICE void widen_fp8(SharedStorage<Config>& shared, DType dtype) {
   auto& pipeline = pick<kForKeys>(shared.key_pipeline, shared.value_pipeline);
-  auto& narrow_pipeline = shared.narrow.pipelines[kForKeys];
+  auto& fp8_pipeline = shared.fp8.pipelines[kForKeys];
   constexpr int kChunks = Config::kBlockKeys / Config::kShape.fp8_keys;
   convert_blocks(shared, pipeline, [&](auto state, uint32_t blocks) {
     auto& wide = pick<kForKeys>(shared.keys, shared.values)[state.index];
@@ -55,15 +55,14 @@ SOFTFUSE_DEVICE void widen_fp8(SharedStorage<Config>& shared, DType dtype) {
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int row = chunk * Config::kShape.fp8_keys;
-      const auto narrow_state =
+      const auto fp8_state =
           tile::PipelineState<Config::kShape.fp8_stages>::after(blocks * kChunks + chunk);
-      const auto& narrow =
-          pick<kForKeys>(shared.narrow.keys, shared.narrow.values)[narrow_state.index];
-      narrow_pipeline.wait(narrow_state);
-      dtype == DType::kFloat8E4M3 ? narrow.template widen<Float8E4M3>(wide, row)
-                                  : narrow.template widen<Float8E5M2>(wide, row);
+      const auto& fp8 = pick<kForKeys>(shared.fp8.keys, shared.fp8.values)[fp8_state.index];
+      fp8_pipeline.wait(fp8_state);
+      dtype == DType::kFloat8E4M3 ? fp8.template widen<Float8E4M3>(wide, row)
+                                  : fp8.template widen<Float8E5M2>(wide, row);
       __syncwarp();
-      narrow_pipeline.release(narrow_state);
+      fp8_pipeline.release(fp8_state);
       __syncwarp();
     }
   });

@@ -127,7 +127,7 @@ Explanation ForwardPlan::explain() const {
                         " Pages are gathered row by row, which is slower than TMA: that needs a "
                         "page size that is a multiple of ",
                         kSpanKeys, '.')
-                  : cuda::Inputs::describe_awkward_caches();
+                  : cuda::Inputs::describe_unaligned_caches();
   }
   return {Backend::kSm90, wide_ ? wide_->kernel_name() : fused_kernel_name(), workspace_bytes(),
           reason};
@@ -157,7 +157,7 @@ void ForwardPlan::map_inputs(ForwardParams& params, std::byte* workspace, void* 
       const PageTable& pages = problem_.pages;
       return cuda::make_page_map(
           cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, kSpanKeys,
-          narrow_panel_columns(tile_columns));
+          fp8_panel_columns(tile_columns));
     };
     params.keys = page_map(problem_.k, problem_.dim, shape().dim);
     params.values = page_map(problem_.v, problem_.dim_v, shape().dim_v);

@@ -73,7 +73,7 @@ void launch_config(const ForwardParams& params, void* stream) {
                 .threads = Config::kThreads,
                 .stream = stream,
                 .shared_bytes = sizeof(SharedStorage<Config>),
-                .overlaps_previous = true},
+                .uses_pdl = true},
                params);
 }
 

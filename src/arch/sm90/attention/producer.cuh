@@ -49,9 +49,9 @@ class Producer {
   // Chunks alternate, so that neither pipeline has free stages while the warp waits for the other.
   template <bool kListsRows>
   SOFTFUSE_DEVICE void load_fp8_pages() {
-    auto& narrow = shared_.narrow;
-    PageProducer keys(params_, shared_, true, narrow.keys, narrow.pipelines[true]);
-    PageProducer values(params_, shared_, false, narrow.values, narrow.pipelines[false]);
+    auto& fp8 = shared_.fp8;
+    PageProducer keys(params_, shared_, true, fp8.keys, fp8.pipelines[true]);
+    PageProducer values(params_, shared_, false, fp8.values, fp8.pipelines[false]);
     tile::PipelineState<Config::kShape.fp8_stages> state;
     for_each_tile([&](const WorkTile& work) {
 #pragma unroll 1

@@ -17,19 +17,19 @@ union Places {
 
 // FP8 keys and values, between the producer and the converters that widen them.
 template <class Config, int kStages = Config::kShape.fp8_stages>
-struct NarrowQueues {
+struct Fp8Pipelines {
   static constexpr ForwardShape kShape = Config::kShape;
 
   SOFTFUSE_DEVICE void init_barriers() {
     for (auto& pipeline : pipelines) pipeline.init(1);
   }
 
-  tile::NarrowTile<kShape.fp8_keys, kShape.dim> keys[kStages];
-  tile::NarrowTile<kShape.fp8_keys, kShape.dim_v> values[kStages];
+  tile::Fp8Tile<kShape.fp8_keys, kShape.dim> keys[kStages];
+  tile::Fp8Tile<kShape.fp8_keys, kShape.dim_v> values[kStages];
   tile::Pipeline<kStages> pipelines[2];
 };
 template <class Config>
-struct NarrowQueues<Config, 0> {
+struct Fp8Pipelines<Config, 0> {
   SOFTFUSE_DEVICE void init_barriers() {}
 };
 
@@ -50,7 +50,7 @@ struct SharedStorage {
       for (ptx::Mbarrier& barrier : values_landed) barrier.init(1);
     }
     for (auto& pipeline : query_pipelines) pipeline.init(kShape.value_parts * ptx::kWarpgroupWarps);
-    narrow.init_barriers();
+    fp8.init_barriers();
     ptx::fence_mbarrier_init();
   }
 
@@ -58,7 +58,7 @@ struct SharedStorage {
   typename Config::KeyTile keys[kShape.key_stages];
   typename Config::ValueTile values[kShape.value_stages];
   std::array<typename Config::Staging, Config::kStagesInQueryTile ? 0 : kConsumerWarps> staging;
-  NarrowQueues<Config> narrow;
+  Fp8Pipelines<Config> fp8;
   Places places[2];
   tile::Scheduler<WorkTileWithSinks, Config::kWorkStages, /*kSpansCluster=*/false> scheduler;
 

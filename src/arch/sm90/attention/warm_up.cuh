@@ -44,7 +44,7 @@ SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
       const Divisor& page_size = problem.pages.page_size;
       const int page = peek_index(problem.pages.ids, sequence, page_size.quotient(key));
       const auto prefetch = [&](const CUtensorMap& map, int columns) {
-        const int step = kIsFp8 ? narrow_panel_columns(columns) : Config::KeyTile::kPanelColumns;
+        const int step = kIsFp8 ? fp8_panel_columns(columns) : Config::KeyTile::kPanelColumns;
         for (int column = 0; column < columns; column += step) {
           ptx::tma_prefetch(
               map, {{column, page_size.remainder(key), sample % problem.kv_heads, page, 0}});

@@ -156,7 +156,7 @@ class FusedBackEnd : public GpuBackEnd {
       // Only a head group's first tile is waited for. Large head dims leave a lag less room in L2.
       space_tiles(shape().dim <= 64 ? 2 : 1, steps);
     } else {
-      bunch_tiles(schedule_.work_count / std::max(head_groups, 1));
+      set_tiles_per_turn(schedule_.work_count / std::max(head_groups, 1));
     }
   }
 
@@ -167,8 +167,9 @@ class FusedBackEnd : public GpuBackEnd {
   }
 
   // Long tiles, fetched in turn from many head groups, would find nothing of each other's in L2.
-  void bunch_tiles(int head_group_tiles) {
-    schedule_.bunch = std::max({head_group_tiles / 4, std::min(head_group_tiles / 2, 4), 1});
+  void set_tiles_per_turn(int head_group_tiles) {
+    schedule_.tiles_per_turn =
+        std::max({head_group_tiles / 4, std::min(head_group_tiles / 2, 4), 1});
     schedule_.last_section += ceil_div(schedule_.last_section, 2);
   }
 

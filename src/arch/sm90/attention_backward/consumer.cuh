@@ -123,14 +123,14 @@ class Consumer {
     shared_.query_pipeline.wait(queries_);
     const auto lse = load_stat(0);
     start_block(scores, keys().first, stage.first);
-    if constexpr (Config::kIsRoomy) start_block(dp, keys().second, stage.second);
-    tile::finish<Config::kIsRoomy ? 1 : 0>(scores);
+    if constexpr (Config::kHoldsTwoResults) start_block(dp, keys().second, stage.second);
+    tile::finish<Config::kHoldsTwoResults ? 1 : 0>(scores);
 
     Probs<Input, Config::kQueries, Side::kKeys, Config::kScores> probs;
     probs.take(scores, warp_tile, lse);
     if constexpr (kRole == Role::kKeys) shared_.channels[warp_].send(probs.values(), messages_);
     // dQ tiles go at different times, so that each has left before the next is made.
-    if (!Config::kIsRoomy && step > 0) {
+    if (!Config::kHoldsTwoResults && step > 0) {
       shared_.ds_pipeline.wait(old_ds_);
       send_dq_tiles(step - 1, Config::kDqTiles - kConsumers);
     }
@@ -141,9 +141,9 @@ class Consumer {
     } else {
       tile::prepare(dv_);
       tile::start_gemm(dv_, probs.values(), stage.second, true);
-      if constexpr (!Config::kIsRoomy) start_block(dp, keys().second, stage.second);
-      if (Config::kIsRoomy && step > 0) shared_.ds_pipeline.wait(old_ds_);
-      tile::finish<Config::kIsRoomy ? 1 : 0>(dp);
+      if constexpr (!Config::kHoldsTwoResults) start_block(dp, keys().second, stage.second);
+      if (Config::kHoldsTwoResults && step > 0) shared_.ds_pipeline.wait(old_ds_);
+      tile::finish<Config::kHoldsTwoResults ? 1 : 0>(dp);
     }
     probs.differentiate(dp, warp_tile, delta);
     Packed<Input, Config::kQueries> ds;

@@ -65,7 +65,7 @@ void launch_config(const Params& params, int workers, void* stream) {
   cuda::allow_shared_bytes<attention_backward<Config>>();
   cuda::launch(attention_backward<Config>,
                {workers * Config::kShape.cluster_size, kThreads, stream, kSharedBytes,
-                /*overlaps_previous=*/true, Config::kShape.cluster_size},
+                /*uses_pdl=*/true, Config::kShape.cluster_size},
                params);
 }
 

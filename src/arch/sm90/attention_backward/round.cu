@@ -113,7 +113,7 @@ void launch_rounding(const Summing& params, void* stream) {
   const auto ctas = static_cast<int>(RoundingOrder(params, params.schedule).size());
   cuda::launch(
       params.problem.q.dtype == DType::kBFloat16 ? round_sums<BFloat16> : round_sums<Float16>,
-      {.ctas = ctas, .threads = kThreads, .stream = stream, .overlaps_previous = true}, params);
+      {.ctas = ctas, .threads = kThreads, .stream = stream, .uses_pdl = true}, params);
 }
 
 }  // namespace softfuse::backward::fused

@@ -31,8 +31,8 @@ struct Config {
   static constexpr int kPanels = kShape.panels();
   static constexpr bool kIsPair = kShape.cluster_size == 2;
   // Whether the registers hold two results at once, beside dK and dV.
-  static constexpr bool kIsRoomy = kDqTiles == kConsumers;
-  static constexpr int kConsumerRegisters = kIsRoomy || kIsPair ? 232 : 240;
+  static constexpr bool kHoldsTwoResults = kDqTiles == kConsumers;
+  static constexpr int kConsumerRegisters = kHoldsTwoResults || kIsPair ? 232 : 240;
   static constexpr int kProducerRegisters = 504 - kConsumers * kConsumerRegisters;
 
   // Warpgroups take a step's dQ tiles in turn.

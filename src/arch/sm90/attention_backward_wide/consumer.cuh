@@ -75,7 +75,7 @@ class Consumer {
   template <class Values>
   SOFTFUSE_DEVICE void store_share(const Segment& segment, int first_step, bool is_probs, int share,
                                    Values values) const {
-    constexpr int kBlockShares = Gemms::kChores / Config::kOwnBlocks;
+    constexpr int kBlockShares = Gemms::kOverlappedParts / Config::kOwnBlocks;
     constexpr int kElements = kBlockKeys / 2 / kBlockShares;
     const int own = share / kBlockShares;
     const int first = share % kBlockShares * kElements;
@@ -130,7 +130,7 @@ class Consumer {
       step_in_hand = step;
     });
 #pragma unroll
-    for (int share = 0; share < Gemms::kChores; ++share) store_ds(share);
+    for (int share = 0; share < Gemms::kOverlappedParts; ++share) store_ds(share);
     place().publish_probs(shared_);
   }
 

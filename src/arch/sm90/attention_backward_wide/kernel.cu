@@ -33,7 +33,7 @@ class Producer {
   static SOFTFUSE_DEVICE tile::RowRun run_of(const Segment& segment, int step) {
     return other_run(segment.work, segment.block(step), segment.other_head(step), kBlockKeys);
   }
-  static SOFTFUSE_DEVICE sm90::wide::Feed feed(const SideMaps& maps, bool is_second) {
+  static SOFTFUSE_DEVICE sm90::wide::TmaSource source_of(const SideMaps& maps, bool is_second) {
     return {is_second ? maps.second : maps.first, ptx::cache_policy(ptx::Reuse::kUsual)};
   }
 
@@ -46,8 +46,8 @@ class Producer {
       blocks[own] = run_of(segment, min(first_step + own, segment.steps - 1));
 #pragma unroll 1
     for (int operand = 0; operand < 2; ++operand) {
-      filler_.load_for_scores(feed(params_.own, operand), rows, kBoxRows,
-                              feed(params_.other, operand), blocks,
+      filler_.load_for_scores(source_of(params_.own, operand), rows, kBoxRows,
+                              source_of(params_.other, operand), blocks,
                               operand == 0 ? params_.problem.dim : params_.problem.dim_v);
     }
   }
@@ -61,7 +61,7 @@ class Producer {
     for (int step = 0; step < segment.steps; ++step) {
       filler_.load_for_values(matrix_of<Config>(step, is_of_values),
                               sm90::wide::probs_policy(segment.steps),
-                              feed(params_.other_by_step, is_of_values), run_of(segment, step),
+                              source_of(params_.other_by_step, is_of_values), run_of(segment, step),
                               is_of_values ? part - cluster.parts : part);
     }
   }

@@ -55,7 +55,7 @@ class Consumer {
     for (int round = 0; round == 0 || round * cluster().round_keys() < keys; ++round) {
       Sums dots = {};
       gemms_.add_scores(dots, ceil_div(params_.problem.dim, Config::kStepDepth),
-                        [](int /*chore*/) {});
+                        [](int /*overlapped*/) {});
       if (round == 0) sync_if_transposed();
       softmax_.absorb(dots, work, rows_of(work), round);
     }

@@ -73,26 +73,26 @@ class Gemms {
         warp_(warp),
         loop_(shared.stage_pipeline, coord.same_rows | coord.same_columns) {}
 
-  static constexpr int kChores = 4;
+  static constexpr int kOverlappedParts = 4;
 
-  // Calls `chore(index)` once for each index, if it can while GEMMs run.
-  template <class Chore>
-  SOFTFUSE_DEVICE void add_scores(Sums& scores, int steps, Chore chore) {
-    const auto do_chores = [&](int begin, int end) {
+  // Calls `overlapped(index)` once for each index, if it can while GEMMs run.
+  template <class Overlapped>
+  SOFTFUSE_DEVICE void add_scores(Sums& scores, int steps, Overlapped overlapped) {
+    const auto run_overlapped = [&](int begin, int end) {
 #pragma unroll
-      for (int index = 0; index < kChores; ++index) {
-        if (begin <= index && index < end) chore(index);
+      for (int index = 0; index < kOverlappedParts; ++index) {
+        if (begin <= index && index < end) overlapped(index);
       }
     };
     if constexpr (Config::kSplitsFloats) {
-      do_chores(0, kChores);
+      run_overlapped(0, kOverlappedParts);
       add_split_scores(scores, steps);
     } else {
       int step = 0;
       stream(scores, steps, [&](const Stage<Config>& stage) {
         start_scores(scores, stage, stage, true);
         ptx::wgmma_commit();
-        do_chores(step, step + 1 < steps ? step + 1 : kChores);
+        run_overlapped(step, step + 1 < steps ? step + 1 : kOverlappedParts);
         ++step;
       });
     }
@@ -145,10 +145,10 @@ class Gemms {
     loop_.release(true);
   }
 
-  SOFTFUSE_DEVICE void start_scores(Sums& scores, const Stage<Config>& of_queries,
-                                    const Stage<Config>& of_keys, bool add) const {
-    const auto queries = of_queries.left[warpgroup()].operand();
-    const auto keys = of_keys.keys.operand();
+  SOFTFUSE_DEVICE void start_scores(Sums& scores, const Stage<Config>& q_stage,
+                                    const Stage<Config>& k_stage, bool add) const {
+    const auto queries = q_stage.left[warpgroup()].operand();
+    const auto keys = k_stage.keys.operand();
 #pragma unroll
     for (int k = 0; k < Config::kStepDepth; k += kSliceDepth) {
       ptx::Wgmma<Input, Config::kOwnColumns, false>::issue(scores.values, queries.columns_from(k),
@@ -176,9 +176,9 @@ class Gemms {
   }
 
   SOFTFUSE_DEVICE void start_values(TransposedSums<Config>& accum, const Values& values,
-                                    const Stage<Config>& of_probs, bool add) const {
+                                    const Stage<Config>& p_stage, bool add) const {
     const auto probs = ptx::MatrixDescriptor::of_plain(
-        of_probs.left[accum.first_query(warp_) / kBoxRows].address());
+        p_stage.left[accum.first_query(warp_) / kBoxRows].address());
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
 #pragma unroll

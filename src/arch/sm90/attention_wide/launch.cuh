@@ -42,8 +42,7 @@ void launch_clusters(const typename Pass::Params& params, int clusters, void* st
   const int size = params.cluster.size();
   cuda::allow_shared_bytes<wide_attention<Pass>>();
   cuda::launch(wide_attention<Pass>,
-               {clusters * size, kThreads, stream, kSharedBytes, /*overlaps_previous=*/true, size},
-               params);
+               {clusters * size, kThreads, stream, kSharedBytes, /*uses_pdl=*/true, size}, params);
 }
 
 }  // namespace softfuse::sm90::wide

@@ -21,7 +21,7 @@ struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma 
 };
 
 // Two numbers for each quad of a warp, from the same warp of the neighbouring CTA.
-struct Mailbox {
+struct RowExchange {
   uint4 quads[ptx::kWarpThreads / 4];
   ptx::Mbarrier full_barrier;
 };
@@ -38,8 +38,8 @@ struct SharedStorage : Stages<Config> {
   SOFTFUSE_DEVICE void init_barriers(const ClusterShape& cluster) {
     this->init_stages(cluster);
     scheduler.init(cluster.size(), kConsumerWarps + 1);
-    for (auto& boxes : mail) {
-      for (Mailbox& box : boxes) box.full_barrier.init(ptx::kWarpThreads / 4);
+    for (auto& stages : exchanges) {
+      for (RowExchange& exchange : stages) exchange.full_barrier.init(ptx::kWarpThreads / 4);
     }
   }
 
@@ -47,7 +47,7 @@ struct SharedStorage : Stages<Config> {
   // What the probabilities of a row's earlier rounds are multiplied by when each round begins.
   float rescales[kMaxRounds][kBlockRows];
   RowOutcome outcomes[Config::kIsFloat ? kBlockRows : 1];
-  Mailbox mail[kConsumerWarps][2];
+  RowExchange exchanges[kConsumerWarps][2];
 };
 
 }  // namespace softfuse::sm90::wide

@@ -75,16 +75,16 @@ class Softmax {
     values[0] = tile::reduce_row(values[0], combine);
     values[1] = tile::reduce_row(values[1], combine);
     if (params_.cluster.across == 1) return;
-    Mailbox& box = shared_.mail[warp_][mail_state_.index];
+    RowExchange& exchange = shared_.exchanges[warp_][exchange_state_.index];
     if (ptx::lane() % 4 == 0) {
       ptx::send_to_cta({bits_as<uint32_t>(values[0]), bits_as<uint32_t>(values[1]), 0, 0},
-                       box.quads[ptx::lane() / 4], box.full_barrier,
+                       exchange.quads[ptx::lane() / 4], exchange.full_barrier,
                        (blockIdx.x & (params_.cluster.size() - 1)) ^ 1);
     }
     __syncwarp();
-    box.full_barrier.wait(mail_state_.phase);
-    mail_state_.advance();
-    const uint4 others = box.quads[ptx::lane() / 4];
+    exchange.full_barrier.wait(exchange_state_.phase);
+    exchange_state_.advance();
+    const uint4 others = exchange.quads[ptx::lane() / 4];
     values[0] = combine(values[0], bits_as<float>(others.x));
     values[1] = combine(values[1], bits_as<float>(others.y));
   }
@@ -118,7 +118,7 @@ class Softmax {
   const Params& params_;
   SharedStorage<Config>& shared_;
   int warp_;
-  tile::PipelineState<2> mail_state_;
+  tile::PipelineState<2> exchange_state_;
   Pair top_;
   Pair sum_;  // This thread's share, until it is published
 };

@@ -125,7 +125,7 @@ SOFTFUSE_DEVICE uint64_t probs_policy(int blocks) {
 }
 
 // A tensor, and how long L2 should keep it.
-struct Feed {
+struct TmaSource {
   const CUtensorMap& map;
   uint64_t policy;
 };
@@ -140,7 +140,8 @@ class StageFiller {
   SOFTFUSE_DEVICE const CtaPlace<Config>& coord() const { return coord_; }
 
   // `rows` starts at this CTA's, and one box of them is `box_tokens`.
-  SOFTFUSE_DEVICE void load_for_scores(Feed left, tile::RowRun rows, int box_tokens, Feed right,
+  SOFTFUSE_DEVICE void load_for_scores(TmaSource left, tile::RowRun rows, int box_tokens,
+                                       TmaSource right,
                                        const tile::RowRun (&blocks)[Config::kOwnBlocks],
                                        int depth) {
     constexpr int kBlockBoxes = kBlockKeys / kBoxRows;
@@ -172,7 +173,7 @@ class StageFiller {
     ptx::fence_proxy_async_global();
   }
 
-  SOFTFUSE_DEVICE void load_for_values(int block, uint64_t probs_policy, Feed right,
+  SOFTFUSE_DEVICE void load_for_values(int block, uint64_t probs_policy, TmaSource right,
                                        tile::RowRun rows, int part, int first_step = 0) {
 #pragma unroll 1
     for (int step = first_step; step < Config::kBlockSteps; ++step) {

@@ -63,7 +63,7 @@ void launch_config(const GemmShape& shape, const Matrix& left, const Matrix& rig
                 .threads = kThreads,
                 .stream = queue.stream,
                 .shared_bytes = kSharedBytes,
-                .overlaps_previous = true},
+                .uses_pdl = true},
                Params<Epilogue>{cuda::make_matrix_map(left, kMTileRows),
                                 cuda::make_matrix_map(right, Config::kRightBoxRows), shape, queue,
                                 epilogue});

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "arch/cuda/ptx/copy.cuh"
-#include "arch/sm90/tile/narrow_tile.cuh"
+#include "arch/sm90/tile/fp8_tile.cuh"
 #include "arch/sm90/tile/shared_tile.cuh"
 #include "base/view.h"
 
@@ -52,8 +52,8 @@ struct LanesOf<SharedTile<Element, kRows, kColumns>>
 };
 
 template <int kRows, int kColumns>
-struct LanesOf<NarrowTile<kRows, kColumns>> : Lanes<uint8_t, kColumns, 4> {
-  using Tile = NarrowTile<kRows, kColumns>;
+struct LanesOf<Fp8Tile<kRows, kColumns>> : Lanes<uint8_t, kColumns, 4> {
+  using Tile = Fp8Tile<kRows, kColumns>;
 
   SOFTFUSE_DEVICE auto vecs(Tile& tile, int first_row) const {
     return [first = tile.panel_address(0, first_row + this->row(0)) + this->byte(0)](int step,

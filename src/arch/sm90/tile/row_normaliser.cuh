@@ -23,16 +23,16 @@ class RowNormaliser {
   template <int kColumns>
   SOFTFUSE_DEVICE void convert(Operand<Float16, kColumns>& rows) {
 #pragma unroll
-    for (int i = 0; i < rows.kPairs; i += kSquarePairs) measure(rows.pairs + i);
+    for (int i = 0; i < rows.kPairs; i += kBlockPairs) measure(rows.pairs + i);
     settle();
 #pragma unroll
-    for (int i = 0; i < rows.kPairs; i += kSquarePairs) convert_square(rows.pairs + i);
+    for (int i = 0; i < rows.kPairs; i += kBlockPairs) convert_block(rows.pairs + i);
   }
 
   // In place, and in two steps. Other warps may measure the same rows, to learn their units.
   template <int kRows, int kColumns>
   SOFTFUSE_DEVICE void measure(const SharedTile<Float16, kRows, kColumns>& tile, int first_row) {
-    uint32_t pairs[kSquarePairs];
+    uint32_t pairs[kBlockPairs];
 #pragma unroll
     for (int column = 0; kNeedsScaling && column < kColumns; column += 16) {
       ptx::ldmatrix(pairs, tile.matrix_address(first_row, column));
@@ -43,11 +43,11 @@ class RowNormaliser {
 
   template <int kRows, int kColumns>
   SOFTFUSE_DEVICE void convert(SharedTile<Float16, kRows, kColumns>& tile, int first_row) const {
-    uint32_t pairs[kSquarePairs];
+    uint32_t pairs[kBlockPairs];
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       ptx::ldmatrix(pairs, tile.matrix_address(first_row, column));
-      convert_square(pairs);
+      convert_block(pairs);
       ptx::stmatrix(tile.matrix_address(first_row, column), pairs);
     }
     ptx::fence_proxy_async();
@@ -56,11 +56,11 @@ class RowNormaliser {
  private:
   static constexpr bool kNeedsScaling = std::is_same_v<Input, BFloat16>;
   // A thread's part of 16 x 16 values. Its rows take turns.
-  static constexpr int kSquarePairs = 4;
+  static constexpr int kBlockPairs = 4;
 
   SOFTFUSE_DEVICE void measure(const uint32_t* pairs) {
 #pragma unroll
-    for (int i = 0; i < kSquarePairs; ++i)
+    for (int i = 0; i < kBlockPairs; ++i)
       largest_[i % 2] = __vmaxu2(largest_[i % 2], pairs[i] & 0x7FFF7FFF);
   }
 
@@ -79,9 +79,9 @@ class RowNormaliser {
     }
   }
 
-  SOFTFUSE_DEVICE void convert_square(uint32_t* pairs) const {
+  SOFTFUSE_DEVICE void convert_block(uint32_t* pairs) const {
 #pragma unroll
-    for (int i = 0; i < kSquarePairs; ++i) {
+    for (int i = 0; i < kBlockPairs; ++i) {
       pairs[i] = !kNeedsScaling
                      ? pairs[i] ^ signs_
                      : ptx::pack<Float16>(bits_as<float>(pairs[i] << 16) * factors_[i % 2],

@@ -119,8 +119,8 @@ struct Schedule {
   int head_groups = 0;  // In each sequence
   int section = 1;
   int last_section = 0;
-  int work_count = 0;  // Of any chunk, at most
-  int bunch = 1;       // How many tiles a head group gives on its turn
+  int work_count = 0;      // Of any chunk, at most
+  int tiles_per_turn = 1;  // How many tiles a head group gives on its turn
 
  private:
   SOFTFUSE_INLINE void place(int work_index, int head_group_tiles, int run_head_groups,
@@ -130,8 +130,8 @@ struct Schedule {
     const int first = is_in_lead ? work_index / max(head_group_tiles, 1) / section * section : lead;
     const int width = max(is_in_lead ? min(section, lead - first) : run_head_groups - lead, 1);
     const int in_section = work_index - first * head_group_tiles;
-    const int first_tile = in_section / (width * bunch) * bunch;
-    const int size = clamp(head_group_tiles - first_tile, 1, bunch);
+    const int first_tile = in_section / (width * tiles_per_turn) * tiles_per_turn;
+    const int size = clamp(head_group_tiles - first_tile, 1, tiles_per_turn);
     head_group = first + (in_section - first_tile * width) / size;
     tile = first_tile + (in_section - first_tile * width) % size;
   }

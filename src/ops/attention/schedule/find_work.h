@@ -10,10 +10,10 @@ namespace softfuse {
 
 // The plan of a paged batch of one sequence. Deriving it takes less time than waiting for a
 // planner's kernel, which is a sixth of a short call.
-class SolePlan {
+class SingleSequencePlan {
  public:
   // Its sequence is `Batch::sequence`'s, but the three loads wait together.
-  SOFTFUSE_INLINE SolePlan(const Schedule& schedule, const AttentionProblem& problem)
+  SOFTFUSE_INLINE SingleSequencePlan(const Schedule& schedule, const AttentionProblem& problem)
       : schedule_(schedule), problem_(problem) {
     const Batch& batch = problem.batch;
     const int64_t begin = batch.queries[0];
@@ -68,7 +68,7 @@ SOFTFUSE_INLINE bool find_work(const Schedule& schedule, const AttentionProblem&
                                int work_index, int keys_per_block, Work& work) {
   WorkRef ref{};
   const bool is_found = kMayBePaged && schedule.planning == Planning::kEachWorker
-                            ? SolePlan(schedule, problem).look_up(work_index, ref)
+                            ? SingleSequencePlan(schedule, problem).look_up(work_index, ref)
                             : schedule.look_up(problem, work_index, ref);
   if (is_found) schedule.fill_work(problem, ref, keys_per_block, work);
   return is_found;
@@ -80,7 +80,7 @@ class SplitQueries {
   SOFTFUSE_INLINE SplitQueries(const Schedule& schedule, const AttentionProblem& problem)
       : heads_(problem.heads) {
     if (schedule.planning == Planning::kEachWorker) {
-      const SolePlan plan(schedule, problem);
+      const SingleSequencePlan plan(schedule, problem);
       splits_ = plan.splits();
       size_ = splits_ > 1 ? plan.queries() : 0;
     } else {

@@ -87,12 +87,12 @@ struct PrepareRows : CommonParams {
         for (int i = 0; i < kRows; ++i) {
           const int row = first_row + (query_block.has(first_row + i) ? i : kRows - 1);
           const Vec8 out = load(query_block.row(results.out, row, problem.dim_v), column);
-          const Vec8 of_out = load(query_block.row(upstream.out, row, problem.dim_v), column);
+          const Vec8 d_out = load(query_block.row(upstream.out, row, problem.dim_v), column);
           float sum = 0;
-          for (int j = 0; j < kVecWidth; ++j) sum = fmaf(out.values[j], of_out.values[j], sum);
+          for (int j = 0; j < kVecWidth; ++j) sum = fmaf(out.values[j], d_out.values[j], sum);
           dots[i] += sum;
           if constexpr (kIsForFloat16) {
-            for (const float value : of_out.values) squares[i] = fmaf(value, value, squares[i]);
+            for (const float value : d_out.values) squares[i] = fmaf(value, value, squares[i]);
           }
         }
       };

@@ -12,9 +12,9 @@ namespace softfuse::tile {
 
 // The rows of a panel lie end to end, without a swizzle.
 template <int kRows, int kColumns>
-struct alignas(kPanelRowBytes) NarrowTile {
+struct alignas(kPanelRowBytes) Fp8Tile {
   static constexpr int kRowCount = kRows;
-  static constexpr int kPanelColumns = narrow_panel_columns(kColumns);
+  static constexpr int kPanelColumns = fp8_panel_columns(kColumns);
   static constexpr int kPanels = kColumns / kPanelColumns;
 
   static SOFTFUSE_DEVICE constexpr int offset(int row, int column) {
