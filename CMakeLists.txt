@@ -41,7 +41,7 @@ if(SOFTFUSE_TORCH)
 endif()
 if(SOFTFUSE_TESTS)
   enable_testing()
-  add_subdirectory(tests/cpp)
+  add_subdirectory(tests)
 endif()
 
 install(TARGETS softfuse EXPORT softfuse COMPONENT cpp INCLUDES DESTINATION include)

@@ -44,7 +44,7 @@ gpu-test:
 	$(PYTHON) -m pytest -q -m 'gpu and not slow' -n 12 --require-gpu $(ARGS)
 
 differential:
-	$(PYTHON) -m pytest -q -m gpu -n 12 --require-gpu tests/test_differential.py --cases 5000 $(ARGS)
+	$(PYTHON) -m pytest -q -m gpu -n 12 --require-gpu tests/api/test_differential.py --cases 5000 $(ARGS)
 
 # Only memcheck can follow the references' cuBLAS calls.
 # Each shard has a sanitizer of its own, since xdist's workers never start under one.
@@ -56,7 +56,7 @@ sanitize:
 	seq $(JOBS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -I SHARD \
 	  compute-sanitizer --tool $(TOOL) --error-exitcode 1 --kernel-name kns=softfuse $($(TOOL)_options) \
 	  $(PYTHON) -m pytest -q -m 'gpu and tiny' --shard SHARD/$(JOBS) --require-gpu $(ARGS) \
-	  $(if $(filter memcheck,$(TOOL)),,tests/test_every_variant.py)
+	  $(if $(filter memcheck,$(TOOL)),,tests/arch/test_every_variant.py)
 
 # The C++ tests of a CPU-only build in folder $1, with options $2.
 define test_on_cpu
@@ -79,7 +79,7 @@ arm:
 	$(call test_on_cpu,build/arm,--toolchain cmake/arm_under_qemu.cmake)
 
 packaging:
-	tests/packaging.sh
+	tests/project/packaging.sh
 
 clean:
 	rm -rf build python/softfuse/lib

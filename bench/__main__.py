@@ -10,8 +10,14 @@ from typing import Any
 
 import torch
 
-from bench import backward, compat, cpu, dense, loss, model, paged, report, sweep, wide
-from bench.timing import added_microseconds, host_microseconds
+from bench import compat, sweep
+from bench.arch import cpu
+from bench.harness import report
+from bench.harness.timing import added_microseconds, host_microseconds
+from bench.integrations import model
+from bench.ops.attention import backward, dense, wide
+from bench.ops.kv_cache import paged
+from bench.ops.vocab import loss
 
 # What builds each suite's cases, and what reports their results.
 SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {

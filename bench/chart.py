@@ -9,8 +9,8 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from bench.case import OURS
-from bench.report import speed_over_best_peer
+from bench.harness.case import OURS
+from bench.harness.report import speed_over_best_peer
 
 TITLES = {
     "dense": "Attention",

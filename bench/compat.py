@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import softfuse
-from bench.timing import Call
+from bench.harness.timing import Call
 from softfuse.compat import aiter, cut_cross_entropy, flash_attn, liger, vllm
 from softfuse.compat.torch import scaled_dot_product_attention
 

@@ -3,10 +3,10 @@ import torch
 from hypothesis import HealthCheck, settings
 from torch import distributed
 
-from tests.inputs import TUNED_HEADS, WIDE_HEADS
-from tests.ranks import Ranks
+from tests.helpers.inputs import TUNED_HEADS, WIDE_HEADS
+from tests.helpers.ranks import Ranks
 
-pytest.register_assert_rewrite("tests.checks")
+pytest.register_assert_rewrite("tests.helpers.checks")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]

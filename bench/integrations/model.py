@@ -1,0 +1,106 @@
+"""A training step of a transformers model, with `patch` and with its own SDPA and loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.harness.case import OURS
+from bench.harness.report import markdown
+from bench.harness.timing import race
+
+PEER = "sdpa"
+LLAMA_3_2_1B: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 8192,
+}
+# Both round every activation to bfloat16, in their own order.
+LARGEST_LOSS_GAP = 0.005
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    microseconds: dict[str, float]
+    peak_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: dict[str, Any]
+
+    def _models(self) -> dict[str, Any]:
+        # transformers is optional.
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        from softfuse.integrations.transformers import patch
+
+        def build() -> Any:
+            config = AutoConfig.for_model(**LLAMA_3_2_1B, use_cache=False)
+            return AutoModelForCausalLM.from_config(
+                config, dtype=torch.bfloat16, attn_implementation=PEER
+            )
+
+        with torch.device("cuda"):
+            theirs = build()
+        with torch.device("meta"):
+            ours = build()
+        ours.load_state_dict(theirs.state_dict(keep_vars=True), assign=True)
+        ours.model.rotary_emb = theirs.model.rotary_emb
+        return {OURS: patch(ours), PEER: theirs}
+
+    def _inputs(self) -> dict[str, Tensor]:
+        batch, length = self.shape["batch"], self.shape["seq"]
+        ids = torch.randint(LLAMA_3_2_1B["vocab_size"], (batch, length), device="cuda")
+        if not self.shape.get("padded"):
+            return {"input_ids": ids, "labels": ids}
+        lengths = torch.linspace(length / 2, length, batch, device="cuda")
+        mask = torch.arange(length, device="cuda") < lengths[:, None]
+        return {"input_ids": ids, "labels": ids.where(mask, -100), "attention_mask": mask}
+
+    def measure(self, rounds: int) -> Result:
+        models, inputs = self._models(), self._inputs()
+        # The two share their parameters. A rate of 0 keeps their losses comparable.
+        optimiser = torch.optim.AdamW(models[PEER].parameters(), lr=0, fused=True)
+
+        def step(model: Any) -> Tensor:
+            loss: Tensor = model(**inputs).loss
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            return loss.detach()
+
+        losses = [float(step(model)) for model in models.values()]
+        if not abs(losses[0] - losses[1]) <= LARGEST_LOSS_GAP:
+            raise RuntimeError(f"wrong result on {self.shape['name']}: the losses are {losses}")
+        peaks = {}
+        for name, model in models.items():
+            torch.cuda.reset_peak_memory_stats()
+            step(model)
+            peaks[name] = torch.cuda.max_memory_allocated()
+        steps = {name: [partial(step, model)] for name, model in models.items()}
+        return Result(self.shape["name"], race(steps, rounds, is_eager=True), peaks)
+
+
+def table(results: Sequence[Result]) -> str:
+    rows = [
+        [
+            result.name,
+            *(f"{result.microseconds[who] / 1e3:.0f}" for who in (OURS, PEER)),
+            f"{result.microseconds[PEER] / result.microseconds[OURS]:.2f}x",
+            *(f"{result.peak_bytes[who] / 1e9:.1f}" for who in (OURS, PEER)),
+        ]
+        for result in results
+    ]
+    heading = ["Shape", f"{OURS}, ms", f"{PEER}, ms", "Speed", f"{OURS}, GB", f"{PEER}, GB"]
+    return "\n".join(markdown(heading, rows))

@@ -1,0 +1,153 @@
+"""Paged attention, planning included, beside FlashAttention-3 and FlashInfer."""
+
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import softfuse
+from bench.harness.case import OURS, Case, Cycle
+from bench.harness.timing import Call
+
+# Calls cycle through this much of distinct caches, so that L2 holds none of the next one.
+CYCLE_BYTES = 400e6
+MOST_CACHES = 24
+SAMPLED_QUERIES = 64
+
+
+def _int32(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+class Batch:
+    def __init__(self, shape: dict[str, Any]) -> None:
+        self.shape, page = shape, shape["page"]
+        self.queries = [queries for count, queries, _ in shape["seqs"] for _ in range(count)]
+        self.keys = [keys for count, _, keys in shape["seqs"] for _ in range(count)]
+        self.offsets, self.lengths = _int32([0, *accumulate(self.queries)]), _int32(self.keys)
+        self.page_counts = [-(-keys // page) for keys in self.keys]
+        self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device="cuda")
+        rows = list(self.page_ids.split(self.page_counts))
+        self.table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+        normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+        self.q = normal(sum(self.queries), shape["heads"], shape["dim"])
+        dtype = torch.float8_e4m3fn if shape.get("fp8") else torch.bfloat16
+        self.window = shape.get("window", max(self.keys))
+        live_keys = sum(
+            min(k, self.window + q - 1) for q, k in zip(self.queries, self.keys, strict=True)
+        )
+        # With `dim_v`, the values are the keys' first columns.
+        self.dim_v, stored = shape.get("dim_v", shape["dim"]), 1 if "dim_v" in shape else 2
+        size = (stored, len(self.page_ids), page, shape["kv_heads"], shape["dim"])
+        self.live_bytes = live_keys * stored * shape["kv_heads"] * shape["dim"] * dtype.itemsize
+        count = min(MOST_CACHES, int(-(-CYCLE_BYTES // self.live_bytes)))
+        buffers = (normal(size).to(dtype) for _ in range(count))
+        self.caches = [(buffer[0], buffer[-1, ..., : self.dim_v]) for buffer in buffers]
+        self.options: dict[str, Any] = {
+            "window": (self.window - 1, 0) if "window" in shape else None,
+            "sinks": normal(shape["heads"]).float() if shape.get("sinks") else None,
+        }
+
+    def count_scores(self) -> int:
+        spans = zip(self.queries, self.keys, strict=True)
+        return sum(min(seen, self.window) for q, k in spans for seen in range(k - q + 1, k + 1))
+
+    def ours(self) -> Cycle:
+        indices = self.table, self.offsets, self.lengths
+        call = partial(softfuse.paged_attention, **self.options, backend=self.shape.get("backend"))
+        return [partial(call, self.q, *caches, *indices) for caches in self.caches]
+
+    def flash_attention_3(self, num_splits: int) -> Cycle:
+        flash = import_module("flash_attn_interface")
+        heads, dim = self.q.shape[1:]
+        shared = {
+            "cache_seqlens": self.lengths,
+            "cu_seqlens_q": self.offsets,
+            "max_seqlen_q": max(self.queries),
+            "causal": True,
+            "window_size": self.options["window"] or (-1, -1),
+            "num_splits": num_splits,
+        }
+        plan = flash.get_scheduler_metadata(
+            batch_size=len(self.keys),
+            max_seqlen_k=self.table.shape[1] * self.shape["page"],
+            num_heads_q=heads,
+            num_heads_kv=self.shape["kv_heads"],
+            headdim=dim,
+            page_size=self.shape["page"],
+            **shared,
+        )
+        call = partial(
+            flash.flash_attn_with_kvcache, page_table=self.table, scheduler_metadata=plan
+        )
+        return [partial(call, self.q, *caches, **shared) for caches in self.caches]
+
+    def flashinfer(self, backend: str) -> Cycle:
+        page, module = self.shape["page"], import_module("flashinfer")
+        workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+        pages = [_int32([0, *accumulate(self.page_counts)]), self.page_ids]
+        sizes = (self.lengths - 1) % page + 1, self.shape["heads"], self.shape["kv_heads"]
+        if backend == "decode":
+            wrapper = module.BatchDecodeWithPagedKVCacheWrapper(
+                workspace, "NHD", use_tensor_cores=True, backend="fa2"
+            )
+            plan = wrapper.plan
+        else:
+            wrapper = module.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend)
+            plan = partial(wrapper.plan, self.offsets, causal=True)
+        plan(
+            *(*pages, *sizes, self.shape["dim"], page),
+            window_left=(self.options["window"] or (-1,))[0],
+            q_data_type=self.q.dtype,
+            kv_data_type=self.caches[0][0].dtype,
+        )
+        run = partial(wrapper.run, self.q, out=torch.empty_like(self.q))
+        return [partial(run, caches) for caches in self.caches]
+
+    def peers(self) -> dict[str, Cycle]:
+        """Their plans are made ahead and not timed. Neither is given sinks."""
+        shape = self.shape
+        found: dict[str, Cycle] = {}
+        if shape["dim"] > 256:
+            return {}
+        if find_spec("flash_attn_interface") and not shape.get("fp8"):
+            found |= {
+                f"FA3: num_splits={splits}": self.flash_attention_3(splits) for splits in (0, 1)
+            }
+        if find_spec("flashinfer") and shape["dim"] in (64, 128, 256):
+            is_decode = max(self.queries) == 1 and shape["heads"] <= 16 * shape["kv_heads"]
+            backends = ["decode" if is_decode else "fa2", *([] if shape.get("fp8") else ["fa3"])]
+            found |= {f"FlashInfer: {backend}": self.flashinfer(backend) for backend in backends}
+        return found
+
+
+def build(shape: dict[str, Any]) -> Case:
+    batch = Batch(shape)
+    contenders = {OURS: batch.ours()} | batch.peers()
+
+    # The first sequence's last query, and the last queries of the last sequence.
+    ends, tail = batch.offsets[[1, -1]].tolist(), min(batch.queries[-1], SAMPLED_QUERIES)
+
+    def sample(out: Tensor) -> Tensor:
+        return out[[ends[0] - 1, *range(ends[1] - tail, ends[1])]]
+
+    k_cache, v_cache = batch.caches[0]
+    indices = batch.table[[0, -1]], _int32([0, 1, 1 + tail]), batch.lengths[[0, -1]]
+    exact = partial(softfuse.reference.paged_attention, sample(batch.q), k_cache, v_cache, *indices)
+    flop = 2 * batch.count_scores() * shape["heads"] * (shape["dim"] + batch.dim_v)
+    return Case(
+        *(shape, flop, batch.live_bytes + 2 * batch.q.nbytes, contenders, sample),
+        exact=exact(**batch.options),
+        exact_for_peers=exact(window=batch.options["window"]),
+    )
+
+
+def small_calls() -> dict[str, Call]:
+    """Calls whose cost is all on the host."""
+    batch = Batch({"heads": 32, "kv_heads": 8, "dim": 128, "page": 16, "seqs": [[2, 1, 1024]]})
+    return {"paged_attention": batch.ours()[0]}

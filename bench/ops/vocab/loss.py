@@ -1,0 +1,162 @@
+"""The loss, forward plus backward and eager, beside PyTorch, Cut Cross-Entropy and Liger."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import softfuse
+from bench.harness import report
+from bench.harness.case import OURS
+from bench.harness.timing import race
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+MIB = 1 << 20
+TIGHT, FILTERED, COMPILED = f"{OURS}, 256 MiB", f"{OURS}, filtered", "torch.compile"
+LARGEST_ERROR = 0.004
+# As in training, so that no gradient of a mean underflows in float16.
+LOSS_SCALE = {torch.float16: 4096.0}
+REFERENCE_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    microseconds: dict[str, float]
+    scratch_bytes: dict[str, int]
+    errors: dict[str, float]
+
+
+def make_inputs(shape: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """Targets follow a Zipf law. Peaked inputs also predict them, as a trained model's do."""
+    tokens, words, dim = shape["tokens"], shape["vocab"], shape["dim"]
+    with torch.device("cuda"):
+        prior = (torch.randperm(words) + 1.0) ** -1.2
+        targets = torch.multinomial(prior, tokens, replacement=True)
+        hidden, weight = torch.randn(tokens, dim), torch.randn(words, dim) / dim**0.5
+        if shape.get("peaked"):
+            hidden = 2 * hidden + 8 * weight[targets]
+            hidden[:, 0], weight[:, 0] = 4, (prior.log() - prior.log().mean()) / 4
+        targets[torch.rand(tokens) < shape.get("ignored", 0)] = -100
+    dtype = getattr(torch, shape.get("dtype", "bfloat16"))
+    return hidden.to(dtype), weight.to(dtype), targets
+
+
+def _plain(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None) -> Tensor:
+    logits = hidden @ weight.T
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    return torch.nn.functional.cross_entropy(logits.float(), targets)
+
+
+def _peers(softcap: float | None) -> dict[str, Loss]:
+    peers: dict[str, Loss] = {
+        COMPILED: torch.compile(partial(_plain, softcap=softcap), dynamic=False)
+    }
+    if find_spec("cut_cross_entropy"):
+        apple = partial(import_module("cut_cross_entropy").linear_cross_entropy, softcap=softcap)
+        peers |= {"Apple, filtered": apple, "Apple, exact": partial(apple, impl="cce_exact")}
+    if find_spec("liger_kernel"):
+        liger = import_module("liger_kernel.transformers.functional")
+        peers["Liger"] = partial(liger.liger_fused_linear_cross_entropy, softcap=softcap)
+    return peers
+
+
+class Case:
+    def __init__(self, shape: dict[str, Any]) -> None:
+        self.name = shape["name"]
+        self.inputs = make_inputs(shape)
+        self.wanted = [
+            index
+            for index, name in enumerate(("hidden", "weight"))
+            if name not in shape.get("frozen", ())
+        ]
+        self.options = {key: shape[key] for key in ("softcap", "label_smoothing") if key in shape}
+        self.scale = LOSS_SCALE.get(self.inputs[0].dtype, 1)
+        ours = partial(softfuse.linear_cross_entropy, **self.options, backend=shape.get("backend"))
+        self.contenders: dict[str, Loss] = {OURS: ours}
+        if shape.get("peers") == "all":
+            self.contenders[TIGHT] = partial(ours, max_scratch_bytes=256 * MIB)
+            self.contenders[FILTERED] = partial(ours, filter_eps="auto")
+        if "peers" in shape:
+            self.contenders["torch"] = partial(_plain, softcap=shape.get("softcap"))
+        if shape.get("peers") == "all":
+            self.contenders |= _peers(shape.get("softcap"))
+
+    def step(self, function: Loss, *inputs: Tensor) -> Sequence[Tensor]:
+        """The wanted gradients, or the loss if there are none."""
+        leaves = [t.detach().requires_grad_(i in self.wanted) for i, t in enumerate(inputs)]
+        loss = function(*leaves)
+        if not self.wanted:
+            return [loss]
+        return torch.autograd.grad(self.scale * loss, [leaves[index] for index in self.wanted])
+
+    def in_float32(self) -> list[Tensor]:
+        hidden, weight, targets = self.inputs
+        reference = partial(
+            softfuse.reference.linear_cross_entropy,
+            **self.options,
+            divisor=(targets >= 0).sum(),
+            compute_dtype=torch.float32,
+        )
+        weight = weight.float()
+        exact: list[Tensor] = []
+        for part in zip(*(t.split(REFERENCE_TOKENS) for t in (hidden, targets)), strict=True):
+            results = self.step(reference, part[0].float(), weight, part[1])
+            exact = [
+                torch.cat([total, result]) if index == 0 else total + result
+                for index, total, result in zip(self.wanted or [1], exact, results, strict=False)
+            ] or [*results]
+        return exact
+
+    def measure(self, rounds: int) -> Result:
+        exact = self.in_float32()
+        calls = {name: partial(self.step, f, *self.inputs) for name, f in self.contenders.items()}
+        scratch, errors = {}, {}
+        for name, call in calls.items():
+            call()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            results = call()
+            scratch[name] = (
+                torch.cuda.max_memory_allocated() - before - sum(r.nbytes for r in results)
+            )
+            errors[name] = max(
+                float((result - truth).norm() / truth.norm())
+                for result, truth in zip(results, exact, strict=True)
+            )
+            del results
+        if not all(errors.get(name, 0) <= LARGEST_ERROR for name in (OURS, TIGHT)):
+            raise RuntimeError(f"wrong result on {self.name}: relative errors {errors}")
+        times = race({name: [call] for name, call in calls.items()}, rounds, is_eager=True)
+        return Result(self.name, times, scratch, errors)
+
+
+def table(results: Sequence[Result]) -> str:
+    """Each cell is milliseconds / MiB of scratch / the larger relative error of the gradients."""
+
+    def cell(result: Result, name: str) -> str:
+        if name not in result.microseconds:
+            return ""
+        milliseconds, mib = result.microseconds[name] / 1e3, result.scratch_bytes[name] / MIB
+        return f"{milliseconds:.1f} / {mib:,.0f} / {result.errors[name]:.2g}"
+
+    names = list(dict.fromkeys(name for result in results for name in result.microseconds))
+    rows = [[result.name, *(cell(result, name) for name in names)] for result in results]
+    lines = report.markdown(["Shape", *names], rows)
+    for who, peer, suffix in (
+        (OURS, COMPILED, ""),
+        (TIGHT, "Apple, exact", ""),
+        (FILTERED, COMPILED, "peaked"),
+    ):
+        raced = [r.microseconds for r in results if r.name.endswith(suffix)]
+        if ratios := [times[peer] / times[who] for times in raced if peer in times]:
+            lines.append(report.speed_line(f"{who} over {peer}", ratios))
+    return "\n".join(lines)

@@ -1,0 +1,124 @@
+import pytest
+import torch
+
+import softfuse
+from softfuse.compat import aiter, vllm
+from tests.helpers.checks import assert_same_bits
+from tests.helpers.paging import MIXED, paged, tree_mask
+
+HEADS = (4, 2)
+unified_peers = pytest.mark.parametrize("peer", [vllm, aiter], ids=["vllm", "aiter"])
+
+
+def unified(
+    peer, tensors, *, causal=True, window=(-1, -1), softcap=0, descales=(None,) * 3, **rest
+):
+    q, k, v, table, offsets, lengths = tensors
+    out = rest.pop("out", torch.full_like(q, torch.nan))
+    # Servers freeze the longest lengths at capture, so they may be too small.
+    returned = peer.unified_attention(
+        q, k, v, out, offsets, 1, lengths, 1, 0.2, causal, window, table, softcap, *descales, **rest
+    )
+    assert returned is (out if peer is aiter else None)
+    return out
+
+
+@unified_peers
+def test_unified_options(device, peer):
+    tensors = paged(MIXED, heads=HEADS)
+    shared = (
+        {"sinks": torch.randn(4)},
+        {"alibi_slopes": torch.rand(4)},
+        {"qq_bias": tree_mask([-1, 0, 0, 1])},
+    )
+    cases = [
+        ({}, {}),
+        ({"window": (31, 0), "softcap": 3.0}, {"window": (31, 0), "softcap": 3.0}),
+        ({"window": (9, 0), "causal": False}, {"window": (9, 9), "causal": False}),
+        ({"window": torch.tensor([31, 0], device="cpu")}, {"window": (31, 0)}),
+        *((options, options) for options in shared),
+    ]
+    for theirs, ours in cases:
+        expected = softfuse.paged_attention(*tensors, scale=0.2, **ours)
+        assert_same_bits(unified(peer, tensors, **theirs), expected)
+
+
+@unified_peers
+def test_unified_fp8(device, peer):
+    tensors = paged(MIXED, heads=HEADS, cache_dtype=torch.float8_e4m3fn)
+    descales = None, *(torch.tensor(x).expand(len(MIXED), 2) for x in (0.5, 3.0))
+    outs = torch.empty(2, *tensors[0].shape, dtype=torch.float8_e4m3fn)
+    unified(peer, tensors, descales=descales, out=outs[0], output_scale=torch.tensor(0.25))
+    softfuse.paged_attention(
+        *tensors, scale=0.2, k_scale=0.5, v_scale=3, out_scale=0.25, out=outs[1]
+    )
+    assert_same_bits(*outs.float())
+
+
+@pytest.mark.parametrize(
+    ("peer", "name", "value"),
+    [
+        *(
+            (vllm, name, torch.ones(1))
+            for name in ("mm_prefix_range", "rswa_prefix_lens", "k_scale_cache", "causal")
+        ),
+        *(
+            (vllm, name, 2)
+            for name in ("rswa_window", "use_alibi_sqrt", "kv_quant_mode", "chunk_lookback")
+        ),
+        *((aiter, name, True) for name in ("q_scales", "shuffled_kv_cache", "skip_reduce")),
+        (aiter, "output_scale", torch.ones(1)),
+    ],
+)
+def test_unified_refuses_by_name(peer, name, value):
+    with pytest.raises(NotImplementedError, match=name):
+        unified(peer, paged([(1, 5)]), **{name: value})
+
+
+@unified_peers
+def test_unified_refuses_what_would_differ(peer):
+    q, *rest = tensors = paged([(1, 5)])
+    with pytest.raises(NotImplementedError, match="alibi_slopes together with sinks"):
+        unified(peer, tensors, alibi_slopes=torch.ones(1), sinks=torch.ones(1))
+    with pytest.raises(NotImplementedError, match="alibi_slopes without causal"):
+        unified(peer, tensors, alibi_slopes=torch.ones(1), causal=False)
+    with pytest.raises(NotImplementedError, match="q_descale"):
+        unified(peer, tensors, descales=[torch.ones(1)] * 3)
+    with pytest.raises(NotImplementedError, match=r"q of type torch\.float8"):
+        unified(peer, [q.to(torch.float8_e4m3fn), *rest])
+    with pytest.raises(NotImplementedError, match="e4m3fnuz"):
+        unified(peer, paged([(1, 5)], cache_dtype=torch.float8_e4m3fnuz))
+
+
+@unified_peers
+@pytest.mark.parametrize("out_type", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_only_aiter_applies_descales_to_a_16_bit_cache(device, peer, out_type):
+    q, k, v, *indices = tensors = paged(MIXED, heads=HEADS)
+    descales = None, *(torch.tensor(x).expand(len(MIXED), 2) for x in (2.0, 0.25))
+    outs = torch.empty(2, *q.shape, dtype=out_type)
+    unified(peer, tensors, descales=descales, out=outs[0])
+    caches = (2 * k, v / 4) if peer is aiter else (k, v)
+    softfuse.paged_attention(q, *caches, *indices, scale=0.2, out=outs[1])
+    assert_same_bits(*outs.float())
+
+
+@unified_peers
+def test_unified_runs_with_gradients_on_and_raises_for_them(device, peer):
+    q, *rest = tensors = paged(MIXED, heads=HEADS)
+    expected, out = unified(peer, tensors), torch.empty_like(q)
+    for _ in range(2):
+        assert_same_bits(unified(peer, [q.requires_grad_(), *rest], out=out), expected)
+    with pytest.raises(NotImplementedError, match="paged_attention has no gradient"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_paged_attention_itself_loses_no_gradient_in_silence(device, has_out):
+    q, *rest = tensors = paged(MIXED, heads=HEADS)
+    expected = softfuse.paged_attention(*tensors)
+    given = torch.empty_like(expected) if has_out else None
+    out = softfuse.paged_attention(q.requires_grad_(), *rest, out=given)
+    assert out is given or not has_out
+    assert_same_bits(out, expected)
+    with pytest.raises(NotImplementedError, match="paged_attention has no gradient"):
+        out.sum().backward()

@@ -1,0 +1,56 @@
+"""Paged batches for the tests. Every slot that no sequence owns holds NaN."""
+
+import torch
+
+import softfuse
+from tests.helpers import inputs
+from tests.helpers.checks import assert_same_bits, judge, run_guarded
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+# Decodes, a draft, prefill chunks, and sequences without queries or without keys.
+MIXED = [(1, 700), (4, 130), (150, 150), (0, 40), (1, 1), (70, 600), (1, 0), (1, 257)]
+
+
+def paged(sequences, *, page=16, padding=0, cache_dtype=None, kind="normal", **shape):
+    """The six tensors of a call, for a list of (queries, keys), with shuffled pages."""
+    queries, keys = ([pair[side] for pair in sequences] for side in range(2))
+    q, k, v = (t[0] for t in inputs.dense(sum(queries) + padding, sum(keys), **shape))
+    inputs.harden(kind, q, k, v)
+    needed = [-(-length // page) for length in keys]
+    shuffled = (torch.randperm(sum(needed)) + 1).split(needed)
+    table = torch.zeros(len(keys), max(needed, default=0) + 1, dtype=torch.int32)
+    caches = [t.new_full((sum(needed) + 2, page, *t.shape[1:]), torch.nan) for t in (k, v)]
+    for row, ids, *parts in zip(table, shuffled, k.split(keys), v.split(keys), strict=True):
+        row[: len(ids)] = ids
+        places = torch.arange(len(parts[0]))
+        for cache, part in zip(caches, parts, strict=True):
+            cache[ids[places // page], places % page] = part
+    caches = [cache.to(cache_dtype or q.dtype) for cache in caches]
+    return [q, *caches, table, inputs.offsets(queries), torch.tensor(keys, dtype=torch.int32)]
+
+
+def attend(*tensors, **options):
+    return run_guarded(softfuse.paged_attention, *tensors, **options)
+
+
+def check_paged(*tensors, **options):
+    out, lse = attend(*tensors, **options)
+    judge(out, lse, softfuse.reference.paged_attention, tensors, options, tensors[4])
+    return out, lse
+
+
+def check_write(k, v, k_cache, v_cache, slots, **scales):
+    expected = [cache.clone() for cache in (k_cache, v_cache)]
+    softfuse.reference.write_kv_cache(k, v, *expected, slots, **scales)
+    softfuse.write_kv_cache(k, v, k_cache, v_cache, slots, **scales)
+    assert_same_bits([k_cache.float(), v_cache.float()], [cache.float() for cache in expected])
+
+
+def tree_mask(parents):
+    """The bias under which a draft token sees its ancestors and itself."""
+    bias = torch.full((len(parents), len(parents)), -torch.inf)
+    for token, parent in enumerate(parents):
+        if parent >= 0:
+            bias[token] = bias[parent]
+        bias[token, token] = 0
+    return bias

@@ -1,0 +1,98 @@
+import pytest
+import torch
+from transformers import masking_utils
+
+from softfuse.integrations.transformers._attention import attend
+from softfuse.integrations.transformers._masks import describe_mask
+from softfuse.integrations.transformers._patterns import recognise
+from tests.helpers.losses import relative_error
+from tests.helpers.models import LENGTH, Seen, assert_same_step, tokens, twins
+
+
+def mask_functions():
+    """Each with its window, or with None if no window and documents give its mask."""
+    count = torch.arange(LENGTH).expand(2, -1)
+    groups, places, turns, doubled = count // 9, count % 9, count % 2, 2 * count
+
+    def packed(table, positions):
+        return lambda b, h, q, k: (
+            (table[b, q] == table[b, k]) & (positions[b, k] > positions[b, q] - 4) & (k <= q)
+        )
+
+    return {
+        "causal": (masking_utils.causal_mask_function, (-1, 0)),
+        "full": (masking_utils.bidirectional_mask_function, (-1, -1)),
+        "sliding": (masking_utils.sliding_window_causal_mask_function(7), (6, 0)),
+        "two_sided": (masking_utils.sliding_window_bidirectional_mask_function(7), (7, 7)),
+        "rewritten": (lambda b, h, q, k: torch.logical_and(q - k < 5, 2 + q >= k), (4, 2)),
+        "magnitude": (lambda b, h, q, k: torch.abs(k - q + 1) < 4, (4, 2)),
+        "diagonal": (lambda b, h, q, k: q == k, (0, 0)),
+        "packed": (packed(groups, places), (3, 0)),
+        "interleaved": (packed(turns, count), None),
+        "stretched": (packed(groups, doubled), None),
+        "one_hole": (lambda b, h, q, k: (k <= q) & ~((q == 31) & (k == 17)), None),
+        "one_more": (lambda b, h, q, k: (k <= q) | ((q == 3) & (k == 33)), None),
+        "by_row": (lambda b, h, q, k: (k <= q) & ((b == 0) | (k > 2) | (k == q)), None),
+        "late_keys": (lambda b, h, q, k: (k <= q + 3) & (k >= 3), None),
+        "two_tables": (lambda b, h, q, k: groups[b, q] >= turns[b, k], None),
+    }
+
+
+@pytest.mark.parametrize("name", mask_functions())
+def test_a_mask_is_recognised_by_what_it_computes(device, name):
+    function, window = mask_functions()[name]
+    pattern = recognise(function, (2, LENGTH))
+    assert (pattern and pattern.window) == window
+
+    request = {"batch_size": 2, "q_length": LENGTH, "kv_length": LENGTH, "device": device}
+    q, k, v = torch.randn(3, 2, 2, LENGTH, 16)
+    with Seen() as seen:
+        mask = describe_mask(mask_function=function, **request)
+        out, _ = attend(torch.nn.Module(), q, k, v, mask)
+    dense = masking_utils.eager_mask(mask_function=function, **request)
+    assert relative_error(out.transpose(1, 2), (q @ k.mT / 4 + dense).softmax(-1) @ v) < 1e-5
+    assert seen.has_dense_mask == (window is None)
+
+
+def test_a_mask_for_other_tokens_raises():
+    mask = describe_mask(
+        mask_function=masking_utils.causal_mask_function,
+        batch_size=1, q_length=4, kv_length=4, device="cpu",
+    )  # fmt: skip
+    with pytest.raises(NotImplementedError, match="other tokens than its mask"):
+        attend(torch.nn.Module(), *torch.zeros(3, 1, 2, 5, 8), mask)
+    with pytest.raises(NotImplementedError, match="computes with its attention mask"):
+        mask.to(torch.float32)
+    assert mask.to("cpu", non_blocking=True) is mask
+
+
+def test_other_masks_stay_dense(device):
+    ids = tokens()
+    mask = torch.rand(3, 1, LENGTH, LENGTH).log().tril() - 1e9 * torch.ones(LENGTH, LENGTH).triu(1)
+    assert_same_step(*twins("llama"), input_ids=ids, labels=ids, attention_mask=mask)
+    chunked = {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 96}
+    assert_same_step(*twins("llama4_text", **chunked), input_ids=ids, labels=ids)
+
+
+def test_a_large_finite_bias_hides_nothing(device):
+    ids, mask = tokens(), torch.full((3, 1, LENGTH, LENGTH), -torch.inf).triu(1) - 1e4
+    logits = (model(ids, mask).logits for model in twins("llama"))
+    # Both round each score to a multiple of 2^-10.
+    assert relative_error(*logits) < 1e-2
+
+
+def test_a_row_that_a_float_mask_hides_whole_is_as_in_the_eager_model(device):
+    ids = tokens()
+    is_seen = (torch.arange(LENGTH) >= 9) & torch.ones(3, 1, LENGTH, LENGTH).tril().bool()
+    mask = ~is_seen * torch.finfo().min
+    assert_same_step(*twins("llama"), input_ids=ids, labels=ids, attention_mask=mask)
+
+
+def test_reading_the_inputs_waits_for_the_device_once_a_pass_at_most():
+    ids, counts = tokens(), []
+    for layers in (1, 3):
+        model, _ = twins("llama", num_hidden_layers=layers)
+        with Seen() as seen:
+            model(ids, position_ids=torch.arange(LENGTH)[None], labels=ids)
+        counts.append(seen.operators["aten::_local_scalar_dense"] + seen.operators["aten::nonzero"])
+    assert counts == [1, 1]

@@ -1,0 +1,180 @@
+// The backward pass's tiles: they cover every visible score once, in an order that cannot deadlock.
+#include <gtest/gtest.h>
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "arch/sm90/attention_backward/rounding_order.h"
+#include "helpers/random.h"
+#include "ops/attention/backward/aux_kernels/sequences.h"
+#include "ops/attention/backward/work.h"
+
+namespace softfuse::backward {
+namespace {
+
+class Case {
+ public:
+  explicit Case(Random& random) {
+    const int sequences = random.between(1, 4);
+    const bool is_packed = random.one_in(2);
+    const auto make_side = [&](std::vector<int>& values) {
+      const int length = random.between(0, 300);
+      if (!is_packed) return Offsets{{}, sequences, length};
+      values.push_back(0);
+      for (int i = 0; i < sequences; ++i) values.push_back(values.back() + random.between(0, 300));
+      const View<1> view{reinterpret_cast<std::byte*>(values.data()), {sizeof(int)}, DType::kInt32};
+      return Offsets{view, sequences, values.back() + length};
+    };
+    const auto reach = [&] { return random.one_in(2) ? Band::kUnbounded : random.between(0, 200); };
+    AttentionProblem& problem = params.problem;
+    problem.batch = {make_side(queries_), make_side(keys_), {}};
+    problem.band = {reach(), reach()};
+    problem.kv_heads = random.between(1, 2);
+    problem.heads = 2 * problem.kv_heads;
+    params.query_blocks = {Divisor(random.among({64, 128}))};
+
+    magnitudes_.resize(size_t{1} * sequences * problem.kv_heads);
+    params.magnitudes = magnitudes_.data();
+    params.control = &control_;
+    if (is_packed) {
+      sequences_.resize(sequences + 1);
+      params.sequences = sequences_.data();
+      for (int index = 0; index <= sequences; ++index) ListSequences{params}.run<Solo>(index);
+    }
+    const int first = random.between(0, sequences - 1);
+    params.chunk =
+        Chunk(problem.batch, params.sequences, {first, random.between(first + 1, sequences)});
+  }
+
+  int64_t count_scores() const {
+    int64_t count = 0;
+    for (int index = 0; index < params.chunk.size(); ++index) {
+      const Sequence sequence = params.sequence(index);
+      for (int query = 0; query < sequence.queries.size(); ++query) {
+        const Range visible =
+            params.problem.band.visible(sequence.position(query), sequence.keys.size());
+        count += std::max(visible.size(), 0);
+      }
+    }
+    return count * params.problem.heads;
+  }
+
+  CommonParams params;
+
+ private:
+  std::vector<int> queries_;
+  std::vector<int> keys_;
+  std::vector<Sequence> sequences_;
+  std::vector<Magnitudes> magnitudes_;
+  Control control_{};
+};
+
+int64_t count_scores(const Work& work, int block, int block_rows) {
+  const Range columns = work.block(block, block_rows);
+  int64_t count = 0;
+  for (int row = work.rows.begin; row < work.rows.end; ++row) {
+    const Range visible = work.visible(row);
+    count +=
+        std::max(std::min(visible.end, columns.end) - std::max(visible.begin, columns.begin), 0);
+  }
+  EXPECT_TRUE(work.needs_mask(block) || count == int64_t{work.rows.size()} * block_rows);
+  return count;
+}
+
+void expect_cover(const Case& tested, const Schedule& schedule) {
+  int64_t scores = 0;
+  std::map<std::tuple<int, int, int>, int> tiles_added;
+  ASSERT_LE(schedule.count_work(tested.params), schedule.work_count);
+  for (int work_index = 0; work_index < schedule.count_work(tested.params); ++work_index) {
+    Work work;
+    if (!schedule.find_work(tested.params, work_index, work)) continue;
+    for (int step = 0; step < work.steps(); ++step) {
+      const int block = work.blocks.begin + step / work.heads;
+      scores += count_scores(work, block, tested.params.query_block_rows());
+      if (schedule.side == Side::kQueries) continue;
+      int& added = tiles_added[{work.view.index, work.first_other_head + step % work.heads, block}];
+      const bool follows = work.blocks_before.begin <= block && block < work.blocks_before.end;
+      ASSERT_EQ(added, follows ? work.tile : 0);
+      added = work.tile + 1;
+    }
+  }
+  EXPECT_EQ(scores, tested.count_scores());
+}
+
+TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
+  for (int seed = 0; seed < 1000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Case tested(random);
+    const Side side = random.among({Side::kQueries, Side::kKeys});
+    Schedule schedule =
+        make_schedule(tested.params, side, random.among({64, 128, 256}), random.between(1, 9),
+                      side == Side::kKeys ? random.between(1, 2) : 1);
+    schedule.section = random.between(1, 5);
+    schedule.tiles_per_turn = random.between(1, 4);
+    expect_cover(tested, schedule);
+  }
+}
+
+// By side, sequence and head.
+using Head = std::tuple<Side, int, int>;
+
+// How many tiles each strip has that adds to a head.
+std::map<Head, std::map<int, int>> count_tiles(const CommonParams& params,
+                                               const Schedule& schedule) {
+  std::map<Head, std::map<int, int>> tiles;
+  for (int work_index = 0; work_index < schedule.count_work(params); ++work_index) {
+    Work work;
+    if (!schedule.find_work(params, work_index, work)) continue;
+    ++tiles[{Side::kKeys, work.view.index - params.chunk.first, work.head}]
+           [schedule.head_group_of(work)];
+    for (int head = work.first_other_head; head < work.first_other_head + work.heads; ++head) {
+      ++tiles[{Side::kQueries, work.view.index - params.chunk.first, head}]
+             [schedule.head_group_of(work)];
+    }
+  }
+  return tiles;
+}
+
+void expect_rounding(const CommonParams& params, const Schedule& schedule) {
+  auto tiles = count_tiles(params, schedule);
+  std::map<Head, int> rows_done;
+  int64_t rows = 0;
+  const RoundingOrder order(params, schedule);
+  for (int index = 0; index < order.size(); ++index) {
+    Rounding rounding{};
+    if (!order.find(index, rounding)) continue;
+    const Head head{rounding.side, rounding.sequence, rounding.head};
+    std::map<int, int> awaited;
+    for (int head_group = rounding.head_groups.begin; head_group < rounding.head_groups.end;
+         ++head_group) {
+      if (rounding.head_group_tiles > 0) awaited[head_group] = rounding.head_group_tiles;
+    }
+    ASSERT_EQ(awaited, tiles[head]);
+    const Sequence sequence = params.sequence(rounding.sequence);
+    const Range tokens = rounding.side == Side::kKeys ? sequence.keys : sequence.queries;
+    ASSERT_EQ(rounding.rows.end, tokens.size() - rows_done[head]);
+    rows_done[head] += rounding.rows.size();
+    rows += rounding.rows.end - std::max(rounding.rows.begin, 0);
+  }
+  for (int index = 0; index < params.chunk.size(); ++index) {
+    rows -= int64_t{params.sequence(index).queries.size()} * params.problem.heads;
+    if (schedule.splits > 1)
+      rows -= int64_t{params.sequence(index).keys.size()} * params.problem.kv_heads;
+  }
+  EXPECT_EQ(rows, 0);
+}
+
+TEST(BackwardSchedule, RoundsEveryRowOnceAndAfterItsTiles) {
+  for (int seed = 0; seed < 1000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Case tested(random);
+    expect_rounding(tested.params, make_schedule(tested.params, Side::kKeys, 128,
+                                                 random.between(1, 9), random.between(1, 2)));
+  }
+}
+
+}  // namespace
+}  // namespace softfuse::backward

@@ -1,0 +1,33 @@
+"""What the benchmark makes of its times."""
+
+from xml.etree import ElementTree
+
+from bench import chart, sweep
+from bench.harness.report import speed_over_best_peer
+
+
+def test_our_own_settings_are_no_peers():
+    times = {"softfuse": 10, "softfuse, filtered": 5, "cuDNN": 15, "FA3": 12}
+    assert speed_over_best_peer(times) == 1.2
+    assert speed_over_best_peer({"softfuse": 10}) is None
+
+
+def test_charts_show_each_speed_and_their_mean(tmp_path):
+    results = [
+        {"name": "<a> & $b$", "microseconds": {"softfuse": 10, "FA3": 45}},
+        {"name": "lost", "microseconds": {"softfuse": 10, "FA3": 5}},
+        {"name": "alone", "microseconds": {"softfuse": 10}},
+    ]
+    chart.draw({"device": "GPU", "dense": results}, tmp_path)
+    texts = {
+        path.stem: {*ElementTree.parse(path).getroot().itertext()} for path in tmp_path.iterdir()
+    }
+    assert texts.keys() == {"dense", "headline"}
+    assert {"<a> & $b$", "4.50x", "lost", "0.50x"} <= texts["dense"]
+    assert "alone" not in texts["dense"]
+    assert {"Attention, 2 shapes", "1.50x"} <= texts["headline"]
+
+
+def test_each_swept_shape_has_its_own_name():
+    for shapes in (sweep.dense(), sweep.paged()):
+        assert len({shape["name"] for shape in shapes}) == len(shapes)

@@ -1,0 +1,59 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import softfuse
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_continuous_batching(device, capsys):
+    runpy.run_path(str(EXAMPLES / "continuous_batching.py"))["main"]()
+    assert capsys.readouterr().out.count("from dense") == 6
+
+
+@pytest.mark.slow
+def test_the_demo_prints_only_its_table_of_small_errors(device):
+    environment = os.environ | {"PYTHONPATH": str(Path(softfuse.__file__).parent.parent)}
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    run = subprocess.run(
+        [sys.executable, EXAMPLES / "demo.py"], env=environment, capture_output=True, text=True
+    )
+    assert (run.returncode, run.stderr) == (0, "")
+    report = run.stdout
+    assert len(report.splitlines()) == 14
+    ours, theirs = map(int, re.findall(r"(\d+) MiB", report))
+    assert 0 < ours < theirs / 2
+    lines = [line for line in report.splitlines() if "relative error" in line]
+    assert len(lines) == 8
+    assert all(float(line.split()[-1]) < 0.01 for line in lines)
+
+
+@pytest.mark.slow
+def test_training_follows_pytorch():
+    ours, theirs = (
+        run.losses for run in runpy.run_path(str(EXAMPLES / "train.py"))["main"](300).values()
+    )
+    assert ours[-20:].mean() < 0.8 * ours[0]
+    assert (ours - theirs).abs().max() < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")
+def test_a_pretrained_model_says_and_learns_the_same(capsys):
+    runpy.run_path(str(EXAMPLES / "fine_tune.py"))["main"](
+        ["--steps=3", "--batch=1", "--length=129"]
+    )
+    report = capsys.readouterr().out
+    eager, ours = re.findall("greedy text: (.*)", report)
+    assert ours == eager
+    eager_before, eager_after, before, after = map(float, re.findall("perplexity.*: (.*)", report))
+    assert before == pytest.approx(eager_before, rel=1e-4)
+    assert after == pytest.approx(eager_after, rel=1e-2)
+    assert after != before
