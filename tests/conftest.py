@@ -3,10 +3,9 @@ import torch
 from hypothesis import HealthCheck, settings
 from torch import distributed
 
+from tests.helpers.checks import require_backend
 from tests.helpers.inputs import TUNED_HEADS, WIDE_HEADS
 from tests.helpers.ranks import Ranks
-
-pytest.register_assert_rewrite("tests.helpers.checks")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -61,13 +60,24 @@ def gpu(request):
     yield from _as_default(request.param)
 
 
-@pytest.fixture(
-    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("automatic", "sm80"))]
-)
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")]
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def backend_name(request):
+    """Each back end of this GPU, for the test to force. It leaves the default device alone."""
+    require_backend(request.param)
+    return request.param
+
+
+@pytest.fixture(params=["cpu", *GPU_BACKENDS])
 def backend(request):
-    """Like `device`, but for each back end. It gives the option that selects it."""
-    with torch.device("cpu" if request.param == "cpu" else "cuda"):
-        yield {"backend": "sm80"} if request.param == "sm80" else {}
+    """Like `device`, but for each back end. It gives the option that forces it."""
+    on_cpu = request.param == "cpu"
+    if not on_cpu:
+        require_backend(request.param)
+    with torch.device("cpu" if on_cpu else "cuda"):
+        yield {} if on_cpu else {"backend": request.param}
 
 
 def _shape_for(request):

@@ -81,7 +81,6 @@ def every_operator(**backend):
     return *results, loss.loss, loss.gradients
 
 
-@pytest.mark.parametrize("backend_name", [None, "sm80"])
 def test_a_green_context_stays_current(gpu, backend_name):
     expected = every_operator(backend=backend_name)
     torch.cuda.synchronize()

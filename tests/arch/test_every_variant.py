@@ -1,26 +1,97 @@
 """One small call for each compiled kernel, which `make sanitize` runs.
 
 The inputs and the expected results come from the CPU, so that a sanitizer sees only our kernels.
+The cases come from the families' tables, so a new row is tested with no edit here. `explain` names
+the forward kernels. A backward kernel follows from the forced back end, the head dims and the type.
 """
+
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
 import softfuse
 from softfuse.compat.flash_attn import flash_attn_with_kvcache
-from tests.helpers import inputs
-from tests.helpers.losses import differentiate, loss_inputs, relative_error
+from tests.helpers import inputs, variants
+from tests.helpers.checks import require_backend
+from tests.helpers.losses import differentiate, explain_loss, loss_inputs, relative_error
 from tests.helpers.paging import FP8, paged
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiny]
-each_backend = pytest.mark.parametrize("backend", [None, "sm80"], ids=["own", "sm80"])
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
-each_score = pytest.mark.parametrize("scores", ["plain", "modified", "biased"])
-DENSE_SHAPES = [
-    *((dims, dtype, None) for dims in (*inputs.TUNED_HEADS, (264, 72)) for dtype in inputs.HALVES),
-    *(((dim, dim), torch.float32, "tf32") for dim in (64, 128, 136)),
-    ((64, 64), torch.float32, "fp32"),
-]
+SCORES = ("plain", "modified", "biased")
+HALVES = ("bfloat16", "float16")
+ARITHMETICS = (*HALVES, "tf32", "fp32")
+PREFILL, DECODE = [(1, 150), (140, 140)], [(1, 1100)]
+# Past the limit of every kernel for tensors but the wide ones.
+WIDE = max(dim for dim, _ in inputs.TUNED_HEADS) + 8, 72
+
+
+def case(*values):
+    return pytest.param(*values, id="-".join(map(str, values)).replace(" ", ""))
+
+
+def arithmetic_of(row):
+    return row[0].removeprefix("k").lower()
+
+
+def sm80_forward_rows(*uses):
+    """Each row's use, the head dims that select it, their name, and if it has a plain kernel."""
+    table = [row for row in variants.rows("sm80", "attention") if row[0] in uses]
+    widest = max(shape[0] for _, shape, _ in table) // 2
+    for use, (key_bytes, value_bytes, *_), (plain, *_) in table:
+        dims = (key_bytes // 2, value_bytes // 2) if key_bytes else (widest + 8, 72)
+        yield use, dims, "d{}v{}".format(*dims) if key_bytes else "wide", plain != "kNone"
+
+
+def suffix(scores, has_plain):
+    """Of a family whose kernel for biased scores serves every modifier."""
+    return "plain" if scores == "plain" and has_plain else "modified"
+
+
+def forward_cases(scores):
+    for source, shape, _ in variants.rows("sm90", "attention"):
+        if source == "kTensor":
+            for arithmetic in ["tf32"] if variants.is_tf32(shape) else HALVES:
+                dtype = arithmetic.replace("tf32", "float32")
+                kernel = f"attention_forward_{dtype}_d{shape[0]}v{shape[1]}_{scores}"
+                yield case("sm90", tuple(shape[:2]), arithmetic, scores, kernel)
+    for arithmetic in map(arithmetic_of, variants.rows("sm90", "attention_wide")):
+        kernel = f"attention_wide_{arithmetic}_{suffix(scores, has_plain=True)}"
+        yield case("sm90", WIDE, arithmetic, scores, kernel)
+    for _, dims, name, has_plain in sm80_forward_rows("kTensor"):
+        for arithmetic in ARITHMETICS if name == "wide" else HALVES:
+            kernel = f"attention_forward_sm80_{arithmetic}_{name}_{suffix(scores, has_plain)}"
+            yield case("sm80", dims, arithmetic, scores, kernel)
+
+
+def paged_cases(scores):
+    for half in HALVES:
+        for source, (dim, dim_v, *_), _ in variants.rows("sm90", "attention"):
+            if source != "kTensor":
+                is_fp8 = source == "kFp8Pages"
+                kernel = f"{'paged_fp8' if is_fp8 else 'paged'}_{half}_d{dim}v{dim_v}_{scores}"
+                for is_decode in (False, True):
+                    yield case("sm90", (dim, dim_v), half, is_fp8, is_decode, scores, kernel)
+        for use, dims, name, has_plain in sm80_forward_rows("kPages", "kPagesForFewQueries"):
+            for is_fp8 in (False, True):
+                kernel = f"paged_sm80_{half}_{name}_{suffix(scores, has_plain and not is_fp8)}"
+                yield case("sm80", dims, half, is_fp8, use != "kPages", scores, kernel)
+
+
+def backward_cases():
+    for shape, _ in variants.rows("sm90", "attention_backward"):
+        yield from (case("sm90", tuple(shape[:2]), half, False) for half in HALVES)
+    for arithmetic in map(arithmetic_of, variants.rows("sm90", "attention_backward_wide")):
+        for dims in [WIDE] if arithmetic in HALVES else [WIDE, (64, 64)]:
+            yield case("sm90", dims, arithmetic, False)
+    # On sm80, deterministic gradients have kernels of their own. The wide ones always are.
+    row_bytes = [shapes[0][0] for shapes, _ in variants.rows("sm80", "attention_backward")]
+    for size, half, deterministic in product(filter(None, row_bytes), HALVES, (False, True)):
+        yield case("sm80", (size // 2, size // 2), half, deterministic)
+    for arithmetic in ARITHMETICS:
+        yield case("sm80", (max(row_bytes) // 2 + 8, 72), arithmetic, False)
 
 
 def moved(value, device):
@@ -41,66 +112,84 @@ def score_options(scores, name, *shape):
     return {"plain": {}, "modified": {"softcap": 3.0}, "biased": {name: torch.randn(shape)}}[scores]
 
 
-def attend_and_differentiate(q, k, v, upstream, **options):
+def attend_and_differentiate(q, k, v, d_out, **options):
     leaves = q, k, v, *(options[name] for name in ("sinks", "bias") if name in options)
     for leaf in leaves:
         leaf.requires_grad_()
     out = softfuse.attention(q, k, v, **options)
-    return out.detach(), *torch.autograd.grad(out, leaves, upstream)
+    return out.detach(), *torch.autograd.grad(out, leaves, d_out)
 
 
-@each_backend
-@each_score
-@pytest.mark.parametrize(("dims", "dtype", "precision"), DENSE_SHAPES, ids=str)
-def test_attention(backend, scores, dims, dtype, precision):
-    q, k, v = inputs.dense(70, 150, heads=(2, 1), dims=dims, dtype=dtype)
-    options = score_options(scores, "bias", 70, 150) | {"precision": precision, "backend": backend}
-    upstream = torch.randn(1, 70, 2, dims[1]).to(dtype)
-    assert_like_on_the_cpu(attend_and_differentiate, q, k, v, upstream, causal=True, **options)
+def assert_kernel(kernel, backend, function, tensors, options):
+    require_backend(backend)
+    placed = {name: moved(value, "cuda") for name, value in options.items()}
+    choice = softfuse.explain(function, *(t.cuda() for t in tensors), **placed, backend=backend)
+    assert (choice.backend, choice.kernel) == (backend, kernel)
 
 
-@each_backend
+def dense_call(dims, arithmetic, scores):
+    dtype = getattr(torch, arithmetic, torch.float32)
+    options = {"causal": True, "precision": None if arithmetic in HALVES else arithmetic}
+    tensors = inputs.dense(70, 150, heads=(2, 1), dims=dims, dtype=dtype)
+    return tensors, options | score_options(scores, "bias", 70, 150)
+
+
+@pytest.mark.parametrize(
+    ("name", "dims", "arithmetic", "scores", "kernel"),
+    [each for scores in SCORES for each in forward_cases(scores)],
+)
+def test_attention(name, dims, arithmetic, scores, kernel):
+    def attend(*tensors, **options):
+        return [softfuse.attention(*tensors, **options)]
+
+    tensors, options = dense_call(dims, arithmetic, scores)
+    assert_kernel(kernel, name, softfuse.attention, tensors, options)
+    assert_like_on_the_cpu(attend, *tensors, backend=name, **options)
+
+
+@pytest.mark.parametrize("scores", SCORES)
+@pytest.mark.parametrize(("name", "dims", "arithmetic", "deterministic"), [*backward_cases()])
+def test_gradients(name, dims, arithmetic, deterministic, scores):
+    require_backend(name)
+    tensors, options = dense_call(dims, arithmetic, scores)
+    options |= {"deterministic": deterministic, "backend": name}
+    d_out = torch.randn(1, 70, 2, dims[1]).to(tensors[0].dtype)
+    assert_like_on_the_cpu(attend_and_differentiate, *tensors, d_out, **options)
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_packed_attention_with_awkward_rows(backend, deterministic):
+def test_packed_attention_with_awkward_rows(backend_name, deterministic):
     tensors, options = inputs.packed([70, 3], [300, 9], padding=2, dims=(21, 21))
-    options |= {"sinks": torch.ones(1), "deterministic": deterministic, "backend": backend}
+    options |= {"sinks": torch.ones(1), "deterministic": deterministic, "backend": backend_name}
     assert_like_on_the_cpu(attend_and_differentiate, *tensors, tensors[0].cos(), **options)
 
 
-@each_score
-@each_half
-@pytest.mark.parametrize("dim", [64, 128, 256])
-def test_deterministic_gradients_on_sm80(scores, dtype, dim):
-    q, k, v = inputs.dense(70, 150, heads=(2, 1), dims=(dim, dim), dtype=dtype)
-    options = score_options(scores, "bias", 70, 150) | {"deterministic": True, "backend": "sm80"}
-    assert_like_on_the_cpu(attend_and_differentiate, q, k, v, q.cos(), **options)
-
-
-@each_backend
 @pytest.mark.parametrize("dim", [64, 256, 264])
-def test_more_tiles_than_workers(backend, dim):
+def test_more_tiles_than_workers(backend_name, dim):
     q, k, v = inputs.dense(9, 9, batch=300, heads=(1, 1), dims=(dim, dim))
-    assert_like_on_the_cpu(attend_and_differentiate, q, k, v, q.cos(), backend=backend)
+    assert_like_on_the_cpu(attend_and_differentiate, q, k, v, q.cos(), backend=backend_name)
 
 
 @pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
 @pytest.mark.parametrize("page", [5, 16])
-def test_more_paged_tiles_than_workers(cache_dtype, page):
+def test_more_paged_tiles_than_workers(backend_name, cache_dtype, page):
     tensors = paged([(2, 20)] * 300 + [(9, 700)], page=page, cache_dtype=cache_dtype)
-    assert_like_on_the_cpu(softfuse.paged_attention, *tensors, return_lse=True)
+    assert_like_on_the_cpu(
+        softfuse.paged_attention, *tensors, return_lse=True, backend=backend_name
+    )
 
 
-@each_backend
-@each_score
-@each_half
-@pytest.mark.parametrize("dims", inputs.PAGED_HEADS, ids=str)
-@pytest.mark.parametrize("variant", ["16_bits", "fp8", "decodes"])
-def test_paged_attention(backend, scores, dtype, dims, variant):
-    cache_dtype = FP8[0] if variant == "fp8" else None
-    sequences = [(1, 1100)] if variant == "decodes" else [(1, 150), (140, 140)]
-    tensors = paged(sequences, dims=dims, dtype=dtype, cache_dtype=cache_dtype)
-    options = score_options(scores, "qq_bias", 5, 5) | {"return_lse": True, "backend": backend}
-    assert_like_on_the_cpu(softfuse.paged_attention, *tensors, **options)
+@pytest.mark.parametrize(
+    ("name", "dims", "half", "is_fp8", "is_decode", "scores", "kernel"),
+    [each for scores in SCORES for each in paged_cases(scores)],
+)
+def test_paged_attention(name, dims, half, is_fp8, is_decode, scores, kernel):
+    shape = {"dims": dims, "dtype": getattr(torch, half), "cache_dtype": FP8[0] if is_fp8 else None}
+    tensors = paged(DECODE if is_decode else PREFILL, **shape)
+    options = score_options(scores, "qq_bias", 5, 5)
+    assert_kernel(kernel, name, softfuse.paged_attention, tensors, options)
+    attend = partial(softfuse.paged_attention, return_lse=True)
+    assert_like_on_the_cpu(attend, *tensors, backend=name, **options)
 
 
 @each_half
@@ -131,14 +220,15 @@ def test_merging():
     assert_like_on_the_cpu(merge, upstream, a, torch.randn(2, 20), b, torch.randn(2, 20))
 
 
-@each_backend
 @pytest.mark.parametrize("dtype", [*inputs.HALVES, torch.float32], ids=str)
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "filter_eps": 1e-9}], ids=str)
 @pytest.mark.parametrize("width", [72, 200, 256])
-def test_the_loss(backend, dtype, options, width):
+def test_the_loss(backend_name, dtype, options, width):
     def step(*tensors, **options):
         outcome = differentiate(softfuse.linear_cross_entropy, *tensors, **options)
         return outcome.loss.detach(), *outcome.gradients.values()
 
     tensors = loss_inputs(70, 300, width, dtype)
-    assert_like_on_the_cpu(step, *tensors, bias=torch.randn(300), backend=backend, **options)
+    options = options | {"backend": backend_name}
+    assert explain_loss(*(t.cuda() for t in tensors), **options).backend == backend_name
+    assert_like_on_the_cpu(step, *tensors, bias=torch.randn(300), **options)

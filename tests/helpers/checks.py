@@ -12,6 +12,7 @@ import math
 import os
 from itertools import accumulate, pairwise
 
+import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -25,6 +26,17 @@ def automatic_backend(device):
         return "cpu"
     is_hopper = torch.cuda.get_device_capability()[0] == 9
     return "sm90" if is_hopper and "SOFTFUSE_CAPABILITY" not in os.environ else "sm80"
+
+
+def require_backend(name):
+    """Skips the test unless this GPU runs that back end. Asserts that forcing it selects it."""
+    if name not in (automatic_backend("cuda"), "sm80"):
+        pytest.skip(f"needs a GPU that runs {name}")
+    # A short decode, which Hopper leaves to sm80 unless told otherwise.
+    cache = torch.zeros(1, 16, 1, 64, dtype=torch.bfloat16, device="cuda")
+    indices = (torch.tensor(values, device="cuda") for values in ([[0]], [0, 1], [1]))
+    tensors = cache[0, :1], cache, cache, *indices
+    assert softfuse.explain(softfuse.paged_attention, *tensors, backend=name).backend == name
 
 
 @contextlib.contextmanager

@@ -4,11 +4,12 @@ from itertools import accumulate
 
 import torch
 
+from tests.helpers.variants import fused_head_dims
+
 HALVES = (torch.bfloat16, torch.float16)
-# One pair for each kernel.
-TUNED_HEADS = ((64, 64), (128, 128), (192, 128), (256, 256))
-# The paged kernels have one more.
-PAGED_HEADS = (*TUNED_HEADS, (576, 512))
+# One pair for each fused sm90 kernel, and for each that reads pages of every type.
+TUNED_HEADS = fused_head_dims("kTensor")
+PAGED_HEADS = tuple(d for d in fused_head_dims("kPages") if d in fused_head_dims("kFp8Pages"))
 # Each arithmetic of the wide kernel, with values one and two blocks wide; and the fused TF32 ones.
 WIDE_HEADS = (
     ((512, 512), "bfloat16"),

@@ -72,7 +72,6 @@ def test_many_keys_under_grouped_heads_take_little_workspace(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend_name", [None, "sm80"])
 def test_short_sequences_take_about_what_pytorch_takes(gpu, backend_name):
     tensors = inputs.dense(4, 4, batch=60000, heads=(8, 8))
     ours = backward_peak(softfuse.attention, *tensors, backend=backend_name)
@@ -106,7 +105,6 @@ BAD_OFFSETS = [
 
 @pytest.mark.tiny
 @pytest.mark.parametrize(("name", "value", "spoiled"), BAD_OFFSETS)
-@pytest.mark.parametrize("backend_name", [None, "sm80"])
 def test_a_bad_offset_spoils_only_its_own_sequences(
     gpu, family_shape, name, value, spoiled, backend_name
 ):

@@ -121,7 +121,6 @@ FLOAT16_HEADS = [*inputs.TUNED_HEADS, (64, 264)]
 
 
 @pytest.mark.parametrize("dims", FLOAT16_HEADS, ids=str)
-@pytest.mark.parametrize("backend_name", [None, "sm80"])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_float16_keeps_its_accuracy_over_a_million_keys(gpu, dims, backend_name, deterministic):
     q, k, v = inputs.dense(64, 2**20 if dims == (64, 64) else 2**18, dims=dims, dtype=torch.float16)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -18,25 +19,25 @@ each_cache = pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
     "sequences", [[(1, 5), (1, 0), (1, 0)], [(0, 0)], [(3, 1)], [(0, 9)], []], ids=str
 )
 @pytest.mark.parametrize("padding", [0, 150])
-def test_empty_sequences(device, sequences, padding):
-    check_paged(*paged(sequences, padding=padding), sinks=torch.ones(1), num_splits=2)
+def test_empty_sequences(backend, sequences, padding):
+    check_paged(*paged(sequences, padding=padding), sinks=torch.ones(1), num_splits=2, **backend)
 
 
 @pytest.mark.parametrize("num_splits", [1, 2, 7])
-def test_a_sink_counts_once_however_keys_are_split(device, num_splits):
+def test_a_sink_counts_once_however_keys_are_split(backend, num_splits):
     q, k_cache, v_cache, *rest = paged([(1, 1000)])
     sinks = torch.tensor([math.log(3000)])
-    options = {"sinks": sinks, "num_splits": num_splits, "backend": automatic_backend(device)}
+    options = {"sinks": sinks, "num_splits": num_splits, **backend}
     out, lse = attend(q * 0, k_cache, v_cache.fill_(1), *rest, **options)
     assert (out == 0.25).all()
     assert lse.item() == pytest.approx(math.log(4000))
 
 
 @pytest.mark.parametrize("size", [-32, 1e15, -1e15])
-def test_pieces_with_huge_scores_weigh_the_same(device, size):
+def test_pieces_with_huge_scores_weigh_the_same(backend, size):
     q, k_cache, v_cache, table, *rest = paged([(1, 1024)])
     v_cache[table[0, :16]], v_cache[table[0, 16:64]] = 1, 0
-    options = {"num_splits": 4, "backend": automatic_backend(device)}
+    options = {"num_splits": 4, **backend}
     out, _ = attend(q.fill_(abs(size)), k_cache.fill_(size), v_cache, table, *rest, **options)
     assert (out == 0.25).all()
 
@@ -89,7 +90,9 @@ def test_a_cache_past_32_bits(device, pages):
         *ones.chunk(2, dim=2), k_cache, v_cache, torch.tensor([16 * pages - 16])
     )
     indices = torch.tensor([[pages - 1]]), torch.tensor([0, 1]), torch.tensor([1])
-    assert (attend(ones, cache, cache, *indices)[0] == 1).all()
+    # One buffer serves every back end, since several tests share the GPU's memory.
+    for name in {automatic_backend(device), "cpu" if device == "cpu" else "sm80"}:
+        assert (attend(ones, cache, cache, *indices, backend=name)[0] == 1).all()
 
 
 @pytest.mark.slow
@@ -105,10 +108,12 @@ def test_small_pages_that_lie_far_apart(gpu, gib):
     assert (attend(cache[1], cache, cache, *indices)[0] == 1).all()
 
 
-def test_65536_sequences(device):
+def test_65536_sequences(backend):
     q, k_cache, v_cache = inputs.dense(1, 1, batch=65536, dims=(8, 8))
     offsets = torch.arange(65537)
-    out, _ = attend(q[:, 0], k_cache, v_cache, offsets[:-1, None], offsets, offsets.diff())
+    out, _ = attend(
+        q[:, 0], k_cache, v_cache, offsets[:-1, None], offsets, offsets.diff(), **backend
+    )
     assert_same_bits(out, v_cache[:, 0])
 
 
@@ -178,7 +183,7 @@ def test_a_graph_follows_lengths_tables_and_scales(gpu, captured):
 
 
 @pytest.mark.parametrize("sequences", [1, 4])
-def test_lengths_that_the_kernel_before_is_still_writing(gpu, sequences):
+def test_lengths_that_the_kernel_before_is_still_writing(gpu, backend_name, sequences):
     """The plan starts while a cache write runs. Here the write's last row is the lengths."""
     *tensors, _ = paged([(1, 3000)] * sequences, heads=(8, 2))
     k, v, k_cache, v_cache = torch.zeros(4, 2**22, 1, 8, dtype=torch.bfloat16)
@@ -188,8 +193,8 @@ def test_lengths_that_the_kernel_before_is_still_writing(gpu, sequences):
         new_lengths.random_(0, 3000)
         torch.cuda._sleep(2_000_000)
         softfuse.write_kv_cache(k, v, k_cache[:, None], v_cache[:, None], slots)
-        out = softfuse.paged_attention(*tensors, lengths)
-        assert_same_bits(out, softfuse.paged_attention(*tensors, new_lengths))
+        out = softfuse.paged_attention(*tensors, lengths, backend=backend_name)
+        assert_same_bits(out, softfuse.paged_attention(*tensors, new_lengths, backend=backend_name))
 
 
 def test_a_graph_follows_a_sole_sequence(gpu):
@@ -202,15 +207,16 @@ def test_a_graph_follows_a_sole_sequence(gpu):
         assert_same_bits(results, check_paged(*tensors))
 
 
-def test_two_streams_at_once(gpu):
+def test_two_streams_at_once(gpu, backend_name):
+    call = partial(softfuse.paged_attention, backend=backend_name)
     cases = [paged([(1, length)] * 3, heads=(8, 2)) for length in (3, 30000)]
-    expected = [softfuse.paged_attention(*tensors) for tensors in cases]
+    expected = [call(*tensors) for tensors in cases]
     torch.cuda.synchronize()
     results = []
     for stream, tensors in zip([torch.cuda.Stream(), torch.cuda.Stream()], cases, strict=True):
         with torch.cuda.stream(stream):
             torch.cuda._sleep(20_000_000)
-            results.append([softfuse.paged_attention(*tensors) for _ in range(20)])
+            results.append([call(*tensors) for _ in range(20)])
     torch.cuda.synchronize()
     assert_same_bits(results, [[out] * 20 for out in expected])
 
@@ -283,12 +289,13 @@ def test_bad_metadata_gives_nan_in_one_sequence_only(gpu, queries, which, where,
 
 @pytest.mark.tiny
 @each_cache
-@pytest.mark.parametrize("backend", [None, "sm80"])
 @pytest.mark.parametrize("page", [16, 5])
 @pytest.mark.parametrize("num_splits", [1, 3])
-def test_every_query_that_sees_a_bad_page_gets_nan(gpu, cache_dtype, backend, page, num_splits):
+def test_every_query_that_sees_a_bad_page_gets_nan(
+    gpu, cache_dtype, backend_name, page, num_splits
+):
     tensors = paged([(500, 900)], page=page, heads=(4, 2), cache_dtype=cache_dtype)
-    options = {"num_splits": num_splits, "backend": backend, "return_lse": True}
+    options = {"num_splits": num_splits, "backend": backend_name, "return_lse": True}
     out, lse = softfuse.paged_attention(*tensors, **options)
     tensors[3][0, 720 // page] = -1
     results = softfuse.paged_attention(*tensors, **options)
