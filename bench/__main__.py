@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from bench import compat, sweep
-from bench.arch import cpu
+from bench.arch import busy, cpu
 from bench.harness import report
 from bench.harness.timing import added_microseconds, host_microseconds
 from bench.integrations import model
@@ -34,6 +34,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "sweep-paged": (paged.build, report.table),
     "loss": (loss.Case, loss.table),
     "loss-others": (loss.Case, loss.table),
+    "busy": (busy.Case, busy.table),
     "model": (model.Case, model.table),
     "cpu": (cpu.Case, cpu.table),
 }
@@ -54,6 +55,7 @@ def main() -> None:
     workloads["backward"] = workloads["dense"]
     workloads["sweep-dense"] = workloads["sweep-backward"] = sweep.dense()
     workloads["sweep-paged"] = sweep.paged()
+    workloads["busy"] = busy.shapes(workloads)
     chosen = {
         suite: matches
         for suite, shapes in workloads.items()

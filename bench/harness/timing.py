@@ -37,7 +37,7 @@ def _capture(calls: Sequence[Call]) -> Call:
     return graph.replay
 
 
-class _Burst:
+class Burst:
     """A cycle of calls for about BURST_US, or once if it is longer; as a graph unless eager."""
 
     def __init__(self, cycle: Sequence[Call], is_eager: bool) -> None:
@@ -58,7 +58,7 @@ def race(
     cycles: Mapping[str, Sequence[Call]], rounds: int, is_eager: bool = False
 ) -> dict[str, float]:
     """The median microseconds for a call of each contender, taking turns in bursts."""
-    bursts = {name: _Burst(cycle, is_eager) for name, cycle in cycles.items()}
+    bursts = {name: Burst(cycle, is_eager) for name, cycle in cycles.items()}
     times = [
         {n: burst.microseconds_per_call() for n, burst in bursts.items()} for _ in range(rounds)
     ]

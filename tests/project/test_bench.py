@@ -1,8 +1,11 @@
 """What the benchmark makes of its times."""
 
+import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 from bench import chart, sweep
+from bench.arch import busy
 from bench.harness.report import speed_over_best_peer
 
 
@@ -31,3 +34,11 @@ def test_charts_show_each_speed_and_their_mean(tmp_path):
 def test_each_swept_shape_has_its_own_name():
     for shapes in (sweep.dense(), sweep.paged()):
         assert len({shape["name"] for shape in shapes}) == len(shapes)
+
+
+def test_the_busy_suite_finds_its_shapes_and_reports_each_slowdown():
+    workloads = json.loads(Path(sweep.__file__).with_name("workloads.json").read_text())
+    assert [shape["name"] for shape in busy.shapes(workloads)] == [*busy.CASES]
+    table = busy.table([busy.Result("loss", 2000, 2050), busy.Result("paged-decode", 300, None)])
+    assert "| 2,000 | 2,050 | +2.5% |" in table
+    assert "| 300 | waited for it |" in table
