@@ -1,13 +1,22 @@
 #!/bin/bash
 # Installs softfuse in each way that users do, outside the checkout, and runs an example on it.
-# It checks the last commit. SOFTFUSE_CUDA=ON builds the GPU kernels too, four times over.
+# It checks the last commit. SOFTFUSE_CUDA=ON builds the GPU kernels too.
 set -euo pipefail
 repository=$(git rev-parse --show-toplevel)
 cuda=SOFTFUSE_CUDA=${SOFTFUSE_CUDA:-OFF}
-scratch=$(mktemp -d)
+scratch=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 git clone --quiet "$repository" source
+
+# Each way runs its own build, but only the first compiles the library: ccache serves the others.
+# For that their commands must be alike. So all use one compiler and Ninja, and build two folders
+# below their copy of the sources, which lies under the folder whose paths ccache makes relative.
+# The binding is compiled each time, against that build's PyTorch.
+mkdir tmp
+export TMPDIR=$scratch/tmp CCACHE_BASEDIR=$scratch CCACHE_STATSLOG=$scratch/ccache.log
+export CXX=${CXX:-c++}
+settings=(-C "cmake.define.$cuda" -C build-dir=build/wheel -C ninja.make-fallback=false)
 
 run_demo() {
   "$1/bin/python" -c 'import torch; print("torch", torch.__version__)'
@@ -24,22 +33,26 @@ oldest/bin/pip install --quiet --no-compile "torch==$oldest_torch.0" numpy sciki
 newest/bin/pip install --quiet --no-compile torch numpy
 
 # One wheel must serve every version, whichever it was built against.
-newest/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./source -C "cmake.define.$cuda"
+newest/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./source "${settings[@]}"
 test "$(stat --format %s wheels/*.whl)" -lt 40000000
 for environment in oldest newest; do
   $environment/bin/pip install --quiet wheels/*.whl
   run_demo $environment
 done
 
-from_git=(install --quiet "git+file://$scratch/source" -C "cmake.define.$cuda")
+from_git=(install --quiet "git+file://$scratch/source" "${settings[@]}")
 oldest/bin/pip "${from_git[@]}" --no-build-isolation
 run_demo oldest
 newest/bin/pip "${from_git[@]}"
 run_demo newest
 
-cmake -S source -B library "-D$cuda" > /dev/null
-cmake --build library --parallel "$(nproc)" > /dev/null
-cmake --install library --prefix installed > /dev/null
+library=source/build/library
+cmake -S source -B $library -G Ninja "-DCMAKE_MAKE_PROGRAM=$scratch/oldest/bin/ninja" "-D$cuda" \
+  > /dev/null
+cmake --build $library --parallel "$(nproc)" > /dev/null
+cmake --install $library --prefix installed > /dev/null
 cmake -S source/examples/cpp -B program "-DCMAKE_PREFIX_PATH=$scratch/installed" > /dev/null
 cmake --build program > /dev/null
 program/decode
+
+if command -v ccache > /dev/null; then ccache --show-log-stats; fi
