@@ -8,7 +8,7 @@ TOKENS = 16384
 USUAL = {"heads": 32, "kv_heads": 8, "dim": 128}
 UNGROUPED = {"heads": 16, "kv_heads": 16}
 GROUPS = ((32, 32), (32, 16), (24, 8), (28, 4), (64, 4), (32, 1))
-HEAD_SIZES = (32, 64, 80, 96, 128, 160, 256)
+HEAD_DIMS = (32, 64, 80, 96, 128, 160, 256)
 
 
 def _dense(name: str, seq: int = 2000, batch: int | None = None, **changes: Any) -> Shape:
@@ -23,7 +23,7 @@ def dense() -> list[Shape]:
         *(_dense(f"full-d64-{seq}", seq, causal=False, dim=64, **UNGROUPED) for seq in lengths),
         *(_dense(f"alone-{seq}", seq, 1) for seq in (512, 2000, 20000)),
         *(_dense(f"heads-{h}-{kv}", heads=h, kv_heads=kv) for h, kv in GROUPS),
-        *(_dense(f"d{dim}", dim=dim, **UNGROUPED) for dim in HEAD_SIZES),
+        *(_dense(f"d{dim}", dim=dim, **UNGROUPED) for dim in HEAD_DIMS),
     ]
 
 

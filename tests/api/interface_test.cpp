@@ -87,22 +87,22 @@ TEST_F(Interface, EveryInstructionSetOfThisProcessorIsRight) {
   }
 }
 
-// Out is linear in v, so the sum of v x its gradient is the sum of out x the upstream gradient.
+// Out is linear in v, so the sum of v x its gradient is the sum of out x dO.
 TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
   std::vector<float> lse(kQueries);
   const Tensor lse_tensor = Tensor::contiguous(lse.data(), DType::kFloat32, {1, 1, kQueries});
   attention(inputs_, {rows(out_), lse_tensor}, context_with(workspace_bytes(inputs_)));
   const AttentionBackwardInputs inputs{inputs_, rows(out_), lse_tensor, rows(q_)};
-  std::vector<float> of_q = q_;
-  std::vector<float> of_k = k_;
-  std::vector<float> of_v = v_;
-  const AttentionGradients gradients{rows(of_q), rows(of_k), rows(of_v)};
+  std::vector<float> dq = q_;
+  std::vector<float> dk = k_;
+  std::vector<float> dv = v_;
+  const AttentionGradients gradients{rows(dq), rows(dk), rows(dv)};
   attention_backward(inputs, gradients, context_with(workspace_bytes(inputs)));
   const auto dot = [](const auto& a, const auto& b) {
     return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
   };
-  EXPECT_NEAR(dot(v_, of_v), dot(out_, q_), 1e-4);
-  EXPECT_NEAR(dot(q_, of_q), dot(k_, of_k), 1e-4);
+  EXPECT_NEAR(dot(v_, dv), dot(out_, q_), 1e-4);
+  EXPECT_NEAR(dot(q_, dq), dot(k_, dk), 1e-4);
 
   std::vector<float> residual(kQueries);
   const AttentionOutputs outputs{
@@ -114,16 +114,16 @@ TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
   params.results = check_results(outputs, {"q", inputs_.q}, kDim, /*has_lse_residual=*/true);
   params.upstream.out = params.problem.q;
   const auto view = [](const Tensor& tensor) { return Argument("", tensor).view<4>(); };
-  const std::vector<float> first = of_k;
+  const std::vector<float> first = dk;
   for (const cpu::Isa isa : {cpu::Isa::kBaseline, cpu::Isa::kAvx2, cpu::Isa::kAvx512}) {
     if (isa > cpu::best_isa()) break;
-    std::ranges::fill(of_k, kNaN);
+    std::ranges::fill(dk, kNaN);
     const Context context = context_with(workspace_bytes(inputs));
     const auto back_end = backward::make_cpu_back_end(isa, context);
     backward::Pass(params, *back_end)
         .run(params.results.lse_residual,
              {view(gradients.q), view(gradients.k), view(gradients.v), {}, {}}, context);
-    EXPECT_THAT(of_k, Pointwise(FloatNear(1e-6F), first)) << name(isa);
+    EXPECT_THAT(dk, Pointwise(FloatNear(1e-6F), first)) << name(isa);
   }
 }
 
@@ -140,12 +140,12 @@ TEST_F(Interface, GradientsHoldAtHugeScoresWithOrWithoutTheResidual) {
   for (const bool has_residual : {true, false}) {
     AttentionBackwardInputs inputs{inputs_, rows(out_), like_lse(0), rows(ones)};
     if (has_residual) inputs.lse_residual = like_lse(kQueries);
-    std::vector<float> of_q = q_;
-    std::vector<float> of_k = k_;
-    std::vector<float> of_v = v_;
-    attention_backward(inputs, {rows(of_q), rows(of_k), rows(of_v)},
+    std::vector<float> dq = q_;
+    std::vector<float> dk = k_;
+    std::vector<float> dv = v_;
+    attention_backward(inputs, {rows(dq), rows(dk), rows(dv)},
                        context_with(workspace_bytes(inputs)));
-    EXPECT_THAT(of_v, testing::Each(FloatNear(1.0F * kQueries / kKeys, 1e-7F)));
+    EXPECT_THAT(dv, testing::Each(FloatNear(1.0F * kQueries / kKeys, 1e-7F)));
     EXPECT_EQ(explain(inputs).reason.ends_with("runs again first."), !has_residual);
   }
 }

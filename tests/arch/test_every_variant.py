@@ -165,14 +165,14 @@ def test_packed_attention_with_awkward_rows(backend_name, deterministic):
 
 
 @pytest.mark.parametrize("dim", [64, 256, 264])
-def test_more_tiles_than_workers(backend_name, dim):
+def test_more_tiles_than_ctas(backend_name, dim):
     q, k, v = inputs.dense(9, 9, batch=300, heads=(1, 1), dims=(dim, dim))
     assert_like_on_the_cpu(attend_and_differentiate, q, k, v, q.cos(), backend=backend_name)
 
 
 @pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
 @pytest.mark.parametrize("page", [5, 16])
-def test_more_paged_tiles_than_workers(backend_name, cache_dtype, page):
+def test_more_paged_tiles_than_ctas(backend_name, cache_dtype, page):
     tensors = paged([(2, 20)] * 300 + [(9, 700)], page=page, cache_dtype=cache_dtype)
     assert_like_on_the_cpu(
         softfuse.paged_attention, *tensors, return_lse=True, backend=backend_name
@@ -222,13 +222,13 @@ def test_merging():
 
 @pytest.mark.parametrize("dtype", [*inputs.HALVES, torch.float32], ids=str)
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "filter_eps": 1e-9}], ids=str)
-@pytest.mark.parametrize("width", [72, 200, 256])
-def test_the_loss(backend_name, dtype, options, width):
+@pytest.mark.parametrize("hidden_size", [72, 200, 256])
+def test_the_loss(backend_name, dtype, options, hidden_size):
     def step(*tensors, **options):
         outcome = differentiate(softfuse.linear_cross_entropy, *tensors, **options)
         return outcome.loss.detach(), *outcome.gradients.values()
 
-    tensors = loss_inputs(70, 300, width, dtype)
+    tensors = loss_inputs(70, 300, hidden_size, dtype)
     options = options | {"backend": backend_name}
     assert explain_loss(*(t.cuda() for t in tensors), **options).backend == backend_name
     assert_like_on_the_cpu(step, *tensors, bias=torch.randn(300), **options)

@@ -49,7 +49,7 @@ def test_the_loss(forced, dtype, smoothing):
 
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("keys", [16320, 16321, 16384, 16385])
-def test_where_sums_begin_to_be_set_aside(forced, dim, keys):
+def test_where_sums_begin_to_be_flushed(forced, dim, keys):
     tensors = paged([(3, keys)], dims=(dim, dim))
     check_paged(*tensors, max_seqlen_k=keys, num_splits=1, **forced)
     q, k, v = inputs.dense(8200, keys, dims=(dim, dim))

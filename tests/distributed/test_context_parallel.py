@@ -53,9 +53,9 @@ def matches_the_whole(dtype, length=24):
     q, k, v = dense(
         *[length * dist.get_world_size()] * 2, batch=2, heads=(4, 2), dims=(64, 32), dtype=dtype
     )
-    of_out, of_lse = upstream_for(q, v, of_lse=True)
+    d_out, of_lse = upstream_for(q, v, of_lse=True)
     parts = [split_sequence(t) for t in (q, k, v)]
-    upstream = [split_sequence(of_out), split_sequence(of_lse, dim=2)]
+    upstream = [split_sequence(d_out), split_sequence(of_lse, dim=2)]
     extras = [{}, {"softcap": 2.0, "scale": 0.3, "sinks": torch.linspace(1, 4, 4)}]
     windows = [None, (5, 3), (30, -1), (0, 0)]
     for causal, window, extra in product([False, True], windows, extras):
@@ -69,7 +69,7 @@ def matches_the_whole(dtype, length=24):
         assert_lse(join_sequence(lse, dim=2), exact_lse, is_capped=bool(extra))
 
         ours = differentiate(context_parallel_attention, *parts, upstream, **options)
-        whole = reference, q, k, v, [of_out, of_lse]
+        whole = reference, q, k, v, [d_out, of_lse]
         exact = differentiate(*whole, dtype=torch.float64, **options)
         plain = differentiate(*whole, compute_dtype=dtype, **options)
         for name, gradient in ours.items():
@@ -133,9 +133,9 @@ def faults():
         context_parallel_attention(*dense(4, 4), window=(-2, 0))
     q, k, v = dense(4, 4)
     out = context_parallel_attention(q.requires_grad_(), k, v)
-    (of_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="backward pass of context_parallel_attention"):
-        (q.sum() + of_q.square().sum()).backward()
+        (q.sum() + dq.square().sum()).backward()
     with pytest.raises(ValueError, match="must agree"):
         context_parallel_attention(*dense(*[2 + 2 * dist.get_rank()] * 2))
 

@@ -17,13 +17,13 @@ from tests.helpers.losses import (
     run_exactly,
 )
 
-WORDS = 1100
+VOCAB_SIZE = 1100
 
 
 def own_rows():
-    """Uneven shards, one of a single word, and not in the order of the ranks."""
+    """Uneven shards, one of a single id, and not in the order of the ranks."""
     ranks = dist.get_world_size()
-    cuts = [0, *(700, 701, 1000)[: ranks - 1], WORDS]
+    cuts = [0, *(700, 701, 1000)[: ranks - 1], VOCAB_SIZE]
     place = (dist.get_rank() + 1) % ranks
     return slice(cuts[place], cuts[place + 1])
 
@@ -62,10 +62,10 @@ def check_sharded(hidden, weight, targets, *, function=None, **options):
 
 
 def every_option(dtype):
-    hidden, weight, targets = loss_inputs((3, 50), WORDS, 40, dtype)
+    hidden, weight, targets = loss_inputs((3, 50), VOCAB_SIZE, 40, dtype)
     options = {
-        "bias": torch.randn(WORDS).to(dtype),
-        "class_weight": torch.rand(WORDS),
+        "bias": torch.randn(VOCAB_SIZE).to(dtype),
+        "class_weight": torch.rand(VOCAB_SIZE),
         "shift": 2,
         "softcap": 4.0,
         "logit_scale": 0.7,
@@ -91,7 +91,7 @@ def test_every_option(ranks, dtype):
 
 
 def edges():
-    hidden, weight, targets = loss_inputs(60, WORDS, 32, torch.float32)
+    hidden, weight, targets = loss_inputs(60, VOCAB_SIZE, 32, torch.float32)
     for ignored in (torch.full_like(targets, -100), targets[:0]):
         outcome = run_sharded(hidden[: len(ignored)], weight, ignored, label_smoothing=0.1)
         assert outcome.loss == 0
@@ -100,7 +100,7 @@ def edges():
     tied = weight[:100].repeat(11, 1)
     assert run_sharded(hidden, tied, targets, return_stats=True).stats.argmax.max() < 100
 
-    masked = torch.zeros(WORDS).masked_fill(torch.arange(WORDS) >= 700, -torch.inf)
+    masked = torch.zeros(VOCAB_SIZE).masked_fill(torch.arange(VOCAB_SIZE) >= 700, -torch.inf)
     for reduction in ("mean", "none"):
         options = {"bias": masked, "return_stats": True, "reduction": reduction}
         check_sharded(hidden, weight, targets.clamp(max=699), **options)
@@ -122,21 +122,21 @@ def test_edges(ranks):
 
 
 def faults():
-    hidden, weight, targets = loss_inputs(20, WORDS, 32, torch.float32)
+    hidden, weight, targets = loss_inputs(20, VOCAB_SIZE, 32, torch.float32)
     rows = own_rows()
     loss = partial(
         softfuse.linear_cross_entropy, hidden, weight[rows], process_group=dist.group.WORLD
     )
-    stray = targets.index_fill(0, torch.tensor(3), WORDS)
+    stray = targets.index_fill(0, torch.tensor(3), VOCAB_SIZE)
     wrong = {
-        f"targets holds {WORDS}": partial(loss, stray, vocab_start=rows.start),
+        f"targets holds {VOCAB_SIZE}": partial(loss, stray, vocab_start=rows.start),
         "must cover the vocabulary once": partial(loss, targets, vocab_start=rows.start + 1),
         # Enough for every rank but the last.
-        f"class_weight has {WORDS - 1} words": partial(
-            loss, targets, vocab_start=rows.start, class_weight=torch.ones(WORDS - 1)
+        f"class_weight has {VOCAB_SIZE - 1} words": partial(
+            loss, targets, vocab_start=rows.start, class_weight=torch.ones(VOCAB_SIZE - 1)
         ),
         "class_weight has 1101 words": partial(
-            loss, targets, vocab_start=rows.start, class_weight=torch.ones(WORDS + 1)
+            loss, targets, vocab_start=rows.start, class_weight=torch.ones(VOCAB_SIZE + 1)
         ),
     }
     for message, call in wrong.items():
@@ -157,7 +157,7 @@ def test_faults_raise_on_every_rank(ranks):
 
 def compiled():
     function = torch.compile(softfuse.linear_cross_entropy, fullgraph=True, backend="aot_eager")
-    inputs = loss_inputs(50, WORDS, 32, torch.float32)
+    inputs = loss_inputs(50, VOCAB_SIZE, 32, torch.float32)
     check_sharded(*inputs, function=function, label_smoothing=0.1, return_stats=True)
 
 
@@ -175,9 +175,9 @@ def test_ranks_that_share_a_gpu(ranks, gpu):
 
 
 def at_huge_logits():
-    hidden, weight, targets = loss_inputs(20, WORDS, 32, torch.float32)
+    hidden, weight, targets = loss_inputs(20, VOCAB_SIZE, 32, torch.float32)
     for logit in (1e6, 1e9, -1e12):
-        options = {"bias": torch.full((WORDS,), logit), "return_stats": True}
+        options = {"bias": torch.full((VOCAB_SIZE,), logit), "return_stats": True}
         ours = run_sharded(0 * hidden, weight, targets, **options)
         exact = run_exactly(0 * hidden, weight, targets, return_stats=True)
         assert_float32_close(ours.loss, exact.loss)
@@ -197,7 +197,7 @@ class ShardedLoss(torch.nn.Module):
 
 
 def exported(strict):
-    hidden, weight, targets = loss_inputs(20, WORDS, 32, torch.float32)
+    hidden, weight, targets = loss_inputs(20, VOCAB_SIZE, 32, torch.float32)
     module = ShardedLoss()
     module.start = own_rows().start
     with torch.no_grad():
@@ -217,12 +217,12 @@ def test_exported(ranks, strict):
 
 
 def test_one_rank(one_rank):
-    check_sharded(*loss_inputs(300, WORDS, 64), z_loss=0.01, return_stats=True)
+    check_sharded(*loss_inputs(300, VOCAB_SIZE, 64), z_loss=0.01, return_stats=True)
 
 
 def with_apples_options():
-    hidden, weight, targets = loss_inputs(20, WORDS + 1, 32, torch.float32)
-    options = cut_cross_entropy.VocabParallelOptions.from_vocab(WORDS + 1)
+    hidden, weight, targets = loss_inputs(20, VOCAB_SIZE + 1, 32, torch.float32)
+    options = cut_cross_entropy.VocabParallelOptions.from_vocab(VOCAB_SIZE + 1)
     loss = cut_cross_entropy.linear_cross_entropy(
         hidden, weight[options.start : options.stop], targets, vocab_parallel_options=options
     )
@@ -234,11 +234,11 @@ def test_with_apples_options(ranks):
 
 
 def under_fsdp():
-    head = softfuse.LinearCrossEntropy(32, WORDS, bias=True, shift=1)
+    head = softfuse.LinearCrossEntropy(32, VOCAB_SIZE, bias=True, shift=1)
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), head)
     model.forward = lambda hidden, targets: head(model[0](hidden), targets)
     hidden, _, targets = loss_inputs(
-        (dist.get_world_size(), 40), WORDS, 32, torch.float32, ignored=0
+        (dist.get_world_size(), 40), VOCAB_SIZE, 32, torch.float32, ignored=0
     )
     logits = head(model[0](hidden))[:, :-1]
     loss = torch.nn.functional.cross_entropy(logits.mT, targets[:, 1:])

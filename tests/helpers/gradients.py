@@ -30,8 +30,8 @@ def run_backward(*arguments, deterministic=False, **options):
 
 
 def upstream_for(q, v, *, of_lse=False):
-    of_out = torch.randn(*q.shape[:-1], v.shape[-1]).to(q.dtype)
-    return [of_out, torch.randn(q.shape[:-1]).mT] if of_lse else [of_out]
+    d_out = torch.randn(*q.shape[:-1], v.shape[-1]).to(q.dtype)
+    return [d_out, torch.randn(q.shape[:-1]).mT] if of_lse else [d_out]
 
 
 def check_gradients(q, k, v, *, of_lse=False, **options):
@@ -40,8 +40,8 @@ def check_gradients(q, k, v, *, of_lse=False, **options):
     reference = softfuse.reference.attention
     exact = differentiate(reference, q, k, v, upstream, dtype=torch.float64, **options)
     if is_tf32(q):
-        *rounded, of_out = map(round_to_tf32, (q, k, v, upstream[0]))
-        plain = differentiate(reference, *rounded, [of_out, *upstream[1:]], **options)
+        *rounded, d_out = map(round_to_tf32, (q, k, v, upstream[0]))
+        plain = differentiate(reference, *rounded, [d_out, *upstream[1:]], **options)
     else:
         plain = differentiate(reference, q, k, v, upstream, compute_dtype=q.dtype, **options)
 

@@ -11,14 +11,14 @@ TYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 OPTIONS = {
-    "bias": lambda words: {"bias": torch.randn(words)},
+    "bias": lambda vocab_size: {"bias": torch.randn(vocab_size)},
     "softcap": lambda _: {"softcap": 3.0},
     "scale": lambda _: {"logit_scale": -0.7},
     "shift": lambda _: {"shift": 2},
     "ignore": lambda _: {"ignore_index": 7},
     "smoothing": lambda _: {"label_smoothing": 0.2},
     "z_loss": lambda _: {"z_loss": 0.05},
-    "classes": lambda words: {"class_weight": 3 * torch.rand(words)},
+    "classes": lambda vocab_size: {"class_weight": 3 * torch.rand(vocab_size)},
     "stats": lambda _: {"return_stats": True},
     "sum": lambda _: {"reduction": "sum"},
     "none": lambda _: {"reduction": "none"},
@@ -36,11 +36,11 @@ def with_options(names, inputs):
     return (hidden, weight, targets), options
 
 
-def loss_inputs(tokens, words, width, dtype=torch.bfloat16, *, ignored=0.2, sharpness=2):
+def loss_inputs(tokens, vocab_size, hidden_size, dtype=torch.bfloat16, *, ignored=0.2, sharpness=2):
     shape = tokens if isinstance(tokens, tuple) else (tokens,)
-    hidden = (sharpness * torch.randn(*shape, width)).to(dtype)
-    weight = (torch.randn(words, width) / width**0.5).to(dtype)
-    targets = torch.randint(words, shape).masked_fill(torch.rand(shape) < ignored, -100)
+    hidden = (sharpness * torch.randn(*shape, hidden_size)).to(dtype)
+    weight = (torch.randn(vocab_size, hidden_size) / hidden_size**0.5).to(dtype)
+    targets = torch.randint(vocab_size, shape).masked_fill(torch.rand(shape) < ignored, -100)
     return hidden, weight, targets
 
 

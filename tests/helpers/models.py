@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from softfuse.integrations.transformers import patch
 from tests.helpers.losses import relative_error
 
-WORDS, LENGTH = 311, 40
+VOCAB_SIZE, LENGTH = 311, 40
 SIZES = {
-    "vocab_size": WORDS,
+    "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
@@ -51,7 +51,7 @@ def twins(kind, **changes):
 
 
 def tokens(batch=3):
-    return torch.randint(2, WORDS, (batch, LENGTH))
+    return torch.randint(2, VOCAB_SIZE, (batch, LENGTH))
 
 
 def assert_same_step(ours, eager, tolerance=1e-4, expected_inputs=None, **inputs):
@@ -86,7 +86,7 @@ class Seen(TorchDispatchMode):
 
     @property
     def has_logits(self):
-        return any(s[-1:] == (WORDS,) and len(s) > 1 and s[0] != 64 for s in self.shapes)
+        return any(s[-1:] == (VOCAB_SIZE,) and len(s) > 1 and s[0] != 64 for s in self.shapes)
 
     @property
     def has_dense_mask(self):

@@ -56,10 +56,10 @@ def batch(*rows):
 def each_alone(eager, ids, positions, is_real, output="logits"):
     """Of the real tokens."""
     results = []
-    for words, places, keeps in zip(ids, positions, is_real, strict=True):
-        words, places = words[keeps], places[keeps]
+    for row, places, keeps in zip(ids, positions, is_real, strict=True):
+        row, places = row[keeps], places[keeps]
         starts = ((places.diff() < 0).nonzero()[:, 0] + 1).tolist()
-        for text, at in zip(words.tensor_split(starts), places.tensor_split(starts), strict=True):
+        for text, at in zip(row.tensor_split(starts), places.tensor_split(starts), strict=True):
             mask = torch.ones_like(text[None])
             results.append(eager(text[None], position_ids=at[None], attention_mask=mask)[output][0])
     return torch.cat(results)

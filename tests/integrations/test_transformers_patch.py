@@ -17,7 +17,7 @@ from transformers import AutoConfig
 
 from softfuse.integrations.transformers import patch
 from tests.helpers.losses import relative_error
-from tests.helpers.models import LENGTH, WORDS, Seen, assert_same_step, build, tokens, twins
+from tests.helpers.models import LENGTH, VOCAB_SIZE, Seen, assert_same_step, build, tokens, twins
 
 every_term = pytest.mark.parametrize("term", [{"z_loss": 0.1}, {"label_smoothing": 0.3}], ids=min)
 
@@ -104,7 +104,7 @@ def test_training_on_a_loss_without_the_term_raises(device, term, route):
 def test_other_loss_functions_raise(term):
     model, ids = patch(build("llama"), **term), tokens()
     with raises_as_bypassed():
-        model.loss_function(model(ids).logits, ids, WORDS)
+        model.loss_function(model(ids).logits, ids, VOCAB_SIZE)
     model.loss_function = lambda logits, **_: logits.sum()
     with raises_as_bypassed():
         model(ids, labels=ids)
@@ -141,15 +141,22 @@ def test_under_a_trainer(tmp_path, term, loss):
 
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 ENCODER = LAYERS | {"intermediate_size": 48, "initializer_range": 0.2}
-TEXT = ENCODER | {"vocab_size": WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+TEXT = ENCODER | {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 IMAGE = ENCODER | {"image_size": 16, "patch_size": 4}
-T5 = {"vocab_size": WORDS, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2}
+T5 = {
+    "vocab_size": VOCAB_SIZE,
+    "d_model": 32,
+    "d_kv": 16,
+    "d_ff": 48,
+    "num_layers": 2,
+    "num_heads": 2,
+}
 T5 |= {"decoder_start_token_id": 0}
 BART = {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
     for name, size in {"layers": 2, "attention_heads": 2, "ffn_dim": 48}.items()
-} | {"vocab_size": WORDS, "d_model": 32, "pad_token_id": 0, "decoder_start_token_id": 1}
+} | {"vocab_size": VOCAB_SIZE, "d_model": 32, "pad_token_id": 0, "decoder_start_token_id": 1}
 WHISPER = BART | {"num_mel_bins": 8, "max_source_positions": 10}
 WAV = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [2], "num_conv_pos_embeddings": 16}
 

@@ -18,27 +18,25 @@ def _in_a_row(*tensors: Tensor) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def _backward_of(
-    forward: Callable[[], Tensor], inputs: tuple[Tensor, ...], upstream: Tensor
-) -> Cycle:
+def _backward_of(forward: Callable[[], Tensor], inputs: tuple[Tensor, ...], d_out: Tensor) -> Cycle:
     """The first call runs the forward pass too, and gives what the sampled queries cause."""
     graph: list[Tensor] = []
 
     def backward() -> Tensor:
         if graph:
-            return torch.autograd.grad(graph, inputs, upstream, retain_graph=True)[0]
+            return torch.autograd.grad(graph, inputs, d_out, retain_graph=True)[0]
         graph.append(forward())
-        sampled = torch.zeros_like(upstream)
-        sample(sampled).copy_(sample(upstream))
-        of_q, of_k, of_v = torch.autograd.grad(graph, inputs, sampled, retain_graph=True)
-        return _in_a_row(sample(of_q), of_k[-1:], of_v[-1:])
+        sampled = torch.zeros_like(d_out)
+        sample(sampled).copy_(sample(d_out))
+        dq, dk, dv = torch.autograd.grad(graph, inputs, sampled, retain_graph=True)
+        return _in_a_row(sample(dq), dk[-1:], dv[-1:])
 
     return [backward]
 
 
 def build(shape: dict[str, Any]) -> Case:
     q, k, v = inputs = tuple(tensor.requires_grad_() for tensor in make_inputs(shape))
-    upstream = torch.randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype, device=q.device)
+    d_out = torch.randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype, device=q.device)
     options: dict[str, Any] = {key: shape.get(key) for key in ("causal", "softcap", "backend")}
     ours = partial(softfuse.attention, *inputs, **options, precision=shape.get("precision"))
     forwards: dict[str, Callable[[], Tensor]] = {
@@ -52,12 +50,10 @@ def build(shape: dict[str, Any]) -> Case:
 
     leaves = [t.detach().double().requires_grad_() for t in (sample(q), k[-1:], v[-1:])]
     out = softfuse.reference.attention(*leaves, **options)
-    exact = _in_a_row(*torch.autograd.grad(out, leaves, sample(upstream).double()))
-    contenders = {
-        name: _backward_of(forward, inputs, upstream) for name, forward in forwards.items()
-    }
+    exact = _in_a_row(*torch.autograd.grad(out, leaves, sample(d_out).double()))
+    contenders = {name: _backward_of(forward, inputs, d_out) for name, forward in forwards.items()}
     flop, bytes_moved = count_work(q, k, v, shape["causal"])
-    # Three products as wide as q, and two as wide as v.
+    # Three GEMMs as wide as q, and two as wide as v.
     flop *= 2 + q.shape[-1] / (q.shape[-1] + v.shape[-1])
     timed = shape | {"target_us": shape.get("backward_target_us")}
     # The targets are for eager calls. Other shapes may be so short that those would time the host.

@@ -1,4 +1,4 @@
-"""Wide heads and float32, beside PyTorch's memory-efficient kernel and two cuBLAS products."""
+"""Wide heads and float32, beside PyTorch's memory-efficient kernel and two cuBLAS GEMMs."""
 
 from functools import partial
 from typing import Any
@@ -50,7 +50,7 @@ def build(shape: dict[str, Any]) -> Case:
         contenders["unfused"] = [partial(_unfused, q, keys, values, later)]
 
     exact = softfuse.reference.attention(sample(q), k[-1:], v[-1:], causal=causal)
-    # Full float32 takes three TF32 products.
+    # Full float32 takes three TF32 GEMMs.
     peaks = {
         None: PEAK_FLOP_PER_US,
         "tf32": PEAK_TF32_FLOP_PER_US,

@@ -35,11 +35,11 @@ class Result:
 
 def make_inputs(shape: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     """Targets follow a Zipf law. Peaked inputs also predict them, as a trained model's do."""
-    tokens, words, dim = shape["tokens"], shape["vocab"], shape["dim"]
+    tokens, vocab_size, dim = shape["tokens"], shape["vocab"], shape["dim"]
     with torch.device("cuda"):
-        prior = (torch.randperm(words) + 1.0) ** -1.2
+        prior = (torch.randperm(vocab_size) + 1.0) ** -1.2
         targets = torch.multinomial(prior, tokens, replacement=True)
-        hidden, weight = torch.randn(tokens, dim), torch.randn(words, dim) / dim**0.5
+        hidden, weight = torch.randn(tokens, dim), torch.randn(vocab_size, dim) / dim**0.5
         if shape.get("peaked"):
             hidden = 2 * hidden + 8 * weight[targets]
             hidden[:, 0], weight[:, 0] = 4, (prior.log() - prior.log().mean()) / 4

@@ -120,7 +120,7 @@ TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
 // By side, sequence and head.
 using Head = std::tuple<Side, int, int>;
 
-// How many tiles each strip has that adds to a head.
+// How many tiles each head group has that adds to a head.
 std::map<Head, std::map<int, int>> count_tiles(const CommonParams& params,
                                                const Schedule& schedule) {
   std::map<Head, std::map<int, int>> tiles;

@@ -52,7 +52,7 @@ class Case {
     problem.pages.page_size = Divisor(1);
   }
 
-  // In the order of their tickets.
+  // In the order of their work indices.
   std::vector<Work> list_work(const KernelShape& kernel_shape) {
     WorkspaceLayout layout;
     const ScheduleLayout sized(problem, kernel_shape, 0, layout);
@@ -95,7 +95,7 @@ void expect_unmasked_blocks_to_need_no_mask(const Work& work, Range visible, int
   ASSERT_LE(work.keys.begin + blocks.end * block_keys, min(visible.end, work.keys.end));
 }
 
-// Every row meets each of its keys once, and its pieces go where the join will look for them.
+// Every row meets each of its keys once, and its KV splits go where the combine will look for them.
 void expect_exact_cover(Case& tested, const KernelShape& kernel_shape) {
   const AttentionProblem& problem = tested.problem;
   const std::vector<Work> list = tested.list_work(kernel_shape);
@@ -248,7 +248,7 @@ TEST(Schedule, InterleavesEachQueueInOrder) {
   }
 }
 
-// The time until the last worker is done, over the time with perfect balance.
+// The time until the last CTA is done, over the time with perfect balance.
 double imbalance(const std::vector<Lengths>& sequences) {
   Case tested(8, 4, {Band::kUnbounded, 0});
   tested.make_paged(sequences, 0);
@@ -258,7 +258,7 @@ double imbalance(const std::vector<Lengths>& sequences) {
          std::accumulate(busy.begin(), busy.end(), 0);
 }
 
-TEST(Schedule, KeepsEveryWorkerBusy) {
+TEST(Schedule, KeepsEveryCtaBusy) {
   std::vector<Lengths> ragged(100, {1, 200});
   ragged.insert(ragged.end(), 2, {1, 50000});
   std::vector<Lengths> mixed(96, {1, 4096});

@@ -45,7 +45,7 @@ def test_hard_values(device, dtype, dims, kind):
     ],
     ids=str,
 )
-def test_head_sizes(device, dims):
+def test_head_dims(device, dims):
     check_attention(*inputs.dense(140, 150, batch=2, heads=(2, 2), dims=dims), causal=True)
 
 
@@ -123,7 +123,7 @@ def test_packed(device, shape, causal):
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (300, 0), "softcap": 9.0}], ids=str
 )
-def test_more_tiles_than_workers(gpu, shape, options):
+def test_more_tiles_than_ctas(gpu, shape, options):
     check_attention(*inputs.dense(1100, 1100, batch=3, heads=(24, 6), **shape), **options)
     lengths = torch.randint(0, 700, (24,)).tolist()
     tensors, offsets = inputs.packed(lengths, lengths, heads=(12, 4), **shape)
@@ -151,7 +151,7 @@ def test_few_queries_for_many_keys(device, shape):
 
 @pytest.mark.parametrize("kind", ["normal", "late_maximum", "early_maximum"])
 @pytest.mark.parametrize("queries", [9000, 20000])
-def test_long_sums_are_set_aside_and_taken_up(gpu, shape, kind, queries):
+def test_long_sums_are_flushed_and_added_back(gpu, shape, kind, queries):
     q, k, v = inputs.harden(kind, *inputs.dense(queries, 17000, **shape))
     out, lse = softfuse.attention(q, k, v, return_lse=True)
     judge(out[:, ::97], lse[..., ::97], softfuse.reference.attention, (q[:, ::97], k, v), {})

@@ -46,7 +46,7 @@ def test_hard_values(device, wide_shape, kind):
     [(257, 1), (1, 257), (320, 384), (576, 512), (768, 768), (1023, 1023), (1024, 1024)],
     ids=str,
 )
-def test_head_sizes(device, dims, dtype):
+def test_head_dims(device, dims, dtype):
     tensors = inputs.dense(140, 300, batch=2, heads=(2, 1), dims=dims, dtype=dtype)
     check_attention(*tensors, causal=True)
     tensors[0].mul_(8)
@@ -167,7 +167,7 @@ def test_wide_pages_with_every_option(device, cache_dtype, options):
 
 @each_cache
 @pytest.mark.parametrize("num_splits", [1, 2])
-def test_wide_pages_set_long_sums_aside(gpu, cache_dtype, num_splits):
+def test_wide_pages_flush_long_sums(gpu, cache_dtype, num_splits):
     tensors = paged(
         [(2, 40000)], kind="early_maximum", heads=(2, 1), dims=(512, 512), cache_dtype=cache_dtype
     )

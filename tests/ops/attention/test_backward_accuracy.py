@@ -46,7 +46,7 @@ def test_hard_values(device, dims, dtype, kind):
     ],
     ids=str,
 )
-def test_head_sizes(device, dims, dtype):
+def test_head_dims(device, dims, dtype):
     check_gradients(
         *inputs.dense(140, 150, batch=2, heads=(2, 2), dims=dims, dtype=dtype), causal=True
     )
@@ -118,7 +118,7 @@ def test_packed(device, shape, causal):
     [{}, {"causal": True, "deterministic": True}, {"window": (300, 0), "softcap": 9.0}],
     ids=str,
 )
-def test_more_tiles_than_workers(gpu, shape, options):
+def test_more_tiles_than_ctas(gpu, shape, options):
     check_gradients(*inputs.dense(1100, 1100, batch=4, heads=(24, 12), **shape), **options)
     lengths = torch.randint(2, 700, (12,)).tolist()
     tensors, offsets = inputs.packed(lengths, lengths, heads=(12, 4), **shape)

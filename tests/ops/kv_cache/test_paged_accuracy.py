@@ -57,7 +57,7 @@ def test_query_heads_per_kv_head(device, group):
     [(1, 1), (7, 9), (40, 24), (80, 80), (96, 96), (160, 128), (64, 200), (512, 512), (300, 260)],
     ids=str,
 )
-def test_head_sizes(device, dims, cache_dtype):
+def test_head_dims(device, dims, cache_dtype):
     check_paged(*paged(MIXED, heads=(4, 2), dims=dims, cache_dtype=cache_dtype))
 
 
@@ -135,7 +135,7 @@ def test_fp8_output(device, out_dtype, dim_v):
     exact = softfuse.reference.paged_attention(*tensors) / out_scale.repeat_interleave(2)[:, None]
     out = torch.full_like(exact, torch.nan).to(out_dtype)
     softfuse.paged_attention(*tensors, out=out, out_scale=out_scale)
-    # Half an FP8 step, and what float16 weights cost.
+    # Half an FP8 step, and what float16 probabilities cost.
     allowed = limits.eps / 2 * exact.abs() + 1e-3 / out_scale.repeat_interleave(2)[:, None]
     assert ((out.double() - exact.clamp(-limits.max, limits.max)).abs() <= allowed).all()
     assert out.float().max() == limits.max
@@ -156,7 +156,7 @@ def test_error_does_not_grow_with_length(device, dtype, cache_dtype, num_splits)
 @each_kernel_shape
 @each_cache
 @pytest.mark.parametrize("options", [{}, {"window": (200, 0)}], ids=str)
-def test_more_tiles_than_workers(gpu, dims, cache_dtype, options):
+def test_more_tiles_than_ctas(gpu, dims, cache_dtype, options):
     decodes = [(1, length) for length in torch.randint(1, 3000, (40,)).tolist()]
     sequences = [*decodes[:20], (900, 2000), (1, 20000), (300, 300), *decodes[20:]]
     check_paged(*paged(sequences, heads=(16, 4), dims=dims, cache_dtype=cache_dtype), **options)

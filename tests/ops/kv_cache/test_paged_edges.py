@@ -34,7 +34,7 @@ def test_a_sink_counts_once_however_keys_are_split(backend, num_splits):
 
 
 @pytest.mark.parametrize("size", [-32, 1e15, -1e15])
-def test_pieces_with_huge_scores_weigh_the_same(backend, size):
+def test_kv_splits_with_huge_scores_weigh_the_same(backend, size):
     q, k_cache, v_cache, table, *rest = paged([(1, 1024)])
     v_cache[table[0, :16]], v_cache[table[0, 16:64]] = 1, 0
     options = {"num_splits": 4, **backend}
@@ -98,7 +98,7 @@ def test_a_cache_past_32_bits(device, pages):
 @pytest.mark.slow
 @pytest.mark.parametrize("gib", [9, 65])
 def test_small_pages_that_lie_far_apart(gpu, gib):
-    """Past 64 GiB, 32 bits no longer count a cache's packets."""
+    """Past 64 GiB, 32 bits no longer count a cache's 16-byte vectors."""
     if torch.cuda.mem_get_info()[0] < gib + 1 << 30:
         pytest.skip("needs more memory")
     memory = torch.empty((gib << 29) + 8 * 64, dtype=torch.bfloat16)

@@ -1,4 +1,4 @@
-// The loss's plans and a product's tiles, at sizes that no test could run.
+// The loss's plans and a GEMM's tiles, at sizes that no test could run.
 #include <gtest/gtest.h>
 
 #include <map>
@@ -25,7 +25,7 @@ Problem random_problem(Random& random) {
   return problem;
 }
 
-// Returns how many cells are borrowed.
+// Returns how many chunks are borrowed.
 int check_buffers(const Plan& plan) {
   const Problem& problem = plan.problem();
   const size_t row_bytes = size_t{2} * problem.hidden_size;
@@ -38,13 +38,13 @@ int check_buffers(const Plan& plan) {
     if (!buffer.is_kept) continue;
     auto& others = starts[buffer.is_borrowed ? 1 : 0];
     const auto next = others.lower_bound(buffer.offset - std::min(buffer.offset, chunk_bytes - 1));
-    EXPECT_TRUE(next == others.end() || *next >= buffer.offset + chunk_bytes) << "cells overlap";
+    EXPECT_TRUE(next == others.end() || *next >= buffer.offset + chunk_bytes) << "chunks overlap";
     others.insert(buffer.offset);
     EXPECT_LE(buffer.offset + chunk_bytes,
               buffer.is_borrowed ? problem.vocab_size * row_bytes : plan.layout().segments);
     const size_t written_bytes =
         (vocab_block + size_t{1}) * plan.chunking().chunk_columns * row_bytes;
-    EXPECT_TRUE(!buffer.is_borrowed || buffer.offset >= written_bytes) << "a cell is written over";
+    EXPECT_TRUE(!buffer.is_borrowed || buffer.offset >= written_bytes) << "a chunk is written over";
   }
   return static_cast<int>(starts[1].size());
 }

@@ -26,7 +26,7 @@ class Loss : public testing::Test {
  protected:
   static constexpr int64_t kTokens = 37;
   static constexpr int64_t kVocab = 3001;
-  static constexpr int64_t kWidth = 300;
+  static constexpr int64_t kHiddenSize = 300;
 
   Loss() {
     Random random(5);
@@ -41,7 +41,7 @@ class Loss : public testing::Test {
 
   static Tensor rows(std::vector<float>& values) {
     return Tensor::contiguous(values.data(), DType::kFloat32,
-                              {std::ssize(values) / kWidth, kWidth});
+                              {std::ssize(values) / kHiddenSize, kHiddenSize});
   }
 
   // Everything that the passes write starts dirty.
@@ -62,8 +62,8 @@ class Loss : public testing::Test {
     EXPECT_THAT(grad_weight_, Pointwise(FloatNear(1e-7F), expected_weight_));
   }
 
-  std::vector<float> hidden_ = std::vector<float>(kTokens * kWidth);
-  std::vector<float> weight_ = std::vector<float>(kVocab * kWidth);
+  std::vector<float> hidden_ = std::vector<float>(kTokens * kHiddenSize);
+  std::vector<float> weight_ = std::vector<float>(kVocab * kHiddenSize);
   std::vector<int> targets_ = std::vector<int>(kTokens);
   std::vector<float> grad_hidden_ = hidden_;
   std::vector<float> grad_weight_ = weight_;
@@ -80,8 +80,9 @@ class Loss : public testing::Test {
     double sum = 0;
     for (int64_t vocab_id = 0; vocab_id < kVocab; ++vocab_id) {
       double logit = 0;
-      for (int i = 0; i < kWidth; ++i) {
-        logit += static_cast<double>(hidden_[token * kWidth + i]) * weight_[vocab_id * kWidth + i];
+      for (int i = 0; i < kHiddenSize; ++i) {
+        logit += static_cast<double>(hidden_[token * kHiddenSize + i]) *
+                 weight_[vocab_id * kHiddenSize + i];
       }
       sum += terms[vocab_id] = std::exp(logit);
     }
@@ -89,9 +90,9 @@ class Loss : public testing::Test {
     for (int64_t vocab_id = 0; vocab_id < kVocab; ++vocab_id) {
       const double slope =
           (terms[vocab_id] / sum - (vocab_id == targets_[token] ? 1 : 0)) / kTokens;
-      for (int i = 0; i < kWidth; ++i) {
-        expected_hidden_[token * kWidth + i] += slope * weight_[vocab_id * kWidth + i];
-        expected_weight_[vocab_id * kWidth + i] += slope * hidden_[token * kWidth + i];
+      for (int i = 0; i < kHiddenSize; ++i) {
+        expected_hidden_[token * kHiddenSize + i] += slope * weight_[vocab_id * kHiddenSize + i];
+        expected_weight_[vocab_id * kHiddenSize + i] += slope * hidden_[token * kHiddenSize + i];
       }
     }
   }

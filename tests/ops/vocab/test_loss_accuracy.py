@@ -22,7 +22,7 @@ from tests.helpers.losses import (
     with_options,
 )
 
-WORDS = 1000
+VOCAB_SIZE = 1000
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -37,11 +37,11 @@ def test_shapes(device, dtype, shape):
 
 @pytest.mark.tiny
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("width", [72, 203])
+@pytest.mark.parametrize("hidden_size", [72, 203])
 @pytest.mark.parametrize("extra", [(), ("smoothing",)])
-def test_every_option_at_once(device, dtype, width, extra):
+def test_every_option_at_once(device, dtype, hidden_size, extra):
     names = ["bias", "softcap", "scale", "shift", "z_loss", "classes", "stats", "none", *extra]
-    inputs, options = with_options(names, loss_inputs((3, 100), 777, width, dtype))
+    inputs, options = with_options(names, loss_inputs((3, 100), 777, hidden_size, dtype))
     check_loss(*inputs, **options)
     check_loss(*inputs, **options, max_scratch_bytes=least_scratch(*inputs, **options))
 
@@ -57,7 +57,7 @@ def test_pairs_of_options(device, pair):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", sorted(OPTIONS.keys() - {"stats", "none", "ignore"}))
 def test_each_option_changes_the_answer(device, dtype, name):
-    inputs, options = with_options([name], loss_inputs((2, 150), WORDS, 96, dtype))
+    inputs, options = with_options([name], loss_inputs((2, 150), VOCAB_SIZE, 96, dtype))
     without = run_loss(*inputs).gradients["weight"].double()
     assert relative_error(check_loss(*inputs, **options).gradients["weight"], without) > 0.05
 

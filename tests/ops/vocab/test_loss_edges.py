@@ -111,7 +111,7 @@ def test_a_wide_softcap_changes_nothing(device):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_words_that_a_bias_masks(device, dtype):
+def test_ids_that_a_bias_masks(device, dtype):
     hidden, weight, targets = loss_inputs(100, 1000, 32, dtype, ignored=0)
     bias = torch.zeros(1000)
     bias[:600] = -torch.inf
@@ -120,27 +120,27 @@ def test_words_that_a_bias_masks(device, dtype):
     assert softfuse.linear_cross_entropy(hidden, weight, targets % 600, bias=bias) == torch.inf
 
 
-@pytest.mark.parametrize("words", [63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257])
+@pytest.mark.parametrize("vocab_size", [63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257])
 @pytest.mark.parametrize("softcap", [None, 300.0])
-def test_padding_is_no_word(device, words, softcap):
+def test_padding_is_not_in_the_vocabulary(device, vocab_size, softcap):
     hidden = torch.full((3, 8), 4, dtype=torch.bfloat16)
-    weight = torch.full((words, 8), -4, dtype=torch.bfloat16)
-    targets = torch.tensor([0, words // 2, words - 1])
+    weight = torch.full((vocab_size, 8), -4, dtype=torch.bfloat16)
+    targets = torch.tensor([0, vocab_size // 2, vocab_size - 1])
     ours = run_loss(hidden, weight, targets, softcap=softcap, return_stats=True)
-    assert ours.loss.item() == pytest.approx(math.log(words), rel=1e-6)
-    assert ours.stats.entropy.tolist() == pytest.approx([math.log(words)] * 3, rel=1e-6)
+    assert ours.loss.item() == pytest.approx(math.log(vocab_size), rel=1e-6)
+    assert ours.stats.entropy.tolist() == pytest.approx([math.log(vocab_size)] * 3, rel=1e-6)
     assert ours.stats.argmax.tolist() == [0, 0, 0]
     assert ours.gradients["hidden"].abs().max() < 0.01
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_a_flat_softmax_over_128k_words(device, dtype):
-    words = 2**17
+def test_a_flat_softmax_over_128k_ids(device, dtype):
+    vocab_size = 2**17
     hidden, targets = torch.ones(128, 8, dtype=dtype), torch.zeros(128, dtype=torch.int64)
-    weight = torch.zeros(words, 8, dtype=dtype)
+    weight = torch.zeros(vocab_size, 8, dtype=dtype)
     weight[1:, 0], hidden[:, 0] = 1, 0
     ours = run_loss(hidden, weight, targets, reduction="sum")
-    assert ours.loss.item() == pytest.approx(128 * math.log(words), rel=1e-6)
+    assert ours.loss.item() == pytest.approx(128 * math.log(vocab_size), rel=1e-6)
     close = {"rtol": torch.finfo(dtype).eps * 4, "atol": 0}
     rare_rows = ours.gradients["weight"][1:, 1:]
     torch.testing.assert_close(rare_rows, torch.full_like(rare_rows, 2**-10), **close)
@@ -186,7 +186,7 @@ def test_gradients_scale_exactly(device, scale):
 
 
 def test_float16_loss_scaling(device):
-    """The gradient of a rare word's logit is far below float16's least number."""
+    """The gradient of a rare id's logit is far below float16's least number."""
     hidden, weight, targets = loss_inputs(300, 30000, 32, torch.float16, sharpness=1)
     inputs = 1000 * hidden, weight / 1000, targets % 10
     options = {"divisor": 2.0**24, "upstream": [torch.tensor(2.0**16)]}
@@ -196,7 +196,7 @@ def test_float16_loss_scaling(device):
     assert not any(gradient.isfinite().all() for gradient in overflowed.values())
 
 
-def test_ties_take_the_lowest_word(device):
+def test_ties_take_the_lowest_id(device):
     hidden, weight, _ = loss_inputs(50, 100, 32)
     options = {"return_stats": True, "filter_eps": "auto"}
     ours = run_loss(hidden, weight.repeat(30, 1), torch.randint(3000, (50,)), **options)
@@ -303,24 +303,28 @@ def test_peak_memory_stays_within_the_limit(gpu, limit, frozen, tokens):
 
 
 def test_plans_stay_within_the_limit_at_the_largest_sizes(device):
-    for tokens, words, width in (2**24, 2**24, 64), (2**20, 300_000, 2**16), (5, 2**24, 2**16):
-        hidden = torch.zeros(1, dtype=torch.bfloat16).expand(tokens, width)
-        inputs = hidden, hidden[:1].expand(words, width), torch.tensor(0).expand(tokens)
+    for tokens, vocab_size, hidden_size in (
+        (2**24, 2**24, 64),
+        (2**20, 300_000, 2**16),
+        (5, 2**24, 2**16),
+    ):
+        hidden = torch.zeros(1, dtype=torch.bfloat16).expand(tokens, hidden_size)
+        inputs = hidden, hidden[:1].expand(vocab_size, hidden_size), torch.tensor(0).expand(tokens)
         assert explain_loss(*inputs).workspace_bytes <= 1 << 30
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"max_scratch_bytes": 96 << 20}, {"filter_eps": 1e-9}])
 def test_a_weight_of_more_than_2_to_the_31_elements(gpu, options):
-    words, width = 2**19 + 300, 4096
+    vocab_size, hidden_size = 2**19 + 300, 4096
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GB of GPU memory")
-    hidden, tail, targets = loss_inputs(256, 300, width, ignored=0)
-    weight = torch.zeros(words, width, dtype=torch.bfloat16)
+    hidden, tail, targets = loss_inputs(256, 300, hidden_size, ignored=0)
+    weight = torch.zeros(vocab_size, hidden_size, dtype=torch.bfloat16)
     weight[-300:] = tail
-    bias = torch.full((words,), -50.0)
+    bias = torch.full((vocab_size,), -50.0)
     bias[-300:] = 0
-    ours = run_loss(hidden, weight, targets + words - 300, bias=bias, **options)
+    ours = run_loss(hidden, weight, targets + vocab_size - 300, bias=bias, **options)
     exact = run_exactly(hidden, tail, targets)
     assert ours.loss.item() == pytest.approx(exact.loss.item(), rel=2e-5)
     assert relative_error(ours.gradients["hidden"], exact.gradients["hidden"]) < 0.004
@@ -330,11 +334,11 @@ def test_a_weight_of_more_than_2_to_the_31_elements(gpu, options):
 
 @pytest.mark.slow
 def test_hidden_states_past_2_to_the_32_bytes(gpu):
-    tokens, width = 2**19 + 300, 4096
+    tokens, hidden_size = 2**19 + 300, 4096
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GB of GPU memory")
-    tail, weight, tail_targets = loss_inputs(300, 64, width, ignored=0)
-    hidden, targets = tail.new_zeros(tokens, width), torch.zeros(tokens, dtype=torch.int64)
+    tail, weight, tail_targets = loss_inputs(300, 64, hidden_size, ignored=0)
+    hidden, targets = tail.new_zeros(tokens, hidden_size), torch.zeros(tokens, dtype=torch.int64)
     hidden[-300:], targets[-300:] = tail, tail_targets
     ours = run_loss(hidden, weight, targets, reduction="sum", max_scratch_bytes=16 << 30)
     exact = run_exactly(tail, weight, tail_targets, reduction="sum").gradients

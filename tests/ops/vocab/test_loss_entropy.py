@@ -15,7 +15,7 @@ from tests.helpers.losses import (
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("sharpness", [0.5, 2, 8])
-def test_the_entropy_alone_beside_masked_words(backend, dtype, sharpness):
+def test_the_entropy_alone_beside_masked_ids(backend, dtype, sharpness):
     hidden, weight, targets = loss_inputs(300, 3000, 64, dtype, sharpness=sharpness)
     bias = torch.randn(3000).masked_fill(torch.arange(3000) % 7 == 0, -torch.inf)
     upstream = [torch.zeros(()), *torch.zeros(2, 300), torch.randn(300)]

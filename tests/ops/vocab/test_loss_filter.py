@@ -17,10 +17,10 @@ from tests.helpers.losses import (
 )
 
 
-def skewed_inputs(tokens, words, width, dtype):
-    """Only one word in eight is ever likely, and those lie all over the vocabulary."""
-    hidden, weight, _ = loss_inputs(tokens, words, width, dtype, sharpness=1)
-    likely = torch.randperm(words)[: words // 8]
+def skewed_inputs(tokens, vocab_size, hidden_size, dtype):
+    """Only one id in eight is ever likely, and those lie all over the vocabulary."""
+    hidden, weight, _ = loss_inputs(tokens, vocab_size, hidden_size, dtype, sharpness=1)
+    likely = torch.randperm(vocab_size)[: vocab_size // 8]
     hidden[:, 0], weight[:, 0] = 4, -3
     weight[likely, 0] = 0
     targets = likely[torch.randint(len(likely), (tokens,))]
@@ -30,7 +30,7 @@ def skewed_inputs(tokens, words, width, dtype):
 @pytest.mark.tiny
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("room", [1, 3, 100])
-def test_unlikely_words_are_left_out(device, dtype, room):
+def test_unlikely_ids_are_left_out(device, dtype, room):
     inputs, likely = skewed_inputs(600, 4000, 72, dtype)
     options = {"bias": torch.randn(4000) / 10, "reduction": "sum", "filter_eps": 2**-12}
     options["max_scratch_bytes"] = room * least_scratch(*inputs, **options)
@@ -46,7 +46,7 @@ def test_unlikely_words_are_left_out(device, dtype, room):
 
 @pytest.mark.parametrize("frozen", [(), ("weight",), ("hidden",)])
 @pytest.mark.parametrize("room", [1, 100])
-def test_one_likely_word_or_target_keeps_its_square(device, frozen, room):
+def test_one_likely_id_or_target_keeps_its_tile(device, frozen, room):
     (hidden, weight, targets), likely = skewed_inputs(900, 4000, 72, torch.bfloat16)
     rare = torch.ones(4000, dtype=torch.bool).index_fill(0, likely, False).nonzero()[:, 0]
     targets[[5, 600]], targets[300] = rare[:2], likely[0]
@@ -61,8 +61,8 @@ def test_one_likely_word_or_target_keeps_its_square(device, frozen, room):
             assert relative_error(actual, expected) < 0.01
 
 
-def test_tokens_that_are_sure_share_their_squares(device):
-    """Every other token gives word 0 nearly all of its weight, and the rest spread theirs."""
+def test_tokens_that_are_sure_share_their_tiles(device):
+    """Every other token gives id 0 nearly all of its probability, and the rest spread theirs."""
     hidden, weight = torch.zeros(512, 8), torch.zeros(1024, 8)
     hidden[::2, 0], weight[0, 0] = 12, 1
     targets = torch.zeros(512, dtype=torch.int64)
@@ -95,7 +95,7 @@ def test_a_tiny_threshold_changes_nothing_but_the_order(device):
     check_loss(*inputs, **options, shift=1, softcap=5.0, label_smoothing=0.1, filter_eps=1e-30)
 
 
-def test_smoothing_above_the_threshold_keeps_every_square(device):
+def test_smoothing_above_the_threshold_keeps_every_tile(device):
     inputs, _ = skewed_inputs(300, 2000, 40, torch.float32)
     check_loss(*inputs, label_smoothing=0.5, filter_eps=2**-12)
 
