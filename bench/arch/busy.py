@@ -52,6 +52,7 @@ CASES: dict[str, tuple[Callable[[Shape], Sequence[Call]], str, str]] = {
     "backward-wide": (_backward, "backward-others", "bf16-d512"),
     "paged-prefill": (_paged, "paged", "prefill-1x8k"),
     "paged-decode": (_paged, "paged", "decode-64x4k"),
+    "paged-one-round": (_paged, "paged", "decode-1x128k"),
     "loss": (_loss, "loss", "v256k-d2304-flat"),
 }
 
