@@ -1,78 +1,61 @@
-#include <array>
-
-#include "call.h"
-#include "results.h"
+#include "operator.h"
 
 namespace softfuse::binding {
 namespace {
 
-// Views cost the host as much as a launch, so the stand-ins pass tensors as they hold them: with
-// `heads_first`, or joined. Without v, k holds both; without k too, q holds all three.
-const std::string kArguments =
-    "(Tensor q, Tensor? k, Tensor? v, bool causal, float? scale, int window_left, "
-    "int window_right, float? softcap, Tensor? alibi_slopes, Tensor? sinks, Tensor? bias, "
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_seqlen_q, SymInt? max_seqlen_k, "
-    "int? precision, int? backend, bool? deterministic, bool heads_first";
-const std::string kForwardArguments = kArguments + ", bool for_backward, bool return_lse";
+// Views cost the host as much as a launch, so the compatibility wrappers pass tensors as they hold
+// them: with `heads_first`, or stacked. Without v, k holds both; without k too, q holds all three.
+struct Arguments : AttentionInputs {
+  std::optional<bool> deterministic;
+  bool heads_first = false;
 
-std::array<Tensor, 3> take_operands(Call& call) {
-  const Tensor q = call.take_tensor("q");
-  const std::optional<Tensor> k = call.take_optional_tensor("k");
-  const std::optional<Tensor> v = call.take_optional_tensor("v");
-  if (v) return {q, k.value_or(Tensor{}), *v};
-  if (k) return {q, part_of(*k, 0, 2), part_of(*k, 1, 2)};
-  return {part_of(q, 0, 3), part_of(q, 1, 3), part_of(q, 2, 3)};
-}
+  Axes axes() const { return static_cast<Axes>(heads_first); }
 
-AttentionInputs take_inputs_as_given(Call& call) {
-  const auto [q, k, v] = take_operands(call);
-  return {.q = q,
-          .k = k,
-          .v = v,
-          .causal = call.take<bool>(),
-          .scale = call.take<std::optional<double>>(),
-          .window = {call.take<int64_t>(), call.take<int64_t>()},
-          .softcap = call.take<std::optional<double>>(),
-          .alibi_slopes = call.take_optional_tensor("alibi_slopes"),
-          .sinks = call.take_optional_tensor("sinks"),
-          .bias = call.take_optional_tensor("bias"),
-          .cu_seqlens_q = call.take_optional_tensor("cu_seqlens_q"),
-          .cu_seqlens_k = call.take_optional_tensor("cu_seqlens_k"),
-          .max_seqlen_q = call.take<std::optional<int64_t>>(),
-          .max_seqlen_k = call.take<std::optional<int64_t>>(),
-          .precision = call.take_choice<Precision>(),
-          .backend = call.take_choice<Backend>()};
-}
+  void bind(Binder& arg) {
+    std::optional<Tensor> given_k, given_v;
+    arg("q", q);
+    arg("k", given_k);
+    arg("v", given_v);
+    arg("causal", causal);
+    arg("scale", scale);
+    arg("window_left", window.left);
+    arg("window_right", window.right);
+    arg("softcap", softcap);
+    arg("alibi_slopes", alibi_slopes);
+    arg("sinks", sinks);
+    arg("bias", bias);
+    arg("cu_seqlens_q", cu_seqlens_q);
+    arg("cu_seqlens_k", cu_seqlens_k);
+    arg.size("max_seqlen_q", max_seqlen_q);
+    arg.size("max_seqlen_k", max_seqlen_k);
+    arg("precision", precision);
+    arg("backend", backend);
+    arg("deterministic", deterministic);
+    arg("heads_first", heads_first);
 
-struct Arguments {
-  AttentionInputs inputs;
-  bool deterministic;
-  Axes axes;
+    k = given_v ? given_k.value_or(Tensor{}) : given_k ? part_of(*given_k, 0, 2) : part_of(q, 1, 3);
+    v = given_v ? *given_v : given_k ? part_of(*given_k, 1, 2) : part_of(q, 2, 3);
+    if (!given_k && !given_v) q = part_of(q, 0, 3);
+    for (Tensor* tensor : {&q, &k, &v}) *tensor = reordered(*tensor, axes());
+  }
 };
 
-Arguments take_arguments(Call& call) {
-  Arguments arguments{take_inputs_as_given(call), call.take<std::optional<bool>>().value_or(false),
-                      static_cast<Axes>(call.take<bool>())};
-  AttentionInputs& inputs = arguments.inputs;
-  for (Tensor* tensor : {&inputs.q, &inputs.k, &inputs.v}) {
-    *tensor = reordered(*tensor, arguments.axes);
-  }
-  return arguments;
-}
-
-AttentionInputs take_inputs(Call& call) { return take_arguments(call).inputs; }
-
-// The backward pass needs the lse and its residual.
 template <bool kTakesOut>
-void run(Call& call) {
-  const Arguments arguments = take_arguments(call);
-  const AttentionInputs& inputs = arguments.inputs;
-  const bool is_for_backward = call.take<bool>();
-  const bool return_lse = call.take<bool>();
-  AttentionOutputs outputs;
-  if (kTakesOut) outputs.out = reordered(call.take_tensor("out"), arguments.axes);
-  call.check_arguments();
+struct Forward : Arguments {
+  bool for_backward = false;  // The backward pass needs the lse and its residual.
+  bool return_lse = false;
+  Tensor out;
 
+  void bind(Binder& arg) {
+    Arguments::bind(arg);
+    arg("for_backward", for_backward);
+    arg("return_lse", return_lse);
+    if (kTakesOut) arg.output("out", out);
+  }
+};
+
+template <bool kTakesOut>
+void run(Call& call, const Forward<kTakesOut>& inputs) {
   const size_t scratch_bytes = workspace_bytes(inputs);
   const Tensor& q = inputs.q;
   const auto add_like_lse = [&](bool is_wanted) -> std::optional<Tensor> {
@@ -80,55 +63,68 @@ void run(Call& call) {
     call.add_undefined_result();
     return std::nullopt;
   };
+  AttentionOutputs outputs;
   if (kTakesOut) {
-    outputs.lse = add_lse_if(return_lse, call, q);
+    outputs.out = reordered(inputs.out, inputs.axes());
+    outputs.lse = add_lse_if(inputs.return_lse, call, q);
   } else {
-    outputs.out = call.add_result_like(q, inputs.v.shape[-1], arguments.axes);
-    outputs.lse = add_like_lse(return_lse || is_for_backward);
-    outputs.lse_residual = add_like_lse(is_for_backward);
+    outputs.out = call.add_result_like(q, inputs.v.shape[-1], inputs.axes());
+    outputs.lse = add_like_lse(inputs.return_lse || inputs.for_backward);
+    outputs.lse_residual = add_like_lse(inputs.for_backward);
   }
-  call.run(inputs.q.device, scratch_bytes,
+  call.run(q.device, scratch_bytes,
            [&](const Context& context) { attention(inputs, outputs, context); });
 }
 
-// An unwanted gradient is empty. Those of joined operands come apart.
-void run_backward(Call& call) {
-  const auto [forward, deterministic, axes] = take_arguments(call);
-  AttentionBackwardInputs inputs{
-      forward, reordered(call.take_tensor("out"), axes), call.take_tensor("lse"), {}};
-  inputs.lse_residual = call.take_tensor("lse_residual");
-  inputs.grad_out = reordered(call.take_tensor("grad_out"), axes);
-  inputs.grad_lse = call.take_optional_tensor("grad_lse");
-  inputs.wants_bias_gradient = call.take<bool>();
-  inputs.deterministic = deterministic;
-  const bool wants_sinks = call.take<bool>();
-  call.check_arguments();
+struct Backward : AttentionBackwardInputs {
+  Axes axes{};
+  bool wants_sinks = false;
+
+  void bind(Binder& arg) {
+    Arguments shared;
+    shared.bind(arg);
+    arg("out", out);
+    arg("lse", lse);
+    arg("lse_residual", lse_residual.emplace());
+    arg("grad_out", grad_out);
+    arg("grad_lse", grad_lse);
+    arg("wants_bias", wants_bias_gradient);
+    arg("wants_sinks", wants_sinks);
+
+    forward = shared;
+    deterministic = shared.deterministic.value_or(false);
+    axes = shared.axes();
+    for (Tensor* tensor : {&out, &grad_out}) *tensor = reordered(*tensor, axes);
+  }
+};
+
+// An unwanted gradient is empty. Those of stacked operands come apart.
+void run_backward(Call& call, const Backward& inputs) {
+  const AttentionInputs& forward = inputs.forward;
   const size_t scratch_bytes = workspace_bytes(inputs);
   const auto add_if = [&](bool is_wanted, const std::optional<Tensor>& input) {
     if (is_wanted && input) return std::optional(add_like(call, *input));
-    call.add_result({0}, inputs.forward.q.dtype, inputs.forward.q.device);
+    call.add_result({0}, forward.q.dtype, forward.q.device);
     return std::optional<Tensor>();
   };
-  const auto add = [&, order = axes](const Tensor& input) {
-    return call.add_result_like(input, input.shape[-1], order);
+  const auto add = [&](const Tensor& input) {
+    return call.add_result_like(input, input.shape[-1], inputs.axes);
   };
   const AttentionGradients gradients{add(forward.q), add(forward.k), add(forward.v),
-                                     add_if(wants_sinks, forward.sinks),
+                                     add_if(inputs.wants_sinks, forward.sinks),
                                      add_if(inputs.wants_bias_gradient, forward.bias)};
   call.run(forward.q.device, scratch_bytes,
            [&](const Context& context) { attention_backward(inputs, gradients, context); });
 }
 
-const Operator kOperators[] = {
-    {"attention", kForwardArguments + ") -> (Tensor, Tensor, Tensor)", boxed<run<false>>},
-    {"attention_into", kForwardArguments + ", Tensor(a!) out) -> Tensor", boxed<run<true>>},
-    {"attention_backward",
-     kArguments +
-         ", Tensor out, Tensor lse, Tensor lse_residual, Tensor grad_out, Tensor? grad_lse, "
-         "bool wants_bias, bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-     boxed<run_backward>},
-    {"explain_attention", kForwardArguments + ") -> " + kExplanationSchema,
-     boxed<describe<take_inputs>>},
+const Registration kOperators[] = {
+    define<run<false>>("attention", "(Tensor, Tensor, Tensor)"),
+    define<run<true>>("attention_into", "Tensor"),
+    // Python learns from these names which arguments have a gradient.
+    define<run_backward>(
+        "attention_backward",
+        "(Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_sinks, Tensor grad_bias)"),
+    define_explain<Forward<false>>("attention"),
 };
 
 }  // namespace

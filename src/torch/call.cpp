@@ -34,19 +34,9 @@ int32_t torch_type_of(DType dtype) {
   return std::ranges::find(kTypes, dtype, &TypePair::ours)->theirs;
 }
 
-// PyTorch's own error does not cross its stable interface.
-struct OutOfMemory : std::runtime_error {
-  explicit OutOfMemory(const Tensor& layout)
-      : runtime_error(
-            std::string(layout.device.kind == Device::Kind::kCpu ? kNoCpuMemory : kNoGpuMemory) +
-            " PyTorch refused a tensor of " + std::to_string(count_bytes(layout)) + " bytes") {}
-
-  static int64_t count_bytes(const Tensor& layout) {
-    auto bytes = static_cast<int64_t>(aoti_torch_dtype_element_size(torch_type_of(layout.dtype)));
-    for (const int64_t size : layout.shape) bytes *= size;
-    return bytes;
-  }
-};
+int64_t bytes_of(DType dtype) {
+  return static_cast<int64_t>(aoti_torch_dtype_element_size(torch_type_of(dtype)));
+}
 
 TorchTensor allocate(const Tensor& layout) {
   const bool on_cpu = layout.device.kind == Device::Kind::kCpu;
@@ -56,8 +46,12 @@ TorchTensor allocate(const Tensor& layout) {
       torch_type_of(layout.dtype),
       on_cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), layout.device.index,
       &handle);
-  if (status != AOTI_TORCH_SUCCESS) throw OutOfMemory(layout);
-  return TorchTensor(handle);
+  if (status == AOTI_TORCH_SUCCESS) return TorchTensor(handle);
+  // PyTorch's own error does not cross its stable interface.
+  int64_t bytes = bytes_of(layout.dtype);
+  for (const int64_t size : layout.shape) bytes *= size;
+  throw std::runtime_error(std::string(on_cpu ? kNoCpuMemory : kNoGpuMemory) +
+                           " PyTorch refused a tensor of " + std::to_string(bytes) + " bytes");
 }
 
 // Looked up at the first CUDA call, since a CPU-only PyTorch lacks this library.
@@ -86,30 +80,23 @@ Tensor reordered(Tensor tensor, Axes axes) {
   return tensor;
 }
 
-Tensor part_of(const Tensor& joined, int part, int parts) {
-  const auto* type = std::ranges::find(kTypes, joined.dtype, &TypePair::ours);
-  if (type == kTypes.end()) return joined;  // To be refused for its type.
-  if (joined.shape.rank() < 3 || joined.shape[-3] != parts) return {};
+Tensor part_of(const Tensor& stacked, int part, int parts) {
+  if (stacked.dtype == DType::kOther) return stacked;  // To be refused for its type.
+  if (stacked.shape.rank() < 3 || stacked.shape[-3] != parts) return {};
   const auto without_axis = [](Dims dims) {
     dims[-3] = dims[-2];
     dims[-2] = dims[-1];
     return Dims(std::span(dims.begin(), dims.end() - 1));
   };
-  const auto element_bytes = static_cast<int64_t>(aoti_torch_dtype_element_size(type->theirs));
-  auto* const first = static_cast<std::byte*>(joined.data);
-  return {first ? first + part * joined.strides[-3] * element_bytes : nullptr, joined.dtype,
-          without_axis(joined.shape), without_axis(joined.strides), joined.device};
+  auto* const first = static_cast<std::byte*>(stacked.data);
+  return {first ? first + part * stacked.strides[-3] * bytes_of(stacked.dtype) : nullptr,
+          stacked.dtype, without_axis(stacked.shape), without_axis(stacked.strides),
+          stacked.device};
 }
 
-std::optional<Tensor> Call::take_optional_tensor(const char* name) {
-  const auto tensor = take<std::optional<TorchTensor>>();
-  return tensor ? std::optional(view(name, *tensor)) : std::nullopt;
-}
-
-Tensor Call::view(const char* name, const TorchTensor& tensor) {
-  kept_alive_.push_back(tensor);
+Tensor view_of(const TorchTensor& tensor, const char* name, std::string& complaint) {
   const auto refuse = [&](const std::string& why) {
-    if (complaint_.empty()) complaint_ = "softfuse: " + (name + why);
+    if (complaint.empty()) complaint = "softfuse: " + (name + why);
     return Tensor{};
   };
   if (!tensor.defined()) return refuse(" is None; it must be a tensor");
@@ -127,10 +114,6 @@ Tensor Call::view(const char* name, const TorchTensor& tensor) {
           Dims(std::span(tensor.sizes().data(), rank)),
           Dims(std::span(tensor.strides().data(), rank)),
           on_gpu ? Device::cuda(tensor.get_device_index()) : Device::cpu()};
-}
-
-void Call::check_arguments() const {
-  if (!complaint_.empty()) throw std::invalid_argument(complaint_);
 }
 
 Tensor Call::add_result(const Dims& shape, DType dtype, Device device) {
@@ -160,14 +143,12 @@ Tensor Call::add_result_like(const Tensor& like, int64_t columns, Axes axes) {
   return result;
 }
 
-std::optional<Tensor> Call::add_optional_result(bool is_wanted, const Dims& shape, DType dtype,
-                                                Device device) {
-  has_optional_result_ = true;
+std::optional<Tensor> Call::add_optional_lse(bool is_wanted, const Tensor& q) {
+  std::optional<TorchTensor>& result = optional_result_.emplace();
   if (!is_wanted) return std::nullopt;
-  const Tensor result = add_result(shape, dtype, device);
-  optional_result_ = pending_results_.back();
-  pending_results_.pop_back();
-  return result;
+  Tensor lse = Tensor::contiguous(nullptr, DType::kFloat32, lse_shape(q), q.device);
+  lse.data = result.emplace(allocate(lse)).data_ptr();
+  return lse;
 }
 
 Context Call::context(Device device, size_t scratch_bytes) {
@@ -175,7 +156,7 @@ Context Call::context(Device device, size_t scratch_bytes) {
   if (scratch_bytes > 0) {
     const Dims shape{static_cast<int64_t>(scratch_bytes)};
     const Tensor layout = Tensor::contiguous(nullptr, DType::kUInt8, shape, device);
-    context.workspace = kept_alive_.emplace_back(allocate(layout)).data_ptr();
+    context.workspace = scratch_.emplace(allocate(layout)).data_ptr();
   }
   if (device.kind == Device::Kind::kCuda) {
     context.stream = current_stream(device.index);
@@ -191,17 +172,6 @@ void Call::give(const Explanation& explanation) {
   give(explanation.kernel);
   give(static_cast<int64_t>(explanation.workspace_bytes));
   give(explanation.reason);
-}
-
-using Library = torch::stable::detail::StableLibrary;
-
-Operator::Operator(const std::string& name, const std::string& signature, Kernel kernel)
-    : schema_(Library::Kind::FRAGMENT, "softfuse", nullptr, __FILE__, __LINE__),
-      cpu_(Library::Kind::IMPL, "softfuse", "CPU", __FILE__, __LINE__),
-      cuda_(Library::Kind::IMPL, "softfuse", "CUDA", __FILE__, __LINE__) {
-  schema_.def((name + signature).c_str());
-  cpu_.impl(name.c_str(), kernel);
-  cuda_.impl(name.c_str(), kernel);
 }
 
 }  // namespace softfuse::binding

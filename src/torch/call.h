@@ -19,12 +19,15 @@ using TorchTensor = torch::stable::Tensor;
 // Of a tensor with four axes, as the caller holds it: `[B, S, heads, D]` or `[B, heads, S, D]`.
 enum class Axes : bool { kTokensFirst, kHeadsFirst };
 
+// If there can be no view, an empty `complaint` is given the reason.
+Tensor view_of(const TorchTensor& tensor, const char* name, std::string& complaint);
+
 // The caller's view of ours, and ours of the caller's.
 Tensor reordered(Tensor tensor, Axes axes);
 
-// One of the `parts` tensors that `joined` holds on its third axis from the end. If it has no such
+// One of the `parts` tensors that `stacked` holds on its third axis from the end. If it has no such
 // axis, the result has no axes at all, which every check refuses.
-Tensor part_of(const Tensor& joined, int part, int parts);
+Tensor part_of(const Tensor& stacked, int part, int parts);
 
 // The package raises torch.OutOfMemoryError for these. They hold PyTorch's own words, which
 // batch-size finders look for.
@@ -33,22 +36,7 @@ inline constexpr const char* kNoCpuMemory = "softfuse: DefaultCPUAllocator: can'
 
 class Call {
  public:
-  explicit Call(StableIValue* stack) : next_(stack), results_(stack) { kept_alive_.reserve(8); }
-
-  // These take the arguments in the order of the schema. None throws, since arguments that are
-  // never taken would leak; `check_arguments` does so afterwards.
-  template <class T>
-  T take() {
-    return torch::stable::detail::to<T>(*next_++);
-  }
-  template <class Enum>
-  std::optional<Enum> take_choice() {
-    const auto number = take<std::optional<int64_t>>();
-    return number ? std::optional(static_cast<Enum>(*number)) : std::nullopt;
-  }
-  Tensor take_tensor(const char* name) { return view(name, take<TorchTensor>()); }
-  std::optional<Tensor> take_optional_tensor(const char* name);
-  void check_arguments() const;
+  explicit Call(StableIValue* stack) : results_(stack) { pending_results_.reserve(8); }
 
   // Allocates the next result, which goes back to PyTorch when `run` has succeeded.
   Tensor add_result(const Dims& shape, DType dtype, Device device);
@@ -60,15 +48,14 @@ class Call {
   void add_undefined_result() { pending_results_.emplace_back(); }
 
   // For a last result that is a `Tensor?`. Unwanted, it is None.
-  std::optional<Tensor> add_optional_result(bool is_wanted, const Dims& shape, DType dtype,
-                                            Device device);
+  std::optional<Tensor> add_optional_lse(bool is_wanted, const Tensor& q);
 
   // Calls `work(context)` with scratch, and with PyTorch's current stream or its threads.
   template <class Work>
   void run(Device device, size_t scratch_bytes, Work work) {
     work(context(device, scratch_bytes));
     for (const TorchTensor& result : pending_results_) give(result);
-    if (has_optional_result_) give(optional_result_);
+    if (optional_result_) give(*optional_result_);
   }
 
   // For results that are not tensors.
@@ -79,53 +66,28 @@ class Call {
   void give(const Explanation& explanation);
 
  private:
-  Tensor view(const char* name, const TorchTensor& tensor);
   Context context(Device device, size_t scratch_bytes);
 
-  StableIValue* next_;
   StableIValue* results_;
-  std::vector<TorchTensor> kept_alive_;
+  std::optional<TorchTensor> scratch_;
   std::vector<TorchTensor> pending_results_;
-  std::optional<TorchTensor> optional_result_;
-  bool has_optional_result_ = false;
-  std::string complaint_;
+  std::optional<std::optional<TorchTensor>> optional_result_;  // Set if the schema has one
 };
 
-// Registers an operator for CPU and CUDA tensors, for as long as it lives.
-class Operator {
- public:
-  using Kernel = void (*)(StableIValue*, uint64_t, uint64_t);
-
-  Operator(const std::string& name, const std::string& signature, Kernel kernel);
-
- private:
-  torch::stable::detail::StableLibrary schema_;
-  torch::stable::detail::StableLibrary cpu_;
-  torch::stable::detail::StableLibrary cuda_;
-};
-
-template <void (*kBody)(Call&)>
-void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  Call call(stack);
-  try {
-    kBody(call);
-  } catch (const std::invalid_argument& error) {
-    // Newer versions of PyTorch drop an exception's type, so the package goes by this prefix.
-    throw std::runtime_error(std::string("invalid argument: ") + error.what());
-  } catch (const std::bad_alloc&) {
-    throw std::runtime_error(kNoCpuMemory);
-  }
+// `like` is a checked q or out.
+inline Dims lse_shape(const Tensor& like) {
+  const Dims& shape = like.shape;
+  return shape.rank() == 4 ? Dims{shape[0], shape[2], shape[1]} : Dims{shape[1], shape[0]};
 }
 
-template <auto kTakeInputs>
-void describe(Call& call) {
-  const auto inputs = kTakeInputs(call);
-  call.check_arguments();
-  call.give(explain(inputs));
+inline Tensor add_like(Call& call, const Tensor& like) {
+  return call.add_result(like.shape, like.dtype, like.device);
 }
 
-// The results of `describe`.
-inline constexpr const char* kExplanationSchema =
-    "(str backend, str kernel, int workspace_bytes, str reason)";
+// One that is not wanted is empty.
+inline std::optional<Tensor> add_lse_if(bool is_wanted, Call& call, const Tensor& q) {
+  const Tensor lse = call.add_result(is_wanted ? lse_shape(q) : Dims{0}, DType::kFloat32, q.device);
+  return is_wanted ? std::optional(lse) : std::nullopt;
+}
 
 }  // namespace softfuse::binding

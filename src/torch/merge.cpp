@@ -1,47 +1,49 @@
-#include "call.h"
-#include "results.h"
+#include "operator.h"
 
 namespace softfuse::binding {
 namespace {
 
-const std::string kArguments = "(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b";
+struct Forward : MergeInputs {
+  void bind(Binder& arg) {
+    arg("out_a", out_a);
+    arg("lse_a", lse_a);
+    arg("out_b", out_b);
+    arg("lse_b", lse_b);
+  }
+};
 
-MergeInputs take_inputs(Call& call) {
-  return {call.take_tensor("out_a"), call.take_tensor("lse_a"), call.take_tensor("out_b"),
-          call.take_tensor("lse_b")};
-}
-
-void run(Call& call) {
-  const MergeInputs inputs = take_inputs(call);
-  call.check_arguments();
+void run(Call& call, const Forward& inputs) {
   const size_t scratch_bytes = workspace_bytes(inputs);
-  const AttentionOutputs outputs{
-      add_like(call, inputs.out_a),
-      call.add_result(lse_shape(inputs.out_a), DType::kFloat32, inputs.out_a.device)};
+  const AttentionOutputs outputs{add_like(call, inputs.out_a),
+                                 add_lse_if(true, call, inputs.out_a)};
   call.run(inputs.out_a.device, scratch_bytes,
            [&](const Context& context) { merge_attention(inputs, outputs, context); });
 }
 
-void run_backward(Call& call) {
-  const MergeInputs inputs = take_inputs(call);
-  const AttentionOutputs upstream{call.take_tensor("grad_out"), call.take_tensor("grad_lse")};
-  call.check_arguments();
+struct Backward : Forward {
+  AttentionOutputs grad;
+
+  void bind(Binder& arg) {
+    Forward::bind(arg);
+    arg("grad_out", grad.out);
+    arg("grad_lse", grad.lse.emplace());
+  }
+};
+
+void run_backward(Call& call, const Backward& inputs) {
   // It checks the inputs, whose types the gradients take.
   const size_t scratch_bytes = workspace_bytes(inputs);
   const MergeInputs gradients{add_like(call, inputs.out_a), add_like(call, inputs.lse_a),
                               add_like(call, inputs.out_b), add_like(call, inputs.lse_b)};
   call.run(inputs.out_a.device, scratch_bytes, [&](const Context& context) {
-    merge_attention_backward(inputs, upstream, gradients, context);
+    merge_attention_backward(inputs, inputs.grad, gradients, context);
   });
 }
 
-const Operator kOperators[] = {
-    {"merge_attention", kArguments + ") -> (Tensor, Tensor)", boxed<run>},
-    {"merge_attention_backward",
-     kArguments + ", Tensor grad_out, Tensor grad_lse) -> (Tensor, Tensor, Tensor, Tensor)",
-     boxed<run_backward>},
-    {"explain_merge_attention", kArguments + ") -> " + kExplanationSchema,
-     boxed<describe<take_inputs>>},
+const Registration kOperators[] = {
+    define<run>("merge_attention", "(Tensor, Tensor)"),
+    define<run_backward>("merge_attention_backward", "(Tensor, Tensor, Tensor, Tensor)"),
+    define_explain<Forward>("merge_attention"),
 };
 
 }  // namespace
