@@ -9,15 +9,22 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from softfuse._library import Arguments
+
 Backend = Literal["cpu", "sm80", "sm90"]
 Precision = Literal["fp32", "tf32"]
 
 # In the order of the C++ enums.
 BACKENDS = ("cpu", "sm80", "sm90")
 PRECISIONS = ("fp32", "tf32")
+REDUCTIONS = ("mean", "sum", "none")
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 OPERAND_TYPES = (*HALF_TYPES, torch.float32)
+
+# `isinstance` is slow for tensors and for abstract types, so plain numbers are ruled out first.
+_PLAIN = (int, float)
+_INTEGERS = (int, Integral, torch.SymInt)
 
 
 def choice(name: str, value: str, allowed: tuple[str, ...], lead: str = "None or one of") -> int:
@@ -26,21 +33,27 @@ def choice(name: str, value: str, allowed: tuple[str, ...], lead: str = "None or
     return allowed.index(value)
 
 
-def window_sides(window: Sequence[int]) -> Sequence[int]:
-    if (
-        not isinstance(window, (tuple, list))
-        or len(window) != 2
-        or not all(isinstance(side, (Integral, torch.SymInt)) for side in window)
-    ):
-        raise ValueError(f"softfuse: window is {window!r}; it must be None or (left, right)")
-    return window
+def window_sides(window: Sequence[int] | None) -> Sequence[int]:
+    if window is None:
+        return -1, -1
+    if isinstance(window, (tuple, list)) and len(window) == 2:
+        left, right = window
+        if isinstance(left, _INTEGERS) and isinstance(right, _INTEGERS):
+            return window
+    raise ValueError(f"softfuse: window is {window!r}; it must be None or (left, right)")
 
 
-def check_numbers(**numbers: Any) -> None:
+def check_numbers(arguments: Arguments, names: Sequence[str]) -> None:
     """PyTorch would read a tensor given for one of these, and wait for the GPU to do so."""
-    for name, value in numbers.items():
-        if value is not None and isinstance(value, Tensor):
+    for name in names:
+        value = arguments.get(name)
+        if value is not None and not isinstance(value, _PLAIN) and isinstance(value, Tensor):
             raise ValueError(f"softfuse: {name} is a tensor; it must be a number or None")
+
+
+def tensor_or_number(name: str, value: float | Tensor | None) -> Arguments:
+    """A schema has no unions, so an operator takes such an option as two arguments."""
+    return {name: value} if isinstance(value, Tensor) else {f"{name}_number": value}
 
 
 def check_unsharded(**tensors: Any) -> None:
@@ -54,6 +67,8 @@ def check_unsharded(**tensors: Any) -> None:
 
 def autocast_type(q: Tensor) -> torch.dtype | None:
     """The type that autocast wants for a matrix product on q's device, if it is on."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
     device = "cuda" if getattr(q, "is_cuda", False) else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 

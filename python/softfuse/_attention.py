@@ -7,6 +7,9 @@ from torch import Tensor
 
 from softfuse import _arguments, _attention_ops
 from softfuse._arguments import BACKENDS, OPERAND_TYPES, PRECISIONS, Backend, Precision
+from softfuse._library import Arguments
+
+_NUMBERS = ("scale", "softcap", "max_seqlen_q", "max_seqlen_k")
 
 
 def attention(
@@ -59,69 +62,88 @@ def attention(
     """
     if k is None or v is None:
         raise ValueError(f"softfuse: {'k' if k is None else 'v'} is None; it must be a tensor")
-    return attend(
-        q, k, v, causal, scale, window, softcap, alibi_slopes, sinks, bias, cu_seqlens_q,
-        cu_seqlens_k, max_seqlen_q, max_seqlen_k, precision, deterministic, return_lse, out, backend
-    )  # fmt: skip
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "bias": bias,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_k": max_seqlen_k,
+        "return_lse": return_lse,
+    }
+    prepare(arguments, window, precision, deterministic, backend, out)
+    return _run(arguments, out)
 
 
 def attend(
     q: Tensor,
-    k: Any,
-    v: Any,
-    causal: bool = False,
-    scale: float | None = None,
+    k: Tensor | None,
+    v: Tensor | None,
+    *,
     window: tuple[int, int] | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    bias: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
-    precision: Precision | None = None,
     deterministic: bool | None = None,
-    return_lse: bool = False,
-    out: Tensor | None = None,
-    backend: Backend | None = None,
-    heads_first: bool = False,
+    **arguments: Any,
 ) -> Any:
-    """`attention`, with the layouts of its stand-ins.
+    """`attention`, with the layouts of its compatibility wrappers.
 
-    With `heads_first`, q, k, v and out are `[B, heads, S, D]`, and out's axes lie in memory in the
-    order of q's. If v is None, k holds both, on an axis before the heads; if k is None too, q holds
-    all three.
+    With `heads_first=True`, q, k, v and out are `[B, heads, S, D]`, and out's axes lie in memory in
+    the order of q's. If v is None, k holds both, on an axis before the heads; if k is None too, q
+    holds all three.
     """
-    if deterministic not in (None, False, True):
-        raise ValueError(f"softfuse: deterministic is {deterministic!r}; it must be None or a bool")
-    _arguments.check_numbers(
-        scale=scale, softcap=softcap, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k
-    )
-    if dtype := _arguments.autocast_type(q):
+    arguments["q"], arguments["k"], arguments["v"] = q, k, v
+    prepare(arguments, window, None, deterministic, None, None)
+    return _run(arguments, None)
+
+
+def prepare(
+    arguments: Arguments,
+    window: tuple[int, int] | None,
+    precision: Precision | None,
+    deterministic: bool | None,
+    backend: Backend | None,
+    out: Tensor | None,
+) -> None:
+    """Adds the options that the operator takes in another form, and applies autocast."""
+    if deterministic is not None:
+        if deterministic not in (False, True):
+            raise ValueError(
+                f"softfuse: deterministic is {deterministic!r}; it must be None or a bool"
+            )
+        arguments["deterministic"] = bool(deterministic)
+    _arguments.check_numbers(arguments, _NUMBERS)
+    if dtype := _arguments.autocast_type(arguments["q"]):
         dtype = torch.float32 if precision else _arguments.type_of(out, OPERAND_TYPES) or dtype
-        q, k, v = (_arguments.autocast(tensor, dtype) for tensor in (q, k, v))
+        for name in ("q", "k", "v"):
+            arguments[name] = _arguments.autocast(arguments[name], dtype)
+    arguments["window_left"], arguments["window_right"] = _arguments.window_sides(window)
     if precision is None:
-        precision = matmul_precision(q)
-    left, right = (-1, -1) if window is None else _arguments.window_sides(window)
-    arguments = (
-        q, k, v, causal, scale, left, right, softcap, alibi_slopes, sinks, bias,
-        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        None if precision is None else _arguments.choice("precision", precision, PRECISIONS),
-        None if backend is None else _arguments.choice("backend", backend, BACKENDS),
-        None if deterministic is None else bool(deterministic),
-        heads_first, False, return_lse,
-    )  # fmt: skip
+        precision = matmul_precision(arguments["q"])
+    if precision is not None:
+        arguments["precision"] = _arguments.choice("precision", precision, PRECISIONS)
+    if backend is not None:
+        arguments["backend"] = _arguments.choice("backend", backend, BACKENDS)
+
+
+def _run(arguments: Arguments, out: Tensor | None) -> Any:
     if out is None:
-        out, lse, _ = _attention_ops.attention(*arguments)
+        out, lse, _ = _attention_ops.attention.call(arguments)
     else:
-        lse = _attention_ops.attention_into(*arguments, out)
+        arguments["out"] = out
+        lse = _attention_ops.attention_into.call(arguments)
         _arguments.mark_written(out)
-    return (out, lse) if return_lse else out
+    return (out, lse) if arguments.get("return_lse") else out
 
 
 def matmul_precision(q: Tensor) -> Precision | None:
-    return _gpu_precision() if _arguments.type_of(q, (torch.float32,)) and q.is_cuda else None
+    is_gpu_float32 = isinstance(q, Tensor) and q.dtype == torch.float32 and q.is_cuda
+    return _gpu_precision() if is_gpu_float32 else None
 
 
 # The compiler already compiles again when this setting changes.

@@ -4,18 +4,22 @@ Whether a call needs a gradient is decided each time it runs, in the operator's 
 a model that was exported or traced under `no_grad` still trains.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
+from torch._C import _are_functorch_transforms_active as _is_transformed
+from torch._C import _AutoDispatchBelowAutograd, _is_tracing
+from torch._C._functorch import unwrap_if_dead
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_compiling
 
-from softfuse._library import call, ops
+from softfuse._library import Arguments, Operator
 
 _kernels = torch.library.Library("softfuse", "IMPL", "Autograd")
-_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def refuse_forward_mode() -> None:
@@ -23,62 +27,83 @@ def refuse_forward_mode() -> None:
         raise NotImplementedError("softfuse: there are no forward-mode derivatives")
 
 
-def call_below_autograd(operator: Any, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        if not _is_transformed():
-            return call(operator, *arguments)
-        # The transforms further out have to record the call too.
-        with torch.enable_grad():
-            return call(operator, *arguments)
-
-
-class Differentiable:
+class Differentiable(Operator):
     """An operator, and the methods of a `Function` for calls in which a tensor needs a gradient."""
 
     def __init__(
         self, name: str, forward: Callable[..., Any], backward: Callable[..., Any]
     ) -> None:
+        super().__init__(name)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         title = name.title().replace("_", "")
-        self._function: Any = type(title, (Function,), methods)
+        function: Any = type(title, (Function,), methods)
+        self._apply = super(Function, function).apply  # type: ignore[misc]
         self._function_of_one_level: Any = type(title, (_SingleLevelFunction,), methods)
-        self._operator = getattr(ops, name)
-        _kernels.impl(name, self._run)
+        self._tensor_places = tuple(map(self.names.index, self.tensor_names))
+        _kernels.impl(name, lambda *values: self._run([*values]))
 
-    def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_transformed() or torch._C._is_tracing():
-            return call(self._operator, *arguments)
+    def call(self, arguments: Arguments) -> Any:
+        values = [*{**self.defaults, **arguments}.values()]
+        if is_compiling() or _is_transformed() or _is_tracing():
+            return self.dispatch(values)
         # Nothing waits to see the operator, and the way back to Python would cost a launch's time.
-        return self._run(*arguments)
+        return self._run(values)
 
-    def _record(self, *arguments: Any) -> Any:
-        return self._function.apply(*arguments)
+    def run_forward(self, values: Sequence[Any]) -> Any:
+        """For the `forward` method."""
+        with _AutoDispatchBelowAutograd():
+            if not _is_transformed():
+                return self.dispatch(values)
+            # The transforms further out have to record the call too.
+            with torch.enable_grad():
+                return self.dispatch(values)
 
-    def _run(self, *arguments: Any) -> Any:
+    def in_order(self, gradients: Arguments, is_wanted: Sequence[bool]) -> tuple[Any, ...]:
+        """What the `backward` method returns."""
+        results = [None] * len(self.names)
+        for place in compress(range(len(results)), is_wanted):
+            results[place] = gradients[self.names[place]]
+        return tuple(results)
+
+    def _needs_gradient(self, values: list[Any]) -> bool:
+        for place in self._tensor_places:
+            if (tensor := values[place]) is not None and getattr(tensor, "requires_grad", False):
+                return True
+        return False
+
+    def _record(self, values: list[Any]) -> Any:
+        """As `Function.apply`, which takes microseconds to find the tensors that we know."""
+        for place in self._tensor_places:
+            if (tensor := values[place]) is not None and isinstance(tensor, torch.Tensor):
+                values[place] = unwrap_if_dead(tensor)
+        return self._apply(*values)
+
+    def _run(self, values: list[Any]) -> Any:
         refuse_forward_mode()
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            with torch._C._AutoDispatchBelowAutograd():
-                return call(self._operator, *arguments)
+        if not (torch.is_grad_enabled() and self._needs_gradient(values)):
+            with _AutoDispatchBelowAutograd():
+                return self.dispatch(values)
         if not _is_transformed():
-            return self._record(*arguments)
+            return self._record(values)
         # The dispatcher has already picked the transform whose turn it is.
         with enable_single_level_autograd_function():
-            return self._function_of_one_level.apply(*arguments)
+            return self._function_of_one_level.apply(*values)
 
 
 def backward_of(name: str) -> Differentiable:
     """It runs under `create_graph` too, and only a backward pass through its results raises."""
 
-    def forward(_: Any, *arguments: Any) -> Any:
-        return call_below_autograd(getattr(ops, f"{name}_backward"), *arguments)
+    def forward(_: Any, *values: Any) -> Any:
+        return operator.run_forward(values)
 
     def refuse(*_: Any) -> NoReturn:
         raise NotImplementedError(f"softfuse: {name} has no second derivatives")
 
-    return Differentiable(f"{name}_backward", forward, refuse)
+    operator = Differentiable(f"{name}_backward", forward, refuse)
+    return operator
 
 
-def has_no_gradient(*operators: str) -> None:
-    """Autograd then passes them by, and their results need no gradient."""
-    for operator in operators:
-        _kernels.impl(operator, torch.library.fallthrough_kernel)
+def without_gradient(name: str) -> Operator:
+    """Autograd passes it by, and its results need no gradient."""
+    _kernels.impl(name, torch.library.fallthrough_kernel)
+    return Operator(name)

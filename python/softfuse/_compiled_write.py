@@ -11,32 +11,39 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from softfuse._library import call, ops
+from softfuse._paged import write_k_cache, write_v_cache
 
 
 # Only the compiler's second trace, which runs this function as it is, knows the bases.
 @torch.compiler.allow_in_graph
-def write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:
+def write(k_cache: Tensor, v_cache: Tensor, **rest: Any) -> None:
     """One cache at a time: Inductor copies, and can garble, two that one operator writes."""
     for is_keys, cache, other in ((True, k_cache, v_cache), (False, v_cache, k_cache)):
         base = get_base(cache) if isinstance(cache, FunctionalTensor) else None
         if base is None or base.dtype != cache.dtype:
-            call(ops.write_k_cache if is_keys else ops.write_v_cache, k, v, k_cache, v_cache, *rest)
+            _write_one(cache, is_keys, other, **rest)
         else:
             offset = cache.storage_offset() - base.storage_offset()
-            _write_view(k, v, base, cache.shape, cache.stride(), offset, is_keys, other, *rest)
+            _write_view(base, cache.shape, cache.stride(), offset, is_keys, other, **rest)
+
+
+def _write_one(cache: Tensor, is_keys: bool, other: Tensor, **rest: Any) -> None:
+    if is_keys:
+        write_k_cache.call({"k_cache": cache, "v_cache": other, **rest})
+    else:
+        write_v_cache.call({"k_cache": other, "v_cache": cache, **rest})
 
 
 @torch.library.custom_op("softfuse::write_cache_view", mutates_args=["base"])
 def _write_view(
-    k: Tensor,
-    v: Tensor,
     base: Tensor,
     shape: list[int],
     strides: list[int],
     offset: int,
     is_keys: bool,
     other_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
     slots: Tensor,
     k_scale: Tensor | None,
     k_scale_number: float | None,
@@ -44,8 +51,7 @@ def _write_view(
     v_scale_number: float | None,
 ) -> None:
     cache = base.as_strided(shape, strides, base.storage_offset() + offset)
-    rest = slots, k_scale, k_scale_number, v_scale, v_scale_number
-    if is_keys:
-        ops.write_k_cache(k, v, cache, other_cache, *rest)
-    else:
-        ops.write_v_cache(k, v, other_cache, cache, *rest)
+    _write_one(
+        cache, is_keys, other_cache, k=k, v=v, slots=slots, k_scale=k_scale,
+        k_scale_number=k_scale_number, v_scale=v_scale, v_scale_number=v_scale_number,
+    )  # fmt: skip

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from softfuse._library import call, ops
+from softfuse._library import Operator
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class _Explained(Exception):
     """Ends the call in place of its operator, with the explanation as its argument."""
 
 
+_operator = cache(Operator)
+
+
 class _Interception(TorchFunctionMode):
     """Lets the function prepare its arguments as always, so that no signature is written twice."""
 
@@ -30,9 +34,10 @@ class _Interception(TorchFunctionMode):
         if getattr(func, "namespace", None) != "softfuse" or func.__name__.startswith("explain_"):
             return func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
-        if name.endswith("_into"):
-            name, args = name.removesuffix("_into"), args[:-1]
-        raise _Explained(Explanation(*call(getattr(ops, f"explain_{name}"), *args)))
+        arguments = _operator(name).named(args)
+        arguments.pop("out", None)
+        explainer = _operator(f"explain_{name.removesuffix('_into')}")
+        raise _Explained(Explanation(*explainer.call(arguments)))
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:

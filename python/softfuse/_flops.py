@@ -9,22 +9,21 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from softfuse import _arguments, _results
-from softfuse._library import ops
+from softfuse._library import Operator
 
 Formula = Callable[[Any], int]
 
 
-def _counts(*operators: Any) -> Callable[[Formula], Formula]:
+def _counts(*names: str) -> Callable[[Formula], Formula]:
     """The formula gets the call's arguments by name."""
 
     def register(formula: Formula) -> Formula:
-        for operator in operators:
-            names = [argument.name for argument in operator.default._schema.arguments]
+        for operator in map(Operator, names):
 
-            def count(*arguments: Any, names: list[str] = names, **_: Any) -> int:
-                return formula(SimpleNamespace(**dict(zip(names, arguments, strict=True))))
+            def count(*values: Any, operator: Operator = operator, **_: Any) -> int:
+                return formula(SimpleNamespace(**operator.named(values)))
 
-            register_flop_formula(operator, get_raw=True)(count)
+            register_flop_formula(operator.overload.overloadpacket, get_raw=True)(count)
         return formula
 
     return register
@@ -47,12 +46,12 @@ def _attention_gemms(call: Any, as_wide_as_q: int, as_wide_as_v: int) -> int:
     return 2 * scores * (as_wide_as_q * q.shape[-1] + as_wide_as_v * v.shape[-1])
 
 
-@_counts(ops.attention, ops.attention_into)
+@_counts("attention", "attention_into")
 def _attention(call: Any) -> int:
     return _attention_gemms(call, 1, 1)
 
 
-@_counts(ops.attention_backward)
+@_counts("attention_backward")
 def _attention_backward(call: Any) -> int:
     return _attention_gemms(call, 3, 2)
 
@@ -66,14 +65,14 @@ def _capacity(call: Any) -> int:
     return int(call.k_cache.shape[1] * (call.block_table.shape[1] if is_paged else 1))
 
 
-@_counts(ops.paged_attention, ops.paged_attention_into, ops.paged_attention_by_offsets)
+@_counts("paged_attention", "paged_attention_into", "paged_attention_by_offsets")
 def _paged_attention(call: Any) -> int:
     are_offsets = len(call.seqlens_k) == len(call.cu_seqlens_q)
     lengths = call.seqlens_k.diff() if are_offsets else call.seqlens_k
     return _over_cache(call, _pairs(call.cu_seqlens_q, lengths, len(call.q) * _capacity(call)))
 
 
-@_counts(ops.append_and_attend)
+@_counts("append_and_attend")
 def _append_and_attend(call: Any) -> int:
     lengths = call.cache_seqlens
     cached = call.cache_seqlen * call.sequences if lengths is None else int(lengths.sum())
@@ -81,13 +80,13 @@ def _append_and_attend(call: Any) -> int:
     return _over_cache(call, len(call.q) // max(call.sequences, 1) * keys)
 
 
-@_counts(ops.linear_cross_entropy, ops.linear_cross_entropy_keeping)
+@_counts("linear_cross_entropy", "linear_cross_entropy_keeping")
 def _loss(call: Any) -> int:
     targets = call.targets[..., call.shift :] if call.shift else call.targets
     return int(2 * targets.numel() * call.weight.numel())
 
 
-@_counts(ops.linear_cross_entropy_backward, ops.linear_cross_entropy_keeping_backward)
+@_counts("linear_cross_entropy_backward", "linear_cross_entropy_keeping_backward")
 def _loss_backward(call: Any) -> int:
     """As for a linear layer. Logits that are computed again do not count."""
     return int(_loss(call) * (call.wants_hidden + call.wants_weight))

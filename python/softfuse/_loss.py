@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 
 from softfuse import _arguments, _loss_ops, _vocab_parallel
-from softfuse._arguments import BACKENDS, OPERAND_TYPES, Backend
+from softfuse._arguments import BACKENDS, OPERAND_TYPES, REDUCTIONS, Backend
+from softfuse._library import Arguments
 from softfuse._shared_cast import shared_cast
+
+_NUMBERS = (
+    "ignore_index", "shift", "softcap", "logit_scale", "label_smoothing", "z_loss", "filter_eps",
+    "max_scratch_bytes",
+)  # fmt: skip
 
 
 class LossStats(NamedTuple):
@@ -70,38 +76,44 @@ def linear_cross_entropy(
     if process_group is None and vocab_start != 0:
         raise ValueError(f"softfuse: vocab_start is {vocab_start}, but there is no process_group")
     _arguments.check_unsharded(hidden=hidden, weight=weight, targets=targets, bias=bias)
-    _arguments.check_numbers(
-        ignore_index=ignore_index, shift=shift, softcap=softcap, logit_scale=logit_scale,
-        label_smoothing=label_smoothing, z_loss=z_loss, filter_eps=filter_eps,
-        max_scratch_bytes=max_scratch_bytes,
-    )  # fmt: skip
+    arguments: Arguments = {
+        "hidden": hidden,
+        "weight": weight,
+        "targets": targets,
+        "bias": bias,
+        "class_weight": class_weight,
+        "ignore_index": ignore_index,
+        "shift": shift,
+        "softcap": softcap,
+        "logit_scale": logit_scale,
+        "label_smoothing": label_smoothing,
+        "z_loss": z_loss,
+        "filter_eps": filter_eps,
+        "max_scratch_bytes": max_scratch_bytes,
+        "return_stats": return_stats,
+    }
+    _arguments.check_numbers(arguments, _NUMBERS)
     for name, constant in (("class_weight", class_weight), ("divisor", divisor)):
         if isinstance(constant, Tensor) and constant.requires_grad and torch.is_grad_enabled():
             _loss_ops.refuse_gradient(name)
-    if divisor is not None and not isinstance(divisor, Tensor) and torch.compiler.is_compiling():
-        # A number would be compiled in, and this one changes with every step.
-        divisor = hidden.new_ones((), dtype=torch.float64) * divisor
+    if divisor is not None:
+        if not isinstance(divisor, Tensor) and torch.compiler.is_compiling():
+            # A number would be compiled in, and this one changes with every step.
+            divisor = hidden.new_ones((), dtype=torch.float64) * divisor
+        arguments.update(_arguments.tensor_or_number("divisor", divisor))
     if dtype := _arguments.autocast_type(hidden):
-        hidden, weight = _arguments.autocast(hidden, dtype), shared_cast(weight, dtype)
+        arguments["hidden"] = _arguments.autocast(hidden, dtype)
+        arguments["weight"] = shared_cast(weight, dtype)
     if isinstance(filter_eps, str):
         _arguments.choice("filter_eps", filter_eps, ("auto",), "None, a number or")
-        filter_eps = (
-            torch.finfo(_arguments.type_of(hidden, OPERAND_TYPES) or torch.float32).eps / 32
-        )
+        dtype = _arguments.type_of(arguments["hidden"], OPERAND_TYPES) or torch.float32
+        arguments["filter_eps"] = torch.finfo(dtype).eps / 32
+    arguments["reduction"] = _arguments.choice("reduction", reduction, REDUCTIONS, "one of")
+    if backend is not None:
+        arguments["backend"] = _arguments.choice("backend", backend, BACKENDS)
 
-    arguments = _loss_ops.Arguments(
-        hidden, weight, targets, bias, class_weight,
-        divisor if isinstance(divisor, Tensor) else None,
-        ignore_index,
-        _arguments.choice("reduction", reduction, _loss_ops.REDUCTIONS, "one of"),
-        shift, softcap, logit_scale, label_smoothing, z_loss,
-        None if isinstance(divisor, Tensor) else divisor,
-        filter_eps, max_scratch_bytes,
-        None if backend is None else _arguments.choice("backend", backend, BACKENDS),
-        return_stats,
-    )  # fmt: skip
     if process_group is None:
-        loss, *stats = _loss_ops.run(arguments)
+        loss, *stats = _loss_ops.loss.call(arguments)
     else:
         loss, *stats = _vocab_parallel.run(arguments, process_group, vocab_start)
     return (loss, LossStats(*stats[:4])) if return_stats else loss

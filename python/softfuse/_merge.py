@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from softfuse import _autograd, _results
-from softfuse._library import ops
 from softfuse._vmap import register_vmap
 
 
@@ -17,31 +15,34 @@ def merge_attention(
 
     Give sinks to one side only. The sides' shares are as exact as the difference of their lse.
     """
-    out, lse = _merge(out_a, lse_a, out_b, lse_b)
+    out, lse = _merge.call({"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b})
     return out, lse
-
-
-@torch.library.register_fake("softfuse::merge_attention")
-def _fake(out_a: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-    _results.check_devices(out_a, *rest)
-    return _results.empty_out(out_a, out_a), _results.empty_lse(out_a)
-
-
-@torch.library.register_fake("softfuse::merge_attention_backward")
-def _fake_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors[:4])
 
 
 def _forward(ctx: Any, *inputs: Tensor) -> Any:
     ctx.save_for_backward(*inputs)
-    return _autograd.call_below_autograd(ops.merge_attention, *inputs)
+    return _merge.run_forward(inputs)
 
 
-def _backward(ctx: Any, *upstream: Tensor) -> Any:
-    return _merge_backward(*ctx.saved_tensors, *upstream)
+def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> Any:
+    arguments = _merge.named(ctx.saved_tensors)
+    return _merge_backward.call(arguments | {"grad_out": grad_out, "grad_lse": grad_lse})
 
 
 _merge = _autograd.Differentiable("merge_attention", _forward, _backward)
 _merge_backward = _autograd.backward_of("merge_attention")
-register_vmap("merge_attention")
-register_vmap("merge_attention_backward")
+
+
+@_merge.register_fake
+def _fake(call: Any) -> tuple[Tensor, Tensor]:
+    return _results.empty_out(call.out_a, call.out_a), _results.empty_lse(call.out_a)
+
+
+@_merge_backward.register_fake
+def _fake_backward(call: Any) -> tuple[Tensor, ...]:
+    inputs = (getattr(call, name) for name in _merge.names)
+    return tuple(tensor.new_empty(tensor.shape) for tensor in inputs)
+
+
+register_vmap(_merge)
+register_vmap(_merge_backward)

@@ -7,14 +7,24 @@ from torch import Tensor
 
 from softfuse import _arguments, _no_gradient, _results
 from softfuse._arguments import BACKENDS, HALF_TYPES, Backend
-from softfuse._autograd import has_no_gradient
-from softfuse._library import call, ops
+from softfuse._autograd import without_gradient
+from softfuse._library import Arguments
 
 Scale = float | Tensor | None
 
+_paged = without_gradient("paged_attention")
+_paged_by_offsets = without_gradient("paged_attention_by_offsets")
+_paged_into = without_gradient("paged_attention_into")
+_write = without_gradient("write_kv_cache")
+write_k_cache = without_gradient("write_k_cache")
+write_v_cache = without_gradient("write_v_cache")
 
-def _tensor_or_number(scale: Scale) -> tuple[Tensor | None, float | None]:
-    return (scale, None) if isinstance(scale, Tensor) else (None, scale)
+_NUMBERS = ("scale", "softcap", "max_seqlen_q", "max_seqlen_k")
+
+
+def _add_scale(arguments: Arguments, name: str, scale: Scale) -> None:
+    if scale is not None:
+        arguments.update(_arguments.tensor_or_number(name, scale))
 
 
 def _autocast(tensor: Tensor, cache: Tensor, out: Tensor | None = None) -> Tensor:
@@ -75,30 +85,45 @@ def paged_attention(
     Returns:
         out `[Tq, Hq, Dv]`; or `(out, lse)`, with lse `[Hq, Tq]`.
     """
-    _arguments.check_numbers(
-        scale=scale, softcap=softcap, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k
-    )
-    left, right = (-1, -1) if window is None else _arguments.window_sides(window)
-    arguments = (
-        _autocast(q, k_cache, out), k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k,
-        max_seqlen_q, max_seqlen_k, causal, scale, left, right, softcap, alibi_slopes, sinks,
-        qq_bias, *_tensor_or_number(k_scale), *_tensor_or_number(v_scale),
-        *_tensor_or_number(out_scale), num_splits, batch_invariant,
-        None if backend is None else _arguments.choice("backend", backend, BACKENDS),
-        return_lse,
-    )  # fmt: skip
+    arguments: Arguments = {
+        "q": _autocast(q, k_cache, out),
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "block_table": block_table,
+        "cu_seqlens_q": cu_seqlens_q,
+        "seqlens_k": seqlens_k,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_k": max_seqlen_k,
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "qq_bias": qq_bias,
+        "num_splits": num_splits,
+        "batch_invariant": batch_invariant,
+        "return_lse": return_lse,
+    }
+    _arguments.check_numbers(arguments, _NUMBERS)
+    arguments["window_left"], arguments["window_right"] = _arguments.window_sides(window)
+    _add_scale(arguments, "k_scale", k_scale)
+    _add_scale(arguments, "v_scale", v_scale)
+    _add_scale(arguments, "out_scale", out_scale)
+    if backend is not None:
+        arguments["backend"] = _arguments.choice("backend", backend, BACKENDS)
     inputs = q, k_cache, v_cache, alibi_slopes, sinks, qq_bias
     if out is None:
-        out, lse = call(ops.paged_attention, *arguments)
+        out, lse = _paged.call(arguments)
         if _no_gradient.is_expected(*inputs):
             out, lse = _no_gradient.guard_both(out, lse, "paged_attention", *inputs)
     elif _no_gradient.is_expected(*inputs, out):
-        result = torch.empty_like(out)
-        lse = call(ops.paged_attention_into, *arguments, result)
+        result = arguments["out"] = torch.empty_like(out)
+        lse = _paged_into.call(arguments)
         result, lse = _no_gradient.guard_both(result, lse, "paged_attention", *inputs)
         out.copy_(result)
     else:
-        lse = call(ops.paged_attention_into, *arguments, out)
+        arguments["out"] = out
+        lse = _paged_into.call(arguments)
         _arguments.mark_written(out)
     return (out, lse) if return_lse else out
 
@@ -107,24 +132,24 @@ def paged_attention_by_offsets(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    *indices: Tensor,
-    causal: bool,
-    scale: float | None,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
     window: tuple[int, int] | None,
-    softcap: float | None,
-    alibi_slopes: Tensor | None,
-    return_lse: bool,
+    **arguments: Any,
 ) -> Any:
     """With `cu_seqlens_k` in the place of `seqlens_k`. Its differences would cost a launch."""
-    out, lse = call(
-        ops.paged_attention_by_offsets, _autocast(q, k_cache), k_cache, v_cache, *indices,
-        None, None, causal, scale, *_arguments.window_sides(window or (-1, -1)), softcap,
-        alibi_slopes, *[None] * 9, False, None, return_lse,
+    arguments.update(
+        q=_autocast(q, k_cache), k_cache=k_cache, v_cache=v_cache, block_table=block_table,
+        cu_seqlens_q=cu_seqlens_q, seqlens_k=cu_seqlens_k,
     )  # fmt: skip
-    inputs = q, k_cache, v_cache, alibi_slopes
+    arguments["window_left"], arguments["window_right"] = _arguments.window_sides(window)
+    out, lse = _paged_by_offsets.call(arguments)
+    inputs = q, k_cache, v_cache, arguments["alibi_slopes"]
     if _no_gradient.is_expected(*inputs):
         out, lse = _no_gradient.guard_both(out, lse, "attention with a block_table", *inputs)
-    return (out, lse) if return_lse else out
+    return (out, lse) if arguments["return_lse"] else out
 
 
 def write_kv_cache(
@@ -142,27 +167,26 @@ def write_kv_cache(
     A negative slot skips its token. For an FP8 cache, values are divided by the scale and saturate.
     """
     k, v = _autocast(k, k_cache), _autocast(v, v_cache)
-    scales = *_tensor_or_number(k_scale), *_tensor_or_number(v_scale)
+    arguments = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+    _add_scale(arguments, "k_scale", k_scale)
+    _add_scale(arguments, "v_scale", v_scale)
     if torch.compiler.is_compiling():
         from softfuse import _compiled_write
 
         with torch.no_grad():
-            _compiled_write.write(k, v, k_cache, v_cache, slots, *scales)
+            _compiled_write.write(**{**_write.defaults, **arguments})
     else:
-        call(ops.write_kv_cache, k, v, k_cache, v_cache, slots, *scales)
+        _write.call(arguments)
         _arguments.mark_written(k_cache, v_cache)
 
 
-def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
-    *_, return_lse = rest
-    _results.check_devices(q, k, v, *rest)
-    return _results.empty_out(q, v), _results.empty_lse(q) if return_lse else None
+@_paged.register_fake
+@_paged_by_offsets.register_fake
+def _fake(call: Any) -> tuple[Tensor, Tensor | None]:
+    lse = _results.empty_lse(call.q) if call.return_lse else None
+    return _results.empty_out(call.q, call.v_cache), lse
 
 
-_WRITES = "write_kv_cache", "write_k_cache", "write_v_cache"
-for _write in _WRITES:
-    torch.library.register_fake(f"softfuse::{_write}", _results.check_devices)
-torch.library.register_fake("softfuse::paged_attention", _fake)
-torch.library.register_fake("softfuse::paged_attention_by_offsets", _fake)
-torch.library.register_fake("softfuse::paged_attention_into", _results.fake_into)
-has_no_gradient("paged_attention", "paged_attention_by_offsets", "paged_attention_into", *_WRITES)
+_paged_into.register_fake(_results.fake_into)
+for _operator in (_write, write_k_cache, write_v_cache):
+    _operator.register_fake(lambda _: None)

@@ -13,7 +13,7 @@ def empty_out(q: Tensor, v: Tensor) -> Tensor:
 
 
 def operands(q: Tensor, k: Tensor | None, v: Tensor | None) -> Sequence[Tensor]:
-    """q, k and v, which may have come joined."""
+    """q, k and v, which may have come stacked."""
     if k is None:
         return q.unbind(-3)
     return (q, *k.unbind(-3)) if v is None else (q, k, v)
@@ -33,15 +33,7 @@ def empty_lse(q: Tensor) -> Tensor:
     return q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
 
 
-def check_devices(*arguments: Any) -> None:
-    """For fake kernels. They also get the real calls in which one tensor is on the meta device."""
-    devices = {argument.device for argument in arguments if isinstance(argument, Tensor)}
-    if len(devices) > 1:
-        names = " and ".join(sorted(map(str, devices)))
-        raise ValueError(f"softfuse: the tensors are on {names}; they must be on one device")
-
-
-def fake_into(q: Tensor, *rest: Any) -> Tensor:
-    """The fake kernel of an operator whose last arguments are return_lse and out."""
-    check_devices(q, *rest)
-    return empty_lse(q) if rest[-2] else q.new_empty(0, dtype=torch.float32)
+def fake_into(call: Any) -> Tensor:
+    """The fake kernel of an operator that writes to `out`, and returns the lse."""
+    q: Tensor = call.q
+    return empty_lse(q) if call.return_lse else q.new_empty(0, dtype=torch.float32)

@@ -7,31 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse._library import call, ops
+from softfuse._library import Operator
 
 Dims = Sequence[int | None]
 
 
-def _in_turn(operator: Any, size: int, dims: Dims, arguments: Sequence[Any]) -> Any:
+def _in_turn(operator: Operator, size: int, dims: Dims, arguments: Sequence[Any]) -> Any:
     def sample(index: int) -> list[Any]:
         pairs = zip(arguments, dims, strict=True)
         return [value if dim is None else value.select(dim, index) for value, dim in pairs]
 
     if size == 0:
         raise ValueError("softfuse: this call cannot be mapped over an empty axis")
-    samples = [call(operator, *sample(index)) for index in range(size)]
+    samples = [operator.dispatch(sample(index)) for index in range(size)]
     results = [None if r[0] is None else torch.stack(r) for r in zip(*samples, strict=True)]
     return tuple(results), tuple(None if result is None else 0 for result in results)
 
 
-def _as_one_batch(operator: Any, size: int, dims: Dims, arguments: Sequence[Any]) -> Any:
+def _as_one_batch(operator: Operator, size: int, dims: Dims, arguments: Sequence[Any]) -> Any:
     def stacked(value: Any, dim: int | None) -> Any:
         if not isinstance(value, Tensor):
             return value
         return value.expand(size, *value.shape) if dim is None else value.movedim(dim, 0)
 
     stacks = [*map(stacked, arguments, dims)]
-    results = call(operator, *(s.flatten(0, 1) if isinstance(s, Tensor) else s for s in stacks))
+    results = operator.dispatch([s.flatten(0, 1) if isinstance(s, Tensor) else s for s in stacks])
     # A result that is not wanted is None, or has one empty axis.
     axes = tuple(None if result is None or result.dim() == 1 else 0 for result in results)
     pairs = zip(results, axes, strict=True)
@@ -40,19 +40,14 @@ def _as_one_batch(operator: Any, size: int, dims: Dims, arguments: Sequence[Any]
     ), axes
 
 
-def _rule(operator: Any, others: Sequence[int], info: Any, dims: Dims, *arguments: Any) -> Any:
+def _rule(operator: Operator, others: Sequence[int], info: Any, dims: Dims, *arguments: Any) -> Any:
     can_join = all(arguments[place] is None for place in others)
     return (_as_one_batch if can_join else _in_turn)(operator, info.batch_size, dims, arguments)
 
 
-def register_vmap(name: str, batched: Collection[str] = ()) -> None:
+def register_vmap(operator: Operator, batched: Collection[str] = ()) -> None:
     """If a call's tensors are all among `batched`, whose first axis is a batch, its samples join
     that batch. Otherwise they run in turn.
     """
-    operator = getattr(ops, name)
-    others = [
-        place
-        for place, argument in enumerate(operator.default._schema.arguments)
-        if "Tensor" in str(argument.type) and argument.name not in batched
-    ]
-    torch.library.register_vmap(operator.default, partial(_rule, operator, others))
+    others = [operator.names.index(name) for name in operator.tensor_names if name not in batched]
+    torch.library.register_vmap(operator.overload, partial(_rule, operator, others))

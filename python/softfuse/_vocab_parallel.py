@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from softfuse import _arguments, _autograd, _loss_ops
-from softfuse._library import call, ops
+from softfuse._library import Arguments, Operator
 
 _IGNORED = -1
+_explain = Operator("explain_linear_cross_entropy")
 
 
 class _Shards(NamedTuple):
@@ -38,7 +39,7 @@ def _pass_on(ctx: Any, hidden: Tensor, group: str) -> Any:
     ctx.group = group
     if _arguments.runs_for_real(hidden):
         return hidden.view_as(hidden)
-    return _autograd.call_below_autograd(ops.sum_gradient, hidden, group)
+    return _sum_gradient.run_forward((hidden, group))
 
 
 def _sum_over_ranks(ctx: Any, part: Tensor) -> tuple[Tensor, None]:
@@ -57,12 +58,12 @@ def _gather(own: Tensor, group: Any) -> Tensor:
     return everyone.view(-1, len(own)).select_scatter(own, 0, dist.get_rank(group))
 
 
-def _check(arguments: _loss_ops.Arguments, start: int) -> None:
+def _check(arguments: Arguments, start: int) -> None:
     if isinstance(start, bool) or not isinstance(start, (int, torch.SymInt)) or start < 0:
         raise ValueError(f"softfuse: vocab_start is {start!r}; it must be an int, 0 or more")
     if not torch.compiler.is_compiling():
-        call(ops.explain_linear_cross_entropy, *arguments._replace(class_weight=None))
-    weights = arguments.class_weight
+        _explain.call({**arguments, "class_weight": None})
+    weights = arguments["class_weight"]
     if weights is not None and (weights.dim() != 1 or len(weights) == 0):
         raise ValueError(
             f"softfuse: class_weight has shape {[*weights.shape]}; it must be [V], for the whole "
@@ -89,34 +90,34 @@ def _raise_for_faults(
 
 
 def _softmax_over_shard(
-    arguments: _loss_ops.Arguments, targets: Tensor, start: int, group: Any
+    arguments: Arguments, targets: Tensor, start: int, group: Any
 ) -> tuple[_Shards, Tensor]:
     """The second result is the shard's start, its size, and the sum of its class weights."""
-    words = len(arguments.weight)
-    is_counted = targets != arguments.ignore_index
+    words = len(arguments["weight"])
+    is_counted = targets != arguments["ignore_index"]
     has_target = is_counted & (start <= targets) & (targets < start + words)
-    weights = arguments.class_weight
+    weights = arguments["class_weight"]
     if weights is not None:
         # Too few are reported after the exchange, or the other ranks would wait for this one.
         weights = weights[start : start + words]
         weights = torch.nn.functional.pad(weights, (0, words - len(weights)))
     # A token whose target is elsewhere borrows the first word, and its log_prob is dropped.
-    loss, log_prob, lse, entropy, argmax, largest_logit, lse_residual, _ = _loss_ops.run(
-        arguments._replace(
-            hidden=_sum_gradient(arguments.hidden, group.group_name),
-            targets=torch.where(is_counted, (targets - start) * has_target, _IGNORED),
-            class_weight=weights,
-            ignore_index=_IGNORED,
-            reduction=_loss_ops.REDUCTIONS.index("none"),
-            label_smoothing=float(arguments.label_smoothing > 0),
-            z_loss=0.0,
-            divisor=None,
-            divisor_tensor=None,
-            return_stats=True,
-        )
-    )
-    has_target = has_target[..., arguments.shift :] if arguments.shift else has_target
-    smoothed = loss.double() * words if arguments.label_smoothing else torch.zeros_like(lse)
+    own = {
+        **arguments,
+        "hidden": _sum_gradient.call({"hidden": arguments["hidden"], "group": group.group_name}),
+        "targets": torch.where(is_counted, (targets - start) * has_target, _IGNORED),
+        "class_weight": weights,
+        "ignore_index": _IGNORED,
+        "reduction": _arguments.REDUCTIONS.index("none"),
+        "label_smoothing": float(arguments["label_smoothing"] > 0),
+        "z_loss": 0.0,
+        "divisor": None,
+        "divisor_number": None,
+        "return_stats": True,
+    }
+    loss, log_prob, lse, entropy, argmax, largest_logit, lse_residual, _ = _loss_ops.loss.call(own)
+    has_target = has_target[..., arguments["shift"] :] if arguments["shift"] else has_target
+    smoothed = loss.double() * words if arguments["label_smoothing"] else torch.zeros_like(lse)
     shard = _Shards(
         has_target, log_prob.where(has_target, 0), lse, lse_residual, smoothed, entropy,
         largest_logit, argmax + start,
@@ -127,19 +128,16 @@ def _softmax_over_shard(
 
 
 def _reduce(
-    arguments: _loss_ops.Arguments,
+    arguments: Arguments,
     losses: Tensor,
     z_losses: Tensor,
     weights: Tensor,
     is_counted: Tensor,
 ) -> Tensor:
-    reduction = _loss_ops.REDUCTIONS[arguments.reduction]
+    reduction = _arguments.REDUCTIONS[arguments["reduction"]]
     if reduction == "mean":
-        divisor = (
-            arguments.divisor
-            if arguments.divisor_tensor is None
-            else arguments.divisor_tensor.sum()
-        )
+        divisor = arguments.get("divisor")
+        divisor = arguments.get("divisor_number") if divisor is None else divisor.sum()
         # Where no token counts, nothing is divided by 0.
         whole = torch.ones_like(losses)
         losses = losses / whole.where(~is_counted, weights.sum() if divisor is None else divisor)
@@ -150,32 +148,31 @@ def _reduce(
     return total if reduction == "none" else total.sum()
 
 
-def run(arguments: _loss_ops.Arguments, group: Any, start: int) -> tuple[Tensor, ...]:
+def run(arguments: Arguments, group: Any, start: int) -> tuple[Tensor, ...]:
     """Returns the loss, and the statistics if they are wanted."""
     _check(arguments, start)
-    targets = arguments.targets.long()
+    class_weight, smoothing = arguments["class_weight"], arguments["label_smoothing"]
+    targets = arguments["targets"].long()
     own, facts = _softmax_over_shard(arguments, targets, start, group)
-    targets = targets[..., arguments.shift :] if arguments.shift else targets
-    fields = len(own) if arguments.return_stats else own._fields.index("entropy")
+    targets = targets[..., arguments["shift"] :] if arguments["shift"] else targets
+    fields = len(own) if arguments["return_stats"] else own._fields.index("entropy")
     record = torch.stack([field.double() for field in own[:fields]])
     gathered = _gather(torch.cat([facts, record.flatten()]), group)
     starts, sizes, total_weights = gathered[:, : len(facts)].detach().T
     records = gathered[:, len(facts) :].reshape(len(gathered), *record.shape)
     shards = _Shards(*records.unbind(1), *own[fields:])
 
-    is_counted = targets != arguments.ignore_index
+    is_counted = targets != arguments["ignore_index"]
     is_owner = shards.has_target > 0
     is_tiled = ((sizes * (starts < starts[:, None])).sum(1) == starts).all()
     is_tiled &= (starts == starts[:, None]).sum() == len(starts)
     is_found = is_owner.sum(0) == is_counted
     if _arguments.may_read(targets):
-        _raise_for_faults(starts, sizes, is_tiled, targets[~is_found], arguments.class_weight)
+        _raise_for_faults(starts, sizes, is_tiled, targets[~is_found], class_weight)
     weights = is_counted.double()
-    if arguments.class_weight is not None:
-        is_tiled &= sizes.sum() == len(arguments.class_weight)
-        weights = (
-            weights * arguments.class_weight[targets.clamp(0, len(arguments.class_weight) - 1)]
-        )
+    if class_weight is not None:
+        is_tiled &= sizes.sum() == len(class_weight)
+        weights = weights * class_weight[targets.clamp(0, len(class_weight) - 1)]
 
     lses = shards.lse * torch.where(is_found & is_tiled, 1, torch.nan)
     top = lses.detach().amax(0).nan_to_num(neginf=0)
@@ -184,12 +181,12 @@ def run(arguments: _loss_ops.Arguments, group: Any, start: int) -> tuple[Tensor,
     lse = (top + lses.logsumexp(0)).where(is_counted, 0)
     log_prob = (shards.log_prob + log_shares).where(is_owner, 0).sum(0)
     log_prob = log_prob.where(~lse.isnan(), lse)
-    losses = -(1 - arguments.label_smoothing) * weights * log_prob
-    if arguments.label_smoothing:
+    losses = -(1 - smoothing) * weights * log_prob
+    if smoothing:
         smoothed = shards.smoothed.sum(0) - torch.tensordot(total_weights, log_shares, 1)
-        losses = losses + arguments.label_smoothing / sizes.sum() * smoothed
-    loss = _reduce(arguments, losses, arguments.z_loss * lse**2, weights, is_counted).float()
-    if not arguments.return_stats:
+        losses = losses + smoothing / sizes.sum() * smoothed
+    loss = _reduce(arguments, losses, arguments["z_loss"] * lse**2, weights, is_counted).float()
+    if not arguments["return_stats"]:
         return (loss,)
 
     # A shard that is masked whole has no entropy, and must not send NaN back either.

@@ -1,27 +1,18 @@
 """FlashAttention-2's `flash_attn_with_kvcache`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from softfuse import _no_gradient
-from softfuse._library import call, ops
+from softfuse._autograd import without_gradient
+from softfuse._library import Arguments
 from softfuse._paged import paged_attention, write_kv_cache
 from softfuse.compat import _left_padding, _rotary
 from softfuse.compat._conventions import Window, number, positive_or_none, refuse_shape, sides
 
-
-class _Options(NamedTuple):
-    """In the operators' order."""
-
-    causal: bool
-    scale: float | None
-    window_left: int
-    window_right: int
-    softcap: float | None
-    alibi_slopes: Tensor | None
-    num_splits: int | None
+_append = without_gradient("append_and_attend")
 
 
 def flash_attn_with_kvcache(
@@ -69,10 +60,15 @@ def flash_attn_with_kvcache(
             raise ValueError("softfuse: k is given without cache_seqlens, which says where it goes")
         cache_seqlens = _capacity(k_cache, block_table)
     left, right = sides(window_size)
-    options = (
-        causal, number(softmax_scale), left, right, positive_or_none(softcap), alibi_slopes,
-        num_splits or None,
-    )  # fmt: skip
+    options = {
+        "causal": causal,
+        "scale": number(softmax_scale),
+        "window_left": left,
+        "window_right": right,
+        "softcap": positive_or_none(softcap),
+        "alibi_slopes": alibi_slopes,
+        "num_splits": num_splits or None,
+    }
 
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None or k is None:
@@ -94,7 +90,7 @@ def flash_attn_with_kvcache(
         )
     else:
         out, lse = _step_by_step(
-            q, k_cache, v_cache, k, v, pages, cache_seqlens, cache_leftpad, _Options(*options),
+            q, k_cache, v_cache, k, v, pages, cache_seqlens, cache_leftpad, options,
             return_softmax_lse,
         )  # fmt: skip
     if is_guarded:
@@ -141,17 +137,26 @@ def _append_and_attend(
     v: Tensor | None,
     pages: Tensor | None,
     cached: int | Tensor,
-    options: tuple[Any, ...],
+    options: Arguments,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
     """One operator, which checks everything before it writes."""
     batch = q.shape[0]
-    out, lse = call(
-        ops.append_and_attend, q.flatten(0, 1), k_cache, v_cache, batch, pages,
-        *((cached, 0) if isinstance(cached, Tensor) else (None, cached)),
-        None if k is None else k.flatten(0, 1), None if v is None else v.flatten(0, 1),
-        *options, return_lse,
-    )  # fmt: skip
+    is_each = isinstance(cached, Tensor)
+    arguments = {
+        "q": q.flatten(0, 1),
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "sequences": batch,
+        "block_table": pages,
+        "cache_seqlens": cached if is_each else None,
+        "cache_seqlen": 0 if is_each else cached,
+        "k": None if k is None else k.flatten(0, 1),
+        "v": None if v is None else v.flatten(0, 1),
+        "return_lse": return_lse,
+        **options,
+    }
+    out, lse = _append.call(arguments)
     if k is not None:
         torch.autograd.graph.increment_version((k_cache, v_cache))
     return out if batch else out.view(*q.shape[:3], out.shape[3]), lse
@@ -166,7 +171,7 @@ def _step_by_step(
     pages: Tensor | None,
     cached: int | Tensor,
     leftpad: Tensor | None,
-    options: _Options,
+    options: Arguments,
     return_lse: bool,
 ) -> tuple[Tensor, Any]:
     """For left padding, and for the compiler, which cannot write both caches in one operator."""
@@ -197,14 +202,14 @@ def _step_by_step(
     if not batch:
         out, lse = q.new_empty(0, q.shape[2], v_cache.shape[3]), q.new_empty(0, dtype=torch.float32)
     elif leftpad is not None:
-        out, lse = _left_padding.attend(q, k_cache, v_cache, pages.long(), leftpad, ends, *options)
+        out, lse = _left_padding.attend(q, k_cache, v_cache, pages.long(), leftpad, ends, **options)
     else:
+        rest = {**options}
+        window = rest.pop("window_left"), rest.pop("window_right")
         result = paged_attention(
             q.flatten(0, 1), k_cache, v_cache, table,
             torch.arange(batch + 1, device=q.device) * queries, ends, max_seqlen_q=queries,
-            causal=options.causal, scale=options.scale,
-            window=(options.window_left, options.window_right), softcap=options.softcap,
-            alibi_slopes=options.alibi_slopes, num_splits=options.num_splits, return_lse=return_lse,
+            window=window, return_lse=return_lse, **rest,
         )  # fmt: skip
         out, lse = result if return_lse else (result, None)
     return out.view(batch, queries, *out.shape[1:]), lse

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from softfuse import _arguments, _results
+from softfuse._library import check_devices
 from softfuse._paged import paged_attention
 
 _MOST_PAGES = 2**31 - 1
@@ -92,7 +93,7 @@ def attend(
 
 @attend.register_fake
 def _fake(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    _results.check_devices(q, k_cache, v_cache, *rest)
+    check_devices(q, k_cache, v_cache, *rest)
     packed = q.flatten(0, 1)
     return _results.empty_out(packed, v_cache), _results.empty_lse(packed)
 

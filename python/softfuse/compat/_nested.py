@@ -120,5 +120,7 @@ def _attend_packed(
     """The tensors and the result are `[heads, T, D]` or `[T, D]`."""
     has_heads = q.dim() == 3
     q, k, v = (t.transpose(0, 1) if has_heads else t[:, None] for t in (q, k, v))
-    out: Tensor = attend(q, k, v, causal, scale, cu_seqlens_q=offsets_q, cu_seqlens_k=offsets_k)
+    out: Tensor = attend(
+        q, k, v, causal=causal, scale=scale, cu_seqlens_q=offsets_q, cu_seqlens_k=offsets_k
+    )
     return out.transpose(0, 1) if has_heads else out[:, 0]

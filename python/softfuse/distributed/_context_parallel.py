@@ -10,8 +10,9 @@ from torch import Tensor
 
 from softfuse import _arguments, _attention_ops, _no_gradient, _results
 from softfuse._arguments import Backend, Precision
-from softfuse._attention import attention, matmul_precision
+from softfuse._attention import attention, prepare
 from softfuse._explain import explain
+from softfuse._library import Arguments
 from softfuse._merge import merge_attention
 from softfuse.distributed._layout import Block, Layout
 
@@ -38,19 +39,19 @@ def context_parallel_attention(
     q, k and v are dense, and hold the tokens that `split_sequence` gives this rank. The gradient of
     `sinks` is this rank's share, like that of any parameter that all ranks hold.
     """
-    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "backend": backend}
+    options: Arguments = {"scale": scale, "softcap": softcap}
     explain(
         attention, q, k, v, window=window, sinks=sinks, precision=precision,
-        deterministic=deterministic, **options,
+        deterministic=deterministic, backend=backend, **options,
     )  # fmt: skip
     if q.shape[1] != k.shape[1] or q.shape[1] % 2:
         raise ValueError(
             f"softfuse: q and k have {q.shape[1]} and {k.shape[1]} tokens; they must have the same "
             "even number, as split_sequence gives them"
         )
-    if dtype := _arguments.autocast_type(q):
-        q, k, v = (_arguments.autocast(t, torch.float32 if precision else dtype) for t in (q, k, v))
-    options |= {"precision": precision or matmul_precision(q), "deterministic": deterministic}
+    options |= {"q": q, "k": k, "v": v}
+    prepare(options, window, precision, deterministic, backend, None)
+    q, k, v = map(options.pop, ("q", "k", "v"))
 
     group = dist.group.WORLD if process_group is None else process_group
     ranks = dist.get_world_size(group)
@@ -101,7 +102,7 @@ class _Call:
 
     group: Any
     layout: Layout
-    options: dict[str, Any]
+    options: Arguments
 
     def neighbours(self, step: int) -> tuple[int, int, int]:
         """Whose keys this rank reads in a step, itself, and who reads its own."""
@@ -136,10 +137,19 @@ class _Call:
             ]  # fmt: skip
             held = coming.wait() if coming else ()
 
-    def options_for(self, step: int, block: Block, sinks: Tensor | None) -> dict[str, Any]:
+    def arguments_for(
+        self, step: int, block: Block, q: Tensor, held: Sequence[Tensor], sinks: Tensor | None
+    ) -> Arguments:
         """A sink counts once: in the block where a chunk meets itself."""
         is_diagonal = step == 0 and block.queries == block.keys
-        return self.options | {"window": block.window, "sinks": sinks if is_diagonal else None}
+        return self.options | {
+            "q": q[:, block.queries],
+            "k": held[0][:, block.keys],
+            "v": held[1][:, block.keys],
+            "window_left": block.window[0],
+            "window_right": block.window[1],
+            "sinks": sinks if is_diagonal else None,
+        }
 
 
 class _Attention(torch.autograd.Function):
@@ -153,13 +163,12 @@ class _Attention(torch.autograd.Function):
         # The lse is their sum. At large scores one float32 would lose the parts' shares.
         top = _results.empty_lse(q).fill_(torch.finfo(torch.float32).min)
         rest = torch.full_like(top, -torch.inf)
-        for step, ((keys, values), blocks) in enumerate(call.steps(k, v)):
+        for step, (held, blocks) in enumerate(call.steps(k, v)):
             for block in blocks:
                 rows = block.queries
-                part, part_lse, residual = _attention_ops.attend_to_part(
-                    q[:, rows], keys[:, block.keys], values[:, block.keys],
-                    **call.options_for(step, block, sinks),
-                )  # fmt: skip
+                part, part_lse, residual = _attention_ops.attention.call(
+                    call.arguments_for(step, block, q, held, sinks) | {"for_backward": True}
+                )
                 new_top = torch.maximum(top[..., rows], part_lse)
                 out[:, rows], rest[..., rows] = merge_attention(
                     out[:, rows], (top[..., rows] - new_top) + rest[..., rows],
@@ -200,17 +209,21 @@ class _Attention(torch.autograd.Function):
             sums = [torch.zeros_like(t, dtype=torch.float32) for t in held] if step else own
             for block in blocks:
                 rows = block.queries
-                of_q, *of_held, of_sinks = _attention_ops.share_of_gradients(
-                    q[:, rows], held[0][:, block.keys], held[1][:, block.keys],
-                    out[:, rows], lse[..., rows], residual[..., rows],
-                    grad_out[:, rows], grad_lse[..., rows],
-                    **call.options_for(step, block, sinks),
-                )  # fmt: skip
-                grad_q[:, rows] += of_q
-                for total, part in zip(sums, of_held, strict=True):
-                    total[:, block.keys] += part
-                if of_sinks.numel():
-                    grad_sinks += of_sinks
+                # With the results over all of the keys, these keys get their share.
+                arguments = call.arguments_for(step, block, q, held, sinks) | {
+                    "out": out[:, rows],
+                    "lse": lse[..., rows],
+                    "lse_residual": residual[..., rows],
+                    "grad_out": grad_out[:, rows],
+                    "grad_lse": grad_lse[..., rows],
+                }
+                has_sinks = arguments["sinks"] is not None
+                share = _attention_ops.differentiate(arguments, ["sinks"] if has_sinks else [])
+                grad_q[:, rows] += share["q"]
+                for total, name in zip(sums, ("k", "v"), strict=True):
+                    total[:, block.keys] += share[name]
+                if has_sinks and grad_sinks is not None:
+                    grad_sinks += share["sinks"]
             collect()
             if step:
                 returning.append((call.lent_rows(step), call.give_back(step, sums)))
