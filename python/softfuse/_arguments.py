@@ -66,7 +66,7 @@ def check_unsharded(**tensors: Any) -> None:
 
 
 def autocast_type(q: Tensor) -> torch.dtype | None:
-    """The type that autocast wants for a matrix product on q's device, if it is on."""
+    """The type that autocast wants for a GEMM on q's device, if it is on."""
     if not torch._C._is_any_autocast_enabled():
         return None
     device = "cuda" if getattr(q, "is_cuda", False) else "cpu"

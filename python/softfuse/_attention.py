@@ -39,7 +39,7 @@ def attention(
     Args:
         q: `[B, Sq, Hq, D]`, or packed `[Tq, Hq, D]`.
         k: `[B, Sk, Hkv, D]`, or packed `[Tk, Hkv, D]`. Hkv divides Hq.
-        v: Like k, with its own head size Dv.
+        v: Like k, with its own head dim Dv.
         causal: Drop the keys after a query's position. The last query sits at the last key.
         scale: D^-0.5 by default.
         window: `(left, right)` keeps the keys that far from a query's position; -1 is unbounded.
@@ -49,8 +49,8 @@ def attention(
         bias: Broadcasts to `[B, Hq, Sq, Sk]`. A float is added; False drops the key. Dense only.
         cu_seqlens_q, cu_seqlens_k: `[B + 1]` offsets, which select the packed form.
         max_seqlen_q, max_seqlen_k: Optional upper bounds on the packed lengths.
-        precision: The least precision that products of float32 inputs may have. By default, that
-            of PyTorch's matrix products.
+        precision: The least precision that GEMMs of float32 inputs may have. By default, that
+            of PyTorch's `matmul`.
         deterministic: Gives the gradients the same bits on every run, as the results always have.
             By default it follows PyTorch's switch.
         return_lse: Also return each row's log-sum-exp, float32 `[B, Hq, Sq]` or `[Hq, Tq]`.

@@ -29,21 +29,21 @@ def _counts(*names: str) -> Callable[[Formula], Formula]:
     return register
 
 
-def _pairs(cu_seqlens_q: Tensor, seqlens_k: Tensor, most: int) -> int:
+def _pairs(cu_seqlens_q: Tensor, seqlens_k: Tensor, max_pairs: int) -> int:
     """Of a query and a key. Tensors without values give the most that there could be."""
     if not _arguments.has_values(cu_seqlens_q):
-        return most
+        return max_pairs
     return int((cu_seqlens_q.diff().long() * seqlens_k).sum())
 
 
-def _attention_gemms(call: Any, as_wide_as_q: int, as_wide_as_v: int) -> int:
+def _attention_gemms(call: Any, qk_gemms: int, pv_gemms: int) -> int:
     q, k, v = _results.operands(call.q, call.k, call.v)
     if call.cu_seqlens_q is None:
         scores = prod(q.shape[:-1]) * k.shape[2 if call.heads_first else 1]
     else:
-        most = len(q) * (len(k) if call.max_seqlen_k is None else call.max_seqlen_k)
-        scores = q.shape[1] * _pairs(call.cu_seqlens_q, call.cu_seqlens_k.diff(), most)
-    return 2 * scores * (as_wide_as_q * q.shape[-1] + as_wide_as_v * v.shape[-1])
+        max_pairs = len(q) * (len(k) if call.max_seqlen_k is None else call.max_seqlen_k)
+        scores = q.shape[1] * _pairs(call.cu_seqlens_q, call.cu_seqlens_k.diff(), max_pairs)
+    return 2 * scores * (qk_gemms * q.shape[-1] + pv_gemms * v.shape[-1])
 
 
 @_counts("attention", "attention_into")

@@ -1,4 +1,4 @@
-"""Joins the results of attention over two disjoint sets of keys."""
+"""Combines the results of attention over two disjoint sets of keys."""
 
 from typing import Any
 

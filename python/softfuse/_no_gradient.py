@@ -47,7 +47,7 @@ def _guard(result: Tensor, function: str, inputs: list[Tensor]) -> Tensor:
 
 # An operator, so that it raises when a compiled backward pass runs and not when it is traced.
 @torch.library.custom_op("softfuse::refuse_gradient", mutates_args=())
-def _refuse(upstream: Tensor, function: str) -> Tensor:
+def _refuse(grad_output: Tensor, function: str) -> Tensor:
     raise NotImplementedError(f"softfuse: {function} has no gradient; detach its inputs")
 
 
@@ -56,11 +56,11 @@ def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
     ctx.shapes = [tensor.shape for tensor in tensors]
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[None, None, list[Tensor]]:
-    never = _refuse(upstream, ctx.function)
+def _backward(ctx: Any, grad_output: Tensor) -> tuple[None, None, list[Tensor]]:
+    never = _refuse(grad_output, ctx.function)
     return None, None, [never.expand(shape) for shape in ctx.shapes]
 
 
 _guard.register_fake(lambda result, *_: torch.empty_like(result))
 _guard.register_autograd(_backward, setup_context=_save)
-_refuse.register_fake(lambda upstream, _: upstream.new_empty(()))
+_refuse.register_fake(lambda grad_output, _: grad_output.new_empty(()))

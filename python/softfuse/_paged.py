@@ -70,7 +70,7 @@ def paged_attention(
     Args:
         q: `[Tq, Hq, D]`, bfloat16 or float16.
         k_cache: `[pages, page_size, Hkv, D]`, of q's type or FP8. It is read in place.
-        v_cache: Like k_cache, with its own head size Dv.
+        v_cache: Like k_cache, with its own head dim Dv.
         block_table: `[B, max_pages]`: each sequence's pages, in order.
         cu_seqlens_q: `[B + 1]` offsets into q.
         seqlens_k: `[B]`. It counts the new tokens, which must already be in the cache.

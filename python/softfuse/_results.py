@@ -19,9 +19,9 @@ def operands(q: Tensor, k: Tensor | None, v: Tensor | None) -> Sequence[Tensor]:
     return (q, *k.unbind(-3)) if v is None else (q, k, v)
 
 
-def empty_like(like: Tensor, columns: int, heads_first: bool) -> Tensor:
+def empty_like(like: Tensor, head_dim: int, heads_first: bool) -> Tensor:
     """As `Call::add_result_like` in src/torch/call.cpp."""
-    shape = (*like.shape[:-1], columns)
+    shape = (*like.shape[:-1], head_dim)
     if not heads_first or like.dim() != 4:
         return like.new_empty(shape)
     strides = like.stride()

@@ -1,7 +1,7 @@
 """The loss over a vocabulary whose rows are spread over ranks.
 
-Each rank takes the softmax over its own words, and the ranks exchange a few numbers for each
-token. Joining those is plain float64 arithmetic, so autograd differentiates it.
+Each rank takes the softmax over its own shard, and the ranks exchange a few numbers for each
+token. Combining those is plain float64 arithmetic, so autograd differentiates it.
 """
 
 from typing import Any, NamedTuple
@@ -74,18 +74,20 @@ def _check(arguments: Arguments, start: int) -> None:
 def _raise_for_faults(
     starts: Tensor, sizes: Tensor, is_tiled: Tensor, strays: Tensor, class_weight: Tensor | None
 ) -> None:
-    words = int(sizes.sum())
+    vocab_size = int(sizes.sum())
     if not is_tiled:
         raise ValueError(
             f"softfuse: vocab_start is {starts.long().tolist()} on the ranks, for shards of "
             f"{sizes.long().tolist()} rows; they must cover the vocabulary once, from 0"
         )
-    if class_weight is not None and len(class_weight) != words:
-        raise ValueError(f"softfuse: class_weight has {len(class_weight)} words, not all {words}")
+    if class_weight is not None and len(class_weight) != vocab_size:
+        raise ValueError(
+            f"softfuse: class_weight has {len(class_weight)} entries, not all {vocab_size}"
+        )
     if len(strays):
         raise ValueError(
-            f"softfuse: targets holds {int(strays[0])}; a target must be from 0 to {words - 1} or "
-            "ignore_index, and the same on every rank"
+            f"softfuse: targets holds {int(strays[0])}; a target must be from 0 to "
+            f"{vocab_size - 1} or ignore_index, and the same on every rank"
         )
 
 
@@ -93,15 +95,15 @@ def _softmax_over_shard(
     arguments: Arguments, targets: Tensor, start: int, group: Any
 ) -> tuple[_Shards, Tensor]:
     """The second result is the shard's start, its size, and the sum of its class weights."""
-    words = len(arguments["weight"])
+    shard_size = len(arguments["weight"])
     is_counted = targets != arguments["ignore_index"]
-    has_target = is_counted & (start <= targets) & (targets < start + words)
+    has_target = is_counted & (start <= targets) & (targets < start + shard_size)
     weights = arguments["class_weight"]
     if weights is not None:
         # Too few are reported after the exchange, or the other ranks would wait for this one.
-        weights = weights[start : start + words]
-        weights = torch.nn.functional.pad(weights, (0, words - len(weights)))
-    # A token whose target is elsewhere borrows the first word, and its log_prob is dropped.
+        weights = weights[start : start + shard_size]
+        weights = torch.nn.functional.pad(weights, (0, shard_size - len(weights)))
+    # A token whose target is elsewhere borrows the first id, and its log_prob is dropped.
     own = {
         **arguments,
         "hidden": _sum_gradient.call({"hidden": arguments["hidden"], "group": group.group_name}),
@@ -117,12 +119,12 @@ def _softmax_over_shard(
     }
     loss, log_prob, lse, entropy, argmax, largest_logit, lse_residual, _ = _loss_ops.loss.call(own)
     has_target = has_target[..., arguments["shift"] :] if arguments["shift"] else has_target
-    smoothed = loss.double() * words if arguments["label_smoothing"] else torch.zeros_like(lse)
+    smoothed = loss.double() * shard_size if arguments["label_smoothing"] else torch.zeros_like(lse)
     shard = _Shards(
         has_target, log_prob.where(has_target, 0), lse, lse_residual, smoothed, entropy,
         largest_logit, argmax + start,
     )  # fmt: skip
-    facts = [lse.new_full((), fact, dtype=torch.float64) for fact in (start, words)]
+    facts = [lse.new_full((), fact, dtype=torch.float64) for fact in (start, shard_size)]
     total_weight = facts[1] if weights is None else weights.double().sum()
     return shard, torch.stack([*facts, total_weight])
 

@@ -58,9 +58,9 @@ class _Formula:
         scores = torch.cat([torch.where(kept, scores, -math.inf), sink_column], dim=-1)
         is_empty = scores.isneginf().all(dim=-1, keepdim=True)
         scores = torch.where(is_empty, 0, scores)
-        weights = torch.where(is_empty, 0, scores.softmax(dim=-1))[..., :-1]
+        probs = torch.where(is_empty, 0, scores.softmax(dim=-1))[..., :-1]
         lse = torch.where(is_empty[..., 0], -math.inf, scores.logsumexp(dim=-1))
-        return (weights @ by_query_head(v)).transpose(1, 2), lse
+        return (probs @ by_query_head(v)).transpose(1, 2), lse
 
     def _band(self, behind: Tensor) -> Tensor:
         left, right = self.window or (-1, -1)
@@ -208,9 +208,9 @@ def merge_attention(
     lses = torch.stack([lse_a, lse_b]).double()
     is_empty = lses.isneginf().all(dim=0)
     lses = torch.where(is_empty, 0, lses)
-    weights = torch.where(is_empty, 0, lses.softmax(dim=0)).mT[..., None]
-    outs = torch.where(weights == 0, 0, torch.stack([out_a, out_b]).double())
-    return (weights * outs).sum(dim=0), torch.where(is_empty, -math.inf, lses.logsumexp(dim=0))
+    shares = torch.where(is_empty, 0, lses.softmax(dim=0)).mT[..., None]
+    outs = torch.where(shares == 0, 0, torch.stack([out_a, out_b]).double())
+    return (shares * outs).sum(dim=0), torch.where(is_empty, -math.inf, lses.logsumexp(dim=0))
 
 
 def linear_cross_entropy(
@@ -242,7 +242,7 @@ def linear_cross_entropy(
     if shift:
         hidden, targets = hidden[..., :-shift, :], targets[..., shift:]
     kept = targets != ignore_index
-    words = targets[kept].long()
+    ids = targets[kept].long()
     bias = None if bias is None else bias.to(compute_dtype)
     logits = linear(hidden[kept].to(compute_dtype), weight.to(compute_dtype), bias) * logit_scale
     if softcap is not None:
@@ -251,14 +251,14 @@ def linear_cross_entropy(
 
     class_weight = None if class_weight is None else class_weight.to(logits.dtype)
     losses = cross_entropy(
-        logits, words, class_weight, reduction="none", label_smoothing=label_smoothing
+        logits, ids, class_weight, reduction="none", label_smoothing=label_smoothing
     )
     lse = logits.logsumexp(dim=-1)
     z_losses = z_loss * lse**2
     if reduction == "mean":
-        total_weight = len(words) if class_weight is None else class_weight[words].sum()
+        total_weight = len(ids) if class_weight is None else class_weight[ids].sum()
         losses = losses / (total_weight if divisor is None else divisor)
-        z_losses = z_losses / (len(words) if divisor is None else divisor)
+        z_losses = z_losses / (len(ids) if divisor is None else divisor)
 
     def by_position(values: Tensor, ignored: int = 0) -> Tensor:
         return values.new_full(kept.shape, ignored).masked_scatter(kept, values)
@@ -268,7 +268,7 @@ def linear_cross_entropy(
         return loss
     log_probs = logits.log_softmax(dim=-1)
     return loss, LossStats(
-        by_position(log_probs.gather(-1, words[:, None])[:, 0]),
+        by_position(log_probs.gather(-1, ids[:, None])[:, 0]),
         by_position(lse),
         by_position(-(log_probs.exp() * log_probs.where(~log_probs.isneginf(), 0)).sum(dim=-1)),
         by_position(logits.argmax(dim=-1), ignored=-1),

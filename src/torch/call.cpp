@@ -122,9 +122,9 @@ Tensor Call::add_result(const Dims& shape, DType dtype, Device device) {
   return result;
 }
 
-Tensor Call::add_result_like(const Tensor& like, int64_t columns, Axes axes) {
+Tensor Call::add_result_like(const Tensor& like, int64_t head_dim, Axes axes) {
   Tensor result = like;
-  result.shape[-1] = columns;
+  result.shape[-1] = head_dim;
   if (axes == Axes::kTokensFirst || like.shape.rank() != 4) {
     return add_result(result.shape, like.dtype, like.device);
   }
@@ -133,7 +133,7 @@ Tensor Call::add_result_like(const Tensor& like, int64_t columns, Axes axes) {
   std::ranges::stable_sort(order, {}, [&](int axis) {
     return like.strides[axis] == 0 ? INT64_MAX : like.strides[axis];
   });
-  int64_t stride = std::max<int64_t>(columns, 1);
+  int64_t stride = std::max<int64_t>(head_dim, 1);
   result.strides[3] = 1;
   for (const int axis : order) {
     result.strides[axis] = stride;

@@ -42,7 +42,7 @@ class Call {
   Tensor add_result(const Dims& shape, DType dtype, Device device);
   // With the shape of `like`, but for its last axis. With heads first, its axes lie in memory in
   // the same order too, as those of PyTorch's attention do.
-  Tensor add_result_like(const Tensor& like, int64_t columns, Axes axes = Axes::kTokensFirst);
+  Tensor add_result_like(const Tensor& like, int64_t head_dim, Axes axes = Axes::kTokensFirst);
 
   // Python sees None, as for an unwanted result of PyTorch's own operators.
   void add_undefined_result() { pending_results_.emplace_back(); }

@@ -132,10 +132,10 @@ def faults():
         f"targets holds {VOCAB_SIZE}": partial(loss, stray, vocab_start=rows.start),
         "must cover the vocabulary once": partial(loss, targets, vocab_start=rows.start + 1),
         # Enough for every rank but the last.
-        f"class_weight has {VOCAB_SIZE - 1} words": partial(
+        f"class_weight has {VOCAB_SIZE - 1} entries": partial(
             loss, targets, vocab_start=rows.start, class_weight=torch.ones(VOCAB_SIZE - 1)
         ),
-        "class_weight has 1101 words": partial(
+        "class_weight has 1101 entries": partial(
             loss, targets, vocab_start=rows.start, class_weight=torch.ones(VOCAB_SIZE + 1)
         ),
     }

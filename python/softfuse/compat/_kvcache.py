@@ -215,9 +215,9 @@ def _step_by_step(
     return out.view(batch, queries, *out.shape[1:]), lse
 
 
-def _check_cache(k_cache: Tensor, v_cache: Tensor, least_rows: int) -> None:
-    if k_cache.dim() != 4 or k_cache.shape[0] < least_rows or k_cache.shape[1] < 1:
-        refuse_shape("k_cache", k_cache, f"[at least {least_rows}, at least 1, Hkv, D]")
+def _check_cache(k_cache: Tensor, v_cache: Tensor, min_rows: int) -> None:
+    if k_cache.dim() != 4 or k_cache.shape[0] < min_rows or k_cache.shape[1] < 1:
+        refuse_shape("k_cache", k_cache, f"[at least {min_rows}, at least 1, Hkv, D]")
     if v_cache.shape[:-1] != k_cache.shape[:-1]:
         refuse_shape("v_cache", v_cache, f"k_cache's, {[*k_cache.shape]}, but for the head dim")
 

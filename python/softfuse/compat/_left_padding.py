@@ -14,7 +14,7 @@ from softfuse import _arguments, _results
 from softfuse._library import check_devices
 from softfuse._paged import paged_attention
 
-_MOST_PAGES = 2**31 - 1
+_MAX_PAGES = 2**31 - 1
 
 
 def check_values(rows: Tensor, starts: Tensor, cached: Tensor, cache: Tensor) -> None:
@@ -70,7 +70,7 @@ def attend(
     tokens = torch.arange(capacity, device=q.device)
     steps = row_step, token_step = _page_steps(k_cache)
     pages = (cache_rows - 1) * row_step + (capacity - 1) * token_step + 1
-    if steps == _page_steps(v_cache) and pages <= _MOST_PAGES:
+    if steps == _page_steps(v_cache) and pages <= _MAX_PAGES:
         first_pages = (rows * row_step).add_(starts, alpha=token_step)
         table = first_pages[:, None].add(tokens, alpha=token_step)
         out, lse = run(_as_pages(k_cache, pages), _as_pages(v_cache, pages), table, lengths)

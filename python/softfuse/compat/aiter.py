@@ -1,4 +1,4 @@
-"""Stands in for aiter's Triton `unified_attention`."""
+"""A compatibility wrapper for aiter's Triton `unified_attention`."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Stands in for Apple's `cut_cross_entropy`."""
+"""A compatibility wrapper for Apple's `cut_cross_entropy`."""
 
 from dataclasses import dataclass
 from enum import IntEnum, auto

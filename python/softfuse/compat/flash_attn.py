@@ -1,4 +1,4 @@
-"""Stands in for the functions of FlashAttention-2's `flash_attn`."""
+"""A compatibility wrapper for the functions of FlashAttention-2's `flash_attn`."""
 
 from typing import Any
 
@@ -117,7 +117,7 @@ def _given(kv: Tensor | None) -> Tensor:
     return kv
 
 
-def _attend_joined(
+def _attend_stacked(
     q: Tensor,
     kv: Tensor | None,
     cu_seqlens_q: Tensor | None,
@@ -133,11 +133,11 @@ def _attend_joined(
     return_attn_probs: bool = False,
 ) -> Any:
     """Without kv, q is qkv."""
-    name, joined, parts = ("qkv", q, 3) if kv is None else ("kv", kv, 2)
+    name, stacked, parts = ("qkv", q, 3) if kv is None else ("kv", kv, 2)
     tokens, rank = ("B, S", 5) if cu_seqlens_q is None else ("T", 4)
-    shape = joined.shape
+    shape = stacked.shape
     if len(shape) != rank or shape[-3] != parts:
-        refuse_shape(name, joined, f"[{tokens}, {parts}, H, D]")
+        refuse_shape(name, stacked, f"[{tokens}, {parts}, H, D]")
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     )
@@ -150,19 +150,19 @@ def _attend_joined(
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """qkv is `[B, S, 3, H, D]`. The rest is as in `flash_attn_func`."""
-    return _attend_joined(qkv, None, None, None, *args, **kwargs)
+    return _attend_stacked(qkv, None, None, None, *args, **kwargs)
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """kv is `[B, S, 2, Hkv, D]`. The rest is as in `flash_attn_func`."""
-    return _attend_joined(q, _given(kv), None, None, *args, **kwargs)
+    return _attend_stacked(q, _given(kv), None, None, *args, **kwargs)
 
 
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
 ) -> Any:
     """qkv is `[T, 3, H, D]`. The rest is as in `flash_attn_func`."""
-    return _attend_joined(qkv, None, cu_seqlens, cu_seqlens, *args, **kwargs)
+    return _attend_stacked(qkv, None, cu_seqlens, cu_seqlens, *args, **kwargs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -176,4 +176,4 @@ def flash_attn_varlen_kvpacked_func(
     **kwargs: Any,
 ) -> Any:
     """kv is `[T, 2, Hkv, D]`. The rest is as in `flash_attn_func`."""
-    return _attend_joined(q, _given(kv), cu_seqlens_q, cu_seqlens_k, *args, **kwargs)
+    return _attend_stacked(q, _given(kv), cu_seqlens_q, cu_seqlens_k, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Stands in for Liger's fused linear cross-entropy."""
+"""A compatibility wrapper for Liger's fused linear cross-entropy."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""Stands in for `torch.nn.functional.scaled_dot_product_attention`."""
+"""A compatibility wrapper for `torch.nn.functional.scaled_dot_product_attention`."""
 
 from math import lcm
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""Stands in for vLLM's Triton `unified_attention`."""
+"""A compatibility wrapper for vLLM's Triton `unified_attention`."""
 
 from typing import Any
 

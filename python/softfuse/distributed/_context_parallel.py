@@ -181,12 +181,13 @@ class _Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
         saved = ctx.saved_tensors
         with torch.no_grad():
-            gradients = _Attention._differentiate(ctx.call, saved, *upstream)
+            gradients = _Attention._differentiate(ctx.call, saved, *grad_outputs)
         if torch.is_grad_enabled():
-            what, inputs = "the backward pass of context_parallel_attention", (*saved, *upstream)
+            what = "the backward pass of context_parallel_attention"
+            inputs = *saved, *grad_outputs
             gradients = [
                 g if g is None else _no_gradient.guard(g, what, *inputs) for g in gradients
             ]

@@ -14,7 +14,7 @@ from torch import Tensor
 CONVERSIONS = {"to", "float", "contiguous", "type_as", "clone"}
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
@@ -23,15 +23,15 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    """The sum of the products; or with a cap, cap x tanh(that sum)."""
+    """The sum of the GEMMs; or with a cap, cap x tanh(that sum)."""
 
-    products: tuple[Product, ...]
+    gemms: tuple[Gemm, ...]
     cap: float | None = None
 
     def times(self, factor: float) -> "Formula | None":
         if self.cap is not None:
             return replace(self, cap=self.cap * factor) if factor > 0 else None
-        return Formula(tuple(term._replace(scale=term.scale * factor) for term in self.products))
+        return Formula(tuple(term._replace(scale=term.scale * factor) for term in self.gemms))
 
     def after(self, operation: str, operand: Any) -> "Formula | None":
         """The formula of an operation's result, if there is one."""
@@ -46,19 +46,19 @@ class Formula:
             return replace(self, cap=1.0)
         is_sum = operation in ("add", "__add__") and isinstance(operand, Formula)
         if is_sum and self.cap is None and operand.cap is None:
-            return Formula(self.products + operand.products)
+            return Formula(self.gemms + operand.gemms)
         return None
 
     def as_options(self) -> dict[str, Any]:
-        """The arguments of `linear_cross_entropy`. A sum of products is one wider product."""
-        first, *rest = self.products
+        """The arguments of `linear_cross_entropy`. A sum of GEMMs is one GEMM of a larger K."""
+        first, *rest = self.gemms
         hidden, weight, bias, scale = first
         if rest:
             hidden = torch.cat(
                 [hidden, *((t.hidden * (t.scale / scale)).to(hidden) for t in rest)], -1
             )
             weight = torch.cat([weight, *(t.weight.to(weight) for t in rest)], -1)
-            biases = [t.bias * (t.scale / scale) for t in self.products if t.bias is not None]
+            biases = [t.bias * (t.scale / scale) for t in self.gemms if t.bias is not None]
             bias = sum(biases[1:], biases[0]) if biases else None
         return {
             "hidden": hidden,

@@ -119,14 +119,14 @@ def _deferring(call: Call, head: Any, forward: Any, args: Any, kwargs: Any) -> A
 
 
 class _DeferLinear(TorchFunctionMode):
-    """Inside the head, defers each product that has a column for every word."""
+    """Inside the head, defers each GEMM that has a column for every id of the vocabulary."""
 
-    def __init__(self, call: Call, words: int, copies_weights: bool) -> None:
+    def __init__(self, call: Call, vocab_size: int, copies_weights: bool) -> None:
         super().__init__()
-        self.call, self.words, self.copies_weights = call, words, copies_weights
+        self.call, self.vocab_size, self.copies_weights = call, vocab_size, copies_weights
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.nn.functional.linear or kwargs or len(args[1]) != self.words:
+        if func is not torch.nn.functional.linear or kwargs or len(args[1]) != self.vocab_size:
             return func(*args, **(kwargs or {}))
         hidden, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         # A quantised or distributed weight is a subclass.

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from softfuse.integrations.transformers._calls import Call
 from softfuse.integrations.transformers._checksum import Checksum
-from softfuse.integrations.transformers._formula import CONVERSIONS, Formula, Product
+from softfuse.integrations.transformers._formula import CONVERSIONS, Formula, Gemm
 
 # These need no values.
 _DESCRIPTIONS = {
@@ -125,7 +125,7 @@ class DeferredLogits(Tensor):
     @staticmethod
     def of_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
         logits: DeferredLogits = _Linear.apply(hidden, weight, bias, call)
-        logits._formula = Formula((Product(hidden, weight, bias),))
+        logits._formula = Formula((Gemm(hidden, weight, bias),))
         return logits
 
     @property

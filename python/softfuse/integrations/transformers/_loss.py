@@ -15,7 +15,7 @@ from softfuse.integrations.transformers._logits import DeferredLogits
 def unserved_head() -> NotImplementedError:
     return NotImplementedError(
         "softfuse: this model has a loss of its own, or does more between its head and its loss "
-        "than scale, cap and add products; load it again, and patch it with loss=False"
+        "than scale, cap and add GEMMs; load it again, and patch it with loss=False"
     )
 
 
