@@ -1,0 +1,28 @@
+// Takes the place of src/arch/cuda/device.cpp.
+#include "arch/cuda/device.h"
+
+#include <cstring>
+
+#include "machine/gpu.h"
+
+namespace softfuse::cuda {
+
+Hardware hardware_of(int /*device*/) { return emulator::gpu_hardware(); }
+
+bool can_overlap_kernels() { return false; }
+
+DeviceGuard::DeviceGuard(int /*device*/) {}
+
+DeviceGuard::~DeviceGuard() = default;
+
+uint64_t current_context_id() { return 0; }
+
+void clear(std::byte* bytes, size_t count, void* /*stream*/) { std::memset(bytes, 0, count); }
+
+bool is_capturing(void* /*stream*/) { return false; }
+
+std::vector<std::byte> download(const std::byte* bytes, size_t count, void* /*stream*/) {
+  return {bytes, bytes + count};
+}
+
+}  // namespace softfuse::cuda
