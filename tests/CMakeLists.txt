@@ -28,6 +28,8 @@ add_test(NAME Package.ServesTheExample
 set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(Package.ServesTheExample PROPERTIES FIXTURES_REQUIRED installed)
 
+add_subdirectory(emulator)
+
 if(SOFTFUSE_CUDA)
   foreach(fault SERIALISED_WGMMA IGNORED_SETMAXNREG SPILLS)
     add_test(NAME Build.Refuses/${fault}

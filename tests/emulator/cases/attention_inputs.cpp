@@ -1,0 +1,49 @@
+#include "cases/attention_inputs.h"
+
+namespace softfuse::emulator {
+
+AttentionInputs dense_inputs(Tensors& tensors, Arithmetic arithmetic, HeadDims dims,
+                             int64_t queries, int64_t keys) {
+  const DType dtype = dtype_of(arithmetic);
+  return {.q = tensors.normal(dtype, {1, queries, kHeads, dims.qk}),
+          .k = tensors.normal(dtype, {1, keys, kKvHeads, dims.qk}),
+          .v = tensors.normal(dtype, {1, keys, kKvHeads, dims.v}),
+          .causal = true,
+          .precision = precision_of(arithmetic)};
+}
+
+AttentionInputs packed_inputs(Tensors& tensors, Arithmetic arithmetic, HeadDims dims) {
+  const DType dtype = dtype_of(arithmetic);
+  const std::vector query_offsets{0, 1, 1, 71, 90};
+  const std::vector key_offsets{0, 40, 45, 155, 174};
+  return {.q = tensors.normal(dtype, {query_offsets.back(), kHeads, dims.qk}),
+          .k = tensors.normal(dtype, {key_offsets.back(), kKvHeads, dims.qk}),
+          .v = tensors.normal(dtype, {key_offsets.back(), kKvHeads, dims.v}),
+          .causal = true,
+          .cu_seqlens_q = tensors.indices(query_offsets),
+          .cu_seqlens_k = tensors.indices(key_offsets),
+          .precision = precision_of(arithmetic)};
+}
+
+void add_score_options(Tensors& tensors, AttentionInputs& inputs) {
+  inputs.window.left = 150;
+  inputs.softcap = 4;
+  inputs.alibi_slopes = tensors.normal(DType::kFloat32, {kHeads}, 0.01F);
+  inputs.sinks = tensors.normal(inputs.q.dtype, {kHeads});
+  if (inputs.cu_seqlens_q) return;
+  inputs.bias = tensors.normal(inputs.q.dtype, {inputs.q.shape[1], inputs.k.shape[1]});
+}
+
+AttentionOutputs run_forward(Tensors& tensors, const AttentionInputs& inputs) {
+  const Dims& q = inputs.q.shape;
+  Dims out_shape = q;
+  out_shape[-1] = inputs.v.shape[-1];
+  const Dims lse_shape = inputs.cu_seqlens_q ? Dims{q[1], q[0]} : Dims{q[0], q[2], q[1]};
+  const AttentionOutputs outputs{tensors.output("out", inputs.q.dtype, out_shape),
+                                 tensors.output("lse", DType::kFloat32, lse_shape),
+                                 tensors.poisoned(DType::kFloat32, lse_shape)};
+  attention(inputs, outputs, tensors.workspace(workspace_bytes(inputs)));
+  return outputs;
+}
+
+}  // namespace softfuse::emulator

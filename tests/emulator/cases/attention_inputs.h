@@ -1,0 +1,36 @@
+// Tiny problems of dense and packed attention, for both passes.
+#pragma once
+
+#include "cases/compare.h"
+#include "softfuse/attention.h"
+
+namespace softfuse::emulator {
+
+struct HeadDims {
+  int64_t qk;
+  int64_t v;
+};
+
+// Rows of more bytes than any kernel holds at once: three slices, and two parts.
+inline HeadDims wide_head_dims(Arithmetic arithmetic) {
+  const int element_bytes = size_of(dtype_of(arithmetic));
+  return {560 / element_bytes, 528 / element_bytes};
+}
+
+inline constexpr int64_t kHeads = 2;
+inline constexpr int64_t kKvHeads = 1;
+
+// Causal. There are several tiles of queries and of keys, both whole and short, and the pipeline
+// goes round its stages.
+AttentionInputs dense_inputs(Tensors& tensors, Arithmetic arithmetic, HeadDims dims,
+                             int64_t queries = 70, int64_t keys = 200);
+
+// Causal, with a sequence of one query and one of none.
+AttentionInputs packed_inputs(Tensors& tensors, Arithmetic arithmetic, HeadDims dims);
+
+// Every option that modifies a score, but for the bias in the packed form, which has none.
+void add_score_options(Tensors& tensors, AttentionInputs& inputs);
+
+AttentionOutputs run_forward(Tensors& tensors, const AttentionInputs& inputs);
+
+}  // namespace softfuse::emulator

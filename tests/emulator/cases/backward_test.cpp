@@ -1,0 +1,137 @@
+// Every backward kernel in the sm80 table, and the small kernels before and after them.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "arch/sm80/attention_backward/variants.h"
+#include "cases/attention_inputs.h"
+
+namespace softfuse::emulator {
+namespace {
+
+using backward::sm80::GradientSet;
+using backward::sm80::kVariants;
+using backward::sm80::kWideVariant;
+using backward::sm80::Shape;
+
+// The kernels of one call: one for all three gradients, or one for dQ and one for dK and dV.
+struct BackwardKernels {
+  std::vector<GradientSet> gradient_sets() const {
+    if (is_fused) return {GradientSet::kBoth};
+    return {GradientSet::kQueries, GradientSet::kKeys};
+  }
+  const Shape& shape(GradientSet set) const { return backward::sm80::shape_of(row, set); }
+  int head_dim() const { return shape(GradientSet::kKeys).row_bytes / 2; }
+
+  // The modified kernels get rows that they must pad.
+  HeadDims head_dims() const {
+    return row == kWideVariant ? wide_head_dims(arithmetic)
+                               : HeadDims{head_dim(), head_dim() - (is_plain ? 0 : 8)};
+  }
+
+  std::string name() const {
+    return text(softfuse::name(arithmetic), '_',
+                row == kWideVariant ? "wide" : text('d', head_dim()),
+                is_plain ? "_plain" : "_modified");
+  }
+
+  // On the others, the plan falls back to a later row.
+  std::vector<Hardware> gpus_that_fit() const {
+    std::vector<Hardware> gpus = kEveryGpu;
+    for (const GradientSet set : gradient_sets()) {
+      const int bytes = shape(set).footprint(set).bytes(mma::kMinStages);
+      std::erase_if(gpus, [&](const Hardware& gpu) { return gpu.shared.cta_bytes < bytes; });
+    }
+    return gpus;
+  }
+
+  int row;
+  Arithmetic arithmetic;
+  bool is_plain;
+  bool is_fused;
+};
+
+std::vector<BackwardKernels> every_kernel() {
+  using enum Arithmetic;
+  std::vector<BackwardKernels> kernels;
+  for (int row = 0; row < std::ssize(kVariants); ++row) {
+    for (const Arithmetic arithmetic : {kBFloat16, kFloat16, kTf32, kFp32}) {
+      for (const bool is_plain : {true, false}) {
+        if (arithmetic > kFloat16 && (row != kWideVariant || is_plain)) continue;
+        kernels.push_back({row, arithmetic, is_plain, /*is_fused=*/false});
+        if (row != kWideVariant) kernels.push_back({row, arithmetic, is_plain, /*is_fused=*/true});
+      }
+    }
+  }
+  return kernels;
+}
+
+Explanation run_both_passes(Tensors& tensors, const AttentionInputs& forward,
+                            bool is_deterministic) {
+  const AttentionOutputs outputs = run_forward(tensors, forward);
+  const Tensor lse = outputs.lse.value_or(Tensor{});
+  const AttentionBackwardInputs inputs{
+      .forward = forward,
+      .out = outputs.out,
+      .lse = lse,
+      .grad_out = tensors.normal(outputs.out.dtype, outputs.out.shape),
+      .grad_lse = tensors.normal(lse.dtype, lse.shape),
+      .wants_bias_gradient = forward.bias.has_value(),
+      .deterministic = is_deterministic,
+      .lse_residual = outputs.lse_residual};
+  AttentionGradients gradients{tensors.output_like("dQ", forward.q),
+                               tensors.output_like("dK", forward.k),
+                               tensors.output_like("dV", forward.v)};
+  if (forward.sinks) gradients.sinks = tensors.output_like("dSinks", *forward.sinks);
+  // Where P is large, dS has the whole rounding error of delta, which the other gradients average.
+  if (forward.bias) gradients.bias = tensors.output_like("dBias", *forward.bias, /*slack=*/4);
+  attention_backward(inputs, gradients, tensors.workspace(workspace_bytes(inputs)));
+  return explain(inputs);
+}
+
+class Backward : public testing::TestWithParam<BackwardKernels> {};
+INSTANTIATE_TEST_SUITE_P(, Backward, testing::ValuesIn(every_kernel()), [](const auto& test) {
+  return test.param.name() + (test.param.is_fused ? "_fused" : "_dq_then_dkv");
+});
+
+TEST_P(Backward, Dense) {
+  const BackwardKernels& kernels = GetParam();
+  const auto call = [&](Tensors& tensors) {
+    AttentionInputs inputs =
+        dense_inputs(tensors, kernels.arithmetic, kernels.head_dims(), 70, 140);
+    if (!kernels.is_plain) add_score_options(tensors, inputs);
+    const Explanation explanation = run_both_passes(tensors, inputs, !kernels.is_fused);
+    if (!tensors.are_on_gpu()) return;
+    EXPECT_EQ(explanation.kernel, "attention_backward_sm80_" + kernels.name());
+    for (const GradientSet set : kernels.gradient_sets()) {
+      EXPECT_TRUE(has_launched(kernels.shape(set).warps, kernels.shape(set).footprint(set)));
+    }
+  };
+  expect_same_as_cpu(kernels.arithmetic, call, kernels.gpus_that_fit());
+}
+
+TEST(BackwardEdges, Packed) {
+  for (const bool is_deterministic : {false, true}) {
+    expect_same_as_cpu(Arithmetic::kFloat16, [&](Tensors& tensors) {
+      run_both_passes(tensors, packed_inputs(tensors, Arithmetic::kFloat16, {64, 64}),
+                      is_deterministic);
+    });
+  }
+}
+
+TEST(BackwardEdges, BiasThatAllKeysShare) {
+  expect_same_as_cpu(Arithmetic::kFloat16, [](Tensors& tensors) {
+    AttentionInputs inputs = dense_inputs(tensors, Arithmetic::kFloat16, {64, 64});
+    inputs.bias = tensors.normal(DType::kFloat16, {inputs.q.shape[1], 1});
+    run_both_passes(tensors, inputs, false);
+  });
+}
+
+TEST(BackwardEdges, RowsThatAreNotAligned) {
+  expect_same_as_cpu(Arithmetic::kFloat16, [](Tensors& tensors) {
+    run_both_passes(tensors, dense_inputs(tensors, Arithmetic::kFloat16, {21, 13}), false);
+  });
+}
+
+}  // namespace
+}  // namespace softfuse::emulator

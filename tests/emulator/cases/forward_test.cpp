@@ -1,0 +1,236 @@
+// Every forward kernel in the sm80 table, and the planner and the combine around them.
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "arch/sm80/attention/variants.h"
+#include "cases/attention_inputs.h"
+#include "softfuse/paged.h"
+
+namespace softfuse::emulator {
+namespace {
+
+using sm80::kVariants;
+using sm80::Use;
+
+// One compiled kernel.
+struct ForwardKernel {
+  const sm80::ForwardShape& shape() const { return kVariants[row].shape; }
+
+  // The modified kernels get rows that they must pad.
+  HeadDims head_dims() const {
+    if (shape().is_wide()) return wide_head_dims(arithmetic);
+    const int padding = is_plain ? 0 : 8;
+    return {shape().key_bytes / 2 - padding, shape().value_bytes / 2 - padding};
+  }
+
+  std::string name() const {
+    return text(
+        softfuse::name(arithmetic), '_',
+        shape().is_wide() ? "wide" : text('d', shape().key_bytes / 2, 'v', shape().value_bytes / 2),
+        is_plain ? "_plain" : "_modified");
+  }
+
+  void expect_it_ran(const Explanation& explanation, const std::string& family) const {
+    EXPECT_EQ(explanation.kernel, family + name());
+    EXPECT_TRUE(has_launched(sm80::kWarps, shape().footprint()));
+  }
+
+  size_t row;
+  Arithmetic arithmetic;
+  bool is_plain;
+};
+
+std::vector<ForwardKernel> every_kernel(bool is_paged) {
+  using enum Arithmetic;
+  std::vector<ForwardKernel> kernels;
+  for (size_t row = 0; row < kVariants.size(); ++row) {
+    const auto& [use, shape, local_bytes] = kVariants[row];
+    if ((use != Use::kTensor) != is_paged) continue;
+    for (const Arithmetic arithmetic : {kBFloat16, kFloat16, kTf32, kFp32}) {
+      if (arithmetic > kFloat16 && (is_paged || !shape.is_wide())) continue;
+      if (local_bytes.of[0] != cuda::kNone) kernels.push_back({row, arithmetic, true});
+      kernels.push_back({row, arithmetic, false});
+    }
+  }
+  return kernels;
+}
+
+std::string test_name(const testing::TestParamInfo<ForwardKernel>& info) {
+  return text("row", info.param.row, '_', info.param.name());
+}
+
+class Forward : public testing::TestWithParam<ForwardKernel> {
+ protected:
+  static void run(Tensors& tensors, AttentionInputs inputs) {
+    if (!GetParam().is_plain) add_score_options(tensors, inputs);
+    run_forward(tensors, inputs);
+    if (tensors.are_on_gpu()) GetParam().expect_it_ran(explain(inputs), "attention_forward_sm80_");
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, Forward, testing::ValuesIn(every_kernel(false)), test_name);
+
+TEST_P(Forward, Dense) {
+  expect_same_as_cpu(GetParam().arithmetic, [](Tensors& tensors) {
+    run(tensors, dense_inputs(tensors, GetParam().arithmetic, GetParam().head_dims()));
+  });
+}
+
+TEST_P(Forward, Packed) {
+  expect_same_as_cpu(GetParam().arithmetic, [](Tensors& tensors) {
+    run(tensors, packed_inputs(tensors, GetParam().arithmetic, GetParam().head_dims()));
+  });
+}
+
+TEST(ForwardEdges, RepacksRowsThatAreNotAligned) {
+  for (const Arithmetic arithmetic : {Arithmetic::kFloat16, Arithmetic::kFp32}) {
+    expect_same_as_cpu(arithmetic, [&](Tensors& tensors) {
+      run_forward(tensors, dense_inputs(tensors, arithmetic, {21, 13}));
+    });
+  }
+}
+
+TEST(ForwardEdges, HandsOutMoreTilesThanThereAreCtas) {
+  expect_same_as_cpu(Arithmetic::kFloat16, [](Tensors& tensors) {
+    // The first queries see no key.
+    run_forward(tensors, dense_inputs(tensors, Arithmetic::kFloat16, {64, 64}, 400, 300));
+  });
+}
+
+TEST(ForwardEdges, RescalesWhenTheMaximumLeaps) {
+  expect_same_as_cpu(Arithmetic::kFloat16, [](Tensors& tensors) {
+    AttentionInputs inputs = dense_inputs(tensors, Arithmetic::kFloat16, {64, 64}, 70, 400);
+    inputs.scale = 1;
+    run_forward(tensors, inputs);
+  });
+}
+
+TEST(ForwardEdges, PlansMoreSequencesThanAWarpHasLanes) {
+  expect_same_as_cpu(Arithmetic::kFloat16, [](Tensors& tensors) {
+    AttentionInputs inputs = packed_inputs(tensors, Arithmetic::kFloat16, {16, 16});
+    const auto offsets = [&](const Tensor& tokens) {
+      constexpr int kSequences = 40;
+      std::vector<int> values(kSequences + 1);
+      for (int i = 0; i <= kSequences; ++i)
+        values[i] = i * static_cast<int>(tokens.shape[0]) / kSequences;
+      return tensors.indices(values);
+    };
+    inputs.cu_seqlens_q = offsets(inputs.q);
+    inputs.cu_seqlens_k = offsets(inputs.k);
+    run_forward(tensors, inputs);
+  });
+}
+
+// Two sequences, whose pages lie in reverse order.
+PagedAttentionInputs paged_inputs(Tensors& tensors, DType dtype, DType cache_dtype, HeadDims dims,
+                                  int queries, int keys = 200) {
+  constexpr int kPageSize = 16;
+  const int64_t table_columns = ceil_div(keys, kPageSize);
+  std::vector<int> pages(2 * table_columns);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  const Tensor table = tensors.indices(pages);
+  return {
+      .q = tensors.normal(dtype, {1 + queries, kHeads, dims.qk}),
+      .k_cache = tensors.normal(cache_dtype, {std::ssize(pages), kPageSize, kKvHeads, dims.qk}),
+      .v_cache = tensors.normal(cache_dtype, {std::ssize(pages), kPageSize, kKvHeads, dims.v}),
+      .block_table = Tensor::contiguous(table.data, table.dtype, {2, table_columns}, table.device),
+      .cu_seqlens_q = tensors.indices({0, 1, 1 + queries}),
+      .seqlens_k = tensors.indices({37, keys})};
+}
+
+void run_paged(Tensors& tensors, const PagedAttentionInputs& inputs, DType out_dtype) {
+  const int64_t queries = inputs.q.shape[0];
+  const AttentionOutputs outputs{
+      tensors.output("out", out_dtype, {queries, kHeads, inputs.v_cache.shape[-1]}),
+      tensors.output("lse", DType::kFloat32, {kHeads, queries})};
+  paged_attention(inputs, outputs, tensors.workspace(workspace_bytes(inputs)));
+}
+
+class Paged : public testing::TestWithParam<ForwardKernel> {
+ protected:
+  static PagedAttentionInputs inputs_for(Tensors& tensors, DType cache_dtype) {
+    const int queries = kVariants[GetParam().row].use == Use::kPagesForFewQueries ? 5 : 70;
+    return paged_inputs(tensors, dtype_of(GetParam().arithmetic), cache_dtype,
+                        GetParam().head_dims(), queries);
+  }
+
+  static void run(Tensors& tensors, const PagedAttentionInputs& inputs) {
+    run_paged(tensors, inputs, inputs.q.dtype);
+    if (tensors.are_on_gpu()) GetParam().expect_it_ran(explain(inputs), "paged_sm80_");
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, Paged, testing::ValuesIn(every_kernel(true)), test_name);
+
+TEST_P(Paged, CacheOfTheQueriesType) {
+  expect_same_as_cpu(GetParam().arithmetic, [](Tensors& tensors) {
+    PagedAttentionInputs inputs = inputs_for(tensors, dtype_of(GetParam().arithmetic));
+    inputs.num_splits = 1;
+    if (!GetParam().is_plain) {
+      inputs.softcap = 4;
+      inputs.sinks = tensors.normal(DType::kFloat32, {kHeads});
+      inputs.qq_bias = tensors.normal(DType::kFloat32, {70, 70});
+    }
+    run(tensors, inputs);
+  });
+}
+
+std::vector<ForwardKernel> every_fp8_kernel() {
+  std::vector<ForwardKernel> kernels = every_kernel(true);
+  std::erase_if(kernels, [](const ForwardKernel& kernel) { return kernel.is_plain; });
+  return kernels;
+}
+
+class PagedFp8 : public Paged {
+ protected:
+  static void check(DType cache_dtype, int kv_splits) {
+    expect_same_as_cpu(GetParam().arithmetic, [&](Tensors& tensors) {
+      PagedAttentionInputs inputs = inputs_for(tensors, cache_dtype);
+      inputs.k_scale = -0.75;
+      inputs.v_scale = 1.5;
+      inputs.num_splits = kv_splits;
+      run(tensors, inputs);
+    });
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, PagedFp8, testing::ValuesIn(every_fp8_kernel()), test_name);
+
+TEST_P(PagedFp8, E4m3) { check(DType::kFloat8E4M3, 1); }
+TEST_P(PagedFp8, E5m2WithKvSplits) { check(DType::kFloat8E5M2, 2); }
+
+// Each of these changes one thing in a decode.
+void check_decode(int keys, const std::function<void(PagedAttentionInputs&)>& change,
+                  DType out_dtype = DType::kFloat16) {
+  expect_same_as_cpu(Arithmetic::kFloat16, [&](Tensors& tensors) {
+    PagedAttentionInputs inputs =
+        paged_inputs(tensors, DType::kFloat16, DType::kFloat16, {16, 16}, 1, keys);
+    change(inputs);
+    run_paged(tensors, inputs, out_dtype);
+  });
+}
+
+TEST(PagedEdges, ChoosesKvSplitsOnTheDevice) {
+  check_decode(1100, [](PagedAttentionInputs&) {});
+}
+
+TEST(PagedEdges, FlushesTheAccumulatorOfALongSequence) {
+  check_decode(cuda::kMaxSummedKeys + 100,
+               [](PagedAttentionInputs& inputs) { inputs.num_splits = 1; });
+}
+
+TEST(PagedEdges, ReadsCachesThatAreNotAligned) {
+  check_decode(100, [](PagedAttentionInputs& inputs) {
+    for (Tensor* cache : {&inputs.k_cache, &inputs.v_cache}) {
+      cache->data = static_cast<Float16*>(cache->data) + 1;
+      cache->shape[-1] = 8;
+    }
+    inputs.q.shape[-1] = 8;
+  });
+}
+
+TEST(PagedEdges, WritesFp8) {
+  check_decode(
+      100, [](PagedAttentionInputs& inputs) { inputs.out_scale = 0.125; }, DType::kFloat8E4M3);
+}
+
+}  // namespace
+}  // namespace softfuse::emulator
