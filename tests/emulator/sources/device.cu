@@ -9,7 +9,7 @@ namespace softfuse::cuda {
 
 Hardware hardware_of(int /*device*/) { return emulator::gpu_hardware(); }
 
-bool can_overlap_kernels() { return false; }
+bool supports_pdl() { return false; }
 
 DeviceGuard::DeviceGuard(int /*device*/) {}
 
