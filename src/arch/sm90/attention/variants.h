@@ -52,7 +52,7 @@ inline constexpr std::array kVariants = {
     Variant{Source::kTensor,   {192,  128,   2,  128,  2, 2, 1,    64,  false},            {0, 0, 56}},
     Variant{Source::kTensor,   {256,  256,   2,   64,  2, 2, 1,   128,  false},            {0, 0, 40}},
     Variant{Source::kTensor,   { 64,   64,   2,  128,  2, 3, 2,     0,  true},             {0, 32, 72}},
-    Variant{Source::kTensor,   {128,  128,   2,   64,  2, 3, 1,     0,  true},             {0, 0, 40}},
+    Variant{Source::kTensor,   {128,  128,   2,   64,  2, 3, 1,     0,  true},             {0, 8, 40}},
     Variant{Source::kPages,    { 64,   64,   3,  128,  4, 4, 2,    64,  false},            {48, 48, 232}},
     Variant{Source::kPages,    {128,  128,   2,  128,  3, 2, 1,   128,  true},             {0, 0, 208}},
     Variant{Source::kPages,    {192,  128,   2,  128,  2, 2, 1,    64,  false},            {0, 0, 136}},
