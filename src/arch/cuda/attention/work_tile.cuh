@@ -14,16 +14,14 @@ struct Worker {
   int segment_blocks;  // The most in a segment, which is a run of keys between two flushes
 };
 
-// Where the tiles fill more than one round, every one comes from the counter, the first too:
-// another stream may keep a CTA from becoming resident. In a single round each worker takes its
-// `own`, which spreads the tiles evenly over the SMs.
+// `own` is the worker's index, plus the number of workers for each tile that it has had. The first
+// tile too comes from the counter, since another stream may keep a CTA from becoming resident,
+// unless the plan says otherwise.
 SOFTFUSE_DEVICE int fetch_work_index(const Schedule& schedule, int own) {
   if (schedule.plan == nullptr) return own;
-  // Even if it is not needed, so that it waits together with the loads.
-  const int fetched = atomicAdd(&schedule.plan->work_counter, 1);
-  const bool is_one_round =
-      schedule.is_planned() && schedule.plan->total_work() <= schedule.workers;
-  return is_one_round ? own : fetched;
+  if (schedule.is_planned() && own < schedule.workers && schedule.plan->workers_own_first_tiles)
+    return own;
+  return atomicAdd(&schedule.plan->work_counter, 1);
 }
 
 struct alignas(16) WorkTile : Work {

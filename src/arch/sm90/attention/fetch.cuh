@@ -40,10 +40,14 @@ class Fetcher {
 
     int segment = 0;
     int work_index = worker_.index - schedule.workers;
-    const auto fetch = [&](WorkTile& work) {
+    const auto fetch_index = [&] {
       __builtin_assume(schedule.planning == kPlanning);
       if (segment == 0)
         work_index = cuda::fetch_work_index(schedule, work_index + schedule.workers);
+    };
+    const auto fetch = [&](WorkTile& work) {
+      // Again, since the compiler forgets it at the atomic.
+      __builtin_assume(schedule.planning == kPlanning);
       if (!find_work(schedule, params_.problem, work_index, Config::kBlockKeys, work)) {
         work.blocks = 0;
         return false;
@@ -58,13 +62,14 @@ class Fetcher {
       }
       return true;
     };
-    shared_.scheduler.run(fetch, [&](const WorkTile& work, uint32_t count, bool is_found) {
+    const auto follow = [&](const WorkTile& work, uint32_t count, bool is_found) {
       // Stay until the last rows are stored, so that the time limit on waits covers them too.
       if (!is_found && count > 0) shared_.scheduler.await_done(count - 1);
       if (!is_found) return;
       if constexpr (Config::kPrefetchesQueries) prefetch_queries(work);
       if (segment == 0) rotation_ = rotation_ + 1 == Config::kRowGroups ? 0 : rotation_ + 1;
-    });
+    };
+    shared_.scheduler.run(fetch, follow, fetch_index);
   }
 
   SOFTFUSE_DEVICE void prefetch_queries(const WorkTile& work) const {

@@ -13,6 +13,10 @@ namespace softfuse::tile {
 // It lives in shared memory. `Work` has an `is_end()`.
 template <class Work, int kStages, bool kSpansCluster = true>
 class Scheduler {
+  struct Nothing {
+    SOFTFUSE_DEVICE void operator()() const {}
+  };
+
  public:
   using State = PipelineState<kStages>;
 
@@ -24,11 +28,13 @@ class Scheduler {
 
   // By one thread of the cluster's first CTA or, with `kByWarp`, by one whole warp. `fetch(work)`
   // writes the next work tile, or the end and then returns false. `follow(work, how many came
-  // before, that result)` runs once it is on its way.
-  template <bool kByWarp = false, class Fetch, class Follow>
-  SOFTFUSE_DEVICE void run(Fetch fetch, Follow follow) {
+  // before, that result)` runs once it is on its way. `begin_fetch()` need not wait for a free
+  // stage.
+  template <bool kByWarp = false, class Fetch, class Follow, class Begin = Nothing>
+  SOFTFUSE_DEVICE void run(Fetch fetch, Follow follow, Begin begin_fetch = {}) {
     // A count takes fewer registers than a pipeline state.
     for (uint32_t count = 0;; ++count) {
+      begin_fetch();
       pipeline_.acquire(State::after(count));
       Work& work = works_[State::after(count).index];
       const bool is_found = fetch(work);

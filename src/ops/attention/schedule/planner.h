@@ -24,6 +24,9 @@ struct PlannerState {
   int queue_entries[kQueues];
 };
 
+// A brief call has at most this many blocks of keys for each worker.
+inline constexpr int64_t kBriefBlocks = 16;
+
 // `Threads` stands for one thread or many, each with a planner of its own. It provides:
 //   size()
 //   for_each(count, body)        body(index) for each index, then a barrier
@@ -86,10 +89,16 @@ class Planner {
       const auto work_count = [&](Queue queue) {
         return state_.queue_entries[queue] * schedule_.tilings[queue].head_groups.value();
       };
+      // Owned tiles spread one round evenly over the SMs. And a brief call would feel the first
+      // atomic, for which all workers wait at once, while it loses little if one starts late.
+      const int workers = schedule_.workers;
+      const bool are_owned = work_count(kPrefills) + work_count(kDecodes) <= workers ||
+                             load_.prefill_blocks + load_.decode_blocks <= kBriefBlocks * workers;
       *schedule_.plan = {.work_count = {work_count(kPrefills), work_count(kDecodes)},
                          .first_decode_entry = state_.queue_entries[kPrefills],
                          .split_queries = state_.split_queries,
-                         .work_counter = 0};
+                         .work_counter = are_owned ? workers : 0,
+                         .workers_own_first_tiles = are_owned};
     });
   }
 

@@ -36,6 +36,7 @@ struct alignas(16) Plan {
   int first_decode_entry;
   int split_queries;
   int work_counter;  // This alone changes while the work is done.
+  bool workers_own_first_tiles;
 };
 
 struct QueuePlace {
