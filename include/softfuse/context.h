@@ -1,7 +1,8 @@
 // What every operator shares: where a call runs, and how it reports its choice and its errors.
 //
-// A wrong argument throws std::invalid_argument before any work is done. A call that no built
-// back end can serve, or a failure inside CUDA, throws std::runtime_error.
+// A wrong argument, or a forced back end that refuses the call, throws std::invalid_argument before
+// any work is done. A device with no built back end, or a failure inside CUDA, throws
+// std::runtime_error.
 #pragma once
 
 #include <cstddef>

@@ -74,4 +74,10 @@ std::string Target::reason_against(const Architecture& architecture) const {
   return {};
 }
 
+void Target::tell(std::string* passed_over, const char* kernel, const std::string& reason) {
+  if (passed_over == nullptr) return;
+  *passed_over += text(" The ", kernel, " was passed over, since ",
+                       reason.empty() ? "an earlier one is faster" : reason, '.');
+}
+
 }  // namespace softfuse

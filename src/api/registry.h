@@ -35,18 +35,12 @@ class Target {
     for (const Architecture* architecture : architectures()) {
       if (architecture->device != hardware_.device.kind) continue;
       for (const auto* kernel : architecture->*kernels) {
-        std::string reason = reason_against(*architecture);
-        if (reason.empty() && kernel->refusal) {
-          reason = kernel->refusal(problem);
-          if (!reason.empty()) refusals += (refusals.empty() ? "" : "; ") + reason;
-        }
-        const char* drawback = forced_ || !kernel->drawback ? nullptr : kernel->drawback(problem);
-        if (reason.empty() && drawback == nullptr && chosen == nullptr) {
+        const std::string reason = reason_against(*architecture, *kernel, problem, refusals);
+        if (reason.empty() && chosen == nullptr) {
           chosen = kernel;
           if (passed_over == nullptr) return chosen->plan(problem, hardware_, context);
-        } else if (passed_over != nullptr) {
-          if (reason.empty()) reason = drawback ? drawback : "an earlier one is faster";
-          *passed_over += text(" The ", kernel->name, " was passed over, since ", reason, '.');
+        } else {
+          tell(passed_over, kernel->name, reason);
         }
       }
     }
@@ -59,6 +53,19 @@ class Target {
   static std::span<const Architecture* const> architectures();
   // Empty if it may serve this call.
   std::string reason_against(const Architecture& architecture) const;
+  // The same for one of its kernels. A refusal is also added to `refusals`.
+  template <class Problem, class Plan>
+  std::string reason_against(const Architecture& architecture, const Kernel<Problem, Plan>& kernel,
+                             const Problem& problem, std::string& refusals) const {
+    if (std::string reason = reason_against(architecture); !reason.empty()) return reason;
+    if (std::string refusal = kernel.refusal ? kernel.refusal(problem) : ""; !refusal.empty()) {
+      refusals += (refusals.empty() ? "" : "; ") + refusal;
+      return refusal;
+    }
+    const char* drawback = forced_ || !kernel.drawback ? nullptr : kernel.drawback(problem);
+    return drawback != nullptr ? drawback : "";
+  }
+  static void tell(std::string* passed_over, const char* kernel, const std::string& reason);
 
   Hardware hardware_;
   std::optional<Backend> forced_;

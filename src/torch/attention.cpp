@@ -12,7 +12,8 @@ struct Arguments : AttentionInputs {
   Axes axes() const { return static_cast<Axes>(heads_first); }
 
   void bind(Binder& arg) {
-    std::optional<Tensor> given_k, given_v;
+    std::optional<Tensor> given_k;
+    std::optional<Tensor> given_v;
     arg("q", q);
     arg("k", given_k);
     arg("v", given_v);

@@ -82,7 +82,7 @@ TEST_F(Interface, EveryInstructionSetOfThisProcessorIsRight) {
     if (isa > cpu::best_isa()) break;
     std::ranges::fill(out_, kNaN);
     const cpu::ForwardPlan plan(problem, isa);
-    plan.run(check_results({rows(out_)}, q, kDim), context_with(plan.workspace_bytes()));
+    plan.run(check_results({rows(out_)}, q, kDim, {}), context_with(plan.workspace_bytes()));
     EXPECT_THAT(out_, Pointwise(FloatNear(1e-6F), expected())) << name(isa);
   }
 }
@@ -111,7 +111,7 @@ TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
   attention(inputs_, outputs, context_with(workspace_bytes(inputs_)));
   backward::CommonParams params;
   params.problem = check_attention(inputs_);
-  params.results = check_results(outputs, {"q", inputs_.q}, kDim, /*has_lse_residual=*/true);
+  params.results = check_results(outputs, {"q", inputs_.q}, kDim, {}, /*has_lse_residual=*/true);
   params.upstream.out = params.problem.q;
   const auto view = [](const Tensor& tensor) { return Argument("", tensor).view<4>(); };
   const std::vector<float> first = dk;

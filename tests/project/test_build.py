@@ -153,7 +153,7 @@ def test_the_whole_project_configures(tmp_path, users):
     assert status == 0, output
 
     launcher = re.escape(users or str(ccache))
-    rules = (tmp_path / "build/src/CMakeFiles/gpu.dir/build.make").read_text()
+    rules = (tmp_path / "build/src/arch/cuda/CMakeFiles/cuda.dir/build.make").read_text()
     assert re.search(rf"&& {launcher} \S+ \$\(CXX_DEFINES\)", rules)
     assert re.search(
         rf"&& sh \S+/refuse_slow_code.sh env CCACHE_DEPEND=1 {launcher} \S+nvcc", rules

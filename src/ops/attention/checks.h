@@ -19,7 +19,7 @@ int check_max_length(const char* name, std::optional<int64_t> length);
 Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int max_length);
 // The modifier, band and sinks of a problem that has its batch. `Inputs` is either form's.
 template <class Inputs>
-void check_score_options(const Inputs& inputs, const Argument& q, AttentionProblem& problem);
+void check_score_options(const Inputs& options, const Argument& q, AttentionProblem& problem);
 
 // All the inputs of the dense or the packed form.
 AttentionProblem check_attention(const AttentionInputs& inputs);

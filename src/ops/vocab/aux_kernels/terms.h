@@ -44,7 +44,7 @@ struct GradientSource {
     // The entropy's derivative is -softmax x (log softmax + entropy).
     const double entropy = of_entropy == 0 ? 0 : saved.entropy[token.position];
     const double of_all = of_lse - (of_entropy == 0 ? 0 : of_entropy * (entropy - token.log_sum()));
-    const double gap = max<double>(token.target_gap(), kMinExponent);
+    const auto gap = max<double>(token.target_gap(), kMinExponent);
     // Written with the others' sum, where softmax - 1 would cancel.
     const double of_target =
         ((of_all - of_entropy * gap) * exp(token.target_gap()) - against_target * token.others) /

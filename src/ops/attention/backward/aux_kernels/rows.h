@@ -76,6 +76,12 @@ struct PrepareRows : CommonParams {
     return chosen;
   }
 
+  SOFTFUSE_INLINE static void add_squares(const Vec8& d_out, float& sum) {
+    if constexpr (kIsForFloat16) {
+      for (const float value : d_out.values) sum = fmaf(value, value, sum);
+    }
+  }
+
   // The last of the rows stands in for those that the query block lacks.
   template <class Team>
   SOFTFUSE_INLINE void multiply(const QueryBlock& query_block, int first_row,
@@ -91,9 +97,7 @@ struct PrepareRows : CommonParams {
           float sum = 0;
           for (int j = 0; j < kVecWidth; ++j) sum = fmaf(out.values[j], d_out.values[j], sum);
           dots[i] += sum;
-          if constexpr (kIsForFloat16) {
-            for (const float value : d_out.values) squares[i] = fmaf(value, value, squares[i]);
-          }
+          add_squares(d_out, squares[i]);
         }
       };
       for_each_in<Team>({0, problem.dim_v}, add, kVecWidth);
