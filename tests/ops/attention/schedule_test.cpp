@@ -271,5 +271,16 @@ TEST(Schedule, KeepsEveryCtaBusy) {
   EXPECT_LT(imbalance({{64, 100000}}), 1.1);
 }
 
+TEST(Schedule, OnlyOneRoundOrABriefCallOwnsItsFirstTiles) {
+  for (const auto& [sequences, keys, are_owned] :
+       {std::tuple{64, 4096, false}, {64, 256, true}, {2, 65536, true}}) {
+    Case tested(8, 4, {});
+    tested.make_paged(std::vector<Lengths>(sequences, {1, keys}), 0);
+    tested.list_work(kHopper);
+    EXPECT_EQ(tested.schedule.plan->workers_own_first_tiles, are_owned) << keys;
+    EXPECT_EQ(tested.schedule.plan->work_counter, are_owned ? tested.schedule.workers : 0) << keys;
+  }
+}
+
 }  // namespace
 }  // namespace softfuse
