@@ -21,8 +21,7 @@ inline const char* name(Arithmetic arithmetic) {
 }
 
 // Calls `use` with it as a std::integral_constant.
-template <class Use>
-void with_arithmetic(Arithmetic arithmetic, Use use) {
+void with_arithmetic(Arithmetic arithmetic, auto use) {
   using enum Arithmetic;
   if (arithmetic == kBFloat16) return use(std::integral_constant<Arithmetic, kBFloat16>());
   if (arithmetic == kFloat16) return use(std::integral_constant<Arithmetic, kFloat16>());

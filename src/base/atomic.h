@@ -33,4 +33,12 @@ SOFTFUSE_INLINE void raise_magnitude(uint32_t& largest, float value) {
   raise_atomically<uint32_t>(largest, bits_as<uint32_t>(value) & INT32_MAX);
 }
 
+SOFTFUSE_INLINE void raise_flag(uint8_t& flag) {
+#ifdef __CUDA_ARCH__
+  if (flag == 0) flag = 1;
+#else
+  std::atomic_ref(flag).store(1, std::memory_order_relaxed);
+#endif
+}
+
 }  // namespace softfuse

@@ -5,18 +5,16 @@
 
 namespace softfuse {
 
-template <class Team>
-SOFTFUSE_INLINE float dot(const Row& a, const Row& b) {
+SOFTFUSE_INLINE float dot(auto team, const Row& a, const Row& b) {
   Vec8 sums{};
-  const auto add = [&](int column) {
+  for_each_in<kVecWidth>(team, {0, a.width}, [&](int column) {
     const Vec8 left = a.load(column);
     const Vec8 right = b.load(column);
     for (int i = 0; i < kVecWidth; ++i) sums.values[i] += left.values[i] * right.values[i];
-  };
-  for_each_in<Team>({0, a.width}, add, kVecWidth);
+  });
   float sum = 0;
   for (const float part : sums.values) sum += part;
-  return sum_over<Team>(sum);
+  return sum_over(team, sum);
 }
 
 }  // namespace softfuse

@@ -84,16 +84,14 @@ SOFTFUSE_INLINE constexpr int size_of(DType dtype) {
 }
 
 // Calls `use` with a value of the type that q, k and v have: one of the three that is checked for.
-template <class Use>
-SOFTFUSE_INLINE auto with_operand_type(DType dtype, Use use) {
+SOFTFUSE_INLINE auto with_operand_type(DType dtype, auto use) {
   if (dtype == DType::kBFloat16) return use(BFloat16{});
   if (dtype == DType::kFloat16) return use(Float16{});
   return use(float{});
 }
 
 // The same for slopes, sinks and biases, which may be float64 as well.
-template <class Use>
-SOFTFUSE_INLINE auto with_float_type(DType dtype, Use use) {
+SOFTFUSE_INLINE auto with_float_type(DType dtype, auto use) {
   if (dtype == DType::kFloat64) return use(double{});
   return with_operand_type(dtype, use);
 }
@@ -103,8 +101,7 @@ SOFTFUSE_INLINE constexpr bool is_float8(DType dtype) {
 }
 
 // The same for caches and outputs, which may be FP8 as well.
-template <class Use>
-SOFTFUSE_INLINE auto with_stored_type(DType dtype, Use use) {
+SOFTFUSE_INLINE auto with_stored_type(DType dtype, auto use) {
   if (dtype == DType::kFloat8E4M3) return use(Float8E4M3{});
   if (dtype == DType::kFloat8E5M2) return use(Float8E5M2{});
   return with_operand_type(dtype, use);

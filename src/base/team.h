@@ -1,14 +1,14 @@
-// A team is the lanes that share an item, so one auxiliary kernel serves a warp or any thread.
+// Auxiliary kernels: small ones that are written once for every device.
+//
+// One has `run(item)`, which is for a thread, or `run(team, item)`. A team is the lanes that share
+// an item: some of a warp on a GPU, and one thread on the CPU. All of them make each call on it.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "base/range.h"
 
 namespace softfuse {
 
-// A team of one. `cuda::Lanes` is the other kind. All of a team's lanes make each call.
+// A team of one. `cuda::Lanes` is the other kind.
 struct Solo {
   static constexpr int kLanes = 1;
 
@@ -16,38 +16,35 @@ struct Solo {
   // How many of the lanes before this one pass true.
   SOFTFUSE_INLINE static int rank(bool /*is_counted*/) { return 0; }
   // Every lane gets the result, and has then finished its earlier reads.
-  template <class T, class Combine>
-  SOFTFUSE_INLINE static T reduce(T value, Combine /*combine*/) {
-    return value;
-  }
+  SOFTFUSE_INLINE static auto reduce(auto value, auto /*combine*/) { return value; }
 };
 
-template <class Team, class T>
-SOFTFUSE_INLINE T sum_over(T value) {
-  return Team::reduce(value, [](T a, T b) { return a + b; });
+template <class AuxKernel>
+concept Cooperative = requires(const AuxKernel& kernel) {
+  kernel.run(Solo{}, 0);
+};
+
+SOFTFUSE_INLINE void run_item(const Cooperative auto& kernel, auto team, auto item) {
+  kernel.run(team, item);
+}
+SOFTFUSE_INLINE void run_item(const auto& kernel, auto /*team*/, auto item) { kernel.run(item); }
+
+template <class T>
+SOFTFUSE_INLINE T sum_over(auto team, T value) {
+  return team.reduce(value, [](T a, T b) { return a + b; });
 }
 
-template <class Team>
-SOFTFUSE_INLINE float max_over(float value) {
-  return Team::reduce(value, [](float a, float b) { return fmaxf(a, b); });
+SOFTFUSE_INLINE float max_over(auto team, float value) {
+  return team.reduce(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// The lanes take turns at every `step`th index.
-template <class Team, class Body>
-SOFTFUSE_INLINE void for_each_in(Range range, Body body, int step = 1) {
-  for (int64_t index = int64_t{range.begin} + Team::lane() * step; index < range.end;
-       index += Team::kLanes * step) {
+// The lanes take turns at every `kStep`th index.
+template <int kStep = 1>
+SOFTFUSE_INLINE void for_each_in(auto team, Range range, auto body) {
+  for (int64_t index = int64_t{range.begin} + team.lane() * kStep; index < range.end;
+       index += team.kLanes * kStep) {
     body(static_cast<int>(index));
   }
-}
-
-// Others may be raising it too.
-SOFTFUSE_INLINE void raise_flag(uint8_t& flag) {
-#ifdef __CUDA_ARCH__
-  if (flag == 0) flag = 1;
-#else
-  __atomic_store_n(&flag, 1, __ATOMIC_RELAXED);
-#endif
 }
 
 }  // namespace softfuse

@@ -51,18 +51,14 @@ class Call {
   std::optional<Tensor> add_optional_lse(bool is_wanted, const Tensor& q);
 
   // Calls `work(context)` with scratch, and with PyTorch's current stream or its threads.
-  template <class Work>
-  void run(Device device, size_t scratch_bytes, Work work) {
+  void run(Device device, size_t scratch_bytes, auto work) {
     work(context(device, scratch_bytes));
     for (const TorchTensor& result : pending_results_) give(result);
     if (optional_result_) give(*optional_result_);
   }
 
   // For results that are not tensors.
-  template <class T>
-  void give(const T& result) {
-    *results_++ = torch::stable::detail::from(result);
-  }
+  void give(const auto& result) { *results_++ = torch::stable::detail::from(result); }
   void give(const Explanation& explanation);
 
  private:

@@ -16,8 +16,7 @@ class Binder {
   Binder() = default;
   explicit Binder(StableIValue* stack) : next_(stack) { kept_alive_.reserve(8); }
 
-  template <class T>
-  void operator()(const char* name, T& field) {
+  void operator()(const char* name, auto& field) {
     next_ ? take(name, field) : declare(type_of(field), name);
   }
   // The compiler keeps a size symbolic.
@@ -117,10 +116,7 @@ Registration define(const std::string& name, const std::string& results) {
   return {name, "(" + binder.schema() + ") -> " + results, boxed<kBody>};
 }
 
-template <class Arguments>
-void describe(Call& call, const Arguments& arguments) {
-  call.give(explain(arguments));
-}
+void describe(Call& call, const auto& arguments) { call.give(explain(arguments)); }
 
 template <class Arguments>
 Registration define_explain(const std::string& name) {

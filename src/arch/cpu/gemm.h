@@ -32,9 +32,9 @@ struct GemmSize {
 };
 
 // One tile of the result, whose sums stay in registers.
-template <int kRows, int kVectors, class Rows, class Take>
-SOFTFUSE_INLINE void micro_kernel(ScalarMatrix a, Rows b, int depth, int first_row,
-                                  int first_vector, Take take) {
+template <int kRows, int kVectors>
+SOFTFUSE_INLINE void micro_kernel(ScalarMatrix a, auto b, int depth, int first_row,
+                                  int first_vector, auto take) {
   Floats sums[kRows][kVectors] = {};
   const float* scalars = a.data + first_row * a.row_stride;
   for (int k = 0; k < depth; ++k, scalars += a.depth_stride) {
@@ -55,9 +55,9 @@ SOFTFUSE_INLINE void micro_kernel(ScalarMatrix a, Rows b, int depth, int first_r
   }
 }
 
-template <int kVectors, class Rows, class Take, class Between>
-SOFTFUSE_INLINE void multiply_columns(ScalarMatrix a, Rows b, GemmSize size, int vector, Take take,
-                                      Between between) {
+template <int kVectors>
+SOFTFUSE_INLINE void multiply_columns(ScalarMatrix a, auto b, GemmSize size, int vector, auto take,
+                                      auto between) {
   constexpr int kRows = kVectors == 1 ? 8 : 6;
   int row = 0;
   const auto take_micro_tiles = [&]<int kHeight>(std::integral_constant<int, kHeight>) {

@@ -27,8 +27,7 @@ inline Isa best_isa() { return Isa::kBaseline; }
 #endif
 
 // Calls `use` with the instruction set as a std::integral_constant.
-template <class Use>
-auto with_isa(Isa isa, Use use) {
+auto with_isa(Isa isa, auto use) {
   if constexpr (kHasX86Kernels) {
     if (isa == Isa::kAvx512) return use(std::integral_constant<Isa, Isa::kAvx512>());
     if (isa == Isa::kAvx2) return use(std::integral_constant<Isa, Isa::kAvx2>());

@@ -17,8 +17,7 @@ void run_tasks(const Context& context, int workers, int64_t tasks,
                const std::function<void(int, int64_t)>& run);
 
 // Calls `body(row)` for rows that each take about `row_operations`.
-template <class Body>
-void for_each_row(const Context& context, int64_t rows, int row_operations, Body body) {
+void for_each_row(const Context& context, int64_t rows, int row_operations, auto body) {
   constexpr int64_t kTaskRows = 64;
   const int workers = count_workers(context, static_cast<double>(rows) * row_operations);
   run_tasks(context, workers, ceil_div(rows, kTaskRows), [&](int /*worker*/, int64_t task) {

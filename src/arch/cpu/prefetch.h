@@ -14,8 +14,7 @@ template <int kMaxRows>
 class Prefetcher {
  public:
   // Drops what is left of the last rows. `row_of(i)` is the address of each.
-  template <class RowOf>
-  SOFTFUSE_INLINE void aim(int rows, int row_bytes, RowOf row_of) {
+  SOFTFUSE_INLINE void aim(int rows, int row_bytes, auto row_of) {
     for (int row = 0; row < rows; ++row) rows_[row] = row_of(row);
     count_ = rows;
     row_bytes_ = row_bytes;

@@ -17,7 +17,8 @@ void run(const MergeProblem& problem, const Context& context) {
 }
 
 void run(const MergeBackward& kernel, const Context& context) {
-  for_each_row(context, kernel.rows(), 8 * kernel.dim, [&](int64_t row) { kernel.run<Solo>(row); });
+  for_each_row(context, kernel.rows(), 8 * kernel.dim,
+               [&](int64_t row) { kernel.run(Solo{}, row); });
 }
 
 void run(const WriteProblem& problem, const Context& context) {

@@ -48,8 +48,7 @@ void allow_shared_bytes() {
 }
 
 // Returns `use(config)`.
-template <class Use>
-cudaError_t with_config(const Launch& shape, Use use) {
+cudaError_t with_config(const Launch& shape, auto use) {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (shape.uses_pdl && supports_pdl()) {
@@ -76,8 +75,7 @@ void launch(void (*kernel)(Params), const Launch& shape, const Params& params) {
       "launch a kernel");
 }
 
-template <class Body>
-__device__ void for_each_item(int64_t items, Body body) {
+__device__ void for_each_item(int64_t items, auto body) {
   const int64_t stride = int64_t{gridDim.x} * blockDim.x;
   for (int64_t item = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; item < items;
        item += stride) {

@@ -27,8 +27,8 @@ struct Lanes {
     return __popc(__ballot_sync(members(), is_counted) & members() & (1U << ptx::lane()) - 1);
   }
 
-  template <class T, class Combine>
-  SOFTFUSE_INLINE static T reduce(T value, Combine combine) {
+  template <class T>
+  SOFTFUSE_INLINE static T reduce(T value, auto combine) {
     for (int distance = kLanes / 2; distance > 0; distance /= 2) {
       value = combine(value, __shfl_xor_sync(members(), value, distance));
     }
@@ -55,13 +55,13 @@ __global__ void aux_kernel(const __grid_constant__ Items<AuxKernel> items) {
   ptx::griddepcontrol_wait();
   ptx::launch_dependents();
   for_each_item(items.count * Team::kLanes,
-                [&](int64_t thread) { items.kernel.template run<Team>(thread / Team::kLanes); });
+                [&](int64_t thread) { run_item(items.kernel, Team{}, thread / Team::kLanes); });
 #endif
 }
 
 template <class Several = Warp, class AuxKernel>
 void launch_aux_kernel(const AuxKernel& kernel, int64_t items, void* stream) {
-  using Team = std::conditional_t<AuxKernel::kIsCooperative, Several, Solo>;
+  using Team = std::conditional_t<Cooperative<AuxKernel>, Several, Solo>;
   if (items == 0) return;
   Launch shape = Launch::over(items * Team::kLanes, stream);
   shape.uses_pdl = true;

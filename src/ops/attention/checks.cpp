@@ -86,8 +86,7 @@ Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int
           max_length};
 }
 
-template <class Inputs>
-void check_score_options(const Inputs& options, const Argument& q, AttentionProblem& problem) {
+void check_score_options(const auto& options, const Argument& q, AttentionProblem& problem) {
   const int64_t heads = q->shape[-2];
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q->shape[-1])));
   ScoreModifier& modifier = problem.modifier;

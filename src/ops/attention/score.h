@@ -49,8 +49,8 @@ struct ScoreModifier {
   //   abs(value)
   //   meets_bias()                  false only if no value has one
   //   bias()(row, column, load)     load(address) of that element of the bias; 0 outside it
-  template <bool kMayHaveBias = true, class Tile>
-  SOFTFUSE_INLINE void apply(Tile& tile) const {
+  template <bool kMayHaveBias = true>
+  SOFTFUSE_INLINE void apply(auto& tile) const {
     if (softcap > 0) {
       tile.tanh(scale_over_softcap, softcap);
       tile.set_derivative([](auto tanh, int, int) { return 1.0F - tanh * tanh; });
@@ -80,8 +80,7 @@ struct ScoreModifier {
   int bias_columns = INT32_MAX;
 
  private:
-  template <class Tile>
-  SOFTFUSE_INLINE void add_bias(Tile& tile) const {
+  SOFTFUSE_INLINE void add_bias(auto& tile) const {
     const auto terms = tile.bias();
     if (bias.dtype == DType::kBool) {
       const auto load = [](const std::byte* flag) { return *flag == std::byte{0} ? 0.0F : 1.0F; };
@@ -99,8 +98,7 @@ struct ScoreModifier {
 
 // What a tile of the forward pass derives from.
 struct WithoutDerivative {
-  template <class Derivative>
-  SOFTFUSE_INLINE static void set_derivative(Derivative /*derivative*/) {}
+  SOFTFUSE_INLINE static void set_derivative(auto /*derivative*/) {}
 };
 
 }  // namespace softfuse

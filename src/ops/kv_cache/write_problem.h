@@ -44,8 +44,7 @@ struct WriteProblem {
   }
 
   // Calls `use(element, stored, width)` with the widest vectors that all four layouts allow.
-  template <class Use>
-  void with_vecs(Use use) const {
+  void with_vecs(auto use) const {
     constexpr int kWidth = 8;
     const auto is_aligned = [](const Side& side) {
       return side.dim % kWidth == 0 &&

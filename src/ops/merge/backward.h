@@ -9,10 +9,7 @@ namespace softfuse {
 
 // `combined` has the upstream gradients.
 struct MergeBackward : MergeProblem {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t row) const {
+  SOFTFUSE_INLINE void run(auto team, int64_t row) const {
     const auto head = static_cast<int>(row % heads);
     const auto token = static_cast<int>(row / heads % tokens);
     const auto sequence = static_cast<int>(row / heads / tokens);
@@ -26,7 +23,7 @@ struct MergeBackward : MergeProblem {
         combine(SoftmaxState::of_term(lse(a)), SoftmaxState::of_term(lse(b)));
 
     float dot = 0;
-    const auto take_vec = [&](int column) {
+    for_each_in<kVecWidth>(team, {0, dim}, [&](int column) {
       const Vec8 upstream = out(combined).load(column);
       Vec8 difference = out(a).load(column);
       difference.add(out(b).load(column), -1);
@@ -37,10 +34,9 @@ struct MergeBackward : MergeProblem {
       share_b.scale(total.factor_b);
       out(of_a).store(column, share_a);
       out(of_b).store(column, share_b);
-    };
-    for_each_in<Team>({0, dim}, take_vec, kVecWidth);
-    dot = sum_over<Team>(dot);
-    if (Team::lane() != 0) return;
+    });
+    dot = sum_over(team, dot);
+    if (team.lane() != 0) return;
     // A side whose factor is 0 may hold anything.
     const float both = total.factor_a * total.factor_b;
     const float shift = both == 0 ? 0 : both * dot;

@@ -43,8 +43,7 @@ struct MergeProblem {
   }
 
   // Calls `use(element, width)` with the widest vectors that all three layouts allow.
-  template <class Use>
-  void with_vecs(Use use) const {
+  void with_vecs(auto use) const {
     constexpr int kBytes = 16;
     with_operand_type(a.out.dtype, [&](auto element) {
       if (dim * sizeof(element) % kBytes == 0 && a.out.rows_aligned_to(kBytes) &&

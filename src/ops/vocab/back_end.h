@@ -18,8 +18,7 @@
 
 namespace softfuse::vocab {
 
-// An auxiliary kernel is a small one that is written once for every device. `run<Team>(item)` does
-// one item of it: on a GPU with a warp if it `kIsCooperative`, and else with one thread.
+// base/team.h says what these are.
 using AuxKernel = std::variant<CountTokens, ListTokens, OpenTokens, RateVocab, RatePositions,
                                InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums,
                                RoundColumnSums, ClearRows, CombineTiles, WriteResults, ReduceLoss,

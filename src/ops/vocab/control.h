@@ -29,11 +29,11 @@ struct Segments {
   }
 
   // Over the first `end` segments.
-  template <class Team, class T>
-  SOFTFUSE_INLINE T sum(T SegmentSum::*part, int end) const {
+  template <class T>
+  SOFTFUSE_INLINE T sum(auto team, T SegmentSum::*part, int end) const {
     T total = 0;
-    for_each_in<Team>({0, end}, [&](int index) { total += sums[index].*part; });
-    return sum_over<Team>(total);
+    for_each_in(team, {0, end}, [&](int index) { total += sums[index].*part; });
+    return sum_over(team, total);
   }
 
   SegmentSum* sums;

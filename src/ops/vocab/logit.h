@@ -12,8 +12,7 @@ struct LogitRule {
   //   update(f)                value = f(value, row, column) for each value
   //   cap(scale, limit)        value = limit * tanh(value * scale)
   //   bias(column)
-  template <class Tile>
-  SOFTFUSE_INLINE void apply(Tile& tile) const {
+  SOFTFUSE_INLINE void apply(auto& tile) const {
     if (has_bias) tile.update([&](auto dot, int, int column) { return dot + tile.bias(column); });
     if (softcap > 0) {
       tile.cap(scale_over_softcap, softcap);

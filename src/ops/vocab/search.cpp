@@ -20,8 +20,7 @@ constexpr double kByteCost = 120;
 constexpr double kMicrosecondCost = 350e6;
 
 // Calls `try_size` with ever smaller sizes, down to one tile or until it returns false.
-template <class Try>
-void for_each_token_block_size(int tokens, Try try_size) {
+void for_each_token_block_size(int tokens, auto try_size) {
   for (int parts = ceil_div(tokens, kMaxDepth);; parts += 1 + parts / 4) {
     const int size = round_up(ceil_div(tokens, parts), kGemmTileSize);
     if (!try_size(size) || size == kGemmTileSize) return;
@@ -30,8 +29,7 @@ void for_each_token_block_size(int tokens, Try try_size) {
 
 // The same, but the last vocabulary block may be far shorter, so that the first ones fill the room.
 // A wide one holds whole tiles of every width.
-template <class Try>
-void for_each_vocab_block_size(int most, Try try_size) {
+void for_each_vocab_block_size(int most, auto try_size) {
   for (int size = most; size > 0 && try_size(size);) {
     const int unit = size > 12 * kGemmTileSize ? 3 * kGemmTileSize : kGemmTileSize;
     size = (size - 1 - size / 32) / unit * unit;

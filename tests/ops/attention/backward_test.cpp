@@ -40,7 +40,7 @@ class Case {
     if (is_packed) {
       sequences_.resize(sequences + 1);
       params.sequences = sequences_.data();
-      for (int index = 0; index <= sequences; ++index) ListSequences{params}.run<Solo>(index);
+      for (int index = 0; index <= sequences; ++index) ListSequences{params}.run(index);
     }
     const int first = random.between(0, sequences - 1);
     params.chunk =

@@ -24,8 +24,8 @@ std::vector<Sequence> list_sequences(std::vector<int> queries, std::vector<int> 
   params.problem.batch = {offsets_of(queries, tokens), offsets_of(keys, tokens), {}};
   params.control = &control;
   params.sequences = sequences.data();
-  for (int i = 0; i < std::ssize(sequences); ++i) CheckOffsets{params}.run<Solo>(i);
-  for (int i = 0; i < std::ssize(sequences); ++i) ListSequences{params}.run<Solo>(i);
+  for (int i = 0; i < std::ssize(sequences); ++i) CheckOffsets{params}.run(i);
+  for (int i = 0; i < std::ssize(sequences); ++i) ListSequences{params}.run(i);
   return sequences;
 }
 

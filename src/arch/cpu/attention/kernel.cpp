@@ -91,8 +91,7 @@ class Tile : public WithoutDerivative {
   }
 
   // What `ScoreModifier::apply` asks of a tile. Its rows are vectors.
-  template <class Change>
-  void update(Change change) {
+  void update(auto change) {
     Vectors* const scores = scores_;
     const auto each = [=, columns = keys_.size()](int vectors) {
       for (int column = 0; column < columns; ++column) {
@@ -178,8 +177,7 @@ class Tile : public WithoutDerivative {
   }
 
   // Prefetches the next block's rows in the course of a GEMM.
-  template <class Rows, class Take>
-  void multiply_ahead(ScalarMatrix a, Rows b, GemmSize size, Take take) {
+  void multiply_ahead(ScalarMatrix a, auto b, GemmSize size, auto take) {
     const int tiles = ceil_div(count_rows(task_.work), kTileRows);
     const Divisor all_vectors(tiles * size.rows * size.vectors);
     multiply(a, b, size, take,

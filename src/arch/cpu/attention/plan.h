@@ -6,8 +6,7 @@
 namespace softfuse::cpu {
 
 struct OneThread {
-  template <class Body>
-  static void for_each(int count, Body body) {
+  static void for_each(int count, auto body) {
     for (int index = 0; index < count; ++index) body(index);
   }
   static int size() { return 1; }

@@ -38,7 +38,7 @@ class CpuBackEnd : public BackEnd {
     constexpr int kItemOperations = 256;
     const auto run_items = [&](const auto& chosen) {
       cpu::for_each_row(context_, items, kItemOperations,
-                        [&](int64_t item) { chosen.template run<Solo>(item); });
+                        [&](int64_t item) { run_item(chosen, Solo{}, item); });
     };
     std::visit(run_items, kernel);
   }

@@ -45,16 +45,14 @@ class Tile {
   }
 
   // What `ScoreModifier::apply` asks of a tile. Its rows are vectors.
-  template <class Change>
-  void update(Change change) {
+  void update(auto change) {
     for (int column = 0; column < columns_.size(); ++column) {
       for (int vector = 0; vector < vectors_; ++vector) {
         scores_[column][vector] = change(scores_[column][vector], vector, column);
       }
     }
   }
-  template <class Derivative>
-  void set_derivative(Derivative derivative) {
+  void set_derivative(auto derivative) {
     update([&](Floats values, int vector, int column) {
       derivatives_[column][vector] = derivative(values, vector, column) + Floats{};
       return values;
@@ -88,8 +86,7 @@ class Tile {
  private:
   int width() const { return problem_.dim + problem_.dim_v; }
 
-  template <class Visit>
-  void for_each_score(int vector, int column, Visit visit) const {
+  void for_each_score(int vector, int column, auto visit) const {
     const int first = work_.rows.begin + vector * kLanes;
     const int other = columns_.begin + column;
     for (int lane = 0; lane < min(kLanes, work_.rows.end - first); ++lane) {

@@ -36,7 +36,7 @@ class CpuBackEnd : public BackEnd {
   void run(const AuxKernel& kernel, int items, int item_values) const override {
     const auto run_items = [&](const auto& chosen) {
       cpu::for_each_row(context_, items, 4 * item_values,
-                        [&](int64_t item) { chosen.template run<Solo>(static_cast<int>(item)); });
+                        [&](int64_t item) { run_item(chosen, Solo{}, static_cast<int>(item)); });
     };
     std::visit(run_items, kernel);
   }
@@ -56,8 +56,7 @@ class CpuBackEnd : public BackEnd {
   void clear(std::byte* bytes, size_t count) const override { std::memset(bytes, 0, count); }
 
  private:
-  template <class Kind>
-  void run_tiles(const Kind& gemm) const {
+  void run_tiles(const auto& gemm) const {
     const GemmShape& shape = gemm.shape;
     const GemmTiling tiling(shape, kPanelColumns);
     const double operations = 1.0 * shape.rows.value() * shape.columns * shape.depth.value();

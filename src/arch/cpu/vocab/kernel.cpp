@@ -23,13 +23,11 @@ struct PanelRow {
   float& operator[](int column) { return reinterpret_cast<float*>(vectors)[column]; }
 
   // value = change(value, 0, its first column)
-  template <class Change>
-  void update(Change change) {
+  void update(auto change) {
     for (int i = 0; i < kVectors; ++i) vectors[i] = change(vectors[i], 0, i * kLanes);
   }
 
-  template <class Term>
-  float sum_of(Term term) const {
+  float sum_of(auto term) const {
     Floats sums{};
     for (int i = 0; i < kVectors; ++i) sums += term(vectors[i], i * kLanes);
     float sum = 0;
@@ -120,8 +118,7 @@ class Tile {
   }
 
   // Calls `finish(values, row of the GEMM)`.
-  template <class Finish>
-  void for_each_row(Finish finish) {
+  void for_each_row(auto finish) {
     for (int row = 0; row < size_; ++row) finish(rows_[row], place_.row + row);
   }
 
@@ -178,8 +175,7 @@ struct Logits : PanelRow {
   }
 
   // Turns each logit into value(logit, column), and writes that times its slope if there is an out.
-  template <class Value>
-  void write(int row, Value value) {
+  void write(int row, auto value) {
     auto* const out = gemm.out ? reinterpret_cast<Floats*>(gemm.out.at(row, first)) : nullptr;
     update([&](Floats logit, int, int column) {
       const Floats result = value(logit, column);

@@ -17,8 +17,7 @@ class Epilogue : WarpRows<Config> {
   SOFTFUSE_DEVICE Epilogue(const WarpRows<Config>& rows, int part)
       : WarpRows<Config>(rows), part_(part) {}
 
-  template <class Softmax>
-  SOFTFUSE_DEVICE void store(Accum& accum, const Softmax& softmax, Staging& staging) const {
+  SOFTFUSE_DEVICE void store(Accum& accum, const auto& softmax, Staging& staging) const {
     // Each load from shared memory takes long, so these wait together.
     const bool has_bad_page = Config::kIsPaged && work_.has_bad_page;
     const bool resumes = work_.resumes;
@@ -76,8 +75,7 @@ class Epilogue : WarpRows<Config> {
   SOFTFUSE_DEVICE int first_column() const { return part_ * Config::kOwnColumns; }
 
   // Calls `use(pair in memory, index of its first element)` along one of the thread's rows.
-  template <class Use>
-  SOFTFUSE_DEVICE void for_each_partial_pair(int row, Use use) const {
+  SOFTFUSE_DEVICE void for_each_partial_pair(int row, auto use) const {
     float* const first = partials().accum_row(partial_row(own(row))) + first_column() +
                          fragment_first_column(ptx::lane());
 #pragma unroll

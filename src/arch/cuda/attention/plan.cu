@@ -11,8 +11,7 @@ constexpr int kMaxThreads = 512;
 constexpr int kMinThreads = kQueues * ptx::kWarpThreads;
 
 struct CtaThreads {
-  template <class Body>
-  SOFTFUSE_DEVICE static void for_each(int count, Body body) {
+  SOFTFUSE_DEVICE static void for_each(int count, auto body) {
 #pragma unroll 1
     for (unsigned index = threadIdx.x; index < static_cast<unsigned>(count); index += blockDim.x) {
       body(index);

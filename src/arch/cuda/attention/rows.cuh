@@ -124,8 +124,7 @@ class WarpRows {
   // Loads from the nearest element and then selects, since branches would keep the loads apart. A
   // dense bias covers all but the columns before the first key, which are masked afterwards.
   struct BiasRows {
-    template <class Load>
-    SOFTFUSE_DEVICE float operator()(int row, int column, Load load) const {
+    SOFTFUSE_DEVICE float operator()(int row, int column, auto load) const {
       const int wanted = first_column + column;
       const int nearest = Config::kIsPaged ? clamp(wanted, 0, last_column) : max(wanted, 0);
       const float term = load(starts[row] + nearest * stride_bytes);
@@ -141,10 +140,7 @@ class WarpRows {
 
   // The tile that `ScoreModifier::apply` asks for. Its rows are the thread's own two.
   struct ScoreTile : WithoutDerivative {
-    template <class Change>
-    SOFTFUSE_DEVICE void update(Change change) {
-      scores.update(change);
-    }
+    SOFTFUSE_DEVICE void update(auto change) { scores.update(change); }
     SOFTFUSE_DEVICE void tanh(float scale, float cap) {
       if constexpr (std::is_same_v<typename Config::Input, float>) {
         update([=](float dot, int, int) { return precise_tanh(dot * scale); });

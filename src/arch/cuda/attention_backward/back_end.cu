@@ -6,12 +6,7 @@ namespace {
 
 // An item is one machine word. Unlike a memset, it overlaps the launches around it.
 struct ClearWords {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t item) const {
-    words[item] = 0;
-  }
+  SOFTFUSE_INLINE void run(int64_t item) const { words[item] = 0; }
 
   uint64_t* words;
 };

@@ -54,8 +54,7 @@ class Probs {
  public:
   using Block = tile::Accumulator<kColumns>;
 
-  template <class Lse>
-  SOFTFUSE_DEVICE void take(Block& dots, const WarpTile& warp_tile, Lse lse) {
+  SOFTFUSE_DEVICE void take(Block& dots, const WarpTile& warp_tile, auto lse) {
     const ScoreModifier& modifier = warp_tile.params.problem.modifier;
     if constexpr (!kIsPlain) {
       ScoreTile view{warp_tile, dots, derivatives_, {}};
@@ -77,8 +76,7 @@ class Probs {
   SOFTFUSE_DEVICE const auto& values() const { return probs_; }
 
   // Visits all that `differentiate` needs, four registers at a time.
-  template <class Visit>
-  SOFTFUSE_DEVICE void for_each_quad(Visit visit) {
+  SOFTFUSE_DEVICE void for_each_quad(auto visit) {
 #pragma unroll
     for (int i = 0; i < probs_.kPairs; i += 4) {
       visit(probs_.pairs + i);
@@ -87,8 +85,7 @@ class Probs {
   }
 
   // Turns dP = dO V^T into dS. The scale is left to the end.
-  template <class Delta>
-  SOFTFUSE_DEVICE void differentiate(Block& dp, const WarpTile& warp_tile, Delta delta,
+  SOFTFUSE_DEVICE void differentiate(Block& dp, const WarpTile& warp_tile, auto delta,
                                      bool counts = true) const {
 #pragma unroll
     for (int i = 0; i < Block::kCount; ++i) {
@@ -173,12 +170,8 @@ class Probs {
 
   // The tile that `ScoreModifier::apply` asks for.
   struct ScoreTile {
-    template <class Change>
-    SOFTFUSE_DEVICE void update(Change change) {
-      scores.update(change);
-    }
-    template <class Derivative>
-    SOFTFUSE_DEVICE void set_derivative(Derivative derivative) {
+    SOFTFUSE_DEVICE void update(auto change) { scores.update(change); }
+    SOFTFUSE_DEVICE void set_derivative(auto derivative) {
       Block copy = scores;
       copy.update(derivative);
       derivatives.set(copy);

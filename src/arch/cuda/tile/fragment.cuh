@@ -21,8 +21,7 @@ struct Accumulator {
   static constexpr int kCount = kColumns / 2;
 
   // value = change(value, thread row, columns past the thread's first)
-  template <class Change>
-  SOFTFUSE_DEVICE void update(Change change) {
+  SOFTFUSE_DEVICE void update(auto change) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       values[i] = change(values[i], element_row(i), element_column(i));
@@ -31,8 +30,7 @@ struct Accumulator {
 
   // Calls `visit(i)` for the elements of each quarter that reaches past the `empty` first columns,
   // and `skip(i)` for the others. The last quarter goes first, and is always visited.
-  template <class Visit, class Skip>
-  static SOFTFUSE_DEVICE void for_each_past(int empty, Visit visit, Skip skip) {
+  static SOFTFUSE_DEVICE void for_each_past(int empty, auto visit, auto skip) {
     static_assert(kCount % 16 == 0, "a quarter must have both of a thread's rows");
 #pragma unroll
     for (int quarter = 3; quarter >= 0; --quarter) {
@@ -112,8 +110,7 @@ struct Operand {
     pairs[i / 2] = ptx::pack<Element>(low, high);
   }
 
-  template <class Tile>
-  SOFTFUSE_DEVICE void load(const Tile& tile, int first_row) {
+  SOFTFUSE_DEVICE void load(const auto& tile, int first_row) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       ptx::ldmatrix(pairs + column / 4, tile.matrix_address(first_row, column));
@@ -133,8 +130,8 @@ struct Operand<float, kColumns> : Accumulator<kColumns> {
 };
 
 // Over the four lanes that share a row.
-template <class T, class Combine>
-SOFTFUSE_DEVICE T reduce_row(T value, Combine combine) {
+template <class T>
+SOFTFUSE_DEVICE T reduce_row(T value, auto combine) {
   value = combine(value, __shfl_xor_sync(ptx::kAllLanes, value, 1));
   return combine(value, __shfl_xor_sync(ptx::kAllLanes, value, 2));
 }

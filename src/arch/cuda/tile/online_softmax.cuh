@@ -32,9 +32,9 @@ class OnlineSoftmax {
   // row's earlier probabilities must be multiplied by. The `empty` first columns, which are masked
   // or never to be read, cost next to nothing. So do each thread's first `unwanted_rows`, whose
   // probabilities and state are then of no use.
-  template <int kKeys, class Rescale>
+  template <int kKeys>
   SOFTFUSE_DEVICE void absorb(Accumulator<kKeys>& scores, Operand<Element, kKeys>& probs,
-                              Rescale rescale, int empty = 0, int unwanted_rows = 0) {
+                              auto rescale, int empty = 0, int unwanted_rows = 0) {
     float sums[kThreadRows] = {};
     bool fits = false;
     if (is_settled_) {
@@ -91,9 +91,9 @@ class OnlineSoftmax {
   }
 
   // Raises the reference to this block's maximum, and says what is left to subtract from `scores`.
-  template <int kKeys, class Rescale>
+  template <int kKeys>
   SOFTFUSE_DEVICE void move_reference(Accumulator<kKeys>& scores, float (&subtrahend)[kThreadRows],
-                                      Rescale rescale, int empty) {
+                                      auto rescale, int empty) {
     // Two chains for each row, to hide their latency.
     float tops[4] = {reference_[0], reference_[0], reference_[1], reference_[1]};
     scores.for_each_past(

@@ -31,9 +31,9 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
 
   // Takes up to `kColumns` columns from `first`, and multiplies each row by its factor. `pack`
   // narrows two values to the halves of a word.
-  template <int kSourceColumns, class Pack>
+  template <int kSourceColumns>
   SOFTFUSE_DEVICE void fill(const Accumulator<kSourceColumns>& source, int first,
-                            const float (&factors)[kThreadRows], Pack pack) {
+                            const float (&factors)[kThreadRows], auto pack) {
     Stores::wait_until_sent();
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
@@ -52,9 +52,8 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
   // Writes the rows from `first_row`, to any strides. `row_address(row)` is
   // where the row's first staged column belongs, or null to skip it. With `is_fp8`, only the low
   // byte of each half is written.
-  template <class RowAddress>
   SOFTFUSE_DEVICE void copy(int first_row, int columns, bool is_fp8, bool is_vectorized,
-                            int64_t stride_bytes, RowAddress row_address) const {
+                            int64_t stride_bytes, auto row_address) const {
     constexpr int kVecColumns = sizeof(uint4) / sizeof(Element);
     constexpr int kRowVecs = kColumns / kVecColumns;
     const int column = ptx::lane() % kRowVecs * kVecColumns;
@@ -93,11 +92,10 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
 };
 
 // Floats need no staging, since a quad's pairs fill a sector. The arguments are as for `copy`.
-template <int kColumns, class RowAddress>
+template <int kColumns>
 SOFTFUSE_DEVICE void store_floats(const Accumulator<kColumns>& source,
                                   const float (&factors)[kThreadRows], int columns,
-                                  bool is_vectorized, int64_t stride_bytes,
-                                  RowAddress row_address) {
+                                  bool is_vectorized, int64_t stride_bytes, auto row_address) {
   const int first = fragment_first_column(ptx::lane());
 #pragma unroll
   for (int own = 0; own < kThreadRows; ++own) {

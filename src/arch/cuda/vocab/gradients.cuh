@@ -13,9 +13,9 @@ struct GradientEpilogue : GradientGemm {
         is_vectorized(out.rows.first.width % kVecWidth == 0 && out.rows.first.moves_whole(0) &&
                       out.rows.stride_bytes[0] % 16 == 0) {}
 
-  template <class Config, int kColumns, class Staging>
+  template <class Config, int kColumns>
   SOFTFUSE_DEVICE void finish(tile::Accumulator<kColumns>& result, GemmTile place,
-                              Staging& staging) const {
+                              auto& staging) const {
     if constexpr (Config::kTransposesLeft && !Config::kHasPlanes) {
       if (!sums) return round<typename Config::Element>(result, place, staging);
     }
@@ -41,9 +41,9 @@ struct GradientEpilogue : GradientGemm {
     }
   }
 
-  template <class Element, int kColumns, class Staging>
+  template <class Element, int kColumns>
   SOFTFUSE_DEVICE void round(const tile::Accumulator<kColumns>& result, GemmTile place,
-                             Staging& staging) const {
+                             auto& staging) const {
     const float factor = *unit;
     const int own_row = place.row + ptx::lane() % kWarpRows;
     const auto own_address =

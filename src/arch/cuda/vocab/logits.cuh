@@ -29,10 +29,7 @@ class Logits {
   SOFTFUSE_DEVICE int row(int own) const { return place_.row + fragment_row(ptx::lane(), own); }
   SOFTFUSE_DEVICE int first_column() const { return first_; }
 
-  template <class Change>
-  SOFTFUSE_DEVICE void update(Change change) {
-    tile_.update(change);
-  }
+  SOFTFUSE_DEVICE void update(auto change) { tile_.update(change); }
   SOFTFUSE_DEVICE float bias(int column) const { return read(gemm_.columns.bias, column); }
   SOFTFUSE_DEVICE float class_weight(int column) const {
     return read(gemm_.columns.class_weight, column);
@@ -53,8 +50,8 @@ class Logits {
   }
 
   // results[row] = combine of term(logit, row, column) over the whole row
-  template <class T, class Term, class Combine>
-  SOFTFUSE_DEVICE void reduce(T (&results)[kThreadRows], Term term, Combine combine) const {
+  template <class T>
+  SOFTFUSE_DEVICE void reduce(T (&results)[kThreadRows], auto term, auto combine) const {
     T halves[4];
 #pragma unroll
     for (int i = 0; i < Dots::kCount; ++i) {
@@ -75,8 +72,7 @@ class Logits {
 
   // Calls value(logit, row, column) for each, and writes that times the slope if there is an out.
   // A panel's values are made while the last one is on its way.
-  template <class Out, class Staging, class Value>
-  SOFTFUSE_DEVICE void write(const Out& out, Staging& staging, Value value) {
+  SOFTFUSE_DEVICE void write(const auto& out, auto& staging, auto value) {
 #pragma unroll
     for (int first = 0; first < Config::kColumns; first += kPanelColumns) {
       if (gemm_.out && gemm_.rule.softcap > 0) {
@@ -96,16 +92,14 @@ class Logits {
     return reinterpret_cast<const Vec<T, 2>*>(values + first_)[column / 2].values[column % 2];
   }
 
-  template <class Change>
-  SOFTFUSE_DEVICE void update_panel(int first, Change change) {
+  SOFTFUSE_DEVICE void update_panel(int first, auto change) {
 #pragma unroll
     for (int i = first / 2; i < (first + kPanelColumns) / 2; ++i) {
       tile_.values[i] = change(tile_.values[i], element_row(i), element_column(i));
     }
   }
 
-  template <class Out, class Staging>
-  SOFTFUSE_DEVICE void send_panel(const Out& out, Staging& staging, int first) {
+  SOFTFUSE_DEVICE void send_panel(const auto& out, auto& staging, int first) {
 #pragma unroll 1
     for (int plane = 0; plane < Config::kPlanes; ++plane) {
       staging.fill(tile_, first, {1, 1}, ptx::pack<typename Config::Element>);
@@ -130,9 +124,9 @@ struct Add {
 
 template <class Out>
 struct ForwardEpilogue {
-  template <class Config, class Staging>
+  template <class Config>
   SOFTFUSE_DEVICE void finish(typename Logits<Config>::Dots& dots, GemmTile place,
-                              Staging& staging) const {
+                              auto& staging) const {
     Logits<Config> logits(gemm, dots, place);
     const int rows = gemm.shape.rows.value();
     float estimates[kThreadRows];
@@ -233,9 +227,9 @@ struct ForwardEpilogue {
 
 template <class Out>
 struct BackwardEpilogue {
-  template <class Config, class Staging>
+  template <class Config>
   SOFTFUSE_DEVICE void finish(typename Logits<Config>::Dots& dots, GemmTile place,
-                              Staging& staging) const {
+                              auto& staging) const {
     Logits<Config> logits(gemm, dots, place);
     const Terms terms[] = {gemm.terms[logits.row(0)], gemm.terms[logits.row(1)]};
     gemm.rule.apply(logits);

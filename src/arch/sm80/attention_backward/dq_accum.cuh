@@ -12,8 +12,7 @@ class DqAccum {
   // Each has a row for each key.
   SOFTFUSE_DEVICE DqAccum(uint32_t keys, uint32_t ds) : keys_{keys}, ds_{ds} {}
 
-  template <class Ds>
-  SOFTFUSE_DEVICE void put(const Ds& ds, int first_row) const {
+  SOFTFUSE_DEVICE void put(const auto& ds, int first_row) const {
 #pragma unroll
     for (int i = 0; i < Config::Block::kCount; i += 2) {
       const uint32_t address = ds_.from_row(first_row).at(

@@ -82,8 +82,7 @@ class ResidentTile : Walk<Config> {
     return {own, own + 2 * kOwnBytes + Config::kShape.handover_bytes()};
   }
 
-  template <class Ds>
-  SOFTFUSE_DEVICE void share(uint32_t own, const Ds& ds, int m_tile) const {
+  SOFTFUSE_DEVICE void share(uint32_t own, const auto& ds, int m_tile) const {
     if constexpr (Config::kGradientSet == GradientSet::kBoth)
       dq_accum(own).put(ds, this->warp_row_ + m_tile * kWarpRows);
   }

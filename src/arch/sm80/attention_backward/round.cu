@@ -8,11 +8,9 @@ namespace {
 
 // For each eight columns of each row of each dQ tile: two of the values of one quad of lanes.
 struct RoundQueries : CommonParams {
-  static constexpr bool kIsCooperative = false;
   static constexpr int kRowItems = kDqTileColumns / kVecWidth;
   static constexpr int kDqTileItems = kDqTileFloats / kVecWidth;
 
-  template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
     const int vec = item % kRowItems;
     const int row = item / kRowItems % kWarpRows;

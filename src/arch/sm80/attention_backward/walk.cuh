@@ -131,8 +131,8 @@ class Walk {
   }
 
   // Calls `add(step)` for each. Long sums are flushed on the way, and are whole at the end.
-  template <class Sums, class Add>
-  SOFTFUSE_DEVICE void for_each_step(Sums& sums, Add add) const {
+  template <class Sums>
+  SOFTFUSE_DEVICE void for_each_step(Sums& sums, auto add) const {
     static_assert(sizeof(Sums) <= kFlushFloats * sizeof(float));
     StepIterator step(work_);
     for (bool resumes = false;; resumes = true) {

@@ -92,10 +92,9 @@ SOFTFUSE_DEVICE void add_16x16(float* sums, const Factor<kArithmetic>& left,
 // sums += left right^T over whole panels of depth, or with either tile lying the other way. `left`
 // starts at the warp's first row of the result. Floats must run along the depth.
 template <Arithmetic kArithmetic, int kPanels, Along kLeft = Along::kDepth,
-          Along kRight = Along::kDepth, bool kIsTransposed = false, int kMTiles, int kColumns,
-          class Left, class Right>
-SOFTFUSE_DEVICE void add_tile_gemm(tile::Accumulator<kColumns> (&sums)[kMTiles], Left left,
-                                   Right right) {
+          Along kRight = Along::kDepth, bool kIsTransposed = false, int kMTiles, int kColumns>
+SOFTFUSE_DEVICE void add_tile_gemm(tile::Accumulator<kColumns> (&sums)[kMTiles], auto left,
+                                   auto right) {
 #pragma unroll
   for (int byte = 0; byte < kPanels * kPanelRowBytes; byte += ptx::kMmaDepthBytes) {
     Factor<kArithmetic> rows[kMTiles];
@@ -138,8 +137,8 @@ SOFTFUSE_DEVICE void load_float_columns(uint32_t* registers, Tile<kRows> tile, i
 // sums += left right, for the given panels of the result. `left(m_tile)` is an operand in
 // registers, with a column for each row of `right`.
 template <Arithmetic kArithmetic, int kFirstPanel = 0, int kPanels = 0, int kMTiles, int kColumns,
-          int kDepth, class Left>
-SOFTFUSE_DEVICE void add_gemm(tile::Accumulator<kColumns> (&sums)[kMTiles], Left left,
+          int kDepth>
+SOFTFUSE_DEVICE void add_gemm(tile::Accumulator<kColumns> (&sums)[kMTiles], auto left,
                               Tile<kDepth> right) {
   using Element = OperandOf<kArithmetic>;
   constexpr bool kIsFloat = std::is_same_v<Element, float>;
@@ -174,8 +173,8 @@ SOFTFUSE_DEVICE void add_gemm(tile::Accumulator<kColumns> (&sums)[kMTiles], Left
 }
 
 // These two leave out the half that lies past `row_bytes`.
-template <Arithmetic kArithmetic, bool kIsTransposed = false, class Sums, class Left, class Right>
-SOFTFUSE_DEVICE void add_slice_gemm(Sums& sums, Left left, Right right, int row_bytes) {
+template <Arithmetic kArithmetic, bool kIsTransposed = false>
+SOFTFUSE_DEVICE void add_slice_gemm(auto& sums, auto left, auto right, int row_bytes) {
 #pragma unroll 1
   for (int panel = 0; panel < kSlicePanels && panel * kPanelRowBytes < row_bytes; ++panel) {
     add_tile_gemm<kArithmetic, 1, Along::kDepth, Along::kDepth, kIsTransposed>(
@@ -183,8 +182,8 @@ SOFTFUSE_DEVICE void add_slice_gemm(Sums& sums, Left left, Right right, int row_
   }
 }
 
-template <Arithmetic kArithmetic, class Sums, class Left, class Right>
-SOFTFUSE_DEVICE void add_part_gemm(Sums& sums, Left left, Right right, int row_bytes) {
+template <Arithmetic kArithmetic>
+SOFTFUSE_DEVICE void add_part_gemm(auto& sums, auto left, auto right, int row_bytes) {
   add_gemm<kArithmetic, 0, kSlicePanels>(sums, left, right);
   if (row_bytes > kSliceBytes) add_gemm<kArithmetic, kSlicePanels, kSlicePanels>(sums, left, right);
 }

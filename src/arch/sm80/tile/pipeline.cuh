@@ -59,8 +59,7 @@ template <int kStageBytes>
 class Pipeline {
  public:
   // No warp may still be reading the stages. The first item also waits for earlier copies.
-  template <class Load>
-  SOFTFUSE_DEVICE Pipeline(uint32_t first, int stages, Load load)
+  SOFTFUSE_DEVICE Pipeline(uint32_t first, int stages, auto load)
       : first_(first), stages_(stages), stage_(last()) {
 #pragma unroll 1
     for (uint32_t stage = first; stage != last(); stage += kStageBytes) {
@@ -71,8 +70,7 @@ class Pipeline {
 
   // Returns the next item's stage, and gives up the last one's. `fix_up(stage)` may change the
   // vectors that this thread copied, before any other sees them.
-  template <class Load, class FixUp>
-  SOFTFUSE_DEVICE uint32_t take(Load load, FixUp fix_up) {
+  SOFTFUSE_DEVICE uint32_t take(auto load, auto fix_up) {
     const uint32_t spent = stage_;
     stage_ = spent == last() ? first_ : spent + kStageBytes;
     wait();
@@ -83,8 +81,7 @@ class Pipeline {
     return stage_;
   }
 
-  template <class Load>
-  SOFTFUSE_DEVICE uint32_t take(Load load) {
+  SOFTFUSE_DEVICE uint32_t take(auto load) {
     return take(load, [](uint32_t) {});
   }
 

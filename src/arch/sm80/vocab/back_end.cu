@@ -9,8 +9,7 @@ namespace softfuse::vocab {
 namespace {
 
 struct PanelOut : Matrix {
-  template <class Staging>
-  SOFTFUSE_DEVICE void send(Staging& staging, int row, int column, int plane) const {
+  SOFTFUSE_DEVICE void send(auto& staging, int row, int column, int plane) const {
     if (column >= columns) return;
     std::byte* const first = at(row, column, plane);
     staging.copy(0, kPanelColumns, false, true, 2,
@@ -31,8 +30,7 @@ class Sm80BackEnd : public GpuBackEnd {
   int logit_columns(bool has_planes) const override { return mma::gemm_columns(has_planes); }
   cuda::RowReader reader() const override { return cuda::RowReader::kThreads; }
 
-  template <class Epilogue>
-  void launch_logits(const LogitGemm& gemm, const Epilogue& epilogue) const {
+  void launch_logits(const LogitGemm& gemm, const auto& epilogue) const {
     mma::launch_gemm<Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape, epilogue,
                                                    hardware_.shared, stream_);
   }

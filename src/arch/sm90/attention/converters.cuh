@@ -7,8 +7,8 @@
 namespace softfuse::sm90 {
 
 // Of keys or of values.
-template <bool kForKeys, class Keys, class Values>
-SOFTFUSE_DEVICE auto& pick(Keys& keys, Values& values) {
+template <bool kForKeys>
+SOFTFUSE_DEVICE auto& pick(auto& keys, auto& values) {
   if constexpr (kForKeys) {
     return keys;
   } else {
@@ -17,9 +17,9 @@ SOFTFUSE_DEVICE auto& pick(Keys& keys, Values& values) {
 }
 
 // `convert(state, blocks before)` makes that stage of the pipeline ready.
-template <class Config, int kStages, class Convert>
+template <class Config, int kStages>
 SOFTFUSE_DEVICE void convert_blocks(SharedStorage<Config>& shared,
-                                    tile::Pipeline<kStages>& pipeline, Convert convert) {
+                                    tile::Pipeline<kStages>& pipeline, auto convert) {
   uint32_t done = 0;
   shared.scheduler.for_each_work([&](const WorkTile& work) {
     for (const uint32_t end = done + ptx::uniform(work.blocks); done != end; ++done) {

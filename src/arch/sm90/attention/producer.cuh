@@ -29,8 +29,7 @@ class Producer {
   }
 
  private:
-  template <class Load>
-  SOFTFUSE_DEVICE void for_each_tile(Load load) {
+  SOFTFUSE_DEVICE void for_each_tile(auto load) {
     shared_.scheduler.for_each_work([&](WorkTileWithSinks& work) {
       if (work.has_sinks(params_.problem)) add_sinks(work);
       load(work);

@@ -94,8 +94,7 @@ class Consumer {
     state.advance();
   }
 
-  template <class Own, class Other>
-  SOFTFUSE_DEVICE void start_block(Block& result, const Own& own, const Other& other) const {
+  SOFTFUSE_DEVICE void start_block(Block& result, const auto& own, const auto& other) const {
     ptx::wgmma_fence();
     tile::start_gemm_transposed(result, own.operand().from(warpgroup() * ptx::kWgmmaRows, 0),
                                 other);
@@ -222,8 +221,7 @@ class Consumer {
     }
   }
 
-  template <class Use>
-  SOFTFUSE_DEVICE void for_each_sum(Use use) {
+  SOFTFUSE_DEVICE void for_each_sum(auto use) {
     if constexpr (kRole != Role::kValues) use(dk_);
     if constexpr (kRole != Role::kKeys) use(dv_);
   }

@@ -17,9 +17,8 @@ struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShap
             warp};
   }
 
-  template <class Staging>
   SOFTFUSE_DEVICE void store(const Params& params, const Work& work, int first_row,
-                             Staging& staging) const {
+                             auto& staging) const {
     const AttentionProblem& problem = params.problem;
     if (params.sums.splits > 1) return store_split(params, work, first_row);
     store_rows(*this, gradient_factor<typename Config::Input>(params, work, kIsDv),

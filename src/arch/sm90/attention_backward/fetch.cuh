@@ -9,9 +9,9 @@
 namespace softfuse::backward {
 
 // Calls `report(work)` for each tile, once every warp is done with it.
-template <int kStages, class Report>
+template <int kStages>
 SOFTFUSE_DEVICE void fetch_tiles(const CommonParams& params, const Schedule& schedule,
-                                 tile::Scheduler<Work, kStages>& scheduler, Report report) {
+                                 tile::Scheduler<Work, kStages>& scheduler, auto report) {
   ptx::prefetch_parameters(params);
   ptx::prefetch_parameters(schedule);
   // No other warp touches global memory before it has work.

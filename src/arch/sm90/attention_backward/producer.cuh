@@ -36,8 +36,7 @@ class Producer {
   static constexpr int kNoticeSteps = 2;
 
   // Calls `use(tile, map)` for this CTA's operands of one side.
-  template <class Both, class Use>
-  static SOFTFUSE_DEVICE void for_each_operand(Both& tiles, const SideMaps& maps, Use use) {
+  static SOFTFUSE_DEVICE void for_each_operand(auto& tiles, const SideMaps& maps, auto use) {
     use(tiles.first, Config::kIsPair && ptx::rank_in_pair() == 1 ? maps.second : maps.first);
     if constexpr (!Config::kIsPair) use(tiles.second, maps.second);
   }

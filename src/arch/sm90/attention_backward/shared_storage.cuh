@@ -101,8 +101,7 @@ SOFTFUSE_DEVICE bool contains(Range blocks, int block) {
 }
 
 // Calls `take(step, block, head)` for each step of a tile.
-template <class Take>
-SOFTFUSE_DEVICE void for_each_step(const Work& work, Take take) {
+SOFTFUSE_DEVICE void for_each_step(const Work& work, auto take) {
   const int steps = ptx::uniform(work.steps());
   int block = ptx::uniform(work.blocks.begin);
   const int heads = ptx::uniform(work.heads);

@@ -72,9 +72,8 @@ class Consumer {
 
   // Stores are slow, so they go a share at a time while the next GEMM runs. `values(own)` gives
   // those of one of this CTA's steps.
-  template <class Values>
   SOFTFUSE_DEVICE void store_share(const Segment& segment, int first_step, bool is_probs, int share,
-                                   Values values) const {
+                                   auto values) const {
     constexpr int kBlockShares = Gemms::kOverlappedParts / Config::kOwnBlocks;
     constexpr int kElements = kBlockKeys / 2 / kBlockShares;
     const int own = share / kBlockShares;

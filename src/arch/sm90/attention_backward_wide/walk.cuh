@@ -45,9 +45,8 @@ struct Segment {
 
 // Calls `compute_probs(segment)` for each segment that has steps, and `apply(segment, part)` for
 // each of this CTA's parts. Those of dV count after the others.
-template <class Config, class ComputeProbs, class Apply>
-SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, ComputeProbs compute_probs,
-                          Apply apply) {
+template <class Config>
+SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, auto compute_probs, auto apply) {
   const ClusterShape& cluster = params.cluster;
   const int steps = ptx::uniform(work.steps());
 #pragma unroll 1
@@ -63,8 +62,8 @@ SOFTFUSE_DEVICE void walk(const Params& params, const Work& work, ComputeProbs c
 }
 
 // Calls `take(this CTA's first step)` for each round. The last may end past the segment.
-template <class Config, class Take>
-SOFTFUSE_DEVICE void for_each_round(const Params& params, const Segment& segment, Take take) {
+template <class Config>
+SOFTFUSE_DEVICE void for_each_round(const Params& params, const Segment& segment, auto take) {
   const int own = sm90::wide::CtaPlace<Config>(params).column * Config::kOwnBlocks;
 #pragma unroll 1
   for (int round = 0; round < segment.steps; round += params.cluster.across * Config::kOwnBlocks)

@@ -24,8 +24,7 @@ struct TransposedSums {
   }
 
   // Calls `use(query, four columns)`. Queries count from the warp's first.
-  template <class Use>
-  SOFTFUSE_DEVICE void for_each_query(Use use) {
+  SOFTFUSE_DEVICE void for_each_query(auto use) {
     const int first = fragment_first_column(ptx::opaque(ptx::lane()));
 #pragma unroll
     for (int i = 0; i < halves[0].kCount; ++i) {
@@ -41,9 +40,8 @@ struct TransposedSums {
 
   // `row_address(query)` is where the query's row starts, or null to skip it. `count` columns exist
   // from the thread's first.
-  template <class RowAddress>
   SOFTFUSE_DEVICE void store(int column, int count, bool is_vectorized, int64_t stride_bytes,
-                             RowAddress row_address) {
+                             auto row_address) {
     if (is_vectorized) {
       return for_each_query([&](int query, float(&sums)[4]) {
         auto* const row = reinterpret_cast<float*>(row_address(query));
@@ -76,8 +74,7 @@ class Gemms {
   static constexpr int kOverlappedParts = 4;
 
   // Calls `overlapped(index)` once for each index, if it can while GEMMs run.
-  template <class Overlapped>
-  SOFTFUSE_DEVICE void add_scores(Sums& scores, int steps, Overlapped overlapped) {
+  SOFTFUSE_DEVICE void add_scores(Sums& scores, int steps, auto overlapped) {
     const auto run_overlapped = [&](int begin, int end) {
 #pragma unroll
       for (int index = 0; index < kOverlappedParts; ++index) {
@@ -133,8 +130,7 @@ class Gemms {
 
   SOFTFUSE_DEVICE int warpgroup() const { return warp_ / ptx::kWarpgroupWarps; }
 
-  template <class Start>
-  SOFTFUSE_DEVICE void stream(Sums& sums, int steps, Start start) {
+  SOFTFUSE_DEVICE void stream(Sums& sums, int steps, auto start) {
     __builtin_assume(steps > 0);
     ptx::fence_operand(sums.values);
     loop_.stream(steps, [&](int index) {
@@ -219,8 +215,8 @@ class Gemms {
 
   // Both warpgroups share the splitting of a stage's first `kBytes`, while the last step's GEMMs
   // run. `finish()` ends those, and `start(stage, low parts)` begins the next.
-  template <int kBytes, class Finish, class Start>
-  SOFTFUSE_DEVICE void stream_split(int steps, Finish finish, Start start) {
+  template <int kBytes>
+  SOFTFUSE_DEVICE void stream_split(int steps, auto finish, auto start) {
     __builtin_assume(steps > 0);
     constexpr int kLapBytes = kConsumerThreads * ptx::kCopyBytes;
     constexpr int kLaps = 4;  // At a time

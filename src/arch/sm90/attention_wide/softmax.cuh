@@ -70,8 +70,7 @@ class Softmax {
   }
 
   // Over this warp, and the one with the same rows in the neighbouring CTA.
-  template <class Combine>
-  SOFTFUSE_DEVICE void reduce_rows(Pair& values, Combine combine) {
+  SOFTFUSE_DEVICE void reduce_rows(Pair& values, auto combine) {
     values[0] = tile::reduce_row(values[0], combine);
     values[1] = tile::reduce_row(values[1], combine);
     if (params_.cluster.across == 1) return;

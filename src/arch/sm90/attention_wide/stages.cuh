@@ -80,8 +80,7 @@ struct CtaPlace : CtaCoord {
 
   // Stores a consumer warp's rows of a block, or some of their elements. `pair(i)` gives two of the
   // thread's, as floats or already packed.
-  template <class Pair>
-  SOFTFUSE_DEVICE void store_probs(int block, int warp, uint64_t policy, Pair pair,
+  SOFTFUSE_DEVICE void store_probs(int block, int warp, uint64_t policy, auto pair,
                                    Range elements = {0, kBlockKeys / 2}) const {
     constexpr int kBytes = sizeof(typename Config::Input);
     std::byte* const first =
@@ -198,8 +197,7 @@ class StageFiller {
   SOFTFUSE_DEVICE const ClusterShape& cluster() const { return coord_.memory.cluster; }
 
   // Calls `load(stage, full_barrier)` in one lane.
-  template <class Load>
-  SOFTFUSE_DEVICE void fill(Load load) {
+  SOFTFUSE_DEVICE void fill(auto load) {
     ptx::Mbarrier& full_barrier = shared_.stage_pipeline.acquire(state_);
     if (ptx::elect_one()) {
       full_barrier.arrive_expect_tx(sizeof(Stage<Config>));

@@ -89,9 +89,9 @@ void launch_fitting(const GemmShape& shape, const Rest&... rest) {
 }
 
 // Both operands have one format. Those in planes have a kernel schedule of their own.
-template <KernelSchedule kSchedule, Along kLeft, Along kRight, class Epilogue>
-void launch(const Matrix& left, const Matrix& right, const GemmShape& shape,
-            const Epilogue& epilogue, const Queue& queue) {
+template <KernelSchedule kSchedule, Along kLeft, Along kRight>
+void launch(const Matrix& left, const Matrix& right, const GemmShape& shape, const auto& epilogue,
+            const Queue& queue) {
   if (left.planes > 1) {
     launch_fitting<BFloat16, KernelSchedule::kInPlanes, kLeft, kRight>(shape, left, right, epilogue,
                                                                        queue);

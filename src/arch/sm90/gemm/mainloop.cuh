@@ -19,8 +19,7 @@ class Mainloop {
 
   // Calls `start(index)` to begin each stage's MMAs, and returns with the last under way. A stage
   // is released once the next one's have begun.
-  template <class Start>
-  SOFTFUSE_DEVICE void stream(int stages, Start start) {
+  SOFTFUSE_DEVICE void stream(int stages, auto start) {
 #pragma unroll 1
     for (int done = 0; done < stages; ++done) {
       start(await());

@@ -17,8 +17,7 @@ struct MatrixBox {
 };
 
 // Calls `visit(range)` for the depth of each k-tile that the tile multiplies, in order.
-template <class Visit>
-SOFTFUSE_DEVICE void for_each_k_tile(const NeededTiles& needed, int row, Range depth, Visit visit) {
+SOFTFUSE_DEVICE void for_each_k_tile(const NeededTiles& needed, int row, Range depth, auto visit) {
   for (int first = depth.begin; first < depth.end; first += ptx::kWarpThreads * kGemmTileSize) {
     const int own = first + ptx::lane() * kGemmTileSize;
     uint32_t k_tiles = __ballot_sync(ptx::kAllLanes, own < depth.end && needed.has(row, own));

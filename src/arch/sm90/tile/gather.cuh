@@ -110,8 +110,7 @@ class RunWalk : LanesOf<Tile> {
         __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(source.own_row), row(step)));
   }
 
-  template <class Destination>
-  SOFTFUSE_DEVICE void copy_elements(const RowSource& source, Destination destination) const {
+  SOFTFUSE_DEVICE void copy_elements(const RowSource& source, auto destination) const {
     constexpr int kUnits = ptx::kCopyBytes / sizeof(Unit);
 #pragma unroll 1
     for (int vec = 0; vec < kSteps * kLaps; ++vec) {

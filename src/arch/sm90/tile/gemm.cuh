@@ -9,8 +9,8 @@
 namespace softfuse::tile {
 
 // result = a b^T, for `a` in registers or in shared memory.
-template <class Element, int kColumns, int kDepth, class Left>
-SOFTFUSE_DEVICE void start_gemm_transposed(Accumulator<kColumns>& result, const Left& a,
+template <class Element, int kColumns, int kDepth>
+SOFTFUSE_DEVICE void start_gemm_transposed(Accumulator<kColumns>& result, const auto& a,
                                            const SharedTile<Element, kColumns, kDepth>& b) {
   const auto& left = a.operand();
   const auto right = b.operand();
@@ -23,8 +23,8 @@ SOFTFUSE_DEVICE void start_gemm_transposed(Accumulator<kColumns>& result, const 
 }
 
 // result = a b, plus the old result if `add`.
-template <class Element, int kColumns, int kDepth, class Left>
-SOFTFUSE_DEVICE void start_gemm(Accumulator<kColumns>& result, const Left& a,
+template <class Element, int kColumns, int kDepth>
+SOFTFUSE_DEVICE void start_gemm(Accumulator<kColumns>& result, const auto& a,
                                 const SharedTile<Element, kDepth, kColumns>& b, bool add) {
   const auto& left = a.operand();
   const auto right = b.operand();

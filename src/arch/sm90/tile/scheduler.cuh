@@ -30,8 +30,8 @@ class Scheduler {
   // writes the next work tile, or the end and then returns false. `follow(work, how many came
   // before, that result)` runs once it is on its way. `begin_fetch()` need not wait for a free
   // stage.
-  template <bool kByWarp = false, class Fetch, class Follow, class Begin = Nothing>
-  SOFTFUSE_DEVICE void run(Fetch fetch, Follow follow, Begin begin_fetch = {}) {
+  template <bool kByWarp = false, class Begin = Nothing>
+  SOFTFUSE_DEVICE void run(auto fetch, auto follow, Begin begin_fetch = {}) {
     // A count takes fewer registers than a pipeline state.
     for (uint32_t count = 0;; ++count) {
       begin_fetch();
@@ -80,8 +80,7 @@ class Scheduler {
   }
 
   // Calls `use(work)` until there is no more.
-  template <class Use>
-  SOFTFUSE_DEVICE void for_each_work(Use use) {
+  SOFTFUSE_DEVICE void for_each_work(auto use) {
     for (uint32_t count = 0;; ++count) {
       const State state = State::after(count);
       if (ptx::uniform(wait(state).is_end())) return;

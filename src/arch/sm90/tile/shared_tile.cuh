@@ -97,8 +97,7 @@ SOFTFUSE_DEVICE void start_loading(Tile& tile, const CUtensorMap& map, RowRun ru
 }
 
 // By a whole warp, for a tile that has its mbarrier to itself.
-template <class Tile>
-SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, RowRun run,
+SOFTFUSE_DEVICE void load_rows(auto& tile, const CUtensorMap& map, RowRun run,
                                ptx::Mbarrier& full_barrier, ptx::Reuse reuse) {
   if (ptx::elect_one()) {
     full_barrier.arrive_expect_tx(sizeof(tile));

@@ -7,14 +7,13 @@ namespace softfuse::vocab::sm90 {
 namespace {
 
 struct MappedOut : cuda::MatrixMap {
-  template <class Staging>
-  SOFTFUSE_DEVICE void send(Staging& staging, int row, int column, int plane) const {
+  SOFTFUSE_DEVICE void send(auto& staging, int row, int column, int plane) const {
     staging.send(map, gemm::MatrixBox{true, row, plane}, column);
   }
 };
 
-template <class Epilogue, class Gemm>
-void launch_with(const Gemm& gemm, const gemm::Queue& queue) {
+template <class Epilogue>
+void launch_with(const auto& gemm, const gemm::Queue& queue) {
   const Epilogue epilogue{
       {gemm.out ? cuda::make_matrix_map(gemm.out, kWarpRows) : cuda::MatrixMap{}}, gemm};
   gemm::launch<kLogitSchedule, Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape,

@@ -10,8 +10,7 @@ namespace softfuse::backward {
 
 // For things that are numbered sequence by sequence, from `first_of(sequence)`. Past the last
 // sequence's, it gives the number of sequences.
-template <class FirstOf>
-SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int number, FirstOf first_of) {
+SOFTFUSE_INLINE int sequence_of(const Offsets& offsets, int number, auto first_of) {
   if (!offsets.values) return min(number / max(first_of(1), 1), offsets.sequences);
   int low = 0;
   for (int high = offsets.sequences; low < high;) {

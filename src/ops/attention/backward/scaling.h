@@ -48,8 +48,7 @@ struct SplitLse {
 // What a back end's tiles expect.
 struct Scaling {
   // A row without keys gets probabilities of 0. Most need no residual, so they do not load it.
-  template <class LoadResidual>
-  SOFTFUSE_INLINE SplitLse split(float lse, LoadResidual residual) const {
+  SOFTFUSE_INLINE SplitLse split(float lse, auto residual) const {
     if (fabsf(lse) == kInfinity) return {0, kInfinity};
     const bool is_large = fabsf(lse) > largest_whole_lse;
     return {is_large ? lse : 0, fmaf(is_large ? residual() : lse, lse_unit, -p_scale_log2())};

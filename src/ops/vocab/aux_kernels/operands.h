@@ -8,20 +8,16 @@ namespace softfuse::vocab {
 
 // For each row of `out`. The rest of the last tile of rows gets zeros.
 struct PackRows {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int index) const {
+  SOFTFUSE_INLINE void run(auto team, int index) const {
     const int count = rows.value();
     if (index >= round_up(count, kGemmTileSize)) return;
     const Row row = index < count ? source[index] : Row{{}, 0};
     const float factor = factors && index < count ? factors[index] : 1;
-    const auto pack = [&](int column) {
+    for_each_in<kVecWidth>(team, {0, round_up(out.columns, kPanelColumns)}, [&](int column) {
       Vec8 vec = row.load(column);
       vec.scale(factor);
       out.store(index, column, vec);
-    };
-    for_each_in<Team>({0, round_up(out.columns, kPanelColumns)}, pack, kVecWidth);
+    });
   }
 
   OrderedRows source;
@@ -32,9 +28,6 @@ struct PackRows {
 
 // For each column of a vocabulary block, and for a tile more.
 struct PackColumnData {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
   SOFTFUSE_INLINE void run(int index) const {
     const bool exists = index < columns.size();
     const int vocab_id = exists ? saved.vocab_id_in(columns.begin + index) : 0;
@@ -51,11 +44,8 @@ struct PackColumnData {
 
 // Sums a matrix down its columns, to a row of `sums` for each. An item is a vector of a split.
 struct SumColumns {
-  static constexpr bool kIsCooperative = false;
-
   SOFTFUSE_INLINE int vecs() const { return max(ceil_div(matrix.columns, kVecWidth), 1); }
 
-  template <class Team>
   SOFTFUSE_INLINE void run(int item) const {
     const int split = item / vecs();
     const int column = item % vecs() * kVecWidth;
@@ -79,21 +69,17 @@ struct SumColumns {
 
 // For each row: adds its splits, and rounds once.
 struct RoundSums {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int index) const {
+  SOFTFUSE_INLINE void run(auto team, int index) const {
     if (index >= rows.value()) return;
     const Row row = out[index];
-    const auto round = [&](int column) {
+    for_each_in<kVecWidth>(team, {0, row.width}, [&](int column) {
       Vec8 sum{};
       for (int split = 0; split < sums.splits; ++split) {
         sum.add(Row::of_floats(sums.row(split, index), row.width).load(column));
       }
       if (unit) sum.scale(*unit);
       row.store(column, sum);
-    };
-    for_each_in<Team>({0, row.width}, round, kVecWidth);
+    });
   }
 
   Sums sums;
@@ -104,19 +90,15 @@ struct RoundSums {
 
 // For rows of one value.
 struct RoundColumnSums : RoundSums {
-  static constexpr bool kIsCooperative = false;
+  SOFTFUSE_INLINE void run(int index) const { RoundSums::run(Solo{}, index); }
 };
 
 // For each row.
 struct ClearRows {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int index) const {
+  SOFTFUSE_INLINE void run(auto team, int index) const {
     if (token_at && token_at[index] != kNone) return;
     const Row row = rows[index];
-    for_each_in<Team>(
-        {0, row.width}, [&](int column) { row.store(column, {}); }, kVecWidth);
+    for_each_in<kVecWidth>(team, {0, row.width}, [&](int column) { row.store(column, {}); });
   }
 
   Rows rows;

@@ -26,14 +26,11 @@ struct Sorting {
 
 // For each vocabulary id.
 struct RateVocab {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int vocab_id) const {
+  SOFTFUSE_INLINE void run(auto team, int vocab_id) const {
     const auto tokens = static_cast<float>(max(totals->tokens, 1));
     const float logit =
-        OneLogit::of(problem, dot<Team>(hidden_total, problem.weight[vocab_id]) / tokens, vocab_id);
-    if (Team::lane() == 0) sorting.rate(vocab_id, logit);
+        OneLogit::of(problem, dot(team, hidden_total, problem.weight[vocab_id]) / tokens, vocab_id);
+    if (team.lane() == 0) sorting.rate(vocab_id, logit);
   }
 
   Problem problem;
@@ -44,14 +41,11 @@ struct RateVocab {
 
 // For each position.
 struct RatePositions {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int position) const {
+  SOFTFUSE_INLINE void run(auto team, int position) const {
     const Target target(problem, position);
     const float logit =
-        OneLogit::at<Team>(problem, position, target.is_ignored ? kNone : target.vocab_id);
-    if (Team::lane() == 0) sorting.rate(position, logit);
+        OneLogit::at(team, problem, position, target.is_ignored ? kNone : target.vocab_id);
+    if (team.lane() == 0) sorting.rate(position, logit);
   }
 
   Problem problem;
@@ -60,12 +54,7 @@ struct RatePositions {
 
 // For each column.
 struct InvertOrder {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int column) const {
-    column_of[order[column]] = column;
-  }
+  SOFTFUSE_INLINE void run(int column) const { column_of[order[column]] = column; }
 
   const int* order;
   int* column_of;

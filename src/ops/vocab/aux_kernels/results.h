@@ -11,20 +11,17 @@ namespace softfuse::vocab {
 
 // For each segment.
 struct WriteResults {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int segment) const {
+  SOFTFUSE_INLINE void run(auto team, int segment) const {
     double total = 0;
-    for_each_in<Team>(segments.share_of(problem.positions, segment), [&](int position) {
+    for_each_in(team, segments.share_of(problem.positions, segment), [&](int position) {
       const int index = saved.token_at[position];
       const double loss = index == kNone ? 0 : loss_of(index);
       total += loss;
       if (problem.reduction == Reduction::kNone) write(results.loss, position, loss);
       if (problem.wants_stats) write_stats(position, index);
     });
-    total = sum_over<Team>(total);
-    if (Team::lane() == 0) segments.sums[segment].loss = total;
+    total = sum_over(team, total);
+    if (team.lane() == 0) segments.sums[segment].loss = total;
   }
 
   SOFTFUSE_INLINE double loss_of(int index) const {
@@ -84,12 +81,9 @@ struct WriteResults {
 
 // One item.
 struct ReduceLoss {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int /*item*/) const {
-    const double total = segments.sum<Team>(&SegmentSum::loss, segments.count);
-    if (Team::lane() == 0) *loss = static_cast<float>(total);
+  SOFTFUSE_INLINE void run(auto team, int /*item*/) const {
+    const double total = segments.sum(team, &SegmentSum::loss, segments.count);
+    if (team.lane() == 0) *loss = static_cast<float>(total);
   }
 
   Segments segments;

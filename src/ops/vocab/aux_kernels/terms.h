@@ -63,21 +63,18 @@ struct GradientSource {
 
 // For each segment.
 struct BoundGradients {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int segment) const {
+  SOFTFUSE_INLINE void run(auto team, int segment) const {
     float bound = 0;
     int unkeepable = 0;
-    for_each_in<Team>(segments.share_of(source.saved.totals->tokens, segment), [&](int index) {
+    for_each_in(team, segments.share_of(source.saved.totals->tokens, segment), [&](int index) {
       const Token& token = source.saved.tokens[index];
       const TokenGradient gradient = source.of(token);
       bound = fmaxf(bound, static_cast<float>(gradient.bound));
       unkeepable += gradient.can_use_kept(token) ? 0 : 1;
     });
-    const SegmentSum sum{.gradient_bound = max_over<Team>(bound),
-                         .unkeepable_tokens = sum_over<Team>(unkeepable)};
-    if (Team::lane() == 0) segments.sums[segment] = sum;
+    const SegmentSum sum{.gradient_bound = max_over(team, bound),
+                         .unkeepable_tokens = sum_over(team, unkeepable)};
+    if (team.lane() == 0) segments.sums[segment] = sum;
   }
 
   GradientSource source;
@@ -87,16 +84,13 @@ struct BoundGradients {
 // One item. The unit brings the largest gradient near `largest_entry`, so that neither a mean over
 // many tokens nor loss scaling leaves the range of the logits' type.
 struct OpenBackward {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int /*item*/) const {
+  SOFTFUSE_INLINE void run(auto team, int /*item*/) const {
     float bound = 0;
-    for_each_in<Team>({0, segments.count},
-                      [&](int i) { bound = fmaxf(bound, segments.sums[i].gradient_bound); });
-    bound = max_over<Team>(bound);
-    const bool serves = segments.sum<Team>(&SegmentSum::unkeepable_tokens, segments.count) == 0;
-    if (Team::lane() != 0) return;
+    for_each_in(team, {0, segments.count},
+                [&](int i) { bound = fmaxf(bound, segments.sums[i].gradient_bound); });
+    bound = max_over(team, bound);
+    const bool serves = segments.sum(team, &SegmentSum::unkeepable_tokens, segments.count) == 0;
+    if (team.lane() != 0) return;
     constexpr uint32_t kExponentBits = 0x7F800000;
     const auto unit =
         bits_as<float>(bits_as<uint32_t>(fmaxf(bound / largest_entry, 0x1p-120F)) & kExponentBits);
@@ -118,9 +112,6 @@ struct OpenBackward {
 // For each padded row of a token block. A kept chunk has the same terms whether or not it is
 // computed again, so a second backward pass gives the same bits.
 struct WriteTerms {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
   SOFTFUSE_INLINE void run(int row) const {
     if (row >= tokens.value()) return write(row, 0, {FLT_MAX, 0, 0, 0, 0});
     const Token& token = source.saved.tokens[tokens.first + row];
@@ -155,9 +146,6 @@ struct WriteTerms {
 
 // For each row of a chunk.
 struct FixUpTargets {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
   SOFTFUSE_INLINE void run(int row) const {
     if (row >= chunk.tokens.value()) return;
     const int column = tokens[chunk.tokens.first + row].column;

@@ -25,26 +25,23 @@ struct Target {
 
 // For each segment.
 struct CountTokens {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int segment) const {
+  SOFTFUSE_INLINE void run(auto team, int segment) const {
     int tokens = 0;
     double target_weights = 0;
     double class_weights = 0;
-    for_each_in<Team>(segments.share_of(problem.positions, segment), [&](int place) {
+    for_each_in(team, segments.share_of(problem.positions, segment), [&](int place) {
       const Target target(problem, order ? order[place] : place);
       if (target.is_ignored) return;
       ++tokens;
       if (target.vocab_id != kNone) target_weights += problem.weight_of_class(target.vocab_id);
     });
     if (problem.smoothing > 0) {
-      for_each_in<Team>(segments.share_of(problem.vocab_size, segment),
-                        [&](int vocab_id) { class_weights += problem.weight_of_class(vocab_id); });
+      for_each_in(team, segments.share_of(problem.vocab_size, segment),
+                  [&](int vocab_id) { class_weights += problem.weight_of_class(vocab_id); });
     }
-    const SegmentSum sum{sum_over<Team>(tokens), sum_over<Team>(target_weights),
-                         sum_over<Team>(class_weights)};
-    if (Team::lane() == 0) segments.sums[segment] = sum;
+    const SegmentSum sum{sum_over(team, tokens), sum_over(team, target_weights),
+                         sum_over(team, class_weights)};
+    if (team.lane() == 0) segments.sums[segment] = sum;
   }
 
   Problem problem;
@@ -54,21 +51,18 @@ struct CountTokens {
 
 // For each segment.
 struct ListTokens {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int segment) const {
-    if (segment == 0) write_totals<Team>();
-    int listed = segments.sum<Team>(&SegmentSum::tokens, segment);
+  SOFTFUSE_INLINE void run(auto team, int segment) const {
+    if (segment == 0) write_totals(team);
+    int listed = segments.sum(team, &SegmentSum::tokens, segment);
     const Range share = segments.share_of(problem.positions, segment);
-    for (int done = 0; done < share.size(); done += Team::kLanes) {
-      const bool exists = done + Team::lane() < share.size();
-      const int place = share.begin + (exists ? done + Team::lane() : 0);
+    for (int done = 0; done < share.size(); done += team.kLanes) {
+      const bool exists = done + team.lane() < share.size();
+      const int place = share.begin + (exists ? done + team.lane() : 0);
       const int position = order ? order[place] : place;
       const Target target(problem, position);
       const bool is_token = exists && !target.is_ignored;
-      const int index = listed + Team::rank(is_token);
-      listed += sum_over<Team>(is_token ? 1 : 0);
+      const int index = listed + team.rank(is_token);
+      listed += sum_over(team, is_token ? 1 : 0);
       if (exists) saved.token_at[position] = is_token ? index : kNone;
       // A target that no GEMM will find leaves its NaN to spread.
       if (is_token)
@@ -76,12 +70,11 @@ struct ListTokens {
     }
   }
 
-  template <class Team>
-  SOFTFUSE_INLINE void write_totals() const {
-    const int tokens = segments.sum<Team>(&SegmentSum::tokens, segments.count);
-    const double target_weights = segments.sum<Team>(&SegmentSum::target_weights, segments.count);
-    const double class_weights = segments.sum<Team>(&SegmentSum::class_weights, segments.count);
-    if (Team::lane() != 0) return;
+  SOFTFUSE_INLINE void write_totals(auto team) const {
+    const int tokens = segments.sum(team, &SegmentSum::tokens, segments.count);
+    const double target_weights = segments.sum(team, &SegmentSum::target_weights, segments.count);
+    const double class_weights = segments.sum(team, &SegmentSum::class_weights, segments.count);
+    if (team.lane() != 0) return;
     const auto factor = [&](double denominator) {
       if (problem.reduction != Reduction::kMean) return 1.0;
       if (problem.divisor_tensor) return 1 / load_divisor();
@@ -119,16 +112,12 @@ struct OneLogit {
   }
 
   // 0 without a vocabulary id.
-  template <class Team>
-  SOFTFUSE_INLINE static float at(const Problem& problem, int position, int vocab_id) {
+  SOFTFUSE_INLINE static float at(auto team, const Problem& problem, int position, int vocab_id) {
     if (vocab_id == kNone) return 0;
-    return of(problem, dot<Team>(problem.hidden[position], problem.weight[vocab_id]), vocab_id);
+    return of(problem, dot(team, problem.hidden[position], problem.weight[vocab_id]), vocab_id);
   }
 
-  template <class Change>
-  SOFTFUSE_INLINE void update(Change change) {
-    value = change(value, 0, 0);
-  }
+  SOFTFUSE_INLINE void update(auto change) { value = change(value, 0, 0); }
   SOFTFUSE_INLINE float bias(int /*column*/) const { return own_bias; }
   SOFTFUSE_INLINE void cap(float scale, float limit) {
     value = limit * precise_tanh(value * scale);
@@ -140,15 +129,12 @@ struct OneLogit {
 
 // For each token.
 struct OpenTokens {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int index) const {
+  SOFTFUSE_INLINE void run(auto team, int index) const {
     if (index >= saved.totals->tokens) return;
     Token& token = saved.tokens[index];
     const int vocab_id = token.vocab_id;
-    const float estimate = OneLogit::at<Team>(problem, token.position, vocab_id);
-    if (Team::lane() != 0) return;
+    const float estimate = OneLogit::at(team, problem, token.position, vocab_id);
+    if (team.lane() != 0) return;
     if (vocab_id != kNone && column_of) token.column = column_of[vocab_id];
     token.estimate = estimate;
     token.top = reference_for(estimate, -kInfinity);

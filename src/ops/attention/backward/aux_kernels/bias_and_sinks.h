@@ -15,9 +15,6 @@ SOFTFUSE_INLINE void store_gradient(float value, DType dtype, std::byte* address
 // For each of the chunk's rows of scores, under a bias that is the same for all keys. Their dS
 // cancels, but for the lse's and what the sink takes.
 struct AddRowsToBias : CommonParams {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
     const Offsets& queries = chunk.queries;
     const auto head = static_cast<int>(item % problem.heads);
@@ -38,9 +35,6 @@ struct AddRowsToBias : CommonParams {
 
 // For each element of the bias.
 struct RoundBias : CommonParams {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
     int64_t at[4];
     for (int axis = 3; axis >= 0; item /= bias_shape[axis--]) at[axis] = item % bias_shape[axis];
@@ -55,10 +49,7 @@ struct RoundBias : CommonParams {
 
 // For each query block of each head. Its sum takes the place of its first delta.
 struct SumSinkQueryBlocks : CommonParams {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t item) const {
+  SOFTFUSE_INLINE void run(auto team, int64_t item) const {
     const auto head = static_cast<int>(item / query_block_count);
     const auto query_block = static_cast<int>(item % query_block_count);
     const float sink = problem.sinks.load_float(head);
@@ -66,27 +57,24 @@ struct SumSinkQueryBlocks : CommonParams {
     float* const lse = stats_of(head, query_block);
     float* const deltas = lse + query_block_rows();
     float sum = 0;
-    for_each_in<Team>({0, query_block_rows()}, [&](int row) {
+    for_each_in(team, {0, query_block_rows()}, [&](int row) {
       if (lse[row] == kInfinity) return;
       sum -= scaling.probability(sink, {row_references[row], lse[row]}) * deltas[row];
     });
-    sum = sum_over<Team>(sum);
-    if (Team::lane() == 0) deltas[0] = sum;
+    sum = sum_over(team, sum);
+    if (team.lane() == 0) deltas[0] = sum;
   }
 };
 
 // For each head. It adds the chunk to those before, so the last leaves the gradient.
 struct RoundSinks : CommonParams {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t head) const {
+  SOFTFUSE_INLINE void run(auto team, int64_t head) const {
     double sum = control->has_invalid_queries != 0 ? kNaN : 0;
-    for_each_in<Team>({0, query_block_count}, [&](int query_block) {
+    for_each_in(team, {0, query_block_count}, [&](int query_block) {
       sum += stats_of(static_cast<int>(head), query_block)[query_block_rows()];
     });
-    sum = sum_over<Team>(sum);
-    if (Team::lane() != 0) return;
+    sum = sum_over(team, sum);
+    if (team.lane() != 0) return;
     sink_sums[head] += sum;
     store_gradient(static_cast<float>(sink_sums[head]), gradients.sinks.dtype,
                    gradients.sinks.at(head));

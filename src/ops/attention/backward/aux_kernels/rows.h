@@ -10,10 +10,7 @@ namespace softfuse::backward {
 
 // For each row of v, with the whole batch as the chunk. Dead rows are not read.
 struct MeasureValues : CommonParams {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t item) const {
+  SOFTFUSE_INLINE void run(auto team, int64_t item) const {
     const auto kv_head = static_cast<int>(item % problem.kv_heads);
     const auto place = static_cast<int>(item / problem.kv_heads);
     const int outer = place / chunk.keys.tokens;
@@ -22,8 +19,8 @@ struct MeasureValues : CommonParams {
     const int first_live = problem.band.visible(owner.position(0), 0).begin;
     if (owner.kind != Sequence::Kind::kValid || token - owner.keys.begin < first_live) return;
     const Row row = row_of(problem.v, problem.dim_v, outer, token, kv_head);
-    const float squared = dot<Team>(row, row);
-    if (Team::lane() == 0) raise_magnitude(magnitudes_of(owner.index, kv_head).v_squared, squared);
+    const float squared = dot(team, row, row);
+    if (team.lane() == 0) raise_magnitude(magnitudes_of(owner.index, kv_head).v_squared, squared);
   }
 };
 
@@ -31,11 +28,9 @@ struct MeasureValues : CommonParams {
 // one. A row without a query or without keys gets probabilities of 0.
 template <bool kIsForFloat16>
 struct PrepareRows : CommonParams {
-  static constexpr bool kIsCooperative = true;
   static constexpr int kRows = 4;
 
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t item) const {
+  SOFTFUSE_INLINE void run(auto team, int64_t item) const {
     // A query block's rows are a power of two.
     const int first_row = static_cast<int>(item * kRows & (query_block_rows() - 1));
     const auto run = static_cast<int>(item * kRows >> (31 - leading_zeros(query_block_rows())));
@@ -47,10 +42,10 @@ struct PrepareRows : CommonParams {
       lses[i] = query_block.has(first_row + i) ? query_block.value(results.lse, first_row + i)
                                                : kInfinity;
     float dots[kRows] = {};
-    if (query_block.has(first_row + kRows - 1)) multiply<Team>(query_block, first_row, dots);
+    if (query_block.has(first_row + kRows - 1)) multiply(team, query_block, first_row, dots);
 
     float* const query_block_stats = stats_of(0, run);  // Heads follow each other.
-    for_each_in<Team>({0, kRows}, [&](int own) {
+    for_each_in(team, {0, kRows}, [&](int own) {
       const int row = first_row + own;
       const float lse = select(lses, own);
       const bool has_keys = fabsf(lse) != kInfinity;
@@ -83,12 +78,11 @@ struct PrepareRows : CommonParams {
   }
 
   // The last of the rows stands in for those that the query block lacks.
-  template <class Team>
-  SOFTFUSE_INLINE void multiply(const QueryBlock& query_block, int first_row,
+  SOFTFUSE_INLINE void multiply(auto team, const QueryBlock& query_block, int first_row,
                                 float (&dots)[kRows]) const {
     float squares[kRows] = {};
     const auto add_products = [&](auto load) {
-      const auto add = [&](int column) {
+      for_each_in<kVecWidth>(team, {0, problem.dim_v}, [&](int column) {
         SOFTFUSE_UNROLL
         for (int i = 0; i < kRows; ++i) {
           const int row = first_row + (query_block.has(first_row + i) ? i : kRows - 1);
@@ -99,8 +93,7 @@ struct PrepareRows : CommonParams {
           dots[i] += sum;
           add_squares(d_out, squares[i]);
         }
-      };
-      for_each_in<Team>({0, problem.dim_v}, add, kVecWidth);
+      });
     };
     // Without branches between them, the rows' loads all wait together.
     if (problem.dim_v % kVecWidth == 0 && results.out.rows_aligned_to(16) &&
@@ -112,11 +105,11 @@ struct PrepareRows : CommonParams {
     } else {
       add_products([](const Row& row, int column) { return row.load(column); });
     }
-    for (float& dot : dots) dot = sum_over<Team>(dot);
+    for (float& dot : dots) dot = sum_over(team, dot);
     if constexpr (kIsForFloat16) {
       float largest = 0;
-      for (const float square : squares) largest = fmaxf(largest, sum_over<Team>(square));
-      if (Team::lane() == 0) raise_magnitude(query_block.magnitudes().do_squared, largest);
+      for (const float square : squares) largest = fmaxf(largest, sum_over(team, square));
+      if (team.lane() == 0) raise_magnitude(query_block.magnitudes().do_squared, largest);
     }
   }
 };

@@ -8,9 +8,6 @@ namespace softfuse::backward {
 
 // For each offset of a packed batch.
 struct CheckOffsets : CommonParams {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
     const auto index = static_cast<int>(item);
     if (looks_wrong(problem.batch, index)) raise_atomically(control->faults.has_suspects, 1);
@@ -20,9 +17,6 @@ struct CheckOffsets : CommonParams {
 
 // For each of them again. A sequence is valid here exactly if it was in the forward pass.
 struct ListSequences : CommonParams {
-  static constexpr bool kIsCooperative = false;
-
-  template <class Team>
   SOFTFUSE_INLINE void run(int64_t item) const {
     const auto index = static_cast<int>(item);
     const Sequence sequence = sequence_of(problem.batch, index, control->faults);
@@ -47,10 +41,7 @@ struct ListSequences : CommonParams {
 // For each token of a gradient, with the whole batch as the chunk. It writes those that no tile
 // has: NaN for an invalid sequence, and zeros for the rest.
 struct ClearTokens : CommonParams {
-  static constexpr bool kIsCooperative = true;
-
-  template <class Team>
-  SOFTFUSE_INLINE void run(int64_t item) const {
+  SOFTFUSE_INLINE void run(auto team, int64_t item) const {
     const bool has_invalid = control->has_invalid_sequences != 0;
     if (!has_invalid && !clears_all && item < side[side.sequences]) return;
     const auto outer = static_cast<int>(item / side.tokens);
@@ -61,8 +52,7 @@ struct ClearTokens : CommonParams {
     for (float& value : filler.values) value = kind == Sequence::Kind::kInvalid ? kNaN : 0;
     for (int head = 0; head < heads; ++head) {
       const Row row = row_of(gradient, width, outer, token, head);
-      for_each_in<Team>(
-          {0, width}, [&](int column) { row.store(column, filler); }, kVecWidth);
+      for_each_in<kVecWidth>(team, {0, width}, [&](int column) { row.store(column, filler); });
     }
   }
 
