@@ -1,11 +1,5 @@
 // The entry points of the backward pass: check, choose a back end, and hand over.
-#include <utility>
-
-#include "api/index_checks.h"
-#include "api/registry.h"
-#include "api/repeated_forward.h"
-#include "base/errors.h"
-#include "base/outputs.h"
+#include "api/forward_call.h"
 #include "ops/attention/backward/pass.h"
 #include "ops/attention/checks.h"
 
@@ -72,68 +66,85 @@ backward::Gradients check_gradients(const AttentionBackwardInputs& inputs,
   return checked;
 }
 
-class Call {
+class BackwardCall : Call<AttentionProblem, backward::BackEnd> {
  public:
-  explicit Call(const AttentionBackwardInputs& inputs, Context context = {},
-                std::string* passed_over = nullptr)
-      : inputs_(inputs),
-        context_(std::move(context)),
-        params_(check_inputs(inputs)),
-        back_end_(
-            Target(inputs.forward.q.device, inputs.forward.backend)
-                .plan(&Architecture::attention_backward, params_.problem, context_, passed_over)),
-        pass_(params_, *back_end_) {
-    if (!inputs.lse_residual)
-      repeated_.emplace(inputs.forward, params_.problem, pass_.workspace_bytes());
+  BackwardCall(const AttentionBackwardInputs& inputs, const backward::CommonParams& params)
+      : Call(&Architecture::attention_backward, params.problem, inputs.forward.q.device,
+             inputs.forward.backend),
+        inputs_(inputs),
+        pass_(params, *plan) {
+    if (!inputs.lse_residual) plan_forward();
   }
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
 
-  size_t workspace_bytes() const {
-    return repeated_ ? repeated_->workspace_bytes() : pass_.workspace_bytes();
-  }
+  size_t workspace_bytes() const { return pass_.memory.bytes(); }
 
   Explanation explain() const {
-    Explanation explanation = back_end_->explain();
-    explanation.workspace_bytes = workspace_bytes();
-    if (repeated_)
-      explanation.reason += " Without lse_residual, the forward pass runs again first.";
-    return explanation;
+    Explanation own = plan->explain();
+    if (forward_) own.reason += " Without lse_residual, the forward pass runs again first.";
+    return Call::explain(own, workspace_bytes());
   }
 
-  void run(const AttentionGradients& gradients) {
-    const backward::Gradients checked = check_gradients(inputs_, gradients);
-    check_indices(params_.problem, inputs_.forward.q.device, context_);
-    const View<3> lse_residual =
-        repeated_ ? repeated_->find_lse_residual(context_) : params_.results.lse_residual;
-    pass_.run(lse_residual, checked, context_);
+  void run(const Provider<AttentionGradients>& provide) {
+    const backward::Gradients gradients =
+        check_gradients(inputs_, provide(workspace_bytes(), context));
+    check_indices(problem, device(), context);
+    pass_.memory.place(context);
+    if (forward_) {
+      forward_->context = context;
+      forward_->context.workspace = forward_workspace_;
+      forward_->run(repeated_);
+      pass_.params.results.lse_residual = repeated_.lse_residual;
+    }
+    pass_.run(gradients);
   }
 
  private:
+  // For a caller who has kept no lse residual. Without one, large scores would get wrong gradients.
+  void plan_forward() {
+    const int64_t element_bytes = size_of(problem.q.dtype);
+    const int64_t row_bytes = problem.dim_v * element_bytes;
+    const int64_t tokens = problem.batch.queries.tokens;
+    // A packed batch has no outer axis, but its lse is indexed by sequence.
+    const int64_t outer_rows = problem.batch.is_packed() ? 0 : tokens * problem.heads;
+    constexpr int64_t kFloat = sizeof(float);
+    repeated_.out = {nullptr,
+                     {outer_rows * row_bytes, problem.heads * row_bytes, row_bytes, element_bytes},
+                     problem.q.dtype};
+    repeated_.lse =
+        repeated_.lse_residual = {nullptr, {outer_rows * kFloat, tokens * kFloat, kFloat}};
+
+    const size_t rows = int64_t{problem.batch.query_count()} * problem.heads;
+    pass_.memory.reserve(repeated_.out.data, rows * row_bytes);
+    pass_.memory.reserve(repeated_.lse.data, rows * kFloat);
+    pass_.memory.reserve(repeated_.lse_residual.data, rows * kFloat);
+    pass_.memory.reserve(forward_workspace_,
+                         forward_.emplace(problem, inputs_.forward).workspace_bytes());
+  }
+
   const AttentionBackwardInputs& inputs_;
-  Context context_;
-  backward::CommonParams params_;
-  std::unique_ptr<backward::BackEnd> back_end_;
   backward::Pass pass_;
-  std::optional<backward::RepeatedForward> repeated_;
+  std::optional<ForwardCall> forward_;
+  AttentionResults repeated_;
+  std::byte* forward_workspace_ = nullptr;
 };
 
 }  // namespace
 
+void run(const AttentionBackwardInputs& inputs, const Provider<AttentionGradients>& provide) {
+  BackwardCall(inputs, check_inputs(inputs)).run(provide);
+}
+
 void attention_backward(const AttentionBackwardInputs& inputs, const AttentionGradients& gradients,
                         const Context& context) {
-  Call(inputs, context).run(gradients);
+  run(inputs, given(gradients, context));
 }
 
 size_t workspace_bytes(const AttentionBackwardInputs& inputs) {
-  return Call(inputs).workspace_bytes();
+  return BackwardCall(inputs, check_inputs(inputs)).workspace_bytes();
 }
 
 Explanation explain(const AttentionBackwardInputs& inputs) {
-  std::string passed_over;
-  Explanation explanation = Call(inputs, {}, &passed_over).explain();
-  explanation.reason += passed_over;
-  return explanation;
+  return BackwardCall(inputs, check_inputs(inputs)).explain();
 }
 
 }  // namespace softfuse

@@ -1,20 +1,25 @@
 // Entry points that only the PyTorch binding needs. They are exported, but not installed.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <variant>
-
-#include "softfuse/paged.h"
+#include "softfuse/softfuse.h"
 
 namespace softfuse {
 
+// Gives a call its outputs and fills in its context, once the call has checked its inputs and knows
+// what memory it needs. Asking for that beforehand would check and plan twice.
+template <class Outputs, class Needs = size_t>
+using Provider = std::function<Outputs(const Needs& needs, Context& context)>;
+
+// For a caller who has both already.
+auto given(const auto& outputs, const Context& context) {
+  return [&](const auto& /*needs*/, Context& own) {
+    own = context;
+    return outputs;
+  };
+}
+
 // What `seqlens_k` holds. The differences of offsets would cost the caller a launch.
 enum class KeyCounts : uint8_t { kLengths, kOffsets };
-
-SOFTFUSE_API void paged_attention(const PagedAttentionInputs& inputs, KeyCounts counts,
-                                  const AttentionOutputs& outputs, const Context& context);
-SOFTFUSE_API size_t workspace_bytes(const PagedAttentionInputs& inputs, KeyCounts counts);
 
 // One inference step of a batch whose sequences all have as many queries as each other, and as many
 // new tokens. It needs no offsets and no slots.
@@ -31,9 +36,15 @@ struct UniformStep {
   std::optional<Tensor> v{};
 };
 
-SOFTFUSE_API void append_and_attend(const UniformStep& step, const AttentionOutputs& outputs,
-                                    const Context& context = {});
-SOFTFUSE_API size_t workspace_bytes(const UniformStep& step);
+SOFTFUSE_API void run(const AttentionInputs& inputs, const Provider<AttentionOutputs>& provide);
+SOFTFUSE_API void run(const AttentionBackwardInputs& inputs,
+                      const Provider<AttentionGradients>& provide);
+SOFTFUSE_API void run(const PagedAttentionInputs& inputs, KeyCounts counts,
+                      const Provider<AttentionOutputs>& provide);
+SOFTFUSE_API void run(const UniformStep& step, const Provider<AttentionOutputs>& provide);
+SOFTFUSE_API void run(const LossInputs& inputs, const Provider<LossOutputs, LossMemory>& provide);
+SOFTFUSE_API void run(const LossInputs& inputs, const LossUpstream& upstream,
+                      const Provider<LossGradients, LossMemory>& provide);
 
 // PyTorch's compiler needs an operator that writes to one cache only.
 enum class Caches : uint8_t { kKeys, kValues, kBoth };

@@ -1,11 +1,54 @@
+#include <cstdlib>
+#include <string_view>
+
 #include "api/index_checks.h"
 
-#include "api/host_reader.h"
-#include "base/errors.h"
+#include "api/registry.h"
+#include "arch/cuda/device.h"
 #include "ops/attention/offset_faults.h"
 
 namespace softfuse {
 namespace {
+
+// Lets the host read index tensors, to raise on values that a GPU kernel would turn into NaN.
+class HostReader {
+ public:
+  HostReader(Device device, const Context& context) : device_(device), context_(context) {}
+
+  // Always on the CPU. On a GPU reading has to wait for the stream, so it is allowed only when
+  // SOFTFUSE_CHECK=1 and no graph is being captured.
+  bool may_read() const {
+    if constexpr (kWithCuda) {
+      if (device_.kind == Device::Kind::kCpu) return true;
+      const char* setting = std::getenv("SOFTFUSE_CHECK");
+      return setting != nullptr && std::string_view(setting) == "1" &&
+             !cuda::is_capturing(device_, context_.stream);
+    }
+    return true;
+  }
+
+  // The view that it returns lasts as long as the reader.
+  template <int kRank>
+  View<kRank> read(View<kRank> view, const std::array<int, size_t{kRank}>& shape) {
+    int64_t first = 0;
+    int64_t end = size_of(view.dtype);
+    for (int axis = 0; axis < kRank; ++axis) {
+      if (shape[axis] == 0 || device_.kind == Device::Kind::kCpu) return view;
+      const int64_t reach = view.stride_bytes[axis] * (shape[axis] - 1);
+      (reach < 0 ? first : end) += reach;
+    }
+    if constexpr (kWithCuda) {
+      copies_.push_back(cuda::download(view.data + first, end - first, device_, context_.stream));
+      view.data = copies_.back().data() - first;
+    }
+    return view;
+  }
+
+ private:
+  Device device_;
+  const Context& context_;
+  std::vector<std::vector<std::byte>> copies_;
+};
 
 // `side` is 'q' or 'k'.
 void check_max(int64_t length, const Offsets& offsets, char side, int sequence) {

@@ -1,7 +1,5 @@
 // The entry points of paged attention. Its kernels are those of dense attention, with a page table.
-#include "api/paged_attention.h"
-
-#include "base/errors.h"
+#include "api/forward_call.h"
 #include "ops/attention/checks.h"
 #include "ops/kv_cache/checks.h"
 
@@ -43,7 +41,7 @@ void check_query_bias(const Argument& bias, const Argument& q, ScoreModifier& mo
 
 }  // namespace
 
-Dispatch check_paged_inputs(const PagedAttentionInputs& inputs, KeyCounts counts) {
+AttentionProblem check_paged_inputs(const PagedAttentionInputs& inputs, KeyCounts counts) {
   const Argument q("q", inputs.q);
   const Argument k("k_cache", inputs.k_cache);
   const Argument v("v_cache", inputs.v_cache);
@@ -63,7 +61,7 @@ Dispatch check_paged_inputs(const PagedAttentionInputs& inputs, KeyCounts counts
   require(inputs.num_splits.value_or(1) >= 1, "num_splits is ", inputs.num_splits.value_or(1),
           "; it must be at least 1, or left out");
   problem.splitting = {saturate(inputs.num_splits.value_or(0)), inputs.batch_invariant};
-  return {problem, inputs.q.device, inputs.backend};
+  return problem;
 }
 
 AttentionResults check_paged_outputs(const PagedAttentionInputs& inputs,
@@ -86,26 +84,23 @@ AttentionResults check_paged_outputs(const PagedAttentionInputs& inputs,
                         {"out_scale", tensor_of(inputs.out_scale)}});
 }
 
-void paged_attention(const PagedAttentionInputs& inputs, KeyCounts counts,
-                     const AttentionOutputs& outputs, const Context& context) {
-  check_paged_inputs(inputs, counts).run(check_paged_outputs(inputs, outputs), context);
+void run(const PagedAttentionInputs& inputs, KeyCounts counts,
+         const Provider<AttentionOutputs>& provide) {
+  ForwardCall call(check_paged_inputs(inputs, counts), inputs);
+  call.run(check_paged_outputs(inputs, provide(call.workspace_bytes(), call.context)));
 }
 
 void paged_attention(const PagedAttentionInputs& inputs, const AttentionOutputs& outputs,
                      const Context& context) {
-  paged_attention(inputs, KeyCounts::kLengths, outputs, context);
-}
-
-size_t workspace_bytes(const PagedAttentionInputs& inputs, KeyCounts counts) {
-  return check_paged_inputs(inputs, counts).workspace_bytes();
+  run(inputs, KeyCounts::kLengths, given(outputs, context));
 }
 
 size_t workspace_bytes(const PagedAttentionInputs& inputs) {
-  return workspace_bytes(inputs, KeyCounts::kLengths);
+  return ForwardCall(check_paged_inputs(inputs), inputs).workspace_bytes();
 }
 
 Explanation explain(const PagedAttentionInputs& inputs) {
-  return check_paged_inputs(inputs).explain();
+  return ForwardCall(check_paged_inputs(inputs), inputs).explain();
 }
 
 }  // namespace softfuse

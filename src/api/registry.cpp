@@ -22,7 +22,7 @@ constexpr std::array kArchitectures = {
 };
 
 Hardware hardware_of(Device device) {
-  if (device.kind == Device::Kind::kCpu) return {};
+  if (device.kind == Device::Kind::kCpu) return cpu::hardware_with(cpu::best_isa());
 #if SOFTFUSE_WITH_CUDA
   return cuda::hardware_of(device.index);
 #else
@@ -72,12 +72,6 @@ std::string Target::reason_against(const Architecture& architecture) const {
   if (forced_ && forced_ != architecture.backend)
     return std::string("backend is ") + name(*forced_);
   return {};
-}
-
-void Target::tell(std::string* passed_over, const char* kernel, const std::string& reason) {
-  if (passed_over == nullptr) return;
-  *passed_over += text(" The ", kernel, " was passed over, since ",
-                       reason.empty() ? "an earlier one is faster" : reason, '.');
 }
 
 }  // namespace softfuse

@@ -19,57 +19,77 @@ class Target {
   // Throws, and says why, if no architecture runs on the device or the forced one does not.
   explicit Target(Device device, std::optional<Backend> forced = {});
 
+  Device device() const { return hardware_.device; }
   Backend backend() const { return best_->backend; }
   void run_rows(RowWork work, const Context& context) const {
     best_->run_rows(work, hardware_.device, context);
   }
 
-  // `kernels` is an operator's list in `Architecture`. If `passed_over` is given, it gets a
-  // sentence for each kernel of this kind of device that is not the chosen one.
-  template <class Problem, class Plan>
-  std::unique_ptr<Plan> plan(std::span<const Kernel<Problem, Plan>* const> Architecture::*kernels,
-                             const Problem& problem, const Context& context,
-                             std::string* passed_over = nullptr) const {
-    const Kernel<Problem, Plan>* chosen = nullptr;
-    std::string refusals;
-    for (const Architecture* architecture : architectures()) {
-      if (architecture->device != hardware_.device.kind) continue;
-      for (const auto* kernel : architecture->*kernels) {
-        const std::string reason = reason_against(*architecture, *kernel, problem, refusals);
-        if (reason.empty() && chosen == nullptr) {
-          chosen = kernel;
-          if (passed_over == nullptr) return chosen->plan(problem, hardware_, context);
-        } else {
-          tell(passed_over, kernel->name, reason);
-        }
-      }
-    }
-    if (chosen == nullptr)
-      reject("no kernel of \"", name(backend()), "\" serves this call: ", refusals);
-    return chosen->plan(problem, hardware_, context);
-  }
-
- private:
+ protected:
   static std::span<const Architecture* const> architectures();
   // Empty if it may serve this call.
   std::string reason_against(const Architecture& architecture) const;
-  // The same for one of its kernels. A refusal is also added to `refusals`.
-  template <class Problem, class Plan>
-  std::string reason_against(const Architecture& architecture, const Kernel<Problem, Plan>& kernel,
-                             const Problem& problem, std::string& refusals) const {
-    if (std::string reason = reason_against(architecture); !reason.empty()) return reason;
-    if (std::string refusal = kernel.refusal ? kernel.refusal(problem) : ""; !refusal.empty()) {
-      refusals += (refusals.empty() ? "" : "; ") + refusal;
-      return refusal;
-    }
-    const char* drawback = forced_ || !kernel.drawback ? nullptr : kernel.drawback(problem);
-    return drawback != nullptr ? drawback : "";
-  }
-  static void tell(std::string* passed_over, const char* kernel, const std::string& reason);
 
   Hardware hardware_;
   std::optional<Backend> forced_;
   const Architecture* best_ = nullptr;
+};
+
+// A checked problem, and the plan of the first kernel that serves it. Running, sizing and
+// explaining all read that one plan, so what is explained is what runs.
+template <class Problem, class Plan>
+class Call : public Target {
+ public:
+  // An operator's list in `Architecture`.
+  using Kernels = std::initializer_list<const Kernel<Problem, Plan>*> Architecture::*;
+
+  Call(Kernels kernels, const Problem& checked, Device device, std::optional<Backend> forced)
+      : Target(device, forced), problem(checked), kernels_(kernels) {
+    std::string objections;
+    for (const Architecture* architecture : architectures()) {
+      if (architecture->device != device.kind || !reason_against(*architecture).empty()) continue;
+      for (const auto* kernel : architecture->*kernels) {
+        if (const std::string objection = objection_of(*kernel); !objection.empty()) {
+          objections += (objections.empty() ? "" : "; ") + objection;
+          continue;
+        }
+        best_ = architecture;
+        chosen_ = kernel;
+        plan = kernel->plan(problem, hardware_, context);
+        return;
+      }
+    }
+    reject("no kernel of \"", name(backend()), "\" serves this call: ", objections);
+  }
+  Call(const Call&) = delete;
+
+  // Completes what the plan says, with a sentence for each other kernel of this kind of device.
+  Explanation explain(Explanation own, size_t workspace_bytes) const {
+    for (const Architecture* architecture : architectures()) {
+      for (const auto* kernel : architecture->*kernels_) {
+        if (architecture->device != hardware_.device.kind || kernel == chosen_) continue;
+        std::string reason = reason_against(*architecture);
+        if (reason.empty()) reason = objection_of(*kernel);
+        own.reason += text(" The ", kernel->name, " was passed over, since ",
+                           reason.empty() ? "an earlier one is faster" : reason, '.');
+      }
+    }
+    return {backend(), own.kernel, workspace_bytes, own.reason};
+  }
+
+  Problem problem;
+  Context context;
+  std::unique_ptr<Plan> plan;
+
+ private:
+  std::string objection_of(const Kernel<Problem, Plan>& kernel) const {
+    std::string refusal = kernel.refusal ? kernel.refusal(problem) : "";
+    const char* drawback = forced_ || !kernel.drawback ? nullptr : kernel.drawback(problem);
+    return refusal.empty() && drawback != nullptr ? drawback : refusal;
+  }
+
+  Kernels kernels_;
+  const Kernel<Problem, Plan>* chosen_ = nullptr;
 };
 
 }  // namespace softfuse

@@ -1,13 +1,8 @@
 // The entry points of a uniform step: it makes its index tensors, writes the cache, and attends.
 #include "ops/kv_cache/uniform_step.h"
 
-#include "api/index_checks.h"
-#include "api/paged_attention.h"
-#include "api/registry.h"
-#include "base/errors.h"
-#include "base/workspace.h"
+#include "api/forward_call.h"
 #include "ops/kv_cache/checks.h"
-#include "softfuse/paged.h"
 
 namespace softfuse {
 namespace {
@@ -47,32 +42,29 @@ class Step {
     check_pages(q, k_cache);
   }
 
-  size_t workspace_bytes() {
-    // Sizing reads no tensor, but each needs an address.
-    place_indices(reinterpret_cast<std::byte*>(this));
-    return lay_out(softfuse::workspace_bytes(attention_)).bytes();
-  }
-
-  void run(const AttentionOutputs& outputs, const Context& context) {
-    place_indices(reinterpret_cast<std::byte*>(this));
-    Context rest = context;
-    rest.workspace_bytes = softfuse::workspace_bytes(attention_);
-    std::byte* const base = lay_out(rest.workspace_bytes).base_in(context);
-    rest.workspace = base + rest_offset_;
-    place_indices(base + indices_offset_);
-    const Dispatch attention = check_paged_inputs(attention_);
+  void run(const Provider<AttentionOutputs>& provide) {
+    // Planning reads no tensor, but each needs an address.
+    auto* memory = reinterpret_cast<int64_t*>(this);
+    place_indices(memory);
+    ForwardCall call(check_paged_inputs(attention_), attention_);
+    call.plan->workspace.reserve(memory,
+                                 (size_t{3} + indices_.new_tokens) * indices_.sequences + 1);
+    const AttentionOutputs outputs = provide(call.workspace_bytes(), call.context);
+    call.plan->workspace.place(call.context);
+    place_indices(memory);
+    call.problem = check_paged_inputs(attention_);
     const AttentionResults results = check_paged_outputs(attention_, outputs);
 
-    Target(attention_.q.device).run_rows(&indices_, context);
+    call.run_rows(&indices_, call.context);
     if (step_.k && step_.v) {
       // A call that raises must leave the cache as it was.
-      check_indices(attention.problem, attention.device, rest);
+      check_indices(call.problem, call.device(), call.context);
       write_kv_cache({*step_.k, *step_.v, attention_.k_cache, attention_.v_cache,
                       index_tensor(indices_.slots, {step_.k->shape[0]}), attention_.k_scale,
                       attention_.v_scale},
-                     rest);
+                     call.context);
     }
-    attention.run(results, rest);
+    call.run(results);
   }
 
  private:
@@ -97,21 +89,13 @@ class Step {
     indices_.capacity = saturate(int64_t{ids.count(1, "width")} * page_size);
   }
 
-  WorkspaceLayout lay_out(size_t attention_bytes) {
-    WorkspaceLayout layout;
-    const size_t count = (size_t{3} + indices_.new_tokens) * indices_.sequences + 1;
-    indices_offset_ = layout.reserve(count * sizeof(int64_t));
-    rest_offset_ = layout.reserve(attention_bytes);
-    return layout;
-  }
-
   Tensor index_tensor(int64_t* data, const Dims& shape) const {
     return Tensor::contiguous(data, DType::kInt64, shape, attention_.q.device);
   }
 
-  void place_indices(std::byte* bytes) {
+  void place_indices(int64_t* memory) {
     const int sequences = indices_.sequences;
-    indices_.query_offsets = reinterpret_cast<int64_t*>(bytes);
+    indices_.query_offsets = memory;
     indices_.lengths = indices_.query_offsets + sequences + 1;
     indices_.own_pages = indices_.lengths + sequences;
     indices_.slots = indices_.own_pages + sequences;
@@ -124,17 +108,12 @@ class Step {
   const UniformStep& step_;
   PagedAttentionInputs attention_;
   StepIndices indices_;
-  size_t indices_offset_ = 0;
-  size_t rest_offset_ = 0;
 };
 
 }  // namespace
 
-void append_and_attend(const UniformStep& step, const AttentionOutputs& outputs,
-                       const Context& context) {
-  Step(step).run(outputs, context);
+void run(const UniformStep& step, const Provider<AttentionOutputs>& provide) {
+  Step(step).run(provide);
 }
-
-size_t workspace_bytes(const UniformStep& step) { return Step(step).workspace_bytes(); }
 
 }  // namespace softfuse

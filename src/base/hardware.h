@@ -19,6 +19,7 @@ struct Hardware {
   int minor = 0;
   int sm_count = 0;
   SharedMemory shared{};
+  int instruction_set = 0;  // Of a CPU
 };
 
 }  // namespace softfuse

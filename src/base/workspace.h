@@ -1,8 +1,10 @@
-// Lays out a call's scratch. A plan reserves regions, and the launcher finds them again by offset.
+// Lays out a call's scratch.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "base/errors.h"
 #include "base/portable.h"
@@ -19,6 +21,7 @@ class WorkspaceLayout {
     return offset;
   }
 
+  size_t used() const { return used_; }
   // With room to align whatever pointer the caller brings.
   size_t bytes() const { return used_ == 0 ? 0 : used_ + kAlignment - 1; }
 
@@ -37,6 +40,32 @@ class WorkspaceLayout {
   static constexpr size_t kAlignment = 64;
 
   size_t used_ = 0;
+};
+
+// A layout that fills in the pointers to its regions. So whatever holds those must stay where it
+// is.
+class Workspace : public WorkspaceLayout {
+ public:
+  Workspace() = default;
+  Workspace(const Workspace&) = delete;
+
+  // For a count of 0, the pointer is left alone.
+  template <class T>
+  void reserve(T*& pointer, size_t count) {
+    if (count > 0) regions_.at(size_++) = {&pointer, WorkspaceLayout::reserve(count * sizeof(T))};
+  }
+
+  void place(const Context& context) const {
+    std::byte* const base = base_in(context);
+    for (const auto& [pointer, offset] : std::span(regions_.data(), size_)) {
+      const std::byte* const start = base + offset;
+      std::memcpy(pointer, &start, sizeof(start));
+    }
+  }
+
+ private:
+  std::array<std::pair<void*, size_t>, 32> regions_;
+  size_t size_ = 0;
 };
 
 }  // namespace softfuse

@@ -1,8 +1,8 @@
 // What an architecture tells the registry: the devices that it runs on, and its kernels.
 #pragma once
 
+#include <initializer_list>
 #include <memory>
-#include <span>
 #include <string>
 #include <variant>
 
@@ -29,7 +29,7 @@ class BackEnd;
 template <class Problem, class Plan>
 struct Kernel {
   const char* name;
-  // The problem and the context outlive the plan.
+  // All three outlive the plan. The context is filled in only before it runs.
   std::unique_ptr<Plan> (*plan)(const Problem&, const Hardware&, const Context&);
   // Why it cannot serve a problem; empty if it can.
   std::string (*refusal)(const Problem&) = nullptr;
@@ -52,9 +52,9 @@ struct Architecture {
   const char* needs;  // The same in words
 
   // The fastest first.
-  std::span<const AttentionKernel* const> attention;
-  std::span<const AttentionBackwardKernel* const> attention_backward;
-  std::span<const VocabKernel* const> vocab;
+  std::initializer_list<const AttentionKernel*> attention;
+  std::initializer_list<const AttentionBackwardKernel*> attention_backward;
+  std::initializer_list<const VocabKernel*> vocab;
   void (*run_rows)(RowWork work, Device device, const Context& context);
 };
 

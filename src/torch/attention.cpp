@@ -56,25 +56,20 @@ struct Forward : Arguments {
 };
 
 template <bool kTakesOut>
-void run(Call& call, const Forward<kTakesOut>& inputs) {
-  const size_t scratch_bytes = workspace_bytes(inputs);
+void forward(Call& call, const Forward<kTakesOut>& inputs) {
   const Tensor& q = inputs.q;
   const auto add_like_lse = [&](bool is_wanted) -> std::optional<Tensor> {
     if (is_wanted) return call.add_result(lse_shape(q), DType::kFloat32, q.device);
     call.add_undefined_result();
     return std::nullopt;
   };
-  AttentionOutputs outputs;
-  if (kTakesOut) {
-    outputs.out = reordered(inputs.out, inputs.axes());
-    outputs.lse = add_lse_if(inputs.return_lse, call, q);
-  } else {
-    outputs.out = call.add_result_like(q, inputs.v.shape[-1], inputs.axes());
-    outputs.lse = add_like_lse(inputs.return_lse || inputs.for_backward);
-    outputs.lse_residual = add_like_lse(inputs.for_backward);
-  }
-  call.run(q.device, scratch_bytes,
-           [&](const Context& context) { attention(inputs, outputs, context); });
+  run(inputs, call.provider(q.device, [&]() -> AttentionOutputs {
+    if (kTakesOut)
+      return {reordered(inputs.out, inputs.axes()), add_lse_if(inputs.return_lse, call, q)};
+    return {call.add_result_like(q, inputs.v.shape[-1], inputs.axes()),
+            add_like_lse(inputs.return_lse || inputs.for_backward),
+            add_like_lse(inputs.for_backward)};
+  }));
 }
 
 struct Backward : AttentionBackwardInputs {
@@ -102,7 +97,6 @@ struct Backward : AttentionBackwardInputs {
 // An unwanted gradient is empty. Those of stacked operands come apart.
 void run_backward(Call& call, const Backward& inputs) {
   const AttentionInputs& forward = inputs.forward;
-  const size_t scratch_bytes = workspace_bytes(inputs);
   const auto add_if = [&](bool is_wanted, const std::optional<Tensor>& input) {
     if (is_wanted && input) return std::optional(add_like(call, *input));
     call.add_result({0}, forward.q.dtype, forward.q.device);
@@ -111,16 +105,16 @@ void run_backward(Call& call, const Backward& inputs) {
   const auto add = [&](const Tensor& input) {
     return call.add_result_like(input, input.shape[-1], inputs.axes);
   };
-  const AttentionGradients gradients{add(forward.q), add(forward.k), add(forward.v),
-                                     add_if(inputs.wants_sinks, forward.sinks),
-                                     add_if(inputs.wants_bias_gradient, forward.bias)};
-  call.run(forward.q.device, scratch_bytes,
-           [&](const Context& context) { attention_backward(inputs, gradients, context); });
+  run(inputs, call.provider(forward.q.device, [&] {
+    return AttentionGradients{add(forward.q), add(forward.k), add(forward.v),
+                              add_if(inputs.wants_sinks, forward.sinks),
+                              add_if(inputs.wants_bias_gradient, forward.bias)};
+  }));
 }
 
 const Registration kOperators[] = {
-    define<run<false>>("attention", "(Tensor, Tensor, Tensor)"),
-    define<run<true>>("attention_into", "Tensor"),
+    define<forward<false>>("attention", "(Tensor, Tensor, Tensor)"),
+    define<forward<true>>("attention_into", "Tensor"),
     // Python learns from these names which arguments have a gradient.
     define<run_backward>(
         "attention_backward",

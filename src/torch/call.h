@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "softfuse/softfuse.h"
+#include "api/for_binding.h"
 
 namespace softfuse::binding {
 
@@ -38,7 +38,7 @@ class Call {
  public:
   explicit Call(StableIValue* stack) : results_(stack) { pending_results_.reserve(8); }
 
-  // Allocates the next result, which goes back to PyTorch when `run` has succeeded.
+  // Allocates the next result, which goes back to PyTorch in `finish`.
   Tensor add_result(const Dims& shape, DType dtype, Device device);
   // With the shape of `like`, but for its last axis. With heads first, its axes lie in memory in
   // the same order too, as those of PyTorch's attention do.
@@ -50,9 +50,18 @@ class Call {
   // For a last result that is a `Tensor?`. Unwanted, it is None.
   std::optional<Tensor> add_optional_lse(bool is_wanted, const Tensor& q);
 
-  // Calls `work(context)` with scratch, and with PyTorch's current stream or its threads.
-  void run(Device device, size_t scratch_bytes, auto work) {
-    work(context(device, scratch_bytes));
+  // With scratch, and with PyTorch's current stream or its threads.
+  Context context(Device device, size_t scratch_bytes = 0);
+  // Gives a call that context, and the outputs that `add_results()` returns.
+  auto provider(const Device& device, const auto& add_results) {
+    return [&](size_t scratch_bytes, Context& own) {
+      auto outputs = add_results();
+      own = context(device, scratch_bytes);
+      return outputs;
+    };
+  }
+
+  void finish() {
     for (const TorchTensor& result : pending_results_) give(result);
     if (optional_result_) give(*optional_result_);
   }
@@ -62,8 +71,6 @@ class Call {
   void give(const Explanation& explanation);
 
  private:
-  Context context(Device device, size_t scratch_bytes);
-
   StableIValue* results_;
   std::optional<TorchTensor> scratch_;
   std::vector<TorchTensor> pending_results_;

@@ -47,61 +47,55 @@ struct Arguments : LossInputs {
     }
   }
 
-  LossMemory checked_needs() const {
-    const LossMemory needs = memory_for(*this);
-    if (kKeeps && (workspace.dtype != DType::kUInt8 || workspace.strides != Dims{1} ||
-                   workspace.device != hidden.device)) {
+  Context context(Call& call, size_t workspace_bytes) const {
+    if (!kKeeps) return call.context(hidden.device, workspace_bytes);
+    if (workspace.dtype != DType::kUInt8 || workspace.strides != Dims{1} ||
+        workspace.device != hidden.device) {
       throw std::invalid_argument("softfuse: workspace must be a row of bytes beside hidden");
     }
-    return needs;
-  }
-
-  void run(Call& call, size_t workspace_bytes, auto work) const {
-    call.run(hidden.device, kKeeps ? 0 : workspace_bytes, [&](Context context) {
-      if (kKeeps) {
-        context.workspace = workspace.data;
-        context.workspace_bytes = workspace.shape[0];
-      }
-      work(context);
-    });
+    Context lent = call.context(hidden.device);
+    lent.workspace = workspace.data;
+    lent.workspace_bytes = workspace.shape[0];
+    return lent;
   }
 };
 
 template <bool kKeeps>
 void forward(Call& call, const Arguments<Pass::kForward, kKeeps>& inputs) {
-  const LossMemory needs = inputs.checked_needs();
-  const Dims tokens = token_shape(inputs);
-  const Device device = inputs.hidden.device;
-  const auto stat = [&](DType dtype) {
-    return call.add_result(inputs.return_stats ? tokens : Dims{0}, dtype, device);
-  };
-  const Tensor loss = call.add_result(inputs.reduction == Reduction::kNone ? tokens : Dims{},
-                                      DType::kFloat32, device);
-  const LossStats stats{stat(DType::kFloat32), stat(DType::kFloat32), stat(DType::kFloat32),
-                        stat(DType::kInt64),   stat(DType::kFloat32), stat(DType::kFloat32)};
-  LossOutputs outputs{
-      loss, call.add_result({static_cast<int64_t>(needs.saved_bytes)}, DType::kUInt8, device)};
-  if (inputs.return_stats) outputs.stats = stats;
-  if (needs.borrows_grad_weight) outputs.grad_weight = inputs.grad_weight;
-  inputs.run(call, needs.forward_workspace_bytes,
-             [&](const Context& context) { linear_cross_entropy(inputs, outputs, context); });
+  run(inputs, [&](const LossMemory& needs, Context& context) {
+    const Dims tokens = token_shape(inputs);
+    const Device device = inputs.hidden.device;
+    const auto stat = [&](DType dtype) {
+      return call.add_result(inputs.return_stats ? tokens : Dims{0}, dtype, device);
+    };
+    const Tensor loss = call.add_result(inputs.reduction == Reduction::kNone ? tokens : Dims{},
+                                        DType::kFloat32, device);
+    const LossStats stats{stat(DType::kFloat32), stat(DType::kFloat32), stat(DType::kFloat32),
+                          stat(DType::kInt64),   stat(DType::kFloat32), stat(DType::kFloat32)};
+    LossOutputs outputs{
+        loss, call.add_result({static_cast<int64_t>(needs.saved_bytes)}, DType::kUInt8, device)};
+    if (inputs.return_stats) outputs.stats = stats;
+    if (needs.borrows_grad_weight) outputs.grad_weight = inputs.grad_weight;
+    context = inputs.context(call, needs.forward_workspace_bytes);
+    return outputs;
+  });
 }
 
 template <bool kKeeps>
 void backward(Call& call, const Arguments<Pass::kBackward, kKeeps>& inputs) {
-  const LossMemory needs = inputs.checked_needs();
   const auto like = [&](bool is_wanted, const Tensor& input) {
     const Tensor result =
         call.add_result(is_wanted ? input.shape : Dims{0}, input.dtype, inputs.hidden.device);
     return is_wanted ? std::optional(result) : std::nullopt;
   };
-  LossGradients gradients{
-      like(inputs.gradients.hidden, inputs.hidden),
-      like(inputs.gradients.weight && !needs.borrows_grad_weight, inputs.weight),
-      like(inputs.gradients.bias, inputs.bias.value_or(inputs.weight))};
-  if (needs.borrows_grad_weight) gradients.weight = inputs.grad_weight;
-  inputs.run(call, needs.backward_workspace_bytes, [&](const Context& context) {
-    linear_cross_entropy_backward(inputs, inputs.grad, gradients, context);
+  run(inputs, inputs.grad, [&](const LossMemory& needs, Context& context) {
+    LossGradients gradients{
+        like(inputs.gradients.hidden, inputs.hidden),
+        like(inputs.gradients.weight && !needs.borrows_grad_weight, inputs.weight),
+        like(inputs.gradients.bias, inputs.bias.value_or(inputs.weight))};
+    if (needs.borrows_grad_weight) gradients.weight = inputs.grad_weight;
+    context = inputs.context(call, needs.backward_workspace_bytes);
+    return gradients;
   });
 }
 

@@ -12,12 +12,10 @@ struct Forward : MergeInputs {
   }
 };
 
-void run(Call& call, const Forward& inputs) {
-  const size_t scratch_bytes = workspace_bytes(inputs);
-  const AttentionOutputs outputs{add_like(call, inputs.out_a),
-                                 add_lse_if(true, call, inputs.out_a)};
-  call.run(inputs.out_a.device, scratch_bytes,
-           [&](const Context& context) { merge_attention(inputs, outputs, context); });
+void merge(Call& call, const Forward& inputs) {
+  const Context context = call.context(inputs.out_a.device, workspace_bytes(inputs));
+  merge_attention(inputs, {add_like(call, inputs.out_a), add_lse_if(true, call, inputs.out_a)},
+                  context);
 }
 
 struct Backward : Forward {
@@ -32,16 +30,14 @@ struct Backward : Forward {
 
 void run_backward(Call& call, const Backward& inputs) {
   // It checks the inputs, whose types the gradients take.
-  const size_t scratch_bytes = workspace_bytes(inputs);
+  const Context context = call.context(inputs.out_a.device, workspace_bytes(inputs));
   const MergeInputs gradients{add_like(call, inputs.out_a), add_like(call, inputs.lse_a),
                               add_like(call, inputs.out_b), add_like(call, inputs.lse_b)};
-  call.run(inputs.out_a.device, scratch_bytes, [&](const Context& context) {
-    merge_attention_backward(inputs, inputs.grad, gradients, context);
-  });
+  merge_attention_backward(inputs, inputs.grad, gradients, context);
 }
 
 const Registration kOperators[] = {
-    define<run>("merge_attention", "(Tensor, Tensor)"),
+    define<merge>("merge_attention", "(Tensor, Tensor)"),
     define<run_backward>("merge_attention_backward", "(Tensor, Tensor, Tensor, Tensor)"),
     define_explain<Forward>("merge_attention"),
 };

@@ -85,6 +85,7 @@ void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
     binder.check();
     Call call(stack);
     kBody(call, arguments);
+    call.finish();
   } catch (const std::invalid_argument& error) {
     // Newer versions of PyTorch drop an exception's type, so the package goes by this prefix.
     throw std::runtime_error(std::string("invalid argument: ") + error.what());

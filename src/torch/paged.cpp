@@ -1,7 +1,5 @@
 #include <algorithm>
-#include <array>
 
-#include "api/for_binding.h"
 #include "operator.h"
 
 namespace softfuse::binding {
@@ -56,21 +54,18 @@ struct Paged : PagedAttentionInputs {
 };
 
 template <KeyCounts kCounts>
-void run(Call& call, const Paged<false>& inputs) {
-  const size_t scratch_bytes = workspace_bytes(inputs, kCounts);
-  const Tensor& q = inputs.q;
-  const AttentionOutputs outputs{call.add_result_like(q, inputs.v_cache.shape[-1]),
-                                 call.add_optional_lse(inputs.return_lse, q)};
-  call.run(q.device, scratch_bytes,
-           [&](const Context& context) { paged_attention(inputs, kCounts, outputs, context); });
+void attend(Call& call, const Paged<false>& inputs) {
+  run(inputs, kCounts, call.provider(inputs.q.device, [&] {
+    return AttentionOutputs{call.add_result_like(inputs.q, inputs.v_cache.shape[-1]),
+                            call.add_optional_lse(inputs.return_lse, inputs.q)};
+  }));
 }
 
 // PyTorch's compiler takes no `Tensor?` from an operator that writes.
 void run_into(Call& call, const Paged<true>& inputs) {
-  const size_t scratch_bytes = workspace_bytes(inputs);
-  const AttentionOutputs outputs{inputs.out, add_lse_if(inputs.return_lse, call, inputs.q)};
-  call.run(inputs.q.device, scratch_bytes,
-           [&](const Context& context) { paged_attention(inputs, outputs, context); });
+  run(inputs, KeyCounts::kLengths, call.provider(inputs.q.device, [&] {
+    return AttentionOutputs{inputs.out, add_lse_if(inputs.return_lse, call, inputs.q)};
+  }));
 }
 
 struct Append : UniformStep {
@@ -96,16 +91,16 @@ struct Append : UniformStep {
 
 // out has an axis of sequences, which saves the host a view.
 void run_append(Call& call, const Append& step) {
-  const size_t scratch_bytes = workspace_bytes(step);
   const Tensor& q = step.attention.q;
-  const auto [tokens, heads, dim] =
-      std::array{q.shape[0], q.shape[1], step.attention.v_cache.shape[3]};
-  const int64_t queries = tokens / std::max<int64_t>(step.sequences, 1);
-  void* const out = call.add_result({step.sequences, queries, heads, dim}, q.dtype, q.device).data;
-  const AttentionOutputs outputs{Tensor::contiguous(out, q.dtype, {tokens, heads, dim}, q.device),
-                                 call.add_optional_lse(step.return_lse, q)};
-  call.run(q.device, scratch_bytes,
-           [&](const Context& context) { append_and_attend(step, outputs, context); });
+  const auto add_results = [&] {
+    const Dims shape{q.shape[0], q.shape[1], step.attention.v_cache.shape[3]};
+    const int64_t queries = shape[0] / std::max<int64_t>(step.sequences, 1);
+    const Tensor out =
+        call.add_result({step.sequences, queries, shape[1], shape[2]}, q.dtype, q.device);
+    return AttentionOutputs{Tensor::contiguous(out.data, q.dtype, shape, q.device),
+                            call.add_optional_lse(step.return_lse, q)};
+  };
+  run(step, call.provider(q.device, add_results));
 }
 
 template <bool kWritesKeys, bool kWritesValues>
@@ -124,13 +119,12 @@ struct Write : CacheWrite {
 template <Caches kWritten>
 void run_write(Call& call,
                const Write<kWritten != Caches::kValues, kWritten != Caches::kKeys>& write) {
-  call.run(write.k.device, 0,
-           [&](const Context& context) { write_kv_cache(write, kWritten, context); });
+  write_kv_cache(write, kWritten, call.context(write.k.device));
 }
 
 const Registration kOperators[] = {
-    define<run<KeyCounts::kLengths>>("paged_attention", "(Tensor, Tensor?)"),
-    define<run<KeyCounts::kOffsets>>("paged_attention_by_offsets", "(Tensor, Tensor?)"),
+    define<attend<KeyCounts::kLengths>>("paged_attention", "(Tensor, Tensor?)"),
+    define<attend<KeyCounts::kOffsets>>("paged_attention_by_offsets", "(Tensor, Tensor?)"),
     define<run_into>("paged_attention_into", "Tensor"),
     define_explain<Paged<false>>("paged_attention"),
     define<run_append>("append_and_attend", "(Tensor, Tensor?)"),

@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "api/for_binding.h"
-#include "arch/cpu/attention/forward.h"
-#include "arch/cpu/attention_backward/back_end.h"
+#include "arch/cpu/architecture.h"
 #include "helpers/random.h"
 #include "ops/attention/backward/pass.h"
 #include "ops/attention/checks.h"
+#include "ops/attention/plan.h"
 #include "softfuse/softfuse.h"
 
 namespace softfuse {
@@ -81,8 +81,10 @@ TEST_F(Interface, EveryInstructionSetOfThisProcessorIsRight) {
   for (const cpu::Isa isa : {cpu::Isa::kBaseline, cpu::Isa::kAvx2, cpu::Isa::kAvx512}) {
     if (isa > cpu::best_isa()) break;
     std::ranges::fill(out_, kNaN);
-    const cpu::ForwardPlan plan(problem, isa);
-    plan.run(check_results({rows(out_)}, q, kDim, {}), context_with(plan.workspace_bytes()));
+    const auto plan = cpu::kAttention.plan(problem, cpu::hardware_with(isa), {});
+    const Context context = context_with(plan->workspace.bytes());
+    plan->workspace.place(context);
+    plan->run(check_results({rows(out_)}, q, kDim, {}), context);
     EXPECT_THAT(out_, Pointwise(FloatNear(1e-6F), expected())) << name(isa);
   }
 }
@@ -119,10 +121,11 @@ TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
     if (isa > cpu::best_isa()) break;
     std::ranges::fill(dk, kNaN);
     const Context context = context_with(workspace_bytes(inputs));
-    const auto back_end = backward::make_cpu_back_end(isa, context);
-    backward::Pass(params, *back_end)
-        .run(params.results.lse_residual,
-             {view(gradients.q), view(gradients.k), view(gradients.v), {}, {}}, context);
+    const auto back_end =
+        cpu::kAttentionBackward.plan(params.problem, cpu::hardware_with(isa), context);
+    backward::Pass pass(params, *back_end);
+    pass.memory.place(context);
+    pass.run({view(gradients.q), view(gradients.k), view(gradients.v), {}, {}});
     EXPECT_THAT(dk, Pointwise(FloatNear(1e-6F), first)) << name(isa);
   }
 }
@@ -187,11 +190,17 @@ TEST(UniformStep, AttendsToTheTokenThatItAppends) {
   step.cache_seqlens = 2;
   step.k = halves(zero, {1, 1, 1});
   step.v = halves(value, {1, 1, 1});
-  std::vector<std::byte> workspace(workspace_bytes(step));
-  const Context context{workspace.data(), workspace.size()};
-  EXPECT_THROW(append_and_attend(step, {halves(out, {1, 1})}, context), std::invalid_argument);
+  std::vector<std::byte> workspace;
+  const auto append_and_attend = [&](const Dims& out_shape) {
+    run(step, [&](size_t bytes, Context& context) {
+      workspace.resize(bytes);
+      context = {workspace.data(), bytes};
+      return AttentionOutputs{halves(out, out_shape)};
+    });
+  };
+  EXPECT_THROW(append_and_attend({1, 1}), std::invalid_argument);
   EXPECT_EQ(static_cast<float>(v_cache[2]), 2);
-  append_and_attend(step, {halves(out, {1, 1, 1})}, context);
+  append_and_attend({1, 1, 1});
   EXPECT_EQ(static_cast<float>(v_cache[2]), 8);
   EXPECT_EQ(static_cast<float>(out[0]), 4);
 }

@@ -33,7 +33,7 @@ file(GLOB_RECURSE kernels CONFIGURE_DEPENDS
 list(REMOVE_ITEM kernels ${src}/arch/cuda/device.cpp ${src}/arch/cuda/attention/plan.cu)
 # The library's objects serve as they are, but for the two that ask whether it has CUDA.
 add_emulated(emulator_kernels ${kernels} ${src}/arch/sm80/attention_backward/round.cu
-             ${src}/api/registry.cpp ${src}/api/host_reader.cpp)
+             ${src}/api/registry.cpp ${src}/api/index_checks.cpp)
 target_compile_definitions(emulator_kernels PRIVATE SOFTFUSE_WITH_CUDA=1)
 
 add_emulated(emulator_tiny_kernels cases/machine_test.cu)
@@ -46,7 +46,7 @@ get_property(host_parts GLOBAL PROPERTY SOFTFUSE_PARTS)
 list(FILTER host_parts INCLUDE REGEX "^(host|cpu)")
 foreach(part IN LISTS host_parts)
   target_sources(emulator_tests PRIVATE
-                 "$<FILTER:$<TARGET_OBJECTS:${part}>,EXCLUDE,/api/(registry|host_reader)\\.>")
+                 "$<FILTER:$<TARGET_OBJECTS:${part}>,EXCLUDE,/api/(registry|index_checks)\\.>")
 endforeach()
 find_package(Threads REQUIRED)
 target_link_libraries(emulator_tests PRIVATE emulator_machine emulator_kernels emulator_tiny_kernels

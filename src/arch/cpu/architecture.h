@@ -1,8 +1,7 @@
 // The registry's entry for the CPU. Each kernel is defined beside its plan.
 #pragma once
 
-#include <array>
-
+#include "arch/cpu/isa.h"
 #include "ops/architecture.h"
 
 namespace softfuse::cpu {
@@ -12,17 +11,8 @@ extern const AttentionBackwardKernel kAttentionBackward;
 extern const VocabKernel kVocab;
 void run_rows(RowWork work, Device device, const Context& context);
 
-inline constexpr std::array kAttentionKernels{&kAttention};
-inline constexpr std::array kAttentionBackwardKernels{&kAttentionBackward};
-inline constexpr std::array kVocabKernels{&kVocab};
-inline constexpr Architecture kArchitecture{Backend::kCpu,
-                                            Device::Kind::kCpu,
-                                            0,
-                                            0,
-                                            "",
-                                            kAttentionKernels,
-                                            kAttentionBackwardKernels,
-                                            kVocabKernels,
-                                            run_rows};
+inline constexpr Architecture kArchitecture{
+    Backend::kCpu, Device::Kind::kCpu,    0,         0,       "",
+    {&kAttention}, {&kAttentionBackward}, {&kVocab}, run_rows};
 
 }  // namespace softfuse::cpu

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "base/hardware.h"
+
 namespace softfuse::cpu {
 
 // Each includes those before it.
@@ -25,6 +27,9 @@ inline constexpr bool kHasX86Kernels = false;
 
 inline Isa best_isa() { return Isa::kBaseline; }
 #endif
+
+inline Hardware hardware_with(Isa isa) { return {.instruction_set = static_cast<int>(isa)}; }
+inline Isa isa_of(const Hardware& hardware) { return static_cast<Isa>(hardware.instruction_set); }
 
 // Calls `use` with the instruction set as a std::integral_constant.
 auto with_isa(Isa isa, auto use) {

@@ -88,13 +88,15 @@ void clear(std::byte* bytes, size_t count, void* stream) {
   check(cudaMemsetAsync(bytes, 0, count, static_cast<cudaStream_t>(stream)), "clear memory");
 }
 
-bool is_capturing(void* stream) {
+bool is_capturing(Device device, void* stream) {
+  const DeviceGuard guard(device.index);
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "query the stream");
   return status != cudaStreamCaptureStatusNone;
 }
 
-std::vector<std::byte> download(const std::byte* bytes, size_t count, void* stream) {
+std::vector<std::byte> download(const std::byte* bytes, size_t count, Device device, void* stream) {
+  const DeviceGuard guard(device.index);
   std::vector<std::byte> copy(count);
   auto* const queue = static_cast<cudaStream_t>(stream);
   check(cudaMemcpyAsync(copy.data(), bytes, count, cudaMemcpyDeviceToHost, queue),

@@ -35,9 +35,9 @@ uint64_t current_context_id();
 
 void clear(std::byte* bytes, size_t count, void* stream);
 
-bool is_capturing(void* stream);
+bool is_capturing(Device device, void* stream);
 
 // Waits for the stream.
-std::vector<std::byte> download(const std::byte* bytes, size_t count, void* stream);
+std::vector<std::byte> download(const std::byte* bytes, size_t count, Device device, void* stream);
 
 }  // namespace softfuse::cuda

@@ -49,37 +49,32 @@ bool can_read(RowReader reader, const View<4>& view, int columns) {
          (reader == RowReader::kTma || columns * size_of(view.dtype) % kTmaAlignmentBytes == 0);
 }
 
-Repack::Repack(const View<4>& source, const std::array<int, 4>& shape, WorkspaceLayout& workspace,
-               RowReader reader)
-    : source_(source), copy_(source), shape_(shape) {
+void Repack::plan(const View<4>& source, const std::array<int, 4>& sizes, Workspace& workspace,
+                  RowReader reader) {
+  view = source;
+  shape = copied_shape_ = sizes;
   if (std::ranges::count(shape, 0) > 0 || can_read(reader, source, shape[3])) return;
-  copy_.stride_bytes[3] = size_of(source.dtype);
+  source_ = source;
+  view.stride_bytes[3] = size_of(source.dtype);
   int64_t bytes = round_up(shape[3] * size_of(source.dtype), kTmaAlignmentBytes);
   for (int axis = 2; axis >= 0; --axis) {
     // A broadcast axis stays one, so the copy is never much larger than the original.
-    if (source.stride_bytes[axis] == 0) shape_[axis] = 1;
-    copy_.stride_bytes[axis] = shape_[axis] == 1 ? 0 : bytes;
-    bytes *= shape_[axis];
+    if (source.stride_bytes[axis] == 0) copied_shape_[axis] = 1;
+    view.stride_bytes[axis] = copied_shape_[axis] == 1 ? 0 : bytes;
+    bytes *= copied_shape_[axis];
   }
-  offset_ = workspace.reserve(bytes);
+  workspace.reserve(view.data, bytes);
 }
 
-View<4> Repack::view_in(std::byte* workspace) const {
-  View<4> view = copy_;
-  if (is_needed()) view.data = workspace + *offset_;
-  return view;
-}
-
-View<4> Repack::run(std::byte* workspace, void* stream) const {
-  const View<4> copy = view_in(workspace);
-  if (!is_needed()) return copy;
-  const auto [batch, tokens, heads, columns] = shape_;
+const View<4>& Repack::run(void* stream) const {
+  if (!is_needed()) return view;
+  const auto [batch, tokens, heads, columns] = copied_shape_;
   const int64_t vecs =
-      int64_t{batch} * tokens * heads * ceil_div(columns * size_of(copy.dtype), kTmaAlignmentBytes);
-  launch(copy.dtype == DType::kFloat32 ? repack_kernel<uint32_t> : repack_kernel<uint16_t>,
+      int64_t{batch} * tokens * heads * ceil_div(columns * size_of(view.dtype), kTmaAlignmentBytes);
+  launch(view.dtype == DType::kFloat32 ? repack_kernel<uint32_t> : repack_kernel<uint16_t>,
          Launch::over(vecs, stream),
-         RepackParams{source_, reinterpret_cast<uint4*>(copy.data), vecs, tokens, heads, columns});
-  return copy;
+         RepackParams{source_, reinterpret_cast<uint4*>(view.data), vecs, tokens, heads, columns});
+  return view;
 }
 
 }  // namespace softfuse::cuda

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 
 #include "base/view.h"
 #include "base/workspace.h"
@@ -23,21 +22,18 @@ bool can_read(RowReader reader, const View<4>& view, int columns);
 class Repack {
  public:
   // Reserves room only if the view needs a copy.
-  Repack(const View<4>& source, const std::array<int, 4>& shape, WorkspaceLayout& workspace,
-         RowReader reader);
+  void plan(const View<4>& source, const std::array<int, 4>& sizes, Workspace& workspace,
+            RowReader reader);
+  bool is_needed() const { return static_cast<bool>(source_); }
+  // Returns the view.
+  const View<4>& run(void* stream) const;
 
-  bool is_needed() const { return offset_.has_value(); }
-
-  // A view that the reader can read, once the copy has run.
-  View<4> view_in(std::byte* workspace) const;
-  // Returns that view.
-  View<4> run(std::byte* workspace, void* stream) const;
+  View<4> view;  // The reader can read it, once the copy has run.
+  std::array<int, 4> shape{};
 
  private:
   View<4> source_;
-  View<4> copy_;
-  std::array<int, 4> shape_;
-  std::optional<size_t> offset_;
+  std::array<int, 4> copied_shape_{};
 };
 
 }  // namespace softfuse::cuda

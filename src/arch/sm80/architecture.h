@@ -1,7 +1,6 @@
 // The registry's entry for Ampere and later GPUs. Each kernel is defined beside its plan.
 #pragma once
 
-#include <array>
 #include <climits>
 
 #include "arch/cuda/rows.h"
@@ -13,17 +12,14 @@ extern const AttentionKernel kAttention;
 extern const AttentionBackwardKernel kAttentionBackward;
 extern const VocabKernel kVocab;
 
-inline constexpr std::array kAttentionKernels{&kAttention};
-inline constexpr std::array kAttentionBackwardKernels{&kAttentionBackward};
-inline constexpr std::array kVocabKernels{&kVocab};
 inline constexpr Architecture kArchitecture{Backend::kSm80,
                                             Device::Kind::kCuda,
                                             8,
                                             INT_MAX,
                                             "8.0 or later (A100, RTX 30 series)",
-                                            kAttentionKernels,
-                                            kAttentionBackwardKernels,
-                                            kVocabKernels,
+                                            {&kAttention},
+                                            {&kAttentionBackward},
+                                            {&kVocab},
                                             cuda::run_rows};
 
 }  // namespace softfuse::sm80

@@ -1,8 +1,6 @@
 // The registry's entry for Hopper. Each kernel is defined beside its plan.
 #pragma once
 
-#include <array>
-
 #include "arch/cuda/rows.h"
 #include "ops/architecture.h"
 
@@ -14,17 +12,14 @@ extern const AttentionBackwardKernel kAttentionBackward;
 extern const AttentionBackwardKernel kWideAttentionBackward;
 extern const VocabKernel kVocab;
 
-inline constexpr std::array kAttentionKernels{&kAttention, &kWideAttention};
-inline constexpr std::array kAttentionBackwardKernels{&kAttentionBackward, &kWideAttentionBackward};
-inline constexpr std::array kVocabKernels{&kVocab};
 inline constexpr Architecture kArchitecture{Backend::kSm90,
                                             Device::Kind::kCuda,
                                             9,
                                             9,
                                             "9.0 (H100, H200)",
-                                            kAttentionKernels,
-                                            kAttentionBackwardKernels,
-                                            kVocabKernels,
+                                            {&kAttention, &kWideAttention},
+                                            {&kAttentionBackward, &kWideAttentionBackward},
+                                            {&kVocab},
                                             cuda::run_rows};
 
 }  // namespace softfuse::sm90

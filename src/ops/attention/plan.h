@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "base/workspace.h"
 #include "ops/attention/results.h"
 #include "softfuse/context.h"
 
@@ -13,9 +14,12 @@ class AttentionPlan {
  public:
   virtual ~AttentionPlan() = default;
 
-  virtual size_t workspace_bytes() const = 0;
+  // The kernel and the reason. The registry adds the rest.
   virtual Explanation explain() const = 0;
+  // Once the workspace is placed.
   virtual void run(const AttentionResults& results, const Context& context) const = 0;
+
+  Workspace workspace;
 };
 
 }  // namespace softfuse

@@ -42,4 +42,10 @@ class BackEnd {
   virtual void clear(std::byte* bytes, size_t count) const = 0;
 };
 
+// The two passes, on any back end.
+void run_forward(const Plan& plan, const Memory& memory, const BackEnd& back_end,
+                 const Results& results);
+void run_backward(const Plan& plan, const Memory& memory, const BackEnd& back_end,
+                  const Upstream& upstream, const Gradients& gradients);
+
 }  // namespace softfuse::vocab

@@ -1,5 +1,4 @@
-#include "ops/vocab/backward.h"
-
+// The loss's backward pass, on any back end.
 #include <utility>
 
 #include "ops/vocab/pass.h"

@@ -1,5 +1,4 @@
-#include "ops/vocab/forward.h"
-
+// The loss's forward pass, on any back end.
 #include <cmath>
 
 #include "ops/vocab/pass.h"

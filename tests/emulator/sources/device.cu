@@ -19,9 +19,10 @@ uint64_t current_context_id() { return 0; }
 
 void clear(std::byte* bytes, size_t count, void* /*stream*/) { std::memset(bytes, 0, count); }
 
-bool is_capturing(void* /*stream*/) { return false; }
+bool is_capturing(Device /*device*/, void* /*stream*/) { return false; }
 
-std::vector<std::byte> download(const std::byte* bytes, size_t count, void* /*stream*/) {
+std::vector<std::byte> download(const std::byte* bytes, size_t count, Device /*device*/,
+                                void* /*stream*/) {
   return {bytes, bytes + count};
 }
 

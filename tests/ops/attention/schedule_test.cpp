@@ -54,11 +54,12 @@ class Case {
 
   // In the order of their work indices.
   std::vector<Work> list_work(const KernelShape& kernel_shape) {
-    WorkspaceLayout layout;
-    const ScheduleLayout sized(problem, kernel_shape, 0, layout);
+    Workspace layout;
+    ScheduleLayout sized(problem, kernel_shape, 0, layout);
     workspace_.assign(layout.bytes(), std::byte{0xFF});
-    schedule = sized.place_in(layout.base_in({workspace_.data(), workspace_.size()}));
-    entry_limit = sized.entry_limit();
+    layout.place({workspace_.data(), workspace_.size()});
+    schedule = static_cast<const Schedule&>(sized);
+    entry_limit = sized.entry_limit;
     if (schedule.planning == Planning::kPlanner) state = cpu::make_plan(schedule, problem);
     std::vector<Work> list;
     for (Work work; find_work(schedule, problem, static_cast<int>(list.size()),

@@ -8,11 +8,10 @@
 #include <cmath>
 #include <vector>
 
-#include "arch/cpu/vocab/back_end.h"
+#include "arch/cpu/architecture.h"
 #include "helpers/random.h"
-#include "ops/vocab/backward.h"
+#include "ops/vocab/back_end.h"
 #include "ops/vocab/checks.h"
-#include "ops/vocab/forward.h"
 
 namespace softfuse {
 namespace {
@@ -126,7 +125,7 @@ TEST_F(Loss, EveryInstructionSetOfThisProcessorIsRight) {
     if (isa > cpu::best_isa()) break;
     SCOPED_TRACE(name(isa));
     provide(needs);
-    const auto back_end = vocab::make_cpu_back_end(isa, context_);
+    const auto back_end = cpu::kVocab.plan(problem, cpu::hardware_with(isa), context_);
     const auto forward =
         vocab::Plan::choose(problem, back_end->abilities(problem), vocab::Pass::kForward);
     vocab::Memory memory{forward.workspace_in(context_)};

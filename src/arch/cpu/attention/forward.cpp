@@ -1,5 +1,4 @@
-#include "arch/cpu/attention/forward.h"
-
+// Attention on the CPU: threads take tiles from the same schedule as a GPU's CTAs.
 #include <algorithm>
 #include <memory>
 
@@ -8,7 +7,9 @@
 #include "arch/cpu/attention/plan.h"
 #include "arch/cpu/parallel.h"
 #include "base/errors.h"
+#include "ops/attention/plan.h"
 #include "ops/attention/schedule/find_work.h"
+#include "ops/attention/schedule/layout.h"
 
 namespace softfuse::cpu {
 namespace {
@@ -33,70 +34,76 @@ KernelShape kernel_shape_for(const AttentionProblem& problem) {
           .needs_counter = false};
 }
 
-}  // namespace
+// Each thread's own tile is not in the workspace: it comes from the heap.
+class ForwardPlan : public AttentionPlan {
+ public:
+  ForwardPlan(const AttentionProblem& problem, const Hardware& hardware, const Context& /*context*/)
+      : problem_(problem),
+        isa_(isa_of(hardware)),
+        schedule_(problem, kernel_shape_for(problem), 0, workspace) {}
 
-ForwardPlan::ForwardPlan(const AttentionProblem& problem, Isa isa)
-    : problem_(problem), isa_(isa), layout_(problem, kernel_shape_for(problem), 0, workspace_) {}
-
-Explanation ForwardPlan::explain() const {
-  return {
-      Backend::kCpu, text("attention_forward_", name(isa_)), workspace_bytes(),
-      "CPU tensors, and the widest vectors that this processor has. " + layout_.describe(problem_)};
-}
-
-void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
-  const Schedule schedule = layout_.place_in(workspace_.base_in(context));
-  int work_count = schedule.work_limit;
-  if (schedule.planning == Planning::kPlanner) {
-    make_plan(schedule, problem_);
-    work_count = schedule.plan->total_work();
-  } else if (schedule.planning == Planning::kEachWorker) {
-    const SingleSequencePlan plan(schedule, problem_);
-    work_count = 0;
-    for (WorkRef ref{}; plan.look_up(work_count, ref);) ++work_count;
+  Explanation explain() const override {
+    return {.kernel = text("attention_forward_", name(isa_)),
+            .reason = "CPU tensors, and the widest vectors that this processor has. " +
+                      schedule_.describe(problem_)};
   }
 
-  const ptrdiff_t columns = problem_.dim + problem_.dim_v;
-  const double scores =
-      1.0 * problem_.batch.query_count() * problem_.heads * (problem_.batch.keys.longest() + 1.0);
-  const int workers =
-      std::min(count_workers(context, scores * static_cast<double>(columns)), work_count);
-  const ptrdiff_t tile_columns =
-      count_tiles_together(problem_) * TileScratch::tile_columns(problem_);
-  const ptrdiff_t own_columns =
-      tile_columns + ceil_div<ptrdiff_t>(kBlockKeys * block_pitch(problem_), kTileRows);
-  const auto scratch = std::make_unique_for_overwrite<TileColumn[]>(workers * own_columns);
-
-  auto* const kernel = with_isa(isa_, [](auto isa) { return &attend_tile<isa()>; });
-  run_tasks(context, workers, work_count, [&](int worker, int64_t work_index) {
-    TileColumn* const own = &scratch[worker * own_columns];
-    Work work;
-    find_work(schedule, problem_, static_cast<int>(work_index), kBlockKeys, work);
-    kernel({problem_,
-            results,
-            schedule.partials,
-            work,
-            {own, reinterpret_cast<float*>(own + tile_columns)}});
-  });
-
-  if (schedule.split_row_limit == 0) return;
-  const SplitQueries split_queries(schedule, problem_);
-  const int64_t split_rows = int64_t{split_queries.size()} * problem_.heads;
-  for_each_row(context, split_rows, 32 * problem_.dim_v, [&](int64_t row) {
-    const SplitQuery query = split_queries[static_cast<int>(row / problem_.heads)];
-    const auto head = static_cast<int>(row % problem_.heads);
-    for (int column = 0; column < problem_.dim_v; column += Partials::kQuadColumns) {
-      SplitRow split(problem_, results, schedule.partials, query, head, column);
-      split.combine_splits();
-      split.store();
+  void run(const AttentionResults& results, const Context& context) const override {
+    int work_count = schedule_.work_limit;
+    if (schedule_.planning == Planning::kPlanner) {
+      make_plan(schedule_, problem_);
+      work_count = schedule_.plan->total_work();
+    } else if (schedule_.planning == Planning::kEachWorker) {
+      const SingleSequencePlan plan(schedule_, problem_);
+      work_count = 0;
+      for (WorkRef ref{}; plan.look_up(work_count, ref);) ++work_count;
     }
-  });
-}
 
-const AttentionKernel kAttention{
-    "CPU kernel",
-    [](const AttentionProblem& problem, auto&, auto&) -> std::unique_ptr<AttentionPlan> {
-      return std::make_unique<ForwardPlan>(problem);
-    }};
+    const ptrdiff_t columns = problem_.dim + problem_.dim_v;
+    const double scores =
+        1.0 * problem_.batch.query_count() * problem_.heads * (problem_.batch.keys.longest() + 1.0);
+    const int workers =
+        std::min(count_workers(context, scores * static_cast<double>(columns)), work_count);
+    const ptrdiff_t tile_columns =
+        count_tiles_together(problem_) * TileScratch::tile_columns(problem_);
+    const ptrdiff_t own_columns =
+        tile_columns + ceil_div<ptrdiff_t>(kBlockKeys * block_pitch(problem_), kTileRows);
+    const auto scratch = std::make_unique_for_overwrite<TileColumn[]>(workers * own_columns);
+
+    auto* const kernel = with_isa(isa_, [](auto isa) { return &attend_tile<isa()>; });
+    run_tasks(context, workers, work_count, [&](int worker, int64_t work_index) {
+      TileColumn* const own = &scratch[worker * own_columns];
+      Work work;
+      find_work(schedule_, problem_, static_cast<int>(work_index), kBlockKeys, work);
+      kernel({problem_,
+              results,
+              schedule_.partials,
+              work,
+              {own, reinterpret_cast<float*>(own + tile_columns)}});
+    });
+
+    if (schedule_.split_row_limit == 0) return;
+    const SplitQueries split_queries(schedule_, problem_);
+    const int64_t split_rows = int64_t{split_queries.size()} * problem_.heads;
+    for_each_row(context, split_rows, 32 * problem_.dim_v, [&](int64_t row) {
+      const SplitQuery query = split_queries[static_cast<int>(row / problem_.heads)];
+      const auto head = static_cast<int>(row % problem_.heads);
+      for (int column = 0; column < problem_.dim_v; column += Partials::kQuadColumns) {
+        SplitRow split(problem_, results, schedule_.partials, query, head, column);
+        split.combine_splits();
+        split.store();
+      }
+    });
+  }
+
+ private:
+  const AttentionProblem& problem_;
+  Isa isa_;
+  ScheduleLayout schedule_;
+};
+
+}  // namespace
+
+const AttentionKernel kAttention{"CPU kernel", make<ForwardPlan>};
 
 }  // namespace softfuse::cpu

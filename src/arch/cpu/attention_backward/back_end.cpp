@@ -1,7 +1,5 @@
 // The backward pass on the CPU. Tiles of queries and tiles of keys compute their own scores, so no
 // two threads share a sum.
-#include "arch/cpu/attention_backward/back_end.h"
-
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -10,13 +8,15 @@
 #include "arch/cpu/attention_backward/kernel.h"
 #include "arch/cpu/parallel.h"
 #include "base/errors.h"
+#include "ops/attention/backward/back_end.h"
 
 namespace softfuse::backward {
 namespace {
 
 class CpuBackEnd : public BackEnd {
  public:
-  CpuBackEnd(cpu::Isa isa, const Context& context) : isa_(isa), context_(context) {}
+  CpuBackEnd(const AttentionProblem& /*problem*/, const Hardware& hardware, const Context& context)
+      : isa_(cpu::isa_of(hardware)), context_(context) {}
 
   int block_rows() const override { return kCpuBlockRows; }
 
@@ -28,11 +28,11 @@ class CpuBackEnd : public BackEnd {
   }
 
   Explanation explain() const override {
-    return {Backend::kCpu, text("attention_backward_", cpu::name(isa_)), 0,
-            "CPU tensors, and the widest vectors that this processor has."};
+    return {.kernel = text("attention_backward_", cpu::name(isa_)),
+            .reason = "CPU tensors, and the widest vectors that this processor has."};
   }
 
-  void clear(std::byte* bytes, size_t count) const override { std::memset(bytes, 0, count); }
+  void clear(void* bytes, size_t count) const override { std::memset(bytes, 0, count); }
 
   void run(const AuxKernel& kernel, int64_t items) const override {
     constexpr int kItemOperations = 256;
@@ -43,7 +43,7 @@ class CpuBackEnd : public BackEnd {
     std::visit(run_items, kernel);
   }
 
-  void run_tiles(const CommonParams& params, std::byte* /*workspace*/) const override {
+  void run_tiles(const CommonParams& params) const override {
     const AttentionProblem& problem = params.problem;
     const ptrdiff_t columns = problem.dim + problem.dim_v;
     const double scores =
@@ -74,18 +74,7 @@ class CpuBackEnd : public BackEnd {
 };
 
 }  // namespace
-
-std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context) {
-  return std::make_unique<CpuBackEnd>(isa, context);
-}
-
 }  // namespace softfuse::backward
 
-namespace softfuse {
-
-const AttentionBackwardKernel cpu::kAttentionBackward{
-    "CPU kernel", [](auto&, auto&, const Context& context) {
-      return backward::make_cpu_back_end(best_isa(), context);
-    }};
-
-}  // namespace softfuse
+const softfuse::AttentionBackwardKernel softfuse::cpu::kAttentionBackward{
+    "CPU kernel", make<backward::CpuBackEnd>};

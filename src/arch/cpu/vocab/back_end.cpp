@@ -1,6 +1,4 @@
 // The loss on the CPU. Operands are widened, and everything is float32.
-#include "arch/cpu/vocab/back_end.h"
-
 #include <algorithm>
 #include <cstring>
 
@@ -8,6 +6,7 @@
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/vocab/kernel.h"
 #include "base/errors.h"
+#include "ops/vocab/back_end.h"
 
 namespace softfuse::vocab {
 namespace {
@@ -17,7 +16,8 @@ constexpr int kPlannedWorkers = 8;
 
 class CpuBackEnd : public BackEnd {
  public:
-  CpuBackEnd(cpu::Isa isa, const Context& context) : isa_(isa), context_(context) {}
+  CpuBackEnd(const Problem& /*problem*/, const Hardware& hardware, const Context& context)
+      : isa_(cpu::isa_of(hardware)), context_(context) {}
 
   Abilities abilities(const Problem& problem) const override {
     const Row& row = problem.weight.first;
@@ -73,17 +73,6 @@ class CpuBackEnd : public BackEnd {
 };
 
 }  // namespace
-
-std::unique_ptr<BackEnd> make_cpu_back_end(cpu::Isa isa, const Context& context) {
-  return std::make_unique<CpuBackEnd>(isa, context);
-}
-
 }  // namespace softfuse::vocab
 
-namespace softfuse {
-
-const VocabKernel cpu::kVocab{"CPU kernel", [](auto&, auto&, const Context& context) {
-                                return vocab::make_cpu_back_end(best_isa(), context);
-                              }};
-
-}  // namespace softfuse
+const softfuse::VocabKernel softfuse::cpu::kVocab{"CPU kernel", make<vocab::CpuBackEnd>};

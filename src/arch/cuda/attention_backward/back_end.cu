@@ -20,14 +20,16 @@ Scaling GpuBackEnd::scaling() const {
   return {kLog2E, kLargestWholeLse, dtype_ == DType::kFloat16};
 }
 
-void GpuBackEnd::clear(std::byte* bytes, size_t count) const {
-  cuda::launch_aux_kernel(ClearWords{reinterpret_cast<uint64_t*>(bytes)},
-                          static_cast<int64_t>(count / sizeof(uint64_t)), stream_);
+void GpuBackEnd::clear(void* bytes, size_t count) const {
+  cuda::launch_aux_kernel(ClearWords{static_cast<uint64_t*>(bytes)},
+                          static_cast<int64_t>(count / sizeof(uint64_t)), context_.stream);
 }
 
 void GpuBackEnd::run(const AuxKernel& kernel, int64_t items) const {
   std::visit(
-      [&](const auto& chosen) { cuda::launch_aux_kernel<cuda::RowTeam>(chosen, items, stream_); },
+      [&](const auto& chosen) {
+        cuda::launch_aux_kernel<cuda::RowTeam>(chosen, items, context_.stream);
+      },
       kernel);
 }
 

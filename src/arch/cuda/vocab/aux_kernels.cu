@@ -4,7 +4,8 @@
 namespace softfuse::vocab {
 
 void GpuBackEnd::run(const AuxKernel& kernel, int items, int /*item_values*/) const {
-  std::visit([&](const auto& chosen) { cuda::launch_aux_kernel(chosen, items, stream_); }, kernel);
+  std::visit([&](const auto& chosen) { cuda::launch_aux_kernel(chosen, items, context_.stream); },
+             kernel);
 }
 
 }  // namespace softfuse::vocab

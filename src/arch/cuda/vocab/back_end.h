@@ -10,14 +10,16 @@ namespace softfuse::vocab {
 class GpuBackEnd : public BackEnd {
  public:
   GpuBackEnd(const Problem& /*problem*/, const Hardware& hardware, const Context& context)
-      : guard_(hardware.device.index), hardware_(hardware), stream_(context.stream) {}
+      : guard_(hardware.device.index), hardware_(hardware), context_(context) {}
 
   Abilities abilities(const Problem& problem) const override;
   std::string kernel_name(const Problem& problem) const override;
 
   void run(const AuxKernel& kernel, int items, int item_values) const override;
   void sort(const Sorting& sorting) const override;
-  void clear(std::byte* bytes, size_t count) const override { cuda::clear(bytes, count, stream_); }
+  void clear(std::byte* bytes, size_t count) const override {
+    cuda::clear(bytes, count, context_.stream);
+  }
 
  protected:
   virtual int logit_columns(bool has_planes) const = 0;
@@ -28,7 +30,7 @@ class GpuBackEnd : public BackEnd {
 
   cuda::DeviceGuard guard_;
   Hardware hardware_;
-  void* stream_;
+  const Context& context_;
 
  private:
   static size_t sort_bytes(int count);

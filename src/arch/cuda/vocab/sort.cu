@@ -20,6 +20,6 @@ size_t run_sort(Sorting sorting, void* stream) {
 
 size_t GpuBackEnd::sort_bytes(int count) { return run_sort({.count = count}, nullptr); }
 
-void GpuBackEnd::sort(const Sorting& sorting) const { run_sort(sorting, stream_); }
+void GpuBackEnd::sort(const Sorting& sorting) const { run_sort(sorting, context_.stream); }
 
 }  // namespace softfuse::vocab

@@ -1,9 +1,9 @@
-#include "arch/sm80/attention/forward.h"
-
+// The host's side of attention on Ampere and later GPUs.
 #include <algorithm>
 
-#include "arch/cuda/device.h"
+#include "arch/cuda/attention/forward.h"
 #include "arch/sm80/architecture.h"
+#include "arch/sm80/attention/params.h"
 #include "base/rows.h"
 
 namespace softfuse::sm80 {
@@ -26,79 +26,74 @@ const Variant* find_variant(const AttentionProblem& problem) {
   });
 }
 
-}  // namespace
-
-const AttentionKernel kAttention{"sm80 kernel", make<ForwardPlan>};
-
-ForwardPlan::ForwardPlan(const AttentionProblem& problem, const Hardware& hardware,
-                         const Context& /*context*/)
-    : problem_(problem),
-      device_(hardware.device),
-      variant_(find_variant(problem)),
-      occupancy_(mma::fit(shape().footprint(), hardware.shared)),
-      kernel_shape_(kernel_shape_for(hardware.sm_count)),
-      layout_(problem, kernel_shape_,
-              cuda::rows_to_flush(problem, kernel_shape_,
-                                  shape().segment_blocks() * shape().block_keys),
-              workspace_),
-      inputs_(problem, workspace_, cuda::RowReader::kThreads) {}
-
-KernelShape ForwardPlan::kernel_shape_for(int sm_count) const {
+KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape& shape,
+                            int workers) {
   constexpr int kMaxTileHeads = 64;
-  const int part_columns = shape().value_bytes / size_of(problem_.q.dtype);
-  const int parts = ceil_div(problem_.dim_v, part_columns);
-  return {.workers = sm_count * occupancy_.ctas,
-          .tile_rows = shape().rows(),
+  const int part_columns = shape.value_bytes / size_of(problem.q.dtype);
+  const int parts = ceil_div(problem.dim_v, part_columns);
+  return {.workers = workers,
+          .tile_rows = shape.rows(),
           .max_tile_heads = kMaxTileHeads,
-          .block_keys = shape().block_keys,
+          .block_keys = shape.block_keys,
           .partial_columns = parts * part_columns,
           .partial_parts = parts};
 }
 
-bool ForwardPlan::is_plain() const {
-  return problem_.modifier.is_plain() && !is_float8(problem_.k.dtype) && !shape().is_wide();
-}
+class ForwardPlan : public cuda::ForwardPlan {
+ public:
+  ForwardPlan(const AttentionProblem& problem, const Hardware& hardware, const Variant* variant,
+              mma::Occupancy occupancy)
+      : cuda::ForwardPlan(
+            problem, hardware.device,
+            kernel_shape_of(problem, variant->shape, hardware.sm_count * occupancy.ctas),
+            variant->shape.segment_blocks() * variant->shape.block_keys, cuda::RowReader::kThreads),
+        variant_(variant),
+        occupancy_(occupancy),
+        is_plain_(problem.modifier.is_plain() && !is_float8(problem.k.dtype) &&
+                  !variant->shape.is_wide()),
+        is_vectorized_(pages_are_vectorized(kVecWidth * size_of(problem.k.dtype))) {}
 
-bool ForwardPlan::pages_are_vectorized() const {
-  return cuda::pages_are_vectorized(problem_, kVecWidth * size_of(problem_.k.dtype));
-}
-
-Explanation ForwardPlan::explain() const {
-  const std::string heads =
-      shape().is_wide() ? "wide" : text('d', shape().key_bytes / 2, 'v', shape().value_bytes / 2);
-  std::string reason = text("A GPU with mma.sync, whose shared memory holds ", occupancy_.ctas,
-                            " x ", occupancy_.stages, " stages. ", layout_.describe(problem_));
-  if (kernel_shape_.partial_parts > 1) {
-    reason += text(" Scores are computed ", kernel_shape_.partial_parts,
-                   " times, once for each part of the values' columns.");
+  Explanation explain() const override {
+    const ForwardShape& shape = variant_->shape;
+    std::string reason =
+        text("A GPU with mma.sync, whose shared memory holds ", occupancy_.ctas, " x ",
+             occupancy_.stages, " stages. ", describe(problem_.pages && !is_vectorized_));
+    if (shape_.partial_parts > 1) {
+      reason += text(" Scores are computed ", shape_.partial_parts,
+                     " times, once for each part of the values' columns.");
+    }
+    const std::string heads =
+        shape.is_wide() ? "wide" : text('d', shape.key_bytes / 2, 'v', shape.value_bytes / 2);
+    return {.kernel = text(problem_.pages ? "paged_sm80_" : "attention_forward_sm80_",
+                           name(cuda::arithmetic_of(problem_)), '_', heads,
+                           is_plain_ ? "_plain" : "_modified"),
+            .reason = reason};
   }
-  reason += inputs_.describe();
-  if (problem_.pages && !pages_are_vectorized())
-    reason += cuda::Inputs::describe_unaligned_caches();
-  return {
-      Backend::kSm80,
-      text(problem_.pages ? "paged_sm80_" : "attention_forward_sm80_",
-           name(cuda::arithmetic_of(problem_)), '_', heads, is_plain() ? "_plain" : "_modified"),
-      workspace_bytes(), reason};
+
+ private:
+  void launch_tiles(const cuda::CommonParams& params, void* stream) const override {
+    const auto launch = [&]<int kVariant, Scores kScores> {
+      launch_forward<kVariant, kScores>({params, occupancy_.stages, is_vectorized_}, stream);
+    };
+    cuda::with_variant<kVariants>(variant_ - kVariants.data(),
+                                  is_plain_ ? Scores::kPlain : Scores::kBiased, launch);
+  }
+
+  const Variant* variant_;
+  mma::Occupancy occupancy_;
+  bool is_plain_;
+  bool is_vectorized_;
+};
+
+std::unique_ptr<AttentionPlan> make_plan(const AttentionProblem& problem, const Hardware& hardware,
+                                         const Context& /*context*/) {
+  const Variant* variant = find_variant(problem);
+  return std::make_unique<ForwardPlan>(problem, hardware, variant,
+                                       mma::fit(variant->shape.footprint(), hardware.shared));
 }
 
-void ForwardPlan::run(const AttentionResults& results, const Context& context) const {
-  std::byte* const workspace = workspace_.base_in(context);
-  const cuda::DeviceGuard guard(device_.index);
-  ForwardParams params{
-      cuda::make_params(problem_, results, layout_.place_in(workspace), kernel_shape_),
-      occupancy_.stages, pages_are_vectorized()};
-  params.problem.q = inputs_.q.run(workspace, context.stream);
-  params.problem.k = inputs_.k.run(workspace, context.stream);
-  params.problem.v = inputs_.v.run(workspace, context.stream);
+}  // namespace
 
-  if (layout_.is_dynamic()) cuda::launch_plan(params, context.stream);
-  cuda::with_variant<kVariants>(variant_ - kVariants.data(),
-                                is_plain() ? Scores::kPlain : Scores::kBiased,
-                                [&]<int kVariant, Scores kScores> {
-                                  launch_forward<kVariant, kScores>(params, context.stream);
-                                });
-  if (layout_.needs_combine()) cuda::launch_combine(params, context.stream);
-}
+const AttentionKernel kAttention{"sm80 kernel", make_plan};
 
 }  // namespace softfuse::sm80

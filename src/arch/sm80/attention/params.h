@@ -6,7 +6,6 @@
 
 namespace softfuse::sm80 {
 
-// Its problem's q, k and v are the copies, where there are any.
 struct ForwardParams : cuda::CommonParams {
   int stages;
   bool pages_are_vectorized;  // Of eight elements

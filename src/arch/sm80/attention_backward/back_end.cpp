@@ -26,8 +26,8 @@ class Sm80BackEnd : public GpuBackEnd {
         fits(key_shape_, GradientSet::kBoth)) {
       add_launch(params, key_shape_, GradientSet::kBoth);
       const size_t rows = size_t{1} * problem.heads * params.query_block_count * block_rows();
-      dq_accum_offset_ = memory.layout.reserve(rows * summed_columns() * sizeof(float));
-      memory.cleared_bytes = memory.layout.reserve(0);
+      memory.reserve(dq_accum_, rows * summed_columns());
+      memory.cleared_bytes = memory.used();
     } else {
       add_launch(params, choose_shape(GradientSet::kQueries), GradientSet::kQueries);
       add_launch(params, key_shape_, GradientSet::kKeys);
@@ -35,45 +35,42 @@ class Sm80BackEnd : public GpuBackEnd {
     const auto max_terms = max<int64_t>(
         problem.batch.keys.longest(),
         round_up<int64_t>(problem.batch.queries.longest(), block_rows()) * problem.group());
-    constexpr size_t kWorkerBytes = sizeof(float) * kFlushFloats * kMaxSummingThreads;
-    const int workers = max(launches_.front().workers, launches_.back().workers);
-    flush_offset_ =
-        memory.layout.reserve(max_terms > cuda::kMaxSummedGradients ? workers * kWorkerBytes : 0);
-    operands_.emplace(params, memory.layout, cuda::RowReader::kThreads);
+    const size_t workers = max(launches_.front().workers, launches_.back().workers);
+    if (max_terms > cuda::kMaxSummedGradients)
+      memory.reserve(flushed_, workers * kFlushFloats * kMaxSummingThreads);
+    plan_operands(params, memory, cuda::RowReader::kThreads);
   }
 
   Explanation explain() const override {
     const Shape& keys = shape_of(key_shape_, launches_.back().gradient_set);
-    return {Backend::kSm80,
-            text("attention_backward_sm80_", name(arithmetic_), '_',
-                 keys.is_wide() ? "wide" : text('d', keys.row_bytes / 2),
-                 is_plain_ ? "_plain" : "_modified"),
-            0,
-            text("A GPU with mma.sync. A tile is ", keys.rows(), " keys by ", block_rows(),
-                 " queries, ",
-                 launches_.size() == 1 ? "and adds to dQ." : "and dQ has tiles of its own.")};
+    return {
+        .kernel = text("attention_backward_sm80_", name(arithmetic_), '_',
+                       keys.is_wide() ? "wide" : text('d', keys.row_bytes / 2),
+                       is_plain_ ? "_plain" : "_modified"),
+        .reason = text("A GPU with mma.sync. A tile is ", keys.rows(), " keys by ", block_rows(),
+                       " queries, ",
+                       launches_.size() == 1 ? "and adds to dQ." : "and dQ has tiles of its own.")};
   }
 
-  void run_tiles(const CommonParams& params, std::byte* workspace) const override {
-    const auto view = [&](Side side, int operand) {
-      return operands_.value().view(workspace, side, operand);
-    };
+  void run_tiles(const CommonParams& params) const override {
     for (const auto& [shape, gradient_set, schedule, workers, stages] : launches_) {
-      const Side other = opposite(schedule.side);
+      const cuda::Repack* own = operands_of(schedule.side);
+      const cuda::Repack* other = operands_of(opposite(schedule.side));
       const Params kernel_params{params,
                                  gradient_set,
                                  schedule,
-                                 {view(schedule.side, 0), view(schedule.side, 1)},
-                                 {view(other, 0), view(other, 1)},
+                                 {own[0].view, own[1].view},
+                                 {other[0].view, other[1].view},
                                  stages,
-                                 reinterpret_cast<float*>(workspace + flush_offset_),
-                                 reinterpret_cast<float*>(workspace + dq_accum_offset_)};
+                                 flushed_,
+                                 dq_accum_};
+      const auto launch = [&, ctas = workers]<int kVariant, cuda::Scores kScores> {
+        launch_tiles<kVariant, kScores>(kernel_params, ctas, context_.stream);
+      };
       cuda::with_variant<kVariants>(shape, is_plain_ ? cuda::Scores::kPlain : cuda::Scores::kBiased,
-                                    [&, ctas = workers]<int kVariant, cuda::Scores kScores> {
-                                      launch_tiles<kVariant, kScores>(kernel_params, ctas, stream_);
-                                    });
+                                    launch);
       if (gradient_set == GradientSet::kBoth)
-        launch_rounding(kernel_params, summed_columns(), stream_);
+        launch_rounding(kernel_params, summed_columns(), context_.stream);
     }
   }
 
@@ -114,16 +111,12 @@ class Sm80BackEnd : public GpuBackEnd {
   bool is_plain_;
   int key_shape_;
   std::vector<Launch> launches_;
-  size_t dq_accum_offset_ = 0;
-  size_t flush_offset_ = 0;
+  float* dq_accum_ = nullptr;
+  float* flushed_ = nullptr;
 };
 
 }  // namespace
 }  // namespace softfuse::backward::sm80
 
-namespace softfuse {
-
-const AttentionBackwardKernel sm80::kAttentionBackward{"sm80 kernel",
-                                                       make<backward::sm80::Sm80BackEnd>};
-
-}  // namespace softfuse
+const softfuse::AttentionBackwardKernel softfuse::sm80::kAttentionBackward{
+    "sm80 kernel", make<backward::sm80::Sm80BackEnd>};

@@ -32,7 +32,7 @@ class Sm80BackEnd : public GpuBackEnd {
 
   void launch_logits(const LogitGemm& gemm, const auto& epilogue) const {
     mma::launch_gemm<Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape, epilogue,
-                                                   hardware_.shared, stream_);
+                                                   hardware_.shared, context_.stream);
   }
   void launch(const ForwardGemm& gemm) const {
     launch_logits(gemm, ForwardEpilogue<PanelOut>{{gemm.out}, gemm});
@@ -46,7 +46,7 @@ class Sm80BackEnd : public GpuBackEnd {
         gemm.is_transposed ? mma::launch_gemm<Along::kResult, Along::kResult, GradientEpilogue>
                            : mma::launch_gemm<Along::kDepth, Along::kResult, GradientEpilogue>;
     launch_along(gemm.logits, gemm.right, gemm.shape, GradientEpilogue(gemm), hardware_.shared,
-                 stream_);
+                 context_.stream);
   }
 };
 
@@ -54,8 +54,4 @@ class Sm80BackEnd : public GpuBackEnd {
 
 }  // namespace softfuse::vocab
 
-namespace softfuse {
-
-const VocabKernel sm80::kVocab{"sm80 kernel", make<vocab::Sm80BackEnd>};
-
-}  // namespace softfuse
+const softfuse::VocabKernel softfuse::sm80::kVocab{"sm80 kernel", make<vocab::Sm80BackEnd>};

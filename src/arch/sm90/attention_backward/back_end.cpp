@@ -40,53 +40,42 @@ class FusedBackEnd : public GpuBackEnd {
     order_tiles(params);
     const size_t dq_tiles =
         size_t{1} * problem.heads * params.query_block_count * shape().dq_tiles();
-    counters_offset_ = memory.layout.reserve(dq_tiles * sizeof(int));
-    tiles_done_offset_ =
-        memory.layout.reserve(sizeof(int) * params.chunk.size() * schedule_.head_groups);
-    memory.cleared_bytes = memory.layout.reserve(0);
-    dq_accum_offset_ = memory.layout.reserve(dq_tiles * kDqTileFloats * sizeof(float));
-    const int columns = shape().key_columns();
-    const size_t split_bytes = sizeof(float) *
-                               (problem.batch.is_packed() ? 1 : params.chunk.size()) *
-                               problem.batch.keys.tokens * problem.kv_heads * columns;
-    dkv_accum_offset_ =
-        memory.layout.reserve(schedule_.splits > 1 ? schedule_.splits * split_bytes : 0);
+    sums_ = {shape(), schedule_.splits};
+    memory.reserve(sums_.tiles_added, dq_tiles);
+    memory.reserve(sums_.tiles_done, size_t{1} * params.chunk.size() * schedule_.head_groups);
+    memory.cleared_bytes = memory.used();
+    memory.reserve(sums_.dq_accum, dq_tiles * kDqTileFloats);
+
+    const size_t columns = shape().key_columns();
+    const size_t split_floats = columns * (problem.batch.is_packed() ? 1 : params.chunk.size()) *
+                                problem.batch.keys.tokens * problem.kv_heads;
+    if (schedule_.splits > 1) memory.reserve(sums_.dkv_accum, schedule_.splits * split_floats);
     const int64_t max_terms = round_up<int64_t>(problem.batch.queries.longest(), block_rows()) *
                               (problem.group() / schedule_.splits);
-    const size_t tile_bytes = sizeof(float) * kTileKeys * columns;
-    flush_offset_ = memory.layout.reserve(
-        max_terms > cuda::kMaxSummedGradients ? tile_bytes * workers_ * shape().cluster_size : 0);
-    operands_.emplace(params, memory.layout, cuda::RowReader::kTma);
+    if (max_terms > cuda::kMaxSummedGradients)
+      memory.reserve(sums_.flushed, columns * kTileKeys * workers_ * shape().cluster_size);
+    plan_operands(params, memory, cuda::RowReader::kTma);
   }
 
   Explanation explain() const override {
-    return {Backend::kSm90,
-            text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
-                 cuda::suffix(scores_)),
-            0,
-            text("A Hopper GPU and 16-bit head dims of at most ", shape().dim, '/', shape().dim_v,
-                 ". A tile is ", kTileKeys, " keys by ", block_rows(),
-                 " queries, and each group of heads is summed in ", schedule_.splits, " parts.")};
+    return {.kernel = text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
+                           cuda::suffix(scores_)),
+            .reason = text("A Hopper GPU and 16-bit head dims of at most ", shape().dim, '/',
+                           shape().dim_v, ". A tile is ", kTileKeys, " keys by ", block_rows(),
+                           " queries, and each group of heads is summed in ", schedule_.splits,
+                           " parts.")};
   }
 
-  void run_tiles(const CommonParams& params, std::byte* workspace) const override {
-    const Sums sums{shape(),
-                    schedule_.splits,
-                    reinterpret_cast<float*>(workspace + dq_accum_offset_),
-                    reinterpret_cast<int*>(workspace + counters_offset_),
-                    reinterpret_cast<int*>(workspace + tiles_done_offset_),
-                    reinterpret_cast<float*>(workspace + dkv_accum_offset_),
-                    reinterpret_cast<float*>(workspace + flush_offset_)};
-    const Params kernel_params{
-        {params, schedule_, sums},
-        map_side(params, operands_.value(), workspace, Side::kKeys, kTileKeys),
-        map_side(params, operands_.value(), workspace, Side::kQueries, block_rows())};
+  void run_tiles(const CommonParams& params) const override {
+    const Params kernel_params{{params, schedule_, sums_},
+                               map_side(params, operands_of(Side::kKeys), kTileKeys),
+                               map_side(params, operands_of(Side::kQueries), block_rows())};
+    const int workers = std::min(schedule_.work_count, workers_);
     cuda::with_variant<kVariants>(
         variant_ - kVariants.data(), scores_, [&]<int kVariant, Scores kScores> {
-          launch_tiles<kVariant, kScores>(kernel_params, std::min(schedule_.work_count, workers_),
-                                          stream_);
+          launch_tiles<kVariant, kScores>(kernel_params, workers, context_.stream);
         });
-    launch_rounding(kernel_params, stream_);
+    launch_rounding(kernel_params, context_.stream);
   }
 
  private:
@@ -177,19 +166,11 @@ class FusedBackEnd : public GpuBackEnd {
   int workers_;
   Scores scores_;
   Schedule schedule_;
-  size_t dq_accum_offset_ = 0;
-  size_t counters_offset_ = 0;
-  size_t tiles_done_offset_ = 0;
-  size_t dkv_accum_offset_ = 0;
-  size_t flush_offset_ = 0;
+  Sums sums_{};
 };
 
 }  // namespace
 }  // namespace softfuse::backward::fused
 
-namespace softfuse {
-
-const AttentionBackwardKernel sm90::kAttentionBackward{
+const softfuse::AttentionBackwardKernel softfuse::sm90::kAttentionBackward{
     "fused sm90 kernel", make<backward::fused::FusedBackEnd>, backward::fused::refuse};
-
-}  // namespace softfuse

@@ -3,8 +3,9 @@
 
 #include <cuda.h>
 
-#include "arch/cuda/attention_backward/operands.h"
+#include "arch/cuda/repack.h"
 #include "arch/sm90/tensor_map.h"
+#include "ops/attention/backward/work.h"
 
 namespace softfuse::backward {
 
@@ -13,15 +14,11 @@ struct SideMaps {
   CUtensorMap second;
 };
 
-inline SideMaps map_side(const CommonParams& params, const Operands& operands, std::byte* workspace,
-                         Side side, int box_rows) {
+inline SideMaps map_side(const CommonParams& params, const cuda::Repack* operands, int box_rows) {
   constexpr int kLongestRun = 256;
-  const auto map = [&](int operand) {
-    return cuda::make_row_map(operands.view(workspace, side, operand),
-                              operands.shape(side, operand),
-                              {1, box_rows, kLongestRun, params.problem.allows_tf32});
-  };
-  return {map(0), map(1)};
+  const cuda::RowBox box{1, box_rows, kLongestRun, params.problem.allows_tf32};
+  return {cuda::make_row_map(operands[0].view, operands[0].shape, box),
+          cuda::make_row_map(operands[1].view, operands[1].shape, box)};
 }
 
 }  // namespace softfuse::backward

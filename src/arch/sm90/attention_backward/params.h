@@ -24,11 +24,11 @@ struct Sums {
 
   Shape shape;
   int splits;
-  float* dq_accum;   // A dQ tile lies as [warp][8 columns][lane][4], like its accumulator.
-  int* tiles_added;  // For a query block's first two dQ tiles: 1 + a tile that they hold, or 0
-  int* tiles_done;   // For each head group of each sequence
-  float* dkv_accum;  // If there are splits
-  float* flushed;    // A tile for each CTA, if any is long enough
+  float* dq_accum = nullptr;   // A dQ tile is [warp][8 columns][lane][4], as in registers.
+  int* tiles_added = nullptr;  // For a query block's first two dQ tiles: 1 + a tile in them, or 0
+  int* tiles_done = nullptr;   // For each head group of each sequence
+  float* dkv_accum = nullptr;  // If there are splits
+  float* flushed = nullptr;    // A tile for each CTA, if any is long enough
 };
 
 struct Summing : CommonParams {

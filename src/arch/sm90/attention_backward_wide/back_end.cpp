@@ -22,7 +22,7 @@ struct SidePlan {
   Schedule schedule;
   int clusters;
   int64_t probs_bytes;
-  size_t sum_bytes;
+  size_t sum_floats;
 };
 
 class WideBackEnd : public GpuBackEnd {
@@ -37,46 +37,40 @@ class WideBackEnd : public GpuBackEnd {
   // The sides run one after the other, so they share their room.
   void plan(const CommonParams& params, Memory& memory) override {
     size_t probs_bytes = 0;
-    size_t sum_bytes = 0;
+    size_t sum_floats = 0;
     for (const Side side : {Side::kKeys, Side::kQueries}) {
       const SidePlan& plan = sides_.emplace_back(plan_side(params, side));
       probs_bytes =
           std::max<size_t>(probs_bytes, plan.probs_bytes * plan.clusters * plan.cluster.down);
-      sum_bytes = std::max(sum_bytes, plan.sum_bytes);
+      sum_floats = std::max(sum_floats, plan.sum_floats);
     }
-    probs_offset_ = memory.layout.reserve(probs_bytes);
-    sums_offset_ = memory.layout.reserve(sum_bytes);
-    operands_.emplace(params, memory.layout, cuda::RowReader::kTma);
+    memory.reserve(probs_, probs_bytes);
+    memory.reserve(sums_, sum_floats);
+    plan_operands(params, memory, cuda::RowReader::kTma);
   }
 
   Explanation explain() const override {
-    return {Backend::kSm90,
-            text("attention_backward_wide_", name(arithmetic_),
-                 scores_ == Scores::kPlain ? "_plain" : "_modified"),
-            0,
-            "A Hopper GPU, and float32 or head dims past 256. The tiles of dK and dV, and then "
-            "those of dQ, "
-            "compute their own P and dS, and pass them through the workspace."};
+    return {.kernel = text("attention_backward_wide_", name(arithmetic_),
+                           scores_ == Scores::kPlain ? "_plain" : "_modified"),
+            .reason =
+                "A Hopper GPU, and float32 or head dims past 256. The tiles of dK and dV, and then "
+                "those of dQ, compute their own P and dS, and pass them through the workspace."};
   }
 
-  void run_tiles(const CommonParams& params, std::byte* workspace) const override {
-    const auto map = [&](Side side, int box_rows) {
-      return map_side(params, operands_.value(), workspace, side, box_rows);
-    };
+  void run_tiles(const CommonParams& params) const override {
     for (const SidePlan& plan : sides_) {
-      const Side side = plan.schedule.side;
-      const Side other = opposite(side);
+      const cuda::Repack* other = operands_of(opposite(plan.schedule.side));
       const Params kernel_params{params,
-                                 {plan.cluster, workspace + probs_offset_, plan.probs_bytes},
+                                 {plan.cluster, probs_, plan.probs_bytes},
                                  plan.schedule,
                                  plan.value_parts,
-                                 reinterpret_cast<float*>(workspace + sums_offset_),
-                                 map(side, kBoxRows),
-                                 map(other, kBoxRows),
-                                 map(other, kPanelRowBytes / size_of(params.problem.q.dtype))};
+                                 sums_,
+                                 map_side(params, operands_of(plan.schedule.side), kBoxRows),
+                                 map_side(params, other, kBoxRows),
+                                 map_side(params, other, kPanelRowBytes / size_of(dtype_))};
       cuda::with_variant<kVariants>(
           static_cast<size_t>(arithmetic_), scores_, [&]<int kVariant, Scores kScores> {
-            launch_tiles<kVariant, kScores>(kernel_params, plan.clusters, stream_);
+            launch_tiles<kVariant, kScores>(kernel_params, plan.clusters, context_.stream);
           });
     }
   }
@@ -102,29 +96,25 @@ class WideBackEnd : public GpuBackEnd {
     const int value_parts = is_of_keys ? count_parts(problem.dim_v) : 0;
     const int64_t steps =
         int64_t{ceil_div(other.longest(), kBlockKeys)} * (is_of_keys ? problem.group() : 1);
-    const size_t sum_bytes =
-        sizeof(float) * clusters * cluster.rows() * (cluster.parts + value_parts) * columns;
+    const size_t sum_floats =
+        size_t{1} * clusters * cluster.rows() * (cluster.parts + value_parts) * columns;
     return {cluster,
             value_parts,
             schedule,
             clusters,
             std::min<int64_t>(steps, cluster.segment_blocks) * step_bytes,
-            steps > cluster.segment_blocks ? sum_bytes : 0};
+            steps > cluster.segment_blocks ? sum_floats : 0};
   }
 
   Arithmetic arithmetic_;
   Scores scores_;
   std::vector<SidePlan> sides_;
-  size_t probs_offset_ = 0;
-  size_t sums_offset_ = 0;
+  std::byte* probs_ = nullptr;
+  float* sums_ = nullptr;
 };
 
 }  // namespace
 }  // namespace softfuse::backward::wide
 
-namespace softfuse {
-
-const AttentionBackwardKernel sm90::kWideAttentionBackward{"wide sm90 kernel",
-                                                           make<backward::wide::WideBackEnd>};
-
-}  // namespace softfuse
+const softfuse::AttentionBackwardKernel softfuse::sm90::kWideAttentionBackward{
+    "wide sm90 kernel", make<backward::wide::WideBackEnd>};

@@ -11,7 +11,8 @@ class Sm90BackEnd : public GpuBackEnd {
   using GpuBackEnd::GpuBackEnd;
 
   void multiply(const Gemm& gemm, Control* control, bool is_beside_previous) const override {
-    const gemm::Queue queue{stream_, pairs(), &control->work_counters[is_beside_previous ? 1 : 0],
+    const gemm::Queue queue{context_.stream, pairs(),
+                            &control->work_counters[is_beside_previous ? 1 : 0],
                             is_beside_previous};
     std::visit([&](const auto& chosen) { sm90::launch(chosen, queue); }, gemm);
   }
@@ -27,8 +28,4 @@ class Sm90BackEnd : public GpuBackEnd {
 
 }  // namespace softfuse::vocab
 
-namespace softfuse {
-
-const VocabKernel sm90::kVocab{"sm90 kernel", make<vocab::Sm90BackEnd>};
-
-}  // namespace softfuse
+const softfuse::VocabKernel softfuse::sm90::kVocab{"sm90 kernel", make<vocab::Sm90BackEnd>};

@@ -18,8 +18,7 @@ using AuxKernel =
     std::variant<CheckOffsets, ListSequences, MeasureValues, PrepareRows<false>, PrepareRows<true>,
                  AddRowsToBias, RoundBias, SumSinkQueryBlocks, RoundSinks, ClearTokens>;
 
-struct Memory {
-  WorkspaceLayout layout;
+struct Memory : Workspace {
   size_t cleared_bytes = 0;  // Its first bytes start as zeros.
 };
 
@@ -32,17 +31,18 @@ class BackEnd {
   virtual int block_rows() const = 0;
   virtual Scaling scaling() const { return {}; }
   // Once, before the rest, for the largest chunk. It may add to the cleared bytes, which end where
-  // the layout does, and are cleared again for each chunk.
+  // the used ones do, and are cleared again for each chunk.
   virtual void plan(const CommonParams& params, Memory& memory) = 0;
+  // The kernel and the reason. The registry adds the rest.
   virtual Explanation explain() const = 0;
 
   // Whole, aligned words of eight bytes.
-  virtual void clear(std::byte* bytes, size_t count) const = 0;
+  virtual void clear(void* bytes, size_t count) const = 0;
   virtual void run(const AuxKernel& kernel, int64_t items) const = 0;
   // Of those that the tiles could not read, once before them.
-  virtual void copy_operands(std::byte* /*workspace*/) const {}
+  virtual void copy_operands() const {}
   // Writes dQ, dK and dV within the chunk's sequences, and adds to the bias's sums.
-  virtual void run_tiles(const CommonParams& params, std::byte* workspace) const = 0;
+  virtual void run_tiles(const CommonParams& params) const = 0;
 };
 
 }  // namespace softfuse::backward

@@ -79,7 +79,7 @@ SplitRoom split_room(const AttentionProblem& problem, const KernelShape& kernel_
 }  // namespace
 
 ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShape& kernel_shape,
-                               int extra_partial_rows, WorkspaceLayout& workspace) {
+                               int extra_partial_rows, Workspace& workspace) {
   const Batch& batch = problem.batch;
   const int group = std::max(problem.group(), 1);
   const int rows = kernel_shape.tile_rows;
@@ -87,77 +87,63 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
                        problem.kv_heads, group);
   const Tiling decode(TileShape::covering(rows, group, kernel_shape.max_tile_heads),
                       problem.kv_heads, group);
-  schedule_.tilings[kPrefills] = prefill;
-  schedule_.tilings[kDecodes] = decode;
-  schedule_.key_alignment = kernel_shape.key_alignment;
-  schedule_.block_keys = Divisor(kernel_shape.block_keys);
+  tilings[kPrefills] = prefill;
+  tilings[kDecodes] = decode;
+  key_alignment = kernel_shape.key_alignment;
+  block_keys = Divisor(kernel_shape.block_keys);
 
   // Each packed sequence, and the padding after the last, may end in a short tile.
   const int64_t tiles = ceil_div(batch.queries.tokens, prefill.shape.tokens);
   const int64_t whole_entries = batch.is_packed() ? tiles + batch.size() : tiles * batch.size();
-  const SplitRoom room = split_room(problem, kernel_shape, schedule_, whole_entries);
-  const int64_t entries = whole_entries + room.entries;
+  const SplitRoom room = split_room(problem, kernel_shape, *this, whole_entries);
+  const int64_t most_entries = whole_entries + room.entries;
   // Every worker fetches one work index past the last.
   const int limit = INT32_MAX - kernel_shape.workers;
-  if (entries > limit / prefill.head_groups.value()) {
-    fail("this call has up to ", entries, " tiles of queries for each of ",
+  if (most_entries > limit / prefill.head_groups.value()) {
+    fail("this call has up to ", most_entries, " tiles of queries for each of ",
          prefill.head_groups.value(), " head groups; the limit for their product is ", limit);
   }
-  schedule_.work_limit = static_cast<int>(entries * prefill.head_groups.value());
-  schedule_.workers = std::min(schedule_.work_limit, kernel_shape.workers);
-  schedule_.split_row_limit = static_cast<int>(room.rows);
+  work_limit = static_cast<int>(most_entries * prefill.head_groups.value());
+  workers = std::min(work_limit, kernel_shape.workers);
+  split_row_limit = static_cast<int>(room.rows);
   const bool packs_more_heads = batch.queries.tokens <= decode.shape.tokens &&
                                 decode.head_groups.value() < prefill.head_groups.value();
   // `kEachWorker` has no counter, so only one round of uneven tiles is sure to be balanced.
   if (problem.pages && batch.size() == 1 &&
       tiles * prefill.head_groups.value() <= kernel_shape.workers) {
-    schedule_.planning = Planning::kEachWorker;
+    planning = Planning::kEachWorker;
   } else if (batch.is_packed() || room.rows > 0 || packs_more_heads) {
-    schedule_.planning = Planning::kPlanner;
-    entry_limit_ = static_cast<int>(entries);
-    entries_offset_ = workspace.reserve(entries * sizeof(PlanEntry));
-    split_queries_offset_ = workspace.reserve(
-        room.rows / (2 * int64_t{std::max(problem.heads, 1)}) * sizeof(SplitQuery));
+    planning = Planning::kPlanner;
+    entry_limit = static_cast<int>(most_entries);
+    workspace.reserve(entries, most_entries);
+    workspace.reserve(split_queries, room.rows / (2 * int64_t{std::max(problem.heads, 1)}));
   }
+  const bool is_dynamic = is_planned() ? planning == Planning::kPlanner
+                                       : kernel_shape.needs_counter && work_limit > workers;
+  workspace.reserve(plan, is_dynamic ? 1 : 0);
 
-  is_dynamic_ = schedule_.is_planned()
-                    ? schedule_.planning == Planning::kPlanner
-                    : kernel_shape.needs_counter && schedule_.work_limit > schedule_.workers;
-  if (is_dynamic_) plan_offset_ = workspace.reserve(sizeof(Plan));
   const size_t partial_rows = room.rows + extra_partial_rows;
-  schedule_.partials.columns = kernel_shape.partial_columns;
-  schedule_.partials.rows = static_cast<int>(partial_rows);
-  states_offset_ =
-      workspace.reserve(partial_rows * kernel_shape.partial_parts * sizeof(SoftmaxState));
-  accum_offset_ = workspace.reserve(partial_rows * kernel_shape.partial_columns * sizeof(float));
+  partials.columns = kernel_shape.partial_columns;
+  partials.rows = static_cast<int>(partial_rows);
+  workspace.reserve(partials.states, partial_rows * kernel_shape.partial_parts);
+  workspace.reserve(partials.accum, partial_rows * kernel_shape.partial_columns);
 }
 
 std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
-  const TileShape prefill = schedule_.tilings[kPrefills].shape;
-  std::string description =
-      text("A tile is ", prefill.tokens, " queries of ", prefill.heads(), " heads by ",
-           schedule_.block_keys.value(), " keys, taken longest first.");
-  if (schedule_.is_planned()) {
-    description += text(" Sequences of up to ", schedule_.tilings[kDecodes].shape.tokens,
+  const TileShape prefill = tilings[kPrefills].shape;
+  std::string description = text("A tile is ", prefill.tokens, " queries of ", prefill.heads(),
+                                 " heads by ", block_keys.value(), " keys, taken longest first.");
+  if (is_planned()) {
+    description += text(" Sequences of up to ", tilings[kDecodes].shape.tokens,
                         " queries take their whole group of heads at once.");
   }
-  if (schedule_.split_row_limit == 0) return description + " Keys are not split.";
+  if (split_row_limit == 0) return description + " Keys are not split.";
   if (problem.splitting.forced > 0) {
     return text(description, " Keys are split up to ", problem.splitting.forced, " ways.");
   }
   return text(description, " Keys are split as ",
               problem.splitting.is_batch_invariant ? "each sequence's own length" : "the load",
               " calls for.");
-}
-
-Schedule ScheduleLayout::place_in(std::byte* workspace) const {
-  Schedule schedule = schedule_;
-  if (is_dynamic_) schedule.plan = reinterpret_cast<Plan*>(workspace + plan_offset_);
-  schedule.entries = reinterpret_cast<PlanEntry*>(workspace + entries_offset_);
-  schedule.split_queries = reinterpret_cast<SplitQuery*>(workspace + split_queries_offset_);
-  schedule.partials.states = reinterpret_cast<SoftmaxState*>(workspace + states_offset_);
-  schedule.partials.accum = reinterpret_cast<float*>(workspace + accum_offset_);
-  return schedule;
 }
 
 }  // namespace softfuse

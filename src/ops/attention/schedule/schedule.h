@@ -140,7 +140,7 @@ struct Schedule {
   int split_row_limit = 0;  // 0 if keys are never split
 
   // In the workspace.
-  Plan* plan = nullptr;
+  Plan* plan = nullptr;  // Only if work indices come from its counter
   PlanEntry* entries = nullptr;
   SplitQuery* split_queries = nullptr;
   Partials partials;
