@@ -68,7 +68,7 @@ void check_offsets(const Offsets& offsets, char side) {
   }
 }
 
-void check_pages(const Batch& batch, const PageTable& pages, Band band) {
+void check_pages(const Batch& batch, const PageTable& pages, const Mask& mask) {
   for (int i = 0; i < batch.size(); ++i) {
     const int64_t length = batch.key_length(i);
     require(batch.keys.in_range(length), "sequence ", i, " has ", length,
@@ -78,8 +78,7 @@ void check_pages(const Batch& batch, const PageTable& pages, Band band) {
 
     const Sequence sequence = sequence_of(batch, i, {});
     if (sequence.queries.size() == 0 || length == 0) continue;
-    const int first_live = band.visible(sequence.position(0), sequence.keys.size()).begin;
-    for (int entry = pages.page_size.quotient(first_live);
+    for (int entry = pages.page_size.quotient(mask.first_live_key(sequence));
          entry <= (length - 1) / pages.page_size.value(); ++entry) {
       const int64_t page = pages.ids.load_index(i, entry);
       require(0 <= page && page < pages.page_count, "block_table[", i, ", ", entry, "] is ", page,
@@ -102,7 +101,7 @@ void check_indices(const AttentionProblem& problem, Device device, const Context
         reader.read(batch.key_lengths, {batch.size() + (batch.has_key_offsets ? 1 : 0)});
     pages.ids =
         reader.read(pages.ids, {batch.size(), pages.page_size.quotient_up(batch.keys.tokens)});
-    check_pages(batch, pages, problem.band);
+    check_pages(batch, pages, problem.mask);
   } else {
     batch.keys.values = reader.read(batch.keys.values, {batch.size() + 1});
     check_offsets(batch.keys, 'k');

@@ -7,6 +7,7 @@ namespace softfuse {
 
 struct Range {
   SOFTFUSE_INLINE int size() const { return end - begin; }
+  SOFTFUSE_INLINE bool contains(int index) const { return begin <= index && index < end; }
 
   int begin = 0;
   int end = 0;

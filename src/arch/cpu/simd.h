@@ -21,7 +21,7 @@ inline constexpr int kLanes = 4;
 #endif
 
 using Floats [[gnu::vector_size(kLanes * sizeof(float)), gnu::may_alias]] = float;
-using Ints [[gnu::vector_size(kLanes * sizeof(int32_t)), gnu::may_alias]] = int32_t;
+using Ints [[gnu::vector_size(kLanes * sizeof(int32_t))]] = int32_t;
 using Bits [[gnu::vector_size(kLanes * sizeof(uint32_t))]] = uint32_t;
 
 SOFTFUSE_INLINE Floats splat(float value) { return value - Floats{}; }

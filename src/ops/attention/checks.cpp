@@ -91,7 +91,7 @@ void check_score_options(const auto& options, const Argument& q, AttentionProble
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q->shape[-1])));
   ScoreModifier& modifier = problem.modifier;
   modifier.scale = check_finite("scale", scale);
-  problem.band = check_band(options.window, options.causal);
+  problem.mask.band = check_band(options.window, options.causal);
 
   if (options.softcap) {
     modifier.softcap = check_softcap(*options.softcap);

@@ -17,7 +17,7 @@ AttentionProblem check_operands(const Argument& q, const Argument& k, const char
 
 int check_max_length(const char* name, std::optional<int64_t> length);
 Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int max_length);
-// The modifier, band and sinks of a problem that has its batch. `options` is either form's inputs.
+// The modifier, mask and sinks of a problem that has its batch. `options` is either form's inputs.
 void check_score_options(const auto& options, const Argument& q, AttentionProblem& problem);
 
 // All the inputs of the dense or the packed form.

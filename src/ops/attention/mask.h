@@ -1,10 +1,7 @@
-// Which keys a query sees, and how a run of queries walks through them in blocks.
+// Which keys a query keeps. Kernels ask this of a `Mask`, and mask_iterator.h of its blocks.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
-#include "base/range.h"
+#include "ops/attention/sequence.h"
 
 namespace softfuse {
 
@@ -20,24 +17,50 @@ struct Band {
     return {max(position, left) - left, max(min(position, keys - 1 - right) + right + 1, 0)};
   }
 
-  // The keys that at least one of the positions sees.
-  SOFTFUSE_INLINE Range visible_to_any(Range positions, int keys) const {
-    return {visible(positions.begin, keys).begin, visible(positions.end - 1, keys).end};
-  }
-
-  // The keys that all of them see. If there are none, end may lie before begin.
-  SOFTFUSE_INLINE Range visible_to_all(Range positions, int keys) const {
-    return {visible(positions.end - 1, keys).begin, visible(positions.begin, keys).end};
-  }
-
   int left = kUnbounded;
   int right = kUnbounded;
 };
 
-// The blocks of `range` that are full and lie inside `inner`: those that need no mask.
-SOFTFUSE_INLINE Range blocks_inside(Range range, Range inner, int block_size) {
-  return {ceil_div(max(inner.begin - range.begin, 0), block_size),
-          (min(inner.end, range.end) - range.begin) / block_size};
-}
+// What the mask keeps of one row of scores. On the CPU an `Index` is a vector, with a lane for each
+// of several rows.
+template <class Index>
+struct RowMask {
+  SOFTFUSE_INLINE auto keeps(int key) const { return (key >= begin) & (key < end); }
+  SOFTFUSE_INLINE void set_lane(int lane, RowMask<int> row) {
+    begin[lane] = row.begin;
+    end[lane] = row.end;
+  }
+
+  Index begin{};
+  Index end{};
+};
+
+// Queries and keys count from their sequence's first.
+struct Mask {
+  // The same mask, with the keys standing as the queries.
+  SOFTFUSE_INLINE Mask transposed() const { return {{band.right, band.left}}; }
+
+  SOFTFUSE_INLINE RowMask<int> row(const Sequence& sequence, int query) const {
+    const Range kept = band.visible(sequence.position(query), sequence.keys.size());
+    return {kept.begin, kept.end};
+  }
+
+  // No query keeps a key outside this range.
+  SOFTFUSE_INLINE Range kept_by_any(const Sequence& sequence, Range queries) const {
+    return {row(sequence, queries.begin).begin, row(sequence, queries.end - 1).end};
+  }
+
+  // Every query keeps every key inside this one. Its end may lie before its begin.
+  SOFTFUSE_INLINE Range kept_by_all(const Sequence& sequence, Range queries) const {
+    return {row(sequence, queries.end - 1).begin, row(sequence, queries.begin).end};
+  }
+
+  // Those before it may hold anything, or lie on freed pages.
+  SOFTFUSE_INLINE int first_live_key(const Sequence& sequence) const {
+    return row(sequence, 0).begin;
+  }
+
+  Band band;  // It bounds every mask, so plans estimate their work from it.
+};
 
 }  // namespace softfuse

@@ -48,7 +48,7 @@ struct AttentionProblem {
   View<4> v;
   Batch batch;
   ScoreModifier modifier;
-  Band band;
+  Mask mask;
   View<1> sinks;  // [head]
   PageTable pages;
   HeadScale key_scale;

@@ -15,9 +15,6 @@ struct Sequence {
 
   // The last query sits at the last key.
   SOFTFUSE_INLINE int position(int query) const { return query + (keys.size() - queries.size()); }
-  SOFTFUSE_INLINE Range positions(Range run) const {
-    return {position(run.begin), position(run.end)};
-  }
 
   int index = 0;
   Range queries;  // Along the token axis of q

@@ -80,10 +80,6 @@ struct Saved {
 
 // The logits of one token block and one vocabulary block, which a pass takes at a time.
 struct Chunk {
-  SOFTFUSE_INLINE bool has_column(int column) const {
-    return columns.begin <= column && column < columns.end;
-  }
-
   Extent tokens;
   Range columns;
 };

@@ -29,7 +29,7 @@ class Case {
     const auto reach = [&] { return random.one_in(2) ? Band::kUnbounded : random.between(0, 200); };
     AttentionProblem& problem = params.problem;
     problem.batch = {make_side(queries_), make_side(keys_), {}};
-    problem.band = {reach(), reach()};
+    problem.mask.band = {reach(), reach()};
     problem.kv_heads = random.between(1, 2);
     problem.heads = 2 * problem.kv_heads;
     params.query_blocks = {Divisor(random.among({64, 128}))};
@@ -53,7 +53,7 @@ class Case {
       const Sequence sequence = params.sequence(index);
       for (int query = 0; query < sequence.queries.size(); ++query) {
         const Range visible =
-            params.problem.band.visible(sequence.position(query), sequence.keys.size());
+            params.problem.mask.band.visible(sequence.position(query), sequence.keys.size());
         count += std::max(visible.size(), 0);
       }
     }
@@ -74,11 +74,11 @@ int64_t count_scores(const Work& work, int block, int block_rows) {
   const Range columns = work.block(block, block_rows);
   int64_t count = 0;
   for (int row = work.rows.begin; row < work.rows.end; ++row) {
-    const Range visible = work.visible(row);
+    const RowMask<int> visible = work.row_mask(row);
     count +=
         std::max(std::min(visible.end, columns.end) - std::max(visible.begin, columns.begin), 0);
   }
-  EXPECT_TRUE(work.needs_mask(block) || count == int64_t{work.rows.size()} * block_rows);
+  EXPECT_TRUE(work.blocks.is_partial(block) || count == int64_t{work.rows.size()} * block_rows);
   return count;
 }
 
@@ -90,11 +90,11 @@ void expect_cover(const Case& tested, const Schedule& schedule) {
     Work work;
     if (!schedule.find_work(tested.params, work_index, work)) continue;
     for (int step = 0; step < work.steps(); ++step) {
-      const int block = work.blocks.begin + step / work.heads;
+      const int block = work.block_of(step);
       scores += count_scores(work, block, tested.params.query_block_rows());
       if (schedule.side == Side::kQueries) continue;
-      int& added = tiles_added[{work.view.index, work.first_other_head + step % work.heads, block}];
-      const bool follows = work.blocks_before.begin <= block && block < work.blocks_before.end;
+      int& added = tiles_added[{work.view.index, work.other_head_of(step), block}];
+      const bool follows = work.blocks.visited_before.contains(block);
       ASSERT_EQ(added, follows ? work.tile : 0);
       added = work.tile + 1;
     }

@@ -31,7 +31,7 @@ class Case {
   Case(int kv_heads, int group, Band band) {
     problem.heads = kv_heads * group;
     problem.kv_heads = kv_heads;
-    problem.band = band;
+    problem.mask.band = band;
   }
 
   void make_dense(int size, Lengths lengths) {
@@ -90,10 +90,11 @@ class Case {
 };
 
 void expect_unmasked_blocks_to_need_no_mask(const Work& work, Range visible, int block_keys) {
-  const Range blocks = work.unmasked_blocks;
+  const Range blocks = work.blocks.full;
   if (blocks.size() <= 0) return;
-  ASSERT_GE(work.keys.begin + blocks.begin * block_keys, visible.begin);
-  ASSERT_LE(work.keys.begin + blocks.end * block_keys, min(visible.end, work.keys.end));
+  ASSERT_GE(work.blocks.keys.begin + blocks.begin * block_keys, visible.begin);
+  ASSERT_LE(work.blocks.keys.begin + blocks.end * block_keys,
+            min(visible.end, work.blocks.keys.end));
 }
 
 // Every row meets each of its keys once, and its KV splits go where the combine will look for them.
@@ -121,14 +122,16 @@ void expect_exact_cover(Case& tested, const KernelShape& kernel_shape) {
   for (const Work& work : list) {
     const Sequence& sequence = work.sequence;
     ASSERT_LE(work.queries.size() << work.shape.heads_log2, kernel_shape.tile_rows);
-    ASSERT_EQ(work.blocks, count_blocks(work.keys, kernel_shape.block_keys));
-    ASSERT_GE(work.keys.begin,
-              problem.band.visible(sequence.position(0), sequence.keys.size()).begin);
-    ASSERT_LE(work.keys.end, sequence.keys.size());
+    ASSERT_EQ(work.blocks.count, count_blocks(work.blocks.keys, kernel_shape.block_keys));
+    ASSERT_GE(work.blocks.keys.begin,
+              problem.mask.band.visible(sequence.position(0), sequence.keys.size()).begin);
+    ASSERT_LE(work.blocks.keys.end, sequence.keys.size());
     for (int query = work.queries.begin; query < work.queries.end; ++query) {
-      const Range visible = problem.band.visible(sequence.position(query), sequence.keys.size());
+      const Range visible =
+          problem.mask.band.visible(sequence.position(query), sequence.keys.size());
       expect_unmasked_blocks_to_need_no_mask(work, visible, kernel_shape.block_keys);
-      const Range seen{max(visible.begin, work.keys.begin), min(visible.end, work.keys.end)};
+      const Range seen{max(visible.begin, work.blocks.keys.begin),
+                       min(visible.end, work.blocks.keys.end)};
       for (int head = 0; head < work.heads; ++head) {
         ASSERT_EQ((work.first_head + head) / problem.group(), work.kv_head);
         Row& row = row_at(sequence.index, sequence.queries.begin + query, work.first_head + head);
@@ -254,7 +257,8 @@ double imbalance(const std::vector<Lengths>& sequences) {
   Case tested(8, 4, {Band::kUnbounded, 0});
   tested.make_paged(sequences, 0);
   std::vector<int> busy(kHopper.workers);
-  for (const Work& work : tested.list_work(kHopper)) *std::ranges::min_element(busy) += work.blocks;
+  for (const Work& work : tested.list_work(kHopper))
+    *std::ranges::min_element(busy) += work.blocks.count;
   return 1.0 * std::ranges::max(busy) * kHopper.workers /
          std::accumulate(busy.begin(), busy.end(), 0);
 }

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "arch/cpu/attention/key_blocks.h"
+#include "arch/cpu/attention/kv_reader.h"
 #include "arch/cpu/dots.h"
 #include "arch/cpu/gemm.h"
 #include "arch/cpu/simd.h"
@@ -23,11 +23,11 @@ int count_rows(const Work& work) { return work.queries.size() * work.heads; }
 
 class Tile : public WithoutDerivative {
  public:
-  Tile(const TileTask& task, int index, KeyBlocks& blocks, bool may_be_flat)
+  Tile(const TileTask& task, int index, KvReader& reader, bool may_be_flat)
       : task_(task),
         problem_(task.problem),
         sequence_(task.work.sequence),
-        blocks_(blocks),
+        reader_(reader),
         key_scale_(task.problem.key_scale.of(task.work.kv_head)),
         first_row_(index * kTileRows),
         rows_(min(count_rows(task.work) - first_row_, kTileRows)),
@@ -43,13 +43,13 @@ class Tile : public WithoutDerivative {
 
   // Computes P while the block's keys are in the scratch.
   void compute_probs(int block) {
-    const Range all = block_of(task_.work.keys, block, kBlockKeys);
-    keys_ = {max(all.begin, any_visible_.begin), min(all.end, any_visible_.end)};
+    const Range all = task_.work.blocks.keys_of(block, kBlockKeys);
+    keys_ = {max(all.begin, kept_by_any_.begin), min(all.end, kept_by_any_.end)};
     if (keys_.size() <= 0) return;
     first_key_row_ = block_row(keys_.begin - all.begin);
     is_flat_ ? compute_flat_scores() : compute_scores();
     problem_.modifier.apply(*this);
-    if (keys_.begin < all_visible_.begin || keys_.end > all_visible_.end) mask();
+    if (keys_.begin < kept_by_all_.begin || keys_.end > kept_by_all_.end) mask();
     for (int vector = 0; vector < vectors_; ++vector) take_softmax(vector);
   }
 
@@ -154,10 +154,7 @@ class Tile : public WithoutDerivative {
       widen_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
                 is_flat_ ? flat_query(place) : block_row(place));
 
-      const Range visible =
-          problem_.band.visible(sequence_.position(query(row)), sequence_.keys.size());
-      first_visible_[vector][lane] = visible.begin;
-      end_visible_[vector][lane] = visible.end;
+      row_masks_[vector].set_lane(lane, problem_.mask.row(sequence_, query(row)));
       tokens_from_first_[vector][lane] = static_cast<float>(query(row) - query(0));
       for (int term = 0; term < kHeadTerms; ++term) {
         head_terms_[term][vector][lane] = modifier.head_term(term, sequence_.index, head(row));
@@ -166,9 +163,9 @@ class Tile : public WithoutDerivative {
         bias_rows_[vector][lane] = modifier.bias.at(sequence_.index, head(row), query(row));
       }
     }
-    const Range positions = sequence_.positions({query(0), query(rows_ - 1) + 1});
-    any_visible_ = problem_.band.visible_to_any(positions, sequence_.keys.size());
-    all_visible_ = problem_.band.visible_to_all(positions, sequence_.keys.size());
+    const Range queries{query(0), query(rows_ - 1) + 1};
+    kept_by_any_ = problem_.mask.kept_by_any(sequence_, queries);
+    kept_by_all_ = problem_.mask.kept_by_all(sequence_, queries);
     for (int vector = 0; vector < vectors_; ++vector) maximum_[vector] = splat(-kInfinity);
     std::fill_n(floats(accum_), problem_.dim_v * (is_flat_ ? rows_ : kTileRows), 0.0F);
     if (is_flat_) return;
@@ -181,7 +178,7 @@ class Tile : public WithoutDerivative {
     const int tiles = ceil_div(count_rows(task_.work), kTileRows);
     const Divisor all_vectors(tiles * size.rows * size.vectors);
     multiply(a, b, size, take,
-             [&](int vectors) { blocks_.prefetch(all_vectors.quotient_up(kBlockKeys * vectors)); });
+             [&](int vectors) { reader_.prefetch(all_vectors.quotient_up(kBlockKeys * vectors)); });
   }
 
   void compute_scores() {
@@ -194,7 +191,7 @@ class Tile : public WithoutDerivative {
   void compute_flat_scores() {
     const ptrdiff_t pitch = block_pitch(problem_);
     for (int first = 0; first < keys_.size(); first += kDotColumns) {
-      blocks_.prefetch(kDotColumns);
+      reader_.prefetch(kDotColumns);
       for (int i = 0; i < kDotColumns; ++i) scores_[first + i][0] = Floats{};
       for (int row = 0; row < rows_; row += kDotRows) {
         float dots[kDotColumns][kDotRows];
@@ -209,9 +206,7 @@ class Tile : public WithoutDerivative {
 
   void mask() {
     update([&](Floats scores, int vector, int column) {
-      const int key = keys_.begin + column;
-      const Ints is_visible = (key >= first_visible_[vector]) & (key < end_visible_[vector]);
-      return is_visible ? scores : -kInfinity;
+      return row_masks_[vector].keeps(keys_.begin + column) ? scores : -kInfinity;
     });
   }
 
@@ -270,14 +265,13 @@ class Tile : public WithoutDerivative {
   Vectors rescale_{};
   Vectors head_terms_[kHeadTerms]{};
   Vectors tokens_from_first_{};
-  Ints first_visible_[kTileVectors]{};
-  Ints end_visible_[kTileVectors]{};
+  RowMask<Ints> row_masks_[kTileVectors];
   const std::byte* bias_rows_[kTileVectors][kLanes]{};
 
   const TileTask& task_;
   const AttentionProblem& problem_;
   const Sequence& sequence_;
-  KeyBlocks& blocks_;
+  KvReader& reader_;
   float key_scale_;
   int first_row_;  // Within the work item
   int rows_;
@@ -287,8 +281,8 @@ class Tile : public WithoutDerivative {
   Vectors* queries_;
   Vectors* accum_;
   Vectors* scores_;
-  Range any_visible_;
-  Range all_visible_;
+  Range kept_by_any_;
+  Range kept_by_all_;
   // What the tile sees of the block in hand.
   Range keys_;
   const float* first_key_row_ = nullptr;
@@ -299,7 +293,7 @@ class Tile : public WithoutDerivative {
 // Flattened, so that no inline function shared with other files is emitted with these instructions.
 template <>
 [[gnu::flatten]] void attend_tile<Isa::SOFTFUSE_ISA>(const TileTask& task) {
-  KeyBlocks blocks(task);
+  KvReader reader(task);
   std::optional<Tile> tiles[kMaxTiles];
   const auto for_each_tile = [&](auto visit) {
 #pragma GCC unroll 1
@@ -309,14 +303,14 @@ template <>
   };
   bool is_done = false;
   for (bool may_be_flat = true; !is_done; may_be_flat = false) {
-    blocks.start();
+    reader.start();
     for (int index = 0; index * kTileRows < count_rows(task.work); ++index) {
-      tiles[index].emplace(task, index, blocks, may_be_flat);
+      tiles[index].emplace(task, index, reader, may_be_flat);
     }
-    for (int block = 0; block < task.work.blocks; ++block) {
-      blocks.read_keys(block);
+    for (int block = 0; block < task.work.blocks.count; ++block) {
+      reader.read_keys(block);
       for_each_tile([&](Tile& tile) { tile.compute_probs(block); });
-      blocks.read_values(block);
+      reader.read_values(block);
       for_each_tile([](Tile& tile) { tile.add_values(); });
     }
     is_done = true;

@@ -30,8 +30,7 @@ class Tile {
   void run() {
     open();
     for (int step = 0; step < work_.steps(); ++step) {
-      open_block(work_.blocks.begin + step / work_.heads,
-                 work_.first_other_head + step % work_.heads);
+      open_block(work_.block_of(step), work_.other_head_of(step));
       multiply(0, problem_.dim, scores_);
       multiply(problem_.dim, problem_.dim_v, dp_);
       problem_.modifier.apply(*this);
@@ -115,9 +114,7 @@ class Tile {
         operands_[i][vector][lane] = is_live ? task_.block[i] : 0;
         sums_[i][vector][lane] = 0;
       }
-      const Range visible = is_live ? work_.visible(row) : Range{};
-      first_visible_[vector][lane] = visible.begin;
-      end_visible_[vector][lane] = visible.end;
+      row_masks_[vector].set_lane(lane, is_live ? work_.row_mask(row) : RowMask<int>{});
       rows_from_first_[vector][lane] = static_cast<float>(place);
       if (is_of_keys_) continue;
       const int from_end = work_.view.queries.size() - 1 - row;
@@ -165,9 +162,9 @@ class Tile {
         lse = cpu::splat(stats.lse);
         delta = cpu::splat(stats.delta);
       }
-      const Ints is_visible = (other >= first_visible_[vector]) & (other < end_visible_[vector]);
-      const Floats probs =
-          is_visible ? cpu::exp(SplitLse::relative(scores, reference) - lse) : Floats{};
+      const Floats probs = row_masks_[vector].keeps(other)
+                               ? cpu::exp(SplitLse::relative(scores, reference) - lse)
+                               : Floats{};
       Floats& gradients = dp_[column][vector];
       gradients = probs * (gradients - delta);
       if (adds_to_bias) {
@@ -197,8 +194,7 @@ class Tile {
   Vectors lse_{};
   Vectors deltas_{};
   Vectors rows_from_first_{};
-  Ints first_visible_[kTileVectors]{};
-  Ints end_visible_[kTileVectors]{};
+  RowMask<Ints> row_masks_[kTileVectors];
 
   const CpuTask& task_;
   const CommonParams& params_;

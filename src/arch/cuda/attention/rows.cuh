@@ -55,23 +55,15 @@ class WarpRows {
 
   SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
     ScoreTile view{
-        {}, *this, scores, factors, Config::first_key_of(block_of(work_.keys, block, kKeys))};
+        {}, *this, scores, factors, Config::first_key_of(work_.blocks.keys_of(block, kKeys))};
     modifier().template apply<Config::kScores == Scores::kBiased>(view);
   }
 
   SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
-    const Range keys = block_of(work_.keys, block, kKeys);
-    const auto column = [&](int key) {
-      return clamp(key, keys.begin, keys.end) - Config::first_key_of(keys);
-    };
-    tile::ColumnMask kept;
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const Range visible =
-          params_.problem.band.visible(position(own(row)), work_.sequence.keys.size());
-      kept.bits[row] = columns_as_bits(ptx::lane(), {column(visible.begin), column(visible.end)});
-    }
-    return kept;
+    const Range keys = work_.blocks.keys_of(block, kKeys);
+    return tile::ColumnMask::of(keys, Config::first_key_of(keys), [&](int row) {
+      return params_.problem.mask.row(work_.sequence, query(own(row)));
+    });
   }
 
   // How many of each thread's rows the whole warp lacks.

@@ -25,7 +25,7 @@ SOFTFUSE_DEVICE int fetch_work_index(const Schedule& schedule, int own) {
 }
 
 struct alignas(16) WorkTile : Work {
-  SOFTFUSE_DEVICE bool is_end() const { return blocks == 0; }
+  SOFTFUSE_DEVICE bool is_end() const { return blocks.count == 0; }
 
   // An invalid sequence's are NaN.
   SOFTFUSE_DEVICE bool has_sinks(const AttentionProblem& problem) const {
@@ -46,12 +46,13 @@ struct alignas(16) WorkTile : Work {
   // but the last flushes its accumulator, and each but the first adds what was flushed.
   SOFTFUSE_DEVICE int take_segment(const CommonParams& params, Worker worker, int block_keys,
                                    int segment) {
-    const int segments = ceil_div(blocks, worker.segment_blocks);
+    const int segments = ceil_div(blocks.count, worker.segment_blocks);
     const int next = segment + 1 < segments ? segment + 1 : 0;
     if (!is_partial) partial = own_rows(params, worker);
     is_partial |= next > 0;
     resumes = segment > 0;
-    take_keys(keys, segment, segments, params.problem.band, block_keys);
+    const Mask mask = params.problem.mask;
+    blocks.take(mask, sequence, queries, blocks.keys, segment, segments, block_keys);
     return next;
   }
 

@@ -19,7 +19,7 @@ struct WarpTile {
   int first_row;  // Within the sequence. It is negative where a tile is short.
   int block;
   int head;  // Of the queries
-  bool needs_mask = work.needs_mask(block);
+  bool is_partial = work.blocks.is_partial(block);
   bool has_references = work.has_references;
   float ds_scale = work.ds_scale;
 };
@@ -69,7 +69,7 @@ class Probs {
     dots.update([&](float dot, int row, int column) {
       return ptx::exp2(fmaf(dot, scale, -lse(row, column)) * (kIsFloat ? kLog2E : 1));
     });
-    if (warp_tile.needs_mask) dots.keep(mask(warp_tile), 0);
+    if (warp_tile.is_partial) dots.keep(mask(warp_tile), 0);
     probs_.set(dots);
   }
 
@@ -142,16 +142,8 @@ class Probs {
 
   static SOFTFUSE_DEVICE tile::ColumnMask mask(const WarpTile& warp_tile) {
     const Range block = warp_tile.work.block(warp_tile.block, kColumns);
-    const auto column = [&](int other) {
-      return clamp(other, block.begin, block.end) - block.begin;
-    };
-    tile::ColumnMask kept;
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const Range visible = warp_tile.work.visible(warp_tile.row(row));
-      kept.bits[row] = columns_as_bits(ptx::lane(), {column(visible.begin), column(visible.end)});
-    }
-    return kept;
+    return tile::ColumnMask::of(
+        block, block.begin, [&](int row) { return warp_tile.work.row_mask(warp_tile.row(row)); });
   }
 
   // A score that does not exist has P = 0, but its dS may be NaN.

@@ -11,8 +11,19 @@ namespace softfuse::tile {
 
 inline constexpr int kThreadRows = 2;
 
-// From `columns_as_bits`.
 struct ColumnMask {
+  // For a block whose first column stands for index `first`. `row_mask(thread row)` is a `RowMask`.
+  static SOFTFUSE_DEVICE ColumnMask of(Range block, int first, auto row_mask) {
+    const auto column = [&](int index) { return clamp(index, block.begin, block.end) - first; };
+    ColumnMask mask;
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      const auto kept = row_mask(row);
+      mask.bits[row] = columns_as_bits(ptx::lane(), {column(kept.begin), column(kept.end)});
+    }
+    return mask;
+  }
+
   uint32_t bits[kThreadRows];
 };
 

@@ -29,12 +29,12 @@ SOFTFUSE_DEVICE void fetch_work(const ForwardParams& params, Header& header, Wor
   const AttentionProblem& problem = params.problem;
   if (!find_work<Config::kIsPaged>(params.schedule, problem, header.work_index, Config::kBlockKeys,
                                    work)) {
-    work.blocks = 0;
+    work.blocks.count = 0;
     return;
   }
   work.complete<Config::kSource>(problem);
   const cuda::Worker worker{static_cast<int>(blockIdx.x), Config::kRows, Config::kSegmentBlocks};
-  if (work.blocks > worker.segment_blocks) {
+  if (work.blocks.count > worker.segment_blocks) {
     header.segment = work.take_segment(params, worker, Config::kBlockKeys, header.segment);
   }
   const int outer = problem.batch.outer_index(work.sequence);
@@ -60,9 +60,8 @@ class WarpMainloop {
     // A decode's rows all lie with the last warp. The others only copy.
     const bool has_rows =
         !Config::kIsPaged || first_row_ + kMTiles * kWarpRows > work_.missing_rows;
-    for (int block = work_.blocks - 1; block >= 0; --block) {
-      const bool is_masked =
-          (block < work_.unmasked_blocks.begin) | (block >= work_.unmasked_blocks.end);
+    for (int block = work_.blocks.count - 1; block >= 0; --block) {
+      const bool is_partial = work_.blocks.is_partial(block);
       tile::Accumulator<kKeys> scores[kMTiles] = {};
 #pragma unroll 1
       for (int slice = 0; slice < producer.slices(); ++slice) {
@@ -80,7 +79,7 @@ class WarpMainloop {
         }
       }
       Probs probs[kMTiles];
-      if (has_rows) compute_probs(scores, block, is_masked, probs);
+      if (has_rows) compute_probs(scores, block, is_partial, probs);
 
       const mma::Tile<kKeys> values{pipeline.take(
           load, [&](uint32_t stage) { producer.template widen<Config::kValuePanels>(stage); })};
@@ -125,13 +124,13 @@ class WarpMainloop {
   }
 
   SOFTFUSE_DEVICE void compute_probs(tile::Accumulator<kKeys> (&scores)[kMTiles], int block,
-                                     bool is_masked, Probs (&probs)[kMTiles]) {
+                                     bool is_partial, Probs (&probs)[kMTiles]) {
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       if constexpr (Config::kScores != Scores::kPlain) {
         rows(m_tile).modify(scores[m_tile], block, factors_[m_tile]);
       }
-      if (is_masked) scores[m_tile].keep(rows(m_tile).mask(block), -kInfinity);
+      if (is_partial) scores[m_tile].keep(rows(m_tile).mask(block), -kInfinity);
       softmax_[m_tile].absorb(scores[m_tile], probs[m_tile], [&](const auto& factors) {
         accum_[m_tile].update([&](float value, int row, int) { return value * factors[row]; });
       });

@@ -12,9 +12,8 @@ class Producer {
  public:
   static constexpr int kKeyTileBytes = Config::kBlockKeys * Config::kKeyPanels * kPanelRowBytes;
 
-  // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
   SOFTFUSE_DEVICE Producer(const ForwardParams& params, const WorkTile& work, int part)
-      : params_(params), work_(work), part_(part), block_(work.blocks - 1) {}
+      : params_(params), work_(work), part_(part), block_(work.blocks.count - 1) {}
 
   SOFTFUSE_DEVICE int key_bytes() const { return problem().dim * kElementBytes; }
   SOFTFUSE_DEVICE int value_bytes() const { return problem().dim_v * kElementBytes; }
@@ -69,7 +68,7 @@ class Producer {
   template <int kPanels>
   SOFTFUSE_DEVICE void load(uint32_t tile, const View<4>& tensor, const std::byte* origin,
                             int first_byte, int row_bytes) const {
-    const Range keys = block_of(work_.keys, block_, kKeys);
+    const Range keys = work_.blocks.keys_of(block_, kKeys);
     const int first_key = Config::first_key_of(keys);
     if constexpr (Config::kIsPaged) {
       using Rows = Gather<Config::kThreads, kKeys, kPanels>;

@@ -44,13 +44,13 @@ struct WorkTile : Work {
 
 // Goes through a tile's steps: each is one block of one head of the other side.
 struct StepIterator {
-  SOFTFUSE_DEVICE explicit StepIterator(const Work& work) : block(work.blocks.begin) {}
+  SOFTFUSE_DEVICE explicit StepIterator(const Work& work) : block(work.blocks[0]) {}
 
-  SOFTFUSE_DEVICE bool is_past(const Work& work) const { return block >= work.blocks.end; }
+  SOFTFUSE_DEVICE bool is_past(const Work& work) const { return work.blocks.is_past(block); }
   SOFTFUSE_DEVICE void advance(const Work& work) {
     const bool ends_block = head + 1 == work.heads;
     head = ends_block ? 0 : head + 1;
-    block += ends_block ? 1 : 0;
+    work.blocks.advance(block, ends_block);
   }
 
   int block;

@@ -30,7 +30,7 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp), ping_pong_(warpgroup()) {}
 
   SOFTFUSE_DEVICE void run() {
-    while (next_tile().blocks > 0) has_rows(next_tile()) ? run_stream() : sit_out();
+    while (next_tile().blocks.count > 0) has_rows(next_tile()) ? run_stream() : sit_out();
     Config::Staging::wait_until_sent();
   }
 
@@ -56,8 +56,8 @@ class Consumer {
     while (true) {
       open_tile();
       take_softmax</*kIsFirst=*/true>();
-      for (has_values = false; block_ > 0; has_values = true) {
-        --block_;
+      for (has_values = false; block_.index > 0; has_values = true) {
+        --block_.index;
         start_gemms<kOverlapsModifiers>(has_values);
         take_softmax</*kIsFirst=*/false>();
       }
@@ -76,7 +76,7 @@ class Consumer {
     start_values(has_values);
     finish_values<0>();
     // Or the queries of the tile that it sits out could land on these rows.
-    if (Config::kStagesInQueryTile && next_tile().blocks > 0)
+    if (Config::kStagesInQueryTile && next_tile().blocks.count > 0)
       shared_.query_pipelines[row_group()].wait(states_.queries);
     close_tile(closing);
   }
@@ -84,7 +84,7 @@ class Consumer {
   SOFTFUSE_DEVICE void sit_out() {
     shared_.query_pipelines[row_group()].wait(states_.queries);
     release_queries();
-    for (int blocks = ptx::uniform(next_tile().blocks); blocks > 0; --blocks) {
+    for (int blocks = ptx::uniform(next_tile().blocks.count); blocks > 0; --blocks) {
       take_turn();
       pass_turn();
       shared_.key_pipeline.skip(states_.keys);
@@ -119,14 +119,12 @@ class Consumer {
   SOFTFUSE_DEVICE bool has_rows(const WorkTile& work) const {
     const int end_row =
         Config::first_row_of(warpgroup() * ptx::kWarpgroupWarps, work.rotation) + ptx::kWgmmaRows;
-    return (work.blocks > 0) & (work.missing_rows < end_row);
+    return (work.blocks.count > 0) & (work.missing_rows < end_row);
   }
 
   SOFTFUSE_DEVICE void open_tile() {
     const Work& work = shared_.scheduler[states_.work];
-    // Last block first: that is where the band and the sequence end, and with ALiBi the maximum.
-    block_ = work.blocks - 1;
-    unmasked_blocks_ = work.unmasked_blocks;
+    block_ = work.blocks.last();
     if constexpr (kShape.queries_in_registers) release_queries();
     const Rows rows = rows_at(states_.work);
     if constexpr (Config::kSkipsMissingRows)
@@ -237,12 +235,12 @@ class Consumer {
     constexpr bool kValuesRun = kOverlapsModifiers && !kIsFirst;
     const auto keys_in_use = states_.keys;
     states_.keys.advance();
-    const bool is_masked = block_ < unmasked_blocks_.begin || block_ >= unmasked_blocks_.end;
+    const bool is_partial = block_.is_partial();
     const int empty = kIsFirst && Config::kSkipsEmptyColumns
                           ? ptx::uniform(shared_.scheduler[states_.work].empty_columns)
                           : 0;
     tile::ColumnMask mask;
-    if (is_masked) mask = rows_at(states_.work).mask(block_);
+    if (is_partial) mask = rows_at(states_.work).mask(block_.index);
     auto next_values = states_.values;
     if (kValuesRun) next_values.advance();
     next_block_is_ready_ =
@@ -251,13 +249,13 @@ class Consumer {
 
     tile::finish<kValuesRun ? 1 : 0>(scores_);
     shared_.key_pipeline.release(keys_in_use);
-    if (!kShape.queries_in_registers && block_ == 0) release_queries();
+    if (!kShape.queries_in_registers && block_.index == 0) release_queries();
 
     if constexpr (Config::kScores != Scores::kPlain) {
-      rows_at(states_.work).modify(scores_, block_, factors_);
+      rows_at(states_.work).modify(scores_, block_.index, factors_);
     }
     if constexpr (kValuesRun) finish_values<0>();
-    if (is_masked) scores_.keep(mask, -kInfinity, empty);
+    if (is_partial) scores_.keep(mask, -kInfinity, empty);
     softmax_.absorb(
         scores_, probs_,
         [&](const float(&factors)[tile::kThreadRows]) {
@@ -274,9 +272,8 @@ class Consumer {
   PipelineStates<Config> states_;
 
   bool ping_pongs_;  // The scheduler excuses some tiles from the ping-pong.
-  int block_;
+  KeyBlocks::Iterator block_;
   int missing_thread_rows_;
-  Range unmasked_blocks_;
   // This block's values and the next one's keys have come. The next may be of another tile.
   bool next_block_is_ready_;
   typename Rows::Factors factors_;

@@ -22,7 +22,7 @@ SOFTFUSE_DEVICE void convert_blocks(SharedStorage<Config>& shared,
                                     tile::Pipeline<kStages>& pipeline, auto convert) {
   uint32_t done = 0;
   shared.scheduler.for_each_work([&](const WorkTile& work) {
-    for (const uint32_t end = done + ptx::uniform(work.blocks); done != end; ++done) {
+    for (const uint32_t end = done + ptx::uniform(work.blocks.count); done != end; ++done) {
       const auto state = tile::PipelineState<kStages>::after(done);
       convert(state, done);
       ptx::fence_proxy_async();

@@ -49,15 +49,15 @@ class Fetcher {
       // Again, since the compiler forgets it at the atomic.
       __builtin_assume(schedule.planning == kPlanning);
       if (!find_work(schedule, params_.problem, work_index, Config::kBlockKeys, work)) {
-        work.blocks = 0;
+        work.blocks.count = 0;
         return false;
       }
       complete(work);
-      if (work.blocks > worker_.segment_blocks) {
+      if (work.blocks.count > worker_.segment_blocks) {
         segment = work.take_segment(params_, worker_, Config::kBlockKeys, segment);
       }
       if constexpr (Config::kSkipsEmptyColumns) {
-        const Range last = block_of(work.keys, work.blocks - 1, Config::kBlockKeys);
+        const Range last = work.blocks.keys_of(work.blocks.count - 1, Config::kBlockKeys);
         work.empty_columns = last.begin - Config::first_key_of(last);
       }
       return true;
@@ -90,7 +90,8 @@ class Fetcher {
         Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * ptx::kWgmmaRows;
     work.rotation = is_lone ? rotation_ : 0;
     // In short sequences every other tile may be lone, and ping-pong would make all wait for it.
-    const bool is_brief = work.blocks <= 2 && work.sequence.queries.size() < 2 * work.shape.tokens;
+    const bool is_brief =
+        work.blocks.count <= 2 && work.sequence.queries.size() < 2 * work.shape.tokens;
     work.ping_pongs = !is_lone && !is_brief;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     const bool has_keys_to_itself = work.queries.size() == work.sequence.queries.size() &&
@@ -102,10 +103,10 @@ class Fetcher {
                                          : ptx::Reuse::kOnce;
     if constexpr (Config::kIsPaged) {
       // Where the page producers will start.
-      const int last_key = work.keys.end - 1;
+      const int last_key = work.blocks.keys.end - 1;
       if (last_key >= 0)
         ptx::prefetch(params_.problem.pages.entry_of(work.sequence.index, last_key));
-      work.first_live_key = params_.problem.band.visible(work.sequence.position(0), 0).begin;
+      work.first_live_key = params_.problem.mask.first_live_key(work.sequence);
     }
   }
 

@@ -46,7 +46,7 @@ const char* find_drawback(const AttentionProblem& problem) {
   if (problem.pages.page_size.value() < kSpanKeys)
     return "several small CTAs gather a decode's short pages better";
   if (width > 192) return "several small CTAs keep more of a decode's wide rows in flight";
-  const int keys = min(problem.batch.keys.longest(), problem.band.left);
+  const int keys = min(problem.batch.keys.longest(), problem.mask.band.left);
   const bool is_short =
       keys <= kFewKeys || int64_t{keys} * problem.batch.size() <= kFewRows / problem.kv_heads;
   return is_short ? "several small CTAs start a short decode sooner" : nullptr;

@@ -38,7 +38,7 @@ class PageProducer {
   }
 
   static SOFTFUSE_DEVICE int count_chunks(const WorkTile& work) {
-    return ptx::uniform(work.blocks) * Walk::kBlockChunks;
+    return ptx::uniform(work.blocks.count) * Walk::kBlockChunks;
   }
 
   // Chunks count from 0, and take the last block first.

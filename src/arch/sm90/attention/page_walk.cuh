@@ -76,8 +76,8 @@ class PageWalk {
     Range live;
   };
   SOFTFUSE_DEVICE Row row_of(unsigned chunk, int row) const {
-    const int block = work_->blocks - 1 - chunk / kBlockChunks;
-    const Range keys = block_of(work_->keys, max(block, 0), Config::kBlockKeys);
+    const int block = work_->blocks.count - 1 - chunk / kBlockChunks;
+    const Range keys = work_->blocks.keys_of(max(block, 0), Config::kBlockKeys);
     return {Config::first_key_of(keys) + static_cast<int>(chunk % kBlockChunks) * Chunk::kRowCount +
                 row,
             {max(keys.begin, work_->first_live_key), block < 0 ? 0 : work_->sequence.keys.end}};

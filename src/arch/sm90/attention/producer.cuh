@@ -64,12 +64,12 @@ class Producer {
   }
 
   SOFTFUSE_DEVICE void load_blocks(const WorkTile& work) {
-    const int first = work.blocks - 1;
+    const int first = work.blocks.count - 1;
     for (int block = first; block >= 0; --block) {
       if (block == min(first, Config::kBlocksAhead - 1) && ptx::elect_one())
         shared_.scheduler.request();
       const tile::RowRun run =
-          work.key_run(params_.problem.batch, block_of(work.keys, block, Config::kBlockKeys),
+          work.key_run(params_.problem.batch, work.blocks.keys_of(block, Config::kBlockKeys),
                        Config::kBlockKeys);
       load_next(shared_.keys, shared_.key_pipeline, states_.keys, params_.keys, run,
                 work.key_reuse);

@@ -38,7 +38,7 @@ SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
     const auto length = static_cast<int>(
         batch.has_key_offsets ? peek_index(batch.key_lengths, sequence + 1) - first : first);
     const int end = clamp(length, 0, batch.keys.longest());
-    const int spans = ceil_div(min(end, problem.band.left), kSpanKeys);
+    const int spans = ceil_div(min(end, problem.mask.band.left), kSpanKeys);
     if (turn < spans) {
       const int key = (end - 1 & -kSpanKeys) - turn * max(spans / turns, 1) * kSpanKeys;
       const Divisor& page_size = problem.pages.page_size;

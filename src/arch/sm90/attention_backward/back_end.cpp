@@ -87,7 +87,7 @@ class FusedBackEnd : public GpuBackEnd {
 
   // Of a usual tile, for one head.
   int64_t count_steps(const AttentionProblem& problem) const {
-    const Band band = problem.band;
+    const Band band = problem.mask.band;
     const int queries = usual_queries(problem);
     const auto reach = [&](int side) { return std::min(side, queries / 2); };
     return ceil_div<int64_t>(int64_t{reach(band.left)} + reach(band.right) + 1, block_rows());
@@ -98,7 +98,7 @@ class FusedBackEnd : public GpuBackEnd {
     constexpr int64_t kMaxBytes = int64_t{96} << 20;
     // A section does not reach across packed sequences.
     if (problem.batch.is_packed() && problem.batch.size() > 1) return false;
-    const Band band = problem.band;
+    const Band band = problem.mask.band;
     const int queries = usual_queries(problem);
     const int64_t row_bytes =
         shape().dim * size_of(DType::kFloat32) + shape().key_columns() * size_of(dtype_);

@@ -27,7 +27,7 @@ class Consumer {
     shared_.scheduler.for_each_work([&](const Work& work) {
       for_each_sum([](auto& sums) { sums = {}; });
       if (const int steps = ptx::uniform(work.steps()); steps > 0) {
-        const Range unmasked = uniform(work.unmasked_blocks);
+        const Range full = uniform(work.blocks.full);
         const bool has_references = ptx::uniform(work.has_references);
         const float ds_scale =
             kIsFloat16 ? bits_as<float>(ptx::uniform(bits_as<int>(work.ds_scale))) : 1;
@@ -37,7 +37,7 @@ class Consumer {
           if constexpr (kRole == Role::kValues) {
             take_step_for_values();
           } else {
-            take_step({params_, work, first_row(work), block, head, !contains(unmasked, block),
+            take_step({params_, work, first_row(work), block, head, !full.contains(block),
                        has_references, ds_scale},
                       step);
           }

@@ -22,10 +22,10 @@ class DqWriter {
     shared_.scheduler.for_each_work([&](const Work& work) {
       if (Config::kIsPair && ptx::rank_in_pair() == 1) return;
       const int first_query_block = ptx::uniform(work.first_query_block);
-      const Range already_stored = uniform(work.blocks_before);
+      const Range already_stored = uniform(work.blocks.visited_before);
       int ready_steps = 0;
       for_each_step(work, [&](int step, int block, int head) {
-        const bool adds = contains(already_stored, block);
+        const bool adds = already_stored.contains(block);
         while (adds && step >= ready_steps) ready_steps = step + count_ready(work, step);
         const int first = Config::first_dq_tile(consumer_, step);
         const int64_t index =
@@ -49,10 +49,9 @@ class DqWriter {
   // How many steps from this one on may add by now. Each lane looks at one.
   SOFTFUSE_DEVICE int count_ready(const Work& work, int first_step) const {
     const int step = min(first_step + ptx::lane(), work.steps() - 1);
-    const int block = step / work.heads;
-    const int64_t index = params_.sums.dq_tile_index(
-        params_, work.first_other_head + step - block * work.heads,
-        work.first_query_block + work.blocks.begin + block, Config::first_dq_tile(consumer_, step));
+    const int64_t index = params_.sums.dq_tile_index(params_, work.other_head_of(step),
+                                                     work.first_query_block + work.block_of(step),
+                                                     Config::first_dq_tile(consumer_, step));
     const int tiles = ptx::load_after_stores(params_.sums.tiles_added[index]);
     const bool must_wait = tiles < (params_.is_deterministic ? work.tile : 1);
     return __clz(__brev(__ballot_sync(ptx::kAllLanes, must_wait)));

@@ -96,14 +96,10 @@ SOFTFUSE_DEVICE Range uniform(Range blocks) {
   return {ptx::uniform(blocks.begin), ptx::uniform(blocks.end)};
 }
 
-SOFTFUSE_DEVICE bool contains(Range blocks, int block) {
-  return blocks.begin <= block && block < blocks.end;
-}
-
 // Calls `take(step, block, head)` for each step of a tile.
 SOFTFUSE_DEVICE void for_each_step(const Work& work, auto take) {
   const int steps = ptx::uniform(work.steps());
-  int block = ptx::uniform(work.blocks.begin);
+  int block = ptx::uniform(work.blocks[0]);
   const int heads = ptx::uniform(work.heads);
   const int first_head = ptx::uniform(work.first_other_head);
   int head = 0;
@@ -112,7 +108,7 @@ SOFTFUSE_DEVICE void for_each_step(const Work& work, auto take) {
     take(step, block, first_head + head);
     if (++head == heads) {
       head = 0;
-      ++block;
+      work.blocks.advance(block);
     }
   }
 }

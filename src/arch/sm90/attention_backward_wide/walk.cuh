@@ -30,12 +30,8 @@ struct SharedStorage : sm90::wide::Stages<Config> {
 // A segment is the steps of a tile whose dS, and on the keys' side P, the workspace holds at once.
 struct Segment {
   // These take a step of the segment.
-  SOFTFUSE_DEVICE int block(int step) const {
-    return work.blocks.begin + (first + step) / work.heads;
-  }
-  SOFTFUSE_DEVICE int other_head(int step) const {
-    return work.first_other_head + (first + step) % work.heads;
-  }
+  SOFTFUSE_DEVICE int block(int step) const { return work.block_of(first + step); }
+  SOFTFUSE_DEVICE int other_head(int step) const { return work.other_head_of(first + step); }
 
   const Work& work;
   int first;

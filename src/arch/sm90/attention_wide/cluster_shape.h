@@ -78,9 +78,4 @@ struct CtaCoord {
   int same_columns;
 };
 
-// Blocks past the last are empty.
-SOFTFUSE_INLINE Range block_or_none(Range keys, int block) {
-  return block * kBlockKeys < keys.size() ? block_of(keys, block, kBlockKeys) : Range{};
-}
-
 }  // namespace softfuse::sm90::wide

@@ -22,7 +22,7 @@ class Consumer {
 
   SOFTFUSE_DEVICE void run() {
     shared_.scheduler.for_each_work([&](const WorkTile& work) {
-      const int keys = ptx::uniform(work.keys.size());
+      const int keys = ptx::uniform(work.blocks.keys.size());
       compute_probs(work, keys);
 #pragma unroll 1
       for (int part = CtaPlace<Config>(params_).column; part < cluster().parts;

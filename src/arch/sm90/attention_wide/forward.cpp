@@ -15,7 +15,7 @@ int stagger_ns(const cuda::CommonParams& params) {
   constexpr int kManyTiles = 48;  // For each cluster
   const AttentionProblem& problem = params.problem;
   const Schedule& schedule = params.schedule;
-  if (schedule.is_planned() || problem.band.is_bounded() ||
+  if (schedule.is_planned() || problem.mask.band.is_bounded() ||
       schedule.work_limit < kManyTiles * schedule.workers)
     return 0;
   const int round_ns = (problem.dim + problem.dim_v) * size_of(problem.q.dtype) * kNsPerRowByte;

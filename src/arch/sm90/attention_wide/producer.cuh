@@ -17,7 +17,7 @@ class Producer {
     ptx::prefetch_tensormap(params_.values);
     shared_.scheduler.for_each_work([&](const WorkTile& work) {
       load_score_operands(work);
-      if (work.blocks <= kNoticeBlocks) shared_.scheduler.request_by_warp();
+      if (work.blocks.count <= kNoticeBlocks) shared_.scheduler.request_by_warp();
       filler_.await_probs();
       load_value_operands(work);
     });
@@ -29,6 +29,12 @@ class Producer {
 
   SOFTFUSE_DEVICE const ClusterShape& cluster() const { return params_.cluster; }
   SOFTFUSE_DEVICE const Batch& batch() const { return params_.problem.batch; }
+
+  // Blocks past the last are empty.
+  static SOFTFUSE_DEVICE Range keys_of(const WorkTile& work, int block) {
+    return block * kBlockKeys < work.blocks.keys.size() ? work.blocks.keys_of(block, kBlockKeys)
+                                                        : Range{};
+  }
 
   // Two tiles are fetched one after the other, and read their keys at about the same time.
   SOFTFUSE_DEVICE uint64_t policy_for_keys(const WorkTile& work) const {
@@ -42,15 +48,15 @@ class Producer {
     const tile::RowRun queries =
         work.query_run(batch(), cluster().rows() - filler_.coord().row * kBlockRows);
 #pragma unroll 1
-    for (int first = 0; first < work.blocks; first += round_blocks) {
+    for (int first = 0; first < work.blocks.count; first += round_blocks) {
       tile::RowRun keys[Config::kOwnBlocks];
 #pragma unroll
       for (int own = 0; own < Config::kOwnBlocks; ++own) {
         const int block = first + filler_.coord().column * Config::kOwnBlocks + own;
-        keys[own] = work.key_run(batch(), block_or_none(work.keys, block), kBlockKeys);
+        keys[own] = work.key_run(batch(), keys_of(work, block), kBlockKeys);
       }
       const ptx::Reuse reuse =
-          first + round_blocks < work.blocks ? ptx::Reuse::kUsual : ptx::Reuse::kOnce;
+          first + round_blocks < work.blocks.count ? ptx::Reuse::kUsual : ptx::Reuse::kOnce;
       filler_.load_for_scores({work.query_map(params_), ptx::cache_policy(reuse)}, queries,
                               kBoxRows >> work.shape.heads_log2,
                               {params_.keys, policy_for_keys(work)}, keys, params_.problem.dim);
@@ -61,13 +67,13 @@ class Producer {
 #pragma unroll 1
     for (int part = filler_.coord().column; part < cluster().parts; part += cluster().across) {
 #pragma unroll 1
-      for (int block = 0; block < work.blocks; ++block) {
+      for (int block = 0; block < work.blocks.count; ++block) {
         const bool is_last_part = part + cluster().across >= cluster().parts;
-        if (is_last_part && block > 0 && block + kNoticeBlocks == work.blocks)
+        if (is_last_part && block > 0 && block + kNoticeBlocks == work.blocks.count)
           shared_.scheduler.request_by_warp();
         // A short block lies at the end of its steps.
-        const Range keys = block_or_none(work.keys, block);
-        filler_.load_for_values(block, probs_policy(work.blocks),
+        const Range keys = keys_of(work, block);
+        filler_.load_for_values(block, probs_policy(work.blocks.count),
                                 {params_.values, policy_for_keys(work)},
                                 work.key_run(batch(), keys, kBlockKeys), part,
                                 (kBlockKeys - keys.size()) / Config::kStepDepth);

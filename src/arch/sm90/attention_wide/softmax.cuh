@@ -38,8 +38,8 @@ class Softmax {
     move_references(references, round);
 #pragma unroll
     for (int own = 0; own < Config::kOwnBlocks; ++own) {
-      if (first_block + own < work.blocks)
-        write_probs(blocks[own], references, first_block + own, probs_policy(work.blocks));
+      if (first_block + own < work.blocks.count)
+        write_probs(blocks[own], references, first_block + own, probs_policy(work.blocks.count));
     }
   }
 
@@ -62,9 +62,9 @@ class Softmax {
 
   SOFTFUSE_DEVICE void make_scores(Block& scores, const WorkTile& work,
                                    const cuda::WarpRows<Config>& rows, int block) const {
-    const bool exists = block < work.blocks;
+    const bool exists = block < work.blocks.count;
     if (exists && !kIsPlain) rows.modify(scores, block, rows.load_factors({1, 1}));
-    if (block < work.unmasked_blocks.begin || block >= work.unmasked_blocks.end) {
+    if (work.blocks.is_partial(block)) {
       scores.keep(exists ? rows.mask(block) : tile::ColumnMask{}, -kInfinity);
     }
   }

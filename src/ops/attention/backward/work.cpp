@@ -16,7 +16,7 @@ Schedule make_schedule(const CommonParams& params, Side side, int tile_rows, int
     fail("this call has up to ", tiles.count(own), " tiles for each of ", head_groups,
          " heads; the limit for their product is ", limit);
   }
-  const bool tiles_differ = problem.band.is_bounded();
+  const bool tiles_differ = problem.mask.band.is_bounded();
   const int head_group_tiles =
       max(ceil_div(own.tokens / max(own.values ? problem.batch.size() : 1, 1), tile_rows), 1);
   return {side,

@@ -2,12 +2,13 @@
 //
 // The queries and the keys are the two sides. Both are cut from their ends, where they are aligned,
 // so it is the first tile or block of a sequence that is short. Seen from the keys, attention is
-// the same with the band turned round.
+// the same with the mask transposed.
 #pragma once
 
 #include <cstdint>
 
 #include "ops/attention/backward/params.h"
+#include "ops/attention/mask_iterator.h"
 
 namespace softfuse::backward {
 
@@ -22,11 +23,13 @@ struct alignas(16) Work {
   SOFTFUSE_INLINE bool is_end() const { return heads == 0; }
 
   // A step of the mainloop is one block of one head. Heads vary fastest.
-  SOFTFUSE_INLINE int steps() const { return blocks.size() * heads; }
+  SOFTFUSE_INLINE int steps() const { return blocks.count() * heads; }
 
-  // The other side's rows that one of the tile's sees.
-  SOFTFUSE_INLINE Range visible(int row) const {
-    return row < 0 ? Range{} : band.visible(view.position(row), view.keys.size());
+  SOFTFUSE_INLINE int block_of(int step) const { return blocks[step / heads]; }
+  SOFTFUSE_INLINE int other_head_of(int step) const { return first_other_head + step % heads; }
+
+  SOFTFUSE_INLINE RowMask<int> row_mask(int row) const {
+    return row < 0 ? RowMask<int>{} : mask.row(view, row);
   }
 
   // It starts before 0 if it is short.
@@ -35,20 +38,14 @@ struct alignas(16) Work {
     return {end - size, end};
   }
 
-  SOFTFUSE_INLINE bool needs_mask(int block) const {
-    return block < unmasked_blocks.begin || block >= unmasked_blocks.end;
-  }
-
   // As the tile sees them: its own side stands as the queries.
   Sequence view;
-  Band band;
-
+  Mask mask;
   Range rows;
   int head = 0;
   int first_other_head = 0;
   int heads = 0;  // Of the other side
-  Range blocks;
-  Range unmasked_blocks;
+  BlocksFromEnd blocks;
   // Those before are dead, and must not be read.
   int first_live_row = 0;
   int first_live_other = 0;
@@ -57,7 +54,6 @@ struct alignas(16) Work {
   int first_query_block = 0;  // Of its queries
   int split = 0;
   int tile = 0;                 // In the order of fetching
-  Range blocks_before;          // Those of the tile fetched before
   bool has_references = false;  // Without them, it need not load its rows' references.
   float ds_scale = 1;
 };
@@ -138,11 +134,11 @@ struct Schedule {
 
   SOFTFUSE_INLINE void take_sequence(const CommonParams& params, int index, Work& work) const {
     const Sequence sequence = params.sequence(index);
-    const Band band = params.problem.band;
-    const int first_live_key = band.visible(sequence.position(0), 0).begin;
+    const Mask mask = params.problem.mask;
+    const int first_live_key = mask.first_live_key(sequence);
     const bool is_of_keys = side == Side::kKeys;
     work.view = is_of_keys ? Sequence{sequence.index, sequence.keys, sequence.queries} : sequence;
-    work.band = is_of_keys ? Band{band.right, band.left} : band;
+    work.mask = is_of_keys ? mask.transposed() : mask;
     work.first_live_row = is_of_keys ? first_live_key : 0;
     work.first_live_other = is_of_keys ? 0 : first_live_key;
     work.outer = params.problem.batch.outer_index(sequence);
@@ -158,27 +154,22 @@ struct Schedule {
 
   SOFTFUSE_INLINE bool take_rows(int block_rows, Work& work) const {
     const int length = work.view.queries.size();
-    const int others = work.view.keys.size();
     const int tile_rows = tiles.rows.value();
     const int count = tiles.rows.quotient_up(length);
     if (work.tile >= count) return false;
     const auto blocks_of = [&](int end) {
-      const Range seen =
-          work.band.visible_to_any(work.view.positions({max(end - tile_rows, 0), end}), others);
-      if (seen.size() <= 0) return Range{};
-      return Range{(others - seen.end) / block_rows, ceil_div(others - seen.begin, block_rows)};
+      return BlocksFromEnd::visited_by(work.mask, work.view, {max(end - tile_rows, 0), end},
+                                       block_rows);
     };
     const int end = length - (side == Side::kKeys ? count - 1 - work.tile : work.tile) * tile_rows;
     work.rows = {max(end - tile_rows, 0), end};
-    work.blocks = blocks_of(end);
-    work.blocks_before =
+    work.blocks.visited = blocks_of(end);
+    work.blocks.visited_before =
         side == Side::kKeys && work.tile > 0 ? blocks_of(end - tile_rows) : Range{};
 
     // Missing queries have P = 0 anyway, but missing keys need the mask.
-    const Range common = work.band.visible_to_all(work.view.positions(work.rows), others);
-    work.unmasked_blocks = {ceil_div(others - common.end, block_rows),
-                            (others - common.begin) / block_rows};
-    if (side == Side::kKeys && end < tile_rows) work.unmasked_blocks = {};
+    work.blocks.full = BlocksFromEnd::full_for(work.mask, work.view, work.rows, block_rows);
+    if (side == Side::kKeys && end < tile_rows) work.blocks.full = {};
     return true;
   }
 };

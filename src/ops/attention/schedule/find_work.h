@@ -35,7 +35,7 @@ class SingleSequencePlan {
     Sequence sequence = sequence_;
     SOFTFUSE_DO_NOT_UNROLL
     while (true) {
-      const Demand demand(sequence, schedule_, problem_.band);
+      const Demand demand(sequence, schedule_, problem_.mask.band);
       ref = {{sequence, 0, demand.tiles, splits_for(demand), 0}, {demand.queue, work_index}};
       work_index -= demand.tiles * ref.entry.splits * demand.head_groups;
       if (work_index < 0) return true;
@@ -47,7 +47,7 @@ class SingleSequencePlan {
 
   SOFTFUSE_INLINE int queries() const { return sequence_.queries.size(); }
   SOFTFUSE_INLINE int splits() const {
-    return splits_for(Demand(sequence_, schedule_, problem_.band));
+    return splits_for(Demand(sequence_, schedule_, problem_.mask.band));
   }
 
  private:

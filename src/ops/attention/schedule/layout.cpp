@@ -45,7 +45,7 @@ SplitRoom split_room(const AttentionProblem& problem, const KernelShape& kernel_
   const int blocks = count_blocks({0, batch.keys.longest()}, kernel_shape.block_keys);
   if (problem.is_empty()) return {};
   if (splitting.forced == 0 && !splitting.is_batch_invariant) {
-    const int64_t band_keys = int64_t{problem.band.left} + problem.band.right;
+    const int64_t band_keys = int64_t{problem.mask.band.left} + problem.mask.band.right;
     const int64_t tiles = int64_t{batch.size()} * schedule.tilings[kDecodes].head_groups.value();
     const bool are_few_decodes =
         problem.pages && batch.queries.tokens <= batch.size() && tiles <= kernel_shape.workers / 2;

@@ -105,7 +105,7 @@ class Planner {
  private:
   SOFTFUSE_INLINE void measure(const Batch& batch, int index) {
     sequence_ = sequence_of(batch, index, state_.faults);
-    demand_ = Demand(sequence_, schedule_, problem_.band);
+    demand_ = Demand(sequence_, schedule_, problem_.mask.band);
   }
 
   SOFTFUSE_INLINE void split() {

@@ -98,13 +98,13 @@ struct Schedule {
     }
 
     const Tiling& tiling = tilings[place.queue];
-    const Band band = problem.band;
+    const Mask mask = problem.mask;
     TilePlace tile{place.work_index - entry.first_entry * tiling.head_groups.value(), 0};
     if (place.queue == kPrefills) {
       // Dense sequences are all alike, so their head groups are ordered together.
       const int head_groups =
           tiling.head_groups.value() * (is_planned() ? 1 : problem.batch.size());
-      tile = TileOrder(entry.sequence, band, tiling.tiles_along(entry.sequence), head_groups,
+      tile = TileOrder(entry.sequence, mask.band, tiling.tiles_along(entry.sequence), head_groups,
                        workers)[tile.head_group];
       if (!is_planned()) {
         entry.sequence.index = tiling.head_groups.quotient(tile.head_group);
@@ -120,10 +120,9 @@ struct Schedule {
       work.partial = {entry.first_partial_row + run * problem.heads + work.first_head,
                       entry.splits * problem.heads};
     }
-    Range keys =
-        band.visible_to_any(entry.sequence.positions(work.queries), entry.sequence.keys.size());
+    Range keys = mask.kept_by_any(entry.sequence, work.queries);
     keys.begin &= -key_alignment;
-    work.take_keys(keys, split, entry.splits, band, keys_per_block);
+    work.blocks.take(mask, work.sequence, work.queries, keys, split, entry.splits, keys_per_block);
   }
 
   // Within its queue.

@@ -5,7 +5,7 @@
 
 #include "base/divisor.h"
 #include "base/portable.h"
-#include "ops/attention/mask.h"
+#include "ops/attention/mask_iterator.h"
 #include "ops/attention/schedule/tile_order.h"
 #include "ops/attention/sequence.h"
 
@@ -22,23 +22,13 @@ struct PartialPlace {
 
 // Queries and keys count from the sequence's first.
 struct Work {
-  // Takes these keys, or some of them. Splits end at the ends of blocks, and may be empty.
-  SOFTFUSE_INLINE void take_keys(Range all, int split, int splits, Band band, int block_keys) {
-    keys = splits == 1 ? all : split_of(all, split, splits, block_keys);
-    blocks = count_blocks(keys, block_keys);
-    const Range common = band.visible_to_all(sequence.positions(queries), sequence.keys.size());
-    unmasked_blocks = blocks_inside(keys, common, block_keys);
-  }
-
   Sequence sequence;
   TileShape shape;
   int kv_head = 0;
   int first_head = 0;
   int heads = 0;  // Fewer than the shape's where it is wider than what is left of the group
   Range queries;
-  Range keys;
-  Range unmasked_blocks;
-  int blocks = 0;           // 0 only when there is no more work
+  KeyBlocks blocks;         // None only when there is no more work
   bool is_partial = false;  // Other keys of these rows are still to be added.
   PartialPlace partial;
 };

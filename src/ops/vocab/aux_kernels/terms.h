@@ -149,7 +149,7 @@ struct FixUpTargets {
   SOFTFUSE_INLINE void run(int row) const {
     if (row >= chunk.tokens.value()) return;
     const int column = tokens[chunk.tokens.first + row].column;
-    if (!chunk.has_column(column)) return;
+    if (!chunk.columns.contains(column)) return;
     logits.store(row, column - chunk.columns.begin, {{terms[row].target_entry}}, 1);
   }
 

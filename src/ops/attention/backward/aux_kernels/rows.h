@@ -16,8 +16,8 @@ struct MeasureValues : CommonParams {
     const int outer = place / chunk.keys.tokens;
     const int token = place % chunk.keys.tokens;
     const Sequence owner = owner_of(chunk.keys, outer, token);
-    const int first_live = problem.band.visible(owner.position(0), 0).begin;
-    if (owner.kind != Sequence::Kind::kValid || token - owner.keys.begin < first_live) return;
+    const int first_live = owner.keys.begin + problem.mask.first_live_key(owner);
+    if (owner.kind != Sequence::Kind::kValid || token < first_live) return;
     const Row row = row_of(problem.v, problem.dim_v, outer, token, kv_head);
     const float squared = dot(team, row, row);
     if (team.lane() == 0) raise_magnitude(magnitudes_of(owner.index, kv_head).v_squared, squared);

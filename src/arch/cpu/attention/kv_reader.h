@@ -8,9 +8,9 @@
 namespace softfuse::cpu {
 inline namespace SOFTFUSE_ISA {
 
-class KeyBlocks {
+class KvReader {
  public:
-  explicit KeyBlocks(const TileTask& task) : task_(task), problem_(task.problem) {}
+  explicit KvReader(const TileTask& task) : task_(task), problem_(task.problem) {}
 
   void start() { expect(problem_.k, problem_.dim, 0); }
 
@@ -30,7 +30,7 @@ class KeyBlocks {
   // Page ids have been checked.
   void expect(const View<4>& tensor, int columns, int block) {
     const Work& work = task_.work;
-    const Range keys = block < work.blocks ? block_of(work.keys, block, kBlockKeys) : Range{};
+    const Range keys = block < work.blocks.count ? work.blocks.keys_of(block, kBlockKeys) : Range{};
     const int row_bytes = columns * size_of(tensor.dtype);
     if (problem_.pages) {
       return ahead_.aim(keys.size(), row_bytes, [&](int i) {
