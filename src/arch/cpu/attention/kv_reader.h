@@ -4,6 +4,7 @@
 #include "arch/cpu/attention/kernel.h"
 #include "arch/cpu/prefetch.h"
 #include "arch/cpu/widen.h"
+#include "ops/attention/kv_source.h"
 
 namespace softfuse::cpu {
 inline namespace SOFTFUSE_ISA {
@@ -31,17 +32,13 @@ class KvReader {
   void expect(const View<4>& tensor, int columns, int block) {
     const Work& work = task_.work;
     const Range keys = block < work.blocks.count ? work.blocks.keys_of(block, kBlockKeys) : Range{};
-    const int row_bytes = columns * size_of(tensor.dtype);
-    if (problem_.pages) {
-      return ahead_.aim(keys.size(), row_bytes, [&](int i) {
-        const KeyPlace place = problem_.pages.find(work.sequence.index, keys.begin + i);
+    const auto aim = [&](auto source) {
+      ahead_.aim(keys.size(), columns * size_of(tensor.dtype), [&](int i) {
+        const KeyPlace place = source.find(problem_, work.sequence, keys.begin + i);
         return tensor.at(place.page, place.slot, work.kv_head);
       });
-    }
-    const std::byte* const first = tensor.at(problem_.batch.outer_index(work.sequence),
-                                             work.sequence.keys.begin + keys.begin, work.kv_head);
-    ahead_.aim(keys.size(), row_bytes,
-               [first, stride = tensor.stride_bytes[1]](int i) { return first + i * stride; });
+    };
+    problem_.pages ? aim(PagedKv{}) : aim(TensorKv{});
   }
 
   void read(const View<4>& tensor, int columns) const {

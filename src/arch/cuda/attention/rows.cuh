@@ -38,7 +38,7 @@ class WarpRows {
         factors.head_terms[term][row] =
             modifier().head_term(term, work_.sequence.index, head(own(row)));
       }
-      factors.key_scales[row] = kHasKeyScale ? fabsf(work_.key_scale) * units[row] : 1;
+      factors.key_scales[row] = Config::kHasScales ? fabsf(work_.key_scale) * units[row] : 1;
     }
     // For the epilogue, which would otherwise wait for memory.
     if (!kHasSinksAtHand && params_.problem.sinks)
@@ -49,8 +49,8 @@ class WarpRows {
   // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
   SOFTFUSE_DEVICE float softmax_scale(const Factors& factors, int row) const {
     if constexpr (Config::kScores != Scores::kPlain) return folds_cap() ? modifier().softcap : 1;
-    return kHasKeyScale ? max(modifier().scale * factors.key_scales[row], FLT_MIN)
-                        : modifier().scale;
+    return Config::kHasScales ? max(modifier().scale * factors.key_scales[row], FLT_MIN)
+                              : modifier().scale;
   }
 
   SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
@@ -111,7 +111,6 @@ class WarpRows {
 
  private:
   static constexpr int kKeys = Config::kBlockKeys;
-  static constexpr bool kHasKeyScale = Config::kSource == Source::kFp8Pages;
 
   // Loads from the nearest element and then selects, since branches would keep the loads apart. A
   // dense bias covers all but the columns before the first key, which are masked afterwards.

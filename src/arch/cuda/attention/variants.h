@@ -9,19 +9,13 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
-#include "ops/attention/problem.h"
+#include "ops/attention/kv_source.h"
 
 namespace softfuse::cuda {
 
-// Each of these has kernels of its own, so that a call pays in neither instructions nor registers
-// for what it does not use.
-enum class Source : uint8_t { kTensor, kPages, kFp8Pages };
+// Each of these, and each KV source, has kernels of its own, so that a call pays in neither
+// instructions nor registers for what it does not use.
 enum class Scores : uint8_t { kPlain, kModified, kBiased };
-
-inline Source source_of(const AttentionProblem& problem) {
-  if (!problem.pages) return Source::kTensor;
-  return is_float8(problem.k.dtype) ? Source::kFp8Pages : Source::kPages;
-}
 
 inline Scores scores_of(const ScoreModifier& modifier) {
   if (modifier.is_plain()) return Scores::kPlain;

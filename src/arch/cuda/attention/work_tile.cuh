@@ -33,13 +33,13 @@ struct alignas(16) WorkTile : Work {
   }
 
   // After `find_work`.
-  template <Source kSource>
+  template <class Kv>
   SOFTFUSE_DEVICE void complete(const AttentionProblem& problem) {
     missing_rows = (shape.tokens - queries.size()) << shape.heads_log2;
     resumes = false;
     has_bad_page = false;
-    if constexpr (kSource == Source::kFp8Pages) key_scale = problem.key_scale.of(kv_head);
-    if constexpr (kSource != Source::kTensor) out_factor = problem.out_factor(kv_head);
+    if constexpr (Kv::kHasScales) key_scale = problem.key_scale.of(kv_head);
+    if constexpr (Kv::kIsPaged) out_factor = problem.out_factor(kv_head);
   }
 
   // Narrows the work to one segment of its keys, and returns the next, or 0 after the last. Each

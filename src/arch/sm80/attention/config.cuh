@@ -7,17 +7,11 @@
 
 namespace softfuse::sm80 {
 
-template <Arithmetic kArithmetic_, int kVariant, Scores kScores_>
-struct ForwardConfig {
+template <class Kv, Arithmetic kArithmetic_, int kVariant, Scores kScores_>
+struct ForwardConfig : Kv {
   static constexpr Arithmetic kArithmetic = kArithmetic_;
   using Input = OperandOf<kArithmetic>;
   static constexpr Scores kScores = kScores_;
-  static constexpr bool kIsPaged = kVariants[kVariant].use != Use::kTensor;
-  // FP8 differs only in the producer and in a scale, so the kernel with options serves it too.
-  static constexpr bool kTakesFp8 = kIsPaged && kScores != Scores::kPlain;
-  static constexpr cuda::Source kSource = kTakesFp8  ? cuda::Source::kFp8Pages
-                                          : kIsPaged ? cuda::Source::kPages
-                                                     : cuda::Source::kTensor;
 
   static constexpr ForwardShape kShape = kVariants[kVariant].shape;
   static constexpr bool kIsWide = kShape.is_wide();

@@ -32,7 +32,7 @@ SOFTFUSE_DEVICE void fetch_work(const ForwardParams& params, Header& header, Wor
     work.blocks.count = 0;
     return;
   }
-  work.complete<Config::kSource>(problem);
+  work.complete<Config>(problem);
   const cuda::Worker worker{static_cast<int>(blockIdx.x), Config::kRows, Config::kSegmentBlocks};
   if (work.blocks.count > worker.segment_blocks) {
     header.segment = work.take_segment(params, worker, Config::kBlockKeys, header.segment);
@@ -65,8 +65,7 @@ class WarpMainloop {
       tile::Accumulator<kKeys> scores[kMTiles] = {};
 #pragma unroll 1
       for (int slice = 0; slice < producer.slices(); ++slice) {
-        const mma::Tile<kKeys> keys{pipeline.take(
-            load, [&](uint32_t stage) { producer.template widen<Config::kKeyPanels>(stage); })};
+        const mma::Tile<kKeys> keys{take<Config::kKeyPanels>(pipeline, load)};
         const mma::Tile<Config::kRows> queries{
             Config::kIsWide ? keys.address + producer.kKeyTileBytes : tiles};
         if (!has_rows) continue;
@@ -81,8 +80,7 @@ class WarpMainloop {
       Probs probs[kMTiles];
       if (has_rows) compute_probs(scores, block, is_partial, probs);
 
-      const mma::Tile<kKeys> values{pipeline.take(
-          load, [&](uint32_t stage) { producer.template widen<Config::kValuePanels>(stage); })};
+      const mma::Tile<kKeys> values{take<Config::kValuePanels>(pipeline, load)};
       const auto left = [&](int m_tile) -> const Probs& { return probs[m_tile]; };
       if (!has_rows) continue;
       if constexpr (Config::kIsWide) {
@@ -112,9 +110,16 @@ class WarpMainloop {
     return {params_, work_, ptx::opaque(first_row_) + m_tile * kWarpRows};
   }
 
+  template <int kPanels>
+  SOFTFUSE_DEVICE uint32_t take(auto& pipeline, auto load) const {
+    return pipeline.take(load, [&](uint32_t stage) {
+      Config::template widen<Config, kPanels>(stage, params_.problem);
+    });
+  }
+
   SOFTFUSE_DEVICE void open() {
     // The rows take only the size of the keys' scale.
-    const float sign = Config::kTakesFp8 && work_.key_scale < 0 ? -1 : 1;
+    const float sign = Config::kHasScales && work_.key_scale < 0 ? -1 : 1;
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       factors_[m_tile] = rows(m_tile).load_factors({sign, sign});
@@ -190,7 +195,7 @@ void launch_forward(const ForwardParams& params, void* stream) {
     if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
                   (kVariants[kVariant].shape.is_wide() &&
                    kVariants[kVariant].use == Use::kTensor)) {
-      using Config = ForwardConfig<arithmetic(), kVariant, kScores>;
+      using Config = ForwardConfig<SourceOf<kVariant, kScores>, arithmetic(), kVariant, kScores>;
       cuda::allow_shared_bytes<attention_forward<Config>>();
       cuda::launch(attention_forward<Config>,
                    {params.schedule.workers, Config::kThreads, stream,

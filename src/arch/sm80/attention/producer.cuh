@@ -2,8 +2,7 @@
 // keys come in slices, each beside that slice of the queries.
 #pragma once
 
-#include "arch/sm80/attention/config.cuh"
-#include "arch/sm80/attention/gather.cuh"
+#include "arch/sm80/attention/sources.cuh"
 
 namespace softfuse::sm80 {
 
@@ -47,45 +46,17 @@ class Producer {
     }
   }
 
-  template <int kPanels>
-  SOFTFUSE_DEVICE void widen(uint32_t stage) const {
-    if constexpr (Config::kTakesFp8) {
-      using Rows = Gather<Config::kThreads, kKeys, kPanels>;
-      using Input = typename Config::Input;
-      if (problem().k.dtype == DType::kFloat8E4M3) Rows::template widen<Input, true>(stage);
-      if (problem().k.dtype == DType::kFloat8E5M2) Rows::template widen<Input, false>(stage);
-    }
-  }
-
  private:
-  static constexpr int kKeys = Config::kBlockKeys;
   static constexpr int kElementBytes = sizeof(typename Config::Input);
 
   SOFTFUSE_DEVICE const AttentionProblem& problem() const { return params_.problem; }
-  SOFTFUSE_DEVICE bool is_fp8() const { return Config::kTakesFp8 && is_float8(problem().k.dtype); }
 
-  // A tile's keys are all live, since its blocks start at its window.
   template <int kPanels>
   SOFTFUSE_DEVICE void load(uint32_t tile, const View<4>& tensor, const std::byte* origin,
                             int first_byte, int row_bytes) const {
-    const Range keys = work_.blocks.keys_of(block_, kKeys);
-    const int first_key = Config::first_key_of(keys);
-    if constexpr (Config::kIsPaged) {
-      using Rows = Gather<Config::kThreads, kKeys, kPanels>;
-      const int key = first_key + Rows::own_row();
-      const std::byte* own = nullptr;
-      if (key >= keys.begin) {
-        const KeyPlace place = problem().pages.find(work_.sequence.index, key);
-        if (place.page == kNoPage) work_.has_bad_page = true;
-        if (place.page != kNoPage) own = origin + tensor.offset(place.page, place.slot);
-      }
-      Rows::start(tile, own, first_byte,
-                  {row_bytes, is_fp8(), params_.pages_are_vectorized, tensor.stride_bytes[3]});
-    } else {
-      mma::Copier<Config::kThreads>::template start<kKeys, kPanels>(
-          tile, origin + first_key * tensor.stride_bytes[1] + first_byte, tensor.stride_bytes[1],
-          {keys.begin - first_key, kKeys}, row_bytes - first_byte);
-    }
+    const Range keys = work_.blocks.keys_of(block_, Config::kBlockKeys);
+    Config::template load<Config, kPanels>(
+        tile, {params_, work_, tensor, origin, keys, first_byte, row_bytes});
   }
 
   const ForwardParams& params_;

@@ -11,8 +11,6 @@
 
 namespace softfuse::sm90 {
 
-inline constexpr int kTransposers = 2;
-
 struct NoStaging {
   static SOFTFUSE_DEVICE void wait_until_sent() {}
 };
@@ -22,38 +20,29 @@ struct WorkTileWithSinks : WorkTile {
   float sinks[ptx::kWgmmaRows];  // For each head
 };
 
-template <class Input_, int kVariant, Scores kScores_>
-struct ForwardConfig : StoresByTma {
-  // The type of q, and that of the GEMMs. One instruction widens two FP8 values to float16, but it
-  // takes four to get bfloat16. So it is the queries that are converted.
-  using Input = Input_;
+// `Kv` is one of sources/.
+template <class Kv, class Input_, int kVariant, Scores kScores_>
+struct ForwardConfig : Kv, StoresByTma {
+  using Input = Input_;  // Of q
+  using Element = typename Kv::template Operand<Input>;
   static constexpr bool kIsTf32 = std::is_same_v<Input, float>;
-  static constexpr Source kSource = kVariants[kVariant].source;
-  using Element = std::conditional_t<kSource == Source::kFp8Pages, Float16,
-                                     std::conditional_t<kIsTf32, tile::Tf32, Input>>;
-  static constexpr bool kIsPaged = kSource != Source::kTensor;
   static constexpr ForwardShape kShape = kVariants[kVariant].shape;
   static constexpr Scores kScores = kScores_;
 
   // With larger head dims, the GEMMs hide the softmax anyway.
   static constexpr bool kSkipsEmptyColumns = kShape.dim <= 192;
 
-  // Widening leaves a decode little time, so its warps compute no P for the rows that they lack.
-  static constexpr bool kSkipsMissingRows = kSource == Source::kFp8Pages;
   // Once the queries are in registers, results can leave through their stage. That makes room for
   // more FP8 rows on their way.
-  static constexpr bool kStagesInQueryTile =
-      kSource == Source::kFp8Pages && kShape.queries_in_registers;
+  static constexpr bool kStagesInQueryTile = Kv::kWidens && kShape.queries_in_registers;
 
   static constexpr int kConsumers = kShape.consumers;
   static constexpr int kRowGroups = kShape.row_groups();
   static constexpr int kOwnColumns = kShape.dim_v / kShape.value_parts;
   static constexpr int kBlockKeys = kShape.block_keys;
   static constexpr int kThreads = (1 + kConsumers) * ptx::kWarpgroupThreads;
-  // Gathering rows takes more registers, wide ones most, and so does transposing.
-  static constexpr int kSpareRegisters = kShape.value_parts > 1                 ? 16
-                                         : kIsTf32 || kSource == Source::kPages ? 8
-                                                                                : 0;
+  // Gathering wide rows takes most.
+  static constexpr int kSpareRegisters = kShape.value_parts > 1 ? 16 : Kv::kExtraRegisters;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 + 2 * kSpareRegisters : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 - kSpareRegisters : 160;
   static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <=
@@ -61,7 +50,7 @@ struct ForwardConfig : StoresByTma {
                 "asking for more registers than the CTA was given deadlocks");
 
   // An elected lane computes in uniform registers. Ordinary ones are quicker, if there are enough.
-  static constexpr bool kSchedulesInLane = kSource == Source::kPages && kConsumers == 2;
+  static constexpr bool kSchedulesInLane = Kv::kIsPaged && !Kv::kWidens && kConsumers == 2;
 
   using QueryTile = tile::SharedTile<Element, ptx::kWgmmaRows, kShape.dim>;
   using KeyTile = tile::SharedTile<Element, kBlockKeys, kShape.dim>;
@@ -77,7 +66,7 @@ struct ForwardConfig : StoresByTma {
   // Queries come from memory, and the producer gets to a lone stage only just before they are
   // needed.
   static constexpr bool kPrefetchesQueries =
-      kShape.query_stages == 1 && !(kIsPaged && kShape.queries_in_registers);
+      kShape.query_stages == 1 && !(Kv::kIsPaged && kShape.queries_in_registers);
 
   static SOFTFUSE_DEVICE float sink(const cuda::WorkTile& work, int head_in_tile) {
     return static_cast<const WorkTileWithSinks&>(work).sinks[head_in_tile];
@@ -91,7 +80,7 @@ struct ForwardConfig : StoresByTma {
   // The key in a block's first column, whether or not the block is that long. It ends in the last
   // column or, if it is paged, with a whole span there.
   static SOFTFUSE_DEVICE int first_key_of(Range block) {
-    return block.end - kBlockKeys + (kIsPaged ? -block.end & (kSpanKeys - 1) : 0);
+    return block.end - kBlockKeys + (Kv::kIsPaged ? -block.end & (kSpanKeys - 1) : 0);
   }
 };
 

@@ -42,6 +42,8 @@ class Consumer {
   // Modifiers make the softmax outlast the other consumers' GEMMs. They leave P alone, so within a
   // tile the scores go first, and are modified while this consumer's P V runs.
   static constexpr bool kOverlapsModifiers = Config::kScores == Scores::kModified;
+  // Widening leaves a decode little time, so its warps compute no P for the rows that they lack.
+  static constexpr bool kSkipsMissingRows = Config::kWidens;
 
   SOFTFUSE_DEVICE void run_stream() {
     await_queries();
@@ -127,7 +129,7 @@ class Consumer {
     block_ = work.blocks.last();
     if constexpr (kShape.queries_in_registers) release_queries();
     const Rows rows = rows_at(states_.work);
-    if constexpr (Config::kSkipsMissingRows)
+    if constexpr (kSkipsMissingRows)
       missing_thread_rows_ = ptx::uniform(rows.missing_thread_rows());
     factors_ = rows.load_factors(query_units_);
     softmax_.reset({rows.softmax_scale(factors_, 0), rows.softmax_scale(factors_, 1)});
@@ -158,7 +160,7 @@ class Consumer {
     shared_.query_pipelines[row_group()].wait(states_.queries);
     const int first_row = warp_ % ptx::kWarpgroupWarps * kWarpRows;
     if constexpr (kShape.queries_in_registers) queries_.load(query_tile(), first_row);
-    if constexpr (Config::kSource == Source::kFp8Pages) {
+    if constexpr (Config::kWidens) {
       // The softmax takes only the size of the keys' scale, so its sign goes into the queries.
       const bool negate = shared_.scheduler[states_.work].key_scale < 0;
       tile::RowNormaliser<typename Config::Input> normaliser(negate, query_units_);
@@ -262,7 +264,7 @@ class Consumer {
           if (kIsFirst) return;
           accum_.update([&](float value, int row, int) { return value * factors[row]; });
         },
-        empty, Config::kSkipsMissingRows && !kIsFirst ? missing_thread_rows_ : 0);
+        empty, kSkipsMissingRows && !kIsFirst ? missing_thread_rows_ : 0);
   }
 
   const ForwardParams& params_;

@@ -84,7 +84,7 @@ class Fetcher {
   }
 
   SOFTFUSE_DEVICE void complete(WorkTile& work) const {
-    work.complete<Config::kSource>(params_.problem);
+    work.complete<Config>(params_.problem);
     // Lone tiles need one warpgroup. They rotate, so that one's epilogue does not delay the next.
     const bool is_lone =
         Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * ptx::kWgmmaRows;

@@ -15,7 +15,7 @@ constexpr int kQueryBoxRows = 64;
 // Null if none fits.
 const Variant* find_variant(const AttentionProblem& problem) {
   const auto* variant = std::ranges::find_if(kVariants, [&](const Variant& row) {
-    return row.source == cuda::source_of(problem) && problem.dim <= row.shape.dim &&
+    return row.source == source_of(problem) && problem.dim <= row.shape.dim &&
            problem.dim_v <= row.shape.dim_v && row.shape.is_tf32() == problem.allows_tf32;
   });
   return variant == kVariants.end() ? nullptr : variant;
@@ -26,7 +26,7 @@ std::string refuse(const AttentionProblem& problem) {
   if (find_variant(problem) != nullptr) return {};
   ForwardShape widest{};
   for (const Variant& row : kVariants) {
-    if (row.source == cuda::source_of(problem) && row.shape.is_tf32() == problem.allows_tf32)
+    if (row.source == source_of(problem) && row.shape.is_tf32() == problem.allows_tf32)
       widest = row.shape;
   }
   return text("the head dims are ", problem.dim, " and ", problem.dim_v,

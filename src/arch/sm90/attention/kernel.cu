@@ -2,37 +2,26 @@
 //
 //   variants.h           tile shapes and stage counts
 //   shared_storage.cuh   the memory budget, and who fills and releases each pipeline
-//   page_producer.cuh    warps 0 and 1 of the producer warpgroup, for paged keys and values
-//   converters.cuh       the same two, for FP8 pages and for TF32 values
-//   producer.cuh         its warp 2
+//   producer.cuh         warps 0 to 2 of the producer warpgroup
+//   sources/             how they load the keys and values
 //   fetch.cuh            its warp 3, the tile scheduler
 //   consumer.cuh         the other two or three warpgroups
-//   warm_up.cuh          what they do until there is work
 //
 // The build compiles this file once for each kernel in variants.h.
+#include <tuple>
+
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention/consumer.cuh"
-#include "arch/sm90/attention/converters.cuh"
 #include "arch/sm90/attention/fetch.cuh"
-#include "arch/sm90/attention/page_producer.cuh"
-#include "arch/sm90/attention/producer.cuh"
-#include "arch/sm90/attention/warm_up.cuh"
+#include "arch/sm90/attention/sources/fp8_pages.cuh"
+#include "arch/sm90/attention/sources/tensor.cuh"
+#include "arch/sm90/attention/sources/warm_up.cuh"
 
 namespace softfuse::sm90 {
 namespace {
 
-// The role of warp 0 or 1, if it has one.
-template <class Config>
-SOFTFUSE_DEVICE void supply(const ForwardParams& params, SharedStorage<Config>& shared, int warp) {
-  if constexpr (Config::kSource == Source::kPages) {
-    load_pages(params, shared, warp == 0);
-  } else if constexpr (Config::kSource == Source::kFp8Pages) {
-    const DType dtype = params.problem.k.dtype;
-    warp == 0 ? widen_fp8<true>(shared, dtype) : widen_fp8<false>(shared, dtype);
-  } else if constexpr (Config::kIsTf32) {
-    warp == 0 ? transpose_values(shared, 0) : transpose_values(shared, 1);
-  }
-}
+// In the order of `Source`.
+using Sources = std::tuple<TensorSource, PageSource, Fp8PageSource>;
 
 template <class Config>
 __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
@@ -46,9 +35,10 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
   if (warp < ptx::kWarpgroupWarps) {
     ptx::setmaxnreg_dec<Config::kProducerRegisters>();
     if (warp < 2) {
-      supply(params, shared, warp);
+      Config::supply(params, shared, warp);
     } else if (warp == 2) {
-      Producer<Config>(params, shared).run();
+      ptx::prefetch_tensormap(params.prefill_queries);
+      Config::produce(Producer<Config>{params, shared});
     } else if (Config::kSchedulesInLane ? ptx::lane() == 0 : ptx::elect_one()) {
       const Worker worker{static_cast<int>(blockIdx.x), Config::kRowGroups * ptx::kWgmmaRows,
                           cuda::kMaxSummedKeys / Config::kBlockKeys};
@@ -81,12 +71,13 @@ void launch_config(const ForwardParams& params, void* stream) {
 
 template <int kVariant, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream) {
+  using Kv = std::tuple_element_t<static_cast<size_t>(kVariants[kVariant].source), Sources>;
   if constexpr (kVariants[kVariant].shape.is_tf32()) {
-    launch_config<ForwardConfig<float, kVariant, kScores>>(params, stream);
+    launch_config<ForwardConfig<Tf32Source, float, kVariant, kScores>>(params, stream);
   } else if (params.problem.q.dtype == DType::kBFloat16) {
-    launch_config<ForwardConfig<BFloat16, kVariant, kScores>>(params, stream);
+    launch_config<ForwardConfig<Kv, BFloat16, kVariant, kScores>>(params, stream);
   } else {
-    launch_config<ForwardConfig<Float16, kVariant, kScores>>(params, stream);
+    launch_config<ForwardConfig<Kv, Float16, kVariant, kScores>>(params, stream);
   }
 }
 

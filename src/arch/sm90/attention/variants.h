@@ -8,7 +8,6 @@
 namespace softfuse::sm90 {
 
 using cuda::Scores;
-using cuda::Source;
 
 struct ForwardShape {
   constexpr int row_groups() const { return consumers / value_parts; }

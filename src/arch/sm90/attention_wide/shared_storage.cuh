@@ -9,12 +9,10 @@ namespace softfuse::sm90::wide {
 
 // These are for the scheduler, the rows and the epilogue, which the fused kernel has too.
 template <Arithmetic kArithmetic, Scores kScores_>
-struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma {
-  static constexpr Source kSource = Source::kTensor;
+struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma, TensorKv {
   static constexpr bool kSkipsEmptyColumns = false;
   static constexpr bool kPrefetchesQueries = false;
   static constexpr Scores kScores = kScores_;
-  static constexpr bool kIsPaged = false;
   static constexpr int kBlockKeys = wide::kBlockKeys;
   static constexpr int kRowGroups = 1;
   static SOFTFUSE_DEVICE int first_key_of(Range block) { return block.end - kBlockKeys; }

@@ -1,17 +1,14 @@
-// Keeps the pipeline of keys, or that of values, full from a paged cache. FP8 rows go to a pipeline
-// of their own, to be widened.
+// The KV source for a paged cache of the queries' type: warp 0 loads the keys, and warp 1 the
+// values.
 #pragma once
 
-#include <type_traits>
-
-#include "arch/sm90/attention/page_walk.cuh"
-#include "arch/sm90/attention/params.h"
-#include "arch/sm90/attention/shared_storage.cuh"
+#include "arch/sm90/attention/producer.cuh"
+#include "arch/sm90/attention/sources/page_walk.cuh"
 
 namespace softfuse::sm90 {
 
-// All calls are made by a whole warp. Listed rows have a loop of their own, which keeps their
-// instructions out of the usual one.
+// Keeps one pipeline full. All calls are made by a whole warp. Listed rows have a loop of their
+// own, which keeps their instructions out of the usual one.
 template <class Config, class Chunk, int kStages>
 class PageProducer {
  public:
@@ -22,7 +19,7 @@ class PageProducer {
         for_keys_(for_keys),
         chunks_(chunks),
         pipeline_(pipeline),
-        walk_(params, shared.places[for_keys], for_keys) {
+        walk_(params, shared.kv.places[for_keys], for_keys) {
     if (params.pages_take_boxes) ptx::prefetch_tensormap(for_keys ? params.keys : params.values);
   }
 
@@ -65,22 +62,34 @@ class PageProducer {
   Walk walk_;
 };
 
-// Where keys and values are alike, their two warps run the same instructions. Short tiles gain
-// 7% from that, since the roles' loops together outgrow the instruction cache.
-template <class Config>
-SOFTFUSE_DEVICE void load_pages(const ForwardParams& params, SharedStorage<Config>& shared,
-                                bool for_keys) {
-  const auto run = [&](bool is_keys, auto& chunks, auto& pipeline) {
-    PageProducer producer(params, shared, is_keys, chunks, pipeline);
-    params.pages_take_offsets ? producer.template run<true>() : producer.template run<false>();
+struct PageSource : KvSource, PagedKv {
+  static constexpr int kExtraRegisters = 8;
+
+  template <class Config>
+  struct Storage : KvSource::Storage<Config> {
+    Places places[2];
   };
-  if constexpr (std::is_same_v<decltype(shared.keys), decltype(shared.values)>) {
-    run(for_keys, for_keys ? shared.keys : shared.values,
-        for_keys ? shared.key_pipeline : shared.value_pipeline);
-  } else {
-    for_keys ? run(true, shared.keys, shared.key_pipeline)
-             : run(false, shared.values, shared.value_pipeline);
+
+  static SOFTFUSE_DEVICE void produce(auto producer) {
+    producer.for_each_tile([&](const WorkTile& work) { producer.load_queries(work); });
   }
-}
+
+  // Where keys and values are alike, their two warps run the same instructions. Short tiles gain
+  // 7% from that, since the roles' loops together outgrow the instruction cache.
+  static SOFTFUSE_DEVICE void supply(const ForwardParams& params, auto& shared, int warp) {
+    const bool for_keys = warp == 0;
+    const auto run = [&](bool is_keys, auto& chunks, auto& pipeline) {
+      PageProducer producer(params, shared, is_keys, chunks, pipeline);
+      params.pages_take_offsets ? producer.template run<true>() : producer.template run<false>();
+    };
+    if constexpr (std::is_same_v<decltype(shared.keys), decltype(shared.values)>) {
+      run(for_keys, for_keys ? shared.keys : shared.values,
+          for_keys ? shared.key_pipeline : shared.value_pipeline);
+    } else {
+      for_keys ? run(true, shared.keys, shared.key_pipeline)
+               : run(false, shared.values, shared.value_pipeline);
+    }
+  }
+};
 
 }  // namespace softfuse::sm90

@@ -18,9 +18,8 @@ SOFTFUSE_DEVICE int peek_index(const View<kRank>& indices, Index... index) {
 template <class Config>
 SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
   constexpr ForwardShape kShape = Config::kShape;
-  constexpr bool kIsFp8 = Config::kSource == Source::kFp8Pages;
   constexpr int kBlockBytes = 64 << 10;
-  constexpr int kSpanBytes = kSpanKeys * (kShape.dim + kShape.dim_v) * (kIsFp8 ? 1 : 2);
+  constexpr int kSpanBytes = kSpanKeys * (kShape.dim + kShape.dim_v) * (Config::kWidens ? 1 : 2);
   constexpr int kBlockSpans = kBlockBytes / kSpanBytes;
   const AttentionProblem& problem = params.problem;
   const Batch& batch = problem.batch;
@@ -44,7 +43,8 @@ SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
       const Divisor& page_size = problem.pages.page_size;
       const int page = peek_index(problem.pages.ids, sequence, page_size.quotient(key));
       const auto prefetch = [&](const CUtensorMap& map, int columns) {
-        const int step = kIsFp8 ? fp8_panel_columns(columns) : Config::KeyTile::kPanelColumns;
+        const int step =
+            Config::kWidens ? fp8_panel_columns(columns) : Config::KeyTile::kPanelColumns;
         for (int column = 0; column < columns; column += step) {
           ptx::tma_prefetch(
               map, {{column, page_size.remainder(key), sample % problem.kv_heads, page, 0}});

@@ -6,11 +6,16 @@
 // other page sizes they gather every row.
 #pragma once
 
-#include "arch/sm90/attention/params.h"
 #include "arch/sm90/attention/shared_storage.cuh"
 #include "arch/sm90/tile/gather.cuh"
 
 namespace softfuse::sm90 {
+
+// What a page producer has looked up. Its registers are too few to hold them.
+union Places {
+  KeyPlace spans[ptx::kWarpThreads];
+  tile::RowList rows;
+};
 
 // `Chunk` is the type of the shared tile that is filled at a time: a block, or a part of one.
 template <class Config, class Chunk>
@@ -62,8 +67,7 @@ class PageWalk {
   static constexpr int kWarpChunks = ptx::kWarpThreads / kSpans;
   // This warp's time for each chunk bounds FP8 decodes, so it keeps what it needs of the work at
   // hand. With two walks, 32 registers are too few for that.
-  static constexpr bool kKeepsWork =
-      Config::kSource == Source::kPages || Config::kProducerRegisters > 32;
+  static constexpr bool kKeepsWork = !Config::kWidens || Config::kProducerRegisters > 32;
 
   SOFTFUSE_DEVICE const PageTable& pages() const { return params_.problem.pages; }
 
@@ -92,7 +96,7 @@ class PageWalk {
   SOFTFUSE_DEVICE KeyPlace look_up(Row row, int stride) const {
     if (!row.is_live()) return {kNoPage, 0};
     ptx::prefetch(pages().entry_of(work_->sequence.index, max(row.key - stride, 0)));
-    const KeyPlace place = pages().find(work_->sequence.index, row.key);
+    const KeyPlace place = Config::find(params_.problem, work_->sequence, row.key);
     if (for_keys_ && place.page == kNoPage) work_->has_bad_page = true;
     return place;
   }
