@@ -7,10 +7,10 @@
 
 #include "base/hardware.h"
 #include "ops/vocab/aux_kernels/combine.h"
+#include "ops/vocab/aux_kernels/gradients.h"
 #include "ops/vocab/aux_kernels/operands.h"
 #include "ops/vocab/aux_kernels/order.h"
 #include "ops/vocab/aux_kernels/results.h"
-#include "ops/vocab/aux_kernels/terms.h"
 #include "ops/vocab/aux_kernels/tokens.h"
 #include "ops/vocab/control.h"
 #include "ops/vocab/plan.h"
@@ -22,7 +22,7 @@ namespace softfuse::vocab {
 using AuxKernel = std::variant<CountTokens, ListTokens, OpenTokens, RateVocab, RatePositions,
                                InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums,
                                RoundColumnSums, ClearRows, CombineTiles, WriteResults, ReduceLoss,
-                               BoundGradients, OpenBackward, WriteTerms, FixUpTargets>;
+                               BoundGradients, OpenBackward, WriteRowGradients, FixUpTargets>;
 
 using Gemm = std::variant<ForwardGemm, BackwardGemm, GradientGemm>;
 

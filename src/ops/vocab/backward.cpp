@@ -129,18 +129,19 @@ class BackwardPass : PassOverChunks {
 
   void write_logit_gradients(const Chunk& chunk, bool is_kept, const Matrix& logits,
                              const NeededTiles& needed) {
-    auto* const terms = at<Terms>(layout_.terms);
-    if (const std::pair wanted(chunk.tokens.first, is_kept); wanted != written_terms_) {
-      written_terms_ = wanted;
-      run(WriteTerms{source_, control_, chunk.tokens, is_kept, terms, row_factors()}, logits.rows);
+    auto* const row_gradients = at<RowGradient>(layout_.row_gradients);
+    if (const std::pair wanted(chunk.tokens.first, is_kept); wanted != written_gradients_) {
+      written_gradients_ = wanted;
+      run(WriteRowGradients{source_, control_, chunk.tokens, is_kept, row_gradients, row_factors()},
+          logits.rows);
     }
     const Extent tokens = is_kept ? to_redo(chunk.tokens) : chunk.tokens;
     is_kept ? pack_token_block(tokens) : open_token_block(tokens);
-    BackwardGemm gemm{logit_gemm(tokens, logits), terms,
+    BackwardGemm gemm{logit_gemm(tokens, logits), row_gradients,
                       static_cast<bool>(source_.upstream.entropy)};
     gemm.shape.of_result = needed;
     multiply(gemm);
-    run(FixUpTargets{chunk, saved_.tokens, terms, logits}, chunk.tokens.limit, 1);
+    run(FixUpTargets{chunk, saved_.tokens, row_gradients, logits}, chunk.tokens.limit, 1);
   }
 
   // The weight's GEMM takes the row factors with the hidden states. Other chunks' factors are 1.
@@ -165,7 +166,7 @@ class BackwardPass : PassOverChunks {
   GradientSource source_;
   const Gradients& gradients_;
   // Token blocks go by their first token.
-  std::pair<int, bool> written_terms_{kNone, false};
+  std::pair<int, bool> written_gradients_{kNone, false};
   int scaled_first_ = kNone;
 };
 

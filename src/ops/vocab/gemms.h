@@ -54,7 +54,7 @@ struct ForwardGemm : LogitGemm {
 
 // With gap = logit - reference, a logit's gradient, but for the target's, is row_factor x
 //   ((factor + gap_factor x gap) x exp(gap) - smoothing x class weight) x slope.
-struct alignas(16) Terms {
+struct alignas(16) RowGradient {
   float reference;
   float factor;
   float smoothing;
@@ -64,7 +64,7 @@ struct alignas(16) Terms {
 
 // Writes the gradients over their row factors to `out`. The targets' are fixed up afterwards.
 struct BackwardGemm : LogitGemm {
-  const Terms* terms;
+  const RowGradient* row_gradients;
   bool has_gap_factors;
 };
 

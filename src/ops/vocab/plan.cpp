@@ -105,7 +105,7 @@ Layout Plan::lay_out(Pass pass) const {
     layout.position_order = reserve(problem.is_filtered(), problem.positions * sizeof(int));
     layout.sort = reserve(problem.is_filtered(), abilities_.sort_bytes);
   } else {
-    layout.terms = reserve(true, tokens * sizeof(Terms));
+    layout.row_gradients = reserve(true, tokens * sizeof(RowGradient));
     layout.row_factors = reserve(true, tokens * sizeof(float));
     layout.hidden_sums =
         reserve(true, tokens * chunking_.summed_blocks * hidden_splits() * summed_row_bytes);

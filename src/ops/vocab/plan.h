@@ -41,7 +41,7 @@ struct Layout {
   size_t vocab_id, tile_sums, tile_extras, token_extras, hidden_totals;
   size_t keys, spare_keys, items_to_sort, position_order, sort;
   // Backward only.
-  size_t terms, row_factors, hidden_sums, weight_sums, bias_sums;
+  size_t row_gradients, row_factors, hidden_sums, weight_sums, bias_sums;
 };
 
 enum class Pass : uint8_t { kForward, kBackward };

@@ -1,13 +1,12 @@
 // The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
 #include "arch/cpu/vocab/kernel.h"
 
-#include <climits>
-
 #include "arch/cpu/gemm.h"
 #include "arch/cpu/prefetch.h"
 #include "arch/cpu/transpose.h"
 #include "arch/cpu/widen.h"
 #include "base/divisor.h"
+#include "ops/vocab/row_reducer.h"
 
 namespace softfuse::vocab {
 namespace {
@@ -25,23 +24,6 @@ struct PanelRow {
   // value = change(value, 0, its first column)
   void update(auto change) {
     for (int i = 0; i < kVectors; ++i) vectors[i] = change(vectors[i], 0, i * kLanes);
-  }
-
-  float sum_of(auto term) const {
-    Floats sums{};
-    for (int i = 0; i < kVectors; ++i) sums += term(vectors[i], i * kLanes);
-    float sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    return sum;
-  }
-
-  // NaN is passed over.
-  float largest() const {
-    Floats tops = cpu::splat(-kInfinity);
-    for (const Floats& vector : vectors) tops = cpu::max_lanes(vector, tops);
-    float top = -kInfinity;
-    for (int lane = 0; lane < kLanes; ++lane) top = max(top, tops[lane]);
-    return top;
   }
 
   Floats vectors[kVectors];
@@ -147,108 +129,98 @@ class Tile {
   PanelRow rows_[kGemmTileSize];
 };
 
-// One token's logits in a tile.
+// One token's logits in a tile, as ops/vocab/row_reducer.h asks for them.
 struct Logits : PanelRow {
-  Logits(const PanelRow& dots, const LogitGemm& of, int first_column)
-      : PanelRow(dots), gemm(of), first(first_column) {
-    gemm.rule.apply(*this);
-  }
+  static constexpr int kRows = 1;
+  using PerRow = std::array<float, kRows>;
 
+  int row(int /*own*/) const { return gemm_row; }
+  int tile_index() const { return first / kPanelColumns; }
+  int width() const { return min(gemm.shape.columns - first, kPanelColumns); }
+  static int recording_row() { return 0; }
+  static Floats exp(Floats x) { return cpu::exp(x); }
+  static Floats at_least(Floats x, float floor) { return cpu::max_lanes(x, cpu::splat(floor)); }
   Floats bias(int column) const { return load(gemm.columns.bias + first + column); }
   Floats class_weight(int column) const { return load(gemm.columns.class_weight + first + column); }
   void cap(float scale, float limit) {
     update([=](Floats x, int, int) { return limit * cpu::tanh(x * scale); });
   }
 
-  void mask_tail() {
-    for (int column = gemm.shape.columns - first; column < kPanelColumns; ++column) {
-      (*this)[column] = -kInfinity;
-    }
+  PerRow sum(auto term) const {
+    Floats sums{};
+    for (int i = 0; i < kVectors; ++i) sums += term(vectors[i], 0, i * kLanes);
+    float total = 0;
+    for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
+    return {total};
   }
 
-  int argmax(float top) {
+  // NaN is passed over.
+  PerRow largest() const {
+    Floats tops = cpu::splat(-kInfinity);
+    for (const Floats& vector : vectors) tops = cpu::max_lanes(vector, tops);
+    float top = -kInfinity;
+    for (int lane = 0; lane < kLanes; ++lane) top = max(top, tops[lane]);
+    return {top};
+  }
+
+  std::array<int, kRows> least_ids_at(PerRow tops) {
     int vocab_id = INT_MAX;
-    for (int column = 0; column < min(gemm.shape.columns - first, kPanelColumns); ++column) {
-      if ((*this)[column] == top) vocab_id = min(vocab_id, gemm.columns.vocab_id[first + column]);
+    for (int column = 0; column < width(); ++column) {
+      if ((*this)[column] == tops[0])
+        vocab_id = min(vocab_id, gemm.columns.vocab_id[first + column]);
     }
-    return vocab_id;
+    return {vocab_id};
   }
 
-  // Turns each logit into value(logit, column), and writes that times its slope if there is an out.
-  void write(int row, auto value) {
-    auto* const out = gemm.out ? reinterpret_cast<Floats*>(gemm.out.at(row, first)) : nullptr;
+  void mask_tail() {
+    for (int column = width(); column < kPanelColumns; ++column) (*this)[column] = -kInfinity;
+  }
+
+  void take_targets(const ForwardGemm& forward, std::array<int, kRows> columns) {
+    const int target = columns[0] - forward.first_column - first;
+    if (target < 0 || target >= width()) return;
+    forward.tokens[gemm_row].target_logit = std::exchange((*this)[target], -kInfinity);
+  }
+
+  void write(auto value) {
+    auto* const out = gemm.out ? reinterpret_cast<float*>(gemm.out.at(gemm_row, first)) : nullptr;
     update([&](Floats logit, int, int column) {
-      const Floats result = value(logit, column);
-      if (out) {
-        const Floats entry = gemm.rule.softcap > 0 ? result * gemm.rule.slope(logit) : result;
-        memcpy(static_cast<void*>(out + column / kLanes), &entry, sizeof(entry));
-      }
+      const Floats result = value(logit, 0, column);
+      if (out)
+        cpu::store(out + column, gemm.rule.softcap > 0 ? result * gemm.rule.slope(logit) : result);
       return result;
     });
   }
 
+  PerRow write_and_sum(auto value) {
+    write(value);
+    return sum([](Floats result, int, int) { return result; });
+  }
+
   const LogitGemm& gemm;
+  int gemm_row;
   int first;
 };
 
-void sum_logits(const ForwardGemm& gemm, Logits logits, int row) {
-  Token& token = gemm.tokens[row];
-  TileExtras extras{};
-  if (gemm.columns.class_weight) {
-    extras.weighted_logits = logits.sum_of([&](Floats logit, int column) {
-      return logits.class_weight(column) * (logit - token.estimate);
-    });
-  }
-  logits.mask_tail();
-  const float top = logits.largest();
-  if (gemm.columns.vocab_id) extras.argmax = logits.argmax(top);
-  if (const int target = token.column - gemm.first_column - logits.first;
-      0 <= target && target < min(gemm.shape.columns - logits.first, kPanelColumns)) {
-    token.target_logit = logits[target];
-    logits[target] = -kInfinity;
-  }
-
-  const float reference = reference_for(token.estimate, top);
-  if (gemm.columns.vocab_id) {
-    extras.moment = logits.sum_of([&](Floats logit, int) {
-      return cpu::exp(logit - reference) *
-             cpu::max_lanes(logit - reference, cpu::splat(kMinExponent));
-    });
-  }
-  logits.write(row, [&](Floats logit, int) { return cpu::exp(logit - reference); });
-  const int64_t place = gemm.place_of(logits.first / kPanelColumns, row);
-  gemm.sums[place] = {top, logits.sum_of([](Floats value, int) { return value; })};
-  if (gemm.extras) gemm.extras[place] = extras;
+void multiply_logits(const auto& gemm, const GemmTiling& tiling, GemmTile tile) {
+  Tile dots(gemm.shape, tiling, tile);
+  dots.multiply<true>(gemm.hidden, false, gemm.weight);
+  dots.for_each_row([&](const PanelRow& values, int row) {
+    Logits logits{values, gemm, row, tile.column};
+    finish_rows(gemm, logits);
+  });
 }
 
 }  // namespace
 
 template <cpu::Isa kIsa>
 void CpuKernel<kIsa>::run(const ForwardGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
-  Tile dots(gemm.shape, tiling, tile);
-  dots.multiply<true>(gemm.hidden, false, gemm.weight);
-  dots.for_each_row([&](const PanelRow& values, int row) {
-    sum_logits(gemm, {values, gemm, tile.column}, row);
-  });
+  multiply_logits(gemm, tiling, tile);
 }
 
 template <cpu::Isa kIsa>
 void CpuKernel<kIsa>::run(const BackwardGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
-  Tile dots(gemm.shape, tiling, tile);
-  dots.multiply<true>(gemm.hidden, false, gemm.weight);
-  dots.for_each_row([&](const PanelRow& values, int row) {
-    const Terms terms = gemm.terms[row];
-    Logits logits(values, gemm, tile.column);
-    logits.mask_tail();
-    logits.write(row, [&](Floats logit, int column) {
-      const Floats gap = logit - terms.reference;
-      const Floats factor =
-          terms.factor + terms.gap_factor * cpu::max_lanes(gap, cpu::splat(kMinExponent));
-      const Floats of_softmax = factor * cpu::exp(gap);
-      if (!gemm.columns.class_weight) return of_softmax;
-      return of_softmax - terms.smoothing * logits.class_weight(column);
-    });
-  });
+  multiply_logits(gemm, tiling, tile);
 }
 
 template <cpu::Isa kIsa>

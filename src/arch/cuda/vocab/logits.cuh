@@ -1,40 +1,38 @@
-// The epilogues of the logit GEMMs: forward into sums, and backward into the logits' gradients.
-//
-// An `Out` writes a staged panel to the GEMM's out: `send(staging, row, column, plane)`.
+// The epilogue of the logit GEMMs on a GPU: the tile that ops/vocab/row_reducer.h asks for.
 #pragma once
 
 #include <cfloat>
-#include <climits>
 
 #include "arch/cuda/tile/store.cuh"
 #include "base/tanh.h"
-#include "ops/vocab/gemms.h"
+#include "ops/vocab/row_reducer.h"
 
 namespace softfuse::vocab {
 
-using tile::kThreadRows;
-
-// A warp's 16 rows of logits. Columns count from the thread's first.
-template <class Config>
+// A warp's 16 rows of logits. Columns count from the thread's first. An `Out` writes a staged panel
+// to the GEMM's out: `send(staging, row, column, plane)`.
+template <class Config, class Out, class Staging>
 class Logits {
  public:
+  static constexpr int kRows = tile::kThreadRows;
   using Dots = tile::Accumulator<Config::kColumns>;
+  using PerRow = std::array<float, kRows>;
 
-  SOFTFUSE_DEVICE Logits(const LogitGemm& gemm, Dots& dots, GemmTile place)
-      : gemm_(gemm),
-        tile_(dots),
-        place_(place),
-        first_(place.column + fragment_first_column(ptx::lane())) {}
+  SOFTFUSE_DEVICE Logits(const LogitGemm& gemm, Dots& dots, GemmTile place, const Out& out,
+                         Staging& staging)
+      : gemm_(gemm), tile_(dots), place_(place), out_(out), staging_(staging) {}
 
   SOFTFUSE_DEVICE int row(int own) const { return place_.row + fragment_row(ptx::lane(), own); }
-  SOFTFUSE_DEVICE int first_column() const { return first_; }
+  SOFTFUSE_DEVICE int tile_index() const { return place_.column / Config::kColumns; }
+  static SOFTFUSE_DEVICE int recording_row() { return ptx::lane() % 4; }
+  static SOFTFUSE_DEVICE float exp(float x) { return ptx::exp2(x * kLog2E); }
+  static SOFTFUSE_DEVICE float at_least(float x, float floor) { return fmaxf(x, floor); }
 
   SOFTFUSE_DEVICE void update(auto change) { tile_.update(change); }
   SOFTFUSE_DEVICE float bias(int column) const { return read(gemm_.columns.bias, column); }
   SOFTFUSE_DEVICE float class_weight(int column) const {
     return read(gemm_.columns.class_weight, column);
   }
-  SOFTFUSE_DEVICE int vocab_id(int column) const { return read(gemm_.columns.vocab_id, column); }
 
   // The short form is off by about 1e-7 of the limit, however small the value.
   SOFTFUSE_DEVICE void cap(float scale, float limit) {
@@ -49,19 +47,19 @@ class Logits {
     }
   }
 
-  // results[row] = combine of term(logit, row, column) over the whole row
-  template <class T>
-  SOFTFUSE_DEVICE void reduce(T (&results)[kThreadRows], auto term, auto combine) const {
-    T halves[4];
-#pragma unroll
-    for (int i = 0; i < Dots::kCount; ++i) {
-      const T value = term(tile_.values[i], element_row(i), element_column(i));
-      halves[i % 4] = i < 4 ? value : combine(halves[i % 4], value);
-    }
-#pragma unroll
-    for (int own = 0; own < kThreadRows; ++own) {
-      results[own] = tile::reduce_row(combine(halves[2 * own], halves[2 * own + 1]), combine);
-    }
+  SOFTFUSE_DEVICE PerRow sum(auto term) const { return reduce<float>(term, std::plus()); }
+
+  SOFTFUSE_DEVICE PerRow largest() const {
+    return reduce<float>([](float logit, int, int) { return logit; },
+                         [](float a, float b) { return fmaxf(a, b); });
+  }
+
+  SOFTFUSE_DEVICE auto least_ids_at(const PerRow& tops) const {
+    const auto id_if_top = [&](float logit, int own, int column) {
+      const int vocab_id = read(gemm_.columns.vocab_id, column);
+      return logit == tops[own] ? vocab_id : INT_MAX;
+    };
+    return reduce<int>(id_if_top, [](int a, int b) { return min(a, b); });
   }
 
   SOFTFUSE_DEVICE void mask_tail() {
@@ -70,9 +68,30 @@ class Logits {
     update([&](float logit, int, int column) { return column < end ? logit : -kInfinity; });
   }
 
-  // Calls value(logit, row, column) for each, and writes that times the slope if there is an out.
+  // Most tiles have no target.
+  SOFTFUSE_DEVICE void take_targets(const ForwardGemm& gemm, std::array<int, kRows> columns) {
+    const auto width =
+        static_cast<unsigned>(min(gemm.shape.columns - place_.column, Config::kColumns));
+    bool is_here[kRows];
+#pragma unroll
+    for (int own = 0; own < kRows; ++own) {
+      columns[own] -= gemm.first_column;
+      is_here[own] = static_cast<unsigned>(columns[own] - place_.column) < width;
+      columns[own] -= first_;
+    }
+    if (!__any_sync(ptx::kAllLanes, is_here[0] || is_here[1])) return;
+    float taken[kRows] = {};
+    update([&](float logit, int own, int column) {
+      taken[own] = column == columns[own] ? logit : taken[own];
+      return column == columns[own] ? -kInfinity : logit;
+    });
+#pragma unroll
+    for (int own = 0; own < kRows; ++own) {
+      if (is_here[own] && (columns[own] & 6) == 0) gemm.tokens[row(own)].target_logit = taken[own];
+    }
+  }
   // A panel's values are made while the last one is on its way.
-  SOFTFUSE_DEVICE void write(const auto& out, auto& staging, auto value) {
+  SOFTFUSE_DEVICE void write(auto value) {
 #pragma unroll
     for (int first = 0; first < Config::kColumns; first += kPanelColumns) {
       if (gemm_.out && gemm_.rule.softcap > 0) {
@@ -82,11 +101,34 @@ class Logits {
       } else {
         update_panel(first, value);
       }
-      if (gemm_.out) send_panel(out, staging, first);
+      if (gemm_.out) send_panel(first);
     }
   }
 
+  SOFTFUSE_DEVICE PerRow write_and_sum(auto term) {
+    float halves[kRows][2] = {};
+    write([&](float logit, int own, int column) {
+      const float value = term(logit, own, column);
+      halves[own][column % 2] += value;
+      return value;
+    });
+    return {tile::reduce_row(halves[0][0] + halves[0][1], std::plus()),
+            tile::reduce_row(halves[1][0] + halves[1][1], std::plus())};
+  }
+
  private:
+  template <class T>
+  SOFTFUSE_DEVICE std::array<T, kRows> reduce(auto term, auto combine) const {
+    T halves[4];
+#pragma unroll
+    for (int i = 0; i < Dots::kCount; ++i) {
+      const T value = term(tile_.values[i], element_row(i), element_column(i));
+      halves[i % 4] = i < 4 ? value : combine(halves[i % 4], value);
+    }
+    return {tile::reduce_row(combine(halves[0], halves[1]), combine),
+            tile::reduce_row(combine(halves[2], halves[3]), combine)};
+  }
+
   template <class T>
   SOFTFUSE_DEVICE T read(const T* values, int column) const {
     return reinterpret_cast<const Vec<T, 2>*>(values + first_)[column / 2].values[column % 2];
@@ -99,11 +141,11 @@ class Logits {
     }
   }
 
-  SOFTFUSE_DEVICE void send_panel(const auto& out, auto& staging, int first) {
+  SOFTFUSE_DEVICE void send_panel(int first) {
 #pragma unroll 1
     for (int plane = 0; plane < Config::kPlanes; ++plane) {
-      staging.fill(tile_, first, {1, 1}, ptx::pack<typename Config::Element>);
-      out.send(staging, place_.row, place_.column + first, plane);
+      staging_.fill(tile_, first, {1, 1}, ptx::pack<typename Config::Element>);
+      out_.send(staging_, place_.row, place_.column + first, plane);
       __syncwarp();
       if (!Config::kHasPlanes) return;
       update_panel(first, [](float x, int, int) { return x - static_cast<float>(BFloat16(x)); });
@@ -113,146 +155,23 @@ class Logits {
   const LogitGemm& gemm_;
   Dots& tile_;
   GemmTile place_;
-  int first_;
+  const Out& out_;
+  Staging& staging_;
+  int first_ = place_.column + fragment_first_column(ptx::lane());
 };
 
-SOFTFUSE_DEVICE float exp_of(float x) { return ptx::exp2(x * kLog2E); }
-
-struct Add {
-  SOFTFUSE_DEVICE float operator()(float a, float b) const { return a + b; }
-};
-
-template <class Out>
-struct ForwardEpilogue {
-  template <class Config>
-  SOFTFUSE_DEVICE void finish(typename Logits<Config>::Dots& dots, GemmTile place,
-                              auto& staging) const {
-    Logits<Config> logits(gemm, dots, place);
-    const int rows = gemm.shape.rows.value();
-    float estimates[kThreadRows];
-    int targets[kThreadRows];
-#pragma unroll
-    for (int own = 0; own < kThreadRows; ++own) {
-      const bool exists = logits.row(own) < rows;
-      estimates[own] = exists ? gemm.tokens[logits.row(own)].estimate : 0;
-      targets[own] = exists ? gemm.tokens[logits.row(own)].column : kNone;
-    }
-    const int64_t places[] = {gemm.place_of(place.column / Config::kColumns, logits.row(0)),
-                              gemm.place_of(place.column / Config::kColumns, logits.row(1))};
-    const auto record = [&](auto* records, auto field, const auto& values) {
-      const int own = ptx::lane() % 4;
-      if (own < kThreadRows)
-        records[own == 0 ? places[0] : places[1]].*field = own == 0 ? values[0] : values[1];
-    };
-
-    gemm.rule.apply(logits);
-    float sums[kThreadRows];
-    if (gemm.columns.class_weight) {
-      const auto weighted = [&](float logit, int own, int column) {
-        return logits.class_weight(column) * (logit - estimates[own]);
-      };
-      logits.reduce(sums, weighted, Add());
-      record(gemm.extras, &TileExtras::weighted_logits, sums);
-    }
-    logits.mask_tail();
-
-    float tops[kThreadRows];
-    logits.reduce(
-        tops, [](float logit, int, int) { return logit; },
-        [](float a, float b) { return fmaxf(a, b); });
-    record(gemm.sums, &TileSum::top, tops);
-    if (gemm.columns.vocab_id) {
-      const auto id_if_top = [&](float logit, int own, int column) {
-        const int vocab_id = logits.vocab_id(column);
-        return logit == tops[own] ? vocab_id : INT_MAX;
-      };
-      int ids[kThreadRows];
-      logits.reduce(ids, id_if_top, [](int a, int b) { return min(a, b); });
-      record(gemm.extras, &TileExtras::argmax, ids);
-    }
-    take_targets(logits, targets, place);
-
-    const float references[] = {reference_for(estimates[0], tops[0]),
-                                reference_for(estimates[1], tops[1])};
-    if (gemm.columns.vocab_id) {
-      const auto moment = [&](float logit, int own, int) {
-        const float gap = fmaxf(logit - references[own], kMinExponent);
-        return exp_of(gap) * gap;
-      };
-      logits.reduce(sums, moment, Add());
-      record(gemm.extras, &TileExtras::moment, sums);
-    }
-    float halves[kThreadRows][2] = {};
-    logits.write(out, staging, [&](float logit, int own, int column) {
-      const float value = exp_of(logit - references[own]);
-      halves[own][column % 2] += value;
-      return value;
-    });
-#pragma unroll
-    for (int own = 0; own < kThreadRows; ++own) {
-      sums[own] = tile::reduce_row(halves[own][0] + halves[own][1], Add());
-    }
-    record(gemm.sums, &TileSum::others, sums);
-  }
-
-  // Moves each target's logit from the tile to its token. Most tiles have none.
-  template <class Config>
-  SOFTFUSE_DEVICE void take_targets(Logits<Config>& logits, int (&columns)[kThreadRows],
-                                    GemmTile place) const {
-    const auto width =
-        static_cast<unsigned>(min(gemm.shape.columns - place.column, Config::kColumns));
-    bool is_here[kThreadRows];
-#pragma unroll
-    for (int own = 0; own < kThreadRows; ++own) {
-      columns[own] -= gemm.first_column;
-      is_here[own] = static_cast<unsigned>(columns[own] - place.column) < width;
-      columns[own] -= logits.first_column();
-    }
-    if (!__any_sync(ptx::kAllLanes, is_here[0] || is_here[1])) return;
-    float taken[kThreadRows] = {};
-    logits.update([&](float logit, int own, int column) {
-      taken[own] = column == columns[own] ? logit : taken[own];
-      return column == columns[own] ? -kInfinity : logit;
-    });
-#pragma unroll
-    for (int own = 0; own < kThreadRows; ++own) {
-      const bool is_own = is_here[own] && (columns[own] & 6) == 0;
-      if (is_own) gemm.tokens[logits.row(own)].target_logit = taken[own];
-    }
+// `Gemm` is the forward or the backward one.
+template <class Out, class Gemm>
+struct LogitEpilogue {
+  template <class Config, class Staging>
+  SOFTFUSE_DEVICE void finish(tile::Accumulator<Config::kColumns>& dots, GemmTile place,
+                              Staging& staging) const {
+    Logits<Config, Out, Staging> logits(gemm, dots, place, out, staging);
+    finish_rows(gemm, logits);
   }
 
   Out out;
-  ForwardGemm gemm;
-};
-
-template <class Out>
-struct BackwardEpilogue {
-  template <class Config>
-  SOFTFUSE_DEVICE void finish(typename Logits<Config>::Dots& dots, GemmTile place,
-                              auto& staging) const {
-    Logits<Config> logits(gemm, dots, place);
-    const Terms terms[] = {gemm.terms[logits.row(0)], gemm.terms[logits.row(1)]};
-    gemm.rule.apply(logits);
-    logits.mask_tail();
-    if (gemm.has_gap_factors) {
-      return logits.write(out, staging, [&](float logit, int own, int column) {
-        const float gap = logit - terms[own].reference;
-        const float factor = terms[own].factor + terms[own].gap_factor * fmaxf(gap, kMinExponent);
-        const float class_weight = gemm.columns.class_weight ? logits.class_weight(column) : 0;
-        return factor * exp_of(gap) - terms[own].smoothing * class_weight;
-      });
-    }
-    const auto of_softmax = [&](float logit, int own, int) {
-      return terms[own].factor * exp_of(logit - terms[own].reference);
-    };
-    if (!gemm.columns.class_weight) return logits.write(out, staging, of_softmax);
-    logits.write(out, staging, [&](float logit, int own, int column) {
-      return of_softmax(logit, own, column) - terms[own].smoothing * logits.class_weight(column);
-    });
-  }
-
-  Out out;
-  BackwardGemm gemm;
+  Gemm gemm;
 };
 
 }  // namespace softfuse::vocab

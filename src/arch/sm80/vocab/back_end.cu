@@ -30,15 +30,11 @@ class Sm80BackEnd : public GpuBackEnd {
   int logit_columns(bool has_planes) const override { return mma::gemm_columns(has_planes); }
   cuda::RowReader reader() const override { return cuda::RowReader::kThreads; }
 
-  void launch_logits(const LogitGemm& gemm, const auto& epilogue) const {
-    mma::launch_gemm<Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape, epilogue,
+  template <class Gemm>
+  void launch(const Gemm& gemm) const {
+    mma::launch_gemm<Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape,
+                                                   LogitEpilogue<PanelOut, Gemm>{{gemm.out}, gemm},
                                                    hardware_.shared, context_.stream);
-  }
-  void launch(const ForwardGemm& gemm) const {
-    launch_logits(gemm, ForwardEpilogue<PanelOut>{{gemm.out}, gemm});
-  }
-  void launch(const BackwardGemm& gemm) const {
-    launch_logits(gemm, BackwardEpilogue<PanelOut>{{gemm.out}, gemm});
   }
 
   void launch(const GradientGemm& gemm) const {

@@ -12,9 +12,9 @@ struct MappedOut : cuda::MatrixMap {
   }
 };
 
-template <class Epilogue>
-void launch_with(const auto& gemm, const gemm::Queue& queue) {
-  const Epilogue epilogue{
+template <class Gemm>
+void launch_with(const Gemm& gemm, const gemm::Queue& queue) {
+  const LogitEpilogue<MappedOut, Gemm> epilogue{
       {gemm.out ? cuda::make_matrix_map(gemm.out, kWarpRows) : cuda::MatrixMap{}}, gemm};
   gemm::launch<kLogitSchedule, Along::kDepth, Along::kDepth>(gemm.hidden, gemm.weight, gemm.shape,
                                                              epilogue, queue);
@@ -22,12 +22,8 @@ void launch_with(const auto& gemm, const gemm::Queue& queue) {
 
 }  // namespace
 
-void launch(const ForwardGemm& gemm, const gemm::Queue& queue) {
-  launch_with<ForwardEpilogue<MappedOut>>(gemm, queue);
-}
+void launch(const ForwardGemm& gemm, const gemm::Queue& queue) { launch_with(gemm, queue); }
 
-void launch(const BackwardGemm& gemm, const gemm::Queue& queue) {
-  launch_with<BackwardEpilogue<MappedOut>>(gemm, queue);
-}
+void launch(const BackwardGemm& gemm, const gemm::Queue& queue) { launch_with(gemm, queue); }
 
 }  // namespace softfuse::vocab::sm90

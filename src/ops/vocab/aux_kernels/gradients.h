@@ -1,8 +1,8 @@
-// From the upstream gradients to the terms of each token's logit gradients.
+// From the upstream gradients to the coefficients of each token's logit gradients.
 #pragma once
 
-#include "base/team.h"
-#include "ops/vocab/gemms.h"
+#include "ops/vocab/control.h"
+#include "ops/vocab/terms.h"
 
 namespace softfuse::vocab {
 
@@ -28,32 +28,21 @@ struct GradientSource {
     const auto read = [&](const Rows& rows) -> double {
       return rows ? rows[token.position].load_float() : 0;
     };
-    const Totals& totals = *saved.totals;
-    const double of_loss = read(upstream.loss);
-    const double of_entropy = read(upstream.entropy);
+    const TokenUpstream of{read(upstream.loss), read(upstream.log_prob), read(upstream.lse),
+                           read(upstream.entropy)};
     // Its sum may be 0: a shard of a vocabulary can be masked whole.
-    if (of_loss == 0 && read(upstream.log_prob) == 0 && read(upstream.lse) == 0 && of_entropy == 0)
-      return {};
-    const double share = of_loss == 0 ? 0 : of_loss * totals.loss_factor;
-    const double class_weight = problem.weight_of_class(token.vocab_id);
-    const double smoothing = share * problem.smoothing / problem.vocab_size;
-    const double against_target =
-        share * (1 - problem.smoothing) * class_weight - read(upstream.log_prob);
-    const double of_lse = smoothing * totals.class_weights + read(upstream.lse) +
-                          of_loss * 2 * problem.z_loss * token.lse() * totals.z_loss_factor;
-    // The entropy's derivative is -softmax x (log softmax + entropy).
-    const double entropy = of_entropy == 0 ? 0 : saved.entropy[token.position];
-    const double of_all = of_lse - (of_entropy == 0 ? 0 : of_entropy * (entropy - token.log_sum()));
+    if (of.loss == 0 && of.log_prob == 0 && of.lse == 0 && of.entropy == 0) return {};
+    TermGradients sum;
+    for_each_term([&](auto term) { term.differentiate({problem, saved, token}, of, sum); });
+
     const auto gap = max<double>(token.target_gap(), kMinExponent);
     // Written with the others' sum, where softmax - 1 would cancel.
-    const double of_target =
-        ((of_all - of_entropy * gap) * exp(token.target_gap()) - against_target * token.others) /
-            token.sum() -
-        smoothing * class_weight;
-    return {against_target + of_all, -of_entropy, smoothing,
-            of_target * problem.rule.slope(token.target_logit),
-            fabs(against_target) + fabs(of_lse) + fabs(smoothing * totals.class_weights) +
-                fabs(of_entropy) * (entropy + 1)};
+    const double of_target = ((sum.of_softmax + sum.of_gap * gap) * exp(token.target_gap()) -
+                              sum.against_target * token.others) /
+                                 token.sum() -
+                             sum.smoothing * problem.weight_of_class(token.vocab_id);
+    return {sum.against_target + sum.of_softmax, sum.of_gap, sum.smoothing,
+            of_target * problem.rule.slope(token.target_logit), sum.bound};
   }
 
   Problem problem;
@@ -109,9 +98,9 @@ struct OpenBackward {
   Control* control;
 };
 
-// For each padded row of a token block. A kept chunk has the same terms whether or not it is
+// For each padded row of a token block. A kept chunk has the same ones whether or not it is
 // computed again, so a second backward pass gives the same bits.
-struct WriteTerms {
+struct WriteRowGradients {
   SOFTFUSE_INLINE void run(int row) const {
     if (row >= tokens.value()) return write(row, 0, {FLT_MAX, 0, 0, 0, 0});
     const Token& token = source.saved.tokens[tokens.first + row];
@@ -131,16 +120,16 @@ struct WriteTerms {
           {token.estimate, 1, 0, 0, narrow(target == 0 ? 0 : target / row_factor)});
   }
 
-  SOFTFUSE_INLINE void write(int row, float row_factor, const Terms& own) const {
+  SOFTFUSE_INLINE void write(int row, float row_factor, const RowGradient& own) const {
     row_factors[row] = row_factor;
-    terms[row] = own;
+    row_gradients[row] = own;
   }
 
   GradientSource source;
   const Control* control;
   Extent tokens;
   bool is_kept;
-  Terms* terms;
+  RowGradient* row_gradients;
   float* row_factors;
 };
 
@@ -150,12 +139,12 @@ struct FixUpTargets {
     if (row >= chunk.tokens.value()) return;
     const int column = tokens[chunk.tokens.first + row].column;
     if (!chunk.columns.contains(column)) return;
-    logits.store(row, column - chunk.columns.begin, {{terms[row].target_entry}}, 1);
+    logits.store(row, column - chunk.columns.begin, {{row_gradients[row].target_entry}}, 1);
   }
 
   Chunk chunk;
   const Token* tokens;
-  const Terms* terms;
+  const RowGradient* row_gradients;
   Matrix logits;
 };
 
