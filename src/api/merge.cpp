@@ -1,9 +1,7 @@
 #include "softfuse/merge.h"
 
 #include "api/registry.h"
-#include "base/argument.h"
-#include "base/errors.h"
-#include "base/outputs.h"
+#include "ops/attention/checks.h"
 #include "ops/merge/backward.h"
 
 namespace softfuse {

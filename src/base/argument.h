@@ -1,11 +1,10 @@
-// A tensor with its name, and the checks that turn it into a view.
+// The checks of single arguments: numbers, and tensors, which they turn into views.
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <initializer_list>
 #include <optional>
 
+#include "base/errors.h"
 #include "base/view.h"
 #include "softfuse/tensor.h"
 
@@ -23,6 +22,23 @@ inline constexpr std::initializer_list<DType> kIndexTypes = {DType::kInt32, DTyp
 // For a bound, where anything past the limit means the same.
 inline int saturate(int64_t count) { return static_cast<int>(min(count, kMaxTokens)); }
 
+inline float check_finite(const char* name, double value) {
+  require(std::abs(value) <= FLT_MAX, name, " is ", value, "; it must be finite in float32");
+  return static_cast<float>(value);
+}
+
+// Over a larger cap the scale underflows, once the factors of an FP8 cache have joined it.
+inline float check_softcap(double cap) {
+  require(1e-20 <= cap && cap <= 1e20, "softcap is ", cap,
+          "; it must be positive, from 1e-20 to 1e20, or left out");
+  return static_cast<float>(cap);
+}
+
+inline float ratio_as_float(double a, double b) {
+  return static_cast<float>(clamp<double>(a / b, -FLT_MAX, FLT_MAX));
+}
+
+// A tensor with its name.
 class Argument {
  public:
   // Checks that the tensor describes memory at all.

@@ -1,10 +1,6 @@
 // How tensor cores multiply a call's operands.
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <type_traits>
-
 #include "base/element.h"
 
 namespace softfuse {

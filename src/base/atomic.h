@@ -2,18 +2,18 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 
 #include "base/portable.h"
 
 namespace softfuse {
 
+// Returns the old sum.
 template <class T>
-SOFTFUSE_INLINE void add_atomically(T& sum, T term) {
+SOFTFUSE_INLINE T add_atomically(T& sum, T term) {
 #ifdef __CUDA_ARCH__
-  atomicAdd(&sum, term);
+  return atomicAdd(&sum, term);
 #else
-  std::atomic_ref<T>(sum).fetch_add(term, std::memory_order_relaxed);
+  return std::atomic_ref<T>(sum).fetch_add(term, std::memory_order_relaxed);
 #endif
 }
 

@@ -1,11 +1,7 @@
 // The element types, and their conversions to and from float32.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "base/float8.h"
-#include "base/portable.h"
 #include "softfuse/tensor.h"
 
 namespace softfuse {
@@ -88,6 +84,11 @@ SOFTFUSE_INLINE auto with_operand_type(DType dtype, auto use) {
   if (dtype == DType::kBFloat16) return use(BFloat16{});
   if (dtype == DType::kFloat16) return use(Float16{});
   return use(float{});
+}
+
+// The same where only the 16-bit ones can come.
+auto with_half_type(DType dtype, auto use) {
+  return dtype == DType::kBFloat16 ? use(BFloat16{}) : use(Float16{});
 }
 
 // The same for slopes, sinks and biases, which may be float64 as well.

@@ -1,8 +1,6 @@
 // The two FP8 formats. Narrowing rounds to nearest even, saturates, and keeps NaN.
 #pragma once
 
-#include <cstdint>
-
 #include "base/portable.h"
 
 namespace softfuse {

@@ -1,9 +1,6 @@
 // The extent of a large GEMM, its tiles, their order, and the parts that it leaves out.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "base/range.h"
 
 namespace softfuse {

@@ -1,11 +1,7 @@
 // An operand of a large GEMM: row-major, or in panels, which are runs of 64 columns.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "base/element.h"
-#include "base/portable.h"
 #include "base/rows.h"
 
 namespace softfuse {
@@ -26,13 +22,8 @@ struct Matrix : NumberFormat {
   static Matrix in_panels(std::byte* data, NumberFormat format, int rows, int columns) {
     const int64_t row_bytes = int64_t{kPanelColumns} * size_of(format.dtype);
     const int64_t panel_bytes = rows * row_bytes;
-    return {format,
-            data,
-            rows,
-            columns,
-            row_bytes,
-            panel_bytes,
-            panel_bytes * ceil_div(columns, kPanelColumns)};
+    const int64_t plane_bytes = panel_bytes * ceil_div(columns, kPanelColumns);
+    return {format, data, rows, columns, row_bytes, panel_bytes, plane_bytes};
   }
 
   // Rows that are padded to whole panels.

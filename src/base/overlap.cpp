@@ -1,8 +1,6 @@
 #include "base/overlap.h"
 
 #include <algorithm>
-#include <array>
-#include <cstdint>
 #include <cstdlib>
 
 #include "base/element.h"

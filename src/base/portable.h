@@ -1,10 +1,14 @@
-// What lets one definition serve the host and the device.
+// What lets one definition serve the host and the device, with the standard headers that both have.
 #pragma once
 
+#include <array>
+#include <cfloat>
+#include <climits>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define SOFTFUSE_INLINE __host__ __device__ __forceinline__

@@ -1,11 +1,7 @@
 // A tensor as numbered rows, whatever its leading axes, and rows eight values at a time.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "base/element.h"
-#include "base/portable.h"
 #include "base/view.h"
 #include "softfuse/tensor.h"
 

@@ -47,4 +47,11 @@ SOFTFUSE_INLINE void for_each_in(auto team, Range range, auto body) {
   }
 }
 
+// For each eight bytes. Unlike a memset on a GPU, it overlaps the launches around it.
+struct ClearWords {
+  SOFTFUSE_INLINE void run(int64_t item) const { static_cast<uint64_t*>(words)[item] = 0; }
+
+  void* words;
+};
+
 }  // namespace softfuse

@@ -1,11 +1,7 @@
 // The one source of global addresses. Every offset is computed in 64 bits.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "base/element.h"
-#include "base/portable.h"
 
 namespace softfuse {
 

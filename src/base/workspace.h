@@ -1,9 +1,6 @@
 // Lays out a call's scratch.
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
 #include <span>
 
 #include "base/errors.h"

@@ -1,9 +1,6 @@
 // The CPU's GEMM: scalars of one operand times rows of vectors of the other.
 #pragma once
 
-#include <cstddef>
-#include <type_traits>
-
 #include "arch/cpu/simd.h"
 
 namespace softfuse::cpu {

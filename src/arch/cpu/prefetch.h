@@ -2,8 +2,6 @@
 // does. The processor's own prefetcher does not follow rows that lie far apart.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <span>
 
 #include "base/portable.h"

@@ -16,11 +16,6 @@ void run(const MergeProblem& problem, const Context& context) {
   });
 }
 
-void run(const MergeBackward& kernel, const Context& context) {
-  for_each_row(context, kernel.rows(), 8 * kernel.dim,
-               [&](int64_t row) { kernel.run(Solo{}, row); });
-}
-
 void run(const WriteProblem& problem, const Context& context) {
   problem.with_vecs([&](auto element, auto stored, auto width) {
     for_each_row(context, problem.rows(), 2 * problem.widest(), [&](int64_t row) {
@@ -30,8 +25,8 @@ void run(const WriteProblem& problem, const Context& context) {
   });
 }
 
-void run(const StepIndices& indices, const Context& /*context*/) {
-  for (int64_t item = 0; item < indices.items(); ++item) indices.write(item);
+void run(const auto& kernel, const Context& context) {
+  run_aux_kernel(context, kernel, kernel.items());
 }
 
 }  // namespace

@@ -1,11 +1,7 @@
 // Vectors of floats, as wide as the instruction set that this file is being compiled for.
 #pragma once
 
-#include <cstdint>
-#include <cstring>
-
 #include "base/element.h"
-#include "base/portable.h"
 #include "base/tanh.h"
 
 // Each instruction set has a namespace, so that the linker never takes one's code for another's.

@@ -1,7 +1,6 @@
 // Transposes a matrix of floats, one square block of vectors at a time.
 #pragma once
 
-#include <cstddef>
 #include <utility>
 
 #include "arch/cpu/simd.h"

@@ -1,8 +1,6 @@
 // Reads a tensor's row as floats, and writes one from them.
 #pragma once
 
-#include <cstddef>
-#include <cstring>
 #include <span>
 
 #include "base/view.h"

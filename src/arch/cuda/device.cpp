@@ -84,10 +84,6 @@ uint64_t current_context_id() {
   return id;
 }
 
-void clear(std::byte* bytes, size_t count, void* stream) {
-  check(cudaMemsetAsync(bytes, 0, count, static_cast<cudaStream_t>(stream)), "clear memory");
-}
-
 bool is_capturing(Device device, void* stream) {
   const DeviceGuard guard(device.index);
   cudaStreamCaptureStatus status{};

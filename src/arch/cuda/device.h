@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/hardware.h"
+#include "ops/architecture.h"
 
 namespace softfuse::cuda {
 
@@ -33,7 +33,7 @@ class DeviceGuard {
 // No other context of this process ever has the same.
 uint64_t current_context_id();
 
-void clear(std::byte* bytes, size_t count, void* stream);
+void run_rows(RowWork work, Device device, const Context& context);
 
 bool is_capturing(Device device, void* stream);
 

@@ -3,8 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <cstdint>
-
 #include "arch/cuda/device.h"
 #include "arch/cuda/status.h"
 #include "base/portable.h"
@@ -13,20 +11,20 @@ namespace softfuse::cuda {
 
 struct Launch {
   // For a kernel that loops over `items` with `for_each_item`.
-  static Launch over(int64_t items, void* stream) {
+  static Launch over(int64_t items, void* stream, bool uses_pdl) {
     constexpr int kThreads = 256;
-    return {static_cast<int>(min<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20)), kThreads,
-            stream};
+    const auto ctas = static_cast<int>(min<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20));
+    return {ctas, kThreads, stream, 0, 0, uses_pdl};
   }
 
   int ctas;
   int threads;
   void* stream;
   int shared_bytes = 0;
+  int cluster_size = 0;  // 0 leaves it to the kernel.
   // Programmatic dependent launch: it starts once the previous kernel calls `launch_dependents`,
   // and must call `griddepcontrol_wait` before it reads what that one wrote.
-  bool uses_pdl = false;
-  int cluster_size = 0;  // 0 leaves it to the kernel.
+  bool uses_pdl = true;
 };
 
 // Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
@@ -48,7 +46,9 @@ void allow_shared_bytes() {
 }
 
 // Returns `use(config)`.
+template <auto kKernel>
 cudaError_t with_config(const Launch& shape, auto use) {
+  if (shape.shared_bytes > 0) allow_shared_bytes<kKernel>();
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (shape.uses_pdl && supports_pdl()) {
@@ -68,11 +68,10 @@ cudaError_t with_config(const Launch& shape, auto use) {
   return use(&config);
 }
 
-template <class Params>
-void launch(void (*kernel)(Params), const Launch& shape, const Params& params) {
-  check(
-      with_config(shape, [&](auto* config) { return cudaLaunchKernelEx(config, kernel, params); }),
-      "launch a kernel");
+template <auto kKernel>
+void launch(const Launch& shape, const auto& params) {
+  const auto start = [&](auto* config) { return cudaLaunchKernelEx(config, kKernel, params); };
+  check(with_config<kKernel>(shape, start), "launch a kernel");
 }
 
 __device__ void for_each_item(int64_t items, auto body) {

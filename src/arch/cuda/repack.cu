@@ -1,39 +1,34 @@
 #include <algorithm>
 
-#include "arch/cuda/launch.cuh"
 #include "arch/cuda/repack.h"
+#include "arch/cuda/team.cuh"
 
 namespace softfuse::cuda {
 namespace {
 
-struct RepackParams {
-  View<4> source;
-  uint4* vecs;
-  int64_t vec_count;
-  int tokens;
-  int heads;
-  int columns;
-};
-
+// For each vector of the copy.
 template <class Unit>
-__global__ void repack_kernel(const __grid_constant__ RepackParams params) {
-  constexpr int kVecElements = kTmaAlignmentBytes / sizeof(Unit);
-  const int vecs_per_row = ceil_div(params.columns, kVecElements);
-  for_each_item(params.vec_count, [&](int64_t index) {
+struct CopyVecs {
+  SOFTFUSE_INLINE void run(int64_t index) const {
+    constexpr int kVecElements = kTmaAlignmentBytes / sizeof(Unit);
+    const auto [batch, tokens, heads, columns] = shape;
+    const int vecs_per_row = ceil_div(columns, kVecElements);
     const int64_t row = index / vecs_per_row;
     const int first = static_cast<int>(index % vecs_per_row) * kVecElements;
-    const int64_t token = row / params.heads;
-    Unit vec[kVecElements] = {};
-#pragma unroll
+    const int64_t token = row / heads;
+    Vec<Unit, kVecElements> vec{};
     for (int i = 0; i < kVecElements; ++i) {
-      if (first + i < params.columns) {
-        vec[i] = params.source.element<Unit>(token / params.tokens, token % params.tokens,
-                                             row % params.heads, first + i);
-      }
+      if (first + i < columns)
+        vec.values[i] =
+            source.element<Unit>(token / tokens, token % tokens, row % heads, first + i);
     }
-    params.vecs[index] = bits_as<uint4>(vec);
-  });
-}
+    reinterpret_cast<decltype(vec)*>(copy)[index] = vec;
+  }
+
+  View<4> source;
+  std::array<int, 4> shape;
+  std::byte* copy;
+};
 
 }  // namespace
 
@@ -71,9 +66,9 @@ const View<4>& Repack::run(void* stream) const {
   const auto [batch, tokens, heads, columns] = copied_shape_;
   const int64_t vecs =
       int64_t{batch} * tokens * heads * ceil_div(columns * size_of(view.dtype), kTmaAlignmentBytes);
-  launch(view.dtype == DType::kFloat32 ? repack_kernel<uint32_t> : repack_kernel<uint16_t>,
-         Launch::over(vecs, stream),
-         RepackParams{source_, reinterpret_cast<uint4*>(view.data), vecs, tokens, heads, columns});
+  view.dtype == DType::kFloat32
+      ? launch_aux_kernel(CopyVecs<uint32_t>{source_, copied_shape_, view.data}, vecs, stream)
+      : launch_aux_kernel(CopyVecs<uint16_t>{source_, copied_shape_, view.data}, vecs, stream);
   return view;
 }
 

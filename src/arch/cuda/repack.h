@@ -1,10 +1,6 @@
 // Copies an input that a kernel cannot read into the workspace.
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
-
 #include "base/view.h"
 #include "base/workspace.h"
 

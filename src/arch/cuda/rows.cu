@@ -1,4 +1,4 @@
-#include "arch/cuda/rows.h"
+// The operators that make one pass over rows, on any NVIDIA GPU.
 #include "arch/cuda/team.cuh"
 #include "ops/kv_cache/uniform_step.h"
 #include "ops/kv_cache/write_problem.h"
@@ -25,30 +25,22 @@ __global__ void write_cache_kernel(const __grid_constant__ WriteProblem problem)
   });
 }
 
-__global__ void step_indices_kernel(const __grid_constant__ StepIndices indices) {
-  for_each_item(indices.items(), [&](int64_t item) { indices.write(item); });
-}
-
 void run(const MergeProblem& problem, void* stream) {
   problem.with_vecs([&](auto element, auto width) {
-    launch(merge_kernel<decltype(element), width()>,
-           Launch::over(problem.rows() * (problem.dim / width()), stream), problem);
+    launch<merge_kernel<decltype(element), width()>>(
+        Launch::over(problem.rows() * (problem.dim / width()), stream, false), problem);
   });
-}
-
-void run(const MergeBackward& kernel, void* stream) {
-  launch_aux_kernel<RowTeam>(kernel, kernel.rows(), stream);
 }
 
 void run(const WriteProblem& problem, void* stream) {
   problem.with_vecs([&](auto element, auto stored, auto width) {
-    launch(write_cache_kernel<decltype(element), decltype(stored), width()>,
-           Launch::over(problem.rows() * (problem.widest() / width()), stream), problem);
+    launch<write_cache_kernel<decltype(element), decltype(stored), width()>>(
+        Launch::over(problem.rows() * (problem.widest() / width()), stream, false), problem);
   });
 }
 
-void run(const StepIndices& indices, void* stream) {
-  launch(step_indices_kernel, Launch::over(indices.items(), stream), indices);
+void run(const auto& kernel, void* stream) {
+  launch_aux_kernel<RowTeam>(kernel, kernel.items(), stream);
 }
 
 }  // namespace

@@ -1,9 +1,6 @@
 // Runs an auxiliary kernel that is written for a team (base/team.h) on warps or on threads.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "arch/cuda/launch.cuh"
 #include "arch/cuda/ptx/barrier.cuh"
 #include "arch/cuda/ptx/copy.cuh"
@@ -63,9 +60,8 @@ template <class Several = Warp, class AuxKernel>
 void launch_aux_kernel(const AuxKernel& kernel, int64_t items, void* stream) {
   using Team = std::conditional_t<Cooperative<AuxKernel>, Several, Solo>;
   if (items == 0) return;
-  Launch shape = Launch::over(items * Team::kLanes, stream);
-  shape.uses_pdl = true;
-  launch(aux_kernel<Team, AuxKernel>, shape, Items<AuxKernel>{kernel, items});
+  launch<aux_kernel<Team, AuxKernel>>(Launch::over(items * Team::kLanes, stream, true),
+                                      Items<AuxKernel>{kernel, items});
 }
 
 }  // namespace softfuse::cuda

@@ -3,7 +3,7 @@
 
 #include <climits>
 
-#include "arch/cuda/rows.h"
+#include "arch/cuda/device.h"
 #include "ops/architecture.h"
 
 namespace softfuse::sm80 {
@@ -12,14 +12,10 @@ extern const AttentionKernel kAttention;
 extern const AttentionBackwardKernel kAttentionBackward;
 extern const VocabKernel kVocab;
 
-inline constexpr Architecture kArchitecture{Backend::kSm80,
-                                            Device::Kind::kCuda,
-                                            8,
-                                            INT_MAX,
-                                            "8.0 or later (A100, RTX 30 series)",
-                                            {&kAttention},
-                                            {&kAttentionBackward},
-                                            {&kVocab},
-                                            cuda::run_rows};
+// clang-format off
+inline constexpr Architecture kArchitecture{
+    Backend::kSm80, Device::Kind::kCuda, 8, INT_MAX, "8.0 or later (A100, RTX 30 series)",
+    {&kAttention}, {&kAttentionBackward}, {&kVocab}, cuda::run_rows};
+// clang-format on
 
 }  // namespace softfuse::sm80

@@ -1,7 +1,7 @@
 // The registry's entry for Hopper. Each kernel is defined beside its plan.
 #pragma once
 
-#include "arch/cuda/rows.h"
+#include "arch/cuda/device.h"
 #include "ops/architecture.h"
 
 namespace softfuse::sm90 {
@@ -12,14 +12,11 @@ extern const AttentionBackwardKernel kAttentionBackward;
 extern const AttentionBackwardKernel kWideAttentionBackward;
 extern const VocabKernel kVocab;
 
-inline constexpr Architecture kArchitecture{Backend::kSm90,
-                                            Device::Kind::kCuda,
-                                            9,
-                                            9,
-                                            "9.0 (H100, H200)",
-                                            {&kAttention, &kWideAttention},
-                                            {&kAttentionBackward, &kWideAttentionBackward},
-                                            {&kVocab},
-                                            cuda::run_rows};
+// clang-format off
+inline constexpr Architecture kArchitecture{
+    Backend::kSm90, Device::Kind::kCuda, 9, 9, "9.0 (H100, H200)",
+    {&kAttention, &kWideAttention}, {&kAttentionBackward, &kWideAttentionBackward},
+    {&kVocab}, cuda::run_rows};
+// clang-format on
 
 }  // namespace softfuse::sm90

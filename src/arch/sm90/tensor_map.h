@@ -3,8 +3,6 @@
 
 #include <cuda.h>
 
-#include <array>
-
 #include "arch/cuda/repack.h"
 #include "base/matrix.h"
 #include "base/view.h"

@@ -1,4 +1,4 @@
-// The checks of attention's inputs. The paged form shares all but the last two.
+// The checks of attention's inputs and results. The paged form and the merge share some.
 #pragma once
 
 #include <optional>
@@ -6,6 +6,7 @@
 #include "base/argument.h"
 #include "base/outputs.h"
 #include "ops/attention/problem.h"
+#include "ops/attention/results.h"
 #include "softfuse/attention.h"
 
 namespace softfuse {
@@ -24,5 +25,16 @@ void check_score_options(const auto& options, const Argument& q, AttentionProble
 AttentionProblem check_attention(const AttentionInputs& inputs);
 // What their results must not overlap.
 NamedTensors tensors_of(const AttentionInputs& inputs);
+
+// Checks that `lse` goes with `out`, in the dense or the packed layout.
+View<3> check_lse(const Argument& lse, const Argument& out);
+
+// Checks that `out` has the device and shape of `like`, but for its head dim. Its type is left to
+// the caller.
+const Argument& check_out(const Argument& out, const Argument& like, int64_t dim);
+
+// The same, and that all can be written, apart from the inputs.
+AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim,
+                               NamedTensors inputs, bool has_lse_residual = false);
 
 }  // namespace softfuse

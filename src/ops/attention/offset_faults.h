@@ -2,9 +2,6 @@
 // that it bounds invalid, and no others.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "ops/attention/sequence.h"
 
 namespace softfuse {

@@ -1,9 +1,6 @@
 // Rows that have seen only some of their keys, and how they are combined and finished.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "ops/attention/problem.h"
 #include "ops/attention/results.h"
 #include "ops/attention/softmax.h"

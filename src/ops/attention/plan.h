@@ -1,8 +1,6 @@
 // All that a family of kernels has to provide for the forward pass.
 #pragma once
 
-#include <cstddef>
-
 #include "base/workspace.h"
 #include "ops/attention/results.h"
 #include "softfuse/context.h"

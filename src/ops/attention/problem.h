@@ -1,8 +1,6 @@
 // A checked call, in the one form that every back end reads. Kernels take it by value.
 #pragma once
 
-#include <array>
-
 #include "base/view.h"
 #include "ops/attention/mask.h"
 #include "ops/attention/score.h"

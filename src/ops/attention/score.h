@@ -2,11 +2,7 @@
 // written here alone.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "base/element.h"
-#include "base/portable.h"
 #include "base/view.h"
 #include "ops/attention/sequence.h"
 
@@ -45,8 +41,7 @@ struct ScoreModifier {
   //   folds_cap()                   whether the caller multiplies by the cap, as above
   //   key_scale(row)                it multiplies the dot products of an FP8 cache
   //   head_term(term, row)
-  //   distance(row, column)         query position minus key, as a float
-  //   abs(value)
+  //   distance(row, column)         how far the key is from the query's position, as a float
   //   meets_bias()                  false only if no value has one
   //   bias()(row, column, load)     load(address) of that element of the bias; 0 outside it
   template <bool kMayHaveBias = true>
@@ -62,7 +57,7 @@ struct ScoreModifier {
 
     if (slopes) {
       tile.update([&](auto score, int row, int column) {
-        return score - tile.head_term(kSlope, row) * tile.abs(tile.distance(row, column));
+        return score - tile.head_term(kSlope, row) * tile.distance(row, column);
       });
     }
 
@@ -96,9 +91,12 @@ struct ScoreModifier {
   }
 };
 
-// What a tile of the forward pass derives from.
-struct WithoutDerivative {
+// The answers of a tile that has nothing to say.
+struct ScoreTileDefaults {
   SOFTFUSE_INLINE static void set_derivative(auto /*derivative*/) {}
+  SOFTFUSE_INLINE static bool folds_cap() { return false; }
+  SOFTFUSE_INLINE static float key_scale(int /*row*/) { return 1; }
+  SOFTFUSE_INLINE static bool meets_bias() { return true; }
 };
 
 }  // namespace softfuse

@@ -1,9 +1,6 @@
 // Where a sequence lies in its tensors, and what becomes of offsets that cannot be trusted.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "base/range.h"
 #include "base/view.h"
 

@@ -1,8 +1,5 @@
 #include "ops/kv_cache/checks.h"
 
-#include <cfloat>
-#include <cmath>
-
 #include "base/errors.h"
 
 namespace softfuse {

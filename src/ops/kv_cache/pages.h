@@ -1,10 +1,7 @@
 // Where a paged cache keeps a sequence's keys, and the scales of its FP8 form.
 #pragma once
 
-#include <cstdint>
-
 #include "base/divisor.h"
-#include "base/portable.h"
 #include "base/view.h"
 
 namespace softfuse {

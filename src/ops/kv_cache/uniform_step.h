@@ -1,9 +1,6 @@
 // The index tensors of a uniform step, and their arithmetic, for the host and the device.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "base/view.h"
 #include "ops/kv_cache/pages.h"
 
@@ -14,7 +11,7 @@ struct StepIndices {
     return max(int64_t{sequences} + 1, int64_t{sequences} * new_tokens);
   }
 
-  SOFTFUSE_INLINE void write(int64_t item) const {
+  SOFTFUSE_INLINE void run(int64_t item) const {
     if (item <= sequences) query_offsets[item] = item * queries;
     if (item < sequences) {
       lengths[item] = length_after(item);

@@ -1,11 +1,7 @@
 // A checked cache write, and its arithmetic, for the host and the device.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "base/element.h"
-#include "base/portable.h"
 #include "base/view.h"
 #include "ops/kv_cache/pages.h"
 
@@ -57,12 +53,11 @@ struct WriteProblem {
       }
       use(element, stored, std::integral_constant<int, 1>());
     };
-    const auto use_element = [&](auto element) {
+    with_half_type(keys.source.dtype, [&](auto element) {
       if (keys.cache.dtype == DType::kFloat8E4M3) return use_types(element, Float8E4M3{});
       if (keys.cache.dtype == DType::kFloat8E5M2) return use_types(element, Float8E5M2{});
       use_types(element, element);
-    };
-    keys.source.dtype == DType::kBFloat16 ? use_element(BFloat16{}) : use_element(Float16{});
+    });
   }
 
   Side keys;

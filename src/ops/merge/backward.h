@@ -9,6 +9,8 @@ namespace softfuse {
 
 // `combined` has the upstream gradients.
 struct MergeBackward : MergeProblem {
+  int64_t items() const { return rows(); }
+
   SOFTFUSE_INLINE void run(auto team, int64_t row) const {
     const auto head = static_cast<int>(row % heads);
     const auto token = static_cast<int>(row / heads % tokens);

@@ -1,11 +1,7 @@
 // A checked merge, and its arithmetic, for the host and the device.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "base/element.h"
-#include "base/portable.h"
 #include "ops/attention/results.h"
 #include "ops/attention/softmax.h"
 

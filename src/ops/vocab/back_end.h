@@ -1,7 +1,6 @@
 // All that a device provides for the loss: three GEMMs, a sort, and a way to run auxiliary kernels.
 #pragma once
 
-#include <cstddef>
 #include <string>
 #include <variant>
 
@@ -19,10 +18,11 @@
 namespace softfuse::vocab {
 
 // base/team.h says what these are.
-using AuxKernel = std::variant<CountTokens, ListTokens, OpenTokens, RateVocab, RatePositions,
-                               InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums,
-                               RoundColumnSums, ClearRows, CombineTiles, WriteResults, ReduceLoss,
-                               BoundGradients, OpenBackward, WriteRowGradients, FixUpTargets>;
+using AuxKernel =
+    std::variant<ClearWords, CountTokens, ListTokens, OpenTokens, RateVocab, RatePositions,
+                 InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums, RoundColumnSums,
+                 ClearRows, CombineTiles, WriteResults, ReduceLoss, BoundGradients, OpenBackward,
+                 WriteRowGradients, FixUpTargets>;
 
 using Gemm = std::variant<ForwardGemm, BackwardGemm, GradientGemm>;
 
@@ -35,11 +35,10 @@ class BackEnd {
   virtual std::string kernel_name(const Problem& problem) const = 0;
 
   // An item reads about `item_values` values.
-  virtual void run(const AuxKernel& kernel, int items, int item_values) const = 0;
+  virtual void run(const AuxKernel& kernel, int64_t items, int item_values) const = 0;
   // A GEMM `is_beside_previous` if it needs nothing of the one before it.
   virtual void multiply(const Gemm& gemm, Control* control, bool is_beside_previous) const = 0;
   virtual void sort(const Sorting& sorting) const = 0;
-  virtual void clear(std::byte* bytes, size_t count) const = 0;
 };
 
 // The two passes, on any back end.

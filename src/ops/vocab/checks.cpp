@@ -1,12 +1,10 @@
 #include "ops/vocab/checks.h"
 
 #include <algorithm>
-#include <array>
 #include <span>
 
 #include "base/argument.h"
 #include "base/errors.h"
-#include "base/numbers.h"
 #include "base/outputs.h"
 
 namespace softfuse::vocab {

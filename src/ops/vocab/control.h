@@ -1,8 +1,6 @@
 // What the kernels of a pass leave for each other: partial sums, and a few decisions.
 #pragma once
 
-#include <cstdint>
-
 #include "base/team.h"
 
 namespace softfuse::vocab {

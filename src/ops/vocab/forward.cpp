@@ -1,5 +1,4 @@
 // The loss's forward pass, on any back end.
-#include <cmath>
 
 #include "ops/vocab/pass.h"
 
@@ -11,7 +10,8 @@ class ForwardPass : PassOverChunks {
   using PassOverChunks::PassOverChunks;
 
   void write(const Results& results) {
-    back_end_.clear(memory_.saved, Saved::bytes_for(problem_));
+    run(ClearWords{memory_.saved},
+        static_cast<int64_t>(Saved::bytes_for(problem_) / sizeof(uint64_t)), 1);
     const int* order =
         problem_.is_filtered() && problem_.positions > kGemmTileSize ? order_positions() : nullptr;
     run_for_segments(CountTokens{problem_, segments_, order});

@@ -1,8 +1,6 @@
 // The formula of a logit, from a dot product. Every back end calls it.
 #pragma once
 
-#include <cfloat>
-
 #include "base/portable.h"
 
 namespace softfuse::vocab {

@@ -25,37 +25,11 @@ Plan Plan::for_backward() const {
   return choose(*problem_, abilities_, Pass::kBackward);
 }
 
-// With few tokens the hidden gradient has few tiles, each as deep as the vocabulary block.
-int Plan::hidden_splits() const {
-  constexpr int kMinDepth = 8 * kGemmTileSize;
-  const int tiles =
-      chunking_.chunk_tokens / kGemmTileSize * ceil_div(problem_->hidden_size, kGemmTileSize);
-  return std::max(std::min(2 * abilities_.workers / tiles, chunking_.chunk_columns / kMinDepth), 1);
-}
-
-bool Plan::sums_weight_gradient() const {
-  return problem_->wanted.weight && (token_blocks() > 1 || !abilities_.rounds_in_gemm);
-}
-
-size_t Plan::chunk_bytes() const {
-  return size_t{1} * chunking_.chunk_tokens * chunking_.chunk_columns * abilities_.format.bytes();
-}
-
-size_t Plan::vocab_block_gradient_bytes() const {
-  return size_t{1} * chunking_.chunk_columns * problem_->hidden_size *
-         size_of(problem_->weight.first.dtype);
-}
-
 // Borrowed buffers begin after the first vocabulary block's rows of the gradient, and lie this far
 // apart. So those rows never reach a chunk that is yet to be read.
 size_t Plan::borrowed_stride() const {
   const auto share = ceil_div<size_t>(vocab_block_gradient_bytes(), std::max(token_blocks(), 1));
   return std::max(chunk_bytes(), round_up<size_t>(share, kGemmTileSize));
-}
-
-int64_t Plan::kept_chunks() const {
-  const int64_t buffers = int64_t{chunking_.borrowed_buffers} + chunking_.logit_buffers;
-  return keeps_logits_ ? std::min(buffers, int64_t{token_blocks()} * vocab_blocks()) : 0;
 }
 
 Plan::Buffer Plan::buffer_of(int token_block, int vocab_block) const {

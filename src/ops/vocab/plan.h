@@ -2,8 +2,6 @@
 // logits of one token block and one vocabulary block. docs/design/loss.md explains the choices.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <string>
 
 #include "base/matrix.h"
@@ -66,12 +64,28 @@ class Plan {
 
   int token_blocks() const { return ceil_div(problem_->positions, chunking_.chunk_tokens); }
   int vocab_blocks() const { return ceil_div(problem_->vocab_size, chunking_.chunk_columns); }
-  int hidden_splits() const;
+
+  // With few tokens the hidden gradient has few tiles, each as deep as the vocabulary block.
+  int hidden_splits() const {
+    constexpr int kMinDepth = 8 * kGemmTileSize;
+    const int tiles =
+        chunking_.chunk_tokens / kGemmTileSize * ceil_div(problem_->hidden_size, kGemmTileSize);
+    return max(min(2 * abilities_.workers / tiles, chunking_.chunk_columns / kMinDepth), 1);
+  }
+
   int pitch() const { return round_up(problem_->hidden_size, kVecWidth); }
   bool has_extras() const { return problem_->wants_stats || problem_->smoothing > 0; }
-  bool sums_weight_gradient() const;
+
+  bool sums_weight_gradient() const {
+    return problem_->wanted.weight && (token_blocks() > 1 || !abilities_.rounds_in_gemm);
+  }
+
   bool keeps_logits() const { return keeps_logits_; }
-  int64_t kept_chunks() const;
+
+  int64_t kept_chunks() const {
+    const int64_t buffers = int64_t{chunking_.borrowed_buffers} + chunking_.logit_buffers;
+    return keeps_logits_ ? min(buffers, int64_t{token_blocks()} * vocab_blocks()) : 0;
+  }
 
   struct Buffer {
     bool is_kept;
@@ -86,8 +100,16 @@ class Plan {
   friend class Search;
 
   Layout lay_out(Pass pass) const;
-  size_t chunk_bytes() const;
-  size_t vocab_block_gradient_bytes() const;
+
+  size_t chunk_bytes() const {
+    return size_t{1} * chunking_.chunk_tokens * chunking_.chunk_columns * abilities_.format.bytes();
+  }
+
+  size_t vocab_block_gradient_bytes() const {
+    return size_t{1} * chunking_.chunk_columns * problem_->hidden_size *
+           size_of(problem_->weight.first.dtype);
+  }
+
   size_t borrowed_stride() const;
 
   const Problem* problem_;

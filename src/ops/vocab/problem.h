@@ -1,9 +1,6 @@
 // A checked call of the loss.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "base/rows.h"
 #include "base/view.h"
 #include "ops/vocab/logit.h"

@@ -1,9 +1,6 @@
 // What the passes remember about tokens, and what the forward pass saves for the backward pass.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "base/gemm_shape.h"
 #include "base/team.h"
 #include "ops/vocab/problem.h"

@@ -3,8 +3,6 @@
 // end.
 #pragma once
 
-#include <climits>
-
 #include "base/team.h"
 #include "ops/vocab/gemms.h"
 

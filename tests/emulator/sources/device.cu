@@ -1,8 +1,6 @@
 // Takes the place of src/arch/cuda/device.cpp.
 #include "arch/cuda/device.h"
 
-#include <cstring>
-
 #include "machine/gpu.h"
 
 namespace softfuse::cuda {
@@ -16,8 +14,6 @@ DeviceGuard::DeviceGuard(int /*device*/) {}
 DeviceGuard::~DeviceGuard() = default;
 
 uint64_t current_context_id() { return 0; }
-
-void clear(std::byte* bytes, size_t count, void* /*stream*/) { std::memset(bytes, 0, count); }
 
 bool is_capturing(Device /*device*/, void* /*stream*/) { return false; }
 

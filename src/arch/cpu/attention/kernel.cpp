@@ -21,23 +21,16 @@ using Vectors = Floats[kTileVectors];
 
 int count_rows(const Work& work) { return work.queries.size() * work.heads; }
 
-class Tile : public WithoutDerivative {
+class Tile : public ScoreTileDefaults {
  public:
   Tile(const TileTask& task, int index, KvReader& reader, bool may_be_flat)
       : task_(task),
-        problem_(task.problem),
-        sequence_(task.work.sequence),
         reader_(reader),
-        key_scale_(task.problem.key_scale.of(task.work.kv_head)),
         first_row_(index * kTileRows),
-        rows_(min(count_rows(task.work) - first_row_, kTileRows)),
-        vectors_(ceil_div(rows_, kLanes)),
         is_flat_(may_be_flat && round_up(rows_, kDotRows) < kLanes && problem_.dim % kLanes == 0 &&
                  problem_.dim_v % kLanes == 0),
         queries_(reinterpret_cast<Vectors*>(task.scratch.tiles +
-                                            index * TileScratch::tile_columns(problem_))),
-        accum_(queries_ + problem_.dim),
-        scores_(accum_ + problem_.dim_v) {
+                                            index * TileScratch::tile_columns(problem_))) {
     open();
   }
 
@@ -105,13 +98,11 @@ class Tile : public WithoutDerivative {
   void tanh(float scale, float /*cap*/) {
     update([&](Floats dots, int, int) { return cpu::tanh(dots * (key_scale_ * scale)); });
   }
-  static bool folds_cap() { return false; }
   float key_scale(int /*vector*/) const { return key_scale_; }
-  static Floats abs(Floats x) { return cpu::abs(x); }
   Floats head_term(int term, int vector) const { return head_terms_[term][vector]; }
   Floats distance(int vector, int column) const {
     const int64_t of_first_row = int64_t{sequence_.position(query(0))} - keys_.begin - column;
-    return static_cast<float>(of_first_row) + tokens_from_first_[vector];
+    return abs(static_cast<float>(of_first_row) + tokens_from_first_[vector]);
   }
   bool meets_bias() const { return keys_.end > problem_.modifier.first_biased_key(sequence_); }
   auto bias() const {
@@ -269,18 +260,18 @@ class Tile : public WithoutDerivative {
   const std::byte* bias_rows_[kTileVectors][kLanes]{};
 
   const TileTask& task_;
-  const AttentionProblem& problem_;
-  const Sequence& sequence_;
+  const AttentionProblem& problem_ = task_.problem;
+  const Sequence& sequence_ = task_.work.sequence;
   KvReader& reader_;
-  float key_scale_;
+  float key_scale_ = problem_.key_scale.of(task_.work.kv_head);
   int first_row_;  // Within the work item
-  int rows_;
-  int vectors_;
+  int rows_ = min(count_rows(task_.work) - first_row_, kTileRows);
+  int vectors_ = ceil_div(rows_, kLanes);
   // A decode would leave most lanes idle, so its queries and output accumulator are not transposed.
   bool is_flat_;
   Vectors* queries_;
-  Vectors* accum_;
-  Vectors* scores_;
+  Vectors* accum_ = queries_ + problem_.dim;
+  Vectors* scores_ = accum_ + problem_.dim_v;
   Range kept_by_any_;
   Range kept_by_all_;
   // What the tile sees of the block in hand.

@@ -1,7 +1,6 @@
 // The backward pass on the CPU. Tiles of queries and tiles of keys compute their own scores, so no
 // two threads share a sum.
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "arch/cpu/architecture.h"
@@ -32,15 +31,8 @@ class CpuBackEnd : public BackEnd {
             .reason = "CPU tensors, and the widest vectors that this processor has."};
   }
 
-  void clear(void* bytes, size_t count) const override { std::memset(bytes, 0, count); }
-
   void run(const AuxKernel& kernel, int64_t items) const override {
-    constexpr int kItemOperations = 256;
-    const auto run_items = [&](const auto& chosen) {
-      cpu::for_each_row(context_, items, kItemOperations,
-                        [&](int64_t item) { run_item(chosen, Solo{}, item); });
-    };
-    std::visit(run_items, kernel);
+    std::visit([&](const auto& chosen) { cpu::run_aux_kernel(context_, chosen, items); }, kernel);
   }
 
   void run_tiles(const CommonParams& params) const override {

@@ -15,17 +15,9 @@ constexpr int kTileVectors = cpu::kTileRows / kLanes;
 using Vectors = Floats[kTileVectors];
 
 // A vector's lanes are the tile's own rows, and its columns the other side's.
-class Tile {
+class Tile : public ScoreTileDefaults {
  public:
-  explicit Tile(const CpuTask& task)
-      : task_(task),
-        params_(task.params),
-        problem_(task.params.problem),
-        work_(task.work),
-        is_of_keys_(task.side == Side::kKeys),
-        vectors_(ceil_div(work_.rows.size(), kLanes)),
-        operands_(reinterpret_cast<Vectors*>(task.operands)),
-        sums_(reinterpret_cast<Vectors*>(task.sums)) {}
+  explicit Tile(const CpuTask& task) : task_(task) {}
 
   void run() {
     open();
@@ -60,18 +52,14 @@ class Tile {
   void tanh(float scale, float /*cap*/) {
     update([&](Floats dots, int, int) { return cpu::tanh(dots * scale); });
   }
-  static bool folds_cap() { return false; }
-  static float key_scale(int /*vector*/) { return 1; }
-  static Floats abs(Floats x) { return cpu::abs(x); }
   float head_term(int term, int /*vector*/) const {
     return problem_.modifier.head_term(term, work_.view.index, head_);
   }
   Floats distance(int vector, int column) const {
     const int64_t of_first_row =
         int64_t{work_.view.position(work_.rows.begin)} - columns_.begin - column;
-    return static_cast<float>(of_first_row) + rows_from_first_[vector];
+    return cpu::abs(static_cast<float>(of_first_row) + rows_from_first_[vector]);
   }
-  static bool meets_bias() { return true; }
   auto bias() const {
     return [this](int vector, int column, auto load) {
       Floats terms{};
@@ -197,13 +185,13 @@ class Tile {
   RowMask<Ints> row_masks_[kTileVectors];
 
   const CpuTask& task_;
-  const CommonParams& params_;
-  const AttentionProblem& problem_;
-  const Work& work_;
-  bool is_of_keys_;
-  int vectors_;
-  Vectors* operands_;
-  Vectors* sums_;
+  const CommonParams& params_ = task_.params;
+  const AttentionProblem& problem_ = params_.problem;
+  const Work& work_ = task_.work;
+  bool is_of_keys_ = task_.side == Side::kKeys;
+  int vectors_ = ceil_div(work_.rows.size(), kLanes);
+  Vectors* operands_ = reinterpret_cast<Vectors*>(task_.operands);
+  Vectors* sums_ = reinterpret_cast<Vectors*>(task_.sums);
   // Of the block in hand.
   int head_ = 0;
   Range columns_;

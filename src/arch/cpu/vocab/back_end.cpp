@@ -1,12 +1,10 @@
 // The loss on the CPU. Operands are widened, and everything is float32.
 #include <algorithm>
-#include <cstring>
 
 #include "arch/cpu/architecture.h"
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/vocab/kernel.h"
 #include "base/errors.h"
-#include "ops/vocab/back_end.h"
 
 namespace softfuse::vocab {
 namespace {
@@ -33,17 +31,23 @@ class CpuBackEnd : public BackEnd {
     return text("loss_", cpu::name(isa_));
   }
 
-  void run(const AuxKernel& kernel, int items, int item_values) const override {
-    const auto run_items = [&](const auto& chosen) {
-      cpu::for_each_row(context_, items, 4 * item_values,
-                        [&](int64_t item) { run_item(chosen, Solo{}, static_cast<int>(item)); });
-    };
-    std::visit(run_items, kernel);
+  void run(const AuxKernel& kernel, int64_t items, int item_values) const override {
+    std::visit(
+        [&](const auto& chosen) { cpu::run_aux_kernel(context_, chosen, items, 4 * item_values); },
+        kernel);
   }
 
   void multiply(const Gemm& gemm, Control* /*control*/,
                 bool /*is_beside_previous*/) const override {
-    std::visit([&](const auto& chosen) { run_tiles(chosen); }, gemm);
+    const GemmShape shape = std::visit([](const auto& chosen) { return chosen.shape; }, gemm);
+    const GemmTiling tiling(shape, kPanelColumns);
+    const double operations = 1.0 * shape.rows.value() * shape.columns * shape.depth.value();
+    const int workers = std::min(cpu::count_workers(context_, operations), tiling.count());
+    cpu::run_tasks(context_, workers, tiling.count(), [&](int /*worker*/, int64_t index) {
+      const GemmTile tile = tiling[static_cast<int>(index)];
+      if (!tiling.is_wanted(tile)) return;
+      cpu::with_isa(isa_, [&](auto isa) { multiply_tile<isa()>(gemm, tiling, tile); });
+    });
   }
 
   void sort(const Sorting& sorting) const override {
@@ -53,21 +57,7 @@ class CpuBackEnd : public BackEnd {
     });
   }
 
-  void clear(std::byte* bytes, size_t count) const override { std::memset(bytes, 0, count); }
-
  private:
-  void run_tiles(const auto& gemm) const {
-    const GemmShape& shape = gemm.shape;
-    const GemmTiling tiling(shape, kPanelColumns);
-    const double operations = 1.0 * shape.rows.value() * shape.columns * shape.depth.value();
-    const int workers = std::min(cpu::count_workers(context_, operations), tiling.count());
-    cpu::run_tasks(context_, workers, tiling.count(), [&](int /*worker*/, int64_t index) {
-      const GemmTile tile = tiling[static_cast<int>(index)];
-      if (!tiling.is_wanted(tile)) return;
-      cpu::with_isa(isa_, [&](auto isa) { CpuKernel<isa()>::run(gemm, tiling, tile); });
-    });
-  }
-
   cpu::Isa isa_;
   const Context& context_;
 };

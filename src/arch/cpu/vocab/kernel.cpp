@@ -202,7 +202,7 @@ struct Logits : PanelRow {
   int first;
 };
 
-void multiply_logits(const auto& gemm, const GemmTiling& tiling, GemmTile tile) {
+void multiply(const auto& gemm, const GemmTiling& tiling, GemmTile tile) {
   Tile dots(gemm.shape, tiling, tile);
   dots.multiply<true>(gemm.hidden, false, gemm.weight);
   dots.for_each_row([&](const PanelRow& values, int row) {
@@ -211,20 +211,7 @@ void multiply_logits(const auto& gemm, const GemmTiling& tiling, GemmTile tile) 
   });
 }
 
-}  // namespace
-
-template <cpu::Isa kIsa>
-void CpuKernel<kIsa>::run(const ForwardGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
-  multiply_logits(gemm, tiling, tile);
-}
-
-template <cpu::Isa kIsa>
-void CpuKernel<kIsa>::run(const BackwardGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
-  multiply_logits(gemm, tiling, tile);
-}
-
-template <cpu::Isa kIsa>
-void CpuKernel<kIsa>::run(const GradientGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
+void multiply(const GradientGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
   Tile result(gemm.shape, tiling, tile);
   result.multiply<false>(gemm.logits, gemm.is_transposed, gemm.right);
   if (!gemm.sums) {
@@ -242,6 +229,12 @@ void CpuKernel<kIsa>::run(const GradientGemm& gemm, const GemmTiling& tiling, Ge
   });
 }
 
-template struct CpuKernel<cpu::Isa::SOFTFUSE_ISA>;
+}  // namespace
+
+template <>
+void multiply_tile<cpu::Isa::SOFTFUSE_ISA>(const Gemm& gemm, const GemmTiling& tiling,
+                                           GemmTile tile) {
+  std::visit([&](const auto& chosen) { multiply(chosen, tiling, tile); }, gemm);
+}
 
 }  // namespace softfuse::vocab

@@ -2,16 +2,12 @@
 #pragma once
 
 #include "arch/cpu/isa.h"
-#include "ops/vocab/gemms.h"
+#include "ops/vocab/back_end.h"
 
 namespace softfuse::vocab {
 
 // Each is compiled in a file of its own.
 template <cpu::Isa kIsa>
-struct CpuKernel {
-  static void run(const ForwardGemm& gemm, const GemmTiling& tiling, GemmTile tile);
-  static void run(const BackwardGemm& gemm, const GemmTiling& tiling, GemmTile tile);
-  static void run(const GradientGemm& gemm, const GemmTiling& tiling, GemmTile tile);
-};
+void multiply_tile(const Gemm& gemm, const GemmTiling& tiling, GemmTile tile);
 
 }  // namespace softfuse::vocab

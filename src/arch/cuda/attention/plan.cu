@@ -132,8 +132,7 @@ __global__ __launch_bounds__(kMaxThreads) void plan_kernel(
 void launch_plan(const CommonParams& params, void* stream) {
   const int sequences = params.schedule.is_planned() ? params.problem.batch.size() + 1 : 0;
   const int threads = round_up(clamp(sequences, kMinThreads, kMaxThreads), ptx::kWarpThreads);
-  cuda::launch(plan_kernel, {.ctas = 1, .threads = threads, .stream = stream, .uses_pdl = true},
-               params);
+  cuda::launch<plan_kernel>({1, threads, stream}, params);
 }
 
 }  // namespace softfuse::cuda

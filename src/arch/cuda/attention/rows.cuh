@@ -1,9 +1,6 @@
 // All that depends on which queries a warp holds: its rows' positions, modifiers and masks.
 #pragma once
 
-#include <cfloat>
-#include <type_traits>
-
 #include "arch/cuda/attention/work_tile.cuh"
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/cuda/tile/fragment.cuh"
@@ -130,7 +127,7 @@ class WarpRows {
   };
 
   // The tile that `ScoreModifier::apply` asks for. Its rows are the thread's own two.
-  struct ScoreTile : WithoutDerivative {
+  struct ScoreTile : ScoreTileDefaults {
     SOFTFUSE_DEVICE void update(auto change) { scores.update(change); }
     SOFTFUSE_DEVICE void tanh(float scale, float cap) {
       if constexpr (std::is_same_v<typename Config::Input, float>) {
@@ -143,15 +140,14 @@ class WarpRows {
       }
     }
     SOFTFUSE_DEVICE bool folds_cap() const { return rows.folds_cap(); }
-    static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
 
     SOFTFUSE_DEVICE float head_term(int term, int row) const {
       return factors.head_terms[term][row];
     }
     SOFTFUSE_DEVICE float key_scale(int row) const { return factors.key_scales[row]; }
     SOFTFUSE_DEVICE float distance(int row, int column) const {
-      return static_cast<float>(int64_t{rows.position(own(row))} - first_key()) -
-             static_cast<float>(column);
+      return fabsf(static_cast<float>(int64_t{rows.position(own(row))} - first_key()) -
+                   static_cast<float>(column));
     }
 
     SOFTFUSE_DEVICE bool meets_bias() const { return block_start > first_biased_key() - kKeys; }

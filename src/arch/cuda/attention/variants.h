@@ -5,9 +5,6 @@
 // `LocalBytes`.
 #pragma once
 
-#include <array>
-#include <cstdint>
-
 #include "base/arithmetic.h"
 #include "ops/attention/kv_source.h"
 

@@ -17,7 +17,6 @@ class GpuBackEnd : public BackEnd {
         context_(context) {}
 
   Scaling scaling() const override;
-  void clear(void* bytes, size_t count) const override;
   void run(const AuxKernel& kernel, int64_t items) const override;
   void copy_operands() const override {
     for (const cuda::Repack& operand : operands_) operand.run(context_.stream);

@@ -1,8 +1,6 @@
 // A warp's 16 rows of one block: from dot products to P, and on to dS.
 #pragma once
 
-#include <type_traits>
-
 #include "arch/cuda/attention/variants.h"
 #include "arch/cuda/tile/fragment.cuh"
 #include "base/tanh.h"
@@ -57,7 +55,7 @@ class Probs {
   SOFTFUSE_DEVICE void take(Block& dots, const WarpTile& warp_tile, auto lse) {
     const ScoreModifier& modifier = warp_tile.params.problem.modifier;
     if constexpr (!kIsPlain) {
-      ScoreTile view{warp_tile, dots, derivatives_, {}};
+      ScoreTile view{{}, warp_tile, dots, derivatives_, {}};
       for (int term = 0; term < kHeadTerms; ++term) {
         view.head_terms[term] = modifier.head_term(term, warp_tile.work.view.index, warp_tile.head);
       }
@@ -161,7 +159,7 @@ class Probs {
   }
 
   // The tile that `ScoreModifier::apply` asks for.
-  struct ScoreTile {
+  struct ScoreTile : ScoreTileDefaults {
     SOFTFUSE_DEVICE void update(auto change) { scores.update(change); }
     SOFTFUSE_DEVICE void set_derivative(auto derivative) {
       Block copy = scores;
@@ -173,16 +171,12 @@ class Probs {
         return kIsFloat ? precise_tanh(dot * scale) : ptx::tanh(dot * scale);
       });
     }
-    static SOFTFUSE_DEVICE bool folds_cap() { return false; }
-    static SOFTFUSE_DEVICE float abs(float x) { return fabsf(x); }
-    static SOFTFUSE_DEVICE float key_scale(int /*row*/) { return 1; }
     SOFTFUSE_DEVICE float head_term(int term, int /*row*/) const { return head_terms[term]; }
     SOFTFUSE_DEVICE float distance(int row, int column) const {
-      return static_cast<float>(int64_t{warp_tile.work.view.position(warp_tile.row(row))} -
-                                first_column(warp_tile)) -
-             static_cast<float>(column);
+      const int64_t position = warp_tile.work.view.position(warp_tile.row(row));
+      return fabsf(static_cast<float>(position - first_column(warp_tile)) -
+                   static_cast<float>(column));
     }
-    static SOFTFUSE_DEVICE bool meets_bias() { return true; }
 
     // Rows and columns before the first read the first, and are masked afterwards.
     SOFTFUSE_DEVICE auto bias() const {

@@ -1,9 +1,6 @@
 // Conversions between number formats, and the approximate functions.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "arch/cuda/ptx/warp.cuh"
 #include "base/element.h"
 

@@ -2,8 +2,6 @@
 // what.
 #pragma once
 
-#include <cstdint>
-
 #include "arch/cuda/ptx/numbers.cuh"
 #include "arch/cuda/tile/fragment_map.h"
 

@@ -1,9 +1,6 @@
 // Where a tile's elements lie in the registers of a warp and in swizzled shared memory.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "base/range.h"
 
 namespace softfuse {

@@ -6,8 +6,6 @@
 // and no rescaling: 3.5 instructions a score in place of 6.
 #pragma once
 
-#include <type_traits>
-
 #include "arch/cuda/tile/fragment.cuh"
 #include "ops/attention/softmax.h"
 

@@ -1,9 +1,6 @@
 // A warp's way from an accumulator to global memory, through a shared tile of its own.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "arch/cuda/tile/fragment.cuh"
 
 namespace softfuse::tile {

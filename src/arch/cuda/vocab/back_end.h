@@ -15,11 +15,8 @@ class GpuBackEnd : public BackEnd {
   Abilities abilities(const Problem& problem) const override;
   std::string kernel_name(const Problem& problem) const override;
 
-  void run(const AuxKernel& kernel, int items, int item_values) const override;
+  void run(const AuxKernel& kernel, int64_t items, int item_values) const override;
   void sort(const Sorting& sorting) const override;
-  void clear(std::byte* bytes, size_t count) const override {
-    cuda::clear(bytes, count, context_.stream);
-  }
 
  protected:
   virtual int logit_columns(bool has_planes) const = 0;
@@ -31,9 +28,6 @@ class GpuBackEnd : public BackEnd {
   cuda::DeviceGuard guard_;
   Hardware hardware_;
   const Context& context_;
-
- private:
-  static size_t sort_bytes(int count);
 };
 
 }  // namespace softfuse::vocab

@@ -1,8 +1,6 @@
 // The epilogue of the logit GEMMs on a GPU: the tile that ops/vocab/row_reducer.h asks for.
 #pragma once
 
-#include <cfloat>
-
 #include "arch/cuda/tile/store.cuh"
 #include "base/tanh.h"
 #include "ops/vocab/row_reducer.h"

@@ -196,11 +196,9 @@ void launch_forward(const ForwardParams& params, void* stream) {
                   (kVariants[kVariant].shape.is_wide() &&
                    kVariants[kVariant].use == Use::kTensor)) {
       using Config = ForwardConfig<SourceOf<kVariant, kScores>, arithmetic(), kVariant, kScores>;
-      cuda::allow_shared_bytes<attention_forward<Config>>();
-      cuda::launch(attention_forward<Config>,
-                   {params.schedule.workers, Config::kThreads, stream,
-                    Config::kFootprint.bytes(params.stages), /*uses_pdl=*/true},
-                   params);
+      const int bytes = Config::kFootprint.bytes(params.stages);
+      cuda::launch<attention_forward<Config>>(
+          {params.schedule.workers, Config::kThreads, stream, bytes}, params);
     }
   });
 }

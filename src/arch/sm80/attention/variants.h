@@ -1,8 +1,6 @@
 // The table of forward kernels for Ampere and later GPUs.
 #pragma once
 
-#include <array>
-
 #include "arch/cuda/attention/variants.h"
 #include "arch/sm80/tile/stages.h"
 

@@ -1,7 +1,6 @@
 // Attention backward on Ampere and later GPUs: persistent CTAs, which fetch tiles of one side.
 //
 // The build compiles this file once for each kernel in variants.h.
-#include "arch/cuda/attention_backward/fetch.cuh"
 #include "arch/cuda/launch.cuh"
 #include "arch/cuda/ptx/barrier.cuh"
 #include "arch/sm80/attention_backward/resident_tile.cuh"
@@ -20,7 +19,7 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
   for (int buffer = 0;; buffer ^= 1) {
     WorkTile& work = reinterpret_cast<WorkTile*>(memory)[buffer];
     if (threadIdx.x == 0) {
-      fetch_tile(params, params.schedule, Config::kBlockRows, work);
+      params.schedule.fetch(params, Config::kBlockRows, work);
       work.complete(params);
     }
     __syncthreads();
@@ -30,12 +29,10 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
 }
 
 template <class Config>
-void launch_config(const Params& params, int workers, void* stream) {
-  cuda::allow_shared_bytes<attention_backward<Config>>();
-  cuda::launch(attention_backward<Config>,
-               {workers, Config::kThreads, stream, Config::kFootprint.bytes(params.stages),
-                /*uses_pdl=*/true},
-               params);
+void launch_if_asked(const Params& params, int workers, void* stream) {
+  if (params.gradient_set != Config::kGradientSet) return;
+  const int bytes = Config::kFootprint.bytes(params.stages);
+  cuda::launch<attention_backward<Config>>({workers, Config::kThreads, stream, bytes}, params);
 }
 
 }  // namespace
@@ -45,16 +42,11 @@ void launch_tiles(const Params& params, int workers, void* stream) {
   with_arithmetic(cuda::arithmetic_of(params.problem), [&](auto arithmetic) {
     if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
                   (kVariant == kWideVariant && kScores != cuda::Scores::kPlain)) {
-      const auto launch_if =
-          [&]<GradientSet kGradientSet>(std::integral_constant<GradientSet, kGradientSet>) {
-            if (params.gradient_set != kGradientSet) return;
-            launch_config<Config<decltype(arithmetic)::value, kVariant, kGradientSet, kScores>>(
-                params, workers, stream);
-          };
-      launch_if(std::integral_constant<GradientSet, GradientSet::kQueries>());
-      launch_if(std::integral_constant<GradientSet, GradientSet::kKeys>());
+      using enum GradientSet;
+      launch_if_asked<Config<arithmetic(), kVariant, kQueries, kScores>>(params, workers, stream);
+      launch_if_asked<Config<arithmetic(), kVariant, kKeys, kScores>>(params, workers, stream);
       if constexpr (kVariant != kWideVariant)
-        launch_if(std::integral_constant<GradientSet, GradientSet::kBoth>());
+        launch_if_asked<Config<arithmetic(), kVariant, kBoth, kScores>>(params, workers, stream);
     }
   });
 }

@@ -1,8 +1,6 @@
 // The table of backward kernels for Ampere and later GPUs.
 #pragma once
 
-#include <array>
-
 #include "arch/cuda/attention/variants.h"
 #include "arch/sm80/tile/stages.h"
 #include "ops/attention/backward/work.h"

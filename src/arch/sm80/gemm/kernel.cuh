@@ -156,14 +156,8 @@ void launch_gemm_as(GemmParams<Epilogue> params, SharedMemory shared, void* stre
   const int ctas = ceil_div(shape.rows.limit, kGemmTileSize) *
                    ceil_div(shape.columns, Config::kColumns) * shape.splits;
   params.stages = fit(Config::kFootprint, shared).stages;
-  cuda::allow_shared_bytes<gemm<Config, Epilogue>>();
-  cuda::launch(gemm<Config, Epilogue>,
-               {.ctas = ctas,
-                .threads = Config::kThreads,
-                .stream = stream,
-                .shared_bytes = Config::kFootprint.bytes(params.stages),
-                .uses_pdl = true},
-               params);
+  const int shared_bytes = Config::kFootprint.bytes(params.stages);
+  cuda::launch<gemm<Config, Epilogue>>({ctas, Config::kThreads, stream, shared_bytes}, params);
 }
 
 // Both operands have one format.

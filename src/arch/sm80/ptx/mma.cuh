@@ -1,9 +1,6 @@
 // mma.sync, the MMA of one warp: 16 rows by 8 columns, over 32 bytes of depth.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "arch/cuda/ptx/warp.cuh"
 #include "base/element.h"
 

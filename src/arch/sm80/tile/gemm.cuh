@@ -1,8 +1,6 @@
 // A warp's GEMMs, from swizzled shared tiles into accumulators. An M tile is 16 of its rows.
 #pragma once
 
-#include <cstdint>
-
 #include "arch/cuda/tile/fragment.cuh"
 #include "arch/sm80/ptx/mma.cuh"
 #include "arch/sm80/tile/stages.h"

@@ -1,9 +1,6 @@
 // A CTA's way from global to swizzled shared memory: every thread copies, and every warp reads.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm80/tile/stages.h"

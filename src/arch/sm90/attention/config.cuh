@@ -1,8 +1,6 @@
 // A forward kernel's types and constants, from its row of variants.h.
 #pragma once
 
-#include <type_traits>
-
 #include "arch/sm90/attention/variants.h"
 #include "arch/sm90/attention/work_tile.cuh"
 #include "arch/sm90/tile/shared_tile.cuh"

@@ -56,15 +56,9 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
 
 template <class Config>
 void launch_config(const ForwardParams& params, void* stream) {
-  static_assert(sizeof(SharedStorage<Config>) <= 227 * 1024, "a CTA's limit on Hopper");
-  cuda::allow_shared_bytes<attention_forward<Config>>();
-  cuda::launch(attention_forward<Config>,
-               {.ctas = params.schedule.workers,
-                .threads = Config::kThreads,
-                .stream = stream,
-                .shared_bytes = sizeof(SharedStorage<Config>),
-                .uses_pdl = true},
-               params);
+  cuda::launch<attention_forward<Config>>({params.schedule.workers, Config::kThreads, stream,
+                                           tile::shared_bytes_of<SharedStorage<Config>>()},
+                                          params);
 }
 
 }  // namespace
@@ -74,10 +68,10 @@ void launch_forward(const ForwardParams& params, void* stream) {
   using Kv = std::tuple_element_t<static_cast<size_t>(kVariants[kVariant].source), Sources>;
   if constexpr (kVariants[kVariant].shape.is_tf32()) {
     launch_config<ForwardConfig<Tf32Source, float, kVariant, kScores>>(params, stream);
-  } else if (params.problem.q.dtype == DType::kBFloat16) {
-    launch_config<ForwardConfig<Kv, BFloat16, kVariant, kScores>>(params, stream);
   } else {
-    launch_config<ForwardConfig<Kv, Float16, kVariant, kScores>>(params, stream);
+    with_half_type(params.problem.q.dtype, [&](auto type) {
+      launch_config<ForwardConfig<Kv, decltype(type), kVariant, kScores>>(params, stream);
+    });
   }
 }
 

@@ -1,8 +1,6 @@
 // The shared memory through which a forward kernel's warpgroups talk.
 #pragma once
 
-#include <array>
-
 #include "arch/sm90/attention/config.cuh"
 #include "arch/sm90/tile/scheduler.cuh"
 

@@ -1,8 +1,6 @@
 // The table of Hopper's fused forward kernels.
 #pragma once
 
-#include <array>
-
 #include "arch/cuda/attention/variants.h"
 
 namespace softfuse::sm90 {

@@ -2,9 +2,9 @@
 // that waits for an earlier one waits for a CTA that is running.
 #pragma once
 
-#include "arch/cuda/attention_backward/fetch.cuh"
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/sm90/tile/scheduler.cuh"
+#include "ops/attention/backward/work.h"
 
 namespace softfuse::backward {
 
@@ -20,7 +20,7 @@ SOFTFUSE_DEVICE void fetch_tiles(const CommonParams& params, const Schedule& sch
 
   uint32_t done = 0;
   const auto fetch = [&](Work& work) {
-    fetch_tile(params, schedule, params.query_block_rows(), work);
+    schedule.fetch(params, params.query_block_rows(), work);
     return !work.is_end();
   };
   scheduler.run(fetch, [&](const Work& work, uint32_t count, bool is_found) {

@@ -58,26 +58,17 @@ __global__ __launch_bounds__(kThreads,
   if constexpr (Config::kIsPair) ptx::cluster_sync();
 }
 
-template <class Config>
-void launch_config(const Params& params, int workers, void* stream) {
-  constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
-  static_assert(kSharedBytes <= 227 * 1024, "a CTA's limit on Hopper");
-  cuda::allow_shared_bytes<attention_backward<Config>>();
-  cuda::launch(attention_backward<Config>,
-               {workers * Config::kShape.cluster_size, kThreads, stream, kSharedBytes,
-                /*uses_pdl=*/true, Config::kShape.cluster_size},
-               params);
-}
-
 }  // namespace
 
 template <int kVariant, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream) {
-  if (params.problem.q.dtype == DType::kBFloat16) {
-    launch_config<Config<BFloat16, kVariant, kScores>>(params, workers, stream);
-  } else {
-    launch_config<Config<Float16, kVariant, kScores>>(params, workers, stream);
-  }
+  with_half_type(params.problem.q.dtype, [&](auto type) {
+    using Own = Config<decltype(type), kVariant, kScores>;
+    constexpr int kCtas = Own::kShape.cluster_size;
+    cuda::launch<attention_backward<Own>>(
+        {workers * kCtas, kThreads, stream, tile::shared_bytes_of<SharedStorage<Own>>(), kCtas},
+        params);
+  });
 }
 
 template void launch_tiles<SOFTFUSE_VARIANT, cuda::Scores::SOFTFUSE_SCORES>(const Params&, int,

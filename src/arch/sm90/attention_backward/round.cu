@@ -111,9 +111,9 @@ __global__ __launch_bounds__(kThreads, 4) void round_sums(const __grid_constant_
 
 void launch_rounding(const Summing& params, void* stream) {
   const auto ctas = static_cast<int>(RoundingOrder(params, params.schedule).size());
-  cuda::launch(
-      params.problem.q.dtype == DType::kBFloat16 ? round_sums<BFloat16> : round_sums<Float16>,
-      {.ctas = ctas, .threads = kThreads, .stream = stream, .uses_pdl = true}, params);
+  with_half_type(params.problem.q.dtype, [&](auto type) {
+    cuda::launch<round_sums<decltype(type)>>({ctas, kThreads, stream}, params);
+  });
 }
 
 }  // namespace softfuse::backward::fused

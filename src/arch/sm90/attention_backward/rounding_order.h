@@ -1,8 +1,6 @@
 // Numbers the sums that wait to be rounded, in the order in which the keys' tiles finish them.
 #pragma once
 
-#include <cstdint>
-
 #include "ops/attention/backward/work.h"
 
 namespace softfuse::backward {

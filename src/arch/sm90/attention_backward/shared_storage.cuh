@@ -9,8 +9,6 @@
 //   channels    the same warp of the other CTA of a pair
 #pragma once
 
-#include <array>
-
 #include "arch/sm90/attention_backward/params.h"
 #include "arch/sm90/tile/channel.cuh"
 #include "arch/sm90/tile/scheduler.cuh"

@@ -98,12 +98,9 @@ class WideBackEnd : public GpuBackEnd {
         int64_t{ceil_div(other.longest(), kBlockKeys)} * (is_of_keys ? problem.group() : 1);
     const size_t sum_floats =
         size_t{1} * clusters * cluster.rows() * (cluster.parts + value_parts) * columns;
-    return {cluster,
-            value_parts,
-            schedule,
-            clusters,
-            std::min<int64_t>(steps, cluster.segment_blocks) * step_bytes,
-            steps > cluster.segment_blocks ? sum_floats : 0};
+    const int64_t probs_bytes = std::min<int64_t>(steps, cluster.segment_blocks) * step_bytes;
+    const bool has_segments = steps > cluster.segment_blocks;
+    return {cluster, value_parts, schedule, clusters, probs_bytes, has_segments ? sum_floats : 0};
   }
 
   Arithmetic arithmetic_;

@@ -27,6 +27,10 @@ class Producer {
     });
   }
 
+  static SOFTFUSE_DEVICE void fetch(const Params& params, SharedStorage<Config>& shared) {
+    fetch_tiles(params, params.schedule, shared.scheduler, [](const Work& /*done*/) {});
+  }
+
  private:
   static constexpr bool kIsOfKeys = Config::kSide == Side::kKeys;
 
@@ -72,33 +76,19 @@ class Producer {
 };
 
 template <class Config>
-struct Backward {
-  using Params = wide::Params;
-  using Shared = SharedStorage<Config>;
-
-  static SOFTFUSE_DEVICE void load(const Params& params, Shared& shared) {
-    Producer<Config>(params, shared).run();
-  }
-  static SOFTFUSE_DEVICE void schedule(const Params& params, Shared& shared) {
-    fetch_tiles(params, params.schedule, shared.scheduler, [](const Work& /*done*/) {});
-  }
-  static SOFTFUSE_DEVICE void consume(const Params& params, Shared& shared, int warp) {
-    Consumer<Config>(params, shared, warp).run();
-  }
-};
+void launch_side(const Params& params, int clusters, void* stream) {
+  sm90::wide::launch_clusters<SharedStorage<Config>, Producer<Config>, Consumer<Config>>(
+      params, clusters, stream);
+}
 
 }  // namespace
 
 template <int kVariant, Scores kScores>
 void launch_tiles(const Params& params, int clusters, void* stream) {
   constexpr Arithmetic kArithmetic = kVariants[kVariant].arithmetic;
-  if (params.schedule.side == Side::kKeys) {
-    sm90::wide::launch_clusters<Backward<Config<kArithmetic, kScores, Side::kKeys>>>(
-        params, clusters, stream);
-  } else {
-    sm90::wide::launch_clusters<Backward<Config<kArithmetic, kScores, Side::kQueries>>>(
-        params, clusters, stream);
-  }
+  params.schedule.side == Side::kKeys
+      ? launch_side<Config<kArithmetic, kScores, Side::kKeys>>(params, clusters, stream)
+      : launch_side<Config<kArithmetic, kScores, Side::kQueries>>(params, clusters, stream);
 }
 
 template void launch_tiles<SOFTFUSE_VARIANT, Scores::SOFTFUSE_SCORES>(const Params&, int, void*);

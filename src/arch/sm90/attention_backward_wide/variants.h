@@ -1,19 +1,13 @@
 // The table of Hopper's wide backward kernels.
 #pragma once
 
-#include <array>
-
-#include "arch/cuda/attention/variants.h"
+#include "arch/sm90/attention_wide/variants.h"
 
 namespace softfuse::backward::wide {
 
 using cuda::kNone;
 using cuda::Scores;
-
-struct Variant {
-  Arithmetic arithmetic;
-  cuda::LocalBytes local_bytes;
-};
+using sm90::wide::Variant;
 
 // In the order of `Arithmetic`.
 inline constexpr std::array kVariants = {

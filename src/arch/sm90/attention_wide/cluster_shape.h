@@ -1,13 +1,7 @@
 // How a cluster of CTAs shares a tile of wide or float32 attention.
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
-#include <type_traits>
-
 #include "arch/cuda/attention/variants.h"
-#include "base/portable.h"
 #include "base/range.h"
 
 namespace softfuse::sm90::wide {

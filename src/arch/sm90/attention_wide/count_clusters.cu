@@ -19,11 +19,10 @@ int count_clusters(int size, Device device) {
   const cuda::DeviceGuard guard(device.index);
   int& count = known[{cuda::current_context_id(), size}];
   if (count > 0) return count;
-  cuda::allow_shared_bytes<stand_in>();
   const auto ask = [&](auto* config) {
     return cudaOccupancyMaxActiveClusters(&count, stand_in, config);
   };
-  cuda::check(cuda::with_config({size, 32, nullptr, kSharedBytes, false, size}, ask),
+  cuda::check(cuda::with_config<stand_in>({size, 32, nullptr, kSharedBytes, size, false}, ask),
               "count the clusters that fit");
   return count;
 }

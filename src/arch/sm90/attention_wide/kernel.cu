@@ -8,41 +8,17 @@
 //   consumer.cuh              the other two warpgroups
 //
 // The build compiles this file once for each kernel in variants.h.
-#include "arch/sm90/attention/fetch.cuh"
 #include "arch/sm90/attention_wide/consumer.cuh"
 #include "arch/sm90/attention_wide/launch.cuh"
 #include "arch/sm90/attention_wide/producer.cuh"
 
 namespace softfuse::sm90::wide {
-namespace {
-
-template <class Config>
-struct Forward {
-  using Params = wide::Params;
-  using Shared = SharedStorage<Config>;
-
-  static SOFTFUSE_DEVICE void load(const Params& params, Shared& shared) {
-    Producer<Config>(params, shared).run();
-  }
-
-  static SOFTFUSE_DEVICE void schedule(const Params& params, Shared& shared) {
-    const ClusterShape& cluster = params.cluster;
-    const Worker worker{static_cast<int>(blockIdx.x) / cluster.size(), cluster.rows(),
-                        cluster.segment_blocks};
-    Fetcher<Config, Shared>(params, shared, worker).run(worker.index / 2 * params.stagger_ns);
-  }
-
-  static SOFTFUSE_DEVICE void consume(const Params& params, Shared& shared, int warp) {
-    Consumer<Config>(params, shared, warp).run();
-  }
-};
-
-}  // namespace
 
 template <int kVariant, Scores kScores>
 void launch_forward(const Params& params, void* stream) {
-  constexpr Arithmetic kArithmetic = kVariants[kVariant].arithmetic;
-  launch_clusters<Forward<Config<kArithmetic, kScores>>>(params, params.schedule.workers, stream);
+  using Own = Config<kVariants[kVariant].arithmetic, kScores>;
+  launch_clusters<SharedStorage<Own>, Producer<Own>, Consumer<Own>>(params, params.schedule.workers,
+                                                                    stream);
 }
 
 template void launch_forward<SOFTFUSE_VARIANT, Scores::SOFTFUSE_SCORES>(const Params&, void*);

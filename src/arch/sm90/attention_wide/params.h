@@ -1,9 +1,6 @@
 // What the host hands to the kernel for large head dims and float32.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "arch/sm90/attention/params.h"
 #include "arch/sm90/attention_wide/cluster_shape.h"
 #include "arch/sm90/attention_wide/variants.h"

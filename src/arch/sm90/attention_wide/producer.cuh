@@ -1,6 +1,7 @@
 // The producer: one warp that fills the stages, in the order in which the consumers take them.
 #pragma once
 
+#include "arch/sm90/attention/fetch.cuh"
 #include "arch/sm90/attention_wide/shared_storage.cuh"
 
 namespace softfuse::sm90::wide {
@@ -21,6 +22,14 @@ class Producer {
       filler_.await_probs();
       load_value_operands(work);
     });
+  }
+
+  static SOFTFUSE_DEVICE void fetch(const Params& params, SharedStorage<Config>& shared) {
+    const ClusterShape& cluster = params.cluster;
+    const Worker worker{static_cast<int>(blockIdx.x) / cluster.size(), cluster.rows(),
+                        cluster.segment_blocks};
+    Fetcher<Config, SharedStorage<Config>>(params, shared, worker)
+        .run(worker.index / 2 * params.stagger_ns);
   }
 
  private:

@@ -7,9 +7,6 @@
 //   probs_ready     the consumer warps of the same rows         the producer
 #pragma once
 
-#include <array>
-#include <type_traits>
-
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/cuda/ptx/numbers.cuh"
 #include "arch/sm90/attention/variants.h"

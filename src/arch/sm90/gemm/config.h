@@ -1,8 +1,6 @@
 // The shapes of the GEMM's kernel, and what a launch tells it.
 #pragma once
 
-#include <cstdint>
-
 #include "arch/sm90/tensor_map.h"
 #include "base/gemm_shape.h"
 #include "base/matrix.h"

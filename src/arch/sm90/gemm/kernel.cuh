@@ -53,20 +53,14 @@ __global__ __cluster_dims__(ptx::kPairCtas)
 template <class Config, class Epilogue>
 void launch_config(const GemmShape& shape, const Matrix& left, const Matrix& right,
                    const Epilogue& epilogue, Queue queue) {
-  constexpr int kSharedBytes = sizeof(SharedStorage<Config>);
-  static_assert(kSharedBytes <= 227 * 1024, "a CTA's limit on Hopper");
   queue.pairs = min(queue.pairs, ceil_div(shape.rows.limit, kGemmTileSize) * shape.splits *
                                      ceil_div(shape.columns, Config::kColumns));
-  cuda::allow_shared_bytes<gemm_kernel<Config, Epilogue>>();
-  cuda::launch(gemm_kernel<Config, Epilogue>,
-               {.ctas = queue.pairs * ptx::kPairCtas,
-                .threads = kThreads,
-                .stream = queue.stream,
-                .shared_bytes = kSharedBytes,
-                .uses_pdl = true},
-               Params<Epilogue>{cuda::make_matrix_map(left, kMTileRows),
+  const Params<Epilogue> params{cuda::make_matrix_map(left, kMTileRows),
                                 cuda::make_matrix_map(right, Config::kRightBoxRows), shape, queue,
-                                epilogue});
+                                epilogue};
+  constexpr int kSharedBytes = tile::shared_bytes_of<SharedStorage<Config>>();
+  cuda::launch<gemm_kernel<Config, Epilogue>>(
+      {queue.pairs * ptx::kPairCtas, kThreads, queue.stream, kSharedBytes}, params);
 }
 
 // A narrow result takes the tile width that wastes least. Its tiles are all alike, since they share
@@ -89,9 +83,9 @@ void launch_fitting(const GemmShape& shape, const Rest&... rest) {
 }
 
 // Both operands have one format. Those in planes have a kernel schedule of their own.
-template <KernelSchedule kSchedule, Along kLeft, Along kRight>
-void launch(const Matrix& left, const Matrix& right, const GemmShape& shape, const auto& epilogue,
-            const Queue& queue) {
+template <KernelSchedule kSchedule, Along kLeft, Along kRight, class Epilogue>
+void launch(const Matrix& left, const Matrix& right, const GemmShape& shape,
+            const Epilogue& epilogue, const Queue& queue) {
   if (left.planes > 1) {
     launch_fitting<BFloat16, KernelSchedule::kInPlanes, kLeft, kRight>(shape, left, right, epilogue,
                                                                        queue);

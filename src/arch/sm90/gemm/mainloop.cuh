@@ -1,8 +1,6 @@
 // A consumer warpgroup's way through a pipeline of stages that several CTAs fill.
 #pragma once
 
-#include <cstdint>
-
 #include "arch/sm90/ptx/cluster.cuh"
 #include "arch/sm90/ptx/wgmma.cuh"
 #include "arch/sm90/tile/pipeline.cuh"

@@ -5,9 +5,6 @@
 //   stages    the producers, through TMA    the consumer warps that read it, in both CTAs
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/sm90/gemm/config.h"
 #include "arch/sm90/tile/scheduler.cuh"

@@ -2,9 +2,6 @@
 // operands are 8 deep, and the tensor cores ignore their last 13 bits.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm90/ptx/warpgroup.cuh"
 #include "base/element.h"

@@ -1,9 +1,6 @@
 // FP8 rows in shared memory, on their way into a float16 tile.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/cuda/ptx/numbers.cuh"
 #include "arch/sm90/tile/shared_tile.cuh"

@@ -1,9 +1,6 @@
 // Fills a shared tile from rows that lie anywhere. All calls are made by a whole warp.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/sm90/tile/fp8_tile.cuh"
 #include "arch/sm90/tile/shared_tile.cuh"

@@ -8,16 +8,17 @@
 
 namespace softfuse::tile {
 
-// result = a b^T, for `a` in registers or in shared memory.
+// result = a b^T, plus the old result if `add`, for `a` in registers or in shared memory.
 template <class Element, int kColumns, int kDepth>
 SOFTFUSE_DEVICE void start_gemm_transposed(Accumulator<kColumns>& result, const auto& a,
-                                           const SharedTile<Element, kColumns, kDepth>& b) {
+                                           const SharedTile<Element, kColumns, kDepth>& b,
+                                           bool add = false) {
+  using Mma = ptx::Wgmma<std::conditional_t<sizeof(Element) == 2, Element, float>, kColumns, false>;
   const auto& left = a.operand();
   const auto right = b.operand();
 #pragma unroll
-  for (int k = 0; k < kDepth; k += ptx::kMmaDepth) {
-    ptx::Wgmma<Element, kColumns, false>::issue(result.values, left.columns_from(k),
-                                                right.columns_from(k), k > 0);
+  for (int k = 0; k < kDepth; k += ptx::kMmaDepth * 2 / sizeof(Element)) {
+    Mma::issue(result.values, left.columns_from(k), right.columns_from(k), add || k > 0);
   }
   ptx::wgmma_commit();
 }

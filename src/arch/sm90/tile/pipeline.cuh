@@ -7,6 +7,13 @@
 
 namespace softfuse::tile {
 
+// The size of a kernel's shared storage.
+template <class Storage>
+constexpr int shared_bytes_of() {
+  static_assert(sizeof(Storage) <= 227 * 1024, "a CTA's limit on Hopper");
+  return sizeof(Storage);
+}
+
 // Each producer and consumer keeps its own stage index and phase.
 template <int kStages>
 struct PipelineState {

@@ -3,9 +3,6 @@
 // largest.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "arch/cuda/ptx/numbers.cuh"
 #include "arch/cuda/tile/fragment.cuh"
 #include "arch/sm90/tile/shared_tile.cuh"

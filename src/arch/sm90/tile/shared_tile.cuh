@@ -1,8 +1,6 @@
 // A swizzled tile in shared memory, and how TMA fills it.
 #pragma once
 
-#include <cstddef>
-
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm90/ptx/tma.cuh"
 #include "arch/sm90/ptx/wgmma.cuh"

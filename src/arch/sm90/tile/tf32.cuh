@@ -16,6 +16,7 @@ inline constexpr int kTf32Depth = 8;
 
 template <int kColumns>
 struct Operand<Tf32, kColumns> {
+  SOFTFUSE_DEVICE const Operand& operand() const { return *this; }
   SOFTFUSE_DEVICE const uint32_t* columns_from(int first) const { return words + first / 2; }
 
   // From an accumulator's elements i and i + 1. Half a unit more turns truncation into rounding.
@@ -38,21 +39,6 @@ struct Operand<Tf32, kColumns> {
 
   uint32_t words[kColumns / 2];
 };
-
-// result = a b^T, plus the old result if `add`.
-template <int kColumns, int kDepth>
-SOFTFUSE_DEVICE void start_gemm_transposed(Accumulator<kColumns>& result,
-                                           const Operand<Tf32, kDepth>& a,
-                                           const SharedTile<Tf32, kColumns, kDepth>& b,
-                                           bool add = false) {
-  const auto right = b.operand();
-#pragma unroll
-  for (int k = 0; k < kDepth; k += kTf32Depth) {
-    ptx::Wgmma<float, kColumns, false>::issue(result.values, a.columns_from(k),
-                                              right.columns_from(k), add || k > 0);
-  }
-  ptx::wgmma_commit();
-}
 
 // A tile of values with a row for each of their columns. It is loaded in square blocks, with a row
 // for each key, and each block is then transposed where it lies.

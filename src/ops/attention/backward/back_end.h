@@ -1,7 +1,6 @@
 // All that a device provides for the backward pass: its tiles, and a way to run auxiliary kernels.
 #pragma once
 
-#include <cstddef>
 #include <variant>
 
 #include "base/hardware.h"
@@ -14,9 +13,9 @@
 namespace softfuse::backward {
 
 // The auxiliary kernels before and after the tiles, written once for every device (base/team.h).
-using AuxKernel =
-    std::variant<CheckOffsets, ListSequences, MeasureValues, PrepareRows<false>, PrepareRows<true>,
-                 AddRowsToBias, RoundBias, SumSinkQueryBlocks, RoundSinks, ClearTokens>;
+using AuxKernel = std::variant<ClearWords, CheckOffsets, ListSequences, MeasureValues,
+                               PrepareRows<false>, PrepareRows<true>, AddRowsToBias, RoundBias,
+                               SumSinkQueryBlocks, RoundSinks, ClearTokens>;
 
 struct Memory : Workspace {
   size_t cleared_bytes = 0;  // Its first bytes start as zeros.
@@ -36,8 +35,6 @@ class BackEnd {
   // The kernel and the reason. The registry adds the rest.
   virtual Explanation explain() const = 0;
 
-  // Whole, aligned words of eight bytes.
-  virtual void clear(void* bytes, size_t count) const = 0;
   virtual void run(const AuxKernel& kernel, int64_t items) const = 0;
   // Of those that the tiles could not read, once before them.
   virtual void copy_operands() const {}

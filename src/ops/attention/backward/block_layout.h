@@ -1,8 +1,6 @@
 // How the backward pass numbers runs of tokens, a chunk of the batch at a time.
 #pragma once
 
-#include <cstdint>
-
 #include "base/divisor.h"
 #include "ops/attention/sequence.h"
 

@@ -1,8 +1,6 @@
 // A checked call of the backward pass, and what its kernels leave for each other.
 #pragma once
 
-#include <cstdint>
-
 #include "base/atomic.h"
 #include "base/rows.h"
 #include "ops/attention/backward/block_layout.h"

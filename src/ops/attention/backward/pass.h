@@ -89,7 +89,7 @@ class Pass {
 
   void open_batch() const {
     if (has_tiles()) back_end_.copy_operands();
-    back_end_.clear(params.control, memory.cleared_bytes);
+    clear(params.control, memory.cleared_bytes);
     if (batch().is_packed()) {
       back_end_.run(CheckOffsets{params}, batch().size() + int64_t{1});
       back_end_.run(ListSequences{params}, batch().size() + int64_t{1});
@@ -100,9 +100,10 @@ class Pass {
     }
   }
 
-  void clear_chunk() const {
-    back_end_.clear(params.work_counters, memory.cleared_bytes - batch_bytes_);
+  void clear(void* words, size_t bytes) const {
+    back_end_.run(ClearWords{words}, static_cast<int64_t>(bytes / sizeof(uint64_t)));
   }
+  void clear_chunk() const { clear(params.work_counters, memory.cleared_bytes - batch_bytes_); }
 
   void run_chunk(const CommonParams& own) const {
     const int heads = own.problem.heads;
@@ -137,13 +138,14 @@ class Pass {
   void clear_rest() const {
     const AttentionProblem& problem = params.problem;
     if (has_tiles() && !batch().is_packed()) return;
-    const auto clear = [&](const Offsets& side, const View<4>& gradient, int heads, int width) {
+    const auto clear_side = [&](const Offsets& side, const View<4>& gradient, int heads,
+                                int width) {
       back_end_.run(ClearTokens{params, side, gradient, heads, width, !has_tiles()},
                     int64_t{side.tokens} * batch().outer_size());
     };
-    clear(params.chunk.queries, params.gradients.q, problem.heads, problem.dim);
-    clear(params.chunk.keys, params.gradients.k, problem.kv_heads, problem.dim);
-    clear(params.chunk.keys, params.gradients.v, problem.kv_heads, problem.dim_v);
+    clear_side(params.chunk.queries, params.gradients.q, problem.heads, problem.dim);
+    clear_side(params.chunk.keys, params.gradients.k, problem.kv_heads, problem.dim);
+    clear_side(params.chunk.keys, params.gradients.v, problem.kv_heads, problem.dim_v);
   }
 
   const BackEnd& back_end_;

@@ -1,8 +1,6 @@
 // How the backward pass keeps its numbers within the range and the precision of their types.
 #pragma once
 
-#include <cstdint>
-
 #include "base/portable.h"
 
 namespace softfuse::backward {

@@ -5,8 +5,7 @@
 // the same with the mask transposed.
 #pragma once
 
-#include <cstdint>
-
+#include "base/errors.h"
 #include "ops/attention/backward/params.h"
 #include "ops/attention/mask_iterator.h"
 
@@ -104,6 +103,16 @@ struct Schedule {
     return take_rows(block_rows, work);
   }
 
+  // Hands a worker its next tile, from the counter. After the last, the work `is_end`.
+  SOFTFUSE_INLINE void fetch(const CommonParams& params, int block_rows, Work& work) const {
+    while (true) {
+      const int work_index = add_atomically(params.work_counters[static_cast<int>(side)], 1);
+      if (work_index >= count_work(params)) break;
+      if (find_work(params, work_index, block_rows, work)) return;
+    }
+    work.heads = 0;
+  }
+
   // Within its sequence.
   SOFTFUSE_INLINE int head_group_of(const Work& work) const {
     return work.head * splits + work.split;
@@ -175,7 +184,24 @@ struct Schedule {
 };
 
 // Throws if there are too many tiles to number.
-Schedule make_schedule(const CommonParams& params, Side side, int tile_rows, int workers,
-                       int splits = 1);
+inline Schedule make_schedule(const CommonParams& params, Side side, int tile_rows, int workers,
+                              int splits = 1) {
+  const AttentionProblem& problem = params.problem;
+  const Offsets& own = side == Side::kKeys ? params.chunk.keys : params.chunk.queries;
+  const BlockLayout tiles{Divisor(tile_rows)};
+  const int head_groups = side == Side::kKeys ? problem.kv_heads * splits : problem.heads;
+  // Every worker fetches one work index past the last.
+  const int limit = INT32_MAX - workers;
+  if (tiles.count(own) > limit / max(head_groups, 1)) {
+    fail("this call has up to ", tiles.count(own), " tiles for each of ", head_groups,
+         " heads; the limit for their product is ", limit);
+  }
+  const bool tiles_differ = problem.mask.band.is_bounded();
+  const int head_group_tiles =
+      max(ceil_div(own.tokens / max(own.values ? problem.batch.size() : 1, 1), tile_rows), 1);
+  const int last_section = tiles_differ ? ceil_div(workers, head_group_tiles) : 0;
+  const auto work_count = static_cast<int>(tiles.count(own) * head_groups);
+  return {side, tiles, splits, head_groups, 1, last_section, work_count};
+}
 
 }  // namespace softfuse::backward

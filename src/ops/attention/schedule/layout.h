@@ -1,7 +1,6 @@
 // Sizes a schedule from capacities alone, and finds its parts room in the workspace.
 #pragma once
 
-#include <cstddef>
 #include <string>
 
 #include "base/workspace.h"

@@ -2,9 +2,6 @@
 // stays balanced when they change.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "ops/attention/offset_faults.h"
 #include "ops/attention/schedule/schedule.h"
 #include "ops/attention/schedule/split_rule.h"
@@ -86,19 +83,19 @@ class Planner {
       write_entries();
     });
     Threads::for_each(1, [&](int) {
-      const auto work_count = [&](Queue queue) {
-        return state_.queue_entries[queue] * schedule_.tilings[queue].head_groups.value();
-      };
+      Plan plan{.first_decode_entry = state_.queue_entries[kPrefills],
+                .split_queries = state_.split_queries};
+      for (const Queue queue : {kPrefills, kDecodes})
+        plan.work_count[queue] =
+            state_.queue_entries[queue] * schedule_.tilings[queue].head_groups.value();
       // Owned tiles spread one round evenly over the SMs. And a brief call would feel the first
       // atomic, for which all workers wait at once, while it loses little if one starts late.
       const int workers = schedule_.workers;
-      const bool are_owned = work_count(kPrefills) + work_count(kDecodes) <= workers ||
-                             load_.prefill_blocks + load_.decode_blocks <= kBriefBlocks * workers;
-      *schedule_.plan = {.work_count = {work_count(kPrefills), work_count(kDecodes)},
-                         .first_decode_entry = state_.queue_entries[kPrefills],
-                         .split_queries = state_.split_queries,
-                         .work_counter = are_owned ? workers : 0,
-                         .workers_own_first_tiles = are_owned};
+      plan.workers_own_first_tiles =
+          plan.total_work() <= workers ||
+          load_.prefill_blocks + load_.decode_blocks <= kBriefBlocks * workers;
+      plan.work_counter = plan.workers_own_first_tiles ? workers : 0;
+      *schedule_.plan = plan;
     });
   }
 

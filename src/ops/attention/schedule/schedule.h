@@ -7,9 +7,6 @@
 // paged call of one sequence is planned by each worker for itself, in find_work.h.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "ops/attention/partials.h"
 #include "ops/attention/problem.h"
 #include "ops/attention/schedule/work.h"
@@ -32,11 +29,11 @@ struct alignas(16) PlanEntry {
 struct alignas(16) Plan {
   SOFTFUSE_INLINE int total_work() const { return work_count[kPrefills] + work_count[kDecodes]; }
 
-  int work_count[kQueues];
-  int first_decode_entry;
-  int split_queries;
-  int work_counter;  // This alone changes while the work is done.
-  bool workers_own_first_tiles;
+  int work_count[kQueues] = {};
+  int first_decode_entry = 0;
+  int split_queries = 0;
+  int work_counter = 0;  // This alone changes while the work is done.
+  bool workers_own_first_tiles = false;
 };
 
 struct QueuePlace {

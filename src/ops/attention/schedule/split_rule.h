@@ -1,9 +1,6 @@
 // How many KV splits a sequence gets, so that few sequences can fill many workers.
 #pragma once
 
-#include <cstdint>
-
-#include "base/portable.h"
 #include "ops/attention/schedule/schedule.h"
 
 namespace softfuse {

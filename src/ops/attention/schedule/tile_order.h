@@ -1,7 +1,6 @@
 // How queries are cut into tiles, and the order in which workers take them.
 #pragma once
 
-#include "base/portable.h"
 #include "ops/attention/mask.h"
 #include "ops/attention/sequence.h"
 

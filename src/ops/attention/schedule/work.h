@@ -1,10 +1,7 @@
 // One tile of queries and the keys it walks through: what a worker takes at a time.
 #pragma once
 
-#include <cstdint>
-
 #include "base/divisor.h"
-#include "base/portable.h"
 #include "ops/attention/mask_iterator.h"
 #include "ops/attention/schedule/tile_order.h"
 #include "ops/attention/sequence.h"

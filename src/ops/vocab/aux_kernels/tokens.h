@@ -1,9 +1,6 @@
 // The forward pass's first auxiliary kernels list the tokens, and estimate their target logits.
 #pragma once
 
-#include <cfloat>
-#include <climits>
-
 #include "base/dot.h"
 #include "base/tanh.h"
 #include "base/team.h"

@@ -1,0 +1,50 @@
+#include <cub/device/device_radix_sort.cuh>
+
+#include "arch/cuda/team.cuh"
+#include "arch/cuda/vocab/back_end.h"
+
+namespace softfuse::vocab {
+namespace {
+
+// Without scratch it only says how much it needs.
+size_t run_sort(Sorting sorting, void* stream) {
+  cuda::check(
+      cub::DeviceRadixSort::SortPairsDescending(
+          sorting.scratch, sorting.scratch_bytes, sorting.keys, sorting.spare_keys, sorting.items,
+          sorting.order, sorting.count, 0, 8 * sizeof(float), static_cast<cudaStream_t>(stream)),
+      "sort the vocabulary or the tokens");
+  return sorting.scratch_bytes;
+}
+
+}  // namespace
+
+// Float32 operands are packed as three bfloat16 planes.
+Abilities GpuBackEnd::abilities(const Problem& problem) const {
+  const Row& row = problem.weight.first;
+  const bool has_planes = row.dtype == DType::kFloat32;
+  const View<4> weight{
+      row.data, {0, 0, problem.weight.stride_bytes[0], row.stride_bytes[0]}, row.dtype};
+  return {
+      .format = has_planes ? NumberFormat{DType::kBFloat16, 3} : NumberFormat{row.dtype},
+      .tile_columns = logit_columns(has_planes),
+      .workers = pairs(),
+      .reads_weight_in_place =
+          !has_planes && can_read(reader(), weight, row.width) && !problem.is_filtered(),
+      .rounds_in_gemm = !has_planes,
+      .sort_bytes = problem.is_filtered()
+                        ? run_sort({.count = max(problem.vocab_size, problem.positions)}, nullptr)
+                        : 0};
+}
+
+std::string GpuBackEnd::kernel_name(const Problem& problem) const {
+  return text("loss_", problem.weight.first.dtype);
+}
+
+void GpuBackEnd::run(const AuxKernel& kernel, int64_t items, int /*item_values*/) const {
+  std::visit([&](const auto& chosen) { cuda::launch_aux_kernel(chosen, items, context_.stream); },
+             kernel);
+}
+
+void GpuBackEnd::sort(const Sorting& sorting) const { run_sort(sorting, context_.stream); }
+
+}  // namespace softfuse::vocab
