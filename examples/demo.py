@@ -117,10 +117,10 @@ def peak_bytes(call: Callable[[], Tensor]) -> int:
 
 def show_loss() -> None:
     # The head of Llama 3.2 1B, or a small one.
-    tokens, words, width = (TOKENS, 128_256, 2048) if ON_GPU else (2048, 16_000, 128)
-    hidden = torch.randn(tokens, width, dtype=DTYPE)
-    weight = torch.randn(words, width, dtype=DTYPE) / width**0.5
-    targets = torch.randint(words, (tokens,))
+    tokens, vocab_size, dim = (TOKENS, 128_256, 2048) if ON_GPU else (2048, 16_000, 128)
+    hidden = torch.randn(tokens, dim, dtype=DTYPE)
+    weight = torch.randn(vocab_size, dim, dtype=DTYPE) / dim**0.5
+    targets = torch.randint(vocab_size, (tokens,))
 
     def step(loss: Callable[..., Tensor], dtype: torch.dtype = DTYPE) -> Callable[[], Tensor]:
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in (hidden, weight)]
@@ -132,7 +132,7 @@ def show_loss() -> None:
         lambda hidden, weight, targets: cross_entropy((hidden @ weight.T).float(), targets)
     )
     compare(
-        f"linear_cross_entropy and its gradients: {tokens} tokens, {words} words, width {width}",
+        f"linear_cross_entropy and its gradients: {tokens} tokens, vocabulary {vocab_size} x {dim}",
         ours,
         theirs,
         step(softfuse.reference.linear_cross_entropy, torch.float64)(),

@@ -8,54 +8,7 @@ target_link_libraries(softfuse_internals INTERFACE Threads::Threads)
 add_library(softfuse_objects INTERFACE)
 target_link_libraries(softfuse_objects INTERFACE softfuse_internals)
 
-# Each part is a target, so that one kernel can be built alone. A thread of its kernels may take
-# LOCAL_BYTES of local memory.
-function(add_part name)
-  cmake_parse_arguments(PARSE_ARGV 1 part "" LOCAL_BYTES "SOURCES;DEFINE;OPTIONS;ARCHITECTURES")
-  add_library(${name} OBJECT ${part_SOURCES})
-  if(part_ARCHITECTURES)
-    set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES ${part_ARCHITECTURES})
-  endif()
-  if(DEFINED part_LOCAL_BYTES AND SOFTFUSE_WERROR)
-    set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
-                 env LOCAL_BYTES=${part_LOCAL_BYTES} ${CMAKE_CUDA_COMPILER_LAUNCHER})
-  endif()
-  target_link_libraries(${name} PRIVATE softfuse_internals)
-  target_compile_definitions(${name} PRIVATE ${part_DEFINE})
-  target_compile_options(${name} PRIVATE ${part_OPTIONS})
-  set_property(GLOBAL APPEND PROPERTY SOFTFUSE_PARTS ${name})
-endfunction()
-
-# The sources under these folders, but for the kernels that are compiled several times.
-function(find_sources result)
-  list(TRANSFORM ARGN APPEND "/*.cpp" OUTPUT_VARIABLE host)
-  list(TRANSFORM ARGN APPEND "/*.cu" OUTPUT_VARIABLE device)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${host} ${device})
-  list(FILTER sources EXCLUDE REGEX "/(kernel|library)\\.(cpp|cu)$")
-  set(${result} ${sources} PARENT_SCOPE)
-endfunction()
-
-# A part for each kernel in a family's table, such as sm90_attention_1_plain for the plain scores of
-# row 1. arch/cuda/attention/variants.h describes the tables.
-function(add_variants architecture family)
-  set(folder ${PROJECT_SOURCE_DIR}/src/arch/${architecture}/${family})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/variants.h)
-  file(STRINGS ${folder}/variants.h rows REGEX "^ +Variant{")
-  set(kinds Plain Modified Biased)
-  set(index 0)
-  foreach(row IN LISTS rows)
-    string(REGEX REPLACE ".*{(.*), (.*), (.*)}},$" "\\1;\\2;\\3" budgets "${row}")
-    foreach(scores bytes IN ZIP_LISTS kinds budgets)
-      string(TOLOWER ${architecture}_${family}_${index}_${scores} name)
-      if(NOT bytes STREQUAL kNone)
-        add_part(${name} SOURCES ${folder}/kernel.cu LOCAL_BYTES ${bytes} ${ARGN}
-                 DEFINE SOFTFUSE_VARIANT=${index} SOFTFUSE_SCORES=k${scores})
-      endif()
-    endforeach()
-    math(EXPR index "${index} + 1")
-  endforeach()
-endfunction()
-
+include(${PROJECT_SOURCE_DIR}/cmake/parts.cmake)
 find_sources(sources base ops api)
 add_part(host SOURCES ${sources})
 add_subdirectory(arch/cpu)

@@ -4,7 +4,6 @@
 #include "ops/attention/problem.h"
 #include "ops/kv_cache/write_problem.h"
 #include "ops/vocab/problem.h"
-#include "softfuse/context.h"
 
 namespace softfuse {
 

@@ -2,7 +2,7 @@
 
 #include "api/registry.h"
 #include "ops/attention/checks.h"
-#include "ops/merge/backward.h"
+#include "ops/merge/kernels.h"
 
 namespace softfuse {
 namespace {
@@ -38,8 +38,7 @@ void merge_attention(const MergeInputs& inputs, const AttentionOutputs& outputs,
   Argument("out", outputs.out).has_type_of(like);
   problem.combined = check_results(outputs, like, problem.dim, tensors_of(inputs));
 
-  const Target target(like->device);
-  if (problem.rows() > 0) target.run_rows(&problem, context);
+  Target(like->device).run_rows(&problem, context);
 }
 
 void merge_attention_backward(const MergeInputs& inputs, const AttentionOutputs& upstream,

@@ -4,7 +4,6 @@
 
 #include "arch/cpu/architecture.h"
 #if SOFTFUSE_WITH_CUDA
-#include "arch/cuda/device.h"
 #include "arch/sm80/architecture.h"
 #include "arch/sm90/architecture.h"
 #endif

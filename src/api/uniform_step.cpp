@@ -39,7 +39,14 @@ class Step {
     } else {
       indices_.cached_by_all = std::get<int64_t>(step.cache_seqlens);
     }
-    check_pages(q, k_cache);
+    if (!step.block_table) {
+      require(sequences <= k_cache->shape[0], "k_cache has ", k_cache->shape[0],
+              " sequences; it must have at least q's ", sequences);
+    } else if (Tensor& table = attention_.block_table = *step.block_table;
+               table.shape.rank() == 1) {
+      table.shape = {table.shape[0], 1};
+      table.strides = {table.strides[0], 1};
+    }
   }
 
   void run(const Provider<AttentionOutputs>& provide) {
@@ -55,6 +62,9 @@ class Step {
     call.problem = check_paged_inputs(attention_);
     const AttentionResults results = check_paged_outputs(attention_, outputs);
 
+    indices_.pages = call.problem.pages;
+    if (!step_.block_table) indices_.pages.ids = {};
+    indices_.capacity = call.problem.batch.keys.tokens;
     call.run_rows(&indices_, call.context);
     if (step_.k && step_.v) {
       // A call that raises must leave the cache as it was.
@@ -68,27 +78,6 @@ class Step {
   }
 
  private:
-  void check_pages(const Argument& q, const Argument& k_cache) {
-    const int page_size = k_cache.count(1, "page size", 1);
-    indices_.pages = {{}, Divisor(page_size), k_cache.count(0, "page count")};
-    indices_.capacity = page_size;
-    if (!step_.block_table) {
-      require(indices_.sequences <= indices_.pages.page_count, "k_cache has ", k_cache->shape[0],
-              " sequences; it must have at least q's ", indices_.sequences);
-      return;
-    }
-    Tensor& table = attention_.block_table = *step_.block_table;
-    if (table.shape.rank() == 1) {
-      table.shape = {table.shape[0], 1};
-      table.strides = {table.strides[0], 1};
-    }
-    const Argument ids("block_table", table);
-    ids.has_type(kIndexTypes).is_beside(q).has_rank(2, "[B, max_pages]");
-    indices_.pages.ids =
-        ids.has_shape({indices_.sequences, table.shape[1]}, "[B, max_pages]").view<2>();
-    indices_.capacity = saturate(int64_t{ids.count(1, "width")} * page_size);
-  }
-
   Tensor index_tensor(int64_t* data, const Dims& shape) const {
     return Tensor::contiguous(data, DType::kInt64, shape, attention_.q.device);
   }

@@ -2,11 +2,8 @@
 #include "api/for_binding.h"
 #include "api/index_checks.h"
 #include "api/registry.h"
-#include "base/errors.h"
 #include "base/outputs.h"
 #include "ops/kv_cache/checks.h"
-#include "ops/kv_cache/write_problem.h"
-#include "softfuse/paged.h"
 
 namespace softfuse {
 namespace {

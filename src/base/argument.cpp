@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <string>
 
-#include "base/errors.h"
 #include "base/overlap.h"
 
 namespace softfuse {

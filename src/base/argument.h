@@ -2,11 +2,9 @@
 #pragma once
 
 #include <initializer_list>
-#include <optional>
 
 #include "base/errors.h"
 #include "base/view.h"
-#include "softfuse/tensor.h"
 
 namespace softfuse {
 

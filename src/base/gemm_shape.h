@@ -20,8 +20,7 @@ struct Extent {
   int first = 0;
 };
 
-// One byte for each square tile of a matrix, which is 0 if the tile is left out. If null, all are
-// needed.
+// A byte for each square tile of a matrix: 0 if the tile is left out. If null, all are needed.
 struct NeededTiles {
   SOFTFUSE_INLINE uint8_t& at(int row, int column) const {
     return flags[row / kGemmTileSize * row_stride + column / kGemmTileSize * column_stride];
@@ -60,12 +59,7 @@ class GemmTiling {
  public:
   // Reads the extents.
   SOFTFUSE_INLINE GemmTiling(const GemmShape& shape, int tile_columns)
-      : shape_(shape),
-        tile_columns_(tile_columns),
-        depth_(shape.depth.value()),
-        down_(ceil_div(shape.rows.value(), kGemmTileSize)),
-        across_(ceil_div(shape.columns, tile_columns)),
-        band_(max(kMinBand, kCachedElements / kGemmTileSize / max(depth_, kGemmTileSize))) {}
+      : shape_(shape), tile_columns_(tile_columns) {}
 
   SOFTFUSE_INLINE int count() const { return down_ * across_ * shape_.splits; }
 
@@ -97,10 +91,10 @@ class GemmTiling {
 
   const GemmShape& shape_;
   int tile_columns_;
-  int depth_;
-  int down_;
-  int across_;
-  int band_;
+  int depth_ = shape_.depth.value();
+  int down_ = ceil_div(shape_.rows.value(), kGemmTileSize);
+  int across_ = ceil_div(shape_.columns, tile_columns_);
+  int band_ = max(kMinBand, kCachedElements / kGemmTileSize / max(depth_, kGemmTileSize));
 };
 
 }  // namespace softfuse

@@ -1,7 +1,6 @@
 // An operand of a large GEMM: row-major, or in panels, which are runs of 64 columns.
 #pragma once
 
-#include "base/element.h"
 #include "base/rows.h"
 
 namespace softfuse {
@@ -11,6 +10,12 @@ inline constexpr int kPanelColumns = 64;
 // How a back end holds a value. Tensor cores get a float32 as the sum of three bfloat16 planes.
 struct NumberFormat {
   SOFTFUSE_INLINE int bytes() const { return planes * size_of(dtype); }
+
+  // For tensor cores: calls `use(element, planes)`, the second as a std::integral_constant.
+  void with_types(auto use) const {
+    if (planes > 1) return use(BFloat16{}, std::integral_constant<int, 3>());
+    with_half_type(dtype, [&](auto element) { use(element, std::integral_constant<int, 1>()); });
+  }
 
   DType dtype = DType::kFloat32;
   int planes = 1;

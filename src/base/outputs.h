@@ -34,13 +34,18 @@ class Outputs {
 
   void read(const NamedTensors& more) { others_.insert(others_.end(), more.begin(), more.end()); }
 
+  Argument write(const char* name, const Tensor& tensor) {
+    const Argument output(name, tensor);
+    check_apart(output.is_writable(), others_);
+    others_.emplace_back(name, tensor);
+    return output;
+  }
+
   const Tensor& write(const char* name, const Tensor& tensor, DType dtype, const Dims& shape,
                       const char* axes) {
-    const Argument output(name, tensor);
     const auto& [first_name, first] = others_.front();
-    output.has_type({dtype}).is_beside({first_name, *first}).has_shape(shape, axes).is_writable();
-    check_apart(output, others_);
-    others_.emplace_back(name, tensor);
+    Argument(name, tensor).has_type({dtype}).is_beside({first_name, *first}).has_shape(shape, axes);
+    write(name, tensor);
     return tensor;
   }
 

@@ -1,9 +1,8 @@
 // A tensor as numbered rows, whatever its leading axes, and rows eight values at a time.
 #pragma once
 
-#include "base/element.h"
+#include "base/team.h"
 #include "base/view.h"
-#include "softfuse/tensor.h"
 
 namespace softfuse {
 
@@ -76,6 +75,18 @@ struct Row : View<1> {
 
 SOFTFUSE_INLINE Row row_of(const View<4>& tensor, int width, int outer, int token, int head) {
   return {{tensor.at(outer, token, head), {tensor.stride_bytes[3]}, tensor.dtype}, width};
+}
+
+SOFTFUSE_INLINE float dot(auto team, const Row& a, const Row& b) {
+  Vec8 sums{};
+  for_each_in<kVecWidth>(team, {0, a.width}, [&](int column) {
+    const Vec8 left = a.load(column);
+    const Vec8 right = b.load(column);
+    for (int i = 0; i < kVecWidth; ++i) sums.values[i] += left.values[i] * right.values[i];
+  });
+  float sum = 0;
+  for (const float part : sums.values) sum += part;
+  return sum_over(team, sum);
 }
 
 struct Rows {

@@ -5,7 +5,6 @@
 
 #include "base/errors.h"
 #include "base/portable.h"
-#include "softfuse/context.h"
 
 namespace softfuse {
 
@@ -39,8 +38,7 @@ class WorkspaceLayout {
   size_t used_ = 0;
 };
 
-// A layout that fills in the pointers to its regions. So whatever holds those must stay where it
-// is.
+// A layout that fills in the pointers to its regions, so whatever holds those must not move.
 class Workspace : public WorkspaceLayout {
  public:
   Workspace() = default;

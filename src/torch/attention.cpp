@@ -58,17 +58,12 @@ struct Forward : Arguments {
 template <bool kTakesOut>
 void forward(Call& call, const Forward<kTakesOut>& inputs) {
   const Tensor& q = inputs.q;
-  const auto add_like_lse = [&](bool is_wanted) -> std::optional<Tensor> {
-    if (is_wanted) return call.add_result(lse_shape(q), DType::kFloat32, q.device);
-    call.add_undefined_result();
-    return std::nullopt;
-  };
   run(inputs, call.provider(q.device, [&]() -> AttentionOutputs {
     if (kTakesOut)
       return {reordered(inputs.out, inputs.axes()), add_lse_if(inputs.return_lse, call, q)};
     return {call.add_result_like(q, inputs.v.shape[-1], inputs.axes()),
-            add_like_lse(inputs.return_lse || inputs.for_backward),
-            add_like_lse(inputs.for_backward)};
+            call.add_optional_lse(inputs.return_lse || inputs.for_backward, q),
+            call.add_optional_lse(inputs.for_backward, q)};
   }));
 }
 

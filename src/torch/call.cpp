@@ -10,29 +10,15 @@
 namespace softfuse::binding {
 namespace {
 
-struct TypePair {
-  DType ours;
-  int32_t theirs;
-};
-
+// In the order of `DType`.
 const std::array kTypes = {
-    TypePair{DType::kBFloat16, aoti_torch_dtype_bfloat16()},
-    TypePair{DType::kFloat16, aoti_torch_dtype_float16()},
-    TypePair{DType::kFloat32, aoti_torch_dtype_float32()},
-    TypePair{DType::kFloat64, aoti_torch_dtype_float64()},
-    TypePair{DType::kFloat8E4M3, aoti_torch_dtype_float8_e4m3fn()},
-    TypePair{DType::kFloat8E5M2, aoti_torch_dtype_float8_e5m2()},
-    TypePair{DType::kBool, aoti_torch_dtype_bool()},
-    TypePair{DType::kUInt8, aoti_torch_dtype_uint8()},
-    TypePair{DType::kInt8, aoti_torch_dtype_int8()},
-    TypePair{DType::kInt16, aoti_torch_dtype_int16()},
-    TypePair{DType::kInt32, aoti_torch_dtype_int32()},
-    TypePair{DType::kInt64, aoti_torch_dtype_int64()},
-};
+    aoti_torch_dtype_bool(),          aoti_torch_dtype_uint8(),       aoti_torch_dtype_int8(),
+    aoti_torch_dtype_int16(),         aoti_torch_dtype_int32(),       aoti_torch_dtype_int64(),
+    aoti_torch_dtype_float8_e4m3fn(), aoti_torch_dtype_float8_e5m2(), aoti_torch_dtype_float16(),
+    aoti_torch_dtype_bfloat16(),      aoti_torch_dtype_float32(),     aoti_torch_dtype_float64()};
+static_assert(std::tuple_size_v<decltype(kTypes)> == static_cast<size_t>(DType::kOther));
 
-int32_t torch_type_of(DType dtype) {
-  return std::ranges::find(kTypes, dtype, &TypePair::ours)->theirs;
-}
+int32_t torch_type_of(DType dtype) { return kTypes.at(static_cast<size_t>(dtype)); }
 
 int64_t bytes_of(DType dtype) {
   return static_cast<int64_t>(aoti_torch_dtype_element_size(torch_type_of(dtype)));
@@ -109,11 +95,10 @@ Tensor view_of(const TorchTensor& tensor, const char* name, std::string& complai
   }
   int32_t torch_type = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &torch_type));
-  const auto* type = std::ranges::find(kTypes, torch_type, &TypePair::theirs);
-  return {tensor.data_ptr(), type == kTypes.end() ? DType::kOther : type->ours,
-          Dims(std::span(tensor.sizes().data(), rank)),
-          Dims(std::span(tensor.strides().data(), rank)),
-          on_gpu ? Device::cuda(tensor.get_device_index()) : Device::cpu()};
+  return {
+      tensor.data_ptr(), static_cast<DType>(std::ranges::find(kTypes, torch_type) - kTypes.begin()),
+      Dims(std::span(tensor.sizes().data(), rank)), Dims(std::span(tensor.strides().data(), rank)),
+      on_gpu ? Device::cuda(tensor.get_device_index()) : Device::cpu()};
 }
 
 Tensor Call::add_result(const Dims& shape, DType dtype, Device device) {
@@ -144,11 +129,9 @@ Tensor Call::add_result_like(const Tensor& like, int64_t head_dim, Axes axes) {
 }
 
 std::optional<Tensor> Call::add_optional_lse(bool is_wanted, const Tensor& q) {
-  std::optional<TorchTensor>& result = optional_result_.emplace();
-  if (!is_wanted) return std::nullopt;
-  Tensor lse = Tensor::contiguous(nullptr, DType::kFloat32, lse_shape(q), q.device);
-  lse.data = result.emplace(allocate(lse)).data_ptr();
-  return lse;
+  if (is_wanted) return add_result(lse_shape(q), DType::kFloat32, q.device);
+  pending_results_.emplace_back();
+  return std::nullopt;
 }
 
 Context Call::context(Device device, size_t scratch_bytes) {

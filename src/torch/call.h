@@ -6,7 +6,6 @@
 
 #include <cstddef>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -44,10 +43,7 @@ class Call {
   // the same order too, as those of PyTorch's attention do.
   Tensor add_result_like(const Tensor& like, int64_t head_dim, Axes axes = Axes::kTokensFirst);
 
-  // Python sees None, as for an unwanted result of PyTorch's own operators.
-  void add_undefined_result() { pending_results_.emplace_back(); }
-
-  // For a last result that is a `Tensor?`. Unwanted, it is None.
+  // For one that is not wanted Python sees None, as it does from PyTorch's own operators.
   std::optional<Tensor> add_optional_lse(bool is_wanted, const Tensor& q);
 
   // With scratch, and with PyTorch's current stream or its threads.
@@ -63,7 +59,6 @@ class Call {
 
   void finish() {
     for (const TorchTensor& result : pending_results_) give(result);
-    if (optional_result_) give(*optional_result_);
   }
 
   // For results that are not tensors.
@@ -74,7 +69,6 @@ class Call {
   StableIValue* results_;
   std::optional<TorchTensor> scratch_;
   std::vector<TorchTensor> pending_results_;
-  std::optional<std::optional<TorchTensor>> optional_result_;  // Set if the schema has one
 };
 
 // `like` is a checked q or out.

@@ -61,7 +61,7 @@ void attend(Call& call, const Paged<false>& inputs) {
   }));
 }
 
-// PyTorch's compiler takes no `Tensor?` from an operator that writes.
+// PyTorch's compiler takes no None from an operator that writes.
 void run_into(Call& call, const Paged<true>& inputs) {
   run(inputs, KeyCounts::kLengths, call.provider(inputs.q.device, [&] {
     return AttentionOutputs{inputs.out, add_lse_if(inputs.return_lse, call, inputs.q)};
@@ -123,11 +123,11 @@ void run_write(Call& call,
 }
 
 const Registration kOperators[] = {
-    define<attend<KeyCounts::kLengths>>("paged_attention", "(Tensor, Tensor?)"),
-    define<attend<KeyCounts::kOffsets>>("paged_attention_by_offsets", "(Tensor, Tensor?)"),
+    define<attend<KeyCounts::kLengths>>("paged_attention", "(Tensor, Tensor)"),
+    define<attend<KeyCounts::kOffsets>>("paged_attention_by_offsets", "(Tensor, Tensor)"),
     define<run_into>("paged_attention_into", "Tensor"),
     define_explain<Paged<false>>("paged_attention"),
-    define<run_append>("append_and_attend", "(Tensor, Tensor?)"),
+    define<run_append>("append_and_attend", "(Tensor, Tensor)"),
     define<run_write<Caches::kBoth>>("write_kv_cache", "()"),
     // For compiled graphs: Inductor copies, and can garble, two views that one operator writes.
     define<run_write<Caches::kKeys>>("write_k_cache", "()"),

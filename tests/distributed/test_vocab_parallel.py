@@ -8,9 +8,10 @@ from torch.distributed.fsdp import fully_shard
 
 import softfuse
 from softfuse.compat import cut_cross_entropy
-from tests.helpers.checks import assert_accurate, assert_same_bits
+from tests.helpers.checks import assert_accurate
 from tests.helpers.losses import (
     assert_float32_close,
+    check_results,
     differentiate,
     loss_inputs,
     relative_error,
@@ -42,15 +43,7 @@ def check_sharded(hidden, weight, targets, *, function=None, **options):
         shape = targets[..., options.get("shift", 0) :].shape
         options["upstream"] = [*torch.randn(4 if options.get("return_stats") else 1, *shape)]
     ours = run_sharded(hidden, weight, targets, function=function, **options)
-    exact = run_exactly(hidden, weight, targets, **options)
-    reference = softfuse.reference.linear_cross_entropy
-    plain = differentiate(reference, hidden, weight, targets, compute_dtype=hidden.dtype, **options)
-
-    assert_float32_close(ours.loss, exact.loss)
-    if exact.stats:
-        for actual, expected in zip(ours.stats[:3], exact.stats[:3], strict=True):
-            assert_float32_close(actual, expected)
-        assert_same_bits(ours.stats.argmax, exact.stats.argmax)
+    exact, plain = check_results(ours, hidden, weight, targets, **options)
     for name, gradient in ours.gradients.items():
         if name != "hidden":
             whole = torch.zeros_like(exact.gradients[name])

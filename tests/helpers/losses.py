@@ -84,14 +84,8 @@ def assert_float32_close(actual, exact):
     torch.testing.assert_close(actual.double(), exact, rtol=2e-5, atol=2e-5)
 
 
-def check_loss(hidden, weight, targets, **options):
-    """The loss and statistics have float32's accuracy, whatever the inputs' type."""
-    if options.get("reduction") == "none" or options.get("return_stats"):
-        tokens = targets[..., options.get("shift", 0) :].shape
-        of_loss = torch.randn(tokens if options.get("reduction") == "none" else ())
-        of_stats = torch.randn(2, *tokens) / 100 if options.get("return_stats") else []
-        options.setdefault("upstream", [of_loss, *of_stats])
-    ours = run_loss(hidden, weight, targets, **options)
+def check_results(ours, hidden, weight, targets, **options):
+    """Returns the runs against which gradients are judged: in float64, and in the inputs' type."""
     exact = run_exactly(hidden, weight, targets, **options)
     reference = softfuse.reference.linear_cross_entropy
     plain = differentiate(reference, hidden, weight, targets, compute_dtype=hidden.dtype, **options)
@@ -101,6 +95,18 @@ def check_loss(hidden, weight, targets, **options):
         for actual, expected in zip(ours.stats[:3], exact.stats[:3], strict=True):
             assert_float32_close(actual, expected)
         assert_same_bits(ours.stats.argmax, exact.stats.argmax)
+    return exact, plain
+
+
+def check_loss(hidden, weight, targets, **options):
+    """The loss and statistics have float32's accuracy, whatever the inputs' type."""
+    if options.get("reduction") == "none" or options.get("return_stats"):
+        tokens = targets[..., options.get("shift", 0) :].shape
+        of_loss = torch.randn(tokens if options.get("reduction") == "none" else ())
+        of_stats = torch.randn(2, *tokens) / 100 if options.get("return_stats") else []
+        options.setdefault("upstream", [of_loss, *of_stats])
+    ours = run_loss(hidden, weight, targets, **options)
+    exact, plain = check_results(ours, hidden, weight, targets, **options)
     for name, gradient in exact.gradients.items():
         assert ours.gradients[name].dtype == plain.gradients[name].dtype
         # A float32 bias beside 16-bit operands has a gradient of their accuracy.

@@ -3,18 +3,10 @@
 #include "arch/cpu/parallel.h"
 #include "ops/kv_cache/uniform_step.h"
 #include "ops/kv_cache/write_problem.h"
-#include "ops/merge/backward.h"
+#include "ops/merge/kernels.h"
 
 namespace softfuse::cpu {
 namespace {
-
-void run(const MergeProblem& problem, const Context& context) {
-  problem.with_vecs([&](auto element, auto width) {
-    for_each_row(context, problem.rows(), 4 * problem.dim, [&](int64_t row) {
-      problem.merge<decltype(element), decltype(width)::value>(row, 0, problem.dim / width());
-    });
-  });
-}
 
 void run(const WriteProblem& problem, const Context& context) {
   problem.with_vecs([&](auto element, auto stored, auto width) {

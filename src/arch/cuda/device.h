@@ -16,8 +16,7 @@ Hardware hardware_of(int device);
 // Whether a kernel on the current device can use programmatic dependent launch.
 bool supports_pdl();
 
-// For a scope, makes a context of the device current. If the caller's is one, a green context for
-// example, it stays.
+// Makes a context of the device current, unless the caller's is one, such as a green context.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);

@@ -28,8 +28,7 @@ struct Launch {
 };
 
 // Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
-// remembers the context in which it last made it for this kernel. It allows all that the device
-// has.
+// remembers the context in which it last made it for this kernel. It allows all there is.
 template <auto kKernel>
 void allow_shared_bytes() {
   thread_local uint64_t allowed_context = UINT64_MAX;

@@ -2,18 +2,10 @@
 #include "arch/cuda/team.cuh"
 #include "ops/kv_cache/uniform_step.h"
 #include "ops/kv_cache/write_problem.h"
-#include "ops/merge/backward.h"
+#include "ops/merge/kernels.h"
 
 namespace softfuse::cuda {
 namespace {
-
-template <class Element, int kWidth>
-__global__ void merge_kernel(const __grid_constant__ MergeProblem problem) {
-  const int vecs = problem.dim / kWidth;
-  for_each_item(problem.rows() * vecs, [&](int64_t item) {
-    problem.merge<Element, kWidth>(item / vecs, static_cast<int>(item % vecs), 1);
-  });
-}
 
 template <class Element, class Stored, int kWidth>
 __global__ void write_cache_kernel(const __grid_constant__ WriteProblem problem) {
@@ -22,13 +14,6 @@ __global__ void write_cache_kernel(const __grid_constant__ WriteProblem problem)
   const int vecs = problem.widest() / kWidth;
   for_each_item(problem.rows() * vecs, [&](int64_t item) {
     problem.write<Element, Stored, kWidth>(item / vecs, static_cast<int>(item % vecs), 1);
-  });
-}
-
-void run(const MergeProblem& problem, void* stream) {
-  problem.with_vecs([&](auto element, auto width) {
-    launch<merge_kernel<decltype(element), width()>>(
-        Launch::over(problem.rows() * (problem.dim / width()), stream, false), problem);
   });
 }
 

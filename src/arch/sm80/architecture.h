@@ -4,7 +4,6 @@
 #include <climits>
 
 #include "arch/cuda/device.h"
-#include "ops/architecture.h"
 
 namespace softfuse::sm80 {
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arch/cuda/device.h"
-#include "ops/architecture.h"
 
 namespace softfuse::sm90 {
 

@@ -5,7 +5,6 @@
 
 #include "arch/cuda/repack.h"
 #include "base/matrix.h"
-#include "base/view.h"
 
 namespace softfuse::cuda {
 

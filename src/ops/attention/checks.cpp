@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/errors.h"
 #include "softfuse/paged.h"
 
 namespace softfuse {
@@ -172,22 +171,15 @@ const Argument& check_out(const Argument& out, const Argument& like, int64_t dim
 
 AttentionResults check_results(const AttentionOutputs& outputs, const Argument& like, int64_t dim,
                                NamedTensors inputs, bool has_lse_residual) {
-  const auto write = [&](const char* name, const Tensor& tensor) {
-    check_apart(Argument(name, tensor).is_writable(), inputs);
-    inputs.emplace_back(name, tensor);
-  };
+  Outputs all(std::move(inputs));
   const Argument out("out", outputs.out);
   AttentionResults results{check_out(out, like, dim).view<4>(), {}};
-  write("out", outputs.out);
-  if (outputs.lse) {
-    results.lse = check_lse(Argument("lse", *outputs.lse), out);
-    write("lse", *outputs.lse);
-  }
+  all.write("out", outputs.out);
+  if (outputs.lse) results.lse = check_lse(all.write("lse", *outputs.lse), out);
   if (outputs.lse_residual) {
     require(has_lse_residual && outputs.lse,
             "lse_residual is given; only attention has one, and only beside its lse");
-    results.lse_residual = check_lse(Argument("lse_residual", *outputs.lse_residual), out);
-    write("lse_residual", *outputs.lse_residual);
+    results.lse_residual = check_lse(all.write("lse_residual", *outputs.lse_residual), out);
   }
   return results;
 }

@@ -3,7 +3,6 @@
 
 #include <optional>
 
-#include "base/argument.h"
 #include "base/outputs.h"
 #include "ops/attention/problem.h"
 #include "ops/attention/results.h"
@@ -29,8 +28,7 @@ NamedTensors tensors_of(const AttentionInputs& inputs);
 // Checks that `lse` goes with `out`, in the dense or the packed layout.
 View<3> check_lse(const Argument& lse, const Argument& out);
 
-// Checks that `out` has the device and shape of `like`, but for its head dim. Its type is left to
-// the caller.
+// Checks that `out` has the device and shape of `like`, but for its head dim; not its type.
 const Argument& check_out(const Argument& out, const Argument& like, int64_t dim);
 
 // The same, and that all can be written, apart from the inputs.

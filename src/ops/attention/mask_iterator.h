@@ -6,8 +6,7 @@
 
 namespace softfuse {
 
-// The forward pass's blocks of keys. They count from the first that is visited, and only the last
-// can be short.
+// The forward pass's blocks of keys, counted from the first visited. Only the last can be short.
 struct KeyBlocks {
   // A copy for a mainloop's registers. It goes from the last block to the first: that is where the
   // band and the sequence end, and with ALiBi the maximum.

@@ -76,8 +76,7 @@ class SuspectOffsets {
   }
 };
 
-// The functions below take each index up to the count of sequences. The last stands for the
-// padding.
+// The functions below take each index up to the count of sequences, which stands for the padding.
 
 SOFTFUSE_INLINE int64_t end_of(const Offsets& offsets, int index) {
   return index < offsets.sequences ? offsets[index + 1] : offsets.tokens;

@@ -3,7 +3,6 @@
 
 #include "ops/attention/problem.h"
 #include "ops/attention/results.h"
-#include "ops/attention/softmax.h"
 
 namespace softfuse {
 

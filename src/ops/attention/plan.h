@@ -3,7 +3,6 @@
 
 #include "base/workspace.h"
 #include "ops/attention/results.h"
-#include "softfuse/context.h"
 
 namespace softfuse {
 

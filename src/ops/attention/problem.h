@@ -1,10 +1,8 @@
 // A checked call, in the one form that every back end reads. Kernels take it by value.
 #pragma once
 
-#include "base/view.h"
 #include "ops/attention/mask.h"
 #include "ops/attention/score.h"
-#include "ops/attention/sequence.h"
 #include "ops/kv_cache/pages.h"
 
 namespace softfuse {

@@ -2,8 +2,6 @@
 // written here alone.
 #pragma once
 
-#include "base/element.h"
-#include "base/view.h"
 #include "ops/attention/sequence.h"
 
 namespace softfuse {

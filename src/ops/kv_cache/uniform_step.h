@@ -1,7 +1,6 @@
 // The index tensors of a uniform step, and their arithmetic, for the host and the device.
 #pragma once
 
-#include "base/view.h"
 #include "ops/kv_cache/pages.h"
 
 namespace softfuse {

@@ -1,8 +1,6 @@
 // A checked cache write, and its arithmetic, for the host and the device.
 #pragma once
 
-#include "base/element.h"
-#include "base/view.h"
 #include "ops/kv_cache/pages.h"
 
 namespace softfuse {

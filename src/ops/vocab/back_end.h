@@ -10,10 +10,7 @@
 #include "ops/vocab/aux_kernels/operands.h"
 #include "ops/vocab/aux_kernels/order.h"
 #include "ops/vocab/aux_kernels/results.h"
-#include "ops/vocab/aux_kernels/tokens.h"
-#include "ops/vocab/control.h"
 #include "ops/vocab/plan.h"
-#include "softfuse/context.h"
 
 namespace softfuse::vocab {
 

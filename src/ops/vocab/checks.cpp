@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <span>
 
-#include "base/argument.h"
-#include "base/errors.h"
 #include "base/outputs.h"
 
 namespace softfuse::vocab {

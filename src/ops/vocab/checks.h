@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ops/vocab/problem.h"
-#include "softfuse/loss.h"
 
 namespace softfuse::vocab {
 

@@ -1,9 +1,7 @@
 // The GEMMs that a back end provides. Everything else is written once, in aux_kernels/.
 #pragma once
 
-#include "base/gemm_shape.h"
 #include "base/matrix.h"
-#include "ops/vocab/logit.h"
 #include "ops/vocab/records.h"
 
 namespace softfuse::vocab {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ops/vocab/back_end.h"
-#include "ops/vocab/plan.h"
 
 namespace softfuse::vocab {
 

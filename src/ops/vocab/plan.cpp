@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/errors.h"
-
 namespace softfuse::vocab {
 
 // Float16 lacks the range for unnormalised exponentials, and smoothing is no multiple of them.

@@ -4,12 +4,9 @@
 
 #include <string>
 
-#include "base/matrix.h"
 #include "base/workspace.h"
 #include "ops/vocab/control.h"
 #include "ops/vocab/gemms.h"
-#include "ops/vocab/problem.h"
-#include "ops/vocab/records.h"
 
 namespace softfuse::vocab {
 

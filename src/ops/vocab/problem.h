@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/rows.h"
-#include "base/view.h"
 #include "ops/vocab/logit.h"
 #include "softfuse/loss.h"
 

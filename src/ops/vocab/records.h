@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/gemm_shape.h"
-#include "base/team.h"
 #include "ops/vocab/problem.h"
 
 namespace softfuse::vocab {

@@ -1,5 +1,4 @@
-// The epilogues of the logit GEMMs on every back end: forward into each row's sums, and backward
-// into the logits' gradients.
+// The logit GEMMs' epilogues on every back end: forward into sums, and backward into gradients.
 //
 // A back end's `Logits` is a few rows of a tile, as floats or vectors of floats. It provides what
 // `LogitRule::apply` asks for, and these. Each f takes (logit, row, column).

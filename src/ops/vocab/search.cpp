@@ -1,8 +1,6 @@
 // Finds the chunking that is fastest within the scratch limit, by a rough model of its cost.
 #include <algorithm>
-#include <optional>
 
-#include "base/errors.h"
 #include "ops/vocab/plan.h"
 
 namespace softfuse::vocab {
@@ -41,10 +39,7 @@ void for_each_vocab_block_size(int most, auto try_size) {
 class Search {
  public:
   Search(const Problem& problem, const Abilities& abilities, Pass pass)
-      : problem_(problem),
-        abilities_(abilities),
-        pass_(pass),
-        has_logits_(pass == Pass::kBackward || plan_for({}).keeps_logits()) {}
+      : problem_(problem), abilities_(abilities), pass_(pass) {}
 
   size_t min_bytes() const {
     return plan_for(min_chunking(kGemmTileSize, kGemmTileSize)).workspace_bytes();
@@ -154,7 +149,7 @@ class Search {
   const Problem& problem_;
   const Abilities& abilities_;
   Pass pass_;
-  bool has_logits_;
+  bool has_logits_ = pass_ == Pass::kBackward || plan_for({}).keeps_logits();
 };
 
 Plan Plan::choose(const Problem& problem, const Abilities& abilities, Pass pass) {

@@ -3,7 +3,6 @@
 // end.
 #pragma once
 
-#include "base/team.h"
 #include "ops/vocab/gemms.h"
 
 namespace softfuse::vocab {

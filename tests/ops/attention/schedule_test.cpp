@@ -7,10 +7,10 @@
 #include <tuple>
 #include <vector>
 
-#include "arch/cpu/attention/plan.h"
 #include "helpers/random.h"
 #include "ops/attention/schedule/find_work.h"
 #include "ops/attention/schedule/layout.h"
+#include "ops/attention/schedule/planner.h"
 
 namespace softfuse {
 namespace {
@@ -60,7 +60,7 @@ class Case {
     layout.place({workspace_.data(), workspace_.size()});
     schedule = static_cast<const Schedule&>(sized);
     entry_limit = sized.entry_limit;
-    if (schedule.planning == Planning::kPlanner) state = cpu::make_plan(schedule, problem);
+    if (schedule.planning == Planning::kPlanner) state = plan_on_host(schedule, problem);
     std::vector<Work> list;
     for (Work work; find_work(schedule, problem, static_cast<int>(list.size()),
                               kernel_shape.block_keys, work);) {

@@ -4,12 +4,11 @@
 
 #include "arch/cpu/architecture.h"
 #include "arch/cpu/attention/kernel.h"
-#include "arch/cpu/attention/plan.h"
 #include "arch/cpu/parallel.h"
-#include "base/errors.h"
 #include "ops/attention/plan.h"
 #include "ops/attention/schedule/find_work.h"
 #include "ops/attention/schedule/layout.h"
+#include "ops/attention/schedule/planner.h"
 
 namespace softfuse::cpu {
 namespace {
@@ -51,7 +50,7 @@ class ForwardPlan : public AttentionPlan {
   void run(const AttentionResults& results, const Context& context) const override {
     int work_count = schedule_.work_limit;
     if (schedule_.planning == Planning::kPlanner) {
-      make_plan(schedule_, problem_);
+      plan_on_host(schedule_, problem_);
       work_count = schedule_.plan->total_work();
     } else if (schedule_.planning == Planning::kEachWorker) {
       const SingleSequencePlan plan(schedule_, problem_);

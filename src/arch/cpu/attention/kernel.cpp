@@ -5,12 +5,7 @@
 #include <optional>
 
 #include "arch/cpu/attention/kv_reader.h"
-#include "arch/cpu/dots.h"
 #include "arch/cpu/gemm.h"
-#include "arch/cpu/simd.h"
-#include "arch/cpu/transpose.h"
-#include "arch/cpu/widen.h"
-#include "ops/attention/softmax.h"
 
 namespace softfuse::cpu {
 namespace {

@@ -3,7 +3,6 @@
 
 #include "arch/cpu/isa.h"
 #include "ops/attention/partials.h"
-#include "ops/attention/problem.h"
 #include "ops/attention/schedule/work.h"
 
 namespace softfuse::cpu {
@@ -23,8 +22,7 @@ struct alignas(64) TileColumn {
   float of_row[kTileRows];
 };
 
-// A thread's scratch. Tiles are transposed, so that a vector's lanes are rows and the softmax never
-// reduces across lanes.
+// A thread's scratch. A vector's lanes are rows, so the softmax never reduces across lanes.
 struct TileScratch {
   // A tile has its queries, then its output accumulator, and then its scores.
   SOFTFUSE_INLINE static ptrdiff_t tile_columns(const AttentionProblem& problem) {

@@ -6,7 +6,6 @@
 #include "arch/cpu/architecture.h"
 #include "arch/cpu/attention_backward/kernel.h"
 #include "arch/cpu/parallel.h"
-#include "base/errors.h"
 #include "ops/attention/backward/back_end.h"
 
 namespace softfuse::backward {

@@ -4,7 +4,6 @@
 #include "arch/cpu/architecture.h"
 #include "arch/cpu/parallel.h"
 #include "arch/cpu/vocab/kernel.h"
-#include "base/errors.h"
 
 namespace softfuse::vocab {
 namespace {

@@ -3,7 +3,6 @@
 
 #include "arch/cpu/gemm.h"
 #include "arch/cpu/prefetch.h"
-#include "arch/cpu/transpose.h"
 #include "arch/cpu/widen.h"
 #include "base/divisor.h"
 #include "ops/vocab/row_reducer.h"

@@ -3,7 +3,6 @@
 
 #include "arch/cuda/attention/rows.cuh"
 #include "arch/cuda/tile/store.cuh"
-#include "ops/attention/softmax.h"
 
 namespace softfuse::cuda {
 
@@ -85,7 +84,6 @@ class Epilogue : WarpRows<Config> {
   }
 
   SOFTFUSE_DEVICE void flush(const Accum& accum, const States& states) const {
-#pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       if (!is_real(own(row))) continue;
       if (fragment_first_column(ptx::lane()) == 0) partial_state(row) = states[row];
@@ -97,7 +95,6 @@ class Epilogue : WarpRows<Config> {
 
   // The same warp flushed them.
   SOFTFUSE_DEVICE void add_flushed(Accum& accum, States& states) const {
-#pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       if (!is_real(own(row))) continue;
       const Shares shares = states[row].add(partial_state(row));

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arch/cuda/attention/variants.h"
-#include "ops/attention/results.h"
 #include "ops/attention/schedule/schedule.h"
 
 namespace softfuse::cuda {

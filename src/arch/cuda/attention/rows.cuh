@@ -5,7 +5,6 @@
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/cuda/tile/fragment.cuh"
 #include "base/tanh.h"
-#include "ops/attention/score.h"
 
 namespace softfuse::cuda {
 
@@ -29,7 +28,6 @@ class WarpRows {
   // `units` are what the queries were divided by.
   SOFTFUSE_DEVICE Factors load_factors(const float (&units)[tile::kThreadRows]) const {
     Factors factors{};
-#pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       for (int term = 0; term < kHeadTerms && Config::kScores != Scores::kPlain; ++term) {
         factors.head_terms[term][row] =
@@ -156,7 +154,6 @@ class WarpRows {
       BiasRows bias{.stride_bytes = modifier.bias.stride_bytes[3],
                     .first_column = first_key() - first_biased_key(),
                     .last_column = modifier.bias_columns - 1};
-#pragma unroll
       for (int row = 0; row < tile::kThreadRows; ++row) {
         const int query = rows.query(own(row));
         bias.is_inside[row] = query < modifier.bias_rows;

@@ -3,7 +3,6 @@
 
 #include "arch/cuda/attention/params.h"
 #include "arch/cuda/ptx/warp.cuh"
-#include "ops/attention/schedule/work.h"
 
 namespace softfuse::cuda {
 

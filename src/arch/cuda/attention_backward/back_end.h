@@ -11,10 +11,7 @@ namespace softfuse::backward {
 class GpuBackEnd : public BackEnd {
  public:
   GpuBackEnd(const AttentionProblem& problem, const Hardware& hardware, const Context& context)
-      : guard_(hardware.device.index),
-        hardware_(hardware),
-        dtype_(problem.q.dtype),
-        context_(context) {}
+      : problem_(problem), hardware_(hardware), context_(context) {}
 
   Scaling scaling() const override;
   void run(const AuxKernel& kernel, int64_t items) const override;
@@ -29,16 +26,16 @@ class GpuBackEnd : public BackEnd {
 
  protected:
   void plan_operands(const CommonParams& params, Workspace& workspace, cuda::RowReader reader) {
-    const AttentionProblem& problem = params.problem;
-    operands_[0].plan(problem.q, problem.query_shape(problem.dim), workspace, reader);
-    operands_[1].plan(params.upstream.out, problem.query_shape(problem.dim_v), workspace, reader);
-    operands_[2].plan(problem.k, problem.key_shape(problem.dim), workspace, reader);
-    operands_[3].plan(problem.v, problem.key_shape(problem.dim_v), workspace, reader);
+    operands_[0].plan(problem_.q, problem_.query_shape(problem_.dim), workspace, reader);
+    operands_[1].plan(params.upstream.out, problem_.query_shape(problem_.dim_v), workspace, reader);
+    operands_[2].plan(problem_.k, problem_.key_shape(problem_.dim), workspace, reader);
+    operands_[3].plan(problem_.v, problem_.key_shape(problem_.dim_v), workspace, reader);
   }
 
-  cuda::DeviceGuard guard_;
+  const AttentionProblem& problem_;
   const Hardware& hardware_;
-  DType dtype_;
+  cuda::DeviceGuard guard_{hardware_.device.index};
+  DType dtype_ = problem_.q.dtype;
   const Context& context_;
   cuda::Repack operands_[4];
 };

@@ -1,5 +1,4 @@
-// A warp's 16 rows of a tile, in registers. arch/cuda/tile/fragment_map.h says which thread holds
-// what.
+// A warp's 16 rows of a tile, in registers. fragment_map.h says which thread holds what.
 #pragma once
 
 #include "arch/cuda/ptx/numbers.cuh"
@@ -14,7 +13,6 @@ struct ColumnMask {
   static SOFTFUSE_DEVICE ColumnMask of(Range block, int first, auto row_mask) {
     const auto column = [&](int index) { return clamp(index, block.begin, block.end) - first; };
     ColumnMask mask;
-#pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const auto kept = row_mask(row);
       mask.bits[row] = columns_as_bits(ptx::lane(), {column(kept.begin), column(kept.end)});
@@ -68,7 +66,6 @@ struct Accumulator {
   // It selects, so whatever was outside, NaN included, is gone.
   SOFTFUSE_DEVICE void keep(const ColumnMask& kept, float elsewhere, int empty = 0) {
     static_assert(kColumns <= 128, "a row's bits must fit one register");
-#pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const auto select = [&](int i) {
         if (element_row(i) == row && (kept.bits[row] & 1U << element_rank(i)) == 0)

@@ -14,11 +14,9 @@ namespace softfuse::tile {
 template <class Element>
 class OnlineSoftmax {
  public:
-  // Scores are multiplied by their row's scale, which is positive, on their way into the
-  // exponential.
+  // Scores are multiplied by their row's positive scale on their way into the exponential.
   SOFTFUSE_DEVICE void reset(const float (&scales)[kThreadRows]) {
     is_settled_ = false;
-#pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       scale_[row] = scales[row];
       reference_[row] = -kInfinity;
@@ -50,7 +48,6 @@ class OnlineSoftmax {
       move_reference(scores, subtrahend, rescale, empty);
       exponentiate(scores, subtrahend, probs, sums, empty);
     }
-#pragma unroll
     for (int row = 0; row < kThreadRows; ++row) sum_[row] += sums[row];
   }
 
@@ -99,7 +96,6 @@ class OnlineSoftmax {
 
     float factors[kThreadRows];
     bool can_fold = true;
-#pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float top = reduce_row(fmaxf(tops[2 * row], tops[2 * row + 1]),
                                    [](float a, float b) { return fmaxf(a, b); });

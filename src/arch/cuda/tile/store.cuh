@@ -94,7 +94,6 @@ SOFTFUSE_DEVICE void store_floats(const Accumulator<kColumns>& source,
                                   const float (&factors)[kThreadRows], int columns,
                                   bool is_vectorized, int64_t stride_bytes, auto row_address) {
   const int first = fragment_first_column(ptx::lane());
-#pragma unroll
   for (int own = 0; own < kThreadRows; ++own) {
     std::byte* const row = row_address(fragment_row(ptx::lane(), own));
     const int count = row == nullptr ? 0 : columns - first;

@@ -25,7 +25,7 @@ Abilities GpuBackEnd::abilities(const Problem& problem) const {
   const View<4> weight{
       row.data, {0, 0, problem.weight.stride_bytes[0], row.stride_bytes[0]}, row.dtype};
   return {
-      .format = has_planes ? NumberFormat{DType::kBFloat16, 3} : NumberFormat{row.dtype},
+      .format = {has_planes ? DType::kBFloat16 : row.dtype, has_planes ? 3 : 1},
       .tile_columns = logit_columns(has_planes),
       .workers = pairs(),
       .reads_weight_in_place =

@@ -26,7 +26,6 @@ struct GradientEpilogue : GradientGemm {
   template <bool kAdds, int kColumns>
   SOFTFUSE_DEVICE void sum(const tile::Accumulator<kColumns>& result, GemmTile place) const {
     const int first = place.column + fragment_first_column(ptx::lane());
-#pragma unroll
     for (int own = 0; own < tile::kThreadRows; ++own) {
       const int row = place.row + fragment_row(ptx::lane(), own);
       const float factor = row_factors ? row_factors[row] : 1;

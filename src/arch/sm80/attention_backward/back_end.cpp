@@ -11,21 +11,15 @@ namespace {
 
 class Sm80BackEnd : public GpuBackEnd {
  public:
-  Sm80BackEnd(const AttentionProblem& problem, const Hardware& hardware, const Context& context)
-      : GpuBackEnd(problem, hardware, context),
-        row_bytes_(2 * max(problem.dim, problem.dim_v)),
-        arithmetic_(cuda::arithmetic_of(problem)),
-        is_plain_(problem.modifier.is_plain() && dtype_ != DType::kFloat32),
-        key_shape_(choose_shape(GradientSet::kKeys)) {}
+  using GpuBackEnd::GpuBackEnd;
 
   int block_rows() const override { return shape_of(key_shape_, GradientSet::kKeys).block_rows; }
 
   void plan(const CommonParams& params, Memory& memory) override {
-    const AttentionProblem& problem = params.problem;
     if (!params.is_deterministic && key_shape_ != kWideVariant &&
         fits(key_shape_, GradientSet::kBoth)) {
       add_launch(params, key_shape_, GradientSet::kBoth);
-      const size_t rows = size_t{1} * problem.heads * params.query_block_count * block_rows();
+      const size_t rows = size_t{1} * problem_.heads * params.query_block_count * block_rows();
       memory.reserve(dq_accum_, rows * summed_columns());
       memory.cleared_bytes = memory.used();
     } else {
@@ -33,8 +27,8 @@ class Sm80BackEnd : public GpuBackEnd {
       add_launch(params, key_shape_, GradientSet::kKeys);
     }
     const auto max_terms = max<int64_t>(
-        problem.batch.keys.longest(),
-        round_up<int64_t>(problem.batch.queries.longest(), block_rows()) * problem.group());
+        problem_.batch.keys.longest(),
+        round_up<int64_t>(problem_.batch.queries.longest(), block_rows()) * problem_.group());
     const size_t workers = max(launches_.front().workers, launches_.back().workers);
     if (max_terms > cuda::kMaxSummedGradients)
       memory.reserve(flushed_, workers * kFlushFloats * kMaxSummingThreads);
@@ -106,10 +100,10 @@ class Sm80BackEnd : public GpuBackEnd {
         {index, gradient_set, schedule, min(workers, schedule.work_count), occupancy.stages});
   }
 
-  int row_bytes_;
-  Arithmetic arithmetic_;
-  bool is_plain_;
-  int key_shape_;
+  int row_bytes_ = 2 * max(problem_.dim, problem_.dim_v);
+  Arithmetic arithmetic_ = cuda::arithmetic_of(problem_);
+  bool is_plain_ = problem_.modifier.is_plain() && dtype_ != DType::kFloat32;
+  int key_shape_ = choose_shape(GradientSet::kKeys);
   std::vector<Launch> launches_;
   float* dq_accum_ = nullptr;
   float* flushed_ = nullptr;

@@ -66,10 +66,7 @@ class Walk {
   using Copier = mma::Copier<Config::kThreads>;
 
   SOFTFUSE_DEVICE Walk(const Params& params, const WorkTile& work, std::byte* tiles)
-      : params_(params),
-        work_(work),
-        tiles_(tiles),
-        warp_row_(ptx::warp() * kMTiles * kWarpRows % Config::kRows) {
+      : params_(params), work_(work), tiles_(tiles) {
 #pragma unroll
     for (int i = 0; !Config::kIsOfKeys && i < kMTiles * tile::kThreadRows; ++i) {
       const int query = first_row(i / 2) + fragment_row(ptx::lane(), i % 2);
@@ -168,7 +165,7 @@ class Walk {
   const Params& params_;
   const WorkTile& work_;
   std::byte* tiles_;
-  int warp_row_;  // The warp's first, within the tile
+  int warp_row_ = ptx::warp() * kMTiles * kWarpRows % Config::kRows;  // Its first, in the tile
 
  private:
   // Within the sequence. It is negative where the tile is short.

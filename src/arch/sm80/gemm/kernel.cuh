@@ -7,7 +7,6 @@
 #include "arch/cuda/tile/store.cuh"
 #include "arch/sm80/tile/gemm.cuh"
 #include "arch/sm80/tile/pipeline.cuh"
-#include "base/gemm_shape.h"
 #include "base/matrix.h"
 
 namespace softfuse::mma {
@@ -15,10 +14,11 @@ namespace softfuse::mma {
 // Planes need a second accumulator.
 constexpr int gemm_columns(bool has_planes) { return has_planes ? 64 : 128; }
 
-template <Arithmetic kArithmetic_, int kPlanes_, Along kLeft_, Along kRight_>
+template <class Element_, int kPlanes_, Along kLeft_, Along kRight_>
 struct GemmConfig {
-  static constexpr Arithmetic kArithmetic = kArithmetic_;
-  using Element = OperandOf<kArithmetic>;
+  using Element = Element_;
+  static constexpr auto kArithmetic =
+      std::is_same_v<Element, Float16> ? Arithmetic::kFloat16 : Arithmetic::kBFloat16;
   static constexpr int kPlanes = kPlanes_;
   static constexpr bool kHasPlanes = kPlanes > 1;
   static constexpr Along kLeft = kLeft_;
@@ -150,29 +150,19 @@ __global__ __launch_bounds__(Config::kThreads,
   }
 }
 
-template <class Config, class Epilogue>
-void launch_gemm_as(GemmParams<Epilogue> params, SharedMemory shared, void* stream) {
-  const GemmShape& shape = params.shape;
-  const int ctas = ceil_div(shape.rows.limit, kGemmTileSize) *
-                   ceil_div(shape.columns, Config::kColumns) * shape.splits;
-  params.stages = fit(Config::kFootprint, shared).stages;
-  const int shared_bytes = Config::kFootprint.bytes(params.stages);
-  cuda::launch<gemm<Config, Epilogue>>({ctas, Config::kThreads, stream, shared_bytes}, params);
-}
-
 // Both operands have one format.
 template <Along kLeft, Along kRight, class Epilogue>
 void launch_gemm(const Matrix& left, const Matrix& right, const GemmShape& shape,
                  const Epilogue& epilogue, SharedMemory shared, void* stream) {
-  using enum Arithmetic;
-  const GemmParams<Epilogue> params{left, right, shape, 0, epilogue};
-  if (left.planes > 1) {
-    launch_gemm_as<GemmConfig<kBFloat16, 3, kLeft, kRight>>(params, shared, stream);
-  } else if (left.dtype == DType::kBFloat16) {
-    launch_gemm_as<GemmConfig<kBFloat16, 1, kLeft, kRight>>(params, shared, stream);
-  } else {
-    launch_gemm_as<GemmConfig<kFloat16, 1, kLeft, kRight>>(params, shared, stream);
-  }
+  left.with_types([&](auto element, auto planes) {
+    using Config = GemmConfig<decltype(element), planes(), kLeft, kRight>;
+    const int ctas = ceil_div(shape.rows.limit, kGemmTileSize) *
+                     ceil_div(shape.columns, Config::kColumns) * shape.splits;
+    const int stages = fit(Config::kFootprint, shared).stages;
+    cuda::launch<gemm<Config, Epilogue>>(
+        {ctas, Config::kThreads, stream, Config::kFootprint.bytes(stages)},
+        GemmParams<Epilogue>{left, right, shape, stages, epilogue});
+  });
 }
 
 }  // namespace softfuse::mma

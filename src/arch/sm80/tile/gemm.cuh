@@ -15,8 +15,7 @@ struct Tile {
   SOFTFUSE_DEVICE Tile from_row(int row) const { return {address + row * kPanelRowBytes}; }
   SOFTFUSE_DEVICE Tile from_panel(int panel) const { return from_row(panel * kRows); }
 
-  // This lane's address for the four matrices of 16 rows by 32 bytes: down and then across, or
-  // across and then down.
+  // This lane's address for the four matrices of 16 rows by 32 bytes, down first or across first.
   SOFTFUSE_DEVICE uint32_t down(int row, int byte) const {
     return at(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte);
   }

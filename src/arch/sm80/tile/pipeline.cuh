@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arch/cuda/ptx/copy.cuh"
-#include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm80/tile/stages.h"
 
 namespace softfuse::mma {

@@ -1,9 +1,7 @@
 // A forward kernel's types and constants, from its row of variants.h.
 #pragma once
 
-#include "arch/sm90/attention/variants.h"
 #include "arch/sm90/attention/work_tile.cuh"
-#include "arch/sm90/tile/shared_tile.cuh"
 #include "arch/sm90/tile/store.cuh"
 #include "arch/sm90/tile/tf32.cuh"
 
@@ -61,8 +59,7 @@ struct ForwardConfig : Kv, StoresByTma {
   static constexpr int kWorkStages = 4;
   // The next tile is fetched when this many blocks are left to load, which hides the latency.
   static constexpr int kBlocksAhead = 2;
-  // Queries come from memory, and the producer gets to a lone stage only just before they are
-  // needed.
+  // The producer gets to a lone stage only just before its queries, from memory, are needed.
   static constexpr bool kPrefetchesQueries =
       kShape.query_stages == 1 && !(Kv::kIsPaged && kShape.queries_in_registers);
 

@@ -13,11 +13,8 @@
 #pragma once
 
 #include "arch/cuda/attention/epilogue.cuh"
-#include "arch/cuda/attention/rows.cuh"
 #include "arch/cuda/tile/online_softmax.cuh"
-#include "arch/sm90/attention/params.h"
 #include "arch/sm90/attention/shared_storage.cuh"
-#include "arch/sm90/tile/gemm.cuh"
 #include "arch/sm90/tile/row_normaliser.cuh"
 
 namespace softfuse::sm90 {

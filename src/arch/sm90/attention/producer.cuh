@@ -7,8 +7,7 @@
 
 namespace softfuse::sm90 {
 
-// What each type in sources/ provides, and the usual answers. It adds `produce(producer)`, which is
-// all that warp 2 does.
+// What each type in sources/ provides, with defaults. It adds `produce(producer)`, for warp 2.
 struct KvSource {
   // What the GEMMs multiply.
   template <class Input>
@@ -76,9 +75,7 @@ SOFTFUSE_DEVICE void convert_blocks(SharedStorage<Config>& shared,
       const auto state = tile::PipelineState<kStages>::after(done);
       convert(state, done);
       ptx::fence_proxy_async();
-      __syncwarp();
-      if (ptx::elect_one()) pipeline.full_barrier(state).arrive();
-      __syncwarp();
+      pipeline.commit(state);
     }
   });
 }

@@ -5,7 +5,6 @@
 
 #include "arch/sm90/architecture.h"
 #include "arch/sm90/attention_backward/params.h"
-#include "base/errors.h"
 
 namespace softfuse::backward::fused {
 namespace {
@@ -26,20 +25,15 @@ std::string refuse(const AttentionProblem& problem) {
 
 class FusedBackEnd : public GpuBackEnd {
  public:
-  FusedBackEnd(const AttentionProblem& problem, const Hardware& hardware, const Context& context)
-      : GpuBackEnd(problem, hardware, context),
-        variant_(find_variant(problem)),
-        workers_(hardware.sm_count / shape().cluster_size),
-        scores_(cuda::scores_of(problem.modifier)) {}
+  using GpuBackEnd::GpuBackEnd;
 
   int block_rows() const override { return shape().block_queries; }
 
   void plan(const CommonParams& params, Memory& memory) override {
-    const AttentionProblem& problem = params.problem;
     schedule_ = make_schedule(params, Side::kKeys, kTileKeys, workers_, count_splits(params));
     order_tiles(params);
     const size_t dq_tiles =
-        size_t{1} * problem.heads * params.query_block_count * shape().dq_tiles();
+        size_t{1} * problem_.heads * params.query_block_count * shape().dq_tiles();
     sums_ = {shape(), schedule_.splits};
     memory.reserve(sums_.tiles_added, dq_tiles);
     memory.reserve(sums_.tiles_done, size_t{1} * params.chunk.size() * schedule_.head_groups);
@@ -47,11 +41,11 @@ class FusedBackEnd : public GpuBackEnd {
     memory.reserve(sums_.dq_accum, dq_tiles * kDqTileFloats);
 
     const size_t columns = shape().key_columns();
-    const size_t split_floats = columns * (problem.batch.is_packed() ? 1 : params.chunk.size()) *
-                                problem.batch.keys.tokens * problem.kv_heads;
+    const size_t split_floats = columns * (problem_.batch.is_packed() ? 1 : params.chunk.size()) *
+                                problem_.batch.keys.tokens * problem_.kv_heads;
     if (schedule_.splits > 1) memory.reserve(sums_.dkv_accum, schedule_.splits * split_floats);
-    const int64_t max_terms = round_up<int64_t>(problem.batch.queries.longest(), block_rows()) *
-                              (problem.group() / schedule_.splits);
+    const int64_t max_terms = round_up<int64_t>(problem_.batch.queries.longest(), block_rows()) *
+                              (problem_.group() / schedule_.splits);
     if (max_terms > cuda::kMaxSummedGradients)
       memory.reserve(sums_.flushed, columns * kTileKeys * workers_ * shape().cluster_size);
     plan_operands(params, memory, cuda::RowReader::kTma);
@@ -81,50 +75,49 @@ class FusedBackEnd : public GpuBackEnd {
  private:
   const Shape& shape() const { return variant_->shape; }
 
-  static int usual_queries(const AttentionProblem& problem) {
-    return problem.batch.query_count() / std::max(problem.batch.size(), 1);
+  int usual_queries() const {
+    return problem_.batch.query_count() / std::max(problem_.batch.size(), 1);
   }
 
   // Of a usual tile, for one head.
-  int64_t count_steps(const AttentionProblem& problem) const {
-    const Band band = problem.mask.band;
-    const int queries = usual_queries(problem);
+  int64_t count_steps() const {
+    const Band band = problem_.mask.band;
+    const int queries = usual_queries();
     const auto reach = [&](int side) { return std::min(side, queries / 2); };
     return ceil_div<int64_t>(int64_t{reach(band.left)} + reach(band.right) + 1, block_rows());
   }
 
   // Whether the tiles have all lengths, and L2 keeps most of their blocks in any order.
-  bool is_small_triangle(const AttentionProblem& problem) const {
+  bool is_small_triangle() const {
     constexpr int64_t kMaxBytes = int64_t{96} << 20;
     // A section does not reach across packed sequences.
-    if (problem.batch.is_packed() && problem.batch.size() > 1) return false;
-    const Band band = problem.mask.band;
-    const int queries = usual_queries(problem);
+    if (problem_.batch.is_packed() && problem_.batch.size() > 1) return false;
+    const Band band = problem_.mask.band;
+    const int queries = usual_queries();
     const int64_t row_bytes =
         shape().dim * size_of(DType::kFloat32) + shape().key_columns() * size_of(dtype_);
     return (band.left >= queries) != (band.right >= queries) &&
-           int64_t{problem.batch.query_count()} * problem.heads <= kMaxBytes / row_bytes;
+           int64_t{problem_.batch.query_count()} * problem_.heads <= kMaxBytes / row_bytes;
   }
 
   // A tile sums its whole GQA group on chip, unless that leaves too few tiles, or such long ones
   // that L2 loses a block between one tile's visit and the next's.
   int count_splits(const CommonParams& params) const {
-    const AttentionProblem& problem = params.problem;
     constexpr int64_t kMaxSteps = 512;
     // Taken longest first, about two tiles for each worker come out even.
-    const int min_tiles = is_small_triangle(problem) ? workers_ * 9 / 5 : workers_ * 3;
+    const int min_tiles = is_small_triangle() ? workers_ * 9 / 5 : workers_ * 3;
     const int64_t tiles =
-        BlockLayout{Divisor(kTileKeys)}.count(params.chunk.keys) * problem.kv_heads;
-    const int group = problem.group();
+        BlockLayout{Divisor(kTileKeys)}.count(params.chunk.keys) * problem_.kv_heads;
+    const int group = problem_.group();
     const auto serves = [&](int splits) {
       return group % splits == 0 && tiles * splits >= min_tiles &&
-             count_steps(problem) * (group / splits) <= kMaxSteps;
+             count_steps() * (group / splits) <= kMaxSteps;
     };
     // Each split has float32 sums for every key. They may take about as much room as dQ's.
     constexpr int64_t kSpareRows = 1 << 18;
-    const Batch& batch = problem.batch;
-    const int64_t key_rows = int64_t{batch.outer_size()} * batch.keys.tokens * problem.kv_heads;
-    const int64_t room = std::max(int64_t{batch.query_count()} * problem.heads, kSpareRows);
+    const Batch& batch = problem_.batch;
+    const int64_t key_rows = int64_t{batch.outer_size()} * batch.keys.tokens * problem_.kv_heads;
+    const int64_t room = std::max(int64_t{batch.query_count()} * problem_.heads, kSpareRows);
     int splits = 1;
     for (int more = 2; !serves(splits) && more <= group && key_rows <= room / more; ++more) {
       if (group % more == 0) splits = more;
@@ -134,12 +127,11 @@ class FusedBackEnd : public GpuBackEnd {
 
   void order_tiles(const CommonParams& params) {
     constexpr int64_t kShortSteps = 32;
-    const AttentionProblem& problem = params.problem;
-    const int64_t steps = count_steps(problem) * std::max(problem.group() / schedule_.splits, 1);
+    const int64_t steps = count_steps() * std::max(problem_.group() / schedule_.splits, 1);
     const int head_groups = schedule_.head_groups * params.chunk.size();
     if (params.is_deterministic) {
       space_tiles(2, steps);
-    } else if (is_small_triangle(problem)) {
+    } else if (is_small_triangle()) {
       schedule_.last_section = head_groups;
     } else if (steps <= kShortSteps) {
       // Only a head group's first tile is waited for. Large head dims leave a lag less room in L2.
@@ -162,9 +154,9 @@ class FusedBackEnd : public GpuBackEnd {
     schedule_.last_section += ceil_div(schedule_.last_section, 2);
   }
 
-  const Variant* variant_;
-  int workers_;
-  Scores scores_;
+  const Variant* variant_ = find_variant(problem_);
+  int workers_ = hardware_.sm_count / shape().cluster_size;
+  Scores scores_ = cuda::scores_of(problem_.modifier);
   Schedule schedule_;
   Sums sums_{};
 };

@@ -9,7 +9,6 @@
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/sm90/attention_backward/dkv_accum.cuh"
 #include "arch/sm90/tile/gemm.cuh"
-#include "arch/sm90/tile/store.cuh"
 
 namespace softfuse::backward::fused {
 
@@ -47,7 +46,7 @@ class Consumer {
           send_dq_tiles(steps - 1, Config::kDqTiles);
           old_ds_.advance();
         }
-        release(shared_.key_pipeline, keys_);
+        shared_.key_pipeline.release_and_advance(keys_);
         if (steps > kMaxSteps) add_flushed();
       }
       // A warp's own rows of that stage, since others may already be writing the next tile's.
@@ -74,24 +73,6 @@ class Consumer {
   SOFTFUSE_DEVICE int warpgroup() const { return warp_ / ptx::kWarpgroupWarps; }
   SOFTFUSE_DEVICE int first_row(const Work& work) const {
     return work.rows.end - kTileKeys + warp_ * kWarpRows;
-  }
-
-  template <int kStages>
-  static SOFTFUSE_DEVICE void release(tile::Pipeline<kStages>& pipeline,
-                                      tile::PipelineState<kStages>& state) {
-    pipeline.release(state);
-    __syncwarp();
-    state.advance();
-  }
-
-  // Once the whole warp has written its part.
-  template <int kStages>
-  static SOFTFUSE_DEVICE void fill(tile::Pipeline<kStages>& pipeline,
-                                   tile::PipelineState<kStages>& state) {
-    __syncwarp();
-    if (ptx::elect_one()) pipeline.full_barrier(state).arrive();
-    __syncwarp();
-    state.advance();
   }
 
   SOFTFUSE_DEVICE void start_block(Block& result, const auto& own, const auto& other) const {
@@ -158,14 +139,15 @@ class Consumer {
     ptx::fence_proxy_async();
     tile::finish<1>(dq_tile);
     // Not before the dQ tile is done: this also tells the others that its stage is free.
-    fill(shared_.ds_pipeline, new_ds_);
+    shared_.ds_pipeline.commit(new_ds_);
+    new_ds_.advance();
     if (step > 0) {
       old_ds_.advance();
       send(dq_tile);
     }
     tile::finish<0>(dk_);
     if constexpr (kRole == Role::kBoth) ptx::fence_operand(dv_.values);
-    release(shared_.query_pipeline, queries_);
+    shared_.query_pipeline.release_and_advance(queries_);
   }
 
   SOFTFUSE_DEVICE void take_step_for_values() {
@@ -181,7 +163,7 @@ class Consumer {
     tile::start_gemm(dv_, probs, d_out, true);
     tile::finish<0>(dv_);
     channel.release(messages_);
-    release(shared_.query_pipeline, queries_);
+    shared_.query_pipeline.release_and_advance(queries_);
   }
 
   SOFTFUSE_DEVICE void start_dq_tile(DqTile& dq_tile, int index) const {
@@ -207,7 +189,8 @@ class Consumer {
           ptx::shared_address(&shared_.dq_tiles[dq_tiles_.index][warp_][i][ptx::lane()]),
           bits_as<uint4>(quad));
     }
-    fill(pipeline, dq_tiles_);
+    pipeline.commit(dq_tiles_);
+    dq_tiles_.advance();
   }
 
   // This warpgroup's, of those before `end`.

@@ -27,7 +27,6 @@ struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShap
   }
 
   SOFTFUSE_DEVICE void store_split(const Params& params, const Work& work, int first_row) const {
-#pragma unroll
     for (int own = 0; own < tile::kThreadRows; ++own) {
       const int key = first_row + fragment_row(ptx::lane(), own);
       float* const first = params.sums.key_row(params, work.outer, work.view.queries.begin + key,

@@ -8,7 +8,6 @@
 #pragma once
 
 #include "arch/sm90/attention_backward/shared_storage.cuh"
-#include "arch/sm90/ptx/bulk.cuh"
 
 namespace softfuse::backward::fused {
 

@@ -3,7 +3,6 @@
 
 #include <cuda.h>
 
-#include "arch/cuda/repack.h"
 #include "arch/sm90/tensor_map.h"
 #include "ops/attention/backward/work.h"
 

@@ -5,7 +5,6 @@
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention_backward/params.h"
 #include "arch/sm90/attention_backward/rounding_order.h"
-#include "arch/sm90/ptx/bulk.cuh"
 #include "arch/sm90/tile/store.cuh"
 
 namespace softfuse::backward::fused {

@@ -88,8 +88,7 @@ struct SharedStorage {
   tile::Pipeline<kShape.dq_stages> dq_pipelines[kConsumers];
 };
 
-// Steps keep what they need of their work in uniform registers, since shared memory is slow to
-// answer.
+// Steps keep what they need of their work in uniform registers, since shared memory is slow.
 SOFTFUSE_DEVICE Range uniform(Range blocks) {
   return {ptx::uniform(blocks.begin), ptx::uniform(blocks.end)};
 }

@@ -7,7 +7,6 @@
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm90/architecture.h"
 #include "arch/sm90/attention_backward_wide/params.h"
-#include "base/errors.h"
 
 namespace softfuse::backward::wide {
 namespace {
@@ -27,10 +26,7 @@ struct SidePlan {
 
 class WideBackEnd : public GpuBackEnd {
  public:
-  WideBackEnd(const AttentionProblem& problem, const Hardware& hardware, const Context& context)
-      : GpuBackEnd(problem, hardware, context),
-        arithmetic_(cuda::arithmetic_of(problem)),
-        scores_(problem.modifier.is_plain() ? Scores::kPlain : Scores::kBiased) {}
+  using GpuBackEnd::GpuBackEnd;
 
   int block_rows() const override { return kBlockKeys; }
 
@@ -77,25 +73,24 @@ class WideBackEnd : public GpuBackEnd {
 
  private:
   SidePlan plan_side(const CommonParams& params, Side side) const {
-    const AttentionProblem& problem = params.problem;
     constexpr int kMaxProbsBytes = 2 << 20;  // For each 128 rows
     const bool is_of_keys = side == Side::kKeys;
-    const Offsets& own = is_of_keys ? problem.batch.keys : problem.batch.queries;
-    const Offsets& other = is_of_keys ? problem.batch.queries : problem.batch.keys;
+    const Offsets& own = is_of_keys ? problem_.batch.keys : problem_.batch.queries;
+    const Offsets& other = is_of_keys ? problem_.batch.queries : problem_.batch.keys;
     const int columns = columns_for(arithmetic_, scores_);
     const int step_bytes =
-        (is_of_keys ? 2 : 1) * kBlockRows * kBlockKeys * size_of(problem.q.dtype);
-    const int across = problem.dim > columns && (!is_of_keys || problem.dim_v > columns) ? 2 : 1;
+        (is_of_keys ? 2 : 1) * kBlockRows * kBlockKeys * size_of(problem_.q.dtype);
+    const int across = problem_.dim > columns && (!is_of_keys || problem_.dim_v > columns) ? 2 : 1;
     const auto count_parts = [&](int width) { return round_up(ceil_div(width, columns), across); };
     const ClusterShape cluster{across == 1 && own.tokens > kBlockRows ? 2 : 1, across, columns,
-                               count_parts(problem.dim), kMaxProbsBytes / step_bytes};
+                               count_parts(problem_.dim), kMaxProbsBytes / step_bytes};
 
     const int workers = sm90::wide::count_clusters(cluster.size(), hardware_.device);
     const Schedule schedule = make_schedule(params, side, cluster.rows(), workers);
     const int clusters = std::min(workers, schedule.work_count);
-    const int value_parts = is_of_keys ? count_parts(problem.dim_v) : 0;
+    const int value_parts = is_of_keys ? count_parts(problem_.dim_v) : 0;
     const int64_t steps =
-        int64_t{ceil_div(other.longest(), kBlockKeys)} * (is_of_keys ? problem.group() : 1);
+        int64_t{ceil_div(other.longest(), kBlockKeys)} * (is_of_keys ? problem_.group() : 1);
     const size_t sum_floats =
         size_t{1} * clusters * cluster.rows() * (cluster.parts + value_parts) * columns;
     const int64_t probs_bytes = std::min<int64_t>(steps, cluster.segment_blocks) * step_bytes;
@@ -103,8 +98,8 @@ class WideBackEnd : public GpuBackEnd {
     return {cluster, value_parts, schedule, clusters, probs_bytes, has_segments ? sum_floats : 0};
   }
 
-  Arithmetic arithmetic_;
-  Scores scores_;
+  Arithmetic arithmetic_ = cuda::arithmetic_of(problem_);
+  Scores scores_ = problem_.modifier.is_plain() ? Scores::kPlain : Scores::kBiased;
   std::vector<SidePlan> sides_;
   std::byte* probs_ = nullptr;
   float* sums_ = nullptr;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arch/cuda/attention/variants.h"
-#include "base/range.h"
 
 namespace softfuse::sm90::wide {
 

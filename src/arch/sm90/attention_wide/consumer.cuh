@@ -4,7 +4,6 @@
 
 #include "arch/cuda/attention/epilogue.cuh"
 #include "arch/sm90/attention_wide/float_epilogue.cuh"
-#include "arch/sm90/attention_wide/gemms.cuh"
 #include "arch/sm90/attention_wide/softmax.cuh"
 
 namespace softfuse::sm90::wide {
@@ -14,11 +13,7 @@ class Consumer {
  public:
   // `warp` counts among the consumers' warps.
   SOFTFUSE_DEVICE Consumer(const Params& params, SharedStorage<Config>& shared, int warp)
-      : params_(params),
-        shared_(shared),
-        warp_(warp),
-        gemms_(shared, CtaPlace<Config>(params), warp),
-        softmax_(params, shared, warp) {}
+      : params_(params), shared_(shared), warp_(warp) {}
 
   SOFTFUSE_DEVICE void run() {
     shared_.scheduler.for_each_work([&](const WorkTile& work) {
@@ -104,8 +99,8 @@ class Consumer {
   const Params& params_;
   SharedStorage<Config>& shared_;
   int warp_;
-  Gemms<Config> gemms_;
-  Softmax<Config> softmax_;
+  Gemms<Config> gemms_{shared_, CtaPlace<Config>(params_), warp_};
+  Softmax<Config> softmax_{params_, shared_, warp_};
 };
 
 }  // namespace softfuse::sm90::wide

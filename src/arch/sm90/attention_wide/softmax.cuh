@@ -90,7 +90,6 @@ class Softmax {
 
   // Takes the new maxima, and leaves what to subtract from the scores.
   SOFTFUSE_DEVICE void move_references(Pair& references, int round) {
-#pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const float old_top = top_[row];
       top_[row] = references[row];

@@ -3,7 +3,6 @@
 
 #include "arch/sm90/tensor_map.h"
 #include "base/gemm_shape.h"
-#include "base/matrix.h"
 
 namespace softfuse::gemm {
 

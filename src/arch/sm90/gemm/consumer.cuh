@@ -11,12 +11,7 @@ template <class Config, class Epilogue>
 class Consumer {
  public:
   SOFTFUSE_DEVICE Consumer(const Params<Epilogue>& params, SharedStorage<Config>& shared, int warp)
-      : params_(params),
-        shared_(shared),
-        warp_(warp),
-        warpgroup_(warp / ptx::kWarpgroupWarps),
-        ping_pong_(warpgroup_),
-        loop_(shared.pipeline, ptx::kBothCtas) {}
+      : params_(params), shared_(shared), warp_(warp) {}
 
   SOFTFUSE_DEVICE void run() {
     Scheduler::State state;
@@ -99,9 +94,9 @@ class Consumer {
   const Params<Epilogue>& params_;
   SharedStorage<Config>& shared_;
   int warp_;
-  int warpgroup_;
-  tile::PingPong<2> ping_pong_;
-  Mainloop<Config::kStages> loop_;
+  int warpgroup_ = warp_ / ptx::kWarpgroupWarps;
+  tile::PingPong<2> ping_pong_{warpgroup_};
+  Mainloop<Config::kStages> loop_{shared_.pipeline, ptx::kBothCtas};
 };
 
 }  // namespace softfuse::gemm

@@ -86,14 +86,10 @@ void launch_fitting(const GemmShape& shape, const Rest&... rest) {
 template <KernelSchedule kSchedule, Along kLeft, Along kRight, class Epilogue>
 void launch(const Matrix& left, const Matrix& right, const GemmShape& shape,
             const Epilogue& epilogue, const Queue& queue) {
-  if (left.planes > 1) {
-    launch_fitting<BFloat16, KernelSchedule::kInPlanes, kLeft, kRight>(shape, left, right, epilogue,
-                                                                       queue);
-  } else if (left.dtype == DType::kBFloat16) {
-    launch_fitting<BFloat16, kSchedule, kLeft, kRight>(shape, left, right, epilogue, queue);
-  } else {
-    launch_fitting<Float16, kSchedule, kLeft, kRight>(shape, left, right, epilogue, queue);
-  }
+  left.with_types([&](auto element, auto planes) {
+    constexpr KernelSchedule kOwn = planes() > 1 ? KernelSchedule::kInPlanes : kSchedule;
+    launch_fitting<decltype(element), kOwn, kLeft, kRight>(shape, left, right, epilogue, queue);
+  });
 }
 
 }  // namespace softfuse::gemm

@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "arch/sm90/ptx/mbarrier.cuh"
 #include "arch/sm90/ptx/tma.cuh"
 
 namespace softfuse::ptx {
@@ -69,8 +68,7 @@ SOFTFUSE_DEVICE void copy_to_cta(const T& value, Mbarrier& full_barrier, int ran
       : "memory");
 }
 
-// One read of L2 fills the same place in the CTAs of a mask of ranks, and counts at the mbarrier of
-// each.
+// One read of L2 fills the same place in the CTAs of a mask of ranks, and counts at each mbarrier.
 SOFTFUSE_DEVICE void tma_load_multicast(uint16_t cta_mask, const CUtensorMap& map, BoxOrigin box,
                                         uint32_t destination, Mbarrier& arrived, uint64_t policy) {
   asm volatile(

@@ -3,7 +3,6 @@
 
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/sm90/tile/fp8_tile.cuh"
-#include "arch/sm90/tile/shared_tile.cuh"
 #include "base/view.h"
 
 namespace softfuse::tile {

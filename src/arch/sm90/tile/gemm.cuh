@@ -3,7 +3,6 @@
 #pragma once
 
 #include "arch/cuda/tile/fragment.cuh"
-#include "arch/sm90/ptx/wgmma.cuh"
 #include "arch/sm90/tile/shared_tile.cuh"
 
 namespace softfuse::tile {

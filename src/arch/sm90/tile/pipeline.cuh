@@ -71,12 +71,23 @@ class Pipeline {
     if (ptx::elect_one()) empty_[state.index].arrive();
   }
 
-  // For a warp that has no use for the stage.
-  SOFTFUSE_DEVICE void skip(State& state) {
-    wait(state);
+  SOFTFUSE_DEVICE void release_and_advance(State& state) {
     release(state);
     __syncwarp();
     state.advance();
+  }
+
+  // For a warp that has no use for the stage.
+  SOFTFUSE_DEVICE void skip(State& state) {
+    wait(state);
+    release_and_advance(state);
+  }
+
+  // For a warp that fills its part of the stage with ordinary stores, once all its lanes have.
+  SOFTFUSE_DEVICE void commit(State state) {
+    __syncwarp();
+    if (ptx::elect_one()) full_barrier(state).arrive();
+    __syncwarp();
   }
 
  private:

@@ -62,7 +62,6 @@ class RowNormaliser {
   }
 
   SOFTFUSE_DEVICE void settle() {
-#pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       units_[row] = 1;
       if constexpr (kNeedsScaling) {

@@ -1,10 +1,8 @@
 // A swizzled tile in shared memory, and how TMA fills it.
 #pragma once
 
-#include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm90/ptx/tma.cuh"
 #include "arch/sm90/ptx/wgmma.cuh"
-#include "base/range.h"
 
 namespace softfuse::tile {
 

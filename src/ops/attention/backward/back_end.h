@@ -8,7 +8,6 @@
 #include "ops/attention/backward/aux_kernels/bias_and_sinks.h"
 #include "ops/attention/backward/aux_kernels/rows.h"
 #include "ops/attention/backward/aux_kernels/sequences.h"
-#include "softfuse/context.h"
 
 namespace softfuse::backward {
 

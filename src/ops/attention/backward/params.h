@@ -38,8 +38,7 @@ struct RowStats {
 };
 
 struct CommonParams {
-  // Its index counts within the chunk, and the result's within the batch. An invalid sequence has
-  // no tokens here.
+  // The result's index counts within the batch. An invalid sequence has no tokens here.
   SOFTFUSE_INLINE Sequence sequence(int in_chunk) const {
     const int index = chunk.first + in_chunk;
     if (!problem.batch.is_packed()) return problem.batch.dense_sequence(index);

@@ -1,7 +1,6 @@
 // Where the rows of one query block lie in their tensors.
 #pragma once
 
-#include "base/rows.h"
 #include "ops/attention/backward/params.h"
 
 namespace softfuse::backward {

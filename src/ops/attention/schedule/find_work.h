@@ -1,7 +1,6 @@
 // From a work index to its work, and to the queries that must be combined afterwards.
 #pragma once
 
-#include "ops/attention/schedule/schedule.h"
 #include "ops/attention/schedule/split_rule.h"
 
 namespace softfuse {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/errors.h"
 #include "ops/attention/schedule/split_rule.h"
 
 namespace softfuse {
@@ -64,8 +63,7 @@ SplitRoom split_room(const AttentionProblem& problem, const KernelShape& kernel_
                             kernel_shape.partial_parts * int64_t{sizeof(SoftmaxState)};
   const int64_t max_splits =
       kMaxSplitBytes / row_bytes / problem.heads / std::max<int64_t>(queries, 1);
-  // Batch-invariant splits cannot give way to the batch's size, so only their numbering limits
-  // them.
+  // Batch-invariant splits cannot give way to a large batch, so only their numbering limits them.
   require(!is_forced || splits <= max_splits, "num_splits is ", splitting.forced, ", which for ",
           queries, " queries needs more than ", kMaxSplitBytes >> 20, " MiB; it must be at most ",
           std::max<int64_t>(max_splits, 1));

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "base/workspace.h"
-#include "ops/attention/problem.h"
 #include "ops/attention/schedule/schedule.h"
 
 namespace softfuse {

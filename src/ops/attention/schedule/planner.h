@@ -3,7 +3,6 @@
 #pragma once
 
 #include "ops/attention/offset_faults.h"
-#include "ops/attention/schedule/schedule.h"
 #include "ops/attention/schedule/split_rule.h"
 
 namespace softfuse {
@@ -36,10 +35,7 @@ class Planner {
  public:
   SOFTFUSE_INLINE Planner(PlannerState& state, const Schedule& schedule,
                           const AttentionProblem& problem)
-      : state_(state),
-        schedule_(schedule),
-        problem_(problem),
-        sequences_(problem.batch.size() + (problem.batch.is_packed() ? 1 : 0)) {}
+      : state_(state), schedule_(schedule), problem_(problem) {}
 
   // Everything waits for the plan. So a thread with only one sequence computes nothing twice.
   SOFTFUSE_INLINE bool keeps_its_sequence() const { return sequences_ <= Threads::size(); }
@@ -135,7 +131,8 @@ class Planner {
   PlannerState& state_;
   const Schedule& schedule_;
   const AttentionProblem& problem_;
-  int sequences_;  // A packed batch has one more, for the rows past its last sequence.
+  // A packed batch has one more, for the rows past its last sequence.
+  int sequences_ = problem_.batch.size() + (problem_.batch.is_packed() ? 1 : 0);
   Load load_;
 
   // The sequence in hand.
@@ -144,5 +141,31 @@ class Planner {
   int splits_ = 1;
   int* class_entries_ = nullptr;
 };
+
+// On the host.
+struct OneThread {
+  static void for_each(int count, auto body) {
+    for (int index = 0; index < count; ++index) body(index);
+  }
+  static int size() { return 1; }
+  static Load sum(Load load) { return load; }
+  static int add(int& total, int value) { return (total += value) - value; }
+  static void raise(int& most, int value) { most = max(most, value); }
+  static void start_offsets(int (&counts)[kQueues][kLengthClasses], int (&sums)[kQueues]) {
+    for (int queue = 0; queue < kQueues; ++queue) {
+      sums[queue] = 0;
+      for (int& count : counts[queue]) count = add(sums[queue], count);
+    }
+  }
+};
+
+template <class Threads = OneThread>
+PlannerState plan_on_host(const Schedule& schedule, const AttentionProblem& problem) {
+  PlannerState state{};
+  Planner<Threads> planner(state, schedule, problem);
+  planner.count(problem.batch);
+  planner.write();
+  return state;
+}
 
 }  // namespace softfuse

@@ -8,7 +8,6 @@
 #pragma once
 
 #include "ops/attention/partials.h"
-#include "ops/attention/problem.h"
 #include "ops/attention/schedule/work.h"
 
 namespace softfuse {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ops/attention/mask.h"
-#include "ops/attention/sequence.h"
 
 namespace softfuse {
 
@@ -59,8 +58,7 @@ class TileOrder {
   SOFTFUSE_INLINE int size() const { return tiles_ * head_groups_; }
 
   SOFTFUSE_INLINE TilePlace operator[](int index) const {
-    // Counted from the end, so that a short section comes first and a full one evens out the
-    // finish.
+    // Counted from the end, so a short section comes first and a full one evens out the finish.
     const int from_end = size() - 1 - index;
     const int head_groups_after =
         section_ == head_groups_ ? 0 : from_end / (section_ * tiles_) * section_;

@@ -4,7 +4,6 @@
 #include "base/divisor.h"
 #include "ops/attention/mask_iterator.h"
 #include "ops/attention/schedule/tile_order.h"
-#include "ops/attention/sequence.h"
 
 namespace softfuse {
 

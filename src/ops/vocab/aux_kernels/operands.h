@@ -1,7 +1,6 @@
 // Auxiliary kernels that move data between the caller's tensors and the GEMMs.
 #pragma once
 
-#include "base/team.h"
 #include "ops/vocab/gemms.h"
 
 namespace softfuse::vocab {

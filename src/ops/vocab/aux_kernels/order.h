@@ -4,7 +4,6 @@
 #pragma once
 
 #include "ops/vocab/aux_kernels/tokens.h"
-#include "ops/vocab/records.h"
 
 namespace softfuse::vocab {
 

@@ -1,9 +1,7 @@
 // The forward pass's first auxiliary kernels list the tokens, and estimate their target logits.
 #pragma once
 
-#include "base/dot.h"
 #include "base/tanh.h"
-#include "base/team.h"
 #include "ops/vocab/control.h"
 #include "ops/vocab/records.h"
 

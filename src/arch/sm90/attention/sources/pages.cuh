@@ -1,5 +1,4 @@
-// The KV source for a paged cache of the queries' type: warp 0 loads the keys, and warp 1 the
-// values.
+// The KV source for a cache of the queries' type: warp 0 loads the keys, and warp 1 the values.
 #pragma once
 
 #include "arch/sm90/attention/producer.cuh"

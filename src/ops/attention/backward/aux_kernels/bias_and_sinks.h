@@ -1,7 +1,6 @@
 // The auxiliary kernels that finish the gradients of the bias and the sinks.
 #pragma once
 
-#include "base/team.h"
 #include "ops/attention/backward/params.h"
 
 namespace softfuse::backward {

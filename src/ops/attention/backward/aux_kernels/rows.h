@@ -1,9 +1,6 @@
 // The auxiliary kernels that prepare what the tiles need to know of each row.
 #pragma once
 
-#include "base/dot.h"
-#include "base/team.h"
-#include "ops/attention/backward/params.h"
 #include "ops/attention/backward/query_block.h"
 
 namespace softfuse::backward {

@@ -1,7 +1,6 @@
 // The auxiliary kernels that find the valid sequences, and write the tokens that no tile has.
 #pragma once
 
-#include "base/team.h"
 #include "ops/attention/backward/params.h"
 
 namespace softfuse::backward {
