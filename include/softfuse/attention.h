@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <optional>
+#include <variant>
 
 #include "softfuse/context.h"
 #include "softfuse/export.h"
+#include "softfuse/mask.h"
 #include "softfuse/tensor.h"
 
 namespace softfuse {
@@ -39,6 +41,13 @@ struct AttentionInputs {
 
   std::optional<Precision> precision{};  // float32 inputs only; kFp32 if unset
   std::optional<Backend> backend{};      // The fastest that fits if unset
+  // Ranges [begin, end) of the keys that each query keeps: [B or 1, Sq, n, 2], or packed [Tq, n,
+  // 2].
+  std::optional<Tensor> key_spans{};
+  std::optional<BlockMask> mask{};  // Dense only
+  double dropout_p = 0;
+  // Dropout needs one, and the same in both passes: a number, or one int64 on the tensors' device.
+  std::optional<std::variant<int64_t, Tensor>> dropout_seed{};
 };
 
 struct AttentionOutputs {

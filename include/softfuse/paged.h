@@ -41,6 +41,7 @@ struct PagedAttentionInputs {
   std::optional<int64_t> num_splits{};  // Chosen on the device if unset
   bool batch_invariant = false;
   std::optional<Backend> backend{};
+  std::optional<Tensor> key_spans{};  // [Tq, n, 2]
 };
 
 // The outputs are in the packed layout. out is of q's type or FP8.

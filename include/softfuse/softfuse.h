@@ -5,6 +5,7 @@
 #include "softfuse/context.h"
 #include "softfuse/library.h"
 #include "softfuse/loss.h"
+#include "softfuse/mask.h"
 #include "softfuse/merge.h"
 #include "softfuse/paged.h"
 #include "softfuse/tensor.h"

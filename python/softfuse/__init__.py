@@ -5,6 +5,7 @@ from softfuse._attention import attention
 from softfuse._explain import Explanation, explain
 from softfuse._library import built_with_cuda
 from softfuse._loss import LinearCrossEntropy, LossStats, linear_cross_entropy
+from softfuse._mask import Mask
 from softfuse._merge import merge_attention
 from softfuse._paged import paged_attention, write_kv_cache
 
@@ -15,6 +16,7 @@ __all__ = [
     "Explanation",
     "LinearCrossEntropy",
     "LossStats",
+    "Mask",
     "attention",
     "built_with_cuda",
     "distributed",

@@ -24,7 +24,7 @@ OPERAND_TYPES = (*HALF_TYPES, torch.float32)
 
 # `isinstance` is slow for tensors and for abstract types, so plain numbers are ruled out first.
 _PLAIN = (int, float)
-_INTEGERS = (int, Integral, torch.SymInt)
+INTEGERS = (int, Integral, torch.SymInt)
 
 
 def choice(name: str, value: str, allowed: tuple[str, ...], lead: str = "None or one of") -> int:
@@ -38,7 +38,7 @@ def window_sides(window: Sequence[int] | None) -> Sequence[int]:
         return -1, -1
     if isinstance(window, (tuple, list)) and len(window) == 2:
         left, right = window
-        if isinstance(left, _INTEGERS) and isinstance(right, _INTEGERS):
+        if isinstance(left, INTEGERS) and isinstance(right, INTEGERS):
             return window
     raise ValueError(f"softfuse: window is {window!r}; it must be None or (left, right)")
 

@@ -1,5 +1,6 @@
 """Attention over dense or packed sequences."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from softfuse import _arguments, _attention_ops
 from softfuse._arguments import BACKENDS, OPERAND_TYPES, PRECISIONS, Backend, Precision
 from softfuse._library import Arguments
+from softfuse._mask import Mask, add_mask
 
 _NUMBERS = ("scale", "softcap", "max_seqlen_q", "max_seqlen_k")
 
@@ -24,6 +26,10 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
+    key_spans: Tensor | None = None,
+    mask: Mask | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: int | Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -47,6 +53,11 @@ def attention(
         alibi_slopes: `[Hq]` or `[B, Hq]`. Subtracts the slope times the distance to the key.
         sinks: `[Hq]`. One more score for every row, which has no value.
         bias: Broadcasts to `[B, Hq, Sq, Sk]`. A float is added; False drops the key. Dense only.
+        key_spans: Integers `[B or 1, Sq, n, 2]`, or packed `[Tq, n, 2]`, with n up to 4. A query
+            keeps only the keys in one of its ranges `[start, end)`.
+        mask: Any other pattern. Dense only.
+        dropout_p: The rate at which probabilities are dropped.
+        dropout_seed: A number, or one int64 on the device. By default PyTorch's generator draws it.
         cu_seqlens_q, cu_seqlens_k: `[B + 1]` offsets, which select the packed form.
         max_seqlen_q, max_seqlen_k: Optional upper bounds on the packed lengths.
         precision: The least precision that GEMMs of float32 inputs may have. By default, that
@@ -78,6 +89,12 @@ def attention(
         "max_seqlen_k": max_seqlen_k,
         "return_lse": return_lse,
     }
+    if key_spans is not None:
+        arguments["key_spans"] = key_spans
+    if mask is not None:
+        add_mask(arguments, mask)
+    if not isinstance(dropout_p, float) or dropout_p:
+        add_dropout(arguments, dropout_p, dropout_seed)
     prepare(arguments, window, precision, deterministic, backend, out)
     return _run(arguments, out)
 
@@ -89,6 +106,7 @@ def attend(
     *,
     window: tuple[int, int] | None = None,
     deterministic: bool | None = None,
+    dropout_p: float = 0.0,
     **arguments: Any,
 ) -> Any:
     """`attention`, with the layouts of its compatibility wrappers.
@@ -98,6 +116,8 @@ def attend(
     holds all three.
     """
     arguments["q"], arguments["k"], arguments["v"] = q, k, v
+    if not isinstance(dropout_p, float) or dropout_p:
+        add_dropout(arguments, dropout_p, None)
     prepare(arguments, window, None, deterministic, None, None)
     return _run(arguments, None)
 
@@ -129,6 +149,32 @@ def prepare(
         arguments["precision"] = _arguments.choice("precision", precision, PRECISIONS)
     if backend is not None:
         arguments["backend"] = _arguments.choice("backend", backend, BACKENDS)
+
+
+def add_dropout(arguments: Arguments, rate: float, seed: int | Tensor | None) -> None:
+    if (
+        isinstance(rate, Tensor)
+        or not isinstance(rate, (Real, torch.SymFloat))
+        or not 0 <= rate < 1
+    ):
+        raise ValueError(f"softfuse: dropout_p is {rate!r}; it must be a number in [0, 1)")
+    if rate == 0:
+        return
+    if seed is None:
+        seed = draw_seed(arguments["q"])
+    elif not isinstance(seed, Tensor):
+        if not isinstance(seed, _arguments.INTEGERS):
+            raise ValueError(
+                f"softfuse: dropout_seed is {seed!r}; it must be an integer or a tensor"
+            )
+        seed = (seed + 2**63) % 2**64 - 2**63
+    arguments["dropout_p"] = float(rate)
+    arguments.update(_arguments.tensor_or_number("dropout_seed", seed))
+
+
+def draw_seed(q: Tensor) -> Tensor:
+    """On the device, so that a graph draws a new one at each replay."""
+    return torch.randint(2**62, (1,), device=getattr(q, "device", None))
 
 
 def _run(arguments: Arguments, out: Tensor | None) -> Any:

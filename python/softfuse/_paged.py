@@ -54,6 +54,7 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     qq_bias: Tensor | None = None,
+    key_spans: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     out_scale: Scale = None,
@@ -76,6 +77,7 @@ def paged_attention(
         seqlens_k: `[B]`. It counts the new tokens, which must already be in the cache.
         qq_bias: A float matrix. Element `[i, j]` is added to the score of a sequence's query i for
             the key of its query j; -inf drops that key, as a tree of drafts needs.
+        key_spans: `[Tq, n, 2]`. A sequence's keys count from its first, cached ones included.
         k_scale, v_scale, out_scale: For FP8 tensors: real = stored * scale. A number, or float32
             `[1]` or `[Hkv]`.
         num_splits: How many ways to split each sequence's keys. By default the device decides.
@@ -100,6 +102,7 @@ def paged_attention(
         "alibi_slopes": alibi_slopes,
         "sinks": sinks,
         "qq_bias": qq_bias,
+        "key_spans": key_spans,
         "num_splits": num_splits,
         "batch_invariant": batch_invariant,
         "return_lse": return_lse,

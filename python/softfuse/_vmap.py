@@ -49,5 +49,7 @@ def register_vmap(operator: Operator, batched: Collection[str] = ()) -> None:
     """If a call's tensors are all among `batched`, whose first axis is a batch, its samples join
     that batch. Otherwise they run in turn.
     """
-    others = [operator.names.index(name) for name in operator.tensor_names if name not in batched]
+    # What dropout drops depends on a sequence's place in its batch.
+    names = [name for name in operator.names if name in (*operator.tensor_names, "dropout_p")]
+    others = [operator.names.index(name) for name in names if name not in batched]
     torch.library.register_vmap(operator.overload, partial(_rule, operator, others))

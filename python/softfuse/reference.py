@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
+from softfuse._attention import draw_seed
 from softfuse._loss import LossStats
+from softfuse._mask import Mask
+from softfuse._reference_masks import dropout_factors, kept_by_spans
 
 
 @dataclass(frozen=True)
@@ -27,30 +30,43 @@ class _Formula:
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     dtype: torch.dtype
+    dropout_p: float = 0.0
+    seed: int = 0
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, sequences: slice, bias: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sequences: range,
+        bias: Tensor | None,
+        spans: Tensor | None,
+        mask: Mask | None = None,
     ) -> tuple[Tensor, Tensor]:
         (_, queries, heads, dim), keys = q.shape, k.shape[1]
         positions = torch.arange(queries, device=q.device) + keys - queries
         behind = positions[:, None] - torch.arange(keys, device=q.device)
         kept = self._band(behind)
-        is_alive = kept.any(dim=0)[:, None, None]
+        if spans is not None:
+            kept = kept & kept_by_spans(spans, keys)
+        if mask is not None:
+            kept = kept & mask.to_tensor()
+        if bias is not None and bias.dtype == torch.bool:
+            kept, bias = kept & bias, None
+        is_alive = kept.any(dim=-2)[..., None]
 
         def by_query_head(tensor: Tensor) -> Tensor:
-            alive = torch.where(is_alive, tensor.to(self.dtype), 0)
-            return alive.repeat_interleave(heads // k.shape[2], dim=2).transpose(1, 2)
+            repeated = tensor.to(self.dtype).repeat_interleave(heads // k.shape[2], dim=2)
+            return torch.where(is_alive, repeated.transpose(1, 2), 0)
 
         scores = q.to(self.dtype).transpose(1, 2) @ by_query_head(k).mT
         scores = scores * (dim**-0.5 if self.scale is None else self.scale)
         if self.softcap is not None:
             scores = self.softcap * torch.tanh(scores / self.softcap)
         if (slopes := self.alibi_slopes) is not None:
-            slopes = slopes[sequences] if slopes.dim() == 2 else slopes
+            slopes = slopes[sequences.start : sequences.stop] if slopes.dim() == 2 else slopes
             scores = scores - (slopes.double()[..., None, None] * behind.abs()).to(self.dtype)
-        if bias is not None and bias.dtype == torch.bool:
-            kept = kept & bias
-        elif bias is not None:
+        if bias is not None:
             scores = scores + bias.to(self.dtype)
 
         sinks = q.new_full((heads,), -math.inf) if self.sinks is None else self.sinks
@@ -60,12 +76,20 @@ class _Formula:
         scores = torch.where(is_empty, 0, scores)
         probs = torch.where(is_empty, 0, scores.softmax(dim=-1))[..., :-1]
         lse = torch.where(is_empty[..., 0], -math.inf, scores.logsumexp(dim=-1))
+        if self.dropout_p:
+            shape = heads, queries, keys
+            factors = dropout_factors(self.dropout_p, self.seed, sequences, shape, q.device)
+            probs = probs * factors.to(self.dtype)
         return (probs @ by_query_head(v)).transpose(1, 2), lse
 
     def _band(self, behind: Tensor) -> Tensor:
         left, right = self.window or (-1, -1)
         kept = (behind >= 0) | (not self.causal)
         return kept & ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
+
+
+def _rows(spans: Tensor | None, begin: int, end: int) -> Tensor | None:
+    return None if spans is None else spans[None, begin:end]
 
 
 def _packed(
@@ -91,6 +115,10 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
+    key_spans: Tensor | None = None,
+    mask: Mask | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: int | Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -103,16 +131,28 @@ def attention(
     compute_dtype: torch.dtype = torch.float64,
 ) -> Any:
     """See `softfuse.attention`."""
-    formula = _Formula(causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype)
+    seed = int(draw_seed(q) if dropout_seed is None else dropout_seed) if dropout_p else 0
+    formula = _Formula(
+        causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype, dropout_p, seed
+    )
     if cu_seqlens_q is None and cu_seqlens_k is None:
-        result, lse = formula(q, k, v, slice(None), bias)
-    elif cu_seqlens_q is None or cu_seqlens_k is None or bias is not None:
-        raise ValueError("softfuse: the packed form needs both cu_seqlens, and takes no bias")
+        result, lse = formula(q, k, v, range(len(q)), bias, key_spans, mask)
+    elif cu_seqlens_q is None or cu_seqlens_k is None or bias is not None or mask is not None:
+        raise ValueError(
+            "softfuse: the packed form needs both cu_seqlens, and takes no bias or mask"
+        )
     else:
-        spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
+        bounds = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
         parts = [
-            formula(q[None, a:b], k[None, c:d], v[None, c:d], slice(i, i + 1))
-            for i, ((a, b), (c, d)) in enumerate(spans)
+            formula(
+                q[None, a:b],
+                k[None, c:d],
+                v[None, c:d],
+                range(i, i + 1),
+                None,
+                _rows(key_spans, a, b),
+            )
+            for i, ((a, b), (c, d)) in enumerate(bounds)
         ]
         result, lse = _packed(parts, q, q.new_empty(0, q.shape[1], v.shape[2], dtype=compute_dtype))
     result = result if out is None else out.copy_(result)
@@ -150,6 +190,7 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     qq_bias: Tensor | None = None,
+    key_spans: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     out_scale: float | Tensor | None = None,
@@ -164,8 +205,8 @@ def paged_attention(
     formula = _Formula(causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype)
     pages, page_size = k_cache.shape[:2]
     parts = []
-    spans = zip(pairwise(cu_seqlens_q.tolist()), seqlens_k.tolist(), strict=True)
-    for i, ((begin, end), length) in enumerate(spans):
+    bounds = zip(pairwise(cu_seqlens_q.tolist()), seqlens_k.tolist(), strict=True)
+    for i, ((begin, end), length) in enumerate(bounds):
         keys = torch.arange(length, device=q.device)
         # The entries of dead pages may hold anything.
         places = block_table[i, keys // page_size].clamp(0, pages - 1), keys % page_size
@@ -176,7 +217,16 @@ def paged_attention(
             bias = qq_bias.new_zeros(queries, length + queries)
             bias[: corner.shape[0], length : length + corner.shape[1]] = corner
             bias = bias[:, queries:]
-        parts.append(formula(q[None, begin:end], k[None], v[None], slice(i, i + 1), bias))
+        parts.append(
+            formula(
+                q[None, begin:end],
+                k[None],
+                v[None],
+                range(i, i + 1),
+                bias,
+                _rows(key_spans, begin, end),
+            )
+        )
 
     no_rows = q.new_empty(0, q.shape[1], v_cache.shape[3], dtype=compute_dtype)
     result, lse = _packed(parts, q, no_rows)

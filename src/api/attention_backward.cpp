@@ -66,14 +66,16 @@ backward::Gradients check_gradients(const AttentionBackwardInputs& inputs,
   return checked;
 }
 
-class BackwardCall : Call<AttentionProblem, backward::BackEnd> {
+class BackwardCall : BooleanBias, Call<AttentionProblem, backward::BackEnd> {
  public:
   BackwardCall(const AttentionBackwardInputs& inputs, const backward::CommonParams& params)
-      : Call(&Architecture::attention_backward, params.problem, inputs.forward.q.device,
+      : BooleanBias(inputs.forward),
+        Call(&Architecture::attention_backward, joined_to(params.problem), inputs.forward.q.device,
              inputs.forward.backend),
         inputs_(inputs),
-        pass_(params, *plan) {
-    if (!inputs.lse_residual) plan_forward();
+        pass_(params, problem, *plan) {
+    reserve(pass_.memory);
+    if (!inputs.lse_residual) plan_forward(params.problem);
   }
 
   size_t workspace_bytes() const { return pass_.memory.bytes(); }
@@ -89,6 +91,7 @@ class BackwardCall : Call<AttentionProblem, backward::BackEnd> {
         check_gradients(inputs_, provide(workspace_bytes(), context));
     check_indices(problem, device(), context);
     pass_.memory.place(context);
+    pack(*this, context, pass_.params.problem.mask);
     if (forward_) {
       forward_->context = context;
       forward_->context.workspace = forward_workspace_;
@@ -100,7 +103,7 @@ class BackwardCall : Call<AttentionProblem, backward::BackEnd> {
 
  private:
   // For a caller who has kept no lse residual. Without one, large scores would get wrong gradients.
-  void plan_forward() {
+  void plan_forward(const AttentionProblem& checked) {
     const int64_t element_bytes = size_of(problem.q.dtype);
     const int64_t row_bytes = problem.dim_v * element_bytes;
     const int64_t tokens = problem.batch.queries.tokens;
@@ -118,7 +121,7 @@ class BackwardCall : Call<AttentionProblem, backward::BackEnd> {
     pass_.memory.reserve(repeated_.lse.data, rows * kFloat);
     pass_.memory.reserve(repeated_.lse_residual.data, rows * kFloat);
     pass_.memory.reserve(forward_workspace_,
-                         forward_.emplace(problem, inputs_.forward).workspace_bytes());
+                         forward_.emplace(checked, inputs_.forward).workspace_bytes());
   }
 
   const AttentionBackwardInputs& inputs_;

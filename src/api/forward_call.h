@@ -1,6 +1,7 @@
 // A forward call of attention, in any of its forms.
 #pragma once
 
+#include "api/boolean_bias.h"
 #include "api/for_binding.h"
 #include "api/index_checks.h"
 #include "api/registry.h"
@@ -8,17 +9,21 @@
 
 namespace softfuse {
 
-struct ForwardCall : Call<AttentionProblem, AttentionPlan> {
+struct ForwardCall : BooleanBias, Call<AttentionProblem, AttentionPlan> {
   ForwardCall(const AttentionProblem& checked, const auto& inputs)
-      : Call(&Architecture::attention, checked, inputs.q.device, inputs.backend) {}
+      : BooleanBias(inputs),
+        Call(&Architecture::attention, joined_to(checked), inputs.q.device, inputs.backend) {
+    reserve(plan->workspace);
+  }
 
   size_t workspace_bytes() const { return plan->workspace.bytes(); }
   Explanation explain() const { return Call::explain(plan->explain(), workspace_bytes()); }
 
-  void run(const AttentionResults& results) const {
+  void run(const AttentionResults& results) {
     check_indices(problem, device(), context);
     if (problem.is_empty()) return;
     plan->workspace.place(context);
+    pack(*this, context, problem.mask);
     plan->run(results, context);
   }
 };

@@ -78,7 +78,7 @@ void check_pages(const Batch& batch, const PageTable& pages, const Mask& mask) {
 
     const Sequence sequence = sequence_of(batch, i, {});
     if (sequence.queries.size() == 0 || length == 0) continue;
-    for (int entry = pages.page_size.quotient(mask.first_live_key(sequence));
+    for (int entry = pages.page_size.quotient(mask.band.first_live_key(sequence));
          entry <= (length - 1) / pages.page_size.value(); ++entry) {
       const int64_t page = pages.ids.load_index(i, entry);
       require(0 <= page && page < pages.page_count, "block_table[", i, ", ", entry, "] is ", page,

@@ -79,6 +79,7 @@ AttentionResults check_paged_outputs(const PagedAttentionInputs& inputs,
                         {"alibi_slopes", inputs.alibi_slopes},
                         {"sinks", inputs.sinks},
                         {"qq_bias", inputs.qq_bias},
+                        {"key_spans", inputs.key_spans},
                         {"k_scale", tensor_of(inputs.k_scale)},
                         {"v_scale", tensor_of(inputs.v_scale)},
                         {"out_scale", tensor_of(inputs.out_scale)}});

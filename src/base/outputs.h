@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "base/argument.h"
@@ -20,6 +21,12 @@ struct NamedTensor {
   const Tensor* tensor;
 };
 using NamedTensors = std::vector<NamedTensor>;
+
+// Null for a number.
+template <class Number>
+const Tensor* tensor_of(const std::optional<std::variant<Number, Tensor>>& argument) {
+  return argument ? std::get_if<Tensor>(&*argument) : nullptr;
+}
 
 inline void check_apart(const Argument& output, const NamedTensors& others) {
   for (const auto& [name, tensor] : others) {

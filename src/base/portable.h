@@ -61,6 +61,23 @@ SOFTFUSE_INLINE int leading_zeros(int value) {
 #endif
 }
 
+// The places of the lowest and the highest bit that are set, of a number that is not 0.
+SOFTFUSE_INLINE int lowest_bit(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffsll(static_cast<long long>(bits)) - 1;
+#else
+  return __builtin_ffsll(static_cast<long long>(bits)) - 1;
+#endif
+}
+
+SOFTFUSE_INLINE int highest_bit(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return 63 - __clzll(static_cast<long long>(bits));
+#else
+  return 63 - __builtin_clzll(bits);
+#endif
+}
+
 // Correctly rounded, which `/` is not in the kernels.
 SOFTFUSE_INLINE float divide_exactly(float a, float b) {
 #ifdef __CUDA_ARCH__

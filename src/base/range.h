@@ -8,10 +8,33 @@ namespace softfuse {
 struct Range {
   SOFTFUSE_INLINE int size() const { return end - begin; }
   SOFTFUSE_INLINE bool contains(int index) const { return begin <= index && index < end; }
+  SOFTFUSE_INLINE bool contains(Range part) const { return begin <= part.begin && part.end <= end; }
+  // Its end may lie before its begin.
+  SOFTFUSE_INLINE bool is_empty() const { return end <= begin; }
+
+  // Bit i says whether `first + i` lies inside.
+  SOFTFUSE_INLINE uint32_t bits_from(int first) const {
+    const auto before = [first](int index) {
+      const uint32_t count = static_cast<uint32_t>(max(index, first)) - first;
+      return static_cast<uint32_t>((uint64_t{1} << min(count, 32U)) - 1);
+    };
+    return before(end) & ~before(begin);
+  }
 
   int begin = 0;
   int end = 0;
 };
+
+SOFTFUSE_INLINE Range intersect(Range a, Range b) {
+  return {max(a.begin, b.begin), min(a.end, b.end)};
+}
+
+// The least range that holds both.
+SOFTFUSE_INLINE Range hull(Range a, Range b) {
+  if (b.is_empty()) return a;
+  if (a.is_empty()) return b;
+  return {min(a.begin, b.begin), max(a.end, b.end)};
+}
 
 // An empty range still has one block, so that rows without keys need no path of their own.
 SOFTFUSE_INLINE int count_blocks(Range range, int block_size) {

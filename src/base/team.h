@@ -15,6 +15,14 @@ struct Solo {
   SOFTFUSE_INLINE static int lane() { return 0; }
   // How many of the lanes before this one pass true.
   SOFTFUSE_INLINE static int rank(bool /*is_counted*/) { return 0; }
+  // Bit i is what lane i passes.
+  SOFTFUSE_INLINE static uint32_t vote(bool is_set) { return is_set ? 1 : 0; }
+  SOFTFUSE_INLINE static int count(bool is_counted) { return is_counted ? 1 : 0; }
+  SOFTFUSE_INLINE static int from_lane(int value, int /*lane*/) { return value; }
+  SOFTFUSE_INLINE static int least(int value) { return value; }
+  SOFTFUSE_INLINE static int greatest(int value) { return value; }
+  // The lanes then see each other's writes.
+  SOFTFUSE_INLINE static void sync() {}
   // Every lane gets the result, and has then finished its earlier reads.
   SOFTFUSE_INLINE static auto reduce(auto value, auto /*combine*/) { return value; }
 };

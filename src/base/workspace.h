@@ -4,9 +4,12 @@
 #include <span>
 
 #include "base/errors.h"
-#include "base/portable.h"
+#include "base/team.h"
 
 namespace softfuse {
+
+// Regions lie whole cache lines apart.
+inline constexpr size_t kRegionAlignment = 256;
 
 class WorkspaceLayout {
  public:
@@ -30,12 +33,25 @@ class WorkspaceLayout {
   }
 
  private:
-  // Regions lie whole cache lines apart. The base asks no more than PyTorch's allocators give, so a
-  // copy of a workspace has its regions in the same places.
-  static constexpr size_t kRegionAlignment = 256;
+  // The base asks no more than PyTorch's allocators give, so a copy of a workspace has its regions
+  // in the same places.
   static constexpr size_t kAlignment = 64;
 
   size_t used_ = 0;
+};
+
+// An auxiliary kernel, for each `kRegionAlignment` bytes of some regions.
+struct ClearRegions {
+  SOFTFUSE_INLINE void run(auto team, int64_t item) const {
+    struct alignas(16) Zeros {
+      uint64_t words[2];
+    };
+    constexpr int kVecs = kRegionAlignment / sizeof(Zeros);
+    for_each_in(team, {0, kVecs},
+                [&](int vec) { static_cast<Zeros*>(first)[item * kVecs + vec] = {}; });
+  }
+
+  void* first;
 };
 
 // A layout that fills in the pointers to its regions, so whatever holds those must not move.
@@ -59,7 +75,7 @@ class Workspace : public WorkspaceLayout {
   }
 
  private:
-  std::array<std::pair<void*, size_t>, 32> regions_;
+  std::array<std::pair<void*, size_t>, 40> regions_;
   size_t size_ = 0;
 };
 

@@ -13,6 +13,7 @@ namespace softfuse {
 
 struct AttentionProblem;
 class AttentionPlan;
+struct MaskPacking;
 struct MergeProblem;
 struct MergeBackward;
 struct WriteProblem;
@@ -42,7 +43,7 @@ using VocabKernel = Kernel<vocab::Problem, vocab::BackEnd>;
 
 // The operators that make one pass over rows. Each is written once, for the host and the device.
 using RowWork = std::variant<const MergeProblem*, const MergeBackward*, const WriteProblem*,
-                             const StepIndices*>;
+                             const StepIndices*, const MaskPacking*>;
 
 struct Architecture {
   Backend backend;

@@ -11,6 +11,25 @@ struct Arguments : AttentionInputs {
 
   Axes axes() const { return static_cast<Axes>(heads_first); }
 
+  void bind_mask(Binder& arg) {
+    std::optional<Tensor> blocks;
+    std::optional<Tensor> bits;
+    std::optional<int64_t> block_queries;
+    std::optional<int64_t> block_keys;
+    arg("mask_blocks", blocks);
+    arg("mask_bits", bits);
+    arg("mask_block_queries", block_queries);
+    arg("mask_block_keys", block_keys);
+    if (blocks) mask = {*blocks, block_queries.value_or(0), block_keys.value_or(0), bits};
+  }
+
+  void bind_dropout(Binder& arg) {
+    std::optional<double> rate;
+    arg("dropout_p", rate);
+    arg.tensor_or_number("dropout_seed", "dropout_seed_number", dropout_seed);
+    dropout_p = rate.value_or(0);
+  }
+
   void bind(Binder& arg) {
     std::optional<Tensor> given_k;
     std::optional<Tensor> given_v;
@@ -33,6 +52,9 @@ struct Arguments : AttentionInputs {
     arg("backend", backend);
     arg("deterministic", deterministic);
     arg("heads_first", heads_first);
+    arg("key_spans", key_spans);
+    bind_mask(arg);
+    bind_dropout(arg);
 
     k = given_v ? given_k.value_or(Tensor{}) : given_k ? part_of(*given_k, 0, 2) : part_of(q, 1, 3);
     v = given_v ? *given_v : given_k ? part_of(*given_k, 1, 2) : part_of(q, 2, 3);
@@ -107,7 +129,28 @@ void run_backward(Call& call, const Backward& inputs) {
   }));
 }
 
+struct Packing {
+  Tensor keep;
+
+  void bind(Binder& arg) { arg("keep", keep); }
+};
+
+void run_packing(Call& call, const Packing& inputs) {
+  const Tensor& keep = inputs.keep;
+  if (keep.shape.rank() != 4) throw std::invalid_argument("softfuse: keep must have four axes");
+  const auto blocks = [&](int axis) {
+    return (keep.shape[axis] + BlockMask::kSide - 1) / BlockMask::kSide;
+  };
+  const int64_t count = keep.shape[0] * keep.shape[1] * blocks(2) * blocks(3);
+  pack_mask(keep,
+            {.blocks = call.add_result({keep.shape[0], keep.shape[1], blocks(2), blocks(3)},
+                                       DType::kInt32, keep.device),
+             .bits = call.add_result({count, BlockMask::kWords}, DType::kInt64, keep.device)},
+            call.context(keep.device));
+}
+
 const Registration kOperators[] = {
+    define<run_packing>("pack_mask", "(Tensor, Tensor)"),
     define<forward<false>>("attention", "(Tensor, Tensor, Tensor)"),
     define<forward<true>>("attention_into", "Tensor"),
     // Python learns from these names which arguments have a gradient.

@@ -23,6 +23,18 @@ class Binder {
   void size(const char* name, std::optional<int64_t>& field) {
     next_ ? take(name, field) : declare("SymInt?", name);
   }
+  // A schema has no unions, so these are two arguments, of which at most one is given.
+  template <class Number>
+  void tensor_or_number(const char* name, const char* number_name,
+                        std::optional<std::variant<Number, Tensor>>& field) {
+    std::optional<Tensor> tensor;
+    std::optional<Number> number;
+    (*this)(name, tensor);
+    (*this)(number_name, number);
+    if (number) field = *number;
+    if (tensor) field = *tensor;
+  }
+
   void output(const char* name, Tensor& field, bool is_written = true) {
     if (next_ || !is_written) return (*this)(name, field);
     declare(std::string("Tensor(") + next_alias_++ + "!)", name);

@@ -5,17 +5,6 @@
 namespace softfuse::binding {
 namespace {
 
-// A scale is two arguments, of which at most one is given.
-void bind_scale(Binder& arg, const char* name, const char* number_name,
-                std::optional<Scale>& scale) {
-  std::optional<Tensor> tensor;
-  std::optional<double> number;
-  arg(name, tensor);
-  arg(number_name, number);
-  if (number) scale = *number;
-  if (tensor) scale = *tensor;
-}
-
 void bind_score_options(Binder& arg, PagedAttentionInputs& inputs) {
   arg("causal", inputs.causal);
   arg("scale", inputs.scale);
@@ -42,9 +31,10 @@ struct Paged : PagedAttentionInputs {
     bind_score_options(arg, *this);
     arg("sinks", sinks);
     arg("qq_bias", qq_bias);
-    bind_scale(arg, "k_scale", "k_scale_number", k_scale);
-    bind_scale(arg, "v_scale", "v_scale_number", v_scale);
-    bind_scale(arg, "out_scale", "out_scale_number", out_scale);
+    arg("key_spans", key_spans);
+    arg.tensor_or_number("k_scale", "k_scale_number", k_scale);
+    arg.tensor_or_number("v_scale", "v_scale_number", v_scale);
+    arg.tensor_or_number("out_scale", "out_scale_number", out_scale);
     arg("num_splits", num_splits);
     arg("batch_invariant", batch_invariant);
     arg("backend", backend);
@@ -111,8 +101,8 @@ struct Write : CacheWrite {
     arg.output("k_cache", k_cache, kWritesKeys);
     arg.output("v_cache", v_cache, kWritesValues);
     arg("slots", slots);
-    bind_scale(arg, "k_scale", "k_scale_number", k_scale);
-    bind_scale(arg, "v_scale", "v_scale_number", v_scale);
+    arg.tensor_or_number("k_scale", "k_scale_number", k_scale);
+    arg.tensor_or_number("v_scale", "v_scale_number", v_scale);
   }
 };
 

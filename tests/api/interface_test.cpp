@@ -123,11 +123,47 @@ TEST_F(Interface, GivesGradientsOnEveryInstructionSet) {
     const Context context = context_with(workspace_bytes(inputs));
     const auto back_end =
         cpu::kAttentionBackward.plan(params.problem, cpu::hardware_with(isa), context);
-    backward::Pass pass(params, *back_end);
+    backward::Pass pass(params, params.problem, *back_end);
     pass.memory.place(context);
     pass.run({view(gradients.q), view(gradients.k), view(gradients.v), {}, {}});
     EXPECT_THAT(dk, Pointwise(FloatNear(1e-6F), first)) << name(isa);
   }
+}
+
+TEST_F(Interface, SpansAndAPackedMaskKeepWhatAShorterCallSees) {
+  constexpr int64_t kKept = 300;
+  const auto attend = [&](const AttentionInputs& inputs) {
+    std::vector<float> out(q_.size());
+    attention(inputs, {rows(out)}, context_with(workspace_bytes(inputs)));
+    return out;
+  };
+  const AttentionInputs whole{rows(q_), rows(k_), rows(v_)};
+  AttentionInputs shorter = whole;
+  shorter.k.shape[1] = shorter.v.shape[1] = kKept;
+
+  int64_t span[] = {0, kKept};
+  AttentionInputs spanned = whole;
+  spanned.key_spans = Tensor{span, DType::kInt64, {1, kQueries, 1, 2}, {0, 0, 0, 1}, {}};
+  EXPECT_THAT(attend(spanned), Pointwise(FloatNear(1e-6F), attend(shorter)));
+
+  std::vector<uint8_t> keep(kKeys);
+  std::fill_n(keep.begin(), kKept, 1);
+  const auto columns = ceil_div<int64_t>(kKeys, BlockMask::kSide);
+  std::vector<int> blocks(columns);
+  std::vector<int64_t> bits(columns * BlockMask::kWords);
+  const BlockMask mask{
+      .blocks = Tensor::contiguous(blocks.data(), DType::kInt32, {1, 1, 1, columns}),
+      .bits = Tensor::contiguous(bits.data(), DType::kInt64, {columns, BlockMask::kWords})};
+  pack_mask({keep.data(), DType::kBool, {1, 1, kQueries, kKeys}, {0, 0, 0, 1}, {}}, mask);
+  AttentionInputs masked = whole;
+  masked.mask = mask;
+  EXPECT_THAT(attend(masked), Pointwise(FloatNear(1e-6F), attend(shorter)));
+}
+
+TEST_F(Interface, DropoutNeedsASeed) {
+  const AttentionInputs inputs{.q = rows(q_), .k = rows(k_), .v = rows(v_), .dropout_p = 0.1};
+  EXPECT_THAT([&] { workspace_bytes(inputs); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("dropout_seed")));
 }
 
 TEST_F(Interface, GradientsHoldAtHugeScoresWithOrWithoutTheResidual) {

@@ -20,7 +20,7 @@ from tests.helpers.paging import FP8, paged
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiny]
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
-SCORES = ("plain", "modified", "biased")
+SCORES = ("plain", "masked", "modified", "masked_modified", "biased", "general")
 HALVES = ("bfloat16", "float16")
 ARITHMETICS = (*HALVES, "tf32", "fp32")
 PREFILL, DECODE = [(1, 150), (140, 140)], [(1, 1100)]
@@ -37,32 +37,35 @@ def arithmetic_of(row):
 
 
 def sm80_forward_rows(*uses):
-    """Each row's use, the head dims that select it, their name, and if it has a plain kernel."""
+    """Each row's use, the head dims that select it, their name, and its budgets."""
     table = [row for row in variants.rows("sm80", "attention") if row[0] in uses]
     widest = max(shape[0] for _, shape, _ in table) // 2
-    for use, (key_bytes, value_bytes, *_), (plain, *_) in table:
+    for use, (key_bytes, value_bytes, *_), budgets in table:
         dims = (key_bytes // 2, value_bytes // 2) if key_bytes else (widest + 8, 72)
-        yield use, dims, "d{}v{}".format(*dims) if key_bytes else "wide", plain != "kNone"
+        yield use, dims, "d{}v{}".format(*dims) if key_bytes else "wide", budgets
 
 
-def suffix(scores, has_plain):
-    """Of a family whose kernel for biased scores serves every modifier."""
-    return "plain" if scores == "plain" and has_plain else "modified"
+def suffix(scores, budgets):
+    """The general kernel serves each kind that has none of its own."""
+    return "general" if budgets[SCORES.index(scores)] == "kNone" else scores
 
 
 def forward_cases(scores):
-    for source, shape, _ in variants.rows("sm90", "attention"):
+    for source, shape, budgets in variants.rows("sm90", "attention"):
         if source == "kTensor":
             for arithmetic in ["tf32"] if variants.is_tf32(shape) else HALVES:
                 dtype = arithmetic.replace("tf32", "float32")
-                kernel = f"attention_forward_{dtype}_d{shape[0]}v{shape[1]}_{scores}"
+                kernel = (
+                    f"attention_forward_{dtype}_d{shape[0]}v{shape[1]}_{suffix(scores, budgets)}"
+                )
                 yield case("sm90", tuple(shape[:2]), arithmetic, scores, kernel)
-    for arithmetic in map(arithmetic_of, variants.rows("sm90", "attention_wide")):
-        kernel = f"attention_wide_{arithmetic}_{suffix(scores, has_plain=True)}"
+    for row in variants.rows("sm90", "attention_wide"):
+        arithmetic = arithmetic_of(row)
+        kernel = f"attention_wide_{arithmetic}_{suffix(scores, row[-1])}"
         yield case("sm90", WIDE, arithmetic, scores, kernel)
-    for _, dims, name, has_plain in sm80_forward_rows("kTensor"):
+    for _, dims, name, budgets in sm80_forward_rows("kTensor"):
         for arithmetic in ARITHMETICS if name == "wide" else HALVES:
-            kernel = f"attention_forward_sm80_{arithmetic}_{name}_{suffix(scores, has_plain)}"
+            kernel = f"attention_forward_sm80_{arithmetic}_{name}_{suffix(scores, budgets)}"
             yield case("sm80", dims, arithmetic, scores, kernel)
 
 
@@ -71,12 +74,14 @@ def paged_cases(scores):
         for source, (dim, dim_v, *_), _ in variants.rows("sm90", "attention"):
             if source != "kTensor":
                 is_fp8 = source == "kFp8Pages"
-                kernel = f"{'paged_fp8' if is_fp8 else 'paged'}_{half}_d{dim}v{dim_v}_{scores}"
+                kind = "masked_modified" if scores == "masked" else scores
+                kernel = f"{'paged_fp8' if is_fp8 else 'paged'}_{half}_d{dim}v{dim_v}_{kind}"
                 for is_decode in (False, True):
                     yield case("sm90", (dim, dim_v), half, is_fp8, is_decode, scores, kernel)
-        for use, dims, name, has_plain in sm80_forward_rows("kPages", "kPagesForFewQueries"):
+        for use, dims, name, budgets in sm80_forward_rows("kPages", "kPagesForFewQueries"):
             for is_fp8 in (False, True):
-                kernel = f"paged_sm80_{half}_{name}_{suffix(scores, has_plain and not is_fp8)}"
+                kind = "general" if is_fp8 else suffix(scores, budgets)
+                kernel = f"paged_sm80_{half}_{name}_{kind}"
                 yield case("sm80", dims, half, is_fp8, use != "kPages", scores, kernel)
 
 
@@ -108,12 +113,24 @@ def assert_like_on_the_cpu(run, *tensors, backend=None, **options):
         assert relative_error(actual.cpu().float(), expected.float()) < 0.02
 
 
-def score_options(scores, name, *shape):
-    return {"plain": {}, "modified": {"softcap": 3.0}, "biased": {name: torch.randn(shape)}}[scores]
+def score_options(scores, name, bias_shape, query_shape):
+    spans = {"key_spans": torch.tensor([[0, 9], [40, 140]]).expand(*query_shape, 2, 2)}
+    dropout = {"dropout_p": 0.2, "dropout_seed": 1} if name == "bias" else {}
+    bias = {name: torch.randn(bias_shape).half()}
+    return {
+        "plain": {},
+        "masked": spans | dropout,
+        "modified": {"softcap": 3.0},
+        "masked_modified": spans | {"softcap": 3.0},
+        "biased": bias,
+        "general": spans | dropout | bias | {"softcap": 3.0},
+    }[scores]
 
 
 def attend_and_differentiate(q, k, v, d_out, **options):
-    leaves = q, k, v, *(options[name] for name in ("sinks", "bias") if name in options)
+    # Only the general kernel has the gradient of a bias.
+    names = ["sinks", "bias"] if "softcap" in options else ["sinks"]
+    leaves = q, k, v, *(options[name] for name in names if name in options)
     for leaf in leaves:
         leaf.requires_grad_()
     out = softfuse.attention(q, k, v, **options)
@@ -131,7 +148,7 @@ def dense_call(dims, arithmetic, scores):
     dtype = getattr(torch, arithmetic, torch.float32)
     options = {"causal": True, "precision": None if arithmetic in HALVES else arithmetic}
     tensors = inputs.dense(70, 150, heads=(2, 1), dims=dims, dtype=dtype)
-    return tensors, options | score_options(scores, "bias", 70, 150)
+    return tensors, options | score_options(scores, "bias", (70, 150), (1, 70))
 
 
 @pytest.mark.parametrize(
@@ -165,6 +182,16 @@ def test_packed_attention_with_awkward_rows(backend_name, deterministic):
 
 
 @pytest.mark.parametrize("dim", [64, 256, 264])
+def test_sorted_tiles_under_a_boolean_bias(backend_name, dim):
+    q, k, v = inputs.dense(4200, 4200, dims=(dim, dim))
+    key = torch.arange(4200)
+    bias = ((key[:, None] - key).abs() < 70) | (key < 4)
+    assert_like_on_the_cpu(
+        attend_and_differentiate, q, k, v, q.cos(), bias=bias, backend=backend_name
+    )
+
+
+@pytest.mark.parametrize("dim", [64, 256, 264])
 def test_more_tiles_than_ctas(backend_name, dim):
     q, k, v = inputs.dense(9, 9, batch=300, heads=(1, 1), dims=(dim, dim))
     assert_like_on_the_cpu(attend_and_differentiate, q, k, v, q.cos(), backend=backend_name)
@@ -181,12 +208,12 @@ def test_more_paged_tiles_than_ctas(backend_name, cache_dtype, page):
 
 @pytest.mark.parametrize(
     ("name", "dims", "half", "is_fp8", "is_decode", "scores", "kernel"),
-    [each for scores in SCORES for each in paged_cases(scores)],
+    [each for scores in SCORES if scores != "biased" for each in paged_cases(scores)],
 )
 def test_paged_attention(name, dims, half, is_fp8, is_decode, scores, kernel):
     shape = {"dims": dims, "dtype": getattr(torch, half), "cache_dtype": FP8[0] if is_fp8 else None}
     tensors = paged(DECODE if is_decode else PREFILL, **shape)
-    options = score_options(scores, "qq_bias", 5, 5)
+    options = score_options(scores, "qq_bias", (5, 5), tensors[0].shape[:1])
     assert_kernel(kernel, name, softfuse.paged_attention, tensors, options)
     attend = partial(softfuse.paged_attention, return_lse=True)
     assert_like_on_the_cpu(attend, *tensors, backend=name, **options)

@@ -5,7 +5,7 @@
 #include "arch/cuda/tile/fragment_map.h"
 #include "base/divisor.h"
 #include "helpers/random.h"
-#include "ops/attention/mask.h"
+#include "ops/attention/mask/mask.h"
 
 namespace softfuse {
 namespace {

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import softfuse
-from tests.helpers import inputs
+from tests.helpers import inputs, masks
 from tests.helpers.checks import assert_accurate, assert_lse, check_attention
 from tests.helpers.gradients import check_gradients
 from tests.helpers.losses import (
@@ -61,13 +61,24 @@ def _attention_inputs(random, least):
     options = _score_options(random, shape)
     count = random.randint(1, 3)
     queries, keys = ([random.randint(least, most) for _ in range(count)] for most in (280, 600))
+    kind = random.choice(masks.SPAN_KINDS)
     if random.random() < 0.5:
         tensors, offsets = inputs.packed(queries, keys, padding=random.randint(0, 3), **shape)
         options |= {name: _relaid(random, tensor) for name, tensor in offsets.items()}
+        spans = masks.packed_spans(kind, queries, keys, len(tensors[0]) - sum(queries))
     else:
         tensors = inputs.dense(queries[0], keys[0], batch=count, **shape)
         bias = torch.randn(random.choice([1, count]), 1, queries[0], keys[0])
         options |= _some(random, {"bias": random.choice([bias.to(shape["dtype"]), bias > -1])})
+        spans = masks.dense_spans(kind, count, queries[0], keys[0])
+        sides = random.choice([16, 64, 100]), random.choice([37, 64, 128])
+        outer = random.choice([1, count]), random.choice([1, shape["heads"][0]])
+        options |= _some(
+            random, {"mask": masks.random_blocks(sides, queries[0], keys[0], outer, 0.8)}
+        )
+    options |= _some(random, {"key_spans": spans})
+    if random.random() < 0.3:
+        options |= {"dropout_p": random.uniform(0.05, 0.5), "dropout_seed": random.getrandbits(64)}
     return [_relaid(random, tensor) for tensor in tensors], options
 
 
@@ -98,6 +109,9 @@ def paged_attention(random, backend):
     )
     extras = {"causal": False, "qq_bias": torch.randn(5, 7)}
     extras |= random.choice([{"num_splits": random.randint(1, 5)}, {"batch_invariant": True}])
+    padding = len(tensors[0]) - sum(queries for queries, _ in sequences)
+    kind = random.choice(masks.SPAN_KINDS)
+    extras["key_spans"] = masks.packed_spans(kind, *zip(*sequences, strict=True), padding)
     if cache_dtype:
         extras |= {"k_scale": 0.5, "v_scale": torch.rand(shape["heads"][1]) + 0.5}
     options = _score_options(random, shape) | _some(random, extras)

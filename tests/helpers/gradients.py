@@ -5,16 +5,22 @@ from itertools import pairwise
 import torch
 
 import softfuse
-from tests.helpers.checks import assert_accurate, is_tf32, poisoned_allocations, round_to_tf32
+from tests.helpers.checks import (
+    assert_accurate,
+    check_attention,
+    is_tf32,
+    poisoned_allocations,
+    round_to_tf32,
+)
 
 
-def differentiate(function, q, k, v, upstream, *, dtype=None, **options):
+def differentiate(function, q, k, v, upstream, *, dtype=None, frozen=(), **options):
     """`upstream` has the gradient of out, and perhaps that of the lse."""
     given = {"q": q, "k": k, "v": v, "sinks": options.get("sinks"), "bias": options.get("bias")}
     leaves = {
         name: tensor.detach().to(dtype or tensor.dtype).requires_grad_()
         for name, tensor in given.items()
-        if tensor is not None and tensor.is_floating_point()
+        if tensor is not None and tensor.is_floating_point() and name not in frozen
     }
     results = function(**options | leaves, return_lse=True)[: len(upstream)]
     upstream = [
@@ -58,6 +64,11 @@ def check_gradients(q, k, v, *, of_lse=False, **options):
         for part in parts:
             judge_gradient(name, ours[name][part].to(q.dtype), gradient[part], plain[name][part])
     return ours
+
+
+def check_both_passes(*tensors, deterministic=False, frozen=(), **options):
+    check_attention(*tensors, **options)
+    return check_gradients(*tensors, deterministic=deterministic, frozen=frozen, **options)
 
 
 def judge_gradient(name, actual, exact, plain):

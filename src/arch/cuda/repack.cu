@@ -18,9 +18,9 @@ struct CopyVecs {
     const int64_t token = row / heads;
     Vec<Unit, kVecElements> vec{};
     for (int i = 0; i < kVecElements; ++i) {
-      if (first + i < columns)
+      if (lead <= first + i && first + i < columns)
         vec.values[i] =
-            source.element<Unit>(token / tokens, token % tokens, row % heads, first + i);
+            source.element<Unit>(token / tokens, token % tokens, row % heads, first + i - lead);
     }
     reinterpret_cast<decltype(vec)*>(copy)[index] = vec;
   }
@@ -28,6 +28,7 @@ struct CopyVecs {
   View<4> source;
   std::array<int, 4> shape;
   std::byte* copy;
+  int lead;
 };
 
 }  // namespace
@@ -45,10 +46,11 @@ bool can_read(RowReader reader, const View<4>& view, int columns) {
 }
 
 void Repack::plan(const View<4>& source, const std::array<int, 4>& sizes, Workspace& workspace,
-                  RowReader reader) {
+                  RowReader reader, int lead) {
   view = source;
   shape = copied_shape_ = sizes;
-  if (std::ranges::count(shape, 0) > 0 || can_read(reader, source, shape[3])) return;
+  if (std::ranges::count(shape, 0) > 0 || (lead == 0 && can_read(reader, source, shape[3]))) return;
+  shape[3] = copied_shape_[3] += lead_ = lead;
   source_ = source;
   view.stride_bytes[3] = size_of(source.dtype);
   int64_t bytes = round_up(shape[3] * size_of(source.dtype), kTmaAlignmentBytes);
@@ -67,8 +69,10 @@ const View<4>& Repack::run(void* stream) const {
   const int64_t vecs =
       int64_t{batch} * tokens * heads * ceil_div(columns * size_of(view.dtype), kTmaAlignmentBytes);
   view.dtype == DType::kFloat32
-      ? launch_aux_kernel(CopyVecs<uint32_t>{source_, copied_shape_, view.data}, vecs, stream)
-      : launch_aux_kernel(CopyVecs<uint16_t>{source_, copied_shape_, view.data}, vecs, stream);
+      ? launch_aux_kernel(CopyVecs<uint32_t>{source_, copied_shape_, view.data, lead_}, vecs,
+                          stream)
+      : launch_aux_kernel(CopyVecs<uint16_t>{source_, copied_shape_, view.data, lead_}, vecs,
+                          stream);
   return view;
 }
 

@@ -17,9 +17,9 @@ bool can_read(RowReader reader, const View<4>& view, int columns);
 
 class Repack {
  public:
-  // Reserves room only if the view needs a copy.
+  // Reserves room only if the view needs a copy. That has `lead` more columns, before the others.
   void plan(const View<4>& source, const std::array<int, 4>& sizes, Workspace& workspace,
-            RowReader reader);
+            RowReader reader, int lead = 0);
   bool is_needed() const { return static_cast<bool>(source_); }
   // Returns the view.
   const View<4>& run(void* stream) const;
@@ -30,6 +30,7 @@ class Repack {
  private:
   View<4> source_;
   std::array<int, 4> copied_shape_{};
+  int lead_ = 0;
 };
 
 }  // namespace softfuse::cuda

@@ -1,5 +1,6 @@
 // The operators that make one pass over rows, on any NVIDIA GPU.
 #include "arch/cuda/team.cuh"
+#include "ops/attention/mask/packing.h"
 #include "ops/kv_cache/uniform_step.h"
 #include "ops/kv_cache/write_problem.h"
 #include "ops/merge/kernels.h"

@@ -11,7 +11,7 @@ namespace softfuse::cuda {
 // Neighbours in a warp. It says __host__ too, since the auxiliary kernels do. Only the device's
 // version is ever called.
 template <int kCount>
-struct Lanes {
+struct Lanes : Solo {
   static constexpr int kLanes = kCount;
 
 #ifdef __CUDA_ARCH__
@@ -23,6 +23,17 @@ struct Lanes {
   SOFTFUSE_INLINE static int rank(bool is_counted) {
     return __popc(__ballot_sync(members(), is_counted) & members() & (1U << ptx::lane()) - 1);
   }
+
+  SOFTFUSE_INLINE static uint32_t vote(bool is_set) {
+    return (__ballot_sync(members(), is_set) & members()) >> (ptx::lane() - lane());
+  }
+  SOFTFUSE_INLINE static int count(bool is_counted) { return __popc(vote(is_counted)); }
+  SOFTFUSE_INLINE static int from_lane(int value, int source) {
+    return __shfl_sync(members(), value, ptx::lane() - lane() + source);
+  }
+  SOFTFUSE_INLINE static int least(int value) { return __reduce_min_sync(members(), value); }
+  SOFTFUSE_INLINE static int greatest(int value) { return __reduce_max_sync(members(), value); }
+  SOFTFUSE_INLINE static void sync() { __syncwarp(members()); }
 
   template <class T>
   SOFTFUSE_INLINE static T reduce(T value, auto combine) {

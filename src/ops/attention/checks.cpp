@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/attention/mask/checks.h"
 #include "softfuse/paged.h"
 
 namespace softfuse {
@@ -38,13 +39,33 @@ Batch check_batch(const AttentionInputs& inputs, const Argument& q, const Argume
   return batch;
 }
 
+// A boolean one joins the mask later, once it has room for its table.
 View<4> check_bias(const Argument& bias, const Argument& q, const Batch& batch) {
   require(!batch.is_packed(), "bias is given with cu_seqlens_q; it is for the dense form only");
   bias.has_type({DType::kBool, DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64})
       .is_beside(q)
       .broadcasts_to({batch.size(), q->shape[2], batch.queries.tokens, batch.keys.tokens},
                      "[B, Hq, Sq, Sk]");
-  return bias.view<4>();
+  return bias->dtype == DType::kBool ? View<4>{} : bias.view<4>();
+}
+
+Dropout check_dropout(const AttentionInputs& inputs, const Argument& q) {
+  const double rate = inputs.dropout_p;
+  require(0 <= rate && rate < 1, "dropout_p is ", rate, "; it must be at least 0 and under 1");
+  require(rate == 0 || inputs.dropout_seed, "dropout_p is given without dropout_seed");
+  Dropout dropout;
+  dropout.threshold = 2 * static_cast<uint32_t>(rate * 0x1p31);
+  dropout.factor = static_cast<float>(0x1p32 / (0x1p32 - dropout.threshold));
+  if (const Tensor* tensor = tensor_of(inputs.dropout_seed)) {
+    const Argument seed("dropout_seed", *tensor);
+    seed.has_type({DType::kInt64}).is_beside(q);
+    require(std::ranges::count(seed->shape, 1) == seed.rank(), "dropout_seed has shape ",
+            seed->shape, "; it must have one element");
+    dropout.seed_tensor = {static_cast<std::byte*>(seed->data), {}, DType::kInt64};
+  } else if (inputs.dropout_seed) {
+    dropout.seed = std::get<int64_t>(*inputs.dropout_seed);
+  }
+  return dropout;
 }
 
 }  // namespace
@@ -90,6 +111,7 @@ void check_score_options(const auto& options, const Argument& q, AttentionProble
   modifier.scale = check_finite("scale", scale);
   problem.mask.band = check_band(options.window, options.causal);
 
+  if (options.key_spans) check_key_spans(Argument("key_spans", *options.key_spans), q, problem);
   if (options.softcap) {
     modifier.softcap = check_softcap(*options.softcap);
     modifier.scale_over_softcap = ratio_as_float(scale, *options.softcap);
@@ -137,6 +159,8 @@ AttentionProblem check_attention(const AttentionInputs& inputs) {
   check_score_options(inputs, q, problem);
   if (inputs.bias)
     problem.modifier.bias = check_bias(Argument("bias", *inputs.bias), q, problem.batch);
+  if (inputs.mask) check_block_mask(*inputs.mask, q, problem);
+  problem.dropout = check_dropout(inputs, q);
   return problem;
 }
 
@@ -148,7 +172,11 @@ NamedTensors tensors_of(const AttentionInputs& inputs) {
           {"sinks", inputs.sinks},
           {"bias", inputs.bias},
           {"cu_seqlens_q", inputs.cu_seqlens_q},
-          {"cu_seqlens_k", inputs.cu_seqlens_k}};
+          {"cu_seqlens_k", inputs.cu_seqlens_k},
+          {"key_spans", inputs.key_spans},
+          {"mask", inputs.mask ? &inputs.mask->blocks : nullptr},
+          {"mask", inputs.mask && inputs.mask->bits ? &*inputs.mask->bits : nullptr},
+          {"dropout_seed", tensor_of(inputs.dropout_seed)}};
 }
 
 View<3> check_lse(const Argument& lse, const Argument& out) {

@@ -1,7 +1,8 @@
 // A checked call, in the one form that every back end reads. Kernels take it by value.
 #pragma once
 
-#include "ops/attention/mask.h"
+#include "ops/attention/dropout.h"
+#include "ops/attention/mask/mask.h"
 #include "ops/attention/score.h"
 #include "ops/kv_cache/pages.h"
 
@@ -25,7 +26,7 @@ struct AttentionProblem {
   }
 
   SOFTFUSE_INLINE float out_factor(int kv_head) const {
-    return value_scale.of(kv_head) / out_scale.of(kv_head);
+    return value_scale.of(kv_head) / out_scale.of(kv_head) * dropout.factor;
   }
 
   // Of the tensors below, or any with their rows.
@@ -44,7 +45,7 @@ struct AttentionProblem {
   View<4> v;
   Batch batch;
   ScoreModifier modifier;
-  Mask mask;
+
   View<1> sinks;  // [head]
   PageTable pages;
   HeadScale key_scale;
@@ -56,6 +57,8 @@ struct AttentionProblem {
   int kv_heads = 0;
   int dim = 0;
   int dim_v = 0;
+  Mask mask;
+  Dropout dropout;
 };
 
 }  // namespace softfuse

@@ -12,8 +12,9 @@ enum HeadTerm : uint8_t { kSlope, kHeadTerms };
 struct ScoreModifier {
   // Plain scores are the dot products times a positive number, which a kernel may fold into the
   // exponential. Masks and sinks leave them plain.
-  SOFTFUSE_INLINE bool is_plain() const {
-    return softcap == 0 && !slopes && !bias && scale > 1e-30F && scale < 1e30F;
+  SOFTFUSE_INLINE bool is_plain() const { return !bias && is_plain_but_for_bias(); }
+  SOFTFUSE_INLINE bool is_plain_but_for_bias() const {
+    return softcap == 0 && !slopes && scale > 1e-30F && scale < 1e30F;
   }
   // A kernel may then fold the cap into the exponential too.
   SOFTFUSE_INLINE bool ends_with_cap() const { return softcap > 0 && !slopes; }
@@ -66,7 +67,7 @@ struct ScoreModifier {
   float softcap = 0;  // 0 for none
   float scale_over_softcap = 0;
   View<2> slopes;  // [sequence, head]
-  View<4> bias;    // [sequence, head, query, key]
+  View<4> bias;    // [sequence, head, query, key]. A boolean one is a part of the mask.
   // A bias between queries starts at the first query's own key, and may end anywhere.
   bool bias_is_between_queries = false;
   int bias_rows = INT32_MAX;
@@ -75,12 +76,7 @@ struct ScoreModifier {
  private:
   SOFTFUSE_INLINE void add_bias(auto& tile) const {
     const auto terms = tile.bias();
-    if (bias.dtype == DType::kBool) {
-      const auto load = [](const std::byte* flag) { return *flag == std::byte{0} ? 0.0F : 1.0F; };
-      return tile.update([&](auto score, int row, int column) {
-        return terms(row, column, load) != 0 ? score : -kInfinity;
-      });
-    }
+
     with_float_type(bias.dtype, [&](auto type) {
       const auto load = [](const std::byte* term) { return load_as_float<decltype(type)>(term); };
       tile.update(

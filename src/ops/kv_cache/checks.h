@@ -43,9 +43,4 @@ inline void check_takes_scale(const char* name, const std::optional<Scale>& scal
           scaled->dtype, "; scales apply to FP8 only");
 }
 
-// Null for a number.
-inline const Tensor* tensor_of(const std::optional<Scale>& scale) {
-  return scale ? std::get_if<Tensor>(&*scale) : nullptr;
-}
-
 }  // namespace softfuse

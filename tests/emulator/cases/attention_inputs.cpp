@@ -25,7 +25,22 @@ AttentionInputs packed_inputs(Tensors& tensors, Arithmetic arithmetic, HeadDims 
           .precision = precision_of(arithmetic)};
 }
 
-void add_score_options(Tensors& tensors, AttentionInputs& inputs) {
+Tensor key_spans_for(Tensors& tensors, const Tensor& q) {
+  const int64_t queries = q.shape[-3];
+  std::vector<int> edges;
+  for (int query = 0; query < queries; ++query)
+    edges.insert(edges.end(), {0, 3, query + 25, query + 160});
+  const Tensor flat = tensors.indices(edges);
+  const Dims shape = q.shape.rank() == 4 ? Dims{1, queries, 2, 2} : Dims{queries, 2, 2};
+  return Tensor::contiguous(flat.data, flat.dtype, shape, flat.device);
+}
+
+void add_score_options(Tensors& tensors, cuda::Scores scores, AttentionInputs& inputs) {
+  if (scores == cuda::Scores::kPlain) return;
+  inputs.key_spans = key_spans_for(tensors, inputs.q);
+  inputs.dropout_p = 0.1;
+  inputs.dropout_seed = 5;
+  if (scores == cuda::Scores::kMasked) return;
   inputs.window.left = 150;
   inputs.softcap = 4;
   inputs.alibi_slopes = tensors.normal(DType::kFloat32, {kHeads}, 0.01F);

@@ -1,6 +1,7 @@
 // Tiny problems of dense and packed attention, for both passes.
 #pragma once
 
+#include "arch/cuda/attention/variants.h"
 #include "cases/compare.h"
 #include "softfuse/attention.h"
 
@@ -28,8 +29,11 @@ AttentionInputs dense_inputs(Tensors& tensors, Arithmetic arithmetic, HeadDims d
 // Causal, with a sequence of one query and one of none.
 AttentionInputs packed_inputs(Tensors& tensors, Arithmetic arithmetic, HeadDims dims);
 
-// Every option that modifies a score, but for the bias in the packed form, which has none.
-void add_score_options(Tensors& tensors, AttentionInputs& inputs);
+// The first few keys, and a window that moves with the query.
+Tensor key_spans_for(Tensors& tensors, const Tensor& q);
+
+// Every option that a kernel for these scores serves, but for a bias in the packed form.
+void add_score_options(Tensors& tensors, cuda::Scores scores, AttentionInputs& inputs);
 
 AttentionOutputs run_forward(Tensors& tensors, const AttentionInputs& inputs);
 

@@ -13,6 +13,7 @@ using backward::sm80::GradientSet;
 using backward::sm80::kVariants;
 using backward::sm80::kWideVariant;
 using backward::sm80::Shape;
+using cuda::Scores;
 
 // The kernels of one call: one for all three gradients, or one for dQ and one for dK and dV.
 struct BackwardKernels {
@@ -23,16 +24,16 @@ struct BackwardKernels {
   const Shape& shape(GradientSet set) const { return backward::sm80::shape_of(row, set); }
   int head_dim() const { return shape(GradientSet::kKeys).row_bytes / 2; }
 
-  // The modified kernels get rows that they must pad.
+  // The general kernels get rows that they must pad.
   HeadDims head_dims() const {
-    return row == kWideVariant ? wide_head_dims(arithmetic)
-                               : HeadDims{head_dim(), head_dim() - (is_plain ? 0 : 8)};
+    return row == kWideVariant
+               ? wide_head_dims(arithmetic)
+               : HeadDims{head_dim(), head_dim() - (scores == Scores::kGeneral ? 8 : 0)};
   }
 
   std::string name() const {
     return text(softfuse::name(arithmetic), '_',
-                row == kWideVariant ? "wide" : text('d', head_dim()),
-                is_plain ? "_plain" : "_modified");
+                row == kWideVariant ? "wide" : text('d', head_dim()), cuda::suffix(scores));
   }
 
   // On the others, the plan falls back to a later row.
@@ -47,7 +48,7 @@ struct BackwardKernels {
 
   int row;
   Arithmetic arithmetic;
-  bool is_plain;
+  Scores scores;
   bool is_fused;
 };
 
@@ -56,10 +57,11 @@ std::vector<BackwardKernels> every_kernel() {
   std::vector<BackwardKernels> kernels;
   for (int row = 0; row < std::ssize(kVariants); ++row) {
     for (const Arithmetic arithmetic : {kBFloat16, kFloat16, kTf32, kFp32}) {
-      for (const bool is_plain : {true, false}) {
-        if (arithmetic > kFloat16 && (row != kWideVariant || is_plain)) continue;
-        kernels.push_back({row, arithmetic, is_plain, /*is_fused=*/false});
-        if (row != kWideVariant) kernels.push_back({row, arithmetic, is_plain, /*is_fused=*/true});
+      for (const Scores scores : {Scores::kPlain, Scores::kMasked, Scores::kGeneral}) {
+        if (kVariants[row].local_bytes.leanest_for(scores) != scores) continue;
+        if (arithmetic > kFloat16 && (row != kWideVariant || scores != Scores::kGeneral)) continue;
+        kernels.push_back({row, arithmetic, scores, /*is_fused=*/false});
+        if (row != kWideVariant) kernels.push_back({row, arithmetic, scores, /*is_fused=*/true});
       }
     }
   }
@@ -76,7 +78,7 @@ Explanation run_both_passes(Tensors& tensors, const AttentionInputs& forward,
       .lse = lse,
       .grad_out = tensors.normal(outputs.out.dtype, outputs.out.shape),
       .grad_lse = tensors.normal(lse.dtype, lse.shape),
-      .wants_bias_gradient = forward.bias.has_value(),
+      .wants_bias_gradient = forward.bias && forward.bias->dtype != DType::kBool,
       .deterministic = is_deterministic,
       .lse_residual = outputs.lse_residual};
   AttentionGradients gradients{tensors.output_like("dQ", forward.q),
@@ -84,7 +86,8 @@ Explanation run_both_passes(Tensors& tensors, const AttentionInputs& forward,
                                tensors.output_like("dV", forward.v)};
   if (forward.sinks) gradients.sinks = tensors.output_like("dSinks", *forward.sinks);
   // Where P is large, dS has the whole rounding error of delta, which the other gradients average.
-  if (forward.bias) gradients.bias = tensors.output_like("dBias", *forward.bias, /*slack=*/4);
+  if (inputs.wants_bias_gradient)
+    gradients.bias = tensors.output_like("dBias", *forward.bias, /*slack=*/4);
   attention_backward(inputs, gradients, tensors.workspace(workspace_bytes(inputs)));
   return explain(inputs);
 }
@@ -99,7 +102,7 @@ TEST_P(Backward, Dense) {
   const auto call = [&](Tensors& tensors) {
     AttentionInputs inputs =
         dense_inputs(tensors, kernels.arithmetic, kernels.head_dims(), 70, 140);
-    if (!kernels.is_plain) add_score_options(tensors, inputs);
+    add_score_options(tensors, kernels.scores, inputs);
     const Explanation explanation = run_both_passes(tensors, inputs, !kernels.is_fused);
     if (!tensors.are_on_gpu()) return;
     EXPECT_EQ(explanation.kernel, "attention_backward_sm80_" + kernels.name());
@@ -115,6 +118,23 @@ TEST(BackwardEdges, Packed) {
     expect_same_as_cpu(Arithmetic::kFloat16, [&](Tensors& tensors) {
       run_both_passes(tensors, packed_inputs(tensors, Arithmetic::kFloat16, {64, 64}),
                       is_deterministic);
+    });
+  }
+}
+
+TEST(BackwardEdges, SortedTilesUnderABooleanBiasForEachHead) {
+  constexpr int kQueries = 70;
+  constexpr int kKeys = 2100;
+  for (const bool is_deterministic : {false, true}) {
+    expect_same_as_cpu(Arithmetic::kFloat16, [&](Tensors& tensors) {
+      AttentionInputs inputs =
+          dense_inputs(tensors, Arithmetic::kFloat16, {16, 16}, kQueries, kKeys);
+      const Tensor keep = tensors.poisoned(DType::kBool, {kHeads, kQueries, kKeys});
+      for (int i = 0; i < kHeads * kQueries * kKeys; ++i) {
+        static_cast<bool*>(keep.data)[i] = std::abs(i % kKeys - 14 * (i / kKeys)) < 90;
+      }
+      inputs.bias = keep;
+      run_both_passes(tensors, inputs, is_deterministic);
     });
   }
 }

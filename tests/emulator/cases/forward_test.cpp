@@ -10,6 +10,7 @@
 namespace softfuse::emulator {
 namespace {
 
+using cuda::Scores;
 using sm80::kVariants;
 using sm80::Use;
 
@@ -17,10 +18,10 @@ using sm80::Use;
 struct ForwardKernel {
   const sm80::ForwardShape& shape() const { return kVariants[row].shape; }
 
-  // The modified kernels get rows that they must pad.
+  // The general kernels get rows that they must pad.
   HeadDims head_dims() const {
     if (shape().is_wide()) return wide_head_dims(arithmetic);
-    const int padding = is_plain ? 0 : 8;
+    const int padding = scores == Scores::kGeneral ? 8 : 0;
     return {shape().key_bytes / 2 - padding, shape().value_bytes / 2 - padding};
   }
 
@@ -28,7 +29,7 @@ struct ForwardKernel {
     return text(
         softfuse::name(arithmetic), '_',
         shape().is_wide() ? "wide" : text('d', shape().key_bytes / 2, 'v', shape().value_bytes / 2),
-        is_plain ? "_plain" : "_modified");
+        cuda::suffix(scores));
   }
 
   void expect_it_ran(const Explanation& explanation, const std::string& family) const {
@@ -38,7 +39,7 @@ struct ForwardKernel {
 
   size_t row;
   Arithmetic arithmetic;
-  bool is_plain;
+  Scores scores;
 };
 
 std::vector<ForwardKernel> every_kernel(bool is_paged) {
@@ -49,8 +50,9 @@ std::vector<ForwardKernel> every_kernel(bool is_paged) {
     if ((use != Use::kTensor) != is_paged) continue;
     for (const Arithmetic arithmetic : {kBFloat16, kFloat16, kTf32, kFp32}) {
       if (arithmetic > kFloat16 && (is_paged || !shape.is_wide())) continue;
-      if (local_bytes.of[0] != cuda::kNone) kernels.push_back({row, arithmetic, true});
-      kernels.push_back({row, arithmetic, false});
+      for (const Scores scores : {Scores::kPlain, Scores::kMasked, Scores::kGeneral}) {
+        if (local_bytes.leanest_for(scores) == scores) kernels.push_back({row, arithmetic, scores});
+      }
     }
   }
   return kernels;
@@ -63,7 +65,7 @@ std::string test_name(const testing::TestParamInfo<ForwardKernel>& info) {
 class Forward : public testing::TestWithParam<ForwardKernel> {
  protected:
   static void run(Tensors& tensors, AttentionInputs inputs) {
-    if (!GetParam().is_plain) add_score_options(tensors, inputs);
+    add_score_options(tensors, GetParam().scores, inputs);
     run_forward(tensors, inputs);
     if (tensors.are_on_gpu()) GetParam().expect_it_ran(explain(inputs), "attention_forward_sm80_");
   }
@@ -94,6 +96,19 @@ TEST(ForwardEdges, HandsOutMoreTilesThanThereAreCtas) {
   expect_same_as_cpu(Arithmetic::kFloat16, [](Tensors& tensors) {
     // The first queries see no key.
     run_forward(tensors, dense_inputs(tensors, Arithmetic::kFloat16, {64, 64}, 400, 300));
+  });
+}
+
+TEST(ForwardEdges, ListsTheLaterSegmentsOfALongTile) {
+  expect_same_as_cpu(Arithmetic::kFloat16, [](Tensors& tensors) {
+    constexpr int kQueries = 48;
+    AttentionInputs inputs = dense_inputs(tensors, Arithmetic::kFloat16, {16, 16}, kQueries, 4000);
+    std::vector<int> edges;
+    for (int run = 0; run < 4 * kQueries; ++run)
+      edges.insert(edges.end(), {20 * run, 20 * run + 3});
+    const Tensor flat = tensors.indices(edges);
+    inputs.key_spans = Tensor::contiguous(flat.data, flat.dtype, {1, kQueries, 4, 2}, flat.device);
+    run_forward(tensors, inputs);
   });
 }
 
@@ -165,7 +180,8 @@ TEST_P(Paged, CacheOfTheQueriesType) {
   expect_same_as_cpu(GetParam().arithmetic, [](Tensors& tensors) {
     PagedAttentionInputs inputs = inputs_for(tensors, dtype_of(GetParam().arithmetic));
     inputs.num_splits = 1;
-    if (!GetParam().is_plain) {
+    if (GetParam().scores == Scores::kGeneral) {
+      inputs.key_spans = key_spans_for(tensors, inputs.q);
       inputs.softcap = 4;
       inputs.sinks = tensors.normal(DType::kFloat32, {kHeads});
       inputs.qq_bias = tensors.normal(DType::kFloat32, {70, 70});
@@ -176,7 +192,8 @@ TEST_P(Paged, CacheOfTheQueriesType) {
 
 std::vector<ForwardKernel> every_fp8_kernel() {
   std::vector<ForwardKernel> kernels = every_kernel(true);
-  std::erase_if(kernels, [](const ForwardKernel& kernel) { return kernel.is_plain; });
+  std::erase_if(kernels,
+                [](const ForwardKernel& kernel) { return kernel.scores != Scores::kGeneral; });
   return kernels;
 }
 

@@ -57,6 +57,14 @@ T __shfl_up_sync(unsigned mask, T value, int delta) {
   return __shfl_sync(mask, value, lane >= delta ? lane - delta : lane);
 }
 
+inline int __reduce_min_sync(unsigned mask, int value) {
+  for (int distance = std::popcount(mask) / 2; distance > 0; distance /= 2) {
+    value = std::min(value, __shfl_xor_sync(mask, value, distance));
+  }
+  return value;
+}
+inline int __reduce_max_sync(unsigned mask, int value) { return ~__reduce_min_sync(mask, ~value); }
+
 // No other thread runs between the load and the store.
 template <class T>
 T atomicAdd(T* address, std::type_identity_t<T> value) {
@@ -87,6 +95,8 @@ inline void* __cvta_shared_to_generic(uint32_t address) {
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(int bits) { return std::countl_zero(static_cast<unsigned>(bits)); }
+inline int __clzll(long long bits) { return std::countl_zero(static_cast<uint64_t>(bits)); }
+inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 

@@ -9,7 +9,7 @@ SOFTFUSE_DECLARE_DYNAMIC_SHARED;
 }  // namespace softfuse::sm80
 
 #define SOFTFUSE_VARIANT 0
-#define SOFTFUSE_SCORES kBiased
+#define SOFTFUSE_SCORES kGeneral
 #include "arch/sm80/attention/kernel.cu"
 
 #include "arch/sm80/attention/forward.cpp"

@@ -9,7 +9,7 @@ SOFTFUSE_DECLARE_DYNAMIC_SHARED;
 }  // namespace softfuse::backward::sm80
 
 #define SOFTFUSE_VARIANT 0
-#define SOFTFUSE_SCORES kBiased
+#define SOFTFUSE_SCORES kGeneral
 #include "arch/sm80/attention_backward/kernel.cu"
 
 #include "arch/sm80/attention_backward/back_end.cpp"

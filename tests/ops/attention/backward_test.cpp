@@ -71,14 +71,15 @@ class Case {
 };
 
 int64_t count_scores(const Work& work, int block, int block_rows) {
-  const Range columns = work.block(block, block_rows);
+  const Range columns = work.others<false>(block, block_rows);
   int64_t count = 0;
   for (int row = work.rows.begin; row < work.rows.end; ++row) {
-    const RowMask<int> visible = work.row_mask(row);
+    const Range visible = work.kept_by(row);
     count +=
         std::max(std::min(visible.end, columns.end) - std::max(visible.begin, columns.begin), 0);
   }
-  EXPECT_TRUE(work.blocks.is_partial(block) || count == int64_t{work.rows.size()} * block_rows);
+  EXPECT_TRUE(work.blocks.visit<false>(block).is_partial ||
+              count == int64_t{work.rows.size()} * block_rows);
   return count;
 }
 
@@ -93,7 +94,7 @@ void expect_cover(const Case& tested, const Schedule& schedule) {
       const int block = work.block_of(step);
       scores += count_scores(work, block, tested.params.query_block_rows());
       if (schedule.side == Side::kQueries) continue;
-      int& added = tiles_added[{work.view.index, work.other_head_of(step), block}];
+      int& added = tiles_added[{work.view.index, work.other_head_of<false>(step), block}];
       const bool follows = work.blocks.visited_before.contains(block);
       ASSERT_EQ(added, follows ? work.tile : 0);
       added = work.tile + 1;

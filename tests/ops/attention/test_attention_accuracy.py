@@ -18,10 +18,14 @@ each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
 @pytest.mark.tiny
 @each_half
 @each_kernel_shape
-@pytest.mark.parametrize("scores", ["plain", "modified", "biased"])
+@pytest.mark.parametrize("scores", ["plain", "modified", "general"])
 def test_every_kernel(device, dtype, dims, scores):
     tensors = inputs.dense(150, 290, heads=(2, 1), dims=dims, dtype=dtype)
-    options = {"plain": {}, "modified": {"softcap": 3.0}, "biased": {"bias": torch.randn(150, 290)}}
+    options = {
+        "plain": {},
+        "modified": {"softcap": 3.0},
+        "general": {"softcap": 3.0, "bias": torch.randn(150, 290)},
+    }
     options = {"causal": True, **options[scores]}
     out, _ = check_attention(*tensors, **options)
     if automatic_backend(device) == "sm90":

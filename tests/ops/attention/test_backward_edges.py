@@ -280,6 +280,8 @@ def test_checkpointing_and_autocast(device):
 @pytest.mark.parametrize("dim", [64, 128, 512])
 def test_ten_times_the_length_takes_no_more_memory_for_each_token(gpu, dim):
     def peak(tokens):
+        # Autograd's thread may still hold the last pass's tensors, until it has run another.
+        torch.ones((), requires_grad=True).exp().backward()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         leaves = [

@@ -21,14 +21,14 @@ each_cache = pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
 @each_half
 @each_kernel_shape
 @each_cache
-@pytest.mark.parametrize("scores", ["plain", "modified", "biased"])
+@pytest.mark.parametrize("scores", ["plain", "modified", "general"])
 def test_every_kernel(device, dtype, dims, cache_dtype, scores):
     shape = {"heads": (4, 2), "dims": dims, "dtype": dtype, "cache_dtype": cache_dtype}
     tensors = paged([(1, 600), (110, 140), (3, 20)], **shape)
     options = {
         "plain": {},
         "modified": {"softcap": 3.0},
-        "biased": {"qq_bias": torch.randn(90, 99)},
+        "general": {"qq_bias": torch.randn(90, 99)},
     }
     check_paged(*tensors, **options[scores])
     if automatic_backend(device) == "sm90":

@@ -1,6 +1,7 @@
 // Attention on the CPU: threads take tiles from the same schedule as a GPU's CTAs.
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "arch/cpu/architecture.h"
 #include "arch/cpu/attention/kernel.h"
@@ -20,7 +21,8 @@ constexpr int kPlannedWorkers = 32;
 int count_tiles_together(const AttentionProblem& problem) {
   constexpr int kMinWorks = 2 * kPlannedWorkers;
   const int64_t rows = int64_t{problem.batch.query_count()} * problem.heads;
-  if (problem.splitting.is_batch_invariant) return 1;
+  // Together they would visit all the blocks that any of them keeps.
+  if (problem.splitting.is_batch_invariant || problem.mask.needs_lists()) return 1;
   return static_cast<int>(std::clamp<int64_t>(rows / kTileRows / kMinWorks, 1, kMaxTiles));
 }
 
@@ -69,11 +71,23 @@ class ForwardPlan : public AttentionPlan {
         tile_columns + ceil_div<ptrdiff_t>(kBlockKeys * block_pitch(problem_), kTileRows);
     const auto scratch = std::make_unique_for_overwrite<TileColumn[]>(workers * own_columns);
 
+    const KeyListShape list_shape{kBlockKeys};
+    const ptrdiff_t list_size =
+        problem_.mask.needs_lists()
+            ? list_shape.most_blocks(problem_.mask, kTileRows, problem_.batch.keys.longest())
+            : 0;
+    std::vector<ListedBlock> lists(workers * list_size);
     auto* const kernel = with_isa(isa_, [](auto isa) { return &attend_tile<isa()>; });
     run_tasks(context, workers, work_count, [&](int worker, int64_t work_index) {
       TileColumn* const own = &scratch[worker * own_columns];
       Work work;
       find_work(schedule_, problem_, static_cast<int>(work_index), kBlockKeys, work);
+      if (list_size > 0) {
+        ListedBlock* const list = &lists[worker * list_size];
+        const KeyLister<Solo> lister(problem_.mask, work.sequence, work.first_head, work.queries,
+                                     list_shape, list);
+        work.blocks.take(list, list_key_blocks(lister, list, 1, work.blocks.keys).blocks);
+      }
       kernel({problem_,
               results,
               schedule_.partials,

@@ -31,14 +31,17 @@ class Tile : public ScoreTileDefaults {
 
   // Computes P while the block's keys are in the scratch.
   void compute_probs(int block) {
-    const Range all = task_.work.blocks.keys_of(block, kBlockKeys);
+    const Range all = task_.work.blocks.keys_of<true>(block, kBlockKeys);
     keys_ = {max(all.begin, kept_by_any_.begin), min(all.end, kept_by_any_.end)};
     if (keys_.size() <= 0) return;
     first_key_row_ = block_row(keys_.begin - all.begin);
     is_flat_ ? compute_flat_scores() : compute_scores();
     problem_.modifier.apply(*this);
-    if (keys_.begin < kept_by_all_.begin || keys_.end > kept_by_all_.end) mask();
+    const KeyBlocks& blocks = task_.work.blocks;
+    if (blocks.is_listed<true>() ? blocks.is_partial<true>(block) : !kept_by_all_.contains(keys_))
+      mask();
     for (int vector = 0; vector < vectors_; ++vector) take_softmax(vector);
+    if (problem_.dropout) drop();
   }
 
   // Adds P V once the block's values have replaced them.
@@ -140,7 +143,7 @@ class Tile : public ScoreTileDefaults {
       widen_row(problem_.q, problem_.q.at(outer_index(), token(row), head(row)), problem_.dim,
                 is_flat_ ? flat_query(place) : block_row(place));
 
-      row_masks_[vector].set_lane(lane, problem_.mask.row(sequence_, query(row)));
+      query_hashes_[vector][lane] = hashes_.of_queries(head(row))(query(row));
       tokens_from_first_[vector][lane] = static_cast<float>(query(row) - query(0));
       for (int term = 0; term < kHeadTerms; ++term) {
         head_terms_[term][vector][lane] = modifier.head_term(term, sequence_.index, head(row));
@@ -150,8 +153,8 @@ class Tile : public ScoreTileDefaults {
       }
     }
     const Range queries{query(0), query(rows_ - 1) + 1};
-    kept_by_any_ = problem_.mask.kept_by_any(sequence_, queries);
-    kept_by_all_ = problem_.mask.kept_by_all(sequence_, queries);
+    kept_by_any_ = problem_.mask.band.kept_by_any(sequence_, queries);
+    kept_by_all_ = problem_.mask.band.kept_by_all(sequence_, queries);
     for (int vector = 0; vector < vectors_; ++vector) maximum_[vector] = splat(-kInfinity);
     std::fill_n(floats(accum_), problem_.dim_v * (is_flat_ ? rows_ : kTileRows), 0.0F);
     if (is_flat_) return;
@@ -191,8 +194,26 @@ class Tile : public ScoreTileDefaults {
   }
 
   void mask() {
+    Bits words[kBlockKeys / 32][kTileVectors] = {};
+    for (int word = 0; word * 32 < keys_.size(); ++word) {
+      uint32_t kept = 0;
+      for (int row = 0; row < rows_; ++row) {
+        if (row == 0 || head(row) == task_.work.first_head) {
+          kept = problem_.mask.find_kept(sequence_, head(row), query(row), keys_.begin + word * 32);
+        }
+        words[word][row / kLanes][row % kLanes] = kept;
+      }
+    }
     update([&](Floats scores, int vector, int column) {
-      return row_masks_[vector].keeps(keys_.begin + column) ? scores : -kInfinity;
+      return (words[column / 32][vector] & 1U << column % 32) != 0 ? scores : -kInfinity;
+    });
+  }
+
+  void drop() {
+    update([&](Floats probs, int vector, int column) {
+      return problem_.dropout.keeps(query_hashes_[vector], hashes_.of_key(keys_.begin + column))
+                 ? probs
+                 : 0;
     });
   }
 
@@ -251,13 +272,14 @@ class Tile : public ScoreTileDefaults {
   Vectors rescale_{};
   Vectors head_terms_[kHeadTerms]{};
   Vectors tokens_from_first_{};
-  RowMask<Ints> row_masks_[kTileVectors];
+  Bits query_hashes_[kTileVectors]{};
   const std::byte* bias_rows_[kTileVectors][kLanes]{};
 
   const TileTask& task_;
   const AttentionProblem& problem_ = task_.problem;
   const Sequence& sequence_ = task_.work.sequence;
   KvReader& reader_;
+  DropoutHashes hashes_ = problem_.dropout.hashes_of(sequence_.index);
   float key_scale_ = problem_.key_scale.of(task_.work.kv_head);
   int first_row_;  // Within the work item
   int rows_ = min(count_rows(task_.work) - first_row_, kTileRows);

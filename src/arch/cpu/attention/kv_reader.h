@@ -31,7 +31,8 @@ class KvReader {
   // Page ids have been checked.
   void expect(const View<4>& tensor, int columns, int block) {
     const Work& work = task_.work;
-    const Range keys = block < work.blocks.count ? work.blocks.keys_of(block, kBlockKeys) : Range{};
+    const Range keys =
+        block < work.blocks.count ? work.blocks.keys_of<true>(block, kBlockKeys) : Range{};
     const auto aim = [&](auto source) {
       ahead_.aim(keys.size(), columns * size_of(tensor.dtype), [&](int i) {
         const KeyPlace place = source.find(problem_, work.sequence, keys.begin + i);

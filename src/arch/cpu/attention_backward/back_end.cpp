@@ -7,6 +7,7 @@
 #include "arch/cpu/attention_backward/kernel.h"
 #include "arch/cpu/parallel.h"
 #include "ops/attention/backward/back_end.h"
+#include "ops/attention/backward/block_list.h"
 
 namespace softfuse::backward {
 namespace {
@@ -47,14 +48,20 @@ class CpuBackEnd : public BackEnd {
 
     for (const Schedule& schedule : schedules_) {
       const int work_count = schedule.count_work(params);
-      cpu::run_tasks(context_, std::min(threads, work_count), work_count,
-                     [&](int worker, int64_t work_index) {
-                       Work work;
-                       if (!schedule.find_work(params, static_cast<int>(work_index), work)) return;
-                       cpu::TileColumn* const own = &tiles[worker * columns * 2];
-                       differentiate({params, schedule.side, work, own, own + columns,
-                                      &blocks[worker * columns * kCpuBlockRows]});
-                     });
+      const int64_t list_size = list_capacity(problem, schedule, kCpuBlockRows);
+      std::vector<ListedBlock> lists(threads * list_size);
+      auto* const list = schedule.side == Side::kKeys ? list_blocks<Side::kKeys, Solo>
+                                                      : list_blocks<Side::kQueries, Solo>;
+      cpu::run_tasks(
+          context_, std::min(threads, work_count), work_count, [&](int worker, int64_t work_index) {
+            Work work;
+            if (!schedule.find_work(params, static_cast<int>(work_index), work)) return;
+            if (list_size > 0)
+              list({}, params, schedule, kCpuBlockRows, false, &lists[worker * list_size], work);
+            cpu::TileColumn* const own = &tiles[worker * columns * 2];
+            differentiate({params, schedule.side, work, own, own + columns,
+                           &blocks[worker * columns * kCpuBlockRows]});
+          });
     }
   }
 

@@ -1,4 +1,6 @@
 // The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
+#include <algorithm>
+
 #include "arch/cpu/attention_backward/kernel.h"
 
 #include "arch/cpu/gemm.h"
@@ -7,8 +9,9 @@
 namespace softfuse::backward {
 namespace {
 
+using cpu::Bits;
 using cpu::Floats;
-using cpu::Ints;
+
 using cpu::kLanes;
 
 constexpr int kTileVectors = cpu::kTileRows / kLanes;
@@ -22,7 +25,7 @@ class Tile : public ScoreTileDefaults {
   void run() {
     open();
     for (int step = 0; step < work_.steps(); ++step) {
-      open_block(work_.block_of(step), work_.other_head_of(step));
+      open_block(work_.block_of(step), work_.other_head_of<true>(step));
       multiply(0, problem_.dim, scores_);
       multiply(problem_.dim, problem_.dim_v, dp_);
       problem_.modifier.apply(*this);
@@ -32,7 +35,8 @@ class Tile : public ScoreTileDefaults {
     }
     store(is_of_keys_ ? params_.gradients.k : params_.gradients.q, 0, problem_.dim,
           problem_.modifier.scale);
-    if (is_of_keys_) store(params_.gradients.v, problem_.dim, problem_.dim_v, 1);
+    if (is_of_keys_)
+      store(params_.gradients.v, problem_.dim, problem_.dim_v, problem_.dropout.factor);
   }
 
   // What `ScoreModifier::apply` asks of a tile. Its rows are vectors.
@@ -89,7 +93,7 @@ class Tile : public ScoreTileDefaults {
                    widened + problem_.dim);
   }
 
-  // Spare lanes and dead rows are zeros, and see nothing.
+  // Spare lanes and dead rows are zeros.
   void open() {
     for (int place = 0; place < vectors_ * kLanes; ++place) {
       const int vector = place / kLanes;
@@ -102,7 +106,7 @@ class Tile : public ScoreTileDefaults {
         operands_[i][vector][lane] = is_live ? task_.block[i] : 0;
         sums_[i][vector][lane] = 0;
       }
-      row_masks_[vector].set_lane(lane, is_live ? work_.row_mask(row) : RowMask<int>{});
+
       rows_from_first_[vector][lane] = static_cast<float>(place);
       if (is_of_keys_) continue;
       const int from_end = work_.view.queries.size() - 1 - row;
@@ -115,11 +119,47 @@ class Tile : public ScoreTileDefaults {
 
   void open_block(int block, int other_head) {
     head_ = is_of_keys_ ? other_head : work_.head;
-    columns_ = work_.block(block, kCpuBlockRows);
+    columns_ = work_.others<true>(block, kCpuBlockRows);
     columns_.begin = max(columns_.begin, work_.first_live_other);
     for (ptrdiff_t i = 0; i < columns_.size(); ++i) {
       read_operands(!is_of_keys_, work_.view.keys.begin + columns_.begin + static_cast<int>(i),
                     other_head, task_.block + i * width());
+    }
+    is_partial_ = work_.blocks.visit<true>(block).is_partial;
+    if (is_partial_) find_kept();
+    if (problem_.dropout) hash_rows();
+  }
+
+  void find_kept() {
+    const bool transposes = is_of_keys_ && work_.blocks.is_listed<true>();
+    const Sequence sequence = work_.sequence(task_.side);
+    const auto word_of = [&](int row, int first) {
+      return work_.blocks.is_listed<true>() ? problem_.mask.find_kept(sequence, head_, row, first)
+                                            : work_.kept_by(row).bits_from(first);
+    };
+    for (auto& words : kept_) std::ranges::fill(words, Bits{});
+    const Range rows = transposes ? columns_ : work_.rows;
+    const Range others = transposes ? work_.rows : columns_;
+    for (int row = 0; row < rows.size(); ++row) {
+      for (int first = 0; first < others.size(); first += 32) {
+        const uint32_t word = word_of(rows.begin + row, others.begin + first);
+        if (!transposes) kept_[first / 32][row / kLanes][row % kLanes] = word;
+        for (int key = first; transposes && key < first + 32; ++key) {
+          kept_[row / 32][key / kLanes][key % kLanes] |= (word >> key % 32 & 1) << row % 32;
+        }
+      }
+    }
+  }
+
+  void hash_rows() {
+    const auto hash = [of_query = hashes_.of_queries(head_), this](bool is_key, int index) {
+      return is_key ? hashes_.of_key(index) : of_query(index);
+    };
+    for (int row = 0; row < work_.rows.size(); ++row) {
+      row_hashes_[row / kLanes][row % kLanes] = hash(is_of_keys_, work_.rows.begin + row);
+    }
+    for (int column = 0; column < columns_.size(); ++column) {
+      column_hashes_[column] = hash(!is_of_keys_, columns_.begin + column);
     }
   }
 
@@ -134,7 +174,7 @@ class Tile : public ScoreTileDefaults {
                   [&](int i, int vector, Floats added) { sums_[first + i][vector] += added; });
   }
 
-  // Leaves P in the scores, and dS in place of dP.
+  // Leaves P after dropout in the scores, and dS in place of dP.
   void differentiate() {
     const bool adds_to_bias = params_.tiles_add_to_bias() && is_of_keys_;
     const double bias_factor = adds_to_bias ? params_.bias_factor() : 0;
@@ -150,18 +190,21 @@ class Tile : public ScoreTileDefaults {
         lse = cpu::splat(stats.lse);
         delta = cpu::splat(stats.delta);
       }
-      const Floats probs = row_masks_[vector].keeps(other)
-                               ? cpu::exp(SplitLse::relative(scores, reference) - lse)
-                               : Floats{};
+      const auto is_kept =
+          (is_partial_ ? kept_[column / 32][vector] & 1U << column % 32 : ~Bits{}) != 0;
+      const auto survives = problem_.dropout.keeps(row_hashes_[vector], column_hashes_[column]);
+      const Floats probs = is_kept ? cpu::exp(SplitLse::relative(scores, reference) - lse) : 0;
       Floats& gradients = dp_[column][vector];
-      gradients = probs * (gradients - delta);
+      gradients =
+          is_kept ? probs * ((survives ? gradients * problem_.dropout.factor : 0) - delta) : 0;
       if (adds_to_bias) {
         for_each_score(vector, column, [&](int lane, int query, int key) {
           params_.add_to_bias(gradients[lane] * bias_factor, work_.view.index, head_, query, key);
         });
       }
-      if (problem_.modifier.has_derivative()) gradients *= derivatives_[column][vector];
-      return probs;
+      if (problem_.modifier.has_derivative())
+        gradients = is_kept ? gradients * derivatives_[column][vector] : 0;
+      return survives ? probs : 0;
     });
   }
 
@@ -182,12 +225,15 @@ class Tile : public ScoreTileDefaults {
   Vectors lse_{};
   Vectors deltas_{};
   Vectors rows_from_first_{};
-  RowMask<Ints> row_masks_[kTileVectors];
+  Bits kept_[kCpuBlockRows / 32][kTileVectors]{};  // Bits along the columns
+  Bits row_hashes_[kTileVectors]{};
+  uint32_t column_hashes_[kCpuBlockRows]{};
 
   const CpuTask& task_;
   const CommonParams& params_ = task_.params;
   const AttentionProblem& problem_ = params_.problem;
   const Work& work_ = task_.work;
+  DropoutHashes hashes_ = problem_.dropout.hashes_of(work_.view.index);
   bool is_of_keys_ = task_.side == Side::kKeys;
   int vectors_ = ceil_div(work_.rows.size(), kLanes);
   Vectors* operands_ = reinterpret_cast<Vectors*>(task_.operands);
@@ -195,6 +241,7 @@ class Tile : public ScoreTileDefaults {
   // Of the block in hand.
   int head_ = 0;
   Range columns_;
+  bool is_partial_ = false;
 };
 
 }  // namespace

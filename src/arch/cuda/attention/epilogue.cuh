@@ -49,7 +49,9 @@ class Epilogue : WarpRows<Config> {
 
   SOFTFUSE_DEVICE Ending load_ending() const {
     Ending ending{{-kInfinity, -kInfinity},
-                  Config::kIsPaged ? work_.out_factor : 1,
+                  Config::kIsPaged      ? work_.scales.out
+                  : kHasDropout<Config> ? params_.problem.dropout.factor
+                                        : 1,
                   params_.problem.batch.outer_index(work_.sequence),
                   token(0),
                   head(0),

@@ -22,18 +22,19 @@ class ForwardPlan : public AttentionPlan {
     params.problem.k = inputs_[1].run(context.stream);
     params.problem.v = inputs_[2].run(context.stream);
     if (schedule_.plan != nullptr) launch_plan(params, context.stream);
+    if (schedule_.lists) launch_listing(params, context.stream);
     launch_tiles(params, context.stream);
     if (schedule_.split_row_limit > 0) launch_combine(params, context.stream);
   }
 
  protected:
-  // The kernel flushes its accumulators after `segment_keys`.
   ForwardPlan(const AttentionProblem& problem, Device device, const KernelShape& shape,
-              int segment_keys, RowReader reader)
+              RowReader reader)
       : problem_(problem),
         device_(device),
         shape_(shape),
-        flushed_rows_(problem.batch.keys.longest() > segment_keys ? count_rows_in_flight() : 0),
+        flushed_rows_(shape.most_blocks(problem) > shape.segment_blocks ? count_rows_in_flight()
+                                                                        : 0),
         schedule_(problem, shape, flushed_rows_, workspace) {
     inputs_[0].plan(problem.q, problem.query_shape(problem.dim), workspace, reader);
     inputs_[1].plan(problem.k, problem.key_shape(problem.dim), workspace, reader);

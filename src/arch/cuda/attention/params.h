@@ -1,4 +1,4 @@
-// What the host hands to the kernels of a forward call on any GPU: plan, attend, combine.
+// What the host hands to the kernels of a forward call on any GPU: plan, list, attend, combine.
 #pragma once
 
 #include "arch/cuda/attention/variants.h"
@@ -18,6 +18,7 @@ struct CommonParams {
 
 // Each uses programmatic dependent launch, and waits for the previous kernel itself.
 void launch_plan(const CommonParams& params, void* stream);
+void launch_listing(const CommonParams& params, void* stream);
 void launch_combine(const CommonParams& params, void* stream);
 
 }  // namespace softfuse::cuda

@@ -23,17 +23,20 @@ class WarpRows {
   struct Factors {
     float head_terms[kHeadTerms][tile::kThreadRows];
     float key_scales[tile::kThreadRows];
+    uint32_t query_hashes[tile::kThreadRows];
   };
 
   // `units` are what the queries were divided by.
   SOFTFUSE_DEVICE Factors load_factors(const float (&units)[tile::kThreadRows]) const {
     Factors factors{};
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      for (int term = 0; term < kHeadTerms && Config::kScores != Scores::kPlain; ++term) {
+      for (int term = 0; term < kHeadTerms && has_modifier(Config::kScores); ++term) {
         factors.head_terms[term][row] =
             modifier().head_term(term, work_.sequence.index, head(own(row)));
       }
-      factors.key_scales[row] = Config::kHasScales ? fabsf(work_.key_scale) * units[row] : 1;
+      factors.key_scales[row] = Config::kHasScales ? fabsf(work_.scales.key) * units[row] : 1;
+      if (kHasDropout<Config> && params_.problem.dropout)
+        factors.query_hashes[row] = work_.dropout.of_queries(head(own(row)))(query(own(row)));
     }
     // For the epilogue, which would otherwise wait for memory.
     if (!kHasSinksAtHand && params_.problem.sinks)
@@ -43,22 +46,53 @@ class WarpRows {
 
   // What the softmax multiplies scores by. It must be positive even if the keys' scale is 0.
   SOFTFUSE_DEVICE float softmax_scale(const Factors& factors, int row) const {
-    if constexpr (Config::kScores != Scores::kPlain) return folds_cap() ? modifier().softcap : 1;
+    if constexpr (!are_dot_products(Config::kScores)) return folds_cap() ? modifier().softcap : 1;
     return Config::kHasScales ? max(modifier().scale * factors.key_scales[row], FLT_MIN)
                               : modifier().scale;
   }
 
   SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
-    ScoreTile view{
-        {}, *this, scores, factors, Config::first_key_of(work_.blocks.keys_of(block, kKeys))};
-    modifier().template apply<Config::kScores == Scores::kBiased>(view);
+    ScoreTile view{{},
+                   *this,
+                   scores,
+                   factors,
+                   Config::first_key_of(work_.blocks.keys_of<kLists>(block, kKeys))};
+    modifier().template apply<Config::kScores == Scores::kGeneral>(view);
   }
 
   SOFTFUSE_DEVICE tile::ColumnMask mask(int block) const {
-    const Range keys = work_.blocks.keys_of(block, kKeys);
+    if (kParts > 1 || work_.blocks.is_listed<kLists>()) return mask_by_words(block);
+    const Range keys = work_.blocks.keys_of<false>(block, kKeys);
     return tile::ColumnMask::of(keys, Config::first_key_of(keys), [&](int row) {
-      return params_.problem.mask.row(work_.sequence, query(own(row)));
+      return params_.problem.mask.band.row(work_.sequence, query(own(row)));
     });
+  }
+
+  // Says whether the probability at (thread row, column) survives dropout.
+  struct Survivors {
+    SOFTFUSE_DEVICE bool operator()(int row, int column) const {
+      constexpr int kColumns = Config::kBlockKeys / Config::kBlockParts;
+      return Dropout{threshold}.keeps(
+          queries[row], hashes.of_key(first_keys[column / kColumns] + column % kColumns));
+    }
+
+    uint32_t threshold;
+    DropoutHashes hashes;
+    uint32_t queries[tile::kThreadRows];
+    int first_keys[Config::kBlockParts];
+  };
+
+  SOFTFUSE_DEVICE Survivors survivors(int block, const Factors& factors) const {
+    Survivors found{params_.problem.dropout.threshold,
+                    work_.dropout,
+                    {factors.query_hashes[0], factors.query_hashes[1]}};
+    const KeyBlocks blocks = work_.blocks;
+    for (int part = 0; part < kParts; ++part) {
+      found.first_keys[part] =
+          first_key_of_part<Config>(blocks.keys_of<kLists, kParts>(block, kKeys, part)) +
+          fragment_first_column(ptx::lane());
+    }
+    return found;
   }
 
   // How many of each thread's rows the whole warp lacks.
@@ -106,6 +140,26 @@ class WarpRows {
 
  private:
   static constexpr int kKeys = Config::kBlockKeys;
+  static constexpr bool kLists = kHasLists<Config>;
+  static constexpr int kParts = Config::kBlockParts;
+  static constexpr int kPartKeys = kKeys / kParts;
+  static_assert(kParts == 1 || !has_modifier(Config::kScores), "modifiers take one run of keys");
+
+  // A quad's lanes share their rows, so each asks the mask for a quarter of their columns.
+  SOFTFUSE_DEVICE tile::ColumnMask mask_by_words(int block) const {
+    const int column = min(ptx::lane() % 4 * 32, kKeys - 32);
+    // Copies, so that the loads from shared memory wait together.
+    const KeyBlocks blocks = work_.blocks;
+    const Sequence sequence = work_.sequence;
+    const int queries[] = {query(own(0)), query(own(1))};
+    const int first_head = work_.first_head;
+    const Range keys = blocks.keys_of<true, kParts>(block, kKeys, column / kPartKeys);
+    const int first_key = first_key_of_part<Config>(keys) + column % kPartKeys;
+    uint32_t words[tile::kThreadRows];
+    params_.problem.mask.find_kept(sequence, first_head, queries, first_key, words);
+    for (uint32_t& word : words) word &= keys.bits_from(first_key);
+    return tile::ColumnMask::of_row_words<kKeys>(words);
+  }
 
   // Loads from the nearest element and then selects, since branches would keep the loads apart. A
   // dense bias covers all but the columns before the first key, which are masked afterwards.
@@ -179,7 +233,7 @@ class WarpRows {
   SOFTFUSE_DEVICE const ScoreModifier& modifier() const { return params_.problem.modifier; }
   // Capped scores to which nothing is added stay in units of the cap, which then costs nothing.
   SOFTFUSE_DEVICE bool folds_cap() const {
-    return Config::kScores == Scores::kModified && modifier().ends_with_cap();
+    return are_modified_without_bias(Config::kScores) && modifier().ends_with_cap();
   }
   SOFTFUSE_DEVICE int head_in_group(int row) const {
     return (first_row_ + row) & (work_.shape.heads() - 1);

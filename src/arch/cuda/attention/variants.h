@@ -5,6 +5,8 @@
 // `LocalBytes`.
 #pragma once
 
+#include <utility>
+
 #include "base/arithmetic.h"
 #include "ops/attention/kv_source.h"
 
@@ -12,11 +14,38 @@ namespace softfuse::cuda {
 
 // Each of these, and each KV source, has kernels of its own, so that a call pays in neither
 // instructions nor registers for what it does not use.
-enum class Scores : uint8_t { kPlain, kModified, kBiased };
+enum class Scores : uint8_t {
+  kPlain,           // Under a band
+  kMasked,          // Plain ones under any mask, and dropout
+  kModified,        // Under a band, with any modifier but a bias
+  kMaskedModified,  // The same under any mask
+  kBiased,          // As `kMasked`, and a bias that comes through a pipeline
+  kGeneral,         // Everything. A bias is read an element at a time.
+};
 
-inline Scores scores_of(const ScoreModifier& modifier) {
-  if (modifier.is_plain()) return Scores::kPlain;
-  return modifier.bias ? Scores::kBiased : Scores::kModified;
+constexpr bool has_lists(Scores scores) {
+  return scores != Scores::kPlain && scores != Scores::kModified;
+}
+constexpr bool are_modified_without_bias(Scores scores) {
+  return scores == Scores::kModified || scores == Scores::kMaskedModified;
+}
+constexpr bool has_dropout(Scores scores) {
+  return has_lists(scores) && !are_modified_without_bias(scores);
+}
+constexpr bool has_modifier(Scores scores) {
+  return are_modified_without_bias(scores) || scores == Scores::kGeneral;
+}
+// The scale then goes into the exponential.
+constexpr bool are_dot_products(Scores scores) { return scores <= Scores::kMasked; }
+
+// The leanest kind for a problem. A family that has `kBiased` adds its own conditions.
+inline Scores scores_of(const AttentionProblem& problem) {
+  const ScoreModifier& modifier = problem.modifier;
+  if (modifier.bias) return Scores::kGeneral;
+  if (problem.dropout) return modifier.is_plain() ? Scores::kMasked : Scores::kGeneral;
+  if (problem.mask.needs_lists())
+    return modifier.is_plain() ? Scores::kMasked : Scores::kMaskedModified;
+  return modifier.is_plain() ? Scores::kPlain : Scores::kModified;
 }
 
 inline constexpr int kNone = -1;
@@ -24,14 +53,11 @@ inline constexpr int kNone = -1;
 // For each kind of scores, the local memory that a thread may take, which is mostly spilled
 // registers; or `kNone` where that kernel is not built. A developer's build fails beyond it.
 struct LocalBytes {
-  // Each kind serves those before it too.
   constexpr Scores leanest_for(Scores needed) const {
-    auto kind = static_cast<int>(needed);
-    while (of[kind] == kNone) ++kind;
-    return static_cast<Scores>(kind);
+    return of[static_cast<int>(needed)] == kNone ? Scores::kGeneral : needed;
   }
 
-  int of[3];
+  int of[6];
 };
 
 // Calls `launch.template operator()<kIndex, kScores>()` for that row and its leanest kernel.
@@ -40,17 +66,21 @@ void with_variant(size_t index, Scores needed, auto launch) {
   if constexpr (kIndex < kVariants.size()) {
     if (index != kIndex) return with_variant<kVariants, kIndex + 1>(index, needed, launch);
     constexpr LocalBytes kBuilt = kVariants[kIndex].local_bytes;
-    if (needed == Scores::kPlain)
-      return launch.template operator()<kIndex, kBuilt.leanest_for(Scores::kPlain)>();
-    if (needed == Scores::kModified)
-      return launch.template operator()<kIndex, kBuilt.leanest_for(Scores::kModified)>();
-    launch.template operator()<kIndex, Scores::kBiased>();
+    [&]<int... kKinds>(std::integer_sequence<int, kKinds...>) {
+      ((needed == Scores{kKinds}
+            ? launch.template operator()<kIndex, kBuilt.leanest_for(Scores{kKinds})>()
+            : void()),
+       ...);
+    }
+    (std::make_integer_sequence<int, std::size(kBuilt.of)>());
   }
 }
 
 // Of a kernel's name.
 inline const char* suffix(Scores scores) {
-  return std::array{"_plain", "_modified", "_biased"}[static_cast<int>(scores)];
+  return std::array{
+      "_plain", "_masked", "_modified", "_masked_modified", "_biased", "_general"}[static_cast<int>(
+      scores)];
 }
 
 inline Arithmetic arithmetic_of(const AttentionProblem& problem) {

@@ -1,10 +1,10 @@
 // What all kinds of tiles on a GPU have in common.
 #pragma once
 
+#include "arch/cuda/attention_backward/tile_lists.h"
 #include "arch/cuda/device.h"
 #include "arch/cuda/repack.h"
 #include "ops/attention/backward/back_end.h"
-#include "ops/attention/backward/work.h"
 
 namespace softfuse::backward {
 
@@ -25,6 +25,28 @@ class GpuBackEnd : public BackEnd {
   }
 
  protected:
+  // A worker holds `tiles_in_hand` at once.
+  void plan_lists(TileLists& lists, const Schedule& schedule, int block_rows, int workers,
+                  int tiles_in_hand, Workspace& workspace) const {
+    lists.capacity = list_capacity(problem_, schedule, block_rows);
+    lists.workers = workers;
+    workspace.reserve(lists.blocks, lists.capacity * workers * tiles_in_hand);
+  }
+
+  // Where the cleared bytes end, since it adds to them. Returns whether the tiles will be sorted.
+  bool plan_order(TileLists& lists, const Schedule& schedule, Memory& memory) const {
+    constexpr int kFewTiles = 16;  // In a short sequence no tile is long.
+    constexpr int kMaxSortedTiles = 1 << 24;
+    if (!problem_.mask.needs_lists() || schedule.work_count > kMaxSortedTiles ||
+        problem_.batch.keys.longest() / kFewTiles < schedule.tiles.rows.value())
+      return false;
+    memory.reserve(lists.load, 1);
+    memory.cleared_bytes = memory.used();
+    memory.reserve(lists.steps, schedule.work_count);
+    memory.reserve(lists.order, schedule.work_count);
+    return true;
+  }
+
   void plan_operands(const CommonParams& params, Workspace& workspace, cuda::RowReader reader) {
     operands_[0].plan(problem_.q, problem_.query_shape(problem_.dim), workspace, reader);
     operands_[1].plan(params.upstream.out, problem_.query_shape(problem_.dim_v), workspace, reader);

@@ -1,26 +1,10 @@
 // A warp's 16 rows of one block: from dot products to P, and on to dS.
 #pragma once
 
-#include "arch/cuda/attention/variants.h"
-#include "arch/cuda/tile/fragment.cuh"
+#include "arch/cuda/attention_backward/warp_tile.cuh"
 #include "base/tanh.h"
-#include "ops/attention/backward/work.h"
 
 namespace softfuse::backward {
-
-// Where those rows lie.
-struct WarpTile {
-  SOFTFUSE_DEVICE int row(int own) const { return first_row + fragment_row(ptx::lane(), own); }
-
-  const CommonParams& params;
-  const Work& work;
-  int first_row;  // Within the sequence. It is negative where a tile is short.
-  int block;
-  int head;  // Of the queries
-  bool is_partial = work.blocks.is_partial(block);
-  bool has_references = work.has_references;
-  float ds_scale = work.ds_scale;
-};
 
 // Values that wait for a GEMM. Those of 16-bit attention are rounded, to save registers.
 template <class Input, int kColumns>
@@ -39,6 +23,7 @@ struct Packed : tile::Operand<Input, kColumns> {
 template <int kColumns>
 struct Packed<float, kColumns> {
   SOFTFUSE_DEVICE void set(const tile::Accumulator<kColumns>& source) { kept = source; }
+  SOFTFUSE_DEVICE void keep(const tile::ColumnMask& mask) { kept.keep(mask, 0); }
   SOFTFUSE_DEVICE float operator[](int i) const { return kept.values[i]; }
   SOFTFUSE_DEVICE float2 pair(int i) const { return {kept.values[i], kept.values[i + 1]}; }
 
@@ -51,15 +36,31 @@ template <class Input, int kColumns, Side kSide, cuda::Scores kScores>
 class Probs {
  public:
   using Block = tile::Accumulator<kColumns>;
+  using WarpTile = backward::WarpTile<kColumns, kSide, kScores>;
 
+  // These two come first. Unless a block is new, its mask is that of the last step.
+  SOFTFUSE_DEVICE void find_mask(const WarpTile& warp_tile, bool is_new = true) {
+    if (kLists && warp_tile.is_partial && is_new) mask_ = warp_tile.mask();
+  }
+  SOFTFUSE_DEVICE void find_survivors(const WarpTile& warp_tile) {
+    if (has_dropout(warp_tile)) survivors_ = warp_tile.survivors();
+  }
+  SOFTFUSE_DEVICE void prepare(const WarpTile& warp_tile) {
+    find_mask(warp_tile);
+    find_survivors(warp_tile);
+  }
+
+  // A kernel for `kBiased` brings scores, and the others dot products.
   SOFTFUSE_DEVICE void take(Block& dots, const WarpTile& warp_tile, auto lse) {
     const ScoreModifier& modifier = warp_tile.params.problem.modifier;
-    if constexpr (!kIsPlain) {
+    if constexpr (kHasModifier) {
+      // The derivative of a key that holds NaN.
+      if (kLists && warp_tile.is_partial && modifier.has_derivative()) dots.keep(mask_, 0);
       ScoreTile view{{}, warp_tile, dots, derivatives_, {}};
       for (int term = 0; term < kHeadTerms; ++term) {
         view.head_terms[term] = modifier.head_term(term, warp_tile.work.view.index, warp_tile.head);
       }
-      modifier.template apply<kIsBiased>(view);
+      modifier.template apply<kIsGeneral>(view);
     }
     if (warp_tile.has_references) [[unlikely]]
       subtract_references(dots, warp_tile);
@@ -67,33 +68,43 @@ class Probs {
     dots.update([&](float dot, int row, int column) {
       return ptx::exp2(fmaf(dot, scale, -lse(row, column)) * (kIsFloat ? kLog2E : 1));
     });
-    if (warp_tile.is_partial) dots.keep(mask(warp_tile), 0);
+    if (warp_tile.is_partial) dots.keep(kLists ? mask_ : warp_tile.mask(), 0);
     probs_.set(dots);
   }
 
-  SOFTFUSE_DEVICE const auto& values() const { return probs_; }
+  // What dV is made of. The rate of keeping is left to the end.
+  SOFTFUSE_DEVICE auto after_dropout(const WarpTile& warp_tile) const {
+    auto kept = probs_;
+    if (has_dropout(warp_tile)) kept.keep(survivors_);
+    return kept;
+  }
 
   // Visits all that `differentiate` needs, four registers at a time.
   SOFTFUSE_DEVICE void for_each_quad(auto visit) {
 #pragma unroll
     for (int i = 0; i < probs_.kPairs; i += 4) {
       visit(probs_.pairs + i);
-      if constexpr (!kIsPlain) visit(derivatives_.pairs + i);
+      if constexpr (kHasModifier) visit(derivatives_.pairs + i);
     }
   }
 
   // Turns dP = dO V^T into dS. The scale is left to the end.
   SOFTFUSE_DEVICE void differentiate(Block& dp, const WarpTile& warp_tile, auto delta,
                                      bool counts = true) const {
+    // A value that no query keeps may hold NaN.
+    if (kLists && warp_tile.is_partial) dp.keep(mask_, 0);
+    if (has_dropout(warp_tile)) dp.keep(survivors_, 0);
+    const float ds_scale = kIsFloat16 ? warp_tile.ds_scale : 1;
+    const float factor = ds_scale * (kHasDropout ? warp_tile.params.problem.dropout.factor : 1);
 #pragma unroll
     for (int i = 0; i < Block::kCount; ++i) {
       float& value = dp.values[i];
       const float own = delta(element_row(i), element_column(i));
-      value = probs_[i] * (kIsFloat16 ? fmaf(value, warp_tile.ds_scale, -own * warp_tile.ds_scale)
-                                      : value - own);
+      value = probs_[i] *
+              (kIsFloat16 || kHasDropout ? fmaf(value, factor, -own * ds_scale) : value - own);
     }
-    if constexpr (!kIsPlain) {
-      if (kIsBiased && kSide == Side::kKeys && warp_tile.params.tiles_add_to_bias() && counts)
+    if constexpr (kHasModifier) {
+      if (kIsGeneral && kSide == Side::kKeys && warp_tile.params.tiles_add_to_bias() && counts)
         add_to_bias(dp, warp_tile);
       if (!warp_tile.params.problem.modifier.has_derivative()) return;
 #pragma unroll
@@ -102,14 +113,16 @@ class Probs {
   }
 
  private:
-  static constexpr bool kIsPlain = kScores == cuda::Scores::kPlain;
-  static constexpr bool kIsBiased = kScores == cuda::Scores::kBiased;
+  static constexpr bool kIsPlain = are_dot_products(kScores);
+  static constexpr bool kLists = has_lists(kScores);
+  static constexpr bool kHasDropout = cuda::has_dropout(kScores);
+  static constexpr bool kHasModifier = has_modifier(kScores);
+  static constexpr bool kIsGeneral = kScores == cuda::Scores::kGeneral;
   static constexpr bool kIsFloat = std::is_same_v<Input, float>;
   static constexpr bool kIsFloat16 = std::is_same_v<Input, Float16>;
 
-  static SOFTFUSE_DEVICE int first_column(const WarpTile& warp_tile) {
-    return warp_tile.work.block(warp_tile.block, kColumns).begin +
-           fragment_first_column(ptx::lane());
+  static SOFTFUSE_DEVICE bool has_dropout(const WarpTile& warp_tile) {
+    return kHasDropout && warp_tile.params.problem.dropout;
   }
 
   // A plain score is rounded as the forward pass rounded its maximum, so those two cancel exactly.
@@ -125,7 +138,7 @@ class Probs {
     };
     if constexpr (kSide == Side::kKeys) {
       const float* references =
-          warp_tile.params.references_of(warp_tile.head, work.first_query_block + warp_tile.block) +
+          warp_tile.params.references_of(warp_tile.head, warp_tile.query_block()) +
           fragment_first_column(ptx::opaque(ptx::lane()));
       subtract([&](int /*row*/, int column) { return references[column]; });
     } else {
@@ -138,17 +151,11 @@ class Probs {
     }
   }
 
-  static SOFTFUSE_DEVICE tile::ColumnMask mask(const WarpTile& warp_tile) {
-    const Range block = warp_tile.work.block(warp_tile.block, kColumns);
-    return tile::ColumnMask::of(
-        block, block.begin, [&](int row) { return warp_tile.work.row_mask(warp_tile.row(row)); });
-  }
-
   // A score that does not exist has P = 0, but its dS may be NaN.
   static SOFTFUSE_DEVICE void add_to_bias(Block& ds, const WarpTile& warp_tile) {
     const double factor = warp_tile.params.bias_factor() *
                           (kIsFloat16 ? 1 / (kFloat16PScale * warp_tile.ds_scale) : 1);
-    const int first = first_column(warp_tile);
+    const int first = warp_tile.first_column();
     ds.update([&](float gradient, int row, int column) {
       if (warp_tile.row(row) >= 0 && first + column >= 0) {
         warp_tile.params.add_to_bias(gradient * factor, warp_tile.work.view.index, warp_tile.head,
@@ -174,7 +181,7 @@ class Probs {
     SOFTFUSE_DEVICE float head_term(int term, int /*row*/) const { return head_terms[term]; }
     SOFTFUSE_DEVICE float distance(int row, int column) const {
       const int64_t position = warp_tile.work.view.position(warp_tile.row(row));
-      return fabsf(static_cast<float>(position - first_column(warp_tile)) -
+      return fabsf(static_cast<float>(position - warp_tile.first_column()) -
                    static_cast<float>(column));
     }
 
@@ -186,7 +193,7 @@ class Probs {
         return terms.at(warp_tile.work.view.index, warp_tile.head) +
                max(warp_tile.row(row), 0) * terms.stride_bytes[kRowAxis];
       };
-      return [upper = start(0), lower = start(1), first = first_column(warp_tile),
+      return [upper = start(0), lower = start(1), first = warp_tile.first_column(),
               stride_bytes = terms.stride_bytes[5 - kRowAxis]](int row, int column, auto load) {
         return load((row == 0 ? upper : lower) + max(first + column, 0) * stride_bytes);
       };
@@ -200,6 +207,8 @@ class Probs {
 
   Packed<Input, kColumns> probs_;
   Packed<Input, kColumns> derivatives_;
+  tile::ColumnMask mask_;
+  tile::ColumnMask survivors_;
 };
 
 }  // namespace softfuse::backward

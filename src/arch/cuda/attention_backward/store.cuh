@@ -45,8 +45,9 @@ SOFTFUSE_DEVICE bool is_vectorized(const View<4>& gradient, int width) {
 template <class Input>
 SOFTFUSE_DEVICE float gradient_factor(const CommonParams& params, const Work& work, bool is_dv) {
   const float scale = params.problem.modifier.scale;
-  if constexpr (!std::is_same_v<Input, Float16>) return is_dv ? 1 : scale;
-  return (is_dv ? 1 : scale / work.ds_scale) / kFloat16PScale;
+  const float of_dv = params.problem.dropout.factor;
+  if constexpr (!std::is_same_v<Input, Float16>) return is_dv ? of_dv : scale;
+  return (is_dv ? of_dv : scale / work.ds_scale) / kFloat16PScale;
 }
 
 // Where the rows of one sequence and head lie in a gradient.

@@ -9,15 +9,73 @@ namespace softfuse::tile {
 inline constexpr int kThreadRows = 2;
 
 struct ColumnMask {
-  // For a block whose first column stands for index `first`. `row_mask(thread row)` is a `RowMask`.
+  // For a block whose first column stands for index `first`. `row_mask(thread row)` is a range of
+  // indices.
   static SOFTFUSE_DEVICE ColumnMask of(Range block, int first, auto row_mask) {
     const auto column = [&](int index) { return clamp(index, block.begin, block.end) - first; };
     ColumnMask mask;
     for (int row = 0; row < kThreadRows; ++row) {
-      const auto kept = row_mask(row);
+      const Range kept = row_mask(row);
       mask.bits[row] = columns_as_bits(ptx::lane(), {column(kept.begin), column(kept.end)});
     }
     return mask;
+  }
+
+  // Lane j of each quad has its rows' bits for the 32 columns from 32 j.
+  template <int kColumns>
+  static SOFTFUSE_DEVICE ColumnMask of_row_words(const uint32_t (&words)[kThreadRows]) {
+    ColumnMask mask{};
+#pragma unroll
+    for (int i = 0; i < kColumns / 32 * kThreadRows; ++i) {
+      const uint32_t word = __shfl_sync(ptx::kAllLanes, words[i % 2], (ptx::lane() & ~3) + i / 2);
+      mask.bits[i % 2] |= own_columns_of(ptx::lane(), word) << 8 * (i / 2);
+    }
+    return mask;
+  }
+
+  // Word i of lane j has the warp's 16 rows of column 32 i + j, in its low half.
+  template <int kWords>
+  static SOFTFUSE_DEVICE ColumnMask of_column_words(const uint32_t (&words)[kWords]) {
+    ColumnMask mask{};
+#pragma unroll
+    for (int word = 0; word < kWords; word += 2) {
+      const uint32_t both =
+          __byte_perm(words[word], word + 1 < kWords ? words[word + 1] : 0, 0x5410);
+      uint32_t bytes = 0;  // Both rows under the first word, and both under the second
+#pragma unroll
+      for (int rank = 0; rank < 8; ++rank) {
+        const int column = fragment_first_column(ptx::lane()) + column_of_rank(rank);
+        bytes |=
+            (__shfl_sync(ptx::kAllLanes, both, column) >> fragment_row(ptx::lane(), 0) & 0x01010101)
+            << rank;
+      }
+      mask.bits[0] |= __byte_perm(bytes, 0, 0x4420) << 8 * word;
+      mask.bits[1] |= __byte_perm(bytes, 0, 0x4431) << 8 * word;
+    }
+    return mask;
+  }
+
+  // `keeps(thread row, columns past the thread's first)`
+  template <int kColumns>
+  static SOFTFUSE_DEVICE ColumnMask of_each(auto keeps) {
+    ColumnMask mask{};
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      if (keeps(element_row(i), element_column(i)))
+        mask.bits[element_row(i)] |= 1U << element_rank(i);
+    }
+    return mask;
+  }
+
+  SOFTFUSE_DEVICE bool keeps(int i) const {
+    return (bits[element_row(i)] & 1U << element_rank(i)) != 0;
+  }
+
+  // Of elements i and i + 1, as two halves.
+  SOFTFUSE_DEVICE uint32_t kept_of(uint32_t pair, int i) const {
+    if (!keeps(i)) pair &= 0xFFFF0000;
+    if (!keeps(i + 1)) pair &= 0x0000FFFF;
+    return pair;
   }
 
   uint32_t bits[kThreadRows];
@@ -116,6 +174,11 @@ struct Operand {
     pairs[i / 2] = ptx::pack<Element>(low, high);
   }
 
+  SOFTFUSE_DEVICE void keep(const ColumnMask& kept) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) pairs[i] = kept.kept_of(pairs[i], 2 * i);
+  }
+
   SOFTFUSE_DEVICE void load(const auto& tile, int first_row) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
@@ -129,6 +192,7 @@ struct Operand {
 template <int kColumns>
 struct Operand<float, kColumns> : Accumulator<kColumns> {
   SOFTFUSE_DEVICE float operator[](int i) const { return this->values[i]; }
+  SOFTFUSE_DEVICE void keep(const ColumnMask& kept) { Accumulator<kColumns>::keep(kept, 0); }
   SOFTFUSE_DEVICE void set_pair(int i, float low, float high) {
     this->values[i] = low;
     this->values[i + 1] = high;

@@ -20,6 +20,13 @@ SOFTFUSE_INLINE constexpr int element_row(int i) { return i / 2 % 2; }
 SOFTFUSE_INLINE constexpr int element_column(int i) { return i / 4 * 8 + i % 2; }
 SOFTFUSE_INLINE constexpr int element_rank(int i) { return i / 4 * 2 + i % 2; }
 
+SOFTFUSE_INLINE constexpr int column_of_rank(int rank) { return rank / 2 * 8 + rank % 2; }
+
+// The lane's eight out of a word with a bit for each of 32 columns, by rank.
+SOFTFUSE_INLINE uint32_t own_columns_of(int lane, uint32_t word) {
+  return (word >> fragment_first_column(lane) & 0x03030303) * 0x01041040 >> 24;
+}
+
 // Bit `element_rank(i)` says whether the lane's element i lies in `columns`, a range inside
 // [0, 128]. One bit test per element is far cheaper than two comparisons.
 SOFTFUSE_INLINE uint32_t columns_as_bits(int lane, Range columns) {

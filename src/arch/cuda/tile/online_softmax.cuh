@@ -11,6 +11,10 @@
 
 namespace softfuse::tile {
 
+struct KeepsAll {
+  SOFTFUSE_DEVICE bool operator()(int /*row*/, int /*column*/) const { return true; }
+};
+
 template <class Element>
 class OnlineSoftmax {
  public:
@@ -27,17 +31,19 @@ class OnlineSoftmax {
   // Turns scores into P. If the reference has to move, it calls `rescale(factors)` with what each
   // row's earlier probabilities must be multiplied by. The `empty` first columns, which are masked
   // or never to be read, cost next to nothing. So do each thread's first `unwanted_rows`, whose
-  // probabilities and state are then of no use.
-  template <int kKeys>
+  // probabilities and state are then of no use. Dropout passes `keeps(row, column)`, whose integer
+  // instructions then run between the exponentials.
+  template <int kKeys, class Keeps = KeepsAll>
   SOFTFUSE_DEVICE void absorb(Accumulator<kKeys>& scores, Operand<Element, kKeys>& probs,
-                              auto rescale, int empty = 0, int unwanted_rows = 0) {
+                              auto rescale, int empty = 0, int unwanted_rows = 0,
+                              Keeps keeps = {}) {
     float sums[kThreadRows] = {};
     bool fits = false;
     if (is_settled_) {
       if (unwanted_rows == 0) {
-        exponentiate(scores, reference_, probs, sums, empty);
+        exponentiate(scores, reference_, probs, sums, empty, keeps);
       } else if (unwanted_rows == 1) {
-        exponentiate</*kFirstRow=*/1>(scores, reference_, probs, sums, empty);
+        exponentiate</*kFirstRow=*/1>(scores, reference_, probs, sums, empty, keeps);
       } else {
         probs = {};
       }
@@ -46,7 +52,7 @@ class OnlineSoftmax {
     if (!fits) {
       float subtrahend[kThreadRows];
       move_reference(scores, subtrahend, rescale, empty);
-      exponentiate(scores, subtrahend, probs, sums, empty);
+      exponentiate(scores, subtrahend, probs, sums, empty, keeps);
     }
     for (int row = 0; row < kThreadRows; ++row) sum_[row] += sums[row];
   }
@@ -67,7 +73,7 @@ class OnlineSoftmax {
   SOFTFUSE_DEVICE void exponentiate(const Accumulator<kKeys>& scores,
                                     const float (&subtrahend)[kThreadRows],
                                     Operand<Element, kKeys>& probs, float (&sums)[kThreadRows],
-                                    int empty) const {
+                                    int empty, auto keeps) const {
     const auto exponentiate_pair = [&](int i) {
       if (i % 2 == 1) return;
       const int row = element_row(i);
@@ -78,7 +84,8 @@ class OnlineSoftmax {
       const float high = ptx::exp2(fmaf(scores.values[i + 1], scale_log2, offset_log2));
       const bool is_first = i / 4 * 4 == scores.kCount * 3 / 4;
       sums[row] = is_first ? low + high : sums[row] + (low + high);
-      probs.set_pair(i, low, high);
+      probs.set_pair(i, keeps(row, element_column(i)) ? low : 0,
+                     keeps(row, element_column(i + 1)) ? high : 0);
     };
     scores.for_each_past(empty, exponentiate_pair, [&](int i) {
       if (i % 2 == 0) probs.set_pair(i, 0, 0);

@@ -19,6 +19,8 @@ struct ForwardConfig : Kv {
   static constexpr int kRows = kShape.rows();
   static constexpr int kMTiles = kShape.m_tiles;
   static constexpr int kBlockKeys = kShape.block_keys;
+  static constexpr int kBlockParts = 1;
+  static constexpr bool kLists = has_lists(kScores);
   static constexpr int kSegmentBlocks = kShape.segment_blocks();
   static constexpr int kKeyPanels = kIsWide ? mma::kSlicePanels : kShape.key_bytes / kPanelRowBytes;
   static constexpr int kValuePanels = kShape.value_bytes / kPanelRowBytes;

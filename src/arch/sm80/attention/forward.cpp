@@ -36,7 +36,9 @@ KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape&
           .max_tile_heads = kMaxTileHeads,
           .block_keys = shape.block_keys,
           .partial_columns = parts * part_columns,
-          .partial_parts = parts};
+          .partial_parts = parts,
+          .segment_blocks = shape.segment_blocks(),
+          .tiles_in_hand = 1};
 }
 
 class ForwardPlan : public cuda::ForwardPlan {
@@ -46,11 +48,11 @@ class ForwardPlan : public cuda::ForwardPlan {
       : cuda::ForwardPlan(
             problem, hardware.device,
             kernel_shape_of(problem, variant->shape, hardware.sm_count * occupancy.ctas),
-            variant->shape.segment_blocks() * variant->shape.block_keys, cuda::RowReader::kThreads),
+            cuda::RowReader::kThreads),
         variant_(variant),
         occupancy_(occupancy),
-        is_plain_(problem.modifier.is_plain() && !is_float8(problem.k.dtype) &&
-                  !variant->shape.is_wide()),
+        scores_(variant->local_bytes.leanest_for(
+            is_float8(problem.k.dtype) ? Scores::kGeneral : cuda::scores_of(problem))),
         is_vectorized_(pages_are_vectorized(kVecWidth * size_of(problem.k.dtype))) {}
 
   Explanation explain() const override {
@@ -65,8 +67,7 @@ class ForwardPlan : public cuda::ForwardPlan {
     const std::string heads =
         shape.is_wide() ? "wide" : text('d', shape.key_bytes / 2, 'v', shape.value_bytes / 2);
     return {.kernel = text(problem_.pages ? "paged_sm80_" : "attention_forward_sm80_",
-                           name(cuda::arithmetic_of(problem_)), '_', heads,
-                           is_plain_ ? "_plain" : "_modified"),
+                           name(cuda::arithmetic_of(problem_)), '_', heads, cuda::suffix(scores_)),
             .reason = reason};
   }
 
@@ -75,13 +76,12 @@ class ForwardPlan : public cuda::ForwardPlan {
     const auto launch = [&]<int kVariant, Scores kScores> {
       launch_forward<kVariant, kScores>({params, occupancy_.stages, is_vectorized_}, stream);
     };
-    cuda::with_variant<kVariants>(variant_ - kVariants.data(),
-                                  is_plain_ ? Scores::kPlain : Scores::kBiased, launch);
+    cuda::with_variant<kVariants>(variant_ - kVariants.data(), scores_, launch);
   }
 
   const Variant* variant_;
   mma::Occupancy occupancy_;
-  bool is_plain_;
+  Scores scores_;
   bool is_vectorized_;
 };
 

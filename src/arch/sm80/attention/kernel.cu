@@ -23,23 +23,40 @@ struct Header {
 };
 static_assert(sizeof(Header) <= mma::kHeaderBytes);
 
+template <class Config>
+SOFTFUSE_DEVICE cuda::Worker this_worker() {
+  return {static_cast<int>(blockIdx.x), Config::kRows, Config::kSegmentBlocks};
+}
+
 // By one thread.
 template <class Config>
-SOFTFUSE_DEVICE void fetch_work(const ForwardParams& params, Header& header, WorkTile& work) {
+SOFTFUSE_DEVICE void find_tile(const ForwardParams& params, Header& header, WorkTile& work) {
   const AttentionProblem& problem = params.problem;
-  if (!find_work<Config::kIsPaged>(params.schedule, problem, header.work_index, Config::kBlockKeys,
-                                   work)) {
+  if (!find_work<Config::kIsPaged, Config::kLists>(params.schedule, problem, header.work_index,
+                                                   Config::kBlockKeys, work)) {
     work.blocks.count = 0;
     return;
   }
   work.complete<Config>(problem);
-  const cuda::Worker worker{static_cast<int>(blockIdx.x), Config::kRows, Config::kSegmentBlocks};
-  if (work.blocks.count > worker.segment_blocks) {
-    header.segment = work.take_segment(params, worker, Config::kBlockKeys, header.segment);
+  if (!(Config::kLists && params.schedule.lists) && work.blocks.count > Config::kSegmentBlocks) {
+    header.segment =
+        work.take_segment(params, this_worker<Config>(), Config::kBlockKeys, header.segment);
   }
   const int outer = problem.batch.outer_index(work.sequence);
   work.key_origin = problem.k.at(outer, work.sequence.keys.begin, work.kv_head);
   work.value_origin = problem.v.at(outer, work.sequence.keys.begin, work.kv_head);
+}
+
+// By the whole CTA, once no warp reads the last tile's list.
+template <class Config>
+SOFTFUSE_DEVICE void list_blocks(const ForwardParams& params, Header& header, WorkTile& work) {
+  if (!Config::kLists || !params.schedule.lists || ptx::warp() != 0) return;
+  __syncwarp();
+  if (work.is_end()) return;
+  const int next =
+      work.list_segment<Config>(params, this_worker<Config>(), blockIdx.x, header.segment).rest;
+  __syncwarp();
+  if (ptx::lane() == 0) header.segment = next;
 }
 
 // One warp's share of a tile, for one part of the values' columns.
@@ -61,7 +78,7 @@ class WarpMainloop {
     const bool has_rows =
         !Config::kIsPaged || first_row_ + kMTiles * kWarpRows > work_.missing_rows;
     for (int block = work_.blocks.count - 1; block >= 0; --block) {
-      const bool is_partial = work_.blocks.is_partial(block);
+      const bool is_partial = work_.blocks.is_partial<Config::kLists>(block);
       tile::Accumulator<kKeys> scores[kMTiles] = {};
 #pragma unroll 1
       for (int slice = 0; slice < producer.slices(); ++slice) {
@@ -119,7 +136,7 @@ class WarpMainloop {
 
   SOFTFUSE_DEVICE void open() {
     // The rows take only the size of the keys' scale.
-    const float sign = Config::kHasScales && work_.key_scale < 0 ? -1 : 1;
+    const float sign = Config::kHasScales && work_.scales.key < 0 ? -1 : 1;
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       factors_[m_tile] = rows(m_tile).load_factors({sign, sign});
@@ -132,13 +149,16 @@ class WarpMainloop {
                                      bool is_partial, Probs (&probs)[kMTiles]) {
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      if constexpr (Config::kScores != Scores::kPlain) {
+      if constexpr (has_modifier(Config::kScores)) {
         rows(m_tile).modify(scores[m_tile], block, factors_[m_tile]);
       }
       if (is_partial) scores[m_tile].keep(rows(m_tile).mask(block), -kInfinity);
       softmax_[m_tile].absorb(scores[m_tile], probs[m_tile], [&](const auto& factors) {
         accum_[m_tile].update([&](float value, int row, int) { return value * factors[row]; });
       });
+      if (cuda::kHasDropout<Config> && params_.problem.dropout)
+        probs[m_tile].keep(
+            tile::ColumnMask::of_each<kKeys>(rows(m_tile).survivors(block, factors_[m_tile])));
     }
   }
 
@@ -164,11 +184,12 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
   if (threadIdx.x == 0) {
     header.work_index = cuda::fetch_work_index(schedule, blockIdx.x);
     header.segment = 0;
-    fetch_work<Config>(params, header, header.works[0]);
+    find_tile<Config>(params, header, header.works[0]);
   }
 
   const int parts = Config::kIsWide ? schedule.partials.columns / Config::kOwnColumns : 1;
   for (int buffer = 0, part = 0;;) {
+    if (part == 0) list_blocks<Config>(params, header, header.works[buffer]);
     __syncthreads();
     if (header.works[buffer].is_end()) return;
     WarpMainloop<Config> attender(params, header.works[buffer], part);
@@ -183,7 +204,7 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
     if (header.segment == 0) {
       header.work_index = cuda::fetch_work_index(schedule, header.work_index + schedule.workers);
     }
-    fetch_work<Config>(params, header, header.works[buffer]);
+    find_tile<Config>(params, header, header.works[buffer]);
   }
 }
 

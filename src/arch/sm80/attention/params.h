@@ -11,7 +11,7 @@ struct ForwardParams : cuda::CommonParams {
   bool pages_are_vectorized;  // Of eight elements
 };
 
-// Each is compiled in a file of its own. Biased scores include the modified ones and FP8 pages.
+// Each is compiled in a file of its own. FP8 pages take the general kernel.
 template <int kVariant, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream);
 

@@ -54,7 +54,7 @@ class Producer {
   template <int kPanels>
   SOFTFUSE_DEVICE void load(uint32_t tile, const View<4>& tensor, const std::byte* origin,
                             int first_byte, int row_bytes) const {
-    const Range keys = work_.blocks.keys_of(block_, Config::kBlockKeys);
+    const Range keys = work_.blocks.keys_of<Config::kLists>(block_, Config::kBlockKeys);
     Config::template load<Config, kPanels>(
         tile, {params_, work_, tensor, origin, keys, first_byte, row_bytes});
   }

@@ -21,7 +21,7 @@ struct BlockRows {
 };
 
 struct TensorSource : TensorKv {
-  // A tile's keys are all live, since its blocks start at its window.
+  // A block's keys are all live, since it starts where a window or a run of kept keys does.
   template <class Config, int kPanels>
   static SOFTFUSE_DEVICE void load(uint32_t tile, const BlockRows& rows) {
     const int first_key = Config::first_key_of(rows.keys);
@@ -35,7 +35,7 @@ struct TensorSource : TensorKv {
   static SOFTFUSE_DEVICE void widen(uint32_t /*tile*/, const AttentionProblem& /*problem*/) {}
 };
 
-// FP8 differs only here and in a scale, so the kernel for modified scores takes either kind.
+// FP8 differs only here and in a scale, so the general kernel takes either kind.
 template <bool kMayBeFp8>
 struct PageSource : PagedKv {
   static constexpr bool kHasScales = kMayBeFp8;
@@ -69,6 +69,6 @@ struct PageSource : PagedKv {
 
 template <int kVariant, Scores kScores>
 using SourceOf = std::conditional_t<kVariants[kVariant].use == Use::kTensor, TensorSource,
-                                    PageSource<kScores != Scores::kPlain>>;
+                                    PageSource<kScores == Scores::kGeneral>>;
 
 }  // namespace softfuse::sm80

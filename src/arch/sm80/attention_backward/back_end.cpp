@@ -26,9 +26,16 @@ class Sm80BackEnd : public GpuBackEnd {
       add_launch(params, choose_shape(GradientSet::kQueries), GradientSet::kQueries);
       add_launch(params, key_shape_, GradientSet::kKeys);
     }
-    const auto max_terms = max<int64_t>(
-        problem_.batch.keys.longest(),
-        round_up<int64_t>(problem_.batch.queries.longest(), block_rows()) * problem_.group());
+    plan_order(launches_.back().lists, launches_.back().schedule, memory);
+    int64_t max_terms = 0;
+    for (Launch& launch : launches_) {
+      const Shape& shape = shape_of(launch.shape, launch.gradient_set);
+      const Side side = launch.schedule.side;
+      plan_lists(launch.lists, launch.schedule, shape.block_rows, launch.workers, 1, memory);
+      max_terms =
+          max(max_terms, int64_t{most_blocks(problem_, side, shape.rows(), shape.block_rows)} *
+                             shape.block_rows * (side == Side::kKeys ? problem_.group() : 1));
+    }
     const size_t workers = max(launches_.front().workers, launches_.back().workers);
     if (max_terms > cuda::kMaxSummedGradients)
       memory.reserve(flushed_, workers * kFlushFloats * kMaxSummingThreads);
@@ -40,19 +47,21 @@ class Sm80BackEnd : public GpuBackEnd {
     return {
         .kernel = text("attention_backward_sm80_", name(arithmetic_), '_',
                        keys.is_wide() ? "wide" : text('d', keys.row_bytes / 2),
-                       is_plain_ ? "_plain" : "_modified"),
+                       cuda::suffix(scores_for(key_shape_))),
         .reason = text("A GPU with mma.sync. A tile is ", keys.rows(), " keys by ", block_rows(),
                        " queries, ",
                        launches_.size() == 1 ? "and adds to dQ." : "and dQ has tiles of its own.")};
   }
 
   void run_tiles(const CommonParams& params) const override {
-    for (const auto& [shape, gradient_set, schedule, workers, stages] : launches_) {
+    for (const auto& [shape, gradient_set, schedule, workers, stages, lists] : launches_) {
+      sort_tiles(params, schedule, lists, context_.stream);
       const cuda::Repack* own = operands_of(schedule.side);
       const cuda::Repack* other = operands_of(opposite(schedule.side));
       const Params kernel_params{params,
                                  gradient_set,
                                  schedule,
+                                 lists,
                                  {own[0].view, own[1].view},
                                  {other[0].view, other[1].view},
                                  stages,
@@ -61,8 +70,7 @@ class Sm80BackEnd : public GpuBackEnd {
       const auto launch = [&, ctas = workers]<int kVariant, cuda::Scores kScores> {
         launch_tiles<kVariant, kScores>(kernel_params, ctas, context_.stream);
       };
-      cuda::with_variant<kVariants>(shape, is_plain_ ? cuda::Scores::kPlain : cuda::Scores::kBiased,
-                                    launch);
+      cuda::with_variant<kVariants>(shape, scores_for(shape), launch);
       if (gradient_set == GradientSet::kBoth)
         launch_rounding(kernel_params, summed_columns(), context_.stream);
     }
@@ -75,7 +83,13 @@ class Sm80BackEnd : public GpuBackEnd {
     Schedule schedule;
     int workers;
     int stages;
+    TileLists lists{};
   };
+
+  cuda::Scores scores_for(int shape) const {
+    return kVariants[shape].local_bytes.leanest_for(
+        dtype_ == DType::kFloat32 ? cuda::Scores::kGeneral : cuda::scores_of(problem_));
+  }
 
   int summed_columns() const { return shape_of(key_shape_, GradientSet::kBoth).row_bytes / 2; }
 
@@ -102,7 +116,7 @@ class Sm80BackEnd : public GpuBackEnd {
 
   int row_bytes_ = 2 * max(problem_.dim, problem_.dim_v);
   Arithmetic arithmetic_ = cuda::arithmetic_of(problem_);
-  bool is_plain_ = problem_.modifier.is_plain() && dtype_ != DType::kFloat32;
+
   int key_shape_ = choose_shape(GradientSet::kKeys);
   std::vector<Launch> launches_;
   float* dq_accum_ = nullptr;

@@ -3,6 +3,7 @@
 // The build compiles this file once for each kernel in variants.h.
 #include "arch/cuda/launch.cuh"
 #include "arch/cuda/ptx/barrier.cuh"
+#include "arch/cuda/team.cuh"
 #include "arch/sm80/attention_backward/resident_tile.cuh"
 #include "arch/sm80/attention_backward/wide_tile.cuh"
 
@@ -18,10 +19,14 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
   ptx::launch_dependents();
   for (int buffer = 0;; buffer ^= 1) {
     WorkTile& work = reinterpret_cast<WorkTile*>(memory)[buffer];
-    if (threadIdx.x == 0) {
+    if constexpr (Config::kLists) {
+      if (ptx::warp() == 0)
+        params.lists.fetch<Config::kSide>(cuda::Warp{}, params, params.schedule, Config::kBlockRows,
+                                          blockIdx.x, work);
+    } else if (threadIdx.x == 0) {
       params.schedule.fetch(params, Config::kBlockRows, work);
-      work.complete(params);
     }
+    if (threadIdx.x == 0) work.complete(params);
     __syncthreads();
     if (work.is_end()) return;
     Tile(params, work, memory + mma::kHeaderBytes).run();
@@ -41,7 +46,7 @@ template <int kVariant, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream) {
   with_arithmetic(cuda::arithmetic_of(params.problem), [&](auto arithmetic) {
     if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
-                  (kVariant == kWideVariant && kScores != cuda::Scores::kPlain)) {
+                  (kVariant == kWideVariant && kScores == cuda::Scores::kGeneral)) {
       using enum GradientSet;
       launch_if_asked<Config<arithmetic(), kVariant, kQueries, kScores>>(params, workers, stream);
       launch_if_asked<Config<arithmetic(), kVariant, kKeys, kScores>>(params, workers, stream);

@@ -1,6 +1,7 @@
 // What the host hands to the backward kernels for Ampere and later GPUs.
 #pragma once
 
+#include "arch/cuda/attention_backward/tile_lists.h"
 #include "arch/sm80/attention_backward/variants.h"
 
 namespace softfuse::backward::sm80 {
@@ -15,6 +16,7 @@ inline constexpr int kFlushFloats = 128;
 struct Params : CommonParams {
   GradientSet gradient_set;
   Schedule schedule;
+  TileLists lists;
   // q and dO, or k and v.
   View<4> own[2];
   View<4> other[2];
@@ -23,7 +25,7 @@ struct Params : CommonParams {
   float* dq_accum;  // [head][query block][16 rows][dQ tile], for kBoth
 };
 
-// Each is compiled in a file of its own. Biased scores include the modified ones.
+// Each is compiled in a file of its own.
 template <int kVariant, cuda::Scores kScores>
 void launch_tiles(const Params& params, int workers, void* stream);
 

@@ -2,6 +2,7 @@
 // operands, and for a tile of keys their statistics.
 #pragma once
 
+#include "arch/cuda/attention_backward/dead_keys.cuh"
 #include "arch/cuda/ptx/barrier.cuh"
 #include "arch/sm80/attention_backward/dq_accum.cuh"
 
@@ -21,6 +22,9 @@ class ResidentTile : Walk<Config> {
     Stages stages{first_stage + Config::kFootprint.stage_bytes, first_stage};
     load_step(first_stage, StepIterator(this->work_));
 
+    if constexpr (Config::kLists && Config::kGradientSet == GradientSet::kBoth) {
+      if (this->work_.may_have_dead_keys) clear_dead_keys(own);
+    }
     Sums sums = {};
     if constexpr (kHasPairs) {
       this->for_each_step(sums,
@@ -61,6 +65,16 @@ class ResidentTile : Walk<Config> {
     uint32_t spare;
   };
 
+  // Each thread takes the vectors that it copied.
+  static SOFTFUSE_DEVICE void clear_dead_keys(uint32_t keys) {
+    using Copier = typename Walk<Config>::Copier;
+    ptx::cp_async_wait_all();
+    clear_non_finite<typename Config::Input, Config::kRows / Copier::kPassRows * kPanels>(
+        [&](int vec) {
+          return Copier::template vec<Config::kRows>(keys, vec / kPanels, vec % kPanels);
+        });
+  }
+
   // It has no branches, and is called after a step's first GEMM, whose waits then hide it.
   SOFTFUSE_DEVICE void load_step(uint32_t stage, StepIterator step) const {
     this->template load_other<kPanels>(stage, 0, step, 0);
@@ -90,8 +104,9 @@ class ResidentTile : Walk<Config> {
   SOFTFUSE_DEVICE void add_to_queries(uint32_t own, StepIterator step) const {
     if constexpr (Config::kGradientSet == GradientSet::kBoth) {
       const WorkTile& work = this->work_;
-      const int run = (work.first_other_head + step.head) * this->params_.query_block_count +
-                      work.first_query_block + step.block;
+      const int run =
+          (work.first_other_head + this->head_of(step)) * this->params_.query_block_count +
+          this->query_block_of(step);
       dq_accum(own).add_to(this->params_.dq_accum + int64_t{run} * (kOtherBytes / 2));
     }
   }
@@ -115,15 +130,19 @@ class ResidentTile : Walk<Config> {
     load_after(step, stages);
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      probs[m_tile].prepare(this->warp_tile(m_tile, step));
       probs[m_tile].take(dots[m_tile], this->warp_tile(m_tile, step), this->lse(m_tile, stats));
     }
-
     typename Config::Block dp[kMTiles] = {};
     Packed<typename Config::Input, Config::kBlockRows> ds[kMTiles];
     multiply(dp, 1);
     if constexpr (Config::kIsOfKeys) {
+      Packed<typename Config::Input, Config::kBlockRows> kept[kMTiles];
+#pragma unroll
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+        kept[m_tile] = probs[m_tile].after_dropout(this->warp_tile(m_tile, step));
       mma::add_gemm<kArithmetic>(
-          sums.of[1], [&](int m_tile) -> auto& { return probs[m_tile].values(); }, other(1));
+          sums.of[1], [&](int m_tile) -> auto& { return kept[m_tile]; }, other(1));
     }
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
@@ -158,6 +177,9 @@ class ResidentTile : Walk<Config> {
         own + 2 * kOwnBytes + (pair * ptx::kWarpThreads + ptx::lane()) * sizeof(uint4);
     typename Config::BlockProbs probs[kMTiles];
     Packed<typename Config::Input, Config::kBlockRows> terms[kMTiles];
+#pragma unroll
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+      probs[m_tile].prepare(this->warp_tile(m_tile, step));
     if (role() == 0) {
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
@@ -166,7 +188,7 @@ class ResidentTile : Walk<Config> {
           ptx::store_shared(handover, {quad[0], quad[1], quad[2], quad[3]});
           handover += kQuadStride;
         });
-        terms[m_tile] = probs[m_tile].values();
+        terms[m_tile] = probs[m_tile].after_dropout(this->warp_tile(m_tile, step));
       }
       ptx::bar_arrive<Config::kThreads>(kHandedOver);
     } else {

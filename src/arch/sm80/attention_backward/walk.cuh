@@ -14,6 +14,7 @@ struct Config {
   static constexpr Arithmetic kArithmetic = kArithmetic_;
   using Input = OperandOf<kArithmetic>;
   static constexpr GradientSet kGradientSet = kGradientSet_;
+  static constexpr bool kLists = has_lists(kScores_);
   static constexpr Side kSide = side_of(kGradientSet);
   static constexpr bool kIsOfKeys = kSide == Side::kKeys;
   static constexpr Shape kShape = shape_of(kVariant, kGradientSet);
@@ -97,17 +98,36 @@ class Walk {
                                   int first_byte) const {
     const View<4>& tensor = params_.other[operand];
     // From the end, where 32 bits reach one row further.
-    const int first = -kBlockRows - (step.is_past(work_) ? 0 : step.block) * kBlockRows;
-    const int first_live = step.is_past(work_) ? kBlockRows : -work_.live_others - first;
+    int first = -kBlockRows - (step.is_past(work_) ? 0 : step.block) * kBlockRows;
+    int first_live = step.is_past(work_) ? kBlockRows : -work_.live_others - first;
+    if (is_listed(step)) {
+      const Range others = work_.blocks.list[step.block].rows;
+      first = others.end - work_.view.keys.size() - kBlockRows;
+      first_live = kBlockRows - others.size();
+    }
     Copier::template start<kBlockRows, kPanels, /*kMayBranch=*/Config::kShape.is_wide()>(
-        tile, work_.other_ends[operand] + tensor.offset(0, first, step.head) + first_byte,
+        tile, work_.other_ends[operand] + tensor.offset(0, first, head_of(step)) + first_byte,
         tensor.stride_bytes[1], {first_live, kBlockRows}, row_bytes(operand) - first_byte);
+  }
+
+  SOFTFUSE_DEVICE bool is_listed(StepIterator step) const {
+    return work_.blocks.is_listed<Config::kLists>() && !step.is_past(work_);
+  }
+
+  // Of the other side, past the first that the tile meets.
+  SOFTFUSE_DEVICE int head_of(StepIterator step) const {
+    return step.head + (is_listed(step) ? work_.blocks.list[step.block].visit.head : 0);
+  }
+
+  // For a tile of keys.
+  SOFTFUSE_DEVICE int query_block_of(StepIterator step) const {
+    return is_listed(step) ? work_.query_block<true>(step.block, kBlockRows)
+                           : work_.first_query_block + step.block;
   }
 
   // For a tile of keys: the lse of the step's queries, and then their delta.
   SOFTFUSE_DEVICE const float* stats_of(StepIterator step) const {
-    return params_.stats_of(work_.first_other_head + step.head,
-                            work_.first_query_block + step.block);
+    return params_.stats_of(work_.first_other_head + head_of(step), query_block_of(step));
   }
 
   // These two give what `Probs` asks for. `stats` is as above, for a tile of keys.
@@ -122,8 +142,9 @@ class Walk {
     };
   }
 
-  SOFTFUSE_DEVICE WarpTile warp_tile(int m_tile, StepIterator step) const {
-    const int head = Config::kIsOfKeys ? work_.first_other_head + step.head : work_.head;
+  SOFTFUSE_DEVICE typename Config::BlockProbs::WarpTile warp_tile(int m_tile,
+                                                                  StepIterator step) const {
+    const int head = Config::kIsOfKeys ? work_.first_other_head + head_of(step) : work_.head;
     return {params_, work_, first_row(m_tile), step.block, head};
   }
 

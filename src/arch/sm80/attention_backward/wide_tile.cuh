@@ -74,8 +74,9 @@ class WideTile : Walk<Config> {
       typename Config::Block dots[1] = {};
       typename Config::BlockProbs probs;
       multiply(dots, 0);
+      probs.prepare(this->warp_tile(0, step));
       probs.take(dots[0], this->warp_tile(0, step), this->lse(0, stats));
-      Packed<Input, Config::kBlockRows> terms = probs.values();
+      Packed<Input, Config::kBlockRows> terms = probs.after_dropout(this->warp_tile(0, step));
       if (operand == 0) {
         typename Config::Block dp[1] = {};
         multiply(dp, 1);

@@ -22,8 +22,10 @@ struct ForwardConfig : Kv, StoresByTma {
   using Input = Input_;  // Of q
   using Element = typename Kv::template Operand<Input>;
   static constexpr bool kIsTf32 = std::is_same_v<Input, float>;
-  static constexpr ForwardShape kShape = kVariants[kVariant].shape;
+  static constexpr ForwardShape kShape = kVariants[kVariant].shape.for_scores(kScores_);
   static constexpr Scores kScores = kScores_;
+  static constexpr bool kLists = has_lists(kScores);
+  static constexpr bool kStagesBias = kScores == Scores::kBiased;
 
   // With larger head dims, the GEMMs hide the softmax anyway.
   static constexpr bool kSkipsEmptyColumns = kShape.dim <= 192;
@@ -36,6 +38,7 @@ struct ForwardConfig : Kv, StoresByTma {
   static constexpr int kRowGroups = kShape.row_groups();
   static constexpr int kOwnColumns = kShape.dim_v / kShape.value_parts;
   static constexpr int kBlockKeys = kShape.block_keys;
+  static constexpr int kBlockParts = kShape.block_parts(kScores);
   static constexpr int kThreads = (1 + kConsumers) * ptx::kWarpgroupThreads;
   // Gathering wide rows takes most.
   static constexpr int kSpareRegisters = kShape.value_parts > 1 ? 16 : Kv::kExtraRegisters;
@@ -55,13 +58,17 @@ struct ForwardConfig : Kv, StoresByTma {
   using Staging =
       std::conditional_t<kIsTf32, NoStaging, tile::TmaStaging<Input, kShape.staged_columns>>;
 
-  // A tile's work is read until its rows are stored, by when the next two may have been broadcast.
-  static constexpr int kWorkStages = 4;
-  // The next tile is fetched when this many blocks are left to load, which hides the latency.
-  static constexpr int kBlocksAhead = 2;
+  static constexpr int kWorkStages = sm90::kWorkStages;
+
   // The producer gets to a lone stage only just before its queries, from memory, are needed.
   static constexpr bool kPrefetchesQueries =
       kShape.query_stages == 1 && !(Kv::kIsPaged && kShape.queries_in_registers);
+
+  // The next tile is fetched when this many blocks are left to load, which hides the latency.
+  // A tile that is not whole may have a next segment to list.
+  static SOFTFUSE_DEVICE int blocks_ahead(const Work& work) {
+    return !work.blocks.is_listed<kLists>() ? 2 : work.is_partial ? 16 : 3;
+  }
 
   static SOFTFUSE_DEVICE float sink(const cuda::WorkTile& work, int head_in_tile) {
     return static_cast<const WorkTileWithSinks&>(work).sinks[head_in_tile];

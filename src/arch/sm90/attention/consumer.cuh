@@ -14,7 +14,7 @@
 
 #include "arch/cuda/attention/epilogue.cuh"
 #include "arch/cuda/tile/online_softmax.cuh"
-#include "arch/sm90/attention/shared_storage.cuh"
+#include "arch/sm90/attention/sources/biased.cuh"
 #include "arch/sm90/tile/row_normaliser.cuh"
 
 namespace softfuse::sm90 {
@@ -27,6 +27,8 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp), ping_pong_(warpgroup()) {}
 
   SOFTFUSE_DEVICE void run() {
+    if constexpr (Config::kStagesBias)
+      bias_address_ = BlockBias<Config>(params_, shared_, warp_, states_.bias).matrix_address();
     while (next_tile().blocks.count > 0) has_rows(next_tile()) ? run_stream() : sit_out();
     Config::Staging::wait_until_sent();
   }
@@ -38,7 +40,7 @@ class Consumer {
   static constexpr int kBlockKeys = Config::kBlockKeys;
   // Modifiers make the softmax outlast the other consumers' GEMMs. They leave P alone, so within a
   // tile the scores go first, and are modified while this consumer's P V runs.
-  static constexpr bool kOverlapsModifiers = Config::kScores == Scores::kModified;
+  static constexpr bool kOverlapsModifiers = are_modified_without_bias(Config::kScores);
   // Widening leaves a decode little time, so its warps compute no P for the rows that they lack.
   static constexpr bool kSkipsMissingRows = Config::kWidens;
 
@@ -159,7 +161,7 @@ class Consumer {
     if constexpr (kShape.queries_in_registers) queries_.load(query_tile(), first_row);
     if constexpr (Config::kWidens) {
       // The softmax takes only the size of the keys' scale, so its sign goes into the queries.
-      const bool negate = shared_.scheduler[states_.work].key_scale < 0;
+      const bool negate = shared_.scheduler[states_.work].scales.key < 0;
       tile::RowNormaliser<typename Config::Input> normaliser(negate, query_units_);
       if constexpr (kShape.queries_in_registers) {
         normaliser.convert(queries_);
@@ -226,6 +228,7 @@ class Consumer {
     start_values(add);
     if constexpr (!kScoresFirst) start_scores();
     pass_turn();
+
     if constexpr (!kScoresFirst) finish_values<1>();
   }
 
@@ -234,12 +237,21 @@ class Consumer {
     constexpr bool kValuesRun = kOverlapsModifiers && !kIsFirst;
     const auto keys_in_use = states_.keys;
     states_.keys.advance();
-    const bool is_partial = block_.is_partial();
+    const KeyBlocks& blocks = shared_.scheduler[states_.work].blocks;
+    if (Config::kLists && !kIsFirst && block_.index % 32 == 31) {
+      block_.partial_bits =
+          blocks.find_partial_bits<Config::kBlockParts>(cuda::Warp{}, block_.index);
+    }
+    const bool is_partial = block_.is_partial<Config::kLists>();
     const int empty = kIsFirst && Config::kSkipsEmptyColumns
                           ? ptx::uniform(shared_.scheduler[states_.work].empty_columns)
                           : 0;
     tile::ColumnMask mask;
     if (is_partial) mask = rows_at(states_.work).mask(block_.index);
+    const bool has_dropout = cuda::kHasDropout<Config> && params_.problem.dropout;
+    typename Rows::Survivors survivors;
+    if (has_dropout) survivors = rows_at(states_.work).survivors(block_.index, factors_);
+    auto modify = start_modifying(blocks, is_partial);
     auto next_values = states_.values;
     if (kValuesRun) next_values.advance();
     next_block_is_ready_ =
@@ -250,18 +262,32 @@ class Consumer {
     shared_.key_pipeline.release(keys_in_use);
     if (!kShape.queries_in_registers && block_.index == 0) release_queries();
 
-    if constexpr (Config::kScores != Scores::kPlain) {
-      rows_at(states_.work).modify(scores_, block_.index, factors_);
-    }
+    modify();
     if constexpr (kValuesRun) finish_values<0>();
     if (is_partial) scores_.keep(mask, -kInfinity, empty);
-    softmax_.absorb(
-        scores_, probs_,
-        [&](const float(&factors)[tile::kThreadRows]) {
-          if (kIsFirst) return;
-          accum_.update([&](float value, int row, int) { return value * factors[row]; });
-        },
-        empty, kSkipsMissingRows && !kIsFirst ? missing_thread_rows_ : 0);
+    const auto rescale = [&](const float(&factors)[tile::kThreadRows]) {
+      if (kIsFirst) return;
+      accum_.update([&](float value, int row, int) { return value * factors[row]; });
+    };
+    if constexpr (cuda::kHasDropout<Config>) {
+      if (has_dropout) return softmax_.absorb(scores_, probs_, rescale, empty, 0, survivors);
+    }
+    softmax_.absorb(scores_, probs_, rescale, empty,
+                    kSkipsMissingRows && !kIsFirst ? missing_thread_rows_ : 0);
+  }
+
+  // Does what it can while Q K^T runs, and returns the rest.
+  SOFTFUSE_DEVICE auto start_modifying(const KeyBlocks& blocks, bool is_partial) {
+    if constexpr (Config::kStagesBias) {
+      BlockBias<Config> bias(params_, shared_, warp_, states_.bias);
+      bias.load(blocks, block_.index, is_partial, bias_address_);
+      return [this, bias]() mutable { bias.add_to(scores_); };
+    } else {
+      return [this] {
+        if constexpr (has_modifier(Config::kScores))
+          rows_at(states_.work).modify(scores_, block_.index, factors_);
+      };
+    }
   }
 
   const ForwardParams& params_;
@@ -273,6 +299,8 @@ class Consumer {
   bool ping_pongs_;  // The scheduler excuses some tiles from the ping-pong.
   KeyBlocks::Iterator block_;
   int missing_thread_rows_;
+  uint32_t bias_address_;  // Only with `kStagesBias`
+
   // This block's values and the next one's keys have come. The next may be of another tile.
   bool next_block_is_ready_;
   typename Rows::Factors factors_;

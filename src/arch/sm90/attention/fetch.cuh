@@ -10,6 +10,7 @@ namespace softfuse::sm90 {
 
 using cuda::Worker;
 
+// It is one thread, or a whole warp where tiles list their blocks.
 template <class Config, class Shared>
 class Fetcher {
  public:
@@ -24,6 +25,10 @@ class Fetcher {
     ptx::launch_dependents();
     if (delay_ns > 0) __nanosleep(delay_ns);
 
+    if constexpr (Config::kLists) {
+      if (schedule.lists) return fetch_listed_tiles();
+      if (!ptx::elect_one()) return;
+    }
     // A loop for each planning, since short tiles feel every instruction that this one fetches.
     constexpr Planning kOther = Config::kIsPaged ? Planning::kEachWorker : Planning::kNone;
     schedule.planning == kOther ? fetch_tiles<kOther>() : fetch_tiles<Planning::kPlanner>();
@@ -37,39 +42,85 @@ class Fetcher {
       // Most likely the first plan entry, which then comes from memory while the plan does.
       ptx::prefetch(&schedule.entries[schedule.entry_index({kPrefills, worker_.index})]);
     }
-
-    int segment = 0;
-    int work_index = worker_.index - schedule.workers;
     const auto fetch_index = [&] {
       __builtin_assume(schedule.planning == kPlanning);
-      if (segment == 0)
-        work_index = cuda::fetch_work_index(schedule, work_index + schedule.workers);
+      advance();
     };
     const auto fetch = [&](WorkTile& work) {
       // Again, since the compiler forgets it at the atomic.
       __builtin_assume(schedule.planning == kPlanning);
-      if (!find_work(schedule, params_.problem, work_index, Config::kBlockKeys, work)) {
-        work.blocks.count = 0;
-        return false;
-      }
-      complete(work);
+      if (!find</*kIsListed=*/false>(work)) return false;
       if (work.blocks.count > worker_.segment_blocks) {
-        segment = work.take_segment(params_, worker_, Config::kBlockKeys, segment);
+        segment_ = work.take_segment(params_, worker_, Config::kBlockKeys, segment_);
       }
-      if constexpr (Config::kSkipsEmptyColumns) {
-        const Range last = work.blocks.keys_of(work.blocks.count - 1, Config::kBlockKeys);
-        work.empty_columns = last.begin - Config::first_key_of(last);
-      }
+      count_empty_columns(work, work.blocks.keys_of<false, Config::kBlockParts>(
+                                    work.blocks.count - 1, Config::kBlockKeys));
       return true;
     };
-    const auto follow = [&](const WorkTile& work, uint32_t count, bool is_found) {
-      // Stay until the last rows are stored, so that the time limit on waits covers them too.
-      if (!is_found && count > 0) shared_.scheduler.await_done(count - 1);
-      if (!is_found) return;
-      if constexpr (Config::kPrefetchesQueries) prefetch_queries(work);
-      if (segment == 0) rotation_ = rotation_ + 1 == Config::kRowGroups ? 0 : rotation_ + 1;
+    shared_.scheduler.run(
+        fetch,
+        [&](const WorkTile& work, uint32_t count, bool is_found) { follow(work, count, is_found); },
+        fetch_index);
+  }
+
+  SOFTFUSE_DEVICE void fetch_listed_tiles() {
+    const bool leads = ptx::lane() == 0;
+    const auto fetch = [&](WorkTile& work) {
+      if (!__any_sync(ptx::kAllLanes, leads && find</*kIsListed=*/true>(work))) return false;
+      __syncwarp();
+      const int tile_in_hand =
+          worker_.index * Config::kWorkStages + shared_.scheduler.stage_of(work);
+      const ListHeader header = work.list_segment<Config>(params_, worker_, tile_in_hand, segment_);
+      segment_ = header.rest;
+      __syncwarp();
+      const uint32_t bits =
+          work.blocks.find_partial_bits<Config::kBlockParts>(cuda::Warp{}, header.blocks - 1);
+      if (leads) {
+        work.blocks.last_partial_bits = bits;
+        count_empty_columns(work, header.last_block);
+      }
+      shared_.scheduler.publish_list();
+      return true;
     };
-    shared_.scheduler.run(fetch, follow, fetch_index);
+    shared_.scheduler.template run</*kByWarp=*/true>(
+        fetch,
+        [&](const WorkTile& work, uint32_t count, bool is_found) {
+          if (leads) follow(work, count, is_found);
+          __syncwarp();
+        },
+        [&] {
+          if (leads) advance();
+        });
+  }
+
+  SOFTFUSE_DEVICE void advance() {
+    if (segment_ == 0)
+      work_index_ =
+          cuda::fetch_work_index(params_.schedule, work_index_ + params_.schedule.workers);
+  }
+
+  template <bool kIsListed>
+  SOFTFUSE_DEVICE bool find(WorkTile& work) const {
+    if (!find_work<Config::kIsPaged, kIsListed>(params_.schedule, params_.problem, work_index_,
+                                                Config::kBlockKeys, work)) {
+      work.blocks.count = 0;
+      return false;
+    }
+    complete(work);
+    return true;
+  }
+
+  static SOFTFUSE_DEVICE void count_empty_columns(WorkTile& work, Range first_part) {
+    if constexpr (Config::kSkipsEmptyColumns)
+      work.empty_columns = first_part.begin - cuda::first_key_of_part<Config>(first_part);
+  }
+
+  SOFTFUSE_DEVICE void follow(const WorkTile& work, uint32_t count, bool is_found) {
+    // Stay until the last rows are stored, so that the time limit on waits covers them too.
+    if (!is_found && count > 0) shared_.scheduler.await_done(count - 1);
+    if (!is_found) return;
+    if constexpr (Config::kPrefetchesQueries) prefetch_queries(work);
+    if (segment_ == 0) rotation_ = rotation_ + 1 == Config::kRowGroups ? 0 : rotation_ + 1;
   }
 
   SOFTFUSE_DEVICE void prefetch_queries(const WorkTile& work) const {
@@ -106,13 +157,17 @@ class Fetcher {
       const int last_key = work.blocks.keys.end - 1;
       if (last_key >= 0)
         ptx::prefetch(params_.problem.pages.entry_of(work.sequence.index, last_key));
-      work.first_live_key = params_.problem.mask.first_live_key(work.sequence);
+    }
+    if constexpr (Config::kIsPaged || Config::kScores == Scores::kBiased) {
+      work.first_live_key = params_.problem.mask.band.first_live_key(work.sequence);
     }
   }
 
   const ForwardParams& params_;
   Shared& shared_;
   Worker worker_;
+  int work_index_ = worker_.index - params_.schedule.workers;
+  int segment_ = 0;
   int rotation_ = 0;
 };
 

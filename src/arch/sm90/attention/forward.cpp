@@ -5,6 +5,7 @@
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm90/architecture.h"
 #include "arch/sm90/attention/params.h"
+#include "arch/sm90/bias_map.h"
 
 namespace softfuse::sm90 {
 namespace {
@@ -58,46 +59,74 @@ bool takes_offsets(const View<4>& cache, const PageTable& pages) {
          last_row / cuda::kTmaAlignmentBytes < UINT32_MAX;
 }
 
+Scores choose_scores(const AttentionProblem& problem, const Variant& variant) {
+  Scores needed = cuda::scores_of(problem);
+  if (problem.pages && needed == Scores::kMasked) needed = Scores::kMaskedModified;
+  if (BiasMap::serves(problem, sizeof(float), /*aligns_end=*/false)) needed = Scores::kBiased;
+  return variant.local_bytes.leanest_for(needed);
+}
+
+KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape& shape,
+                            Scores scores, int workers) {
+  // A bias has one map, so all its tiles have one shape.
+  const bool stages_bias = scores == Scores::kBiased;
+  const int group = max(problem.group(), 1);
+  return {.workers = workers,
+          .tile_rows = shape.rows(),
+          .max_tile_heads = stages_bias ? min(group & -group, kQueryBoxRows) : kQueryBoxRows,
+          .block_keys = shape.block_keys,
+          .partial_columns = shape.dim_v,
+          .key_alignment = problem.pages ? kSpanKeys
+                           : stages_bias ? kBiasAlignment
+                                         : 1,
+          .partial_parts = shape.value_parts,
+          .segment_blocks = cuda::kMaxSummedKeys / shape.block_keys,
+          .tiles_in_hand = kWorkStages,
+          .block_parts = shape.block_parts(scores)};
+}
+
 class FusedPlan : public cuda::ForwardPlan {
  public:
-  FusedPlan(const AttentionProblem& problem, const Hardware& hardware, const Variant& variant)
+  FusedPlan(const AttentionProblem& problem, const Hardware& hardware, const Variant& variant,
+            Scores scores)
       : ForwardPlan(problem, hardware.device,
-                    {.workers = hardware.sm_count,
-                     .tile_rows = variant.shape.rows(),
-                     .max_tile_heads = kQueryBoxRows,
-                     .block_keys = variant.shape.block_keys,
-                     .partial_columns = variant.shape.dim_v,
-                     .key_alignment = problem.pages ? kSpanKeys : 1,
-                     .partial_parts = variant.shape.value_parts},
-                    cuda::kMaxSummedKeys, cuda::RowReader::kTma),
+                    kernel_shape_of(problem, variant.shape, scores, hardware.sm_count),
+                    cuda::RowReader::kTma),
         variant_(variant),
-        is_vectorized_(pages_are_vectorized(cuda::kTmaAlignmentBytes)) {}
+        scores_(scores),
+        is_vectorized_(pages_are_vectorized(cuda::kTmaAlignmentBytes)) {
+    if (scores == Scores::kBiased) bias_.plan(problem, /*aligns_end=*/false, workspace);
+  }
 
   Explanation explain() const override {
     const ForwardShape& shape = variant_.shape;
     const bool gathers = problem_.pages && !pages_take_boxes();
-    std::string reason =
-        text("A Hopper GPU and ", shape.is_tf32() ? "TF32" : "16-bit", " head dims of at most ",
-             shape.dim, '/', shape.dim_v, ". ", describe(gathers && !is_vectorized_));
+    std::string reason = text("A Hopper GPU and ", shape.is_tf32() ? "TF32" : "16-bit",
+                              " head dims of at most ", shape.dim, '/', shape.dim_v, ". ",
+                              describe(gathers && !is_vectorized_), bias_.describe());
     if (gathers && is_vectorized_) {
       reason += text(" Pages are gathered row by row, which is slower than TMA: that needs a page ",
                      "size that is a multiple of ", kSpanKeys, '.');
     }
     static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
-    return {.kernel =
-                text(kSourceNames[static_cast<int>(variant_.source)], problem_.q.dtype, "_d",
-                     shape.dim, 'v', shape.dim_v, cuda::suffix(cuda::scores_of(problem_.modifier))),
+    return {.kernel = text(kSourceNames[static_cast<int>(variant_.source)], problem_.q.dtype, "_d",
+                           shape.dim, 'v', shape.dim_v, cuda::suffix(scores_)),
             .reason = reason};
   }
 
  private:
   void launch_tiles(const cuda::CommonParams& common, void* stream) const override {
-    const int keys = shape_.block_keys;
+    const int keys = shape_.block_keys / shape_.block_parts;
     ForwardParams params = make_params(
         common, keys, problem_.allows_tf32 ? kPanelRowBytes / int{sizeof(float)} : keys);
     if (problem_.pages) map_pages(params);
+    if (scores_ == Scores::kBiased) {
+      const int heads = schedule_.tilings[kPrefills].shape.heads();
+      bias_.copy(stream);
+      params.bias = bias_.map({problem_.modifier.bias, heads, kQueryBoxRows / heads});
+    }
     cuda::with_variant<kVariants>(
-        &variant_ - kVariants.data(), cuda::scores_of(problem_.modifier),
+        &variant_ - kVariants.data(), scores_,
         [&]<int kVariant, Scores kScores> { launch_forward<kVariant, kScores>(params, stream); });
   }
 
@@ -124,12 +153,15 @@ class FusedPlan : public cuda::ForwardPlan {
   }
 
   const Variant& variant_;
+  Scores scores_;
   bool is_vectorized_;
+  BiasMap bias_;
 };
 
 std::unique_ptr<AttentionPlan> make_plan(const AttentionProblem& problem, const Hardware& hardware,
                                          const Context& /*context*/) {
-  return std::make_unique<FusedPlan>(problem, hardware, *find_variant(problem));
+  const Variant& variant = *find_variant(problem);
+  return std::make_unique<FusedPlan>(problem, hardware, variant, choose_scores(problem, variant));
 }
 
 }  // namespace

@@ -13,8 +13,8 @@
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention/consumer.cuh"
 #include "arch/sm90/attention/fetch.cuh"
+#include "arch/sm90/attention/sources/biased.cuh"
 #include "arch/sm90/attention/sources/fp8_pages.cuh"
-#include "arch/sm90/attention/sources/tensor.cuh"
 #include "arch/sm90/attention/sources/warm_up.cuh"
 
 namespace softfuse::sm90 {
@@ -39,7 +39,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
     } else if (warp == 2) {
       ptx::prefetch_tensormap(params.prefill_queries);
       Config::produce(Producer<Config>{params, shared});
-    } else if (Config::kSchedulesInLane ? ptx::lane() == 0 : ptx::elect_one()) {
+    } else if (Config::kLists || (Config::kSchedulesInLane ? ptx::lane() == 0 : ptx::elect_one())) {
       const Worker worker{static_cast<int>(blockIdx.x), Config::kRowGroups * ptx::kWgmmaRows,
                           cuda::kMaxSummedKeys / Config::kBlockKeys};
       Fetcher<Config, SharedStorage<Config>>(params, shared, worker).run();
@@ -65,7 +65,8 @@ void launch_config(const ForwardParams& params, void* stream) {
 
 template <int kVariant, Scores kScores>
 void launch_forward(const ForwardParams& params, void* stream) {
-  using Kv = std::tuple_element_t<static_cast<size_t>(kVariants[kVariant].source), Sources>;
+  using OfRow = std::tuple_element_t<static_cast<size_t>(kVariants[kVariant].source), Sources>;
+  using Kv = std::conditional_t<kScores == Scores::kBiased, BiasedSource, OfRow>;
   if constexpr (kVariants[kVariant].shape.is_tf32()) {
     launch_config<ForwardConfig<Tf32Source, float, kVariant, kScores>>(params, stream);
   } else {

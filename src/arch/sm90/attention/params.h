@@ -12,13 +12,18 @@ struct ForwardParams : cuda::CommonParams {
   CUtensorMap decode_queries{};  // If their tiles have another shape
   CUtensorMap keys{};            // For pages, these two only if `pages_take_boxes`
   CUtensorMap values{};
-  CUtensorMap out{};  // If `out_takes_tma`
+  CUtensorMap out{};   // If `out_takes_tma`
+  CUtensorMap bias{};  // For `Scores::kBiased`
+
   bool out_takes_tma = false;
   bool pages_take_boxes = false;
   bool pages_are_vectorized = false;
   bool pages_take_offsets =
       false;  // They take no boxes, and 32 bits count the vectors of either cache.
 };
+
+// TMA takes a bias from a multiple of this many keys.
+inline constexpr int kBiasAlignment = 8;
 
 // With the maps of q and out, and those of k and v unless they are paged. Those take boxes of this
 // many keys, out of a block.

@@ -53,7 +53,7 @@ struct Producer {
       const int first_row = Config::first_row_of(group * ptx::kWarpgroupWarps, work.rotation);
       tile::load_rows(
           shared.queries[group][states.queries.index], work.query_map(params),
-          work.query_run(params.problem.batch, Config::kRowGroups * ptx::kWgmmaRows - first_row),
+          {work.query_run(params.problem.batch, Config::kRowGroups * ptx::kWgmmaRows - first_row)},
           shared.query_pipelines[group].acquire(states.queries), ptx::Reuse::kOnce);
     }
     states.queries.advance();

@@ -17,6 +17,7 @@ struct SharedStorage {
 
   SOFTFUSE_DEVICE void init_barriers() {
     scheduler.init(1, kConsumerWarps + Config::kWarps);
+
     key_pipeline.init(kConsumerWarps);
     value_pipeline.init(kConsumerWarps, Config::kValueFillers);
     for (auto& pipeline : query_pipelines) pipeline.init(kShape.value_parts * ptx::kWarpgroupWarps);
@@ -43,6 +44,7 @@ struct PipelineStates {
   tile::PipelineState<Config::kShape.key_stages> keys;
   tile::PipelineState<Config::kShape.value_stages> values;
   tile::PipelineState<Config::kWorkStages> work;
+  tile::PipelineState<1> bias;
 };
 
 }  // namespace softfuse::sm90

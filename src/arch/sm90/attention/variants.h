@@ -5,12 +5,28 @@
 
 namespace softfuse::sm90 {
 
+using cuda::kNone;
 using cuda::Scores;
 
 struct ForwardShape {
   constexpr int row_groups() const { return consumers / value_parts; }
   constexpr int rows() const { return 64 * row_groups(); }
   constexpr bool is_tf32() const { return staged_columns == 0; }
+
+  // A bias takes the room of some stages.
+  constexpr ForwardShape for_scores(Scores scores) const {
+    ForwardShape shape = *this;
+    if (scores != Scores::kBiased) return shape;
+    --shape.key_stages;
+    shape.value_stages = min(value_stages, shape.key_stages);
+    shape.staged_columns = 64;
+    return shape;
+  }
+
+  // Under a mask a block is made of runs of up to 64 keys, so that narrow patterns fill it.
+  constexpr int block_parts(Scores scores) const {
+    return scores == Scores::kMasked || scores == Scores::kBiased ? block_keys / 64 : 1;
+  }
 
   // The largest head dims it serves; smaller ones are padded with zeros as they are loaded.
   int dim;
@@ -44,26 +60,29 @@ struct Variant {
 inline constexpr std::array kVariants = {
     //                                           block stages   staged  Q in    FP8 queue  value
     //                           dim dim_v  WGs  keys  K  V  Q  columns regs    stages keys parts
-    Variant{Source::kTensor,   { 64,   64,   3,  128,  4, 4, 2,    64,  false},            {0, 0, 88}},
-    Variant{Source::kTensor,   {128,  128,   2,  128,  3, 2, 1,   128,  true},             {0, 0, 64}},
-    Variant{Source::kTensor,   {192,  128,   2,  128,  2, 2, 1,    64,  false},            {0, 0, 56}},
-    Variant{Source::kTensor,   {256,  256,   2,   64,  2, 2, 1,   128,  false},            {0, 0, 40}},
-    Variant{Source::kTensor,   { 64,   64,   2,  128,  2, 3, 2,     0,  true},             {0, 32, 72}},
-    Variant{Source::kTensor,   {128,  128,   2,   64,  2, 3, 1,     0,  true},             {0, 8, 40}},
-    Variant{Source::kPages,    { 64,   64,   3,  128,  4, 4, 2,    64,  false},            {48, 48, 232}},
-    Variant{Source::kPages,    {128,  128,   2,  128,  3, 2, 1,   128,  true},             {0, 0, 208}},
-    Variant{Source::kPages,    {192,  128,   2,  128,  2, 2, 1,    64,  false},            {0, 0, 136}},
-    Variant{Source::kPages,    {256,  256,   2,   64,  2, 2, 1,   128,  false},            {0, 0, 80}},
-    Variant{Source::kPages,    {576,  512,   2,   32,  2, 2, 1,    64,  false,  0,  0, 2}, {0, 0, 24}},
-    Variant{Source::kFp8Pages, { 64,   64,   3,  128,  3, 3, 2,    64,  false,  4, 64},    {0, 0, 232}},
-    Variant{Source::kFp8Pages, {128,  128,   2,  128,  2, 2, 1,    64,  true,   4, 64},    {0, 0, 200}},
-    Variant{Source::kFp8Pages, {192,  128,   2,   64,  2, 2, 1,   128,  false,  4, 32},    {0, 0, 24}},
-    Variant{Source::kFp8Pages, {256,  256,   2,   64,  2, 1, 1,    64,  false,  3, 32},    {0, 0, 80}},
-    Variant{Source::kFp8Pages, {576,  512,   2,   32,  1, 1, 1,    64,  false,  2, 32, 2}, {0, 0, 24}},
+    Variant{Source::kTensor,   { 64,   64,   3,  128,  4, 4, 2,    64,  false},  {0, 224, 0, 256, 224, 448}},
+    Variant{Source::kTensor,   {128,  128,   2,  128,  3, 2, 1,   128,  true},   {0, 192, 0, 224, 192, 416}},
+    Variant{Source::kTensor,   {192,  128,   2,  128,  2, 2, 1,    64,  false},  {0, 192, 0, 224, kNone, 224}},
+    Variant{Source::kTensor,   {256,  256,   2,   64,  2, 2, 1,   128,  false},  {0, 224, 0, 224, kNone, 256}},
+    Variant{Source::kTensor,   { 64,   64,   2,  128,  2, 3, 2,     0,  true},   {0, kNone, 32, 192, kNone, 192}},
+    Variant{Source::kTensor,   {128,  128,   2,   64,  2, 3, 1,     0,  true},   {0, kNone, 8, 192, kNone, 288}},
+    Variant{Source::kPages,    { 64,   64,   3,  128,  4, 4, 2,    64,  false},  {48, kNone, 48, 224, kNone, 448}},
+    Variant{Source::kPages,    {128,  128,   2,  128,  3, 2, 1,   128,  true},   {0, kNone, 0, 192, kNone, 480}},
+    Variant{Source::kPages,    {192,  128,   2,  128,  2, 2, 1,    64,  false},  {0, kNone, 0, 128, kNone, 256}},
+    Variant{Source::kPages,    {256,  256,   2,   64,  2, 2, 1,   128,  false},  {0, kNone, 0, 160, kNone, 192}},
+    Variant{Source::kPages,    {576,  512,   2,   32,  2, 2, 1,    64,  false,  0,  0, 2}, {0, kNone, 0, 128, kNone, 128}},
+    Variant{Source::kFp8Pages, { 64,   64,   3,  128,  3, 3, 2,    64,  false,  4, 64}, {0, kNone, 0, 224, kNone, 480}},
+    Variant{Source::kFp8Pages, {128,  128,   2,  128,  2, 2, 1,    64,  true,   4, 64}, {0, kNone, 0, 224, kNone, 480}},
+    Variant{Source::kFp8Pages, {192,  128,   2,   64,  2, 2, 1,   128,  false,  4, 32}, {0, kNone, 0, 192, kNone, 192}},
+    Variant{Source::kFp8Pages, {256,  256,   2,   64,  2, 1, 1,    64,  false,  3, 32}, {0, kNone, 0, 224, kNone, 256}},
+    Variant{Source::kFp8Pages, {576,  512,   2,   32,  1, 1, 1,    64,  false,  2, 32, 2}, {0, kNone, 0, 128, kNone, 128}},
 };
 // clang-format on
 
 // Pages whose size is a multiple of this are read by TMA, this many keys at a time.
 inline constexpr int kSpanKeys = 16;
+
+// A tile's work is read until its rows are stored, by when the next two may have been broadcast.
+inline constexpr int kWorkStages = 4;
 
 }  // namespace softfuse::sm90

@@ -33,7 +33,7 @@ struct alignas(16) WorkTile : cuda::WorkTile {
   bool ping_pongs;
   ptx::Reuse key_reuse;
   bool has_prefill_shape;
-  int first_live_key;  // For pages
+  int first_live_key;  // Where blocks are aligned, and so may start before it
   int empty_columns;   // Before the keys of the last block
 };
 

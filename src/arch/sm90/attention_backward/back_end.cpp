@@ -5,6 +5,7 @@
 
 #include "arch/sm90/architecture.h"
 #include "arch/sm90/attention_backward/params.h"
+#include "arch/sm90/bias_map.h"
 
 namespace softfuse::backward::fused {
 namespace {
@@ -30,8 +31,8 @@ class FusedBackEnd : public GpuBackEnd {
   int block_rows() const override { return shape().block_queries; }
 
   void plan(const CommonParams& params, Memory& memory) override {
+    scores_ = choose_scores(params);
     schedule_ = make_schedule(params, Side::kKeys, kTileKeys, workers_, count_splits(params));
-    order_tiles(params);
     const size_t dq_tiles =
         size_t{1} * problem_.heads * params.query_block_count * shape().dq_tiles();
     sums_ = {shape(), schedule_.splits};
@@ -39,6 +40,8 @@ class FusedBackEnd : public GpuBackEnd {
     memory.reserve(sums_.tiles_done, size_t{1} * params.chunk.size() * schedule_.head_groups);
     memory.cleared_bytes = memory.used();
     memory.reserve(sums_.dq_accum, dq_tiles * kDqTileFloats);
+    plan_tile_order(params, memory);
+    plan_lists(lists_, schedule_, block_rows(), workers(), kWorkStages, memory);
 
     const size_t columns = shape().key_columns();
     const size_t split_floats = columns * (problem_.batch.is_packed() ? 1 : params.chunk.size()) *
@@ -49,6 +52,7 @@ class FusedBackEnd : public GpuBackEnd {
     if (max_terms > cuda::kMaxSummedGradients)
       memory.reserve(sums_.flushed, columns * kTileKeys * workers_ * shape().cluster_size);
     plan_operands(params, memory, cuda::RowReader::kTma);
+    if (scores_ == Scores::kBiased) bias_.plan(problem_, /*aligns_end=*/true, memory);
   }
 
   Explanation explain() const override {
@@ -57,23 +61,60 @@ class FusedBackEnd : public GpuBackEnd {
             .reason = text("A Hopper GPU and 16-bit head dims of at most ", shape().dim, '/',
                            shape().dim_v, ". A tile is ", kTileKeys, " keys by ", block_rows(),
                            " queries, and each group of heads is summed in ", schedule_.splits,
-                           " parts.")};
+                           " parts.", bias_.describe())};
+  }
+
+  void copy_operands() const override {
+    GpuBackEnd::copy_operands();
+    bias_.copy(context_.stream);
   }
 
   void run_tiles(const CommonParams& params) const override {
-    const Params kernel_params{{params, schedule_, sums_},
-                               map_side(params, operands_of(Side::kKeys), kTileKeys),
-                               map_side(params, operands_of(Side::kQueries), block_rows())};
-    const int workers = std::min(schedule_.work_count, workers_);
+    sort_tiles(params, schedule_, lists_, context_.stream);
+    Params kernel_params{{params, schedule_, sums_},
+                         map_side(params, operands_of(Side::kKeys), kTileKeys),
+                         map_side(params, operands_of(Side::kQueries), block_rows()),
+                         {},
+                         lists_,
+                         count_listing_steps()};
+    if (scores_ == Scores::kBiased)
+      kernel_params.bias = bias_.map({problem_.modifier.bias, 1, block_rows()});
     cuda::with_variant<kVariants>(
         variant_ - kVariants.data(), scores_, [&]<int kVariant, Scores kScores> {
-          launch_tiles<kVariant, kScores>(kernel_params, workers, context_.stream);
+          launch_tiles<kVariant, kScores>(kernel_params, workers(), context_.stream);
         });
     launch_rounding(kernel_params, context_.stream);
   }
 
  private:
   const Shape& shape() const { return variant_->shape; }
+
+  int workers() const { return std::min(schedule_.work_count, workers_); }
+
+  Scores choose_scores(const CommonParams& params) const {
+    const bool stages_bias =
+        !params.tiles_add_to_bias() && sm90::BiasMap::serves(problem_, 2, /*aligns_end=*/true);
+    return variant_->local_bytes.leanest_for(stages_bias ? Scores::kBiased
+                                                         : cuda::scores_of(problem_));
+  }
+
+  // A table takes longer to search as the queries grow.
+  int count_listing_steps() const {
+    if (!problem_.mask.needs_lists()) return 0;
+
+    return 4 + (problem_.mask.table_count > 0 ? 4 + problem_.batch.queries.longest() / 4096 : 0);
+  }
+
+  void plan_tile_order(const CommonParams& params, Memory& memory) {
+    // Sorting extends the cleared bytes over the dQ accumulator.
+    sums_.is_cleared = !params.is_deterministic && plan_order(lists_, schedule_, memory);
+    lists_.finds_earlier_tiles = !sums_.is_cleared;
+    if (!sums_.is_cleared) return order_tiles(params);
+    schedule_.last_section = 0;
+    const size_t parts = size_t{TileLists::kMaxPartsPerWorker} * workers();
+    memory.reserve(lists_.parts, parts);
+    memory.reserve(sums_.of_parts, parts * shape().key_columns() * kTileKeys);
+  }
 
   int usual_queries() const {
     return problem_.batch.query_count() / std::max(problem_.batch.size(), 1);
@@ -109,15 +150,21 @@ class FusedBackEnd : public GpuBackEnd {
     const int64_t tiles =
         BlockLayout{Divisor(kTileKeys)}.count(params.chunk.keys) * problem_.kv_heads;
     const int group = problem_.group();
+    // Spans and functions mostly keep the keys near a query, where a model's own blocks lie
+    // anywhere.
+    const Mask& mask = problem_.mask;
+    const bool is_local = mask.needs_lists() &&
+                          (mask.table_count == 0 || mask.tables[0].states.dtype != DType::kBool);
     const auto serves = [&](int splits) {
       return group % splits == 0 && tiles * splits >= min_tiles &&
-             count_steps() * (group / splits) <= kMaxSteps;
+             (is_local || count_steps() * (group / splits) <= kMaxSteps);
     };
     // Each split has float32 sums for every key. They may take about as much room as dQ's.
     constexpr int64_t kSpareRows = 1 << 18;
     const Batch& batch = problem_.batch;
     const int64_t key_rows = int64_t{batch.outer_size()} * batch.keys.tokens * problem_.kv_heads;
     const int64_t room = std::max(int64_t{batch.query_count()} * problem_.heads, kSpareRows);
+
     int splits = 1;
     for (int more = 2; !serves(splits) && more <= group && key_rows <= room / more; ++more) {
       if (group % more == 0) splits = more;
@@ -131,6 +178,8 @@ class FusedBackEnd : public GpuBackEnd {
     const int head_groups = schedule_.head_groups * params.chunk.size();
     if (params.is_deterministic) {
       space_tiles(2, steps);
+      // Every later tile may have to wait for a long one, so all head groups start theirs at once.
+      if (problem_.mask.needs_lists()) schedule_.last_section = head_groups;
     } else if (is_small_triangle()) {
       schedule_.last_section = head_groups;
     } else if (steps <= kShortSteps) {
@@ -156,9 +205,11 @@ class FusedBackEnd : public GpuBackEnd {
 
   const Variant* variant_ = find_variant(problem_);
   int workers_ = hardware_.sm_count / shape().cluster_size;
-  Scores scores_ = cuda::scores_of(problem_.modifier);
+  Scores scores_{};
   Schedule schedule_;
   Sums sums_{};
+  TileLists lists_;
+  sm90::BiasMap bias_;
 };
 
 }  // namespace

@@ -5,8 +5,10 @@
 // multiplies while the other takes its exponentials.
 #pragma once
 
+#include "arch/cuda/attention_backward/dead_keys.cuh"
 #include "arch/cuda/attention_backward/probs.cuh"
 #include "arch/cuda/ptx/copy.cuh"
+#include "arch/sm90/attention_backward/bias.cuh"
 #include "arch/sm90/attention_backward/dkv_accum.cuh"
 #include "arch/sm90/tile/gemm.cuh"
 
@@ -23,51 +25,60 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.scheduler.for_each_work([&](const Work& work) {
-      for_each_sum([](auto& sums) { sums = {}; });
-      if (const int steps = ptx::uniform(work.steps()); steps > 0) {
-        const Range full = uniform(work.blocks.full);
-        const bool has_references = ptx::uniform(work.has_references);
-        const float ds_scale =
-            kIsFloat16 ? bits_as<float>(ptx::uniform(bits_as<int>(work.ds_scale))) : 1;
-        shared_.key_pipeline.wait(keys_);
-        for_each_step(work, [&](int step, int block, int head) {
-          if (step > 0 && step % kMaxSteps == 0) flush(step > kMaxSteps);
-          if constexpr (kRole == Role::kValues) {
-            take_step_for_values();
-          } else {
-            take_step({params_, work, first_row(work), block, head, !full.contains(block),
-                       has_references, ds_scale},
-                      step);
+    shared_.scheduler.template for_each_work<Config::kLists && Config::kIsPair>(
+        [&](const Work& work) {
+          for_each_sum([](auto& sums) { sums = {}; });
+          if (const int steps = ptx::uniform(work.steps()); steps > 0) {
+            const bool has_references = ptx::uniform(work.has_references);
+            const float ds_scale =
+                kIsFloat16 ? bits_as<float>(ptx::uniform(bits_as<int>(work.ds_scale))) : 1;
+            shared_.key_pipeline.wait(keys_);
+            if (Config::kLists && kRole != Role::kValues && ptx::uniform(work.may_have_dead_keys))
+              clear_dead_keys();
+            BlockProbs probs;
+            for_each_step<Config>(work, [&](Step step) {
+              if (step.index > 0 && step.index % kMaxSteps == 0) flush(step.index > kMaxSteps);
+              if constexpr (kRole == Role::kValues) {
+                take_step_for_values();
+              } else {
+                const WarpTile warp_tile{params_,        work,      first_row(work),
+                                         step.block,     step.head, step.is_partial,
+                                         has_references, ds_scale,  step.queries_end};
+                // The heads of a block share its mask.
+                probs.find_mask(warp_tile, step.opens_block);
+                take_step(probs, warp_tile, step.index);
+              }
+            });
+            if constexpr (kRole != Role::kValues) {
+              shared_.ds_pipeline.wait(old_ds_);
+              send_dq_tiles(steps - 1, Config::kDqTiles);
+              old_ds_.advance();
+            }
+            shared_.key_pipeline.release_and_advance(keys_);
+            if (steps > kMaxSteps) add_flushed();
           }
+          if (Config::kLists && work.parts > 1 && !join_parts(work)) return;
+          // A warp's own rows of that stage, since others may already be writing the next tile's.
+          static_assert(sizeof(tile::TmaStaging<Input, kDqTileSide>) == kWarpRows * kPanelRowBytes);
+          auto* const stagings =
+              reinterpret_cast<tile::TmaStaging<Input, kDqTileSide>*>(&shared_.ds[new_ds_.index]);
+          for_each_sum(
+              [&](auto& sums) { sums.store(params_, work, first_row(work), stagings[warp_]); });
+          __syncwarp();
         });
-        if constexpr (kRole != Role::kValues) {
-          shared_.ds_pipeline.wait(old_ds_);
-          send_dq_tiles(steps - 1, Config::kDqTiles);
-          old_ds_.advance();
-        }
-        shared_.key_pipeline.release_and_advance(keys_);
-        if (steps > kMaxSteps) add_flushed();
-      }
-      // A warp's own rows of that stage, since others may already be writing the next tile's.
-      static_assert(sizeof(tile::TmaStaging<Input, kDqTileSide>) == kWarpRows * kPanelRowBytes);
-      auto* const stagings =
-          reinterpret_cast<tile::TmaStaging<Input, kDqTileSide>*>(&shared_.ds[new_ds_.index]);
-      for_each_sum(
-          [&](auto& sums) { sums.store(params_, work, first_row(work), stagings[warp_]); });
-      __syncwarp();
-    });
   }
 
  private:
   using Input = typename Config::Input;
   using Block = tile::Accumulator<Config::kQueries>;
+  using BlockProbs = Probs<Input, Config::kQueries, Side::kKeys, Config::kScores>;
+  using WarpTile = typename BlockProbs::WarpTile;
   using DqTile = tile::Accumulator<kDqTileSide>;
   static constexpr Shape kShape = Config::kShape;
   static constexpr bool kIsFloat16 = std::is_same_v<Input, Float16>;
   // In pairs. At head dims 192 / 128, or beside a softcap's derivatives, the registers hold fewer.
   static constexpr int kEarlyStats =
-      kShape.dim == kShape.dim_v && Config::kScores == cuda::Scores::kPlain ? 8 : 4;
+      kShape.dim == kShape.dim_v && are_dot_products(Config::kScores) ? 8 : 4;
   static constexpr int kMaxSteps = cuda::kMaxSummedGradients / Config::kQueries;
 
   SOFTFUSE_DEVICE int warpgroup() const { return warp_ / ptx::kWarpgroupWarps; }
@@ -96,7 +107,19 @@ class Consumer {
     };
   }
 
-  SOFTFUSE_DEVICE void take_step(const WarpTile& warp_tile, int step) {
+  // A warp's own rows. The other consumer reads them only after this one's first dS.
+  SOFTFUSE_DEVICE void clear_dead_keys() const {
+    constexpr int kPassRows = ptx::kWarpThreads * ptx::kCopyBytes / kPanelRowBytes;
+    clear_non_finite<Input, Config::kPanels * kWarpRows / kPassRows>([&](int vec) {
+      return keys().first.panel_address(vec % Config::kPanels,
+                                        warp_ * kWarpRows + vec / Config::kPanels * kPassRows) +
+             ptx::lane() * ptx::kCopyBytes;
+    });
+    ptx::fence_proxy_async();
+    ptx::bar_sync<ptx::kWarpgroupThreads>(1 + warpgroup());
+  }
+
+  SOFTFUSE_DEVICE void take_step(BlockProbs& probs, const WarpTile& warp_tile, int step) {
     const auto& stage = shared_.stages[queries_.index];
     Block scores;
     Block dp;
@@ -104,11 +127,19 @@ class Consumer {
     const auto lse = load_stat(0);
     start_block(scores, keys().first, stage.first);
     if constexpr (Config::kHoldsTwoResults) start_block(dp, keys().second, stage.second);
+    probs.find_survivors(warp_tile);
+    StepBias<Config> bias;
+    if constexpr (Config::kStagesBias) bias.load(params_, shared_, warp_, bias_);
     tile::finish<Config::kHoldsTwoResults ? 1 : 0>(scores);
-
-    Probs<Input, Config::kQueries, Side::kKeys, Config::kScores> probs;
+    if constexpr (Config::kStagesBias) {
+      bias.add_to(scores, params_.problem.modifier);
+      // Only now, or this could overtake the loads.
+      ptx::fence_operand(scores.values);
+      shared_.bias_pipelines[warpgroup()].release_and_advance(bias_);
+    }
     probs.take(scores, warp_tile, lse);
-    if constexpr (kRole == Role::kKeys) shared_.channels[warp_].send(probs.values(), messages_);
+    const auto kept = probs.after_dropout(warp_tile);
+    if constexpr (kRole == Role::kKeys) shared_.channels[warp_].send(kept, messages_);
     // dQ tiles go at different times, so that each has left before the next is made.
     if (!Config::kHoldsTwoResults && step > 0) {
       shared_.ds_pipeline.wait(old_ds_);
@@ -120,7 +151,7 @@ class Consumer {
       dp = shared_.channels[warp_].template receive<Block>(messages_);
     } else {
       tile::prepare(dv_);
-      tile::start_gemm(dv_, probs.values(), stage.second, true);
+      tile::start_gemm(dv_, kept, stage.second, true);
       if constexpr (!Config::kHoldsTwoResults) start_block(dp, keys().second, stage.second);
       if (Config::kHoldsTwoResults && step > 0) shared_.ds_pipeline.wait(old_ds_);
       tile::finish<Config::kHoldsTwoResults ? 1 : 0>(dp);
@@ -213,6 +244,24 @@ class Consumer {
     for_each_sum([&](auto& sums) { sums.flush_buffer(params_, warp_).add_to(sums); });
   }
 
+  // Of a tile that is shared out. Each warp's last part adds the others' sums, and returns true.
+  SOFTFUSE_DEVICE bool join_parts(const Work& work) {
+    for_each_sum([&](auto& sums) {
+      sums.part_buffer(params_, work.first_buffer + work.part, warp_).put(sums);
+    });
+    __syncwarp();
+    const int arrival = warp_ + (kRole == Role::kValues ? kConsumerWarps : 0);
+    if (!ptx::uniform(ptx::lane() == 0 && is_last_part(params_, work, arrival))) return false;
+#pragma unroll 1
+    for (int part = 0; part < ptx::uniform(work.parts); ++part) {
+      if (part == ptx::uniform(work.part)) continue;
+      for_each_sum([&](auto& sums) {
+        sums.part_buffer(params_, work.first_buffer + part, warp_).add_to(sums);
+      });
+    }
+    return true;
+  }
+
   SOFTFUSE_DEVICE void flush(bool has_earlier) {
     if (has_earlier) add_flushed();
     for_each_sum([&](auto& sums) {
@@ -230,6 +279,7 @@ class Consumer {
   tile::PipelineState<2> old_ds_;
   tile::PipelineState<kShape.dq_stages> dq_tiles_;
   tile::PipelineState<1> messages_;
+  typename StepBias<Config>::State bias_;
   DkvAccum<Config, false> dk_;
   DkvAccum<Config, true> dv_;
 };

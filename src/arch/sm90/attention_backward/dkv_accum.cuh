@@ -6,6 +6,15 @@
 
 namespace softfuse::backward::fused {
 
+// By one thread, once it has finished its share of a tile that is shared out. `arrival` tells the
+// shares apart. The last part's thread then sees what the others have written.
+SOFTFUSE_DEVICE bool is_last_part(const Params& params, const Work& work, int arrival) {
+  __threadfence();
+  const int earlier = atomicAdd(&params.lists.parts[work.first_buffer].arrivals[arrival], 1);
+  __threadfence();
+  return earlier + 1 == work.parts;
+}
+
 // `warp` counts among the consumers' warps.
 template <class Config, bool kIsDv>
 struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShape.dim> {
@@ -15,6 +24,10 @@ struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShap
   static SOFTFUSE_DEVICE FlushBuffer flush_buffer(const Params& params, int warp) {
     return {params.sums.flushed, (blockIdx.x * (kShape.dim + kShape.dim_v) + kFirstColumn) / 2,
             warp};
+  }
+
+  static SOFTFUSE_DEVICE FlushBuffer part_buffer(const Params& params, int buffer, int warp) {
+    return {params.sums.of_parts, (buffer * (kShape.dim + kShape.dim_v) + kFirstColumn) / 2, warp};
   }
 
   SOFTFUSE_DEVICE void store(const Params& params, const Work& work, int first_row,

@@ -4,6 +4,9 @@
 // the others add to it. For the same bits on every run, they too keep the order of fetching. A
 // block's even dQ tiles go together, and so do its odd ones.
 //
+// Under a mask, a tile's list names the last tile before it at each block. But sorted tiles come in
+// an order that the lists do not know, so for them the accumulator is cleared.
+//
 // It has one step's time for all its waits, each of which takes hundreds of clocks.
 #pragma once
 
@@ -18,41 +21,52 @@ class DqWriter {
       : params_(params), shared_(shared), consumer_(consumer) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.scheduler.for_each_work([&](const Work& work) {
-      if (Config::kIsPair && ptx::rank_in_pair() == 1) return;
-      const int first_query_block = ptx::uniform(work.first_query_block);
-      const Range already_stored = uniform(work.blocks.visited_before);
-      int ready_steps = 0;
-      for_each_step(work, [&](int step, int block, int head) {
-        const bool adds = already_stored.contains(block);
-        while (adds && step >= ready_steps) ready_steps = step + count_ready(work, step);
-        const int first = Config::first_dq_tile(consumer_, step);
-        const int64_t index =
-            params_.sums.dq_tile_index(params_, head, first_query_block + block, 0);
+    shared_.scheduler.template for_each_work<Config::kLists && Config::kIsPair>(
+        [&](const Work& work) {
+          if (Config::kIsPair && ptx::rank_in_pair() == 1) return;
+          const int first_query_block = ptx::uniform(work.first_query_block);
+          const Range already_stored = uniform(work.blocks.visited_before);
+          const bool is_listed = work.blocks.is_listed<Config::kLists>();
+          int ready_steps = Config::kLists && params_.sums.is_cleared ? INT32_MAX : 0;
+          for_each_step<Config>(work, [&](Step step) {
+            const bool adds =
+                is_listed ? params_.sums.is_cleared || work.blocks.list[step.block].earlier_tile > 0
+                          : already_stored.contains(step.block);
+            while (adds && step.index >= ready_steps)
+              ready_steps = step.index + count_ready(work, step.index);
+            const int first = Config::first_dq_tile(consumer_, step.index);
+            const int query_block = is_listed ? work.query_block<true>(step.block, Config::kQueries)
+                                              : first_query_block + step.block;
+            const int64_t index = params_.sums.dq_tile_index(params_, step.head, query_block, 0);
 #pragma unroll 1
-        for (int dq_tile = first; dq_tile < Config::kDqTiles; dq_tile += kConsumers) {
-          send(params_.sums.dq_accum + (index + dq_tile) * kDqTileFloats, adds);
-        }
-        if ((params_.is_deterministic || !adds) && ptx::elect_one()) {
+            for (int dq_tile = first; dq_tile < Config::kDqTiles; dq_tile += kConsumers) {
+              send(params_.sums.dq_accum + (index + dq_tile) * kDqTileFloats, adds);
+            }
+            if ((params_.is_deterministic || !adds) && ptx::elect_one()) {
+              ptx::bulk_wait();
+              ptx::set_after_stores(params_.sums.tiles_added[index + first], work.tile + 1);
+            }
+            __syncwarp();
+          });
+          // Before the tile is counted as done.
           ptx::bulk_wait();
-          ptx::set_after_stores(params_.sums.tiles_added[index + first], work.tile + 1);
-        }
-        __syncwarp();
-      });
-      // Before the tile is counted as done.
-      ptx::bulk_wait();
-    });
+        });
   }
 
  private:
   // How many steps from this one on may add by now. Each lane looks at one.
   SOFTFUSE_DEVICE int count_ready(const Work& work, int first_step) const {
     const int step = min(first_step + ptx::lane(), work.steps() - 1);
-    const int64_t index = params_.sums.dq_tile_index(params_, work.other_head_of(step),
-                                                     work.first_query_block + work.block_of(step),
-                                                     Config::first_dq_tile(consumer_, step));
-    const int tiles = ptx::load_after_stores(params_.sums.tiles_added[index]);
-    const bool must_wait = tiles < (params_.is_deterministic ? work.tile : 1);
+    const int block = work.block_of(step);
+    const int& added = params_.sums.tiles_added[params_.sums.dq_tile_index(
+        params_, work.other_head_of<Config::kLists>(step),
+        work.query_block<Config::kLists>(block, Config::kQueries),
+        Config::first_dq_tile(consumer_, step))];
+    const bool is_listed = work.blocks.is_listed<Config::kLists>();
+    const int tiles = ptx::load_after_stores(added);
+    const bool must_wait = tiles < (!params_.is_deterministic ? 1
+                                    : is_listed               ? work.blocks.list[block].earlier_tile
+                                                              : work.tile);
     return __clz(__brev(__ballot_sync(ptx::kAllLanes, must_wait)));
   }
 

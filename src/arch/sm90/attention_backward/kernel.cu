@@ -35,11 +35,16 @@ __global__ __launch_bounds__(kThreads,
   if (warp < ptx::kWarpgroupWarps) {
     ptx::setmaxnreg_dec<Config::kProducerRegisters>();
     if (warp == 0) Producer<Config>(params, shared).run();
-    if (warp == 1 && is_first && ptx::elect_one()) {
-      fetch_tiles(params, params.schedule, shared.scheduler, [&](const Work& done) {
-        int* const counts = params.tiles_done(done.view.index - params.chunk.first);
-        ptx::count_after_stores(counts[params.schedule.head_group_of(done)]);
-      });
+    if (warp == 1 && is_first && (Config::kLists || ptx::elect_one())) {
+      fetch_tiles<Config::kLists, Side::kKeys>(
+          params, params.schedule, params.lists, blockIdx.x / Config::kShape.cluster_size,
+          shared.scheduler, [&](const Work& done) {
+            if (Config::kLists && done.parts > 1 &&
+                !is_last_part(params, done, TilePart::kArrivals - 1))
+              return;
+            int* const counts = params.tiles_done(done.view.index - params.chunk.first);
+            ptx::count_after_stores(counts[params.schedule.head_group_of(done)]);
+          });
     }
     // The rounding starts once every CTA has allowed it.
     if (warp == 1 && !is_first) ptx::launch_dependents();

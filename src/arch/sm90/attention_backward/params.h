@@ -1,6 +1,7 @@
 // What the host hands to the fused backward kernels.
 #pragma once
 
+#include "arch/cuda/attention_backward/tile_lists.h"
 #include "arch/sm90/attention_backward/operands.h"
 #include "arch/sm90/attention_backward/variants.h"
 
@@ -29,6 +30,8 @@ struct Sums {
   int* tiles_done = nullptr;   // For each head group of each sequence
   float* dkv_accum = nullptr;  // If there are splits
   float* flushed = nullptr;    // A tile for each CTA, if any is long enough
+  bool is_cleared = false;     // The dQ accumulator starts as zeros, and all tiles add to it.
+  float* of_parts = nullptr;   // A tile for each `TilePart`
 };
 
 struct Summing : CommonParams {
@@ -43,6 +46,9 @@ struct Summing : CommonParams {
 struct Params : Summing {
   SideMaps keys;
   SideMaps queries;
+  CUtensorMap bias{};  // For `Scores::kBiased`
+  TileLists lists{};
+  int listing_steps = 0;  // How many steps go by while a tile lists its blocks
 };
 
 // Each is compiled in a file of its own.

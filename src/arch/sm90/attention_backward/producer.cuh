@@ -3,6 +3,7 @@
 
 #include "arch/sm90/attention_backward/row_runs.cuh"
 #include "arch/sm90/attention_backward/shared_storage.cuh"
+#include "arch/sm90/bias_map.h"
 
 namespace softfuse::backward::fused {
 
@@ -17,18 +18,21 @@ class Producer {
   }
 
   SOFTFUSE_DEVICE void run() {
-    shared_.scheduler.for_each_work([&](const Work& work) {
-      const int steps = work.steps();
-      if (steps == 0) shared_.scheduler.request_by_warp();
-      for_each_step(work, [&](int step, int block, int head) {
-        if (step == max(steps - kNoticeSteps, 0)) shared_.scheduler.request_by_warp();
-        // The last tile's keys are in use until its end.
-        constexpr bool kKeysWait = Config::kShape.key_stages == 1;
-        if (step == 0) kKeysWait ? prefetch_keys(work) : load_keys(work);
-        load_queries(work, block, head);
-        if (step == 0 && kKeysWait) load_keys(work);
-      });
-    });
+    shared_.scheduler.template for_each_work<Config::kLists && Config::kIsPair>(
+        [&](const Work& work) {
+          const int steps = work.steps();
+          if (steps == 0) shared_.scheduler.request_by_warp();
+          const int notice_steps = kNoticeSteps + (Config::kLists ? params_.listing_steps : 0);
+          for_each_step<Config>(work, [&](Step step) {
+            if (step.index == max(steps - notice_steps, 0)) shared_.scheduler.request_by_warp();
+            // The last tile's keys are in use until its end.
+            constexpr bool kKeysWait = Config::kShape.key_stages == 1;
+            if (step.index == 0) kKeysWait ? prefetch_keys(work) : load_keys(work);
+            load_queries(work, step.block, step.head);
+            if constexpr (Config::kStagesBias) load_bias(work, step);
+            if (step.index == 0 && kKeysWait) load_keys(work);
+          });
+        });
   }
 
  private:
@@ -64,24 +68,46 @@ class Producer {
   SOFTFUSE_DEVICE void load_queries(const Work& work, int block, int head) {
     auto& stage = shared_.stages[queries_.index];
     auto& stats = shared_.stats[queries_.index];
-    const tile::RowRun run = other_run(work, block, head, Config::kQueries);
+    const tile::RowRun run = other_run<Config::kLists>(work, block, head, Config::kQueries);
     ptx::Mbarrier& full_barrier = shared_.query_pipeline.acquire(queries_);
     if (ptx::elect_one()) {
       full_barrier.arrive_expect_tx(sizeof(stage) + sizeof(stats));
       for_each_operand(stage, params_.queries, [&](auto& tile, const CUtensorMap& map) {
         tile::start_loading(tile, map, run, full_barrier, ptx::Reuse::kOften);
       });
-      ptx::bulk_load(params_.stats_of(head, work.first_query_block + block), sizeof(stats),
-                     ptx::shared_address(stats), full_barrier);
+      ptx::bulk_load(
+          params_.stats_of(head, work.query_block<Config::kLists>(block, Config::kQueries)),
+          sizeof(stats), ptx::shared_address(stats), full_barrier);
     }
     __syncwarp();
     queries_.advance();
+  }
+
+  SOFTFUSE_DEVICE void load_bias(const Work& work, Step step) {
+    const sm90::BiasBox box(params_.problem.modifier.bias, 1, Config::kQueries);
+    const tile::RowRun run = other_run<true>(work, step.block, step.head, Config::kQueries);
+    const int first_key = work.rows.end - kTileKeys + sm90::BiasMap::lead_of(params_.problem, true);
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      ptx::Mbarrier& full_barrier = shared_.bias_pipelines[consumer].acquire(bias_);
+      if (ptx::elect_one()) {
+        full_barrier.arrive_expect_tx(box.rows() * kPanelRowBytes);
+        ptx::tma_load(params_.bias,
+                      run.after(Config::kQueries - box.queries)
+                          .origin(first_key + consumer * ptx::kWgmmaRows),
+                      shared_.bias[bias_.index].panel_address(consumer, 0), full_barrier,
+                      ptx::cache_policy(ptx::Reuse::kUsual));
+      }
+      __syncwarp();
+    }
+    bias_.advance();
   }
 
   const Params& params_;
   SharedStorage<Config>& shared_;
   tile::PipelineState<Config::kShape.key_stages> keys_;
   tile::PipelineState<Config::kShape.stages> queries_;
+  tile::PipelineState<max(Config::kShape.bias_stages, 1)> bias_;
 };
 
 }  // namespace softfuse::backward::fused

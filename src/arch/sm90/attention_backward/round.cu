@@ -52,7 +52,7 @@ SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& roundi
     std::array<float4, kDqTileSide / 8> quads;
 #pragma unroll
     for (int i = 0; i < kDqTileSide / 8; ++i) quads[i] = __ldcs(first + i * ptx::kWarpThreads);
-    if (__ldcg(&sums.tiles_added[first_dq_tile + dq_tile % 2]) == 0) quads = {};
+    if (!sums.is_cleared && __ldcg(&sums.tiles_added[first_dq_tile + dq_tile % 2]) == 0) quads = {};
     store_rows(bits_as<tile::Accumulator<kDqTileSide>>(quads), factor, params.gradients.q,
                problem.dim,
                {problem.batch.outer_index(sequence), sequence.queries.begin, rounding.head},

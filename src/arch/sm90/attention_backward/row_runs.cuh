@@ -15,9 +15,10 @@ SOFTFUSE_DEVICE tile::RowRun own_run(const Work& work, int rows_from_end) {
           rows_from_end};
 }
 
+template <bool kLists>
 SOFTFUSE_DEVICE tile::RowRun other_run(const Work& work, int block, int head, int block_rows) {
   const int first = work.view.keys.begin;
-  const Range rows = work.block(block, block_rows);
+  const Range rows = work.others<kLists>(block, block_rows);
   return {work.outer,
           {first + max(rows.begin, work.first_live_other), first + rows.end},
           head,

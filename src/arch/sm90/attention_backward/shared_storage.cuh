@@ -5,6 +5,7 @@
 //   keys        the producer                the consumer warps
 //   queries     the producer                the consumer warps
 //   dS          the consumer warps          filling the other stage
+//   bias        the producer                one consumer warpgroup
 //   dQ          one consumer warpgroup      its dQ writer
 //   channels    the same warp of the other CTA of a pair
 #pragma once
@@ -22,8 +23,10 @@ inline constexpr int kConsumerWarps = kConsumers * ptx::kWarpgroupWarps;
 template <class Input_, int kVariant, cuda::Scores kScores_>
 struct Config {
   using Input = Input_;
-  static constexpr Shape kShape = kVariants[kVariant].shape;
+  static constexpr Shape kShape = kVariants[kVariant].shape.for_scores(kScores_);
   static constexpr cuda::Scores kScores = kScores_;
+  static constexpr bool kLists = has_lists(kScores);
+  static constexpr bool kStagesBias = kShape.bias_stages > 0;
   static constexpr int kQueries = kShape.block_queries;
   static constexpr int kDqTiles = kShape.dq_tiles();
   static constexpr int kPanels = kShape.panels();
@@ -68,6 +71,9 @@ struct SharedStorage {
     ds_pipeline.init(kConsumerWarps, kConsumerWarps);
     for (auto& pipeline : dq_pipelines) pipeline.init(1, ptx::kWarpgroupWarps);
     for (auto& channel : channels) channel.init();
+    if constexpr (Config::kStagesBias) {
+      for (auto& pipeline : bias_pipelines) pipeline.init(ptx::kWarpgroupWarps);
+    }
     ptx::fence_mbarrier_init();
   }
 
@@ -75,17 +81,22 @@ struct SharedStorage {
   Tiles<Config, Config::kQueries> stages[kShape.stages];
   // dS, with a row for each key. At the end of a tile, dK and dV leave through the free stage.
   tile::SharedTile<Input, kTileKeys, Config::kQueries> ds[2];
-  WarpDqTile dq_tiles[kShape.dq_stages][kConsumerWarps];
+  // A row for each query, and a panel for each consumer.
+  std::array<tile::SharedTile<uint16_t, Config::kQueries, kTileKeys>, kShape.bias_stages> bias;
+  // An empty array before them takes a byte, and copies need whole lines to be fast.
+  alignas(128) WarpDqTile dq_tiles[kShape.dq_stages][kConsumerWarps];
   std::array<tile::Channel<sizeof(float) * Config::kQueries / 2>,
              Config::kIsPair ? kConsumerWarps : 0>
       channels;
   alignas(16) float2 stats[kShape.stages][2][Config::kQueries / 2];
 
-  tile::Scheduler<Work, 4> scheduler;
+  tile::Scheduler<Work, kWorkStages> scheduler;
   tile::Pipeline<kShape.key_stages> key_pipeline;
   tile::Pipeline<kShape.stages> query_pipeline;
   tile::Pipeline<2> ds_pipeline;
   tile::Pipeline<kShape.dq_stages> dq_pipelines[kConsumers];
+  std::array<tile::Pipeline<max(kShape.bias_stages, 1)>, Config::kStagesBias ? kConsumers : 0>
+      bias_pipelines;
 };
 
 // Steps keep what they need of their work in uniform registers, since shared memory is slow.
@@ -93,16 +104,40 @@ SOFTFUSE_DEVICE Range uniform(Range blocks) {
   return {ptx::uniform(blocks.begin), ptx::uniform(blocks.end)};
 }
 
-// Calls `take(step, block, head)` for each step of a tile.
+struct Step {
+  int index;
+  int block;
+  int head;
+  bool is_partial;
+  bool opens_block;
+  int queries_end;  // Only with `kLists`
+};
+
+// Calls `take(step)` for each step of a tile. A listed block's entry is loaded a block ahead.
+template <class Config>
 SOFTFUSE_DEVICE void for_each_step(const Work& work, auto take) {
   const int steps = ptx::uniform(work.steps());
   int block = ptx::uniform(work.blocks[0]);
   const int heads = ptx::uniform(work.heads);
   const int first_head = ptx::uniform(work.first_other_head);
+  const Range full = uniform(work.blocks.full);
+  const int queries = Config::kLists ? ptx::uniform(work.view.keys.size()) : 0;
+  const auto* const list = reinterpret_cast<const ListedBlock*>(
+      Config::kLists ? __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(work.blocks.list), 0)
+                     : 0);
+  ListedBlock entry{{}, 0, {0, true}};
+  ListedBlock ahead = list != nullptr && steps > 0 ? list[block] : entry;
   int head = 0;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    take(step, block, first_head + head);
+    if (list != nullptr && head == 0) {
+      entry = ahead;
+      if (step + heads < steps) ahead = list[block + 1];
+    }
+    const bool is_partial = !full.contains(block) &&
+                            (!Config::kLists || __any_sync(ptx::kAllLanes, entry.visit.is_partial));
+    take(Step{step, block, first_head + head + static_cast<int>(entry.visit.head), is_partial,
+              head == 0, list != nullptr ? entry.rows.end : queries - block * Config::kQueries});
     if (++head == heads) {
       head = 0;
       work.blocks.advance(block);

@@ -22,6 +22,7 @@ struct SidePlan {
   int clusters;
   int64_t probs_bytes;
   size_t sum_floats;
+  TileLists lists{};
 };
 
 class WideBackEnd : public GpuBackEnd {
@@ -40,14 +41,17 @@ class WideBackEnd : public GpuBackEnd {
           std::max<size_t>(probs_bytes, plan.probs_bytes * plan.clusters * plan.cluster.down);
       sum_floats = std::max(sum_floats, plan.sum_floats);
     }
+    plan_order(sides_[0].lists, sides_[0].schedule, memory);
+    for (SidePlan& plan : sides_)
+      plan_lists(plan.lists, plan.schedule, kBlockKeys, plan.clusters, sm90::wide::kWorkStages,
+                 memory);
     memory.reserve(probs_, probs_bytes);
     memory.reserve(sums_, sum_floats);
     plan_operands(params, memory, cuda::RowReader::kTma);
   }
 
   Explanation explain() const override {
-    return {.kernel = text("attention_backward_wide_", name(arithmetic_),
-                           scores_ == Scores::kPlain ? "_plain" : "_modified"),
+    return {.kernel = text("attention_backward_wide_", name(arithmetic_), cuda::suffix(scores_)),
             .reason =
                 "A Hopper GPU, and float32 or head dims past 256. The tiles of dK and dV, and then "
                 "those of dQ, compute their own P and dS, and pass them through the workspace."};
@@ -55,10 +59,12 @@ class WideBackEnd : public GpuBackEnd {
 
   void run_tiles(const CommonParams& params) const override {
     for (const SidePlan& plan : sides_) {
+      sort_tiles(params, plan.schedule, plan.lists, context_.stream);
       const cuda::Repack* other = operands_of(opposite(plan.schedule.side));
       const Params kernel_params{params,
                                  {plan.cluster, probs_, plan.probs_bytes},
                                  plan.schedule,
+                                 plan.lists,
                                  plan.value_parts,
                                  sums_,
                                  map_side(params, operands_of(plan.schedule.side), kBoxRows),
@@ -76,7 +82,7 @@ class WideBackEnd : public GpuBackEnd {
     constexpr int kMaxProbsBytes = 2 << 20;  // For each 128 rows
     const bool is_of_keys = side == Side::kKeys;
     const Offsets& own = is_of_keys ? problem_.batch.keys : problem_.batch.queries;
-    const Offsets& other = is_of_keys ? problem_.batch.queries : problem_.batch.keys;
+
     const int columns = columns_for(arithmetic_, scores_);
     const int step_bytes =
         (is_of_keys ? 2 : 1) * kBlockRows * kBlockKeys * size_of(problem_.q.dtype);
@@ -89,8 +95,8 @@ class WideBackEnd : public GpuBackEnd {
     const Schedule schedule = make_schedule(params, side, cluster.rows(), workers);
     const int clusters = std::min(workers, schedule.work_count);
     const int value_parts = is_of_keys ? count_parts(problem_.dim_v) : 0;
-    const int64_t steps =
-        int64_t{ceil_div(other.longest(), kBlockKeys)} * (is_of_keys ? problem_.group() : 1);
+    const int64_t steps = int64_t{most_blocks(problem_, side, cluster.rows(), kBlockKeys)} *
+                          (is_of_keys ? problem_.group() : 1);
     const size_t sum_floats =
         size_t{1} * clusters * cluster.rows() * (cluster.parts + value_parts) * columns;
     const int64_t probs_bytes = std::min<int64_t>(steps, cluster.segment_blocks) * step_bytes;
@@ -99,7 +105,8 @@ class WideBackEnd : public GpuBackEnd {
   }
 
   Arithmetic arithmetic_ = cuda::arithmetic_of(problem_);
-  Scores scores_ = problem_.modifier.is_plain() ? Scores::kPlain : Scores::kBiased;
+  Scores scores_ = kVariants[static_cast<size_t>(arithmetic_)].local_bytes.leanest_for(
+      cuda::scores_of(problem_));
   std::vector<SidePlan> sides_;
   std::byte* probs_ = nullptr;
   float* sums_ = nullptr;

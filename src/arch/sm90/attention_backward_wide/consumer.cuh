@@ -16,7 +16,7 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp), gemms_(shared, place(), warp) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.scheduler.for_each_work([&](const Work& work) {
+    shared_.scheduler.template for_each_work<Config::kLists>([&](const Work& work) {
       walk<Config>(
           params_, work, [&](const Segment& segment) { compute_probs(segment); },
           [&](const Segment& segment, int part) { apply(segment, part); });
@@ -27,6 +27,8 @@ class Consumer {
   using Input = typename Config::Input;
   using Gemms = sm90::wide::Gemms<Config>;
   using Accum = typename Gemms::Accum;
+  using BlockProbs = Probs<Input, kBlockKeys, Config::kSide, Config::kScores>;
+  using WarpTile = typename BlockProbs::WarpTile;
   static constexpr bool kIsOfKeys = Config::kSide == Side::kKeys;
 
   SOFTFUSE_DEVICE sm90::wide::CtaPlace<Config> place() const {
@@ -43,7 +45,7 @@ class Consumer {
     step = min(step, segment.steps - 1);
     const Work& work = segment.work;
     return {params_, work, first_row_of_block(work) + ptx::opaque(warp_) * kWarpRows,
-            segment.block(step), kIsOfKeys ? segment.other_head(step) : work.head};
+            segment.block(step), kIsOfKeys ? segment.other_head<Config::kLists>(step) : work.head};
   }
 
   // `which` is 0 for the lse, and 1 for delta.
@@ -51,8 +53,7 @@ class Consumer {
     const Work& work = warp_tile.work;
     if constexpr (kIsOfKeys) {
       const float* query_block =
-          params_.stats_of(warp_tile.head, work.first_query_block + warp_tile.block) +
-          which * kBlockKeys;
+          params_.stats_of(warp_tile.head, warp_tile.query_block()) + which * kBlockKeys;
       return [pairs = reinterpret_cast<const float2*>(query_block) + ptx::lane() % 4](int /*row*/,
                                                                                       int column) {
         return column % 2 == 0 ? pairs[column / 2].x : pairs[column / 2].y;
@@ -81,16 +82,16 @@ class Consumer {
     if (first_step + own >= segment.steps) return;
     place().store_probs(matrix_of<Config>(first_step + own, is_probs), ptx::opaque(warp_),
                         sm90::wide::probs_policy(segment.steps),
-                        [&](int i) { return values(own).pair(i); }, {first, first + kElements});
+                        [&, all = values(own)](int i) { return all.pair(i); },
+                        {first, first + kElements});
   }
 
   SOFTFUSE_DEVICE void prefetch_stats(const Segment& segment, int first_step) const {
     constexpr int kLineFloats = 32;
     const WarpTile warp_tile =
         warp_tile_of(segment, first_step + ptx::lane() / 8 % Config::kOwnBlocks);
-    ptx::prefetch(
-        params_.stats_of(warp_tile.head, warp_tile.work.first_query_block + warp_tile.block) +
-        ptx::lane() % 8 * kLineFloats);
+    ptx::prefetch(params_.stats_of(warp_tile.head, warp_tile.query_block()) +
+                  ptx::lane() % 8 * kLineFloats);
   }
 
   SOFTFUSE_DEVICE void compute_probs(const Segment& segment) {
@@ -105,19 +106,21 @@ class Consumer {
       if constexpr (kIsOfKeys) prefetch_stats(segment, step);
       typename Gemms::Sums dots = {};
       gemms_.add_scores(dots, ceil_div(params_.problem.dim, Config::kStepDepth), store_ds);
-      Probs<Input, kBlockKeys, Config::kSide, Config::kScores> probs[Config::kOwnBlocks];
+      BlockProbs probs[Config::kOwnBlocks];
 #pragma unroll
       for (int own = 0; own < Config::kOwnBlocks; ++own) {
         const WarpTile warp_tile = warp_tile_of(segment, step + own);
         auto block = dots.template part<kBlockKeys>(own);
+        probs[own].prepare(warp_tile);
         probs[own].take(block, warp_tile, stat(warp_tile, 0));
       }
 
       dots = {};
       gemms_.add_scores(dots, ceil_div(params_.problem.dim_v, Config::kStepDepth), [&](int share) {
         if (kIsOfKeys)
-          store_share(
-              segment, step, true, share, [&](int own) -> auto& { return probs[own].values(); });
+          store_share(segment, step, true, share, [&](int own) {
+            return probs[own].after_dropout(warp_tile_of(segment, step));
+          });
       });
 #pragma unroll
       for (int own = 0; own < Config::kOwnBlocks; ++own) {

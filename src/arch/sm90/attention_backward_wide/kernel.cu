@@ -13,11 +13,13 @@ namespace {
 template <class Config>
 class Producer {
  public:
+  static constexpr bool kFetchesByWarp = Config::kLists;
+
   SOFTFUSE_DEVICE Producer(const Params& params, SharedStorage<Config>& shared)
       : params_(params), shared_(shared), filler_(params, shared) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.scheduler.for_each_work([&](const Work& work) {
+    shared_.scheduler.template for_each_work<Config::kLists>([&](const Work& work) {
       const auto compute_probs = [&](const Segment& segment) {
         for_each_round<Config>(params_, segment, [&](int step) { load_for_scores(segment, step); });
         filler_.await_probs();
@@ -28,14 +30,17 @@ class Producer {
   }
 
   static SOFTFUSE_DEVICE void fetch(const Params& params, SharedStorage<Config>& shared) {
-    fetch_tiles(params, params.schedule, shared.scheduler, [](const Work& /*done*/) {});
+    fetch_tiles<Config::kLists, Config::kSide>(params, params.schedule, params.lists,
+                                               blockIdx.x / params.cluster.size(), shared.scheduler,
+                                               [](const Work& /*done*/) {});
   }
 
  private:
   static constexpr bool kIsOfKeys = Config::kSide == Side::kKeys;
 
   static SOFTFUSE_DEVICE tile::RowRun run_of(const Segment& segment, int step) {
-    return other_run(segment.work, segment.block(step), segment.other_head(step), kBlockKeys);
+    return other_run<Config::kLists>(segment.work, segment.block(step),
+                                     segment.other_head<Config::kLists>(step), kBlockKeys);
   }
   static SOFTFUSE_DEVICE sm90::wide::TmaSource source_of(const SideMaps& maps, bool is_second) {
     return {is_second ? maps.second : maps.first, ptx::cache_policy(ptx::Reuse::kUsual)};

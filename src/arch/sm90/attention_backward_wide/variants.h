@@ -11,10 +11,10 @@ using sm90::wide::Variant;
 
 // In the order of `Arithmetic`.
 inline constexpr std::array kVariants = {
-    Variant{Arithmetic::kBFloat16, {72, kNone, 40}},
-    Variant{Arithmetic::kFloat16, {72, kNone, 40}},
-    Variant{Arithmetic::kTf32, {0, kNone, 96}},
-    Variant{Arithmetic::kFp32, {368, kNone, 744}},
+    Variant{Arithmetic::kBFloat16, {72, 256, kNone, kNone, kNone, 192}},
+    Variant{Arithmetic::kFloat16, {72, 288, kNone, kNone, kNone, 192}},
+    Variant{Arithmetic::kTf32, {0, kNone, kNone, kNone, kNone, 224}},
+    Variant{Arithmetic::kFp32, {368, kNone, kNone, kNone, kNone, 768}},
 };
 
 }  // namespace softfuse::backward::wide

@@ -14,6 +14,7 @@ template <Arithmetic kArithmetic, Scores kScores_, Side kSide_>
 struct Config : sm90::wide::StageConfig<kArithmetic, columns_for(kArithmetic, kScores_)> {
   static constexpr Scores kScores = kScores_;
   static constexpr Side kSide = kSide_;
+  static constexpr bool kLists = has_lists(kScores);
   static constexpr bool kTransposesScores = kSide == Side::kKeys;
 };
 
@@ -31,7 +32,10 @@ struct SharedStorage : sm90::wide::Stages<Config> {
 struct Segment {
   // These take a step of the segment.
   SOFTFUSE_DEVICE int block(int step) const { return work.block_of(first + step); }
-  SOFTFUSE_DEVICE int other_head(int step) const { return work.other_head_of(first + step); }
+  template <bool kLists>
+  SOFTFUSE_DEVICE int other_head(int step) const {
+    return work.other_head_of<kLists>(first + step);
+  }
 
   const Work& work;
   int first;

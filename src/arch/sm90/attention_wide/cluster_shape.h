@@ -10,6 +10,7 @@ inline constexpr int kBlockKeys = 128;
 // Rows of queries, and of keys, in one copy.
 inline constexpr int kBoxRows = 64;
 inline constexpr int kMaxRounds = 16;
+inline constexpr int kWorkStages = 2;
 
 // Of a CTA's part of either GEMM. Full float32 needs a second accumulator.
 constexpr int columns_for(Arithmetic arithmetic) {

@@ -16,8 +16,8 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp) {}
 
   SOFTFUSE_DEVICE void run() {
-    shared_.scheduler.for_each_work([&](const WorkTile& work) {
-      const int keys = ptx::uniform(work.blocks.keys.size());
+    shared_.scheduler.template for_each_work<Config::kLists>([&](const WorkTile& work) {
+      const int keys = ptx::uniform(Config::count_columns(work.blocks));
       compute_probs(work, keys);
 #pragma unroll 1
       for (int part = CtaPlace<Config>(params_).column; part < cluster().parts;

@@ -35,7 +35,8 @@ class OutcomeWriter : cuda::WarpRows<Config> {
     const CombinedSoftmax total =
         combine(state, SoftmaxState::of_term(problem.sink(work.sequence.kind, head)));
     if (part == 0) results.store_lse(total.state, work.sequence.index, head, token);
-    return {{shares.own * total.factor_a, shares.other * total.factor_a},
+    const float factor = total.factor_a * problem.dropout.factor;
+    return {{shares.own * factor, shares.other * factor},
             partial,
             results.out.at(problem.batch.outer_index(work.sequence), token, head)};
   }

@@ -15,7 +15,7 @@ int stagger_ns(const cuda::CommonParams& params) {
   constexpr int kManyTiles = 48;  // For each cluster
   const AttentionProblem& problem = params.problem;
   const Schedule& schedule = params.schedule;
-  if (schedule.is_planned() || problem.mask.band.is_bounded() ||
+  if (schedule.is_planned() || schedule.ordering_band.is_bounded() ||
       schedule.work_limit < kManyTiles * schedule.workers)
     return 0;
   const int round_ns = (problem.dim + problem.dim_v) * size_of(problem.q.dtype) * kNsPerRowByte;
@@ -31,19 +31,19 @@ class WidePlan : public cuda::ForwardPlan {
                      .max_tile_heads = kBoxRows,
                      .block_keys = kBlockKeys,
                      .partial_columns = cluster.parts * cluster.columns,
-                     .partial_parts = cluster.parts},
-                    cluster.segment_blocks * kBlockKeys, cuda::RowReader::kTma),
+                     .partial_parts = cluster.parts,
+                     .segment_blocks = cluster.segment_blocks,
+                     .tiles_in_hand = kWorkStages},
+                    cuda::RowReader::kTma),
         arithmetic_(cuda::arithmetic_of(problem)) {
-    const int64_t blocks =
-        min(count_blocks({0, problem.batch.keys.longest()}, kBlockKeys), cluster.segment_blocks);
+    const int64_t blocks = min(shape_.most_blocks(problem), cluster.segment_blocks);
     memory_ = {cluster, nullptr, blocks * kBlockKeys * kBlockRows * size_of(problem.q.dtype)};
     workspace.reserve(memory_.probs, memory_.probs_bytes * schedule_.workers * cluster.down);
   }
 
   Explanation explain() const override {
     const ClusterShape& cluster = memory_.cluster;
-    return {.kernel = text("attention_wide_", name(arithmetic_),
-                           problem_.modifier.is_plain() ? "_plain" : "_modified"),
+    return {.kernel = text("attention_wide_", name(arithmetic_), cuda::suffix(scores_)),
             .reason = text("A Hopper GPU, and float32 or head dims past 256. Two GEMMs, in ",
                            shape_.workers, " clusters of ", cluster.size(),
                            " CTAs, with P for up to ", cluster.segment_blocks * kBlockKeys,
@@ -55,11 +55,13 @@ class WidePlan : public cuda::ForwardPlan {
     const int step_keys = kPanelRowBytes / size_of(problem_.q.dtype);
     const Params params{make_params(common, kBoxRows, step_keys), memory_, stagger_ns(common)};
     cuda::with_variant<kVariants>(
-        static_cast<size_t>(arithmetic_), cuda::scores_of(problem_.modifier),
+        static_cast<size_t>(arithmetic_), scores_,
         [&]<int kVariant, Scores kScores> { launch_forward<kVariant, kScores>(params, stream); });
   }
 
   Arithmetic arithmetic_;
+  Scores scores_ = kVariants[static_cast<size_t>(arithmetic_)].local_bytes.leanest_for(
+      cuda::scores_of(problem_));
   ClusterMemory memory_;
 };
 

@@ -8,8 +8,8 @@ namespace softfuse::sm90::wide {
 
 inline constexpr int kThreads = ptx::kWarpgroupThreads + kConsumerThreads;
 
-// `Producer` runs in warp 0, its `fetch` in one thread of warp 1 in a cluster's first CTA, and
-// `Consumer` in the other warpgroups.
+// `Producer` runs in warp 0, its `fetch` in warp 1, or one of its threads, in a cluster's first
+// CTA, and `Consumer` in the other warpgroups.
 template <class Params, class Shared, class Producer, class Consumer>
 __global__ __launch_bounds__(kThreads,
                              1) void wide_attention(const __grid_constant__ Params params) {
@@ -25,7 +25,8 @@ __global__ __launch_bounds__(kThreads,
   if (warp < ptx::kWarpgroupWarps) {
     ptx::setmaxnreg_dec<40>();
     if (warp == 0) Producer(params, shared).run();
-    if (warp == 1 && blockIdx.x % params.cluster.size() == 0 && ptx::elect_one())
+    if (warp == 1 && blockIdx.x % params.cluster.size() == 0 &&
+        (Producer::kFetchesByWarp || ptx::elect_one()))
       Producer::fetch(params, shared);
     __syncwarp();
   } else {

@@ -11,7 +11,7 @@ struct Params : ForwardParams, ClusterMemory {
   int stagger_ns;  // Between the starts of each two clusters and the next two
 };
 
-// Each is compiled in a file of its own. The biased kernels serve modified scores too.
+// Each is compiled in a file of its own.
 template <int kVariant, Scores kScores>
 void launch_forward(const Params& params, void* stream);
 

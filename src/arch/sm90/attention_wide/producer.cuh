@@ -9,6 +9,8 @@ namespace softfuse::sm90::wide {
 template <class Config>
 class Producer {
  public:
+  static constexpr bool kFetchesByWarp = Config::kLists;
+
   SOFTFUSE_DEVICE Producer(const Params& params, SharedStorage<Config>& shared)
       : params_(params), shared_(shared), filler_(params, shared) {}
 
@@ -16,7 +18,7 @@ class Producer {
     ptx::prefetch_tensormap(params_.prefill_queries);
     ptx::prefetch_tensormap(params_.keys);
     ptx::prefetch_tensormap(params_.values);
-    shared_.scheduler.for_each_work([&](const WorkTile& work) {
+    shared_.scheduler.template for_each_work<Config::kLists>([&](const WorkTile& work) {
       load_score_operands(work);
       if (work.blocks.count <= kNoticeBlocks) shared_.scheduler.request_by_warp();
       filler_.await_probs();
@@ -41,8 +43,9 @@ class Producer {
 
   // Blocks past the last are empty.
   static SOFTFUSE_DEVICE Range keys_of(const WorkTile& work, int block) {
-    return block * kBlockKeys < work.blocks.keys.size() ? work.blocks.keys_of(block, kBlockKeys)
-                                                        : Range{};
+    return block * kBlockKeys < Config::count_columns(work.blocks)
+               ? work.blocks.keys_of<Config::kLists>(block, kBlockKeys)
+               : Range{};
   }
 
   // Two tiles are fetched one after the other, and read their keys at about the same time.
@@ -85,7 +88,9 @@ class Producer {
         filler_.load_for_values(block, probs_policy(work.blocks.count),
                                 {params_.values, policy_for_keys(work)},
                                 work.key_run(batch(), keys, kBlockKeys), part,
-                                (kBlockKeys - keys.size()) / Config::kStepDepth);
+                                work.blocks.is_listed<Config::kLists>()
+                                    ? 0
+                                    : (kBlockKeys - keys.size()) / Config::kStepDepth);
       }
     }
   }

@@ -15,7 +15,14 @@ struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma,
   static constexpr Scores kScores = kScores_;
   static constexpr int kBlockKeys = wide::kBlockKeys;
   static constexpr int kRowGroups = 1;
+  static constexpr bool kLists = has_lists(kScores);
+  static constexpr int kBlockParts = 1;
   static SOFTFUSE_DEVICE int first_key_of(Range block) { return block.end - kBlockKeys; }
+
+  // Of all its blocks. Under a band only the last is short, and its empty steps are left out.
+  static SOFTFUSE_DEVICE int count_columns(const KeyBlocks& blocks) {
+    return blocks.is_listed<kLists>() ? blocks.count * kBlockKeys : blocks.keys.size();
+  }
 };
 
 // Two numbers for each quad of a warp, from the same warp of the neighbouring CTA.

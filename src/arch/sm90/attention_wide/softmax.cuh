@@ -38,8 +38,13 @@ class Softmax {
     move_references(references, round);
 #pragma unroll
     for (int own = 0; own < Config::kOwnBlocks; ++own) {
-      if (first_block + own < work.blocks.count)
-        write_probs(blocks[own], references, first_block + own, probs_policy(work.blocks.count));
+      const int block = first_block + own;
+      if (block >= work.blocks.count) continue;
+      tile::ColumnMask survivors{{~0U, ~0U}};
+      if (cuda::kHasDropout<Config> && params_.problem.dropout)
+        survivors =
+            tile::ColumnMask::of_each<kBlockKeys>(rows.survivors(block, rows.load_factors({1, 1})));
+      write_probs(blocks[own], references, survivors, block, probs_policy(work.blocks.count));
     }
   }
 
@@ -64,7 +69,7 @@ class Softmax {
                                    const cuda::WarpRows<Config>& rows, int block) const {
     const bool exists = block < work.blocks.count;
     if (exists && !kIsPlain) rows.modify(scores, block, rows.load_factors({1, 1}));
-    if (work.blocks.is_partial(block)) {
+    if ((Config::kLists && !exists) || work.blocks.is_partial<Config::kLists>(block)) {
       scores.keep(exists ? rows.mask(block) : tile::ColumnMask{}, -kInfinity);
     }
   }
@@ -101,15 +106,15 @@ class Softmax {
     }
   }
 
-  SOFTFUSE_DEVICE void write_probs(const Block& scores, const Pair& references, int block,
-                                   uint64_t policy) {
+  SOFTFUSE_DEVICE void write_probs(const Block& scores, const Pair& references,
+                                   tile::ColumnMask survivors, int block, uint64_t policy) {
     const float scale_log2 = scale() * kLog2E;
     CtaPlace<Config>(params_).store_probs(block, warp_, policy, [&](int i) {
       const int row = element_row(i);
       const float2 pair{ptx::exp2((scores.values[i] - references[row]) * scale_log2),
                         ptx::exp2((scores.values[i + 1] - references[row]) * scale_log2)};
       sum_[row] += pair.x + pair.y;
-      return pair;
+      return float2{survivors.keeps(i) ? pair.x : 0, survivors.keeps(i + 1) ? pair.y : 0};
     });
   }
 

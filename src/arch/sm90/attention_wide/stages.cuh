@@ -33,7 +33,7 @@ struct StageConfig {
   static constexpr int kOwnBlocks = kOwnColumns / kBlockKeys;
   static constexpr int kStepDepth = kPanelRowBytes / sizeof(Input);
   static constexpr int kBlockSteps = kBlockKeys / kStepDepth;
-  static constexpr int kWorkStages = 2;
+  static constexpr int kWorkStages = wide::kWorkStages;
   static constexpr bool kTransposesScores = false;
   using Staging = tile::TmaStaging<Input, kStepDepth>;
 };

@@ -15,10 +15,10 @@ struct Variant {
 
 // In the order of `Arithmetic`.
 inline constexpr std::array kVariants = {
-    Variant{Arithmetic::kBFloat16, {16, kNone, 40}},
-    Variant{Arithmetic::kFloat16, {16, kNone, 40}},
-    Variant{Arithmetic::kTf32, {16, kNone, 40}},
-    Variant{Arithmetic::kFp32, {16, kNone, 48}},
+    Variant{Arithmetic::kBFloat16, {16, kNone, kNone, kNone, kNone, 256}},
+    Variant{Arithmetic::kFloat16, {16, kNone, kNone, kNone, kNone, 256}},
+    Variant{Arithmetic::kTf32, {16, kNone, kNone, kNone, kNone, 256}},
+    Variant{Arithmetic::kFp32, {16, kNone, kNone, kNone, kNone, 256}},
 };
 
 }  // namespace softfuse::sm90::wide

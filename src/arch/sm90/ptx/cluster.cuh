@@ -20,6 +20,9 @@ SOFTFUSE_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// On both sides of an mbarrier, between one CTA's writes to global memory and another's reads.
+SOFTFUSE_DEVICE void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
+
 SOFTFUSE_DEVICE uint32_t address_in_cta(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;

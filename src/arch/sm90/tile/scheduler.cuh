@@ -46,6 +46,15 @@ class Scheduler {
     }
   }
 
+  // These two are for a `fetch` that lists the tile's blocks in global memory.
+  SOFTFUSE_DEVICE int stage_of(const auto& work) const {
+    return static_cast<const Work*>(&work) - works_;
+  }
+  SOFTFUSE_DEVICE void publish_list() const {
+    if (kSpansCluster && ctas_ > 1) ptx::fence_cluster();
+    __syncwarp();
+  }
+
   // For `follow`: waits until every warp is done with an earlier work tile, within the time limit.
   SOFTFUSE_DEVICE const Work& await_done(uint32_t number) {
     const State state = State::after(number);
@@ -79,11 +88,14 @@ class Scheduler {
     __syncwarp();
   }
 
-  // Calls `use(work)` until there is no more.
+  // Calls `use(work)` until there is no more. With `kHasLists`, a work tile may point to a list
+  // that another CTA has written.
+  template <bool kHasLists = false>
   SOFTFUSE_DEVICE void for_each_work(auto use) {
     for (uint32_t count = 0;; ++count) {
       const State state = State::after(count);
       if (ptx::uniform(wait(state).is_end())) return;
+      if (kHasLists && ctas_ > 1) ptx::fence_cluster();
       use(works_[state.index]);
       release(state);
     }

@@ -84,20 +84,24 @@ struct RowRun {
 // By one thread. Columns past the tensor's last are zeros too.
 template <class Tile>
 SOFTFUSE_DEVICE void start_loading(Tile& tile, const CUtensorMap& map, RowRun run,
-                                   ptx::Mbarrier& full_barrier, ptx::Reuse reuse) {
+                                   ptx::Mbarrier& full_barrier, ptx::Reuse reuse,
+                                   int first_row = 0) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::tma_load(map, run.origin(panel * Tile::kPanelColumns), tile.panel_address(panel, 0),
-                  full_barrier, ptx::cache_policy(reuse));
+    ptx::tma_load(map, run.origin(panel * Tile::kPanelColumns),
+                  tile.panel_address(panel, first_row), full_barrier, ptx::cache_policy(reuse));
   }
 }
 
-// By a whole warp, for a tile that has its mbarrier to itself.
-SOFTFUSE_DEVICE void load_rows(auto& tile, const CUtensorMap& map, RowRun run,
+// By a whole warp, for a tile that has its mbarrier to itself. Its boxes lie one under the other.
+template <class Tile, int kRuns>
+SOFTFUSE_DEVICE void load_rows(Tile& tile, const CUtensorMap& map, const RowRun (&runs)[kRuns],
                                ptx::Mbarrier& full_barrier, ptx::Reuse reuse) {
   if (ptx::elect_one()) {
     full_barrier.arrive_expect_tx(sizeof(tile));
-    start_loading(tile, map, run, full_barrier, reuse);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      start_loading(tile, map, runs[run], full_barrier, reuse, run * Tile::kRowCount / kRuns);
   }
   __syncwarp();
 }

@@ -12,9 +12,9 @@
 namespace softfuse::backward {
 
 // The auxiliary kernels before and after the tiles, written once for every device (base/team.h).
-using AuxKernel = std::variant<ClearWords, CheckOffsets, ListSequences, MeasureValues,
-                               PrepareRows<false>, PrepareRows<true>, AddRowsToBias, RoundBias,
-                               SumSinkQueryBlocks, RoundSinks, ClearTokens>;
+using AuxKernel = std::variant<ClearRegions, CheckOffsets, ListSequences, MeasureValues,
+                               SummarizeSpans, PrepareRows<false>, PrepareRows<true>, AddRowsToBias,
+                               RoundBias, SumSinkQueryBlocks, RoundSinks, ClearTokens>;
 
 struct Memory : Workspace {
   size_t cleared_bytes = 0;  // Its first bytes start as zeros.

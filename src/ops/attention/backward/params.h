@@ -23,6 +23,26 @@ struct Control {
 // scale has to be measured first.
 enum class BiasTerms : uint8_t { kAddedAsDoubles, kMeasured, kAddedAsIntegers };
 
+// What the spans of this many query blocks keep, in one range for each span. It starts as zeros.
+struct SpanGroup {
+  static constexpr int kQueryBlocks = 32;
+
+  SOFTFUSE_INLINE void add(int span, Range keys) {
+    if (keys.is_empty()) return;
+    raise_atomically(of[span].begin, INT32_MAX - keys.begin);
+    raise_atomically(of[span].end, keys.end);
+  }
+
+  SOFTFUSE_INLINE bool meets(Range keys) const {
+    bool any = false;
+    for (const Range span : of)
+      any |= !intersect({INT32_MAX - span.begin, span.end}, keys).is_empty();
+    return any;
+  }
+
+  Range of[kMaxSpans];  // Each begin counts down from the largest int.
+};
+
 struct Gradients {
   View<4> q;
   View<4> k;
@@ -87,7 +107,7 @@ struct CommonParams {
     return problem.modifier.scale / magnitudes_of(sequence, kv_head).ds_scale() / kFloat16PScale;
   }
   SOFTFUSE_INLINE float dv_factor() const {
-    return scaling.is_for_float16 ? 1 / kFloat16PScale : 1;
+    return problem.dropout.factor / (scaling.is_for_float16 ? kFloat16PScale : 1);
   }
 
   SOFTFUSE_INLINE bool tiles_add_to_bias() const { return wants_bias && bias_shape[3] > 1; }
@@ -138,6 +158,8 @@ struct CommonParams {
   int* work_counters = nullptr;  // Of each side
   float* stats = nullptr;
   float* references = nullptr;
+  SpanSummary* span_summaries = nullptr;  // For each query block
+  SpanGroup* span_groups = nullptr;
 };
 
 }  // namespace softfuse::backward

@@ -26,9 +26,11 @@ inline int count_chunk_sequences(const CommonParams& params) {
 
 class Pass {
  public:
-  // The params have no workspace or gradients yet. The back end must outlive the pass.
-  Pass(const CommonParams& checked, BackEnd& back_end) : params(checked), back_end_(back_end) {
-    const AttentionProblem& problem = params.problem;
+  // The params have no workspace or gradients yet, and `problem` takes the place of theirs. The
+  // back end must outlive the pass.
+  Pass(const CommonParams& checked, const AttentionProblem& problem, BackEnd& back_end)
+      : params(checked), back_end_(back_end) {
+    params.problem = problem;
     params.query_blocks = {Divisor(back_end.block_rows())};
     params.scaling = back_end.scaling();
     chunk_sequences_ = count_chunk_sequences(params);
@@ -51,12 +53,15 @@ class Pass {
     memory.reserve(params.magnitudes, sequences * problem.kv_heads);
     batch_bytes_ = memory.used();
     memory.reserve(params.work_counters, 2);
+    const size_t summaries = problem.mask.spans.count > 0 ? query_blocks : 0;
+    memory.reserve(params.span_groups, ceil_div<size_t>(summaries, SpanGroup::kQueryBlocks));
     memory.cleared_bytes = memory.used();
     back_end.plan(params, memory);
     const size_t rows = query_blocks * problem.heads * params.query_block_rows();
     memory.reserve(params.sequences, batch().is_packed() ? sequences + 1 : 0);
     memory.reserve(params.stats, 2 * rows);
     memory.reserve(params.references, rows);
+    memory.reserve(params.span_summaries, summaries);
   }
 
   // Once the memory is placed.
@@ -100,14 +105,16 @@ class Pass {
     }
   }
 
-  void clear(void* words, size_t bytes) const {
-    back_end_.run(ClearWords{words}, static_cast<int64_t>(bytes / sizeof(uint64_t)));
+  void clear(void* first, size_t bytes) const {
+    back_end_.run(ClearRegions{first}, static_cast<int64_t>(bytes / kRegionAlignment));
   }
   void clear_chunk() const { clear(params.work_counters, memory.cleared_bytes - batch_bytes_); }
 
   void run_chunk(const CommonParams& own) const {
     const int heads = own.problem.heads;
     const int64_t query_blocks = int64_t{own.query_block_count} * heads;
+    if (own.span_summaries != nullptr && has_tiles())
+      back_end_.run(SummarizeSpans{own}, own.query_block_count);
     back_end_.run(own.scaling.is_for_float16 ? AuxKernel(PrepareRows<true>{own})
                                              : AuxKernel(PrepareRows<false>{own}),
                   query_blocks * own.query_block_rows() / PrepareRows<false>::kRows);

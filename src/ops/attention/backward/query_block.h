@@ -29,6 +29,14 @@ class QueryBlock {
   SOFTFUSE_INLINE float value(const View<3>& lse, int row) const {
     return lse.load<float>(outer_, head_, token(row));
   }
+  // These two are for a query block that has its last row.
+  SOFTFUSE_INLINE Sequence sequence() const {
+    return params_.sequence(sequence_ - params_.chunk.first);
+  }
+  SOFTFUSE_INLINE Range queries() const {
+    return {max(token(0) - tokens_.begin, 0), tokens_.size()};
+  }
+
   SOFTFUSE_INLINE Magnitudes& magnitudes() const {
     return params_.magnitudes_of(sequence_, kv_head());
   }

@@ -7,7 +7,7 @@
 
 #include "base/errors.h"
 #include "ops/attention/backward/params.h"
-#include "ops/attention/mask_iterator.h"
+#include "ops/attention/mask/iterator.h"
 
 namespace softfuse::backward {
 
@@ -25,21 +25,37 @@ struct alignas(16) Work {
   SOFTFUSE_INLINE int steps() const { return blocks.count() * heads; }
 
   SOFTFUSE_INLINE int block_of(int step) const { return blocks[step / heads]; }
-  SOFTFUSE_INLINE int other_head_of(int step) const { return first_other_head + step % heads; }
-
-  SOFTFUSE_INLINE RowMask<int> row_mask(int row) const {
-    return row < 0 ? RowMask<int>{} : mask.row(view, row);
+  template <bool kLists>
+  SOFTFUSE_INLINE int other_head_of(int step) const {
+    return first_other_head + step % heads + blocks.visit<kLists>(block_of(step)).head;
   }
 
-  // It starts before 0 if it is short.
-  SOFTFUSE_INLINE Range block(int index, int size) const {
-    const int end = view.keys.size() - index * size;
+  // The keys that the band leaves to one of its rows.
+  SOFTFUSE_INLINE Range kept_by(int row) const { return row < 0 ? Range{} : band.row(view, row); }
+
+  // The other side's rows in a block. They lie at its end, and may start before 0.
+  template <bool kLists>
+  SOFTFUSE_INLINE Range others(int block, int size) const {
+    if (blocks.is_listed<kLists>()) return blocks.list[block].rows;
+    const int end = view.keys.size() - block * size;
     return {end - size, end};
+  }
+
+  // Of the chunk, for a tile of keys.
+  template <bool kLists>
+  SOFTFUSE_INLINE int query_block(int block, int size) const {
+    if (!blocks.is_listed<kLists>()) return first_query_block + block;
+    return first_query_block + (view.keys.size() - blocks.list[block].rows.end) / size;
+  }
+
+  SOFTFUSE_INLINE Sequence sequence(Side side) const {
+    if (side == Side::kQueries) return view;
+    return {view.index, view.keys, view.queries};
   }
 
   // As the tile sees them: its own side stands as the queries.
   Sequence view;
-  Mask mask;
+  Band band;
   Range rows;
   int head = 0;
   int first_other_head = 0;
@@ -52,9 +68,15 @@ struct alignas(16) Work {
   int outer = 0;              // The sequence's place along its tensors' first axis
   int first_query_block = 0;  // Of its queries
   int split = 0;
-  int tile = 0;                 // In the order of fetching
-  bool has_references = false;  // Without them, it need not load its rows' references.
+  int tile = 0;                     // In the order of fetching
+  bool has_references = false;      // Without them, it need not load its rows' references.
+  bool may_have_dead_keys = false;  // Among its own, past `first_live_row`
   float ds_scale = 1;
+  DropoutHashes dropout{};
+  // A long tile may be shared out among `parts` workers, whose sums meet in as many buffers.
+  int parts = 1;
+  int part = 0;
+  int first_buffer = 0;
 };
 
 // Numbers one side's tiles. A head group here is a sequence's tiles for one head, and one split of
@@ -103,10 +125,15 @@ struct Schedule {
     return take_rows(block_rows, work);
   }
 
-  // Hands a worker its next tile, from the counter. After the last, the work `is_end`.
+  // The next number from the counter.
+  SOFTFUSE_INLINE int count_up(const CommonParams& params) const {
+    return add_atomically(params.work_counters[static_cast<int>(side)], 1);
+  }
+
+  // Hands a worker its next tile. After the last, the work `is_end`.
   SOFTFUSE_INLINE void fetch(const CommonParams& params, int block_rows, Work& work) const {
     while (true) {
-      const int work_index = add_atomically(params.work_counters[static_cast<int>(side)], 1);
+      const int work_index = count_up(params);
       if (work_index >= count_work(params)) break;
       if (find_work(params, work_index, block_rows, work)) return;
     }
@@ -143,11 +170,11 @@ struct Schedule {
 
   SOFTFUSE_INLINE void take_sequence(const CommonParams& params, int index, Work& work) const {
     const Sequence sequence = params.sequence(index);
-    const Mask mask = params.problem.mask;
-    const int first_live_key = mask.first_live_key(sequence);
+    const Band band = params.problem.mask.band;
+    const int first_live_key = band.first_live_key(sequence);
     const bool is_of_keys = side == Side::kKeys;
     work.view = is_of_keys ? Sequence{sequence.index, sequence.keys, sequence.queries} : sequence;
-    work.mask = is_of_keys ? mask.transposed() : mask;
+    work.band = is_of_keys ? band.transposed() : band;
     work.first_live_row = is_of_keys ? first_live_key : 0;
     work.first_live_other = is_of_keys ? 0 : first_live_key;
     work.outer = params.problem.batch.outer_index(sequence);
@@ -167,7 +194,7 @@ struct Schedule {
     const int count = tiles.rows.quotient_up(length);
     if (work.tile >= count) return false;
     const auto blocks_of = [&](int end) {
-      return BlocksFromEnd::visited_by(work.mask, work.view, {max(end - tile_rows, 0), end},
+      return BlocksFromEnd::visited_by(work.band, work.view, {max(end - tile_rows, 0), end},
                                        block_rows);
     };
     const int end = length - (side == Side::kKeys ? count - 1 - work.tile : work.tile) * tile_rows;
@@ -177,7 +204,7 @@ struct Schedule {
         side == Side::kKeys && work.tile > 0 ? blocks_of(end - tile_rows) : Range{};
 
     // Missing queries have P = 0 anyway, but missing keys need the mask.
-    work.blocks.full = BlocksFromEnd::full_for(work.mask, work.view, work.rows, block_rows);
+    work.blocks.full = BlocksFromEnd::full_for(work.band, work.view, work.rows, block_rows);
     if (side == Side::kKeys && end < tile_rows) work.blocks.full = {};
     return true;
   }
@@ -196,7 +223,7 @@ inline Schedule make_schedule(const CommonParams& params, Side side, int tile_ro
     fail("this call has up to ", tiles.count(own), " tiles for each of ", head_groups,
          " heads; the limit for their product is ", limit);
   }
-  const bool tiles_differ = problem.mask.band.is_bounded();
+  const bool tiles_differ = problem.mask.band.is_bounded() || problem.mask.needs_lists();
   const int head_group_tiles =
       max(ceil_div(own.tokens / max(own.values ? problem.batch.size() : 1, 1), tile_rows), 1);
   const int last_section = tiles_differ ? ceil_div(workers, head_group_tiles) : 0;

@@ -60,14 +60,14 @@ class SingleSequencePlan {
 };
 
 // False if the work index is past the last. A kernel passes its constant for the block size.
-template <bool kMayBePaged = true>
+template <bool kMayBePaged = true, bool kLists = true>
 SOFTFUSE_INLINE bool find_work(const Schedule& schedule, const AttentionProblem& problem,
                                int work_index, int keys_per_block, Work& work) {
   WorkRef ref{};
   const bool is_found = kMayBePaged && schedule.planning == Planning::kEachWorker
                             ? SingleSequencePlan(schedule, problem).look_up(work_index, ref)
                             : schedule.look_up(problem, work_index, ref);
-  if (is_found) schedule.fill_work(problem, ref, keys_per_block, work);
+  if (is_found) schedule.fill_work<kLists>(problem, ref, keys_per_block, work);
   return is_found;
 }
 

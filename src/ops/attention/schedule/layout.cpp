@@ -81,14 +81,17 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   const Batch& batch = problem.batch;
   const int group = std::max(problem.group(), 1);
   const int rows = kernel_shape.tile_rows;
-  const Tiling prefill(TileShape::packing(rows, group, kernel_shape.max_tile_heads),
-                       problem.kv_heads, group);
-  const Tiling decode(TileShape::covering(rows, group, kernel_shape.max_tile_heads),
-                      problem.kv_heads, group);
+  // The heads of a tile share their mask.
+  const int max_heads = problem.mask.varies_with_head ? 1 : kernel_shape.max_tile_heads;
+  const Tiling prefill(TileShape::packing(rows, group, max_heads), problem.kv_heads, group);
+  const Tiling decode(TileShape::covering(rows, group, max_heads), problem.kv_heads, group);
   tilings[kPrefills] = prefill;
   tilings[kDecodes] = decode;
   key_alignment = kernel_shape.key_alignment;
   block_keys = Divisor(kernel_shape.block_keys);
+  // The host cannot see a mask. Most keep more keys for later queries, as the causal one does.
+  ordering_band = problem.mask.band;
+  if (problem.mask.needs_lists() && !ordering_band.is_bounded()) ordering_band.right = 0;
 
   // Each packed sequence, and the padding after the last, may end in a short tile.
   const int64_t tiles = ceil_div(batch.queries.tokens, prefill.shape.tokens);
@@ -102,17 +105,18 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
          prefill.head_groups.value(), " head groups; the limit for their product is ", limit);
   }
   work_limit = static_cast<int>(most_entries * prefill.head_groups.value());
+  entry_limit = static_cast<int>(most_entries);
   workers = std::min(work_limit, kernel_shape.workers);
   split_row_limit = static_cast<int>(room.rows);
   const bool packs_more_heads = batch.queries.tokens <= decode.shape.tokens &&
                                 decode.head_groups.value() < prefill.head_groups.value();
   // `kEachWorker` has no counter, so only one round of uneven tiles is sure to be balanced.
-  if (problem.pages && batch.size() == 1 &&
+  if (problem.pages && batch.size() == 1 && !problem.mask.needs_lists() &&
       tiles * prefill.head_groups.value() <= kernel_shape.workers) {
     planning = Planning::kEachWorker;
   } else if (batch.is_packed() || room.rows > 0 || packs_more_heads) {
     planning = Planning::kPlanner;
-    entry_limit = static_cast<int>(most_entries);
+
     workspace.reserve(entries, most_entries);
     workspace.reserve(split_queries, room.rows / (2 * int64_t{std::max(problem.heads, 1)}));
   }
@@ -125,6 +129,18 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   partials.rows = static_cast<int>(partial_rows);
   workspace.reserve(partials.states, partial_rows * kernel_shape.partial_parts);
   workspace.reserve(partials.accum, partial_rows * kernel_shape.partial_columns);
+
+  if (!problem.mask.needs_lists() || kernel_shape.tiles_in_hand == 0) return;
+  const int blocks = kernel_shape.most_blocks(problem);
+  lists.block_parts = kernel_shape.block_parts;
+  lists.shape = {kernel_shape.block_keys / lists.block_parts, key_alignment,
+                 min(blocks, kernel_shape.segment_blocks) * lists.block_parts};
+  const size_t count = most_entries * (problem.mask.varies_with_head ? problem.heads : 1);
+  workspace.reserve(lists.headers, count);
+  workspace.reserve(lists.firsts, count * lists.shape.capacity);
+  if (blocks > kernel_shape.segment_blocks)
+    workspace.reserve(lists.laters,
+                      size_t{1} * workers * kernel_shape.tiles_in_hand * lists.shape.capacity);
 }
 
 std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
@@ -135,6 +151,7 @@ std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
     description += text(" Sequences of up to ", tilings[kDecodes].shape.tokens,
                         " queries take their whole group of heads at once.");
   }
+  if (problem.mask.needs_lists()) description += " Each tile lists the blocks that its mask keeps.";
   if (split_row_limit == 0) return description + " Keys are not split.";
   if (problem.splitting.forced > 0) {
     return text(description, " Keys are split up to ", problem.splitting.forced, " ways.");

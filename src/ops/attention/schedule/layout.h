@@ -10,6 +10,14 @@ namespace softfuse {
 
 // What a back end's kernel brings.
 struct KernelShape {
+  // Of any tile.
+  int most_blocks(const AttentionProblem& problem) const {
+    const int keys = problem.batch.keys.longest();
+    if (!problem.mask.needs_lists()) return count_blocks({0, keys}, block_keys);
+    const KeyListShape shape{block_keys / block_parts};
+    return ceil_div(shape.most_blocks(problem.mask, tile_rows, keys), block_parts);
+  }
+
   int workers;
   int tile_rows;
   int max_tile_heads;  // A power of two that divides the rows
@@ -17,7 +25,11 @@ struct KernelShape {
   int partial_columns;
   int key_alignment = 1;  // A power of two. Blocks start at its multiples, even before a window.
   int partial_parts = 1;
-  bool needs_counter = true;  // In the workspace, to hand out tiles
+  bool needs_counter = true;       // In the workspace, to hand out tiles
+  int segment_blocks = INT32_MAX;  // The most between two flushes of the accumulators
+  // For lists in the workspace. The CPU keeps its own, and holds 0.
+  int tiles_in_hand = 0;
+  int block_parts = 1;
 };
 
 class ScheduleLayout : public Schedule {
@@ -28,8 +40,6 @@ class ScheduleLayout : public Schedule {
                  int extra_partial_rows, Workspace& workspace);
 
   std::string describe(const AttentionProblem& problem) const;
-
-  int entry_limit = 0;
 };
 
 }  // namespace softfuse

@@ -7,6 +7,7 @@
 // paged call of one sequence is planned by each worker for itself, in find_work.h.
 #pragma once
 
+#include "ops/attention/mask/key_list.h"
 #include "ops/attention/partials.h"
 #include "ops/attention/schedule/work.h"
 
@@ -59,6 +60,26 @@ struct WorkRef {
   QueuePlace place;
 };
 
+// On a GPU, an auxiliary kernel lists the first segment of every tile, since a short tile could not
+// wait for that. A longer tile's worker lists each later segment while the one before it runs.
+struct KeyLists {
+  SOFTFUSE_INLINE explicit operator bool() const { return block_parts > 0; }
+
+  SOFTFUSE_INLINE ListedBlock* first_of(const Work& work) const {
+    return firsts + int64_t{work.list_index} * shape.capacity;
+  }
+  // A worker has one for each tile that it may hold at once.
+  SOFTFUSE_INLINE ListedBlock* later_of(int tile_in_hand) const {
+    return laters + int64_t{tile_in_hand} * shape.capacity;
+  }
+
+  KeyListShape shape{};
+  int block_parts = 0;
+  ListHeader* headers = nullptr;
+  ListedBlock* firsts = nullptr;
+  ListedBlock* laters = nullptr;
+};
+
 // Who works out the plan entries.
 enum class Planning : uint8_t { kNone, kPlanner, kEachWorker };
 
@@ -83,6 +104,7 @@ struct Schedule {
   }
 
   // It writes in place, since a kernel's scheduler has too few registers to hold a Work.
+  template <bool kLists>
   SOFTFUSE_INLINE void fill_work(const AttentionProblem& problem, const WorkRef& ref,
                                  int keys_per_block, Work& work) const {
     auto [entry, place] = ref;
@@ -94,14 +116,14 @@ struct Schedule {
     }
 
     const Tiling& tiling = tilings[place.queue];
-    const Mask mask = problem.mask;
+    const Band band = problem.mask.band;
     TilePlace tile{place.work_index - entry.first_entry * tiling.head_groups.value(), 0};
     if (place.queue == kPrefills) {
       // Dense sequences are all alike, so their head groups are ordered together.
       const int head_groups =
           tiling.head_groups.value() * (is_planned() ? 1 : problem.batch.size());
-      tile = TileOrder(entry.sequence, mask.band, tiling.tiles_along(entry.sequence), head_groups,
-                       workers)[tile.head_group];
+      tile = TileOrder(entry.sequence, ordering_band, tiling.tiles_along(entry.sequence),
+                       head_groups, workers)[tile.head_group];
       if (!is_planned()) {
         entry.sequence.index = tiling.head_groups.quotient(tile.head_group);
         tile.head_group = tiling.head_groups.remainder(tile.head_group);
@@ -109,6 +131,14 @@ struct Schedule {
     }
 
     tiling.place_rows(work, entry.sequence, tile);
+    if constexpr (kLists) {
+      const int first = is_planned() ? entry.first_entry
+                                     : entry.sequence.index * tiling.tiles_along(entry.sequence);
+      // The queues fill the lists from opposite ends.
+      const int index = place.queue == kPrefills ? first + tile.tile : entry_limit - 1 - first;
+      work.list_index =
+          problem.mask.varies_with_head ? index * problem.heads + work.first_head : index;
+    }
     // Partial rows lie as [query, split, head].
     work.is_partial = entry.splits > 1;
     if (work.is_partial) {
@@ -116,9 +146,9 @@ struct Schedule {
       work.partial = {entry.first_partial_row + run * problem.heads + work.first_head,
                       entry.splits * problem.heads};
     }
-    Range keys = mask.kept_by_any(entry.sequence, work.queries);
+    Range keys = band.kept_by_any(entry.sequence, work.queries);
     keys.begin &= -key_alignment;
-    work.blocks.take(mask, work.sequence, work.queries, keys, split, entry.splits, keys_per_block);
+    work.blocks.take(band, work.sequence, work.queries, keys, split, entry.splits, keys_per_block);
   }
 
   // Within its queue.
@@ -129,10 +159,14 @@ struct Schedule {
   Tiling tilings[kQueues];
   Divisor block_keys;
   int key_alignment = 1;
+  Band ordering_band;  // Tiles are ordered as if this were the mask.
   int workers = 0;
   int work_limit = 0;  // Exact without plan entries
   Planning planning = Planning::kNone;
   int split_row_limit = 0;  // 0 if keys are never split
+
+  int entry_limit = 0;
+  KeyLists lists;
 
   // In the workspace.
   Plan* plan = nullptr;  // Only if work indices come from its counter

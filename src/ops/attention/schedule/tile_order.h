@@ -1,7 +1,7 @@
 // How queries are cut into tiles, and the order in which workers take them.
 #pragma once
 
-#include "ops/attention/mask.h"
+#include "ops/attention/mask/band.h"
 
 namespace softfuse {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/divisor.h"
-#include "ops/attention/mask_iterator.h"
+#include "ops/attention/mask/iterator.h"
 #include "ops/attention/schedule/tile_order.h"
 
 namespace softfuse {
@@ -24,6 +24,7 @@ struct Work {
   int first_head = 0;
   int heads = 0;  // Fewer than the shape's where it is wider than what is left of the group
   Range queries;
+  int list_index = 0;       // Tiles of different heads share a list, unless their masks differ.
   KeyBlocks blocks;         // None only when there is no more work
   bool is_partial = false;  // Other keys of these rows are still to be added.
   PartialPlace partial;

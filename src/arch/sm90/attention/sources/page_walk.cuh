@@ -81,10 +81,11 @@ class PageWalk {
   };
   SOFTFUSE_DEVICE Row row_of(unsigned chunk, int row) const {
     const int block = work_->blocks.count - 1 - chunk / kBlockChunks;
-    const Range keys = work_->blocks.keys_of(max(block, 0), Config::kBlockKeys);
+    const Range keys = work_->blocks.keys_of<Config::kLists>(max(block, 0), Config::kBlockKeys);
+    const int end = work_->blocks.is_listed<Config::kLists>() ? keys.end : work_->sequence.keys.end;
     return {Config::first_key_of(keys) + static_cast<int>(chunk % kBlockChunks) * Chunk::kRowCount +
                 row,
-            {max(keys.begin, work_->first_live_key), block < 0 ? 0 : work_->sequence.keys.end}};
+            {max(keys.begin, work_->first_live_key), block < 0 ? 0 : end}};
   }
 
   SOFTFUSE_DEVICE Row own_span(int first_chunk) const {

@@ -41,8 +41,8 @@ class PageProducer {
   template <bool kListsRows>
   SOFTFUSE_DEVICE void load_chunk(const WorkTile& work, int chunk, int chunks,
                                   tile::PipelineState<kStages> state) {
-    constexpr int kChunksAhead = Config::kBlocksAhead * Walk::kBlockChunks;
-    if (for_keys_ && chunk == max(chunks - kChunksAhead, 0) && ptx::elect_one())
+    const int chunks_ahead = Config::blocks_ahead(work) * Walk::kBlockChunks;
+    if (for_keys_ && chunk == max(chunks - chunks_ahead, 0) && ptx::elect_one())
       shared_.scheduler.request();
     if constexpr (kListsRows) {
       walk_.start_listed_copy(work, chunk, chunks_[state.index], pipeline_, state);

@@ -19,24 +19,30 @@ struct TensorSource : KvSource, TensorKv {
   static SOFTFUSE_DEVICE void load_blocks(Producer<Config>& producer, const WorkTile& work) {
     auto& [params, shared, states] = producer;
     const int first = work.blocks.count - 1;
+    const int notice = min(first, Config::blocks_ahead(work) - 1);
     for (int block = first; block >= 0; --block) {
-      if (block == min(first, Config::kBlocksAhead - 1) && ptx::elect_one())
-        shared.scheduler.request();
-      const Range keys = work.blocks.keys_of(block, Config::kBlockKeys);
-      const tile::RowRun run = work.key_run(params.problem.batch, keys, Config::kBlockKeys);
+      if (block == notice && ptx::elect_one()) shared.scheduler.request();
+      tile::RowRun runs[Config::kBlockParts];
+      for (int part = 0; part < Config::kBlockParts; ++part) {
+        Range keys = work.blocks.keys_of<Config::kLists, Config::kBlockParts>(
+            block, Config::kBlockKeys, part);
+        if (Config::kStagesBias) keys.begin = max(keys.begin, work.first_live_key);
+        runs[part] =
+            work.key_run(params.problem.batch, keys, Config::kBlockKeys / Config::kBlockParts);
+      }
       const ptx::Reuse reuse = work.key_reuse;
-      tile::load_rows(shared.keys[states.keys.index], params.keys, run,
+      tile::load_rows(shared.keys[states.keys.index], params.keys, runs,
                       shared.key_pipeline.acquire(states.keys), reuse);
       states.keys.advance();
       if (block == first) producer.load_queries(work);
-      Config::load_values(params.values, shared, states.values, run, work.key_reuse);
+      Config::load_values(params.values, shared, states.values, runs, work.key_reuse);
       states.values.advance();
     }
   }
 
   static SOFTFUSE_DEVICE void load_values(const CUtensorMap& map, auto& shared, auto state,
-                                          tile::RowRun run, ptx::Reuse reuse) {
-    tile::load_rows(shared.values[state.index], map, run, shared.value_pipeline.acquire(state),
+                                          const auto& runs, ptx::Reuse reuse) {
+    tile::load_rows(shared.values[state.index], map, runs, shared.value_pipeline.acquire(state),
                     reuse);
   }
 };
@@ -59,13 +65,13 @@ struct Tf32Source : TensorSource {
   };
 
   static SOFTFUSE_DEVICE void load_values(const CUtensorMap& map, auto& shared, auto state,
-                                          tile::RowRun run, ptx::Reuse reuse) {
+                                          const tile::RowRun (&runs)[1], ptx::Reuse reuse) {
     auto& values = shared.values[state.index];
     ptx::Mbarrier& landed = shared.kv.landed[state.index];
     shared.value_pipeline.acquire(state);
     if (ptx::elect_one()) {
       landed.arrive_expect_tx(sizeof(values));
-      values.start_loading(map, run, landed, reuse);
+      values.start_loading(map, runs[0], landed, reuse);
     }
     __syncwarp();
   }

@@ -13,11 +13,27 @@ struct MeasureValues : CommonParams {
     const int outer = place / chunk.keys.tokens;
     const int token = place % chunk.keys.tokens;
     const Sequence owner = owner_of(chunk.keys, outer, token);
-    const int first_live = owner.keys.begin + problem.mask.first_live_key(owner);
+    const int first_live = owner.keys.begin + problem.mask.band.first_live_key(owner);
     if (owner.kind != Sequence::Kind::kValid || token < first_live) return;
     const Row row = row_of(problem.v, problem.dim_v, outer, token, kv_head);
-    const float squared = dot(team, row, row);
-    if (team.lane() == 0) raise_magnitude(magnitudes_of(owner.index, kv_head).v_squared, squared);
+    const float squared = dot(team, row, row) * problem.dropout.factor * problem.dropout.factor;
+    // A row that no query keeps may hold anything.
+    if (team.lane() == 0 && squared < kInfinity)
+      raise_magnitude(magnitudes_of(owner.index, kv_head).v_squared, squared);
+  }
+};
+
+// For each query block.
+struct SummarizeSpans : CommonParams {
+  SOFTFUSE_INLINE void run(auto team, int64_t item) const {
+    const QueryBlock query_block(*this, static_cast<int>(item));
+    if (!query_block.has(query_block_rows() - 1)) return;
+    SpanSummary summary;
+    problem.mask.spans.summarize(team, query_block.sequence(), query_block.queries(), summary);
+    for_each_in(team, {0, problem.mask.spans.count}, [&](int span) {
+      span_summaries[item].of[span] = summary.of[span];
+      span_groups[item / SpanGroup::kQueryBlocks].add(span, summary.of[span].any);
+    });
   }
 };
 
