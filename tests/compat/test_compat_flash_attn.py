@@ -161,10 +161,25 @@ def test_numbers_may_be_tensors_and_any_negative_side_is_unbounded(device):
     )
 
 
+def test_dropout(device):
+    q, k, v = dense(50, 50)
+
+    def seeded(function, *arguments, **options):
+        torch.manual_seed(1)
+        return function(*arguments, **options)
+
+    expected = seeded(softfuse.attention, q, k, v, dropout_p=0.3)
+    assert not torch.equal(expected, softfuse.attention(q, k, v))
+    assert torch.equal(seeded(flash_attn.flash_attn_func, q, k, v, 0.3), expected)
+    qkv, offsets = torch.stack([q, k, v], 2), torch.tensor([0, 50])
+    packed = seeded(flash_attn.flash_attn_varlen_qkvpacked_func, qkv[0], offsets, 50, 0.3)
+    torch.testing.assert_close(packed, expected[0])
+
+
 def test_flash_refuses_by_name():
     q, k, v = dense(2, 2)
     with pytest.raises(NotImplementedError, match="dropout_p"):
-        flash_attn.flash_attn_func(q, k, v, 0.1)
+        flash_attn.flash_attn_func(q, k, v, 0.1, return_attn_probs=True)
     for window in (3, (1, 2, 3), (1.5, 2), torch.ones(2), torch.tensor(3)):
         with pytest.raises(ValueError, match="window_size is"):
             flash_attn.flash_attn_func(q, k, v, window_size=window)

@@ -59,12 +59,27 @@ def test_sdpa_compiles(device, with_gradients):
         torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_sdpa_with_dropout(device, is_nested):
+    q = torch.zeros(1, 4, 64, 64)
+    tensors = [q, q, torch.eye(64).expand_as(q)]
+    if is_nested:
+        parts = ([tensor[0].transpose(0, 1)] for tensor in tensors)
+        tensors = [
+            torch.nested.nested_tensor(p, layout=torch.jagged).transpose(1, 2) for p in parts
+        ]
+    out = scaled_dot_product_attention(*tensors, dropout_p=0.25)
+    probs = out.values() if is_nested else out
+    assert (probs == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    assert probs.max().item() == pytest.approx(1 / 48)
+
+
 def test_sdpa_refuses():
     q, k = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 5, 8)
     with pytest.raises(ValueError, match="enable_gqa"):
         scaled_dot_product_attention(q, k, k)
-    with pytest.raises(NotImplementedError, match="dropout_p"):
-        scaled_dot_product_attention(q, q, q, dropout_p=0.1)
+    with pytest.raises(ValueError, match="dropout_p"):
+        scaled_dot_product_attention(q, q, q, dropout_p=1.1)
     with pytest.raises(NotImplementedError, match="float64"):
         scaled_dot_product_attention(*[q.double()] * 3)
     with pytest.raises(ValueError, match="CausalBias for lengths"):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import softfuse
 from softfuse.distributed import context_parallel_attention, join_sequence, split_sequence
 from softfuse.distributed._layout import Layout
+from tests.helpers import masks
 from tests.helpers.checks import assert_accurate, assert_lse
 from tests.helpers.gradients import differentiate, upstream_for
 from tests.helpers.inputs import dense
@@ -58,17 +59,19 @@ def matches_the_whole(dtype, length=24):
     upstream = [split_sequence(d_out), split_sequence(of_lse, dim=2)]
     extras = [{}, {"softcap": 2.0, "scale": 0.3, "sinks": torch.linspace(1, 4, 4)}]
     windows = [None, (5, 3), (30, -1), (0, 0)]
+    extras.append({"key_spans": masks.dense_spans("documents", 2, q.shape[1], q.shape[1])})
     for causal, window, extra in product([False, True], windows, extras):
         options = {"causal": causal, "window": window, **extra}
+        own = {name: split_sequence(v) if name == "key_spans" else v for name, v in options.items()}
         reference = softfuse.reference.attention
-        out, lse = context_parallel_attention(*parts, return_lse=True, **options)
+        out, lse = context_parallel_attention(*parts, return_lse=True, **own)
         exact, exact_lse = reference(q, k, v, return_lse=True, **options)
         assert_accurate(
             join_sequence(out), exact, reference(q, k, v, compute_dtype=dtype, **options)
         )
-        assert_lse(join_sequence(lse, dim=2), exact_lse, is_capped=bool(extra))
+        assert_lse(join_sequence(lse, dim=2), exact_lse, is_capped="softcap" in extra)
 
-        ours = differentiate(context_parallel_attention, *parts, upstream, **options)
+        ours = differentiate(context_parallel_attention, *parts, upstream, **own)
         whole = reference, q, k, v, [d_out, of_lse]
         exact = differentiate(*whole, dtype=torch.float64, **options)
         plain = differentiate(*whole, compute_dtype=dtype, **options)

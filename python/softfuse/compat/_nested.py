@@ -9,12 +9,13 @@ from torch.nn.functional import pad
 
 from softfuse import _arguments
 from softfuse._attention import attend
+from softfuse._library import Arguments
 
 # Where each sequence begins and ends among the packed tokens.
 Spans = tuple[Tensor, Tensor]
 
 
-def attend_jagged(q: Any, k: Any, v: Any, is_causal: bool, scale: float | None) -> Tensor:
+def attend_jagged(q: Any, k: Any, v: Any, is_causal: bool, options: Arguments) -> Tensor:
     """They are `[B, heads, ragged, D]` or `[B, ragged, D]`. Returns the output's values."""
     is_whole = q.lengths() is None and k.lengths() is None
     queries, keys, values = values_of(q), values_of(k), values_of(v)
@@ -25,12 +26,12 @@ def attend_jagged(q: Any, k: Any, v: Any, is_causal: bool, scale: float | None) 
         # Tokens before the first sequence become one without keys, and one without queries.
         offsets_q = pad(torch.cat([q.offsets()[:1], q.offsets()]), (1, 0))
         offsets_k = pad(k.offsets(), (2, 0))
-        return _attend_packed(*tensors, offsets_q, offsets_k, is_causal, scale)
+        return _attend_packed(*tensors, offsets_q, offsets_k, is_causal, options)
     is_square = q.offsets() is k.offsets() and q.lengths() is k.lengths()
-    return _attend_spans(tensors, _spans(q), _spans(k), is_causal, is_square, scale)
+    return _attend_spans(tensors, _spans(q), _spans(k), is_causal, is_square, options)
 
 
-def attend_strided(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None) -> Tensor:
+def attend_strided(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, options: Arguments) -> Tensor:
     """The older layout, whose lengths are known on the host."""
     parts = [tensor.unbind() for tensor in (q, k, v)]
     queries, keys, values = ([part.shape[-2] for part in side] for side in parts)
@@ -40,7 +41,7 @@ def attend_strided(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: floa
     out = _attend_spans(
         tuple(torch.cat(side, -2) for side in parts),
         (offsets[0, :-1], offsets[0, 1:]), (offsets[1, :-1], offsets[1, 1:]),
-        is_causal, queries == keys, scale,
+        is_causal, queries == keys, options,
     )  # fmt: skip
     return torch.nested.as_nested_tensor([*out.split(queries, -2)])
 
@@ -86,7 +87,7 @@ def _attend_spans(
     keys: Spans,
     is_causal: bool,
     is_square: bool,
-    scale: float | None,
+    options: Arguments,
 ) -> Tensor:
     def run(queries: Spans, keys: Spans, causal: bool) -> Tensor:
         # The tokens between spans become sequences without keys, or without queries.
@@ -96,7 +97,7 @@ def _attend_spans(
         q, k, v = tensors
         return _attend_packed(
             q, k, v, pad(offsets_q.flatten(), (1, 0)), pad(offsets_k.flatten(), (1, 0)), causal,
-            scale,
+            options,
         )  # fmt: skip
 
     if not is_causal or is_square:
@@ -115,12 +116,12 @@ def _attend_packed(
     offsets_q: Tensor,
     offsets_k: Tensor,
     causal: bool,
-    scale: float | None,
+    options: Arguments,
 ) -> Tensor:
     """The tensors and the result are `[heads, T, D]` or `[T, D]`."""
     has_heads = q.dim() == 3
     q, k, v = (t.transpose(0, 1) if has_heads else t[:, None] for t in (q, k, v))
     out: Tensor = attend(
-        q, k, v, causal=causal, scale=scale, cu_seqlens_q=offsets_q, cu_seqlens_k=offsets_k
+        q, k, v, causal=causal, cu_seqlens_q=offsets_q, cu_seqlens_k=offsets_k, **options
     )
     return out.transpose(0, 1) if has_heads else out[:, 0]

@@ -36,8 +36,8 @@ def _options(
     alibi_slopes: Tensor | None,
     return_attn_probs: bool,
 ) -> dict[str, Any]:
-    if dropout_p:
-        refuse("dropout_p")
+    if dropout_p and return_attn_probs:
+        refuse("return_attn_probs with dropout_p")
     window = sides(window_size)
     return {
         "scale": number(softmax_scale),
@@ -46,6 +46,7 @@ def _options(
         "softcap": positive_or_none(softcap),
         "alibi_slopes": alibi_slopes,
         "return_lse": return_attn_probs,
+        "dropout_p": dropout_p,
     }
 
 
@@ -104,6 +105,8 @@ def flash_attn_varlen_func(
             q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
             deterministic=deterministic or None, **options,
         )  # fmt: skip
+    elif options.pop("dropout_p"):
+        refuse("dropout_p with block_table")
     else:
         result = paged_attention_by_offsets(
             q, k, v, block_table, cu_seqlens_q, cu_seqlens_k, **options

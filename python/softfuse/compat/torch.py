@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse._attention import attend
+from softfuse._library import Arguments
 from softfuse.compat import _conventions, _nested
 
 Alignment = Literal["UPPER_LEFT", "LOWER_RIGHT"] | None
@@ -24,14 +25,12 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Tensors are `[..., heads, tokens, D]`, and under `is_causal` query i sees keys up to i."""
-    if dropout_p:
-        _conventions.refuse("dropout_p")
     if query.dtype is torch.float64:
         _conventions.refuse("query of type torch.float64")
-    scale = _conventions.number(scale)
+    options = {"scale": _conventions.number(scale), "dropout_p": dropout_p}
     if query.is_nested or key.is_nested or value.is_nested:
         _check_nested(query, key, value, attn_mask)
-        return _attend_nested(query, key, value, is_causal, scale, enable_gqa)
+        return _attend_nested(query, key, value, is_causal, options, enable_gqa)
     alignment: Alignment = "UPPER_LEFT" if is_causal else None
     # By name, since importing its module loads the compiler.
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
@@ -43,9 +42,9 @@ def scaled_dot_product_attention(
         and key_shape[1] == value_shape[1]
         and (enable_gqa or shape[1] == key_shape[1])
     ):
-        return _attend(query, key, value, attn_mask, alignment, scale)
+        return _attend(query, key, value, attn_mask, alignment, options)
     q, k, v, mask, leading = _with_one_batch_axis(query, key, value, attn_mask, enable_gqa)
-    out = _attend(q, k, v, mask, alignment, scale)
+    out = _attend(q, k, v, mask, alignment, options)
     out = out.reshape(*leading, *out.shape[-2:])
     # PyTorch's result follows the query's strides only where its fused kernels apply.
     is_fused = len(shape) <= 4 and shape[:-2] == leading and shape[:-3] == key_shape[:-3]
@@ -82,14 +81,14 @@ def _check_nested(q: Any, k: Any, v: Any, mask: Tensor | None) -> None:
 
 
 def _attend_nested(
-    q: Any, k: Any, v: Any, is_causal: bool, scale: float | None, enable_gqa: bool
+    q: Any, k: Any, v: Any, is_causal: bool, options: Arguments, enable_gqa: bool
 ) -> Tensor:
     is_jagged, rank = q.layout == torch.jagged, q.dim()
     if is_jagged and rank > 3 and q._ragged_idx == 1:
         # The ragged axis is then one more batch axis.
         queries, keys, values = (_nested.values_of(tensor) for tensor in (q, k, v))
         out = scaled_dot_product_attention(
-            queries, keys, values, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+            queries, keys, values, is_causal=is_causal, enable_gqa=enable_gqa, **options
         )
         return _nested.with_values(q, out)
     if rank not in (3, 4) or (is_jagged and q._ragged_idx != rank - 2):
@@ -100,12 +99,12 @@ def _attend_nested(
             "enable_gqa must be set"
         )
     if is_jagged:
-        return _nested.with_values(q, _nested.attend_jagged(q, k, v, is_causal, scale))
-    return _nested.attend_strided(q, k, v, is_causal, scale)
+        return _nested.with_values(q, _nested.attend_jagged(q, k, v, is_causal, options))
+    return _nested.attend_strided(q, k, v, is_causal, options)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: Alignment, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: Alignment, options: Arguments
 ) -> Tensor:
     right = -1 if causal is None else 0
     if causal == "UPPER_LEFT":
@@ -115,7 +114,7 @@ def _attend(
             if mask is not None:
                 mask = mask.expand(*mask.shape[:-1], keys)[..., :queries]
         right = max(queries - keys, 0)
-    out: Tensor = attend(q, k, v, scale=scale, window=(-1, right), bias=mask, heads_first=True)
+    out: Tensor = attend(q, k, v, window=(-1, right), bias=mask, heads_first=True, **options)
     return out
 
 

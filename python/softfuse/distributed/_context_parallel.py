@@ -29,6 +29,7 @@ def context_parallel_attention(
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    key_spans: Tensor | None = None,
     precision: Precision | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
@@ -37,11 +38,12 @@ def context_parallel_attention(
     """This rank's slice of `softfuse.attention` over the whole sequence.
 
     q, k and v are dense, and hold the tokens that `split_sequence` gives this rank. The gradient of
-    `sinks` is this rank's share, like that of any parameter that all ranks hold.
+    `sinks` is this rank's share, like that of any parameter that all ranks hold. `key_spans` are
+    those of this rank's queries, and count keys within the whole sequence.
     """
     options: Arguments = {"scale": scale, "softcap": softcap}
     explain(
-        attention, q, k, v, window=window, sinks=sinks, precision=precision,
+        attention, q, k, v, window=window, sinks=sinks, key_spans=key_spans, precision=precision,
         deterministic=deterministic, backend=backend, **options,
     )  # fmt: skip
     if q.shape[1] != k.shape[1] or q.shape[1] % 2:
@@ -59,8 +61,10 @@ def context_parallel_attention(
     layout = Layout(ranks, q.shape[1] // 2, left, 0 if causal else right)
     if _arguments.may_read(q):
         _check_ranks_agree(group, (tuple(k.shape), tuple(v.shape), k.dtype, layout))
+    if key_spans is not None:
+        key_spans = key_spans.clamp(0, ranks * q.shape[1])
     with torch.autocast(q.device.type, enabled=False):
-        out, lse = _Attention.apply(q, k, v, sinks, _Call(group, layout, options))
+        out, lse = _Attention.apply(q, k, v, sinks, _Call(group, layout, options, key_spans))
     return (out, lse) if return_lse else out
 
 
@@ -103,6 +107,7 @@ class _Call:
     group: Any
     layout: Layout
     options: Arguments
+    key_spans: Tensor | None
 
     def neighbours(self, step: int) -> tuple[int, int, int]:
         """Whose keys this rank reads in a step, itself, and who reads its own."""
@@ -142,8 +147,10 @@ class _Call:
     ) -> Arguments:
         """A sink counts once: in the block where a chunk meets itself."""
         is_diagonal = step == 0 and block.queries == block.keys
+        spans = self.key_spans
         return self.options | {
             "q": q[:, block.queries],
+            "key_spans": None if spans is None else spans[:, block.queries] - block.first_key,
             "k": held[0][:, block.keys],
             "v": held[1][:, block.keys],
             "window_left": block.window[0],

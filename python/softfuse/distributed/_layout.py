@@ -43,6 +43,7 @@ class Block(NamedTuple):
     queries: slice
     keys: slice
     window: tuple[int, int]
+    first_key: int  # Within the whole sequence
 
 
 class Layout(NamedTuple):
@@ -66,7 +67,12 @@ class Layout(NamedTuple):
                     sides = self.left - ahead - shift, self.right + ahead + shift
                     left, right = (-1 if side >= size else side for side in sides)
                     queries = slice(first_query, first_query + size)
-                    found.append(Block(queries, slice(first_key, first_key + size), (left, right)))
+                    keys = slice(first_key, first_key + size)
+                    found.append(
+                        Block(
+                            queries, keys, (left, right), key_chunk * self.length + max(-shift, 0)
+                        )
+                    )
         return found
 
     def keys_seen(self, rank: int, owner: int) -> slice:
