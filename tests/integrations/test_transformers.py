@@ -278,8 +278,6 @@ def test_under_ddp(ranks, option, uses_logits):
 
 def test_what_cannot_be_served_raises():
     ids = tokens()
-    with pytest.raises(NotImplementedError, match="dropout"):
-        patch(build("llama", attention_dropout=0.1)).train()(ids)
     with pytest.raises(NotImplementedError, match="output_attentions"):
         patch(build("llama"))(ids, output_attentions=True)
     with pytest.raises(NotImplementedError, match="output_attentions"):

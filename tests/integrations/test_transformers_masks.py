@@ -4,15 +4,21 @@ from transformers import masking_utils
 
 from softfuse.integrations.transformers._attention import attend
 from softfuse.integrations.transformers._masks import describe_mask
-from softfuse.integrations.transformers._patterns import recognise
 from tests.helpers.losses import relative_error
 from tests.helpers.models import LENGTH, Seen, assert_same_step, tokens, twins
 
 
 def mask_functions():
-    """Each with its window, or with None if no window and documents give its mask."""
+    """Each with its window, or else with the option of attention that gives its mask."""
     count = torch.arange(LENGTH).expand(2, -1)
     groups, places, turns, doubled = count // 9, count % 9, count % 2, 2 * count
+
+    prefixes, images = torch.tensor([3, 11]), groups.where(places < 5, -1)
+
+    def with_images(ids):
+        return masking_utils.or_masks(
+            masking_utils.causal_mask_function, masking_utils.blockwise_overlay(ids)
+        )
 
     def packed(table, positions):
         return lambda b, h, q, k: (
@@ -27,23 +33,26 @@ def mask_functions():
         "rewritten": (lambda b, h, q, k: torch.logical_and(q - k < 5, 2 + q >= k), (4, 2)),
         "magnitude": (lambda b, h, q, k: torch.abs(k - q + 1) < 4, (4, 2)),
         "diagonal": (lambda b, h, q, k: q == k, (0, 0)),
-        "packed": (packed(groups, places), (3, 0)),
-        "interleaved": (packed(turns, count), None),
-        "stretched": (packed(groups, doubled), None),
-        "one_hole": (lambda b, h, q, k: (k <= q) & ~((q == 31) & (k == 17)), None),
-        "one_more": (lambda b, h, q, k: (k <= q) | ((q == 3) & (k == 33)), None),
-        "by_row": (lambda b, h, q, k: (k <= q) & ((b == 0) | (k > 2) | (k == q)), None),
-        "late_keys": (lambda b, h, q, k: (k <= q + 3) & (k >= 3), None),
-        "two_tables": (lambda b, h, q, k: groups[b, q] >= turns[b, k], None),
+        "packed": (packed(groups, places), "key_spans"),
+        "interleaved": (packed(turns, count), "mask"),
+        "stretched": (packed(groups, doubled), "key_spans"),
+        "one_hole": (lambda b, h, q, k: (k <= q) & ~((q == 31) & (k == 17)), "mask"),
+        "one_more": (lambda b, h, q, k: (k <= q) | ((q == 3) & (k == 33)), "key_spans"),
+        "by_row": (lambda b, h, q, k: (k <= q) & ((b == 0) | (k > 2) | (k == q)), "key_spans"),
+        "late_keys": (lambda b, h, q, k: (k <= q + 3) & (k >= 3), "key_spans"),
+        "two_tables": (lambda b, h, q, k: groups[b, q] >= turns[b, k], "mask"),
+        "dilated": (lambda b, h, q, k: (q - k) % 3 == 0, "mask"),
+        "prefix": (lambda b, h, q, k: (k <= q) | (k < prefixes[b]), "key_spans"),
+        "chunked": (masking_utils.chunked_causal_mask_function(7, prefixes), "key_spans"),
+        "images": (with_images(images), "key_spans"),
+        "torn_image": (with_images(images.clamp(max=0)), "mask"),
+        "ahead": (lambda b, h, q, k: (k > q) | (q == LENGTH - 1), "key_spans"),
     }
 
 
 @pytest.mark.parametrize("name", mask_functions())
 def test_a_mask_is_recognised_by_what_it_computes(device, name):
-    function, window = mask_functions()[name]
-    pattern = recognise(function, (2, LENGTH))
-    assert (pattern and pattern.window) == window
-
+    function, form = mask_functions()[name]
     request = {"batch_size": 2, "q_length": LENGTH, "kv_length": LENGTH, "device": device}
     q, k, v = torch.randn(3, 2, 2, LENGTH, 16)
     with Seen() as seen:
@@ -51,7 +60,40 @@ def test_a_mask_is_recognised_by_what_it_computes(device, name):
         out, _ = attend(torch.nn.Module(), q, k, v, mask)
     dense = masking_utils.eager_mask(mask_function=function, **request)
     assert relative_error(out.transpose(1, 2), (q @ k.mT / 4 + dense).softmax(-1) @ v) < 1e-5
-    assert seen.has_dense_mask == (window is None)
+    options = mask.options(LENGTH, q.device)
+    assert [*options][1:] == [form] if isinstance(form, str) else options == {"window": form}
+    assert seen.has_dense_mask == (form == "mask")
+
+
+@pytest.mark.parametrize("name", ["causal", "full", "two_sided", "prefix", "dilated"])
+@pytest.mark.parametrize("has_holes", [False, True])
+@pytest.mark.parametrize("past", [0, 25])
+def test_padding_and_cached_keys(device, name, has_holes, past):
+    is_real = torch.ones(2, LENGTH, dtype=torch.bool)
+    is_real[0, :3] = is_real[1, -2:] = False
+    is_real[1, 7] = not has_holes
+    request = {"batch_size": 2, "q_length": 10, "kv_length": LENGTH, "q_offset": past}
+    request |= {
+        "device": device,
+        "mask_function": mask_functions()[name][0],
+        "attention_mask": is_real,
+    }
+    q, (k, v) = torch.randn(2, 2, 10, 16), torch.randn(2, 2, 2, LENGTH, 16)
+    mask = describe_mask(**request)
+    out, _ = attend(torch.nn.Module(), q, k, v, mask)
+    is_kept = masking_utils.eager_mask(**request) == 0
+    expected = (q @ k.mT / 4).where(is_kept, -torch.inf).softmax(-1).nan_to_num() @ v
+    assert relative_error(out.transpose(1, 2), expected) < 1e-5
+    assert (mask.blocks is not None) == (has_holes or name == "dilated")
+
+
+def test_a_model_that_allowed_no_skip_may_compute_with_its_mask():
+    request = {"batch_size": 2, "q_length": LENGTH, "kv_length": LENGTH, "device": "cpu"}
+    request |= {"mask_function": mask_functions()["images"][0], "allow_is_causal_skip": False}
+    mask, expected = describe_mask(**request), masking_utils.eager_mask(**request)
+    assert mask.shape == expected.shape
+    assert torch.equal(torch.zeros(1) + mask, expected)
+    assert torch.equal(mask[:, :, :5], expected[:, :, :5])
 
 
 def test_a_mask_for_other_tokens_raises():
@@ -66,12 +108,20 @@ def test_a_mask_for_other_tokens_raises():
     assert mask.to("cpu", non_blocking=True) is mask
 
 
-def test_other_masks_stay_dense(device):
+def test_a_mask_of_the_callers_stays_dense(device):
     ids = tokens()
     mask = torch.rand(3, 1, LENGTH, LENGTH).log().tril() - 1e9 * torch.ones(LENGTH, LENGTH).triu(1)
     assert_same_step(*twins("llama"), input_ids=ids, labels=ids, attention_mask=mask)
+
+
+def test_chunked_attention(device):
+    ids = tokens()
     chunked = {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 96}
-    assert_same_step(*twins("llama4_text", **chunked), input_ids=ids, labels=ids)
+    ours, eager = twins("llama4_text", **chunked)
+    assert_same_step(ours, eager, input_ids=ids, labels=ids)
+    with Seen() as seen:
+        ours(ids, ids > 30)
+    assert not seen.has_dense_mask
 
 
 def test_a_large_finite_bias_hides_nothing(device):

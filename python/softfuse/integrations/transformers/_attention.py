@@ -7,8 +7,12 @@ from torch import Tensor
 
 from softfuse._attention import attention
 from softfuse.integrations.transformers._inputs import inputs_of_running_layers
-from softfuse.integrations.transformers._masks import MASK_ATTRIBUTE, Mask, mask_of_layer
-from softfuse.integrations.transformers._packing import attend_packed
+from softfuse.integrations.transformers._layer_mask import LayerMask
+from softfuse.integrations.transformers._masks import (
+    MASK_ATTRIBUTE,
+    mask_of_layer,
+    separate_documents,
+)
 
 # transformers gives a meaning to names that hold "flash", "sdpa", "flex_attention" or a slash.
 NAME = "softfuse"
@@ -25,10 +29,10 @@ def _add(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
 
 
 @torch.compiler.disable
-def _separate_documents(mask: Mask, positions: Tensor | None, offsets: Tensor | None) -> None:
+def _find_documents(mask: LayerMask, positions: Tensor | None, offsets: Tensor | None) -> None:
     """The first layer does this for all, where the mask was made without the model's inputs."""
-    assert mask.pending is not None
-    request, _ = mask.pending
+    request = mask.request
+    assert request is not None
     switches = "is_decoder", "is_encoder_decoder", "add_cross_attention"
     inputs = inputs_of_running_layers()
     inputs.has_decoder = any(getattr(request.config, switch, False) for switch in switches)
@@ -37,7 +41,7 @@ def _separate_documents(mask: Mask, positions: Tensor | None, offsets: Tensor | 
         inputs.positions = positions
     if not inputs.describe(request.rows, request.queries):
         inputs.positions = None
-    mask.separate_documents(inputs)
+    separate_documents(mask, inputs)
     inputs.update_cache()
 
 
@@ -46,7 +50,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor | None,
+    attention_mask: LayerMask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -61,10 +65,6 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Tensors come as `[B, heads, S, D]`. As in the eager model, a mask has the last word."""
-    if dropout and module.training:
-        raise NotImplementedError(
-            f"softfuse: attention dropout is {dropout}; set it to 0 in the model's configuration"
-        )
     for name in _REFUSED:
         if others.get(name) is not None:
             raise NotImplementedError(f"softfuse: attention's argument {name!r} is not supported")
@@ -75,16 +75,16 @@ def attend(
     if attention_mask is None:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = mask_of_layer(q, k, bool(is_causal), sliding_window)
-    elif isinstance(attention_mask, Mask):
+    elif isinstance(attention_mask, LayerMask):
         mask = attention_mask
     else:
-        mask = getattr(attention_mask, MASK_ATTRIBUTE, None) or Mask(bias=attention_mask)
-    has_bias = mask.bias is not None or position_bias is not None
-    if mask.pending is not None:
+        mask = getattr(attention_mask, MASK_ATTRIBUTE, None) or LayerMask(bias=attention_mask)
+    is_plain = mask.is_window and position_bias is None
+    if mask.awaits_documents and mask.request is not None:
         may_have_positions = position_ids is not None or mask.is_of_unpatched_model
-        has_offsets = cu_seq_lens_q is not None and has_bias
-        if has_offsets or (may_have_positions and mask.pending[0].has_documents):
-            _separate_documents(mask, position_ids, cu_seq_lens_q)
+        has_offsets = cu_seq_lens_q is not None and not is_plain
+        if has_offsets or (may_have_positions and mask.request.has_documents):
+            _find_documents(mask, position_ids, cu_seq_lens_q)
     if mask.lengths not in (None, (q.shape[1], k.shape[1])):
         raise NotImplementedError(
             "softfuse: this model attends to other tokens than its mask describes; load it again, "
@@ -97,21 +97,31 @@ def attend(
         "scale": scaling,
         "softcap": softcap,
         "sinks": s_aux,
-        "window": mask.window,
+        "dropout_p": dropout if module.training else 0.0,
     }
 
     if cu_seq_lens_q is not None:
         is_cached = q.shape[1] != k.shape[1]
-        if not has_bias and (cu_seq_lens_k is not None or not is_cached):
+        if is_plain and (cu_seq_lens_k is not None or not is_cached):
             offsets_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
-            return attend_packed(q, k, v, cu_seq_lens_q, offsets_k, **options), None
+            return _attend_packed(
+                q, k, v, cu_seq_lens_q, offsets_k, window=mask.window, **options
+            ), None
         if not mask.has_seen_offsets:
             raise NotImplementedError(
                 "softfuse: cu_seq_lens_q cannot be combined with a dense mask of the caller's, and "
                 "with cached keys it needs cu_seq_lens_k and no padding; use position_ids"
             )
-    if mask.packing is not None and position_bias is None:
-        return mask.packing.attend(q, k, v, **options), None
-    bias = mask.bias if mask.packing is None else mask.packing.as_mask()
-    bias = _add(None if bias is None else bias.to(q.device), position_bias)
-    return attention(q, k, v, bias=bias, **options), None
+    bias = _add(None if mask.bias is None else mask.bias.to(q.device), position_bias)
+    return attention(q, k, v, bias=bias, **mask.options(q.shape[1], q.device), **options), None
+
+
+def _attend_packed(
+    q: Tensor, k: Tensor, v: Tensor, offsets_q: Tensor, offsets_k: Tensor, **options: Any
+) -> Tensor:
+    """The offsets count through the rows of `[B, S, heads, D]`."""
+    out: Tensor = attention(
+        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1),
+        cu_seqlens_q=offsets_q.to(q.device), cu_seqlens_k=offsets_k.to(q.device), **options,
+    )  # fmt: skip
+    return out.view(*q.shape[:2], *out.shape[1:])

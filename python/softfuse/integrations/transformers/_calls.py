@@ -1,4 +1,4 @@
-"""The state of one call of a patched model with labels, which other threads do not see."""
+"""The state of one call of a patched model, which other threads do not see."""
 
 import threading
 from dataclasses import dataclass

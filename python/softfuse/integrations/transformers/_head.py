@@ -13,7 +13,14 @@ from transformers import PreTrainedModel
 from softfuse.integrations.transformers._calls import Call, running, running_call
 from softfuse.integrations.transformers._logits import DeferredLogits
 from softfuse.integrations.transformers._loss import Loss, unserved_head
-from softfuse.integrations.transformers._methods import argument, only_inlined, wrap_method
+from softfuse.integrations.transformers._methods import (
+    argument,
+    eager_unless_one_graph,
+    is_in_one_graph,
+    only_inlined,
+    wrap_method,
+)
+from softfuse.integrations.transformers._traced_logits import TracedLogits
 
 
 def replace_loss(model: PreTrainedModel, options: dict[str, Any]) -> None:
@@ -50,7 +57,7 @@ class _ModelForward:
             self._wrap_head(model)
         return forward(*args, **kwargs)
 
-    @torch.compiler.disable
+    @eager_unless_one_graph
     def _wrap_head(self, model: Any) -> Any:
         """The head is found anew, since an adapter or a resized vocabulary replaces it."""
         head = model.get_output_embeddings()
@@ -108,7 +115,7 @@ class _HeadForward:
         return output
 
 
-@torch.compiler.disable
+@eager_unless_one_graph
 def _deferring(call: Call, head: Any, forward: Any, args: Any, kwargs: Any) -> Any:
     if call.head_id != id(head) or not isinstance(getattr(head, "weight", None), Tensor):
         return forward(*args, **kwargs)
@@ -134,4 +141,6 @@ class _DeferLinear(TorchFunctionMode):
             raise unserved_head()
         if self.copies_weights:
             weight, bias = weight.clone(), None if bias is None else bias.clone()
-        return DeferredLogits.of_linear(hidden, weight, bias, self.call)
+        return (TracedLogits if is_in_one_graph() else DeferredLogits).of_linear(
+            hidden, weight, bias, self.call
+        )

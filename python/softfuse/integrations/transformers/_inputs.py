@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, GenerationMixin, PreTrainedModel, masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from softfuse.integrations.transformers._cache import cache_among, recall, remember
+from softfuse.integrations.transformers._calls import running
 from softfuse.integrations.transformers._documents import (
     Documents,
     find_documents,
@@ -18,6 +19,7 @@ from softfuse.integrations.transformers._documents import (
 )
 from softfuse.integrations.transformers._methods import (
     argument,
+    eager_unless_one_graph,
     only_inlined,
     rebound_copy,
     wrap_method,
@@ -42,7 +44,12 @@ class Inputs:
         if self.documents is None or self.documents.positions.shape[1] != past + length:
             marked = None
             if self.offsets is not None and past == 0:
-                if is_real is not None and self.offsets[-1] != rows * length and not is_real.all():
+                if (
+                    is_real is not None
+                    and not is_tracing(is_real)
+                    and self.offsets[-1] != rows * length
+                    and not is_real.all()
+                ):
                     raise ValueError(
                         f"softfuse: cu_seq_lens_q ends at {int(self.offsets[-1])}; with padding it "
                         f"must count all {rows * length} tokens, the pads too"
@@ -52,7 +59,7 @@ class Inputs:
             self.documents = find_documents(cached, length, self.positions, is_real, marked)
         return self.documents
 
-    @torch.compiler.disable
+    @eager_unless_one_graph
     def update_cache(self, output: Any = None) -> None:
         """A model that was given no cache may have made one, which is then in its output."""
         values = output.values() if isinstance(output, Mapping) else output
@@ -63,7 +70,8 @@ class Inputs:
             remember(cache, self.documents)
 
 
-current_inputs: ContextVar[Inputs | None] = ContextVar("softfuse_inputs", default=None)
+def current_inputs() -> Inputs | None:
+    return getattr(running, "inputs", None)
 
 
 def note_inputs(model: PreTrainedModel) -> None:
@@ -90,16 +98,16 @@ def _call(model: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
 @only_inlined
 def _call_with_inputs(model: Any, method: Any, args: Any, kwargs: Any) -> Any:
     inputs = _inputs_of_call(model, args, kwargs)
-    token = current_inputs.set(inputs)
+    outer, running.inputs = current_inputs(), inputs
     try:
         output = method(*args, **kwargs)
     finally:
-        current_inputs.reset(token)
+        running.inputs = outer
     inputs.update_cache(output)
     return output
 
 
-@torch.compiler.disable
+@eager_unless_one_graph
 def _inputs_of_call(model: Any, args: Any, kwargs: Any) -> Inputs:
     positions = argument(model, "position_ids", args, kwargs)
     return Inputs(positions, kwargs.get("cu_seq_lens_q"), cache_among([*args, *kwargs.values()]))

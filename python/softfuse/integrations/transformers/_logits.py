@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from softfuse.integrations.transformers._calls import Call
-from softfuse.integrations.transformers._checksum import Checksum
+from softfuse.integrations.transformers._checksum import Checksum, check_unchanged
 from softfuse.integrations.transformers._formula import CONVERSIONS, Formula, Gemm
 
 # These need no values.
@@ -40,14 +40,6 @@ _NO_MEMORY = "softfuse: deferred logits have no memory of their own; use logits.
 _is_deferring = ContextVar("softfuse_is_deferring", default=False)
 
 
-def _check(checksums: list[Checksum]) -> None:
-    if any(checksum.has_changed() for checksum in checksums):
-        raise RuntimeError(
-            "softfuse: the logits were deferred, and since then the head's weight or input has "
-            "been changed or sharded; call logits.computed() before that"
-        )
-
-
 class _Value:
     """Shared by deferred logits that are views of each other."""
 
@@ -60,7 +52,7 @@ class _Value:
 
     def get(self) -> Tensor:
         if self.tensor is None:
-            _check(self.checksums)
+            check_unchanged(self.checksums)
             with torch.inference_mode(self.is_inference), torch.no_grad():
                 self.tensor = self.compute().contiguous()
         return self.tensor
@@ -94,7 +86,7 @@ class _Linear(torch.autograd.Function):
         (gradient,) = gradients
         if gradient is None:
             return None, None, None, None
-        _check(ctx.checksums)
+        check_unchanged(ctx.checksums)
         rows, wants = gradient.reshape(-1, gradient.shape[-1]), ctx.needs_input_grad
         return (
             gradient @ ctx.weight.to(gradient.dtype) if wants[0] else None,
@@ -138,7 +130,7 @@ class DeferredLogits(Tensor):
         return self._formula if self._value.tensor is None else None
 
     def check_inputs(self) -> None:
-        _check(self._value.checksums)
+        check_unchanged(self._value.checksums)
 
     @torch.compiler.disable
     def computed(self) -> Tensor:

@@ -10,6 +10,12 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from softfuse._loss import linear_cross_entropy
 from softfuse.integrations.transformers._calls import Call, running_call
 from softfuse.integrations.transformers._logits import DeferredLogits
+from softfuse.integrations.transformers._methods import (
+    eager_unless_one_graph,
+    is_in_one_graph,
+    only_inlined,
+)
+from softfuse.integrations.transformers._traced_logits import TracedLogits
 
 
 def unserved_head() -> NotImplementedError:
@@ -47,9 +53,15 @@ class Loss:
             "loss, or patch it again without that"
         )
 
-    @torch.compiler.disable
+    @only_inlined
     def guard(self, output: Any) -> None:
         """A backward pass through `output` raises, unless it comes from this call's loss too."""
+        # One graph with labels gives out only its loss and its logits, which guard themselves.
+        if not (is_in_one_graph() and running_call() is not None):
+            self._guard(output)
+
+    @torch.compiler.disable
+    def _guard(self, output: Any) -> None:
         if not isinstance(output, Tensor) or output.grad_fn is None:
             return
         call = running_call()
@@ -65,7 +77,7 @@ class Loss:
 
         output.grad_fn.register_prehook(hook)
 
-    @torch.compiler.disable
+    @eager_unless_one_graph
     def __call__(
         self,
         logits: Tensor,
@@ -82,7 +94,7 @@ class Loss:
                 f"softfuse: num_items_in_batch is {divisor.dtype}, which rounds it (FSDP casts a "
                 "model's float inputs); give it as an integer tensor or a number"
             )
-        if not isinstance(logits, DeferredLogits) or logits.formula is None:
+        if not isinstance(logits, (DeferredLogits, TracedLogits)) or logits.formula is None:
             if running_call() is not None:
                 raise unserved_head()
             # A trainer may call this itself, with logits that already exist.
@@ -107,6 +119,8 @@ class Loss:
             **self.options,
         )
         logits.call.has_loss = True
-        if loss.requires_grad:
+        if isinstance(logits, TracedLogits):
+            logits.loss = self
+        elif loss.requires_grad:
             loss.register_hook(partial(_note_gradient, logits.call))
         return loss

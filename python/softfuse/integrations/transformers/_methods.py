@@ -3,10 +3,12 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
+import torch
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 # Takes the object, the method that it wraps, and then the call's own arguments.
 Wrapper = Callable[..., Any]
@@ -20,6 +22,29 @@ def only_inlined(function: Function) -> Function:
     """
     skip_code(function.__code__)
     return function
+
+
+@torch.compiler.assume_constant_result
+def _forbids_graph_breaks() -> bool:
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+@only_inlined
+def is_in_one_graph() -> bool:
+    """Whether the compiler is tracing this with `fullgraph=True`."""
+    return torch.compiler.is_dynamo_compiling() and _forbids_graph_breaks()
+
+
+def eager_unless_one_graph(function: Function) -> Function:
+    """Where it may, the compiler breaks its graph here, so that the function can look at values."""
+    eager = torch.compiler.disable(function)
+
+    @wraps(function)
+    @only_inlined
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (function if is_in_one_graph() else eager)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 class WrappedMethod:
@@ -89,7 +114,7 @@ def wrap_method(owner: Any, name: str, wrapper: Wrapper, default: Any = None) ->
         if layer.wrapper == wrapper:
             return
         layer = layer.inner
-    is_of_class = name not in vars(owner) and getattr(method, "__self__", None) is owner
+    is_of_class = name not in vars(owner) and hasattr(type(owner), name)
     setattr(owner, name, WrappedMethod(owner, name, wrapper, None if is_of_class else method))
 
 
