@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from bench.arch import busy, cpu
 from bench.harness import report
 from bench.harness.timing import added_microseconds, host_microseconds
 from bench.integrations import model
-from bench.ops.attention import backward, dense, wide
+from bench.ops.attention import backward, dense, masks, options, wide
 from bench.ops.kv_cache import paged
 from bench.ops.vocab import loss
 
@@ -25,6 +26,12 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "dense-options": (dense.build, report.table),
     "backward": (backward.build, report.table),
     "backward-others": (backward.build, report.table),
+    "masks": (masks.build, report.table),
+    "masks-others": (masks.build, report.table),
+    "masks-backward": (partial(masks.build, is_backward=True), report.table),
+    "masks-others-backward": (partial(masks.build, is_backward=True), report.table),
+    "options": (options.build, report.table),
+    "options-backward": (partial(options.build, is_backward=True), report.table),
     "paged": (paged.build, report.table),
     "wide": (wide.build, report.table),
     "wide-others": (wide.build, report.table),
@@ -46,13 +53,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="bursts for each contender")
     parser.add_argument("--backend", choices=["sm90", "sm80"], help="forces the operators' own")
     parser.add_argument("--json", type=Path, default=Path("results/bench.json"))
-    options = parser.parse_args()
+    arguments = parser.parse_args()
 
     def is_chosen(name: str) -> bool:
-        return any(fnmatch(name, pattern) for pattern in options.patterns)
+        return any(fnmatch(name, pattern) for pattern in arguments.patterns)
 
     workloads = json.loads(Path(__file__).with_name("workloads.json").read_text())
     workloads["backward"] = workloads["dense"]
+    for suite in ("masks", "masks-others", "options"):
+        workloads[f"{suite}-backward"] = workloads[suite]
     workloads["sweep-dense"] = workloads["sweep-backward"] = sweep.dense()
     workloads["sweep-paged"] = sweep.paged()
     workloads["busy"] = busy.shapes(workloads)
@@ -63,9 +72,9 @@ def main() -> None:
     }
     if not chosen and not is_chosen("host"):
         parser.error(f"no shape matches; the suites are {', '.join(workloads)} and host")
-    if options.rounds < 1:
+    if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if options.backend and (is_chosen("host") or chosen.keys() & {"model", "cpu"}):
+    if arguments.backend and (is_chosen("host") or chosen.keys() & {"model", "cpu"}):
         parser.error("--backend does not apply to 'model/*', 'cpu/*' or host; name other shapes")
     needs_gpu = is_chosen("host") or [*chosen] != ["cpu"]
     if needs_gpu and not torch.cuda.is_available():
@@ -79,28 +88,29 @@ def main() -> None:
         "device": torch.cuda.get_device_name() if needs_gpu else "CPU",
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
-        "backend": options.backend or "automatic",
+        "backend": arguments.backend or "automatic",
         "cudnn": torch.backends.cudnn.version(),
     }
     print(", ".join(f"{key} {value}" for key, value in record.items()))
     for suite, shapes in chosen.items():
         build, table = SUITES[suite]
         results = [
-            build(shape | {"backend": options.backend}).measure(options.rounds) for shape in shapes
+            build(shape | {"backend": arguments.backend}).measure(arguments.rounds)
+            for shape in shapes
         ]
         record[suite] = [asdict(result) for result in results]
         print(f"\n## {suite}\n\n{table(results)}", flush=True)
     if is_chosen("host"):
         calls = dense.small_calls() | backward.small_calls() | paged.small_calls()
-        record["host"] = {name: host_microseconds(calls[name], options.rounds) for name in calls}
+        record["host"] = {name: host_microseconds(calls[name], arguments.rounds) for name in calls}
         for name, pair in compat.small_calls().items():
-            record["host"][f"added by compat: {name}"] = added_microseconds(*pair, options.rounds)
+            record["host"][f"added by compat: {name}"] = added_microseconds(*pair, arguments.rounds)
         print(
             "\n## host\n", *(f"{name}: {us:.1f}" for name, us in record["host"].items()), sep="\n"
         )
 
-    options.json.parent.mkdir(parents=True, exist_ok=True)
-    options.json.write_text(json.dumps(record, indent=1))
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    arguments.json.write_text(json.dumps(record, indent=1))
 
 
 if __name__ == "__main__":

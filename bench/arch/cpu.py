@@ -27,14 +27,23 @@ class Result:
     microseconds: dict[str, float]
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None = None) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
+    out = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 def _attention(batch: int, seq: int, heads: int, kv_heads: int, dim: int, causal: bool) -> Pair:
     q, k, v = (torch.randn(batch, seq, count, dim) for count in (heads, kv_heads, kv_heads))
     return partial(softfuse.attention, q, k, v, causal=causal), partial(_sdpa, q, k, v, causal)
+
+
+def _blocks(seq: int, heads: int, dim: int, block: int, density: float) -> Pair:
+    q, k, v = torch.randn(3, 1, seq, heads, dim)
+    grid = torch.rand(seq // block, seq // block) < density
+    mask = softfuse.Mask.from_blocks(grid, (block, block), seq, seq)
+    theirs = partial(_sdpa, q, k, v, False, mask.to_tensor())
+    return partial(softfuse.attention, q, k, v, mask=mask), theirs
 
 
 def _decode(batch: int, seq: int, heads: int, kv_heads: int, dim: int, page: int) -> Pair:
@@ -68,6 +77,7 @@ def _loss(tokens: int, vocab: int, dim: int) -> Pair:
 
 OPERATORS: dict[str, Callable[..., Pair]] = {
     "attention": _attention,
+    "blocks": _blocks,
     "decode": _decode,
     "loss": _loss,
 }

@@ -62,11 +62,22 @@ class Case:
     def _inputs(self) -> dict[str, Tensor]:
         batch, length = self.shape["batch"], self.shape["seq"]
         ids = torch.randint(LLAMA_3_2_1B["vocab_size"], (batch, length), device="cuda")
+        if "documents" in self.shape:
+            return self._packed(ids)
         if not self.shape.get("padded"):
             return {"input_ids": ids, "labels": ids}
         lengths = torch.linspace(length / 2, length, batch, device="cuda")
         mask = torch.arange(length, device="cuda") < lengths[:, None]
         return {"input_ids": ids, "labels": ids.where(mask, -100), "attention_mask": mask}
+
+    def _packed(self, ids: Tensor) -> dict[str, Tensor]:
+        """What the documents leave of a row is padding, or else one more document."""
+        lengths, length = self.shape["documents"], ids.shape[1]
+        counts = [torch.arange(n, device="cuda") for n in (*lengths, length - sum(lengths))]
+        positions = torch.cat(counts).expand_as(ids)
+        mask = (torch.arange(length, device="cuda") < sum(lengths)).expand_as(ids)
+        inputs = {"input_ids": ids, "labels": ids.where(mask, -100), "position_ids": positions}
+        return inputs | ({"attention_mask": mask} if self.shape.get("padded") else {})
 
     def measure(self, rounds: int) -> Result:
         models, inputs = self._models(), self._inputs()
@@ -74,7 +85,11 @@ class Case:
         optimiser = torch.optim.AdamW(models[PEER].parameters(), lr=0, fused=True)
 
         def step(model: Any) -> Tensor:
-            loss: Tensor = model(**inputs).loss
+            given = dict(inputs)
+            # With a mask, transformers' own attention does not look for documents.
+            if model is models[PEER] and "position_ids" in given:
+                given.pop("attention_mask", None)
+            loss: Tensor = model(**given).loss
             loss.backward()
             optimiser.step()
             optimiser.zero_grad()

@@ -34,31 +34,43 @@ def _backward_of(forward: Callable[[], Tensor], inputs: tuple[Tensor, ...], d_ou
     return [backward]
 
 
-def build(shape: dict[str, Any]) -> Case:
-    q, k, v = inputs = tuple(tensor.requires_grad_() for tensor in make_inputs(shape))
+def case_of(
+    shape: dict[str, Any],
+    inputs: tuple[Tensor, ...],
+    forwards: dict[str, Cycle],
+    reference: Callable[..., Tensor],
+    work: tuple[float, float],
+) -> Case:
+    """`reference` takes the sampled queries, and `work` is that of the forward pass."""
+    q, k, v = inputs
     d_out = torch.randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype, device=q.device)
-    options: dict[str, Any] = {key: shape.get(key) for key in ("causal", "softcap", "backend")}
-    ours = partial(softfuse.attention, *inputs, **options, precision=shape.get("precision"))
-    forwards: dict[str, Callable[[], Tensor]] = {
-        OURS: ours,
-        f"{OURS}, deterministic": partial(ours, deterministic=True),
-    }
-    if shape["dim"] > 256 or q.dtype == torch.float32:
-        forwards["SDPA"] = partial(sdpa, SDPBackend.EFFICIENT_ATTENTION, q, k, v, shape["causal"])
-    elif not options["softcap"]:
-        forwards |= {name: cycle[0] for name, cycle in peers(q, k, v, shape["causal"]).items()}
-
     leaves = [t.detach().double().requires_grad_() for t in (sample(q), k[-1:], v[-1:])]
-    out = softfuse.reference.attention(*leaves, **options)
-    exact = _in_a_row(*torch.autograd.grad(out, leaves, sample(d_out).double()))
-    contenders = {name: _backward_of(forward, inputs, d_out) for name, forward in forwards.items()}
-    flop, bytes_moved = count_work(q, k, v, shape["causal"])
+    exact = _in_a_row(*torch.autograd.grad(reference(*leaves), leaves, sample(d_out).double()))
+    contenders = {name: _backward_of(cycle[0], inputs, d_out) for name, cycle in forwards.items()}
+    flop, bytes_moved = work
     # Three GEMMs as wide as q, and two as wide as v.
     flop *= 2 + q.shape[-1] / (q.shape[-1] + v.shape[-1])
     timed = shape | {"target_us": shape.get("backward_target_us")}
     # The targets are for eager calls. Other shapes may be so short that those would time the host.
-    eager = timed["target_us"] is not None
+    eager = timed["target_us"] is not None or "FlexAttention" in forwards
     return Case(timed, flop, 2 * bytes_moved, contenders, _in_a_row, exact, exact, is_eager=eager)
+
+
+def build(shape: dict[str, Any]) -> Case:
+    q, k, v = inputs = tuple(tensor.requires_grad_() for tensor in make_inputs(shape))
+    causal = shape["causal"]
+    options: dict[str, Any] = {key: shape.get(key) for key in ("causal", "softcap", "backend")}
+    ours = partial(softfuse.attention, *inputs, **options, precision=shape.get("precision"))
+    forwards: dict[str, Cycle] = {
+        OURS: [ours],
+        f"{OURS}, deterministic": [partial(ours, deterministic=True)],
+    }
+    if shape["dim"] > 256 or q.dtype == torch.float32:
+        forwards["SDPA"] = [partial(sdpa, SDPBackend.EFFICIENT_ATTENTION, q, k, v, causal)]
+    elif not options["softcap"]:
+        forwards |= peers(q, k, v, causal)
+    reference = partial(softfuse.reference.attention, **options)
+    return case_of(shape, inputs, forwards, reference, count_work(q, k, v, causal))
 
 
 def small_calls() -> dict[str, Call]:

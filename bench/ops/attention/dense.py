@@ -17,11 +17,13 @@ from bench.harness.timing import Call
 SAMPLED_QUERIES = 256
 
 
-def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def sdpa(
+    backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool, **options: Any
+) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     with sdpa_kernel(backend):
         out = scaled_dot_product_attention(
-            q, k, v, is_causal=causal, enable_gqa=q.shape[1] > k.shape[1]
+            q, k, v, is_causal=causal, enable_gqa=q.shape[1] > k.shape[1], **options
         )
     return out.transpose(1, 2)
 
