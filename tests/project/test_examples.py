@@ -17,6 +17,15 @@ def test_continuous_batching(device, capsys):
     assert capsys.readouterr().out.count("from dense") == 6
 
 
+def test_masks_are_drawn_and_right(device, capsys):
+    runpy.run_path(str(EXAMPLES / "masks.py"))["main"]()
+    report = capsys.readouterr().out
+    errors = [*map(float, re.findall("relative error (.*)", report))]
+    assert len(errors) == 4
+    assert max(errors) < 0.005
+    assert "██████████" + "· " * 4 + "▒▒" + "· " * 6 in report.splitlines()
+
+
 @pytest.mark.slow
 def test_the_demo_prints_only_its_table_of_small_errors(device):
     environment = os.environ | {"PYTHONPATH": str(Path(softfuse.__file__).parent.parent)}
