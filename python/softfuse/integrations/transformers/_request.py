@@ -42,8 +42,8 @@ class Request:
         # The queries are the last of these keys. A static cache has more, not yet written.
         self.written = self.past + self.queries - self.first_key
 
-    def dense(self, **changes: Any) -> Tensor:
-        changes |= {"q_offset": self.past, "allow_is_bidirectional_skip": False}
+    def dense(self) -> Tensor:
+        changes: dict[str, Any] = {"q_offset": self.past, "allow_is_bidirectional_skip": False}
         mask: Tensor = masking_utils.eager_mask(**self.arguments | changes)
         return mask
 
