@@ -2,9 +2,12 @@
 
 from softfuse import _flops, distributed, reference  # noqa: F401
 from softfuse._attention import attention
+from softfuse._divergence import linear_kl_divergence
 from softfuse._explain import Explanation, explain
+from softfuse._heads import LinearCrossEntropy, LinearKLDivergence, LinearLogProbs
 from softfuse._library import built_with_cuda
-from softfuse._loss import LinearCrossEntropy, LossStats, linear_cross_entropy
+from softfuse._log_probs import LogitStats, LogProbs, linear_log_probs
+from softfuse._loss import LossStats, linear_cross_entropy
 from softfuse._mask import Mask
 from softfuse._merge import merge_attention
 from softfuse._paged import paged_attention, write_kv_cache
@@ -15,6 +18,10 @@ __version__ = "0.2.0"
 __all__ = [
     "Explanation",
     "LinearCrossEntropy",
+    "LinearKLDivergence",
+    "LinearLogProbs",
+    "LogProbs",
+    "LogitStats",
     "LossStats",
     "Mask",
     "attention",
@@ -22,6 +29,8 @@ __all__ = [
     "distributed",
     "explain",
     "linear_cross_entropy",
+    "linear_kl_divergence",
+    "linear_log_probs",
     "merge_attention",
     "paged_attention",
     "reference",

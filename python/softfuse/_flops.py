@@ -80,13 +80,27 @@ def _append_and_attend(call: Any) -> int:
     return _over_cache(call, len(call.q) // max(call.sequences, 1) * keys)
 
 
-@_counts("linear_cross_entropy", "linear_cross_entropy_keeping")
-def _loss(call: Any) -> int:
-    targets = call.targets[..., call.shift :] if call.shift else call.targets
-    return int(2 * targets.numel() * call.weight.numel())
+def _head_gemm(call: Any) -> int:
+    tokens = (
+        call.targets[..., call.shift :].shape
+        if getattr(call, "shift", 0)
+        else call.hidden.shape[:-1]
+    )
+    return int(2 * prod(tokens) * call.weight.numel())
 
 
-@_counts("linear_cross_entropy_backward", "linear_cross_entropy_keeping_backward")
-def _loss_backward(call: Any) -> int:
+_ON_VOCABULARY = ("linear_cross_entropy", "linear_log_probs", "linear_kl_divergence")
+
+
+@_counts(*(name + form for name in _ON_VOCABULARY for form in ("", "_keeping")))
+def _logits(call: Any) -> int:
+    teacher = getattr(call, "teacher_weight", None)
+    return _head_gemm(call) + (
+        0 if teacher is None else 2 * call.teacher_hidden.numel() * len(teacher)
+    )
+
+
+@_counts(*(name + form for name in _ON_VOCABULARY for form in ("_backward", "_keeping_backward")))
+def _logits_backward(call: Any) -> int:
     """As for a linear layer. Logits that are computed again do not count."""
-    return int(_loss(call) * (call.wants_hidden + call.wants_weight))
+    return int(_head_gemm(call) * (call.wants_hidden + call.wants_weight))

@@ -1,4 +1,4 @@
-"""The memory in which a forward pass of the loss leaves logits for its backward pass.
+"""The memory in which a forward pass over the vocabulary leaves logits for its backward pass.
 
 Only a device's newest call holds any, so one bound on scratch holds however many calls wait for a
 backward pass. An older call computes its logits again, and gets the same bits.
@@ -10,6 +10,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from softfuse._library import Arguments
+
 # The workspace starts with a control block, in which zeros say that it holds no logits.
 _CONTROL_BYTES = 256
 
@@ -17,14 +19,14 @@ _CONTROL_BYTES = 256
 class KeptLogits:
     """A workspace, and the weight's gradient if logits wait there too."""
 
-    def __init__(self, weight: Tensor, workspace_bytes: int, borrows_gradient: bool) -> None:
+    def __init__(self, arguments: Arguments, workspace_bytes: int, borrows_gradient: bool) -> None:
         self._workspace_bytes, self._borrows_gradient = workspace_bytes, borrows_gradient
-        self._layout = _layout_of(weight)
+        self._layouts = _layouts_of(arguments)
         self._held: list[tuple[Tensor, Tensor]] = []
 
-    def fits(self, weight: Tensor) -> bool:
+    def fits(self, arguments: Arguments) -> bool:
         """A hook on saved tensors may change a weight's layout, and with it the plan."""
-        return _layout_of(weight) == self._layout
+        return _layouts_of(arguments) == self._layouts
 
     def allocate(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         release(weight.device)
@@ -58,5 +60,6 @@ def release(device: torch.device) -> None:
         holder.drop()
 
 
-def _layout_of(weight: Tensor) -> tuple[tuple[int, ...], int]:
-    return weight.stride(), weight.data_ptr() % 64
+def _layouts_of(arguments: Arguments) -> list[tuple[tuple[int, ...], int]]:
+    weights = (arguments[name] for name in ("weight", "teacher_weight") if name in arguments)
+    return [(weight.stride(), weight.data_ptr() % 64) for weight in weights]

@@ -11,12 +11,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear
 
 from softfuse._attention import draw_seed
-from softfuse._loss import LossStats
 from softfuse._mask import Mask
 from softfuse._reference_masks import dropout_factors, kept_by_spans
+from softfuse._reference_vocab import linear_cross_entropy, linear_kl_divergence, linear_log_probs
+
+__all__ = [
+    "attention",
+    "linear_cross_entropy",
+    "linear_kl_divergence",
+    "linear_log_probs",
+    "merge_attention",
+    "paged_attention",
+    "write_kv_cache",
+]
 
 
 @dataclass(frozen=True)
@@ -261,65 +270,3 @@ def merge_attention(
     shares = torch.where(is_empty, 0, lses.softmax(dim=0)).mT[..., None]
     outs = torch.where(shares == 0, 0, torch.stack([out_a, out_b]).double())
     return (shares * outs).sum(dim=0), torch.where(is_empty, -math.inf, lses.logsumexp(dim=0))
-
-
-def linear_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    *,
-    bias: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    shift: int = 0,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    class_weight: Tensor | None = None,
-    divisor: float | Tensor | None = None,
-    filter_eps: float | str | None = None,
-    max_scratch_bytes: int | None = None,
-    return_stats: bool = False,
-    process_group: Any = None,
-    vocab_start: int = 0,
-    backend: str | None = None,
-    compute_dtype: torch.dtype = torch.float64,
-) -> Any:
-    """See `softfuse.linear_cross_entropy`. Nothing is filtered."""
-    if process_group is not None or vocab_start != 0:
-        raise NotImplementedError("softfuse: the reference takes the whole vocabulary")
-    if shift:
-        hidden, targets = hidden[..., :-shift, :], targets[..., shift:]
-    kept = targets != ignore_index
-    ids = targets[kept].long()
-    bias = None if bias is None else bias.to(compute_dtype)
-    logits = linear(hidden[kept].to(compute_dtype), weight.to(compute_dtype), bias) * logit_scale
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
-    logits = logits.to(torch.promote_types(compute_dtype, torch.float32))
-
-    class_weight = None if class_weight is None else class_weight.to(logits.dtype)
-    losses = cross_entropy(
-        logits, ids, class_weight, reduction="none", label_smoothing=label_smoothing
-    )
-    lse = logits.logsumexp(dim=-1)
-    z_losses = z_loss * lse**2
-    if reduction == "mean":
-        total_weight = len(ids) if class_weight is None else class_weight[ids].sum()
-        losses = losses / (total_weight if divisor is None else divisor)
-        z_losses = z_losses / (len(ids) if divisor is None else divisor)
-
-    def by_position(values: Tensor, ignored: int = 0) -> Tensor:
-        return values.new_full(kept.shape, ignored).masked_scatter(kept, values)
-
-    loss = by_position(losses + z_losses) if reduction == "none" else (losses + z_losses).sum()
-    if not return_stats:
-        return loss
-    log_probs = logits.log_softmax(dim=-1)
-    return loss, LossStats(
-        by_position(log_probs.gather(-1, ids[:, None])[:, 0]),
-        by_position(lse),
-        by_position(-(log_probs.exp() * log_probs.where(~log_probs.isneginf(), 0)).sum(dim=-1)),
-        by_position(logits.argmax(dim=-1), ignored=-1),
-    )

@@ -45,6 +45,14 @@ SOFTFUSE_API void run(const UniformStep& step, const Provider<AttentionOutputs>&
 SOFTFUSE_API void run(const LossInputs& inputs, const Provider<LossOutputs, LossMemory>& provide);
 SOFTFUSE_API void run(const LossInputs& inputs, const LossUpstream& upstream,
                       const Provider<LossGradients, LossMemory>& provide);
+SOFTFUSE_API void run(const LogProbInputs& inputs,
+                      const Provider<LogProbOutputs, LossMemory>& provide);
+SOFTFUSE_API void run(const LogProbInputs& inputs, const LogProbUpstream& upstream,
+                      const Provider<LossGradients, LossMemory>& provide);
+SOFTFUSE_API void run(const DivergenceInputs& inputs,
+                      const Provider<DivergenceOutputs, LossMemory>& provide);
+SOFTFUSE_API void run(const DivergenceInputs& inputs, const DivergenceUpstream& upstream,
+                      const Provider<LossGradients, LossMemory>& provide);
 
 // PyTorch's compiler needs an operator that writes to one cache only.
 enum class Caches : uint8_t { kKeys, kValues, kBoth };

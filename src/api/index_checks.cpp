@@ -44,6 +44,17 @@ class HostReader {
     return view;
   }
 
+  Rows read(Rows rows, int width) {
+    View<Dims::kMaxRank + 1> view{rows.first.data, {rows.first.stride_bytes[0]}, rows.first.dtype};
+    std::array<int, Dims::kMaxRank + 1> shape{width};
+    for (int axis = 0; axis < Dims::kMaxRank; ++axis) {
+      view.stride_bytes[axis + 1] = rows.stride_bytes[axis];
+      shape[axis + 1] = std::max(rows.sizes[axis], 1);
+    }
+    rows.first.data = read(view, shape).data;
+    return rows;
+  }
+
  private:
   Device device_;
   const Context& context_;
@@ -87,6 +98,16 @@ void check_pages(const Batch& batch, const PageTable& pages, const Mask& mask) {
   }
 }
 
+void check_ids(const vocab::Problem& problem, const Rows& ids) {
+  for (int position = 0; position < problem.positions; ++position) {
+    for (int place = 0; place < problem.id_count; ++place) {
+      const int64_t id = ids[position].load_index(place);
+      require(id < problem.vocab_size, "ids holds ", id, ", at position ", position,
+              "; an id must be under the vocabulary's ", problem.vocab_size, ", or negative");
+    }
+  }
+}
+
 }  // namespace
 
 void check_indices(const AttentionProblem& problem, Device device, const Context& context) {
@@ -121,16 +142,10 @@ void check_indices(const WriteProblem& problem, Device device, const Context& co
 
 void check_indices(const vocab::Problem& problem, Device device, const Context& context) {
   HostReader reader(device, context);
-  if (problem.positions == 0 || !reader.may_read()) return;
+  if (problem.positions == 0 || problem.has_teacher() || !reader.may_read()) return;
+  if (problem.has_ids()) return check_ids(problem, reader.read(problem.ids, problem.id_count));
 
-  Rows targets = problem.targets;
-  View<Dims::kMaxRank> view{targets.first.data, {}, targets.first.dtype};
-  std::array<int, Dims::kMaxRank> shape{};
-  for (int axis = 0; axis < Dims::kMaxRank; ++axis) {
-    view.stride_bytes[axis] = targets.stride_bytes[axis];
-    shape[axis] = std::max(targets.sizes[axis], 1);
-  }
-  targets.first.data = reader.read(view, shape).data;
+  const Rows targets = reader.read(problem.targets, 1);
 
   for (int position = 0; position < problem.positions; ++position) {
     const int64_t id = targets[position].load_index();

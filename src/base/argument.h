@@ -26,8 +26,8 @@ inline float check_finite(const char* name, double value) {
 }
 
 // Over a larger cap the scale underflows, once the factors of an FP8 cache have joined it.
-inline float check_softcap(double cap) {
-  require(1e-20 <= cap && cap <= 1e20, "softcap is ", cap,
+inline float check_softcap(double cap, const char* name = "softcap") {
+  require(1e-20 <= cap && cap <= 1e20, name, " is ", cap,
           "; it must be positive, from 1e-20 to 1e20, or left out");
   return static_cast<float>(cap);
 }

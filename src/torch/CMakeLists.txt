@@ -4,7 +4,7 @@ execute_process(
           "import importlib.metadata as m; print(m.distribution('torch').locate_file('torch'))"
   OUTPUT_VARIABLE torch_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(softfuse_torch MODULE attention.cpp call.cpp loss.cpp merge.cpp paged.cpp)
+add_library(softfuse_torch MODULE attention.cpp call.cpp merge.cpp paged.cpp vocab.cpp)
 target_include_directories(softfuse_torch PRIVATE ..)
 target_include_directories(softfuse_torch SYSTEM PRIVATE ${torch_dir}/include)
 # The stable ABI of PyTorch 2.10: one binary serves that version and every later one.

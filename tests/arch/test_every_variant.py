@@ -13,7 +13,7 @@ import torch
 
 import softfuse
 from softfuse.compat.flash_attn import flash_attn_with_kvcache
-from tests.helpers import inputs, variants
+from tests.helpers import inputs, post_training, variants
 from tests.helpers.checks import require_backend
 from tests.helpers.losses import differentiate, explain_loss, loss_inputs, relative_error
 from tests.helpers.paging import FP8, paged
@@ -259,3 +259,19 @@ def test_the_loss(backend_name, dtype, options, hidden_size):
     options = options | {"backend": backend_name}
     assert explain_loss(*(t.cuda() for t in tensors), **options).backend == backend_name
     assert_like_on_the_cpu(step, *tensors, bias=torch.randn(300), **options)
+
+
+@pytest.mark.parametrize("dtype", [*inputs.HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize("beta", [None, 0.0, 0.5])
+def test_log_probabilities_and_divergences(backend_name, dtype, beta):
+    if beta is None:
+        given, options = post_training.log_prob_inputs(70, 300, 72, 5, dtype), {}
+    else:
+        given, options = post_training.divergence_inputs(70, 300, (72, 40), dtype), {"beta": beta}
+    upstream = post_training.random_upstream(given)[0]
+
+    def step(of_result, *tensors, **options):
+        outcome = post_training.run(dict(zip(given, tensors, strict=True)) | options, [of_result])
+        return outcome.results[0].detach(), *outcome.gradients.values()
+
+    assert_like_on_the_cpu(step, upstream, *given.values(), backend=backend_name, **options)

@@ -1,4 +1,5 @@
-// All that a device provides for the loss: three GEMMs, a sort, and a way to run auxiliary kernels.
+// All that a device provides for the vocabulary: four GEMMs, a sort, and a way to run auxiliary
+// kernels.
 #pragma once
 
 #include <string>
@@ -6,7 +7,9 @@
 
 #include "base/hardware.h"
 #include "ops/vocab/aux_kernels/combine.h"
+#include "ops/vocab/aux_kernels/divergence.h"
 #include "ops/vocab/aux_kernels/gradients.h"
+#include "ops/vocab/aux_kernels/ids.h"
 #include "ops/vocab/aux_kernels/operands.h"
 #include "ops/vocab/aux_kernels/order.h"
 #include "ops/vocab/aux_kernels/results.h"
@@ -19,9 +22,11 @@ using AuxKernel =
     std::variant<ClearWords, CountTokens, ListTokens, OpenTokens, RateVocab, RatePositions,
                  InvertOrder, PackRows, PackColumnData, SumColumns, RoundSums, RoundColumnSums,
                  ClearRows, CombineTiles, WriteResults, ReduceLoss, BoundGradients, OpenBackward,
-                 WriteRowGradients, FixUpTargets>;
+                 WriteRowGradients, FixUpTargets, ScoreIds, ChooseTargets, WriteLogProbs,
+                 SumIdGradients, FixUpIds, OpenTokenPairs, OpenComparisons, CompareLogits,
+                 SumDivergences>;
 
-using Gemm = std::variant<ForwardGemm, BackwardGemm, GradientGemm>;
+using Gemm = std::variant<ForwardGemm, StoringGemm, BackwardGemm, GradientGemm>;
 
 // Work takes effect in the order of the calls, and may be queued.
 class BackEnd {

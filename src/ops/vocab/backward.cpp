@@ -1,7 +1,7 @@
-// The loss's backward pass, on any back end.
+// The backward pass, on any back end.
 #include <utility>
 
-#include "ops/vocab/pass.h"
+#include "ops/vocab/distillation.h"
 
 namespace softfuse::vocab {
 namespace {
@@ -11,7 +11,8 @@ class BackwardPass : PassOverChunks {
   BackwardPass(const Plan& plan, const Memory& memory, const BackEnd& back_end,
                const Upstream& upstream, const Gradients& gradients)
       : PassOverChunks(plan, memory, back_end),
-        source_{problem_, saved_, upstream},
+        source_{problem_, saved_, upstream,
+                upstream.log_probs ? at<IdGradients>(layout_.id_gradients) : nullptr},
         gradients_(gradients) {}
 
   // Each vocabulary block's rows of the weight's gradient are finished before the next begins, so
@@ -44,7 +45,12 @@ class BackwardPass : PassOverChunks {
  private:
   void open() {
     constexpr float kLargestHalfEntry = 1 << 14;
-    const bool is_half = plan_.abilities().format.dtype == DType::kFloat16;
+    const bool is_half = plan_.abilities().head.format.dtype == DType::kFloat16;
+    if (source_.id_gradients) {
+      run(SumIdGradients{problem_, saved_, source_.upstream.log_probs,
+                         at<IdGradients>(layout_.id_gradients)},
+          problem_.positions, problem_.id_count);
+    }
     run_for_segments(BoundGradients{source_, segments_});
     run(OpenBackward{segments_, saved_.totals, plan_.keeps_logits(),
                      is_half ? kLargestHalfEntry : 1, problem_.rule.scale, control_},
@@ -86,7 +92,7 @@ class BackwardPass : PassOverChunks {
     const Matrix logits = logits_in(buffer, vocab_block);
     const NeededTiles needed = needed_tiles_of(token_block, vocab_block);
     const bool serves_weight = serves_vocab && problem_.wanted.weight;
-    open_vocab_block(vocab_block, false);
+    head_.open_columns(chunk.columns);
     write_logit_gradients(chunk, buffer.is_kept, logits, needed);
     if (buffer.is_kept && serves_weight) scale_token_block(chunk.tokens);
 
@@ -95,7 +101,7 @@ class BackwardPass : PassOverChunks {
     }
     const GradientGemm of_hidden{
         .logits = logits,
-        .right = weight(),
+        .right = head_.weight(),
         .shape = {chunk.tokens, problem_.hidden_size, {logits.columns}, sums.splits, needed},
         .row_factors = row_factors(),
         .sums = sums,
@@ -103,11 +109,11 @@ class BackwardPass : PassOverChunks {
     const GradientGemm of_weight{
         .logits = logits,
         .is_transposed = true,
-        .right = hidden(),
+        .right = head_.hidden(),
         .shape = {{logits.columns}, problem_.hidden_size, chunk.tokens, 1, needed.transposed()},
         .sums = weight_sums(),
         .adds = token_block > 0,
-        .out = by_column(gradients_.weight, vocab_block),
+        .out = by_column(gradients_.weight, chunk.columns),
         .unit = &control_->scaled_unit};
     if (sums && serves_weight) return multiply_both(of_hidden, of_weight);
     if (sums) multiply(of_hidden);
@@ -136,33 +142,44 @@ class BackwardPass : PassOverChunks {
           logits.rows);
     }
     const Extent tokens = is_kept ? to_redo(chunk.tokens) : chunk.tokens;
-    is_kept ? pack_token_block(tokens) : open_token_block(tokens);
-    BackwardGemm gemm{logit_gemm(tokens, logits), row_gradients,
+    is_kept ? head_.pack_tokens(tokens) : head_.open_tokens(tokens);
+    if (problem_.has_teacher()) {
+      return distillation_.write_gradients({tokens, chunk.columns}, is_kept, row_gradients, logits);
+    }
+    BackwardGemm gemm{head_.logit_gemm(tokens, logits), row_gradients,
                       static_cast<bool>(source_.upstream.entropy)};
     gemm.shape.of_result = needed;
     multiply(gemm);
     run(FixUpTargets{chunk, saved_.tokens, row_gradients, logits}, chunk.tokens.limit, 1);
+    if (!source_.id_gradients) return;
+    run(FixUpIds{problem_, saved_, source_.upstream.log_probs, source_.upstream.log_prob_results,
+                 control_, chunk, row_gradients, row_factors(), at<ListedId>(layout_.id_lists),
+                 logits},
+        chunk.tokens.limit, problem_.id_count);
   }
 
   // The weight's GEMM takes the row factors with the hidden states. Other chunks' factors are 1.
   void scale_token_block(const Extent& tokens) {
-    pack_token_block(tokens.first == scaled_first_ ? to_redo(tokens) : tokens, row_factors());
+    head_.pack_tokens(tokens.first == scaled_first_ ? to_redo(tokens) : tokens, row_factors());
     scaled_first_ = tokens.first;
   }
 
   void round_vocab_gradients(int vocab_block) const {
-    const Extent rows{columns_of(vocab_block).size()};
+    const Range columns = columns_of(vocab_block);
+    const Extent rows{columns.size()};
     const float* unit = &control_->scaled_unit;
     if (weight_sums()) {
-      run(RoundSums{weight_sums(), rows, unit, by_column(gradients_.weight, vocab_block)},
-          rows.limit, problem_.hidden_size);
+      run(RoundSums{weight_sums(), rows, unit, by_column(gradients_.weight, columns)}, rows.limit,
+          problem_.hidden_size);
     }
     if (problem_.wanted.bias) {
-      run(RoundColumnSums{{bias_sums(), rows, unit, by_column(gradients_.bias, vocab_block)}},
+      run(RoundColumnSums{{bias_sums(), rows, unit, by_column(gradients_.bias, columns)}},
           rows.limit);
     }
   }
 
+  Operands head_{*this};
+  Distillation distillation_{*this, head_};
   GradientSource source_;
   const Gradients& gradients_;
   // Token blocks go by their first token.

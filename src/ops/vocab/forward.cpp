@@ -1,6 +1,6 @@
-// The loss's forward pass, on any back end.
+// The forward pass, on any back end.
 
-#include "ops/vocab/pass.h"
+#include "ops/vocab/distillation.h"
 
 namespace softfuse::vocab {
 namespace {
@@ -12,21 +12,12 @@ class ForwardPass : PassOverChunks {
   void write(const Results& results) {
     run(ClearWords{memory_.saved},
         static_cast<int64_t>(Saved::bytes_for(problem_) / sizeof(uint64_t)), 1);
-    const int* order =
-        problem_.is_filtered() && problem_.positions > kGemmTileSize ? order_positions() : nullptr;
-    run_for_segments(CountTokens{problem_, segments_, order});
-    run_for_segments(ListTokens{problem_, segments_, order, saved_, control_});
-    const int* column_of =
-        problem_.is_filtered() && plan_.token_blocks() > 0 ? order_vocab() : nullptr;
-    run(OpenTokens{problem_, saved_, column_of, extras(0)}, problem_.positions,
-        problem_.hidden_size);
+    list_tokens(results);
+    problem_.has_teacher() ? compare_with_teacher() : reduce_rows();
 
-    for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block) {
-      open_token_block(tokens_of(token_block));
-      for (int vocab_block = 0; vocab_block < plan_.vocab_blocks(); ++vocab_block)
-        add_chunk(token_block, vocab_block);
-    }
-
+    if (problem_.has_ids())
+      run(WriteLogProbs{problem_, saved_, results.log_probs}, problem_.positions,
+          problem_.id_count);
     run_for_segments(WriteResults{problem_, segments_, saved_, extras(0), results});
     if (problem_.reduction != Reduction::kNone) {
       run(ReduceLoss{segments_, &results.loss.first.element<float>()}, 1);
@@ -34,6 +25,48 @@ class ForwardPass : PassOverChunks {
   }
 
  private:
+  void list_tokens(const Results& results) {
+    const Problem listed = problem_.has_ids() ? with_targets(results.log_probs) : problem_;
+    const int* order =
+        problem_.is_filtered() && problem_.positions > kGemmTileSize ? order_positions() : nullptr;
+    run_for_segments(CountTokens{listed, segments_, order});
+    run_for_segments(ListTokens{listed, segments_, order, saved_, control_});
+  }
+
+  // The problem, with one of each position's ids as its target.
+  Problem with_targets(const Rows& logits) const {
+    int* const targets = at<int>(layout_.targets);
+    if (problem_.id_count > 1) {
+      run(ScoreIds{problem_, logits}, int64_t{problem_.positions} * problem_.id_count,
+          problem_.hidden_size);
+    }
+    run(ChooseTargets{problem_, logits, targets}, problem_.positions, problem_.id_count);
+    Problem problem = problem_;
+    problem.targets = {
+        {{reinterpret_cast<std::byte*>(targets), {}, DType::kInt32}}, 1, {}, {sizeof(int)}};
+    problem.ignore_index = kNone;
+    return problem;
+  }
+
+  void reduce_rows() {
+    const int* column_of =
+        problem_.is_filtered() && plan_.token_blocks() > 0 ? order_vocab() : nullptr;
+    run(OpenTokens{problem_, saved_, column_of, extras(0)}, problem_.positions,
+        problem_.hidden_size);
+    for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block) {
+      head_.open_tokens(tokens_of(token_block));
+      for (int vocab_block = 0; vocab_block < plan_.vocab_blocks(); ++vocab_block)
+        add_chunk(token_block, vocab_block);
+    }
+  }
+
+  void compare_with_teacher() {
+    Distillation distillation(*this, head_);
+    distillation.open_tokens(extras(0));
+    for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block)
+      distillation.compare(token_block, extras(0));
+  }
+
   TokenExtras* extras(int first) const {
     return plan_.has_extras() ? at<TokenExtras>(layout_.token_extras) + first : nullptr;
   }
@@ -41,8 +74,8 @@ class ForwardPass : PassOverChunks {
   Row total_hidden_state() {
     const Sums sums{at<float>(layout_.hidden_totals), plan_.pitch(), 1, kColumnSumSplits};
     for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block) {
-      open_token_block(tokens_of(token_block));
-      sum_columns({hidden(), tokens_of(token_block), {}, nullptr, sums, token_block > 0});
+      head_.open_tokens(tokens_of(token_block));
+      sum_columns({head_.hidden(), tokens_of(token_block), {}, nullptr, sums, token_block > 0});
     }
     float* const total = sums.row(kColumnSumSplits, 0);
     run(RoundColumnSums{{sums, {problem_.hidden_size}, nullptr, {Rows::of_floats(total)}}},
@@ -78,23 +111,28 @@ class ForwardPass : PassOverChunks {
   }
 
   void add_chunk(int token_block, int vocab_block) {
-    open_vocab_block(vocab_block, problem_.wants_stats);
+    head_.open_columns(columns_of(vocab_block));
     const Extent tokens = tokens_of(token_block);
     const Plan::Buffer buffer = plan_.buffer_of(token_block, vocab_block);
     const ForwardGemm gemm{
-        logit_gemm(tokens, buffer.is_kept ? logits_in(buffer, vocab_block) : Matrix{}),
-        saved_.tokens + tokens.first, columns_of(vocab_block).begin, at<TileSum>(layout_.tile_sums),
-        plan_.has_extras() ? at<TileExtras>(layout_.tile_extras) : nullptr};
+        head_.logit_gemm(tokens, buffer.is_kept ? logits_in(buffer, vocab_block) : Matrix{}),
+        saved_.tokens + tokens.first,
+        columns_of(vocab_block).begin,
+        at<TileSum>(layout_.tile_sums),
+        plan_.has_extras() ? at<TileExtras>(layout_.tile_extras) : nullptr,
+        problem_.wants_entropy};
     multiply(gemm);
 
     // Where smoothing alone reaches the threshold, no tile is negligible.
     const bool skips = problem_.smoothing / problem_.vocab_size < problem_.filter_eps;
-    const int tile_columns = plan_.abilities().tile_columns;
-    run(CombineTiles{gemm, tile_columns, extras(tokens.first),
+    const int tile_columns = head_.tile_columns();
+    run(CombineTiles{gemm, tile_columns, plan_.group_columns(), extras(tokens.first),
                      needed_tiles_of(token_block, vocab_block),
                      skips ? std::log(problem_.filter_eps) : -kInfinity},
         tokens.limit, gemm.shape.columns / tile_columns * kVecWidth);
   }
+
+  Operands head_{*this};
 };
 
 }  // namespace

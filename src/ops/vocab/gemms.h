@@ -44,17 +44,26 @@ struct ForwardGemm : LogitGemm {
   Token* tokens;
   int first_column;
   TileSum* sums;
-  TileExtras* extras;  // Null if nothing in them is wanted
+  TileExtras* extras;         // Null if nothing in them is wanted
+  bool sums_moments = false;  // For the entropy
+};
+
+// For tokens without targets, and with no `out`. It stores the logits themselves, as rows of
+// float32 that are -inf up to a whole panel. If it has no `sums`, that is all it does.
+struct StoringGemm : ForwardGemm {
+  Matrix stored;
 };
 
 // With gap = logit - reference, a logit's gradient, but for the target's, is row_factor x
-//   ((factor + gap_factor x gap) x exp(gap) - smoothing x class weight) x slope.
+//   ((factor + gap_factor x gap) x exp(gap) - smoothing x class weight
+//    + divergence x the divergence's gradient) x slope.
 struct alignas(16) RowGradient {
   float reference;
   float factor;
   float smoothing;
   float gap_factor;    // From the entropy
   float target_entry;  // The target's gradient over row_factor
+  float divergence = 0;
 };
 
 // Writes the gradients over their row factors to `out`. The targets' are fixed up afterwards.

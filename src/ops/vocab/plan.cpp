@@ -1,4 +1,6 @@
 #include "ops/vocab/plan.h"
+#include "ops/vocab/aux_kernels/divergence.h"
+#include "ops/vocab/aux_kernels/ids.h"
 
 #include <algorithm>
 
@@ -8,9 +10,10 @@ namespace softfuse::vocab {
 Plan::Plan(const Problem& problem, const Abilities& abilities, Pass pass, const Chunking& chunking)
     : problem_(&problem),
       abilities_(abilities),
+      pass_(pass),
       chunking_(chunking),
       keeps_logits_(problem.may_keep_logits && problem.wants_gradient() && problem.smoothing == 0 &&
-                    abilities.format.dtype != DType::kFloat16),
+                    abilities.head.format.dtype != DType::kFloat16),
       layout_(lay_out(pass)),
       workspace_(layout_.workspace) {
   if (!keeps_logits_) return;
@@ -41,30 +44,55 @@ Plan::Buffer Plan::buffer_of(int token_block, int vocab_block) const {
   return {true, false, layout_.logits + (chunk - chunking_.borrowed_buffers) * chunk_bytes()};
 }
 
+// A weight that is packed goes a vocabulary block at a time.
+Plan::Stored Plan::stored(Pass pass) const {
+  constexpr int kMaxTokens = 8 * kGemmTileSize;
+  const int block = chunking_.chunk_columns;
+  if (pass == Pass::kBackward || chunking_.whole_rows == 0) {
+    return {std::min(chunking_.chunk_tokens, kMaxTokens), block, block};
+  }
+  const int columns = std::max(round_up(problem_->vocab_size, kGemmTileSize), block);
+  const bool is_in_place =
+      abilities_.head.reads_weight_in_place && abilities_.teacher.reads_weight_in_place;
+  return {std::min(chunking_.chunk_tokens, chunking_.whole_rows), columns,
+          is_in_place ? columns : block};
+}
+
 // The control block and the logits come first, so that both passes find them in the same place.
 Layout Plan::lay_out(Pass pass) const {
   const Problem& problem = *problem_;
   const size_t tokens = chunking_.chunk_tokens;
   const size_t columns = chunking_.chunk_columns;
-  const size_t packed_row_bytes =
-      round_up<size_t>(problem.hidden_size, kPanelColumns) * abilities_.format.bytes();
-  const size_t column_data_bytes = (columns + kGemmTileSize) * sizeof(float);
+  const Stored stored = this->stored(pass);
+  const size_t column_data_bytes = (size_t{kGemmTileSize} + stored.gemm_columns) * sizeof(float);
   const size_t summed_row_bytes = pitch() * sizeof(float);
 
   Layout layout{};
   const auto reserve = [&](bool is_needed, size_t bytes) {
     return layout.workspace.reserve(is_needed ? bytes : 0);
   };
+  const auto reserve_head = [&](const Head& head, const HeadForm& form) {
+    const size_t row_bytes =
+        round_up<size_t>(head.hidden_size, kPanelColumns) * form.format.bytes();
+    return HeadLayout{
+        reserve(true, tokens * row_bytes),
+        reserve(!form.reads_weight_in_place, columns * row_bytes),
+        reserve(head.rule.has_bias, column_data_bytes),
+        reserve(problem.has_teacher(), sizeof(float) * stored.tokens * stored.columns)};
+  };
   layout.control = reserve(true, sizeof(Control));
   layout.logits = reserve(true, chunking_.logit_buffers * chunk_bytes());
   layout.segments = reserve(true, kMaxSegments * sizeof(SegmentSum));
-  layout.hidden = reserve(true, tokens * packed_row_bytes);
-  layout.weight = reserve(!abilities_.reads_weight_in_place, columns * packed_row_bytes);
-  layout.bias = reserve(problem.rule.has_bias, column_data_bytes);
-  layout.class_weight = reserve(problem.smoothing > 0, column_data_bytes);
+  layout.head = reserve_head(problem, abilities_.head);
+  if (problem.has_teacher()) layout.teacher = reserve_head(problem.teacher, abilities_.teacher);
+  layout.class_weight = reserve(has_class_weights(pass), column_data_bytes);
   if (pass == Pass::kForward) {
-    const size_t tiles = tokens * ceil_div(chunking_.chunk_columns, abilities_.tile_columns);
-    layout.vocab_id = reserve(problem.wants_stats, column_data_bytes);
+    const int narrowest =
+        std::min(abilities_.head.tile_columns,
+                 problem.has_teacher() ? abilities_.teacher.tile_columns : INT_MAX);
+    const size_t tiles =
+        (problem.has_teacher() ? stored.tokens : tokens) * ceil_div(stored.gemm_columns, narrowest);
+    layout.vocab_id = reserve(problem.wants_argmax, column_data_bytes);
     layout.tile_sums = reserve(true, tiles * sizeof(TileSum));
     layout.tile_extras = reserve(has_extras(), tiles * sizeof(TileExtras));
     layout.token_extras = reserve(has_extras(), problem.positions * sizeof(TokenExtras));
@@ -76,6 +104,11 @@ Layout Plan::lay_out(Pass pass) const {
     layout.items_to_sort = reserve(problem.is_filtered(), sorted * sizeof(int));
     layout.position_order = reserve(problem.is_filtered(), problem.positions * sizeof(int));
     layout.sort = reserve(problem.is_filtered(), abilities_.sort_bytes);
+    layout.targets = reserve(problem.has_ids(), problem.positions * sizeof(int));
+    layout.teacher_tokens = reserve(problem.has_teacher(), problem.positions * sizeof(Token));
+    layout.divergence_sums = reserve(problem.has_teacher(),
+                                     sizeof(DivergenceSums<double>) * stored.tokens *
+                                         ceil_div<size_t>(columns, CompareLogits::kSegmentColumns));
   } else {
     layout.row_gradients = reserve(true, tokens * sizeof(RowGradient));
     layout.row_factors = reserve(true, tokens * sizeof(float));
@@ -83,6 +116,8 @@ Layout Plan::lay_out(Pass pass) const {
         reserve(true, tokens * chunking_.summed_blocks * hidden_splits() * summed_row_bytes);
     layout.weight_sums = reserve(sums_weight_gradient(), columns * summed_row_bytes);
     layout.bias_sums = reserve(problem.wanted.bias, kColumnSumSplits * columns * sizeof(float));
+    layout.id_gradients = reserve(problem.id_count > 1, problem.positions * sizeof(IdGradients));
+    layout.id_lists = reserve(problem.id_count > 1, tokens * problem.id_count * sizeof(ListedId));
   }
   return layout;
 }
@@ -103,8 +138,22 @@ std::string Plan::describe() const {
                    token_blocks() - chunking_.summed_blocks, " of the ", token_blocks(),
                    " blocks of tokens.");
   }
-  if (!abilities_.reads_weight_in_place) reason += " The weight is copied a chunk at a time.";
+  if (!abilities_.head.reads_weight_in_place) reason += " The weight is copied a chunk at a time.";
+  if (problem_->has_teacher() && !abilities_.teacher.reads_weight_in_place) {
+    reason += " The teacher's weight is copied a chunk at a time.";
+  }
   return reason;
+}
+
+std::string Plan::describe_stored() const {
+  if (!problem_->has_teacher()) return "";
+  const Stored own = stored(Pass::kForward);
+  if (own.columns >= problem_->vocab_size) {
+    return text(" The forward pass compares whole rows of logits, ", own.tokens,
+                " tokens at a time.");
+  }
+  return " For lack of room for whole rows of logits, the forward pass computes them again to "
+         "compare them.";
 }
 
 }  // namespace softfuse::vocab

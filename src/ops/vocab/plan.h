@@ -10,12 +10,18 @@
 
 namespace softfuse::vocab {
 
-// What a plan needs to know of a back end.
-struct Abilities {
+// How a back end multiplies one head.
+struct HeadForm {
   NumberFormat format;   // Of the operands that we pack, and of the logits
   int tile_columns = 0;  // Of the forward GEMM
-  int workers = 0;       // How many tiles it works on at once
   bool reads_weight_in_place = false;
+};
+
+// What a plan needs to know of a back end.
+struct Abilities {
+  HeadForm head;
+  HeadForm teacher;
+  int workers = 0;              // How many tiles it works on at once
   bool rounds_in_gemm = false;  // A GEMM can write a gradient, and not only sums
   size_t sort_bytes = 0;
 };
@@ -26,17 +32,29 @@ struct Chunking {
   int summed_blocks = 0;     // Those whose hidden gradient can be summed at once
   int logit_buffers = 0;     // Chunks of logits that the workspace holds
   int borrowed_buffers = 0;  // And that the weight's gradient does
+  int whole_rows = 0;  // The tokens whose logits a forward pass with a teacher can store whole
+};
+
+// Where the results must not depend on the batch, tiles are combined in groups of this many
+// columns, and no vocabulary block cuts a group. Every back end's tiles divide it.
+inline constexpr int kInvariantColumns = 12 * kGemmTileSize;
+
+struct HeadLayout {
+  size_t hidden, weight, bias, stored_logits;
 };
 
 // Offsets in the workspace. Those of regions that a call does not need mean nothing.
 struct Layout {
   WorkspaceLayout workspace;
-  size_t control, logits, segments, hidden, weight, bias, class_weight;
+  size_t control, logits, segments, class_weight;
+  HeadLayout head, teacher;
   // Forward only.
   size_t vocab_id, tile_sums, tile_extras, token_extras, hidden_totals;
   size_t keys, spare_keys, items_to_sort, position_order, sort;
+  size_t targets, teacher_tokens, divergence_sums;
   // Backward only.
   size_t row_gradients, row_factors, hidden_sums, weight_sums, bias_sums;
+  size_t id_gradients, id_lists;
 };
 
 enum class Pass : uint8_t { kForward, kBackward };
@@ -52,12 +70,14 @@ class Plan {
   Plan(const Problem& problem, const Abilities& abilities, Pass pass, const Chunking& chunking);
 
   const Problem& problem() const { return *problem_; }
+  Pass pass() const { return pass_; }
   const Abilities& abilities() const { return abilities_; }
   const Chunking& chunking() const { return chunking_; }
   const Layout& layout() const { return layout_; }
   size_t workspace_bytes() const { return workspace_.bytes(); }
   std::byte* workspace_in(const Context& context) const { return workspace_.base_in(context); }
   std::string describe() const;
+  std::string describe_stored() const;  // Of a forward pass
 
   int token_blocks() const { return ceil_div(problem_->positions, chunking_.chunk_tokens); }
   int vocab_blocks() const { return ceil_div(problem_->vocab_size, chunking_.chunk_columns); }
@@ -67,11 +87,24 @@ class Plan {
     constexpr int kMinDepth = 8 * kGemmTileSize;
     const int tiles =
         chunking_.chunk_tokens / kGemmTileSize * ceil_div(problem_->hidden_size, kGemmTileSize);
-    return max(min(2 * abilities_.workers / tiles, chunking_.chunk_columns / kMinDepth), 1);
+    return max(min(2 * abilities_.workers / max(tiles, 1), chunking_.chunk_columns / kMinDepth), 1);
   }
 
   int pitch() const { return round_up(problem_->hidden_size, kVecWidth); }
-  bool has_extras() const { return problem_->wants_stats || problem_->smoothing > 0; }
+  bool has_extras() const { return problem_->wants_entropy || problem_->smoothing > 0; }
+  bool has_class_weights(Pass pass) const {
+    return problem_->smoothing > 0 || (problem_->wants_mean_logit && pass == Pass::kForward);
+  }
+  int group_columns() const { return problem_->has_ids() ? kInvariantColumns : 0; }
+
+  // With a teacher, both heads' logits are stored in float32 for some tokens at a time: for the
+  // whole vocabulary, or else for one block of it.
+  struct Stored {
+    int tokens;
+    int columns;
+    int gemm_columns;  // How many of those one GEMM takes
+  };
+  Stored stored(Pass pass) const;
 
   bool sums_weight_gradient() const {
     return problem_->wanted.weight && (token_blocks() > 1 || !abilities_.rounds_in_gemm);
@@ -99,7 +132,8 @@ class Plan {
   Layout lay_out(Pass pass) const;
 
   size_t chunk_bytes() const {
-    return size_t{1} * chunking_.chunk_tokens * chunking_.chunk_columns * abilities_.format.bytes();
+    return size_t{1} * chunking_.chunk_tokens * chunking_.chunk_columns *
+           abilities_.head.format.bytes();
   }
 
   size_t vocab_block_gradient_bytes() const {
@@ -111,6 +145,7 @@ class Plan {
 
   const Problem* problem_;
   Abilities abilities_;
+  Pass pass_;
   Chunking chunking_;
   bool keeps_logits_;
   Layout layout_;

@@ -27,10 +27,32 @@ struct Token {
 
 // The same for results that only some calls want.
 struct TokenExtras {
-  double moment;           // The sum of exp(logit - top) (logit - top), but for the target's
-  double weighted_logits;  // The sum of class weight x (logit - estimate)
-  float largest;
-  int argmax;
+  double moment = 0;           // The sum of exp(logit - top) (logit - top), but for the target's
+  double weighted_logits = 0;  // The sum of class weight x (logit - estimate)
+  float largest = -kInfinity;
+  int argmax = INT_MAX;
+};
+
+// What the backward pass needs of a token that has a teacher.
+struct Comparison {
+  // Apart, so that large logits lose no digit.
+  struct Lse {
+    SOFTFUSE_INLINE float log_softmax(float logit) const { return (logit - top) - log_sum; }
+
+    float top;
+    float log_sum;
+  };
+
+  Lse student;
+  Lse teacher;
+  DivergenceSums<float> sums;
+};
+
+// The upstream gradients of a position's ids, summed.
+struct IdGradients {
+  double of_target;
+  double of_others;
+  double others_size;  // The sum of their sizes
 };
 
 struct Totals {
@@ -40,7 +62,7 @@ struct Totals {
   double class_weights;  // Their sum
 };
 
-// python/softfuse/_loss_ops.py knows its size too, for the compiler.
+// python/softfuse/_vocab_ops.py knows its size too, for the compiler.
 struct Saved {
   static size_t bytes_for(const Problem& problem) {
     const size_t vocab_size = problem.vocab_size;
@@ -48,6 +70,7 @@ struct Saved {
     const size_t tiles =
         ceil_div<size_t>(positions, kGemmTileSize) * ceil_div<size_t>(vocab_size, kGemmTileSize);
     return sizeof(Totals) + positions * (sizeof(Token) + sizeof(int) + sizeof(float)) +
+           (problem.has_teacher() ? positions * sizeof(Comparison) : 0) +
            (problem.is_filtered() ? round_up(vocab_size * sizeof(int) + tiles, alignof(Totals))
                                   : 0);
   }
@@ -57,6 +80,8 @@ struct Saved {
         tokens(reinterpret_cast<Token*>(totals + 1)),
         token_at(reinterpret_cast<int*>(tokens + problem.positions)),
         entropy(reinterpret_cast<float*>(token_at + problem.positions)) {
+    if (problem.has_teacher())
+      comparisons = reinterpret_cast<Comparison*>(entropy + problem.positions);
     if (!problem.is_filtered()) return;
     order = reinterpret_cast<int*>(entropy + problem.positions);
     needed = {reinterpret_cast<uint8_t*>(order + problem.vocab_size),
@@ -67,11 +92,12 @@ struct Saved {
 
   Totals* totals;
   Token* tokens;
-  int* token_at;   // For each position, or kNone
-  float* entropy;  // For each position, with statistics
-  // With a filter only.
-  int* order = nullptr;  // The vocabulary id in each column
-  NeededTiles needed;    // Of the [token, column] logits
+  int* token_at;                      // For each position, or kNone
+  float* entropy;                     // For each position, with statistics
+  Comparison* comparisons = nullptr;  // For each token, with a teacher
+                                      // With a filter only.
+  int* order = nullptr;               // The vocabulary id in each column
+  NeededTiles needed;                 // Of the [token, column] logits
 };
 
 // The logits of one token block and one vocabulary block, which a pass takes at a time.

@@ -9,6 +9,7 @@
 //   sum(f), largest()       for each row; least_ids_at(tops) gives its argmax
 //   mask_tail()             makes the logits past the vocabulary -inf
 //   take_targets(gemm, c)   the same for each row's column c, whose logit goes to its token
+//   store(floats)           writes the logits as they are
 //   write(f)                writes f x slope, if the GEMM has an out; write_and_sum sums f too
 //   class_weight(column), exp(x), at_least(x, floor)
 #pragma once
@@ -34,20 +35,35 @@ struct RowReducer {
       places[i] = gemm.place_of(logits.tile_index(), logits.row(i));
     }
     gemm.rule.apply(logits);
-    for_each_term([&](auto term) { term.sum_padded(*this); });
+    for_each_summing_term([&](auto term) { term.sum_padded(*this); });
 
     logits.mask_tail();
     tops = logits.largest();
     record(gemm.sums, &TileSum::top, tops);
-    for_each_term([&](auto term) { term.sum_all(*this); });
+    for_each_summing_term([&](auto term) { term.sum_all(*this); });
 
     logits.take_targets(gemm, targets);
     for (int i = 0; i < kRows; ++i) references[i] = reference_for(estimates[i], tops[i]);
-    for_each_term([&](auto term) { term.sum_others(*this); });
+    for_each_summing_term([&](auto term) { term.sum_others(*this); });
     const auto exponential = [&](auto logit, int row, int) {
       return logits.exp(logit - references[row]);
     };
     record(gemm.sums, &TileSum::others, logits.write_and_sum(exponential));
+  }
+
+  // No estimate serves such tokens, and they have no argmax.
+  SOFTFUSE_INLINE void run_without_targets() {
+    tops = logits.largest();
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      references[i] = reference_for(kInfinity, tops[i]);
+      places[i] = gemm.place_of(logits.tile_index(), logits.row(i));
+    }
+    record(gemm.sums, &TileSum::top, tops);
+    for_each_summing_term([&](auto term) { term.sum_others(*this); });
+    record(gemm.sums, &TileSum::others, logits.sum([&](auto logit, int row, int) {
+      return logits.exp(logit - references[row]);
+    }));
   }
 
   SOFTFUSE_INLINE void sum(float TileExtras::*field, auto term) {
@@ -69,6 +85,14 @@ struct RowReducer {
 template <class Logits>
 SOFTFUSE_INLINE void finish_rows(const ForwardGemm& gemm, Logits& logits) {
   RowReducer<Logits>{gemm, logits}.run();
+}
+
+template <class Logits>
+SOFTFUSE_INLINE void finish_rows(const StoringGemm& gemm, Logits& logits) {
+  gemm.rule.apply(logits);
+  logits.mask_tail();
+  logits.store(gemm.stored);
+  if (gemm.sums) RowReducer<Logits>{gemm, logits}.run_without_targets();
 }
 
 // A call pays only for the coefficients that its terms can give.

@@ -13,6 +13,8 @@ constexpr int kMaxColumns = 1 << 20;
 // More would not make the forward pass any faster.
 constexpr size_t kMaxForwardBytes = size_t{128} << 20;
 
+constexpr int kMaxWholeRows = 4 * kGemmTileSize;
+
 // Costs count multiply-adds. These two are an H100's.
 constexpr double kByteCost = 120;
 constexpr double kMicrosecondCost = 350e6;
@@ -27,9 +29,9 @@ void for_each_token_block_size(int tokens, auto try_size) {
 
 // The same, but the last vocabulary block may be far shorter, so that the first ones fill the room.
 // A wide one holds whole tiles of every width.
-void for_each_vocab_block_size(int most, auto try_size) {
+void for_each_vocab_block_size(int most, int least, auto try_size) {
   for (int size = most; size > 0 && try_size(size);) {
-    const int unit = size > 12 * kGemmTileSize ? 3 * kGemmTileSize : kGemmTileSize;
+    const int unit = std::max(size > 12 * kGemmTileSize ? 3 * kGemmTileSize : kGemmTileSize, least);
     size = (size - 1 - size / 32) / unit * unit;
   }
 }
@@ -41,17 +43,16 @@ class Search {
   Search(const Problem& problem, const Abilities& abilities, Pass pass)
       : problem_(problem), abilities_(abilities), pass_(pass) {}
 
-  size_t min_bytes() const {
-    return plan_for(min_chunking(kGemmTileSize, kGemmTileSize)).workspace_bytes();
-  }
+  size_t min_bytes() const { return smallest().workspace_bytes(); }
 
-  Plan best_within(size_t room) const {
-    Plan best = plan_for(min_chunking(kGemmTileSize, kGemmTileSize));
+  Plan best_within(size_t room) {
+    store_whole_rows_within(room);
+    Plan best = smallest();
     double best_cost = HUGE_VAL;
-    const int max_columns = std::min(round_up(problem_.vocab_size, kGemmTileSize),
-                                     has_logits_ ? kMaxDepth : kMaxColumns);
+    const int max_columns = std::min(
+        whole_vocabulary_, (has_logits_ ? kMaxDepth : kMaxColumns) / min_columns_ * min_columns_);
     for_each_token_block_size(std::max(problem_.positions, 1), [&](int tokens) {
-      for_each_vocab_block_size(max_columns, [&](int columns) {
+      for_each_vocab_block_size(max_columns, min_columns_, [&](int columns) {
         const Plan least = plan_for(min_chunking(tokens, columns));
         if (least.workspace_bytes() > room) return true;
         const Plan plan = filled(least, room);
@@ -71,7 +72,9 @@ class Search {
   size_t max_useful_bytes() const {
     constexpr size_t kFloorBytes = size_t{32} << 20;
     const size_t logits = size_t{1} * problem_.positions * problem_.vocab_size;
-    return std::max(logits * (abilities_.format.bytes() + 2), kFloorBytes);
+    // With a teacher, there would be two sets of them and of their log-softmaxes.
+    const int more = problem_.has_teacher() ? 14 : 2;
+    return std::max(logits * (abilities_.head.format.bytes() + more), kFloorBytes);
   }
 
   bool has_logits() const { return has_logits_; }
@@ -82,7 +85,22 @@ class Search {
   Plan plan_for(const Chunking& chunking) const { return {problem_, abilities_, pass_, chunking}; }
 
   Chunking min_chunking(int tokens, int columns) const {
-    return {tokens, columns, has_logits_ && problem_.wanted.hidden ? 1 : 0, has_logits_ ? 1 : 0};
+    return {tokens, columns,    has_logits_ && problem_.wanted.hidden ? 1 : 0, has_logits_ ? 1 : 0,
+            0,      whole_rows_};
+  }
+
+  Plan smallest(int tokens = kGemmTileSize) const {
+    return plan_for(min_chunking(tokens, min_columns_));
+  }
+
+  // This saves a forward pass with a teacher one or two runs of both GEMMs, so it comes first. More
+  // rows read the weights less often.
+  void store_whole_rows_within(size_t room) {
+    if (!problem_.has_teacher() || (pass_ == Pass::kBackward && !smallest().keeps_logits())) return;
+    const size_t share = has_logits_ ? room / 8 * 5 : room / 8 * 7;
+    whole_rows_ = std::min(round_up(problem_.positions, kGemmTileSize), kMaxWholeRows);
+    while (whole_rows_ > 0 && smallest(whole_rows_).workspace_bytes() > share)
+      whole_rows_ -= kGemmTileSize;
   }
 
   // Spends the rest of the room, first on sums and then on logits.
@@ -125,7 +143,7 @@ class Search {
     const double last_depth = has_logits_ ? std::min(tokens, columns / plan.hidden_splits()) : 0;
     const double idle =
         0.5 * (width + last_depth) * kGemmTileSize * kGemmTileSize * abilities_.workers;
-    double rows_moved = abilities_.reads_weight_in_place ? columns / 2 : columns;
+    double rows_moved = abilities_.head.reads_weight_in_place ? columns / 2 : columns;
     if (has_logits_) {
       rows_moved += plan.token_blocks() > 1 ? 2 * tokens : tokens;
       rows_moved += plan.sums_weight_gradient() ? columns : 0;
@@ -143,27 +161,32 @@ class Search {
     if (problem_.wanted.hidden && problem_.wants_vocab_gradient()) {
       share += 1 - plan.chunking().summed_blocks / token_blocks;
     }
-    return share * problem_.positions * problem_.vocab_size * problem_.hidden_size;
+    return share * problem_.positions * problem_.vocab_size *
+           (problem_.hidden_size + problem_.teacher.hidden_size);
   }
 
   const Problem& problem_;
   const Abilities& abilities_;
   Pass pass_;
+  int whole_vocabulary_ = round_up(problem_.vocab_size, kGemmTileSize);
+  int min_columns_ =
+      problem_.has_ids() ? std::min(kInvariantColumns, whole_vocabulary_) : kGemmTileSize;
+  int whole_rows_ = 0;
   bool has_logits_ = pass_ == Pass::kBackward || plan_for({}).keeps_logits();
 };
 
 Plan Plan::choose(const Problem& problem, const Abilities& abilities, Pass pass) {
-  const Search forward(problem, abilities, Pass::kForward);
-  const Search backward(problem, abilities, Pass::kBackward);
+  Search forward(problem, abilities, Pass::kForward);
+  Search backward(problem, abilities, Pass::kBackward);
   const size_t saved = Saved::bytes_for(problem);
   const size_t least =
       saved + std::max(forward.min_bytes(), problem.wants_gradient() ? backward.min_bytes() : 0);
   require(problem.scratch_limit >= least, "max_scratch_bytes is ", problem.scratch_limit,
           "; this call needs at least ", least);
 
-  const Search& search = pass == Pass::kForward ? forward : backward;
+  Search& search = pass == Pass::kForward ? forward : backward;
   size_t limit = std::min(problem.scratch_limit, std::max(search.max_useful_bytes(), 2 * least));
-  if (!search.has_logits()) {
+  if (!search.has_logits() && !problem.has_teacher()) {
     limit = std::min(limit, std::max(kMaxForwardBytes, least + kMaxForwardBytes / 2));
   }
   // Allocators round sizes up, and the results need room too.

@@ -11,7 +11,8 @@
 namespace softfuse::vocab {
 namespace {
 
-constexpr Abilities kHopper{{DType::kBFloat16}, 192, 66, true, true};
+constexpr HeadForm kInPlace{{DType::kBFloat16}, 192, true};
+constexpr Abilities kHopper{kInPlace, kInPlace, 66, true};
 
 Problem random_problem(Random& random) {
   Problem problem;
@@ -20,6 +21,10 @@ Problem random_problem(Random& random) {
   problem.hidden_size = random.between(1, random.among({100, 5'000, 20'000}));
   problem.weight.first.dtype = DType::kBFloat16;
   problem.wanted = {!random.one_in(4), !random.one_in(4), random.one_in(4)};
+  problem.objective =
+      random.among({Objective::kCrossEntropy, Objective::kLogProbs, Objective::kDivergence});
+  if (problem.has_ids()) problem.id_count = random.among({1, 64, 4096});
+  if (problem.has_teacher()) problem.teacher.hidden_size = random.between(1, 20'000);
   problem.may_keep_logits = !random.one_in(4);
   problem.scratch_limit = static_cast<size_t>(random.between(128, 2048)) << 20;
   return problem;
@@ -58,11 +63,29 @@ TEST(LossPlan, StaysWithinItsLimitAndKeepsChunksApart) {
     const Plan forward = Plan::choose(problem, kHopper, Pass::kForward);
     const size_t room = problem.scratch_limit - Saved::bytes_for(problem);
     EXPECT_LE(forward.workspace_bytes(), room);
+    if (problem.has_ids() && forward.vocab_blocks() > 1) {
+      EXPECT_EQ(forward.chunking().chunk_columns % kInvariantColumns, 0);
+    }
     if (!problem.wants_gradient()) continue;
     EXPECT_LE(forward.for_backward().workspace_bytes(), room);
     borrowed += check_buffers(forward);
   }
   EXPECT_GT(borrowed, 100);
+}
+
+TEST(LossPlan, ADistillationStepOfALargeModelComputesNoLogitTwice) {
+  Problem problem;
+  problem.objective = Objective::kDivergence;
+  problem.positions = problem.hidden_size = problem.teacher.hidden_size = 4096;
+  problem.vocab_size = 128'256;
+  problem.weight.first.dtype = DType::kBFloat16;
+  problem.wanted = {.hidden = true, .weight = true};
+  problem.may_keep_logits = true;
+  problem.scratch_limit = 1 << 30;
+  const Plan plan = Plan::choose(problem, kHopper, Pass::kForward);
+  EXPECT_GE(plan.stored(Pass::kForward).columns, problem.vocab_size);
+  EXPECT_EQ(plan.kept_chunks(), plan.token_blocks() * plan.vocab_blocks())
+      << plan.describe() << plan.describe_stored();
 }
 
 TEST(GemmTiling, CoversEveryTileAndItsDepthOnce) {

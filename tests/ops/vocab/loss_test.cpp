@@ -131,9 +131,8 @@ TEST_F(Loss, EveryInstructionSetOfThisProcessorIsRight) {
     vocab::Memory memory{forward.workspace_in(context_)};
     const auto results = vocab::check_outputs(inputs_, outputs_, needs, memory);
     vocab::run_forward(forward, memory, *back_end, results);
-    const auto upstream = vocab::check_upstream(inputs_, upstream_, needs, memory);
-    const auto gradients = vocab::check_gradients(inputs_, upstream_, gradients_, needs, memory);
-    vocab::run_backward(forward.for_backward(), memory, *back_end, upstream, gradients);
+    const auto views = vocab::check_backward(inputs_, upstream_, gradients_, needs, memory);
+    vocab::run_backward(forward.for_backward(), memory, *back_end, views.upstream, views.gradients);
     check_results();
   }
 }

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from softfuse._loss import check_option_names
+from softfuse._vocab_arguments import check_option_names
 from softfuse.integrations.transformers._head import replace_loss
 from softfuse.integrations.transformers._layers import (
     attention_layers,
@@ -35,7 +35,7 @@ def patch(model: Model, *, attention: bool = True, loss: bool = True, **loss_opt
     check_option_names("patch", loss_options, _LOSS_OPTIONS)
     if loss_options and not loss:
         raise ValueError(f"softfuse: {min(loss_options)} needs our loss, but loss is False")
-    if not isinstance(model, torch.nn.Module) or not (models := [*_outermost(model)]):
+    if not isinstance(model, torch.nn.Module) or not (models := [*outermost_models(model)]):
         raise TypeError(f"softfuse: model is a {type(model).__name__}, and none of transformers'")
     name = type(models[0]).__name__
     with_loss = [inner for inner in models if loss and _has_causal_loss(inner)]
@@ -57,12 +57,12 @@ def patch(model: Model, *, attention: bool = True, loss: bool = True, **loss_opt
     return model
 
 
-def _outermost(module: torch.nn.Module) -> Iterator[PreTrainedModel]:
+def outermost_models(module: torch.nn.Module) -> Iterator[PreTrainedModel]:
     if isinstance(module, PreTrainedModel):
         yield module
     else:
         for child in module.children():
-            yield from _outermost(child)
+            yield from outermost_models(child)
 
 
 def _has_causal_loss(model: PreTrainedModel) -> bool:

@@ -17,13 +17,15 @@ class CpuBackEnd : public BackEnd {
       : isa_(cpu::isa_of(hardware)), context_(context) {}
 
   Abilities abilities(const Problem& problem) const override {
-    const Row& row = problem.weight.first;
-    return {
-        .format = {DType::kFloat32},
-        .tile_columns = kPanelColumns,
-        .workers = kPlannedWorkers,
-        .reads_weight_in_place = row.rows_aligned_to(size_of(row.dtype)) && !problem.is_filtered(),
-        .rounds_in_gemm = true};
+    const auto form_of = [&](const Row& row) {
+      return HeadForm{{DType::kFloat32},
+                      kPanelColumns,
+                      row.rows_aligned_to(size_of(row.dtype)) && !problem.is_filtered()};
+    };
+    return {.head = form_of(problem.weight.first),
+            .teacher = form_of(problem.teacher.weight.first),
+            .workers = kPlannedWorkers,
+            .rounds_in_gemm = true};
   }
 
   std::string kernel_name(const Problem& /*problem*/) const override {

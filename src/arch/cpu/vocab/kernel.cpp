@@ -181,6 +181,10 @@ struct Logits : PanelRow {
     forward.tokens[gemm_row].target_logit = std::exchange((*this)[target], -kInfinity);
   }
 
+  void store(const Matrix& floats) const {
+    memcpy(floats.at(gemm_row, first), vectors, sizeof(vectors));
+  }
+
   void write(auto value) {
     auto* const out = gemm.out ? reinterpret_cast<float*>(gemm.out.at(gemm_row, first)) : nullptr;
     update([&](Floats logit, int, int column) {

@@ -19,18 +19,22 @@ size_t run_sort(Sorting sorting, void* stream) {
 }  // namespace
 
 // Float32 operands are packed as three bfloat16 planes.
-Abilities GpuBackEnd::abilities(const Problem& problem) const {
-  const Row& row = problem.weight.first;
+HeadForm GpuBackEnd::form_of(const Rows& rows, bool is_filtered) const {
+  const Row& row = rows.first;
   const bool has_planes = row.dtype == DType::kFloat32;
-  const View<4> weight{
-      row.data, {0, 0, problem.weight.stride_bytes[0], row.stride_bytes[0]}, row.dtype};
+  const View<4> weight{row.data, {0, 0, rows.stride_bytes[0], row.stride_bytes[0]}, row.dtype};
+  return {.format = {has_planes ? DType::kBFloat16 : row.dtype, has_planes ? 3 : 1},
+          .tile_columns = logit_columns(has_planes),
+          .reads_weight_in_place =
+              !has_planes && can_read(reader(), weight, row.width) && !is_filtered};
+}
+
+Abilities GpuBackEnd::abilities(const Problem& problem) const {
   return {
-      .format = {has_planes ? DType::kBFloat16 : row.dtype, has_planes ? 3 : 1},
-      .tile_columns = logit_columns(has_planes),
+      .head = form_of(problem.weight, problem.is_filtered()),
+      .teacher = form_of(problem.teacher.weight, false),
       .workers = pairs(),
-      .reads_weight_in_place =
-          !has_planes && can_read(reader(), weight, row.width) && !problem.is_filtered(),
-      .rounds_in_gemm = !has_planes,
+      .rounds_in_gemm = problem.weight.first.dtype != DType::kFloat32,
       .sort_bytes = problem.is_filtered()
                         ? run_sort({.count = max(problem.vocab_size, problem.positions)}, nullptr)
                         : 0};

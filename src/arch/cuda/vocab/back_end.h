@@ -22,6 +22,8 @@ class GpuBackEnd : public BackEnd {
   virtual int logit_columns(bool has_planes) const = 0;
   virtual cuda::RowReader reader() const = 0;
 
+  HeadForm form_of(const Rows& rows, bool is_filtered) const;
+
   // One pair of SMs works on a tile.
   int pairs() const { return hardware_.sm_count / 2; }
 

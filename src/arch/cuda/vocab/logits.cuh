@@ -88,6 +88,22 @@ class Logits {
       if (is_here[own] && (columns[own] & 6) == 0) gemm.tokens[row(own)].target_logit = taken[own];
     }
   }
+
+  SOFTFUSE_DEVICE void store(const Matrix& floats) const {
+    const int end = round_up(gemm_.shape.columns, kPanelColumns) - place_.column;
+#pragma unroll
+    for (int own = 0; own < kRows; ++own) {
+      auto* const values =
+          reinterpret_cast<float*>(floats.data + row(own) * floats.row_bytes) + first_;
+#pragma unroll
+      for (int i = 2 * own; i < Dots::kCount; i += 4) {
+        if (element_column(i) >= end) continue;
+        __stcg(reinterpret_cast<float2*>(values + element_column(i)),
+               float2{tile_.values[i], tile_.values[i + 1]});
+      }
+    }
+  }
+
   // A panel's values are made while the last one is on its way.
   SOFTFUSE_DEVICE void write(auto value) {
 #pragma unroll
@@ -158,7 +174,7 @@ class Logits {
   int first_ = place_.column + fragment_first_column(ptx::lane());
 };
 
-// `Gemm` is the forward or the backward one.
+// `Gemm` is any kind of `LogitGemm`.
 template <class Out, class Gemm>
 struct LogitEpilogue {
   template <class Config, class Staging>

@@ -11,7 +11,17 @@ struct CombineTiles {
   SOFTFUSE_INLINE void run(auto team, int row) const {
     if (row >= gemm.shape.rows.value()) return;
     Token token = gemm.tokens[row];
-    TokenTiles tiles{gemm, token, row, ceil_div(gemm.shape.columns, tile_columns)};
+    TokenExtras total = extras ? extras[row] : TokenExtras{};
+    const int count = ceil_div(gemm.shape.columns, tile_columns);
+    const int step = group_columns > 0 ? group_columns / tile_columns : count;
+    for (int first = 0; first < count; first += step)
+      add(team, {gemm, token, row, {first, min(first + step, count)}}, token, total);
+    if (team.lane() == 0) gemm.tokens[row] = token;
+    if (team.lane() == 0 && extras) extras[row] = total;
+    if (needed.flags) mark_needed_tiles(team, {gemm, token, row, {0, count}}, row, token);
+  }
+
+  SOFTFUSE_INLINE void add(auto team, TokenTiles tiles, Token& token, TokenExtras& total) const {
     tiles.for_each(team, [&](int, int64_t place) {
       tiles.largest = fmaxf(tiles.largest, gemm.sums[place].top);
     });
@@ -23,15 +33,9 @@ struct CombineTiles {
       const TileSum sum = gemm.sums[place];
       others += sum.others * expf(reference_for(token.estimate, sum.top) - top);
     });
-    if (extras) {
-      TokenExtras total = extras[row];
-      for_each_term([&](auto term) { term.combine(team, tiles, total); });
-      if (team.lane() == 0) extras[row] = total;
-    }
+    if (extras) for_each_summing_term([&](auto term) { term.combine(team, tiles, total); });
     token.others = token.others * expf(token.top - top) + sum_over(team, others);
     token.top = top;
-    if (team.lane() == 0) gemm.tokens[row] = token;
-    if (needed.flags) mark_needed_tiles(team, tiles, row, token);
   }
 
   // Later vocabulary blocks can only raise the sum, so no tile is left out wrongly. They raise it
@@ -54,9 +58,10 @@ struct CombineTiles {
 
   ForwardGemm gemm;
   int tile_columns;
-  TokenExtras* extras;  // Those of the chunk's tokens, or null
-  NeededTiles needed;   // The chunk's
-  float log_eps;
+  int group_columns;     // Tiles are added a group at a time, or all at once if this is 0
+  TokenExtras* extras;   // Those of the chunk's tokens, or null
+  NeededTiles needed{};  // The chunk's
+  float log_eps = 0;
 };
 
 }  // namespace softfuse::vocab

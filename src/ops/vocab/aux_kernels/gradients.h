@@ -7,33 +7,29 @@
 namespace softfuse::vocab {
 
 // With gap = logit - the token's top, a logit's gradient is
-//   ((of_softmax + of_gap x gap) x softmax - smoothing x class weight) x slope.
+//   ((of_softmax + of_gap x gap) x softmax - smoothing x class weight
+//    + divergence x the divergence's gradient) x slope.
 struct TokenGradient {
-  // Whether the kept exponentials, times one factor, can stand for the whole row.
-  SOFTFUSE_INLINE bool can_use_kept(const Token& token) const {
-    return estimate_serves(token.estimate, token.top) && of_gap == 0 &&
-           fabs(of_target) <= 1e6 * fabs(of_softmax);
-  }
-
   double of_softmax;
   double of_gap;
   double smoothing;
-  double of_target;  // The target's whole gradient
-  double bound;      // On any logit's
+  double divergence;
+  double of_target;   // The target's whole gradient
+  double bound;       // On any logit's
+  bool can_use_kept;  // What the forward pass kept, times one factor, can stand for the whole row
 };
 
 struct GradientSource {
   SOFTFUSE_INLINE TokenGradient of(const Token& token) const {
-    if (token.vocab_id == kNone) return {kNaN, kNaN, kNaN, kNaN, 0};
-    const auto read = [&](const Rows& rows) -> double {
-      return rows ? rows[token.position].load_float() : 0;
-    };
-    const TokenUpstream of{read(upstream.loss), read(upstream.log_prob), read(upstream.lse),
-                           read(upstream.entropy)};
+    if (token.vocab_id == kNone) return {kNaN, kNaN, kNaN, kNaN, kNaN, 0, false};
+    const TokenUpstream of = upstream_of(token.position);
+    const FinishedToken finished(problem, saved, token);
+    const bool is_kept_finite = problem.has_teacher() ? finished.comparison().sums.value < kInfinity
+                                                      : estimate_serves(token.estimate, token.top);
     // Its sum may be 0: a shard of a vocabulary can be masked whole.
-    if (of.loss == 0 && of.log_prob == 0 && of.lse == 0 && of.entropy == 0) return {};
+    if (of.is_zero()) return {0, 0, 0, 0, 0, 0, is_kept_finite};
     TermGradients sum;
-    for_each_term([&](auto term) { term.differentiate({problem, saved, token}, of, sum); });
+    for_each_term(problem, [&](auto term) { term.differentiate(finished, of, sum); });
 
     const auto gap = max<double>(token.target_gap(), kMinExponent);
     // Written with the others' sum, where softmax - 1 would cancel.
@@ -41,13 +37,32 @@ struct GradientSource {
                               sum.against_target * token.others) /
                                  token.sum() -
                              sum.smoothing * problem.weight_of_class(token.vocab_id);
-    return {sum.against_target + sum.of_softmax, sum.of_gap, sum.smoothing,
-            of_target * problem.rule.slope(token.target_logit), sum.bound};
+    const double of_softmax = sum.against_target + sum.of_softmax;
+    const double target_entry = of_target * problem.rule.slope(token.target_logit);
+    const bool entries_fit = fabs(target_entry) + of.other_ids_size <= 1e6 * fabs(of_softmax);
+    return {of_softmax,
+            sum.of_gap,
+            sum.smoothing,
+            sum.divergence,
+            target_entry,
+            sum.bound,
+            is_kept_finite && sum.of_gap == 0 && entries_fit};
+  }
+
+  SOFTFUSE_INLINE TokenUpstream upstream_of(int position) const {
+    const auto read = [&](const Rows& rows) -> double {
+      return rows ? rows[position].load_float() : 0;
+    };
+    const IdGradients ids =
+        id_gradients ? id_gradients[position] : IdGradients{read(upstream.log_prob), 0, 0};
+    return {read(upstream.loss),    ids.of_target, read(upstream.lse),
+            read(upstream.entropy), ids.of_others, ids.others_size};
   }
 
   Problem problem;
   Saved saved;
   Upstream upstream;
+  const IdGradients* id_gradients;  // For each position, or null
 };
 
 // For each segment.
@@ -56,10 +71,9 @@ struct BoundGradients {
     float bound = 0;
     int unkeepable = 0;
     for_each_in(team, segments.share_of(source.saved.totals->tokens, segment), [&](int index) {
-      const Token& token = source.saved.tokens[index];
-      const TokenGradient gradient = source.of(token);
+      const TokenGradient gradient = source.of(source.saved.tokens[index]);
       bound = fmaxf(bound, static_cast<float>(gradient.bound));
-      unkeepable += gradient.can_use_kept(token) ? 0 : 1;
+      unkeepable += gradient.can_use_kept ? 0 : 1;
     });
     const SegmentSum sum{.gradient_bound = max_over(team, bound),
                          .unkeepable_tokens = sum_over(team, unkeepable)};
@@ -111,9 +125,13 @@ struct WriteRowGradients {
     const double factor = per_term(gradient.of_softmax);
     const double target = gradient.of_target / unit;
     if (!is_kept || control->kept_form_serves == 0) {
-      return write(row, 1,
-                   {token.top, narrow(factor), narrow(gradient.smoothing / unit),
-                    narrow(per_term(gradient.of_gap)), narrow(target)});
+      return write(
+          row, 1,
+          {token.top, narrow(factor), narrow(gradient.smoothing / unit),
+           narrow(per_term(gradient.of_gap)), narrow(target), narrow(gradient.divergence / unit)});
+    }
+    if (source.problem.has_teacher()) {
+      return write(row, narrow(gradient.divergence / unit), {token.top, 0, 0, 0, 0, 1});
     }
     const double row_factor = factor * exp(static_cast<double>(token.estimate) - token.top);
     write(row, narrow(row_factor),

@@ -30,13 +30,14 @@ struct PackColumnData {
   SOFTFUSE_INLINE void run(int index) const {
     const bool exists = index < columns.size();
     const int vocab_id = exists ? saved.vocab_id_in(columns.begin + index) : 0;
-    if (out.bias) out.bias[index] = exists ? problem.bias.load_float(vocab_id) : 0;
+    if (out.bias) out.bias[index] = exists ? bias.load_float(vocab_id) : 0;
     if (out.class_weight) out.class_weight[index] = exists ? problem.weight_of_class(vocab_id) : 0;
     if (out.vocab_id) out.vocab_id[index] = vocab_id;
   }
 
   Problem problem;
   Saved saved;
+  View<1> bias;
   Range columns;
   ColumnData out;
 };

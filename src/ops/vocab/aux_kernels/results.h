@@ -17,13 +17,14 @@ struct WriteResults {
         if (rows) rows[position].element<float>() = static_cast<float>(value);
       };
       if (problem.reduction == Reduction::kNone) write(results.loss, own.loss);
-      if (!problem.wants_stats) return;
+      if (!problem.wants_entropy) return;
       write(results.log_prob, own.log_prob);
       write(results.lse, own.lse);
       write(results.lse_residual, own.lse_residual);
       write(results.entropy, own.entropy);
       write(results.largest_logit, own.largest_logit);
-      results.argmax[position].element<int64_t>() = own.argmax;
+      write(results.mean_logit, own.mean_logit);
+      if (results.argmax) results.argmax[position].element<int64_t>() = own.argmax;
       saved.entropy[position] = static_cast<float>(own.entropy);
     });
     total = sum_over(team, total);
@@ -34,7 +35,8 @@ struct WriteResults {
     TokenResults own;
     if (index == kNone) return own;
     const FinishedToken token(problem, saved, saved.tokens[index]);
-    for_each_term([&](auto term) { term.finish(token, extras ? extras + index : nullptr, own); });
+    for_each_term(problem,
+                  [&](auto term) { term.finish(token, extras ? extras + index : nullptr, own); });
     if (token.vocab_id == kNone) own.loss = kNaN;
     return own;
   }

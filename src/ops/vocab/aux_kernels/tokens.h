@@ -7,15 +7,20 @@
 
 namespace softfuse::vocab {
 
+// A token that has a teacher stands here as one whose target is the first id.
 struct Target {
   SOFTFUSE_INLINE Target(const Problem& problem, int position) {
+    if (problem.has_teacher()) {
+      is_ignored = problem.targets && problem.targets[position].element<uint8_t>() == 0;
+      return;
+    }
     const int64_t id = problem.targets[position].load_index();
     is_ignored = id == problem.ignore_index;
     vocab_id = 0 <= id && id < problem.vocab_size ? static_cast<int>(id) : kNone;
   }
 
   bool is_ignored;
-  int vocab_id;
+  int vocab_id = 0;
 };
 
 // For each segment.
@@ -133,7 +138,7 @@ struct OpenTokens {
     if (vocab_id != kNone && column_of) token.column = column_of[vocab_id];
     token.estimate = estimate;
     token.top = reference_for(estimate, -kInfinity);
-    if (extras) extras[index] = {0, 0, -kInfinity, INT_MAX};
+    if (extras) extras[index] = {};
   }
 
   Problem problem;
