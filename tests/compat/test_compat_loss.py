@@ -4,12 +4,15 @@ from torch.nn.functional import cross_entropy
 
 import softfuse
 from softfuse.compat import cut_cross_entropy as cce
+from softfuse.compat import liger
+from softfuse.compat import torch as compat_torch
 from softfuse.compat.liger import (
     LigerFusedLinearCrossEntropyFunction,
     LigerFusedLinearCrossEntropyLoss,
 )
 from tests.helpers.checks import assert_same_bits
 from tests.helpers.losses import assert_float32_close, loss_inputs, relative_error
+from tests.helpers.post_training import divergence_inputs
 
 
 def test_apples_order_of_arguments(device):
@@ -131,3 +134,50 @@ def test_ligers_z_loss_has_its_gradient(device):
     ours = module(weight.requires_grad_(), hidden, targets).z_loss
     exact = 0.1 * (hidden.double() @ weight.double().T).logsumexp(1).square().mean()
     assert relative_error(*(torch.autograd.grad(x, weight)[0] for x in (ours, exact))) < 2e-5
+
+
+@pytest.mark.parametrize("beta", [0, 0.2, 1])
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_ligers_jsd(device, beta, has_labels):
+    hidden, weight, *teacher, keep = divergence_inputs(20, 300, (16, 24), torch.float32).values()
+    labels = torch.where(keep, 5, 7) if has_labels else None
+    expected = softfuse.linear_kl_divergence(
+        hidden, weight, *teacher, beta=beta, temperature=2, keep=keep if has_labels else None
+    )
+    tensors = hidden, weight, *teacher, labels
+    assert liger.LigerFusedLinearJSD(beta, 7, 2)(*tensors) == expected
+    assert liger.liger_fused_linear_jsd(*tensors, beta, 7, 2) == expected
+    assert (
+        liger.LigerFusedLinearJSDFunction.apply(*tensors, beta, 7, 2, None, None, None) == expected
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(("batch", "axes"), [((9,), ()), ((), ()), ((9,), (2, 3))])
+@pytest.mark.parametrize("has_options", [False, True])
+def test_pytorchs_linear_cross_entropy(device, reduction, batch, axes, has_options):
+    leaves = [
+        torch.randn(shape, requires_grad=True)
+        for shape in ((*batch, 16), (11, *axes, 16), (11, *axes))
+    ]
+    hidden, weight, bias = leaves
+    target = torch.randint(11, (*batch, *axes))
+    options = {"weight": torch.rand(11), "ignore_index": 3, "label_smoothing": 0.1}
+    options = (options if has_options else {}) | {"reduction": reduction}
+    ours = compat_torch.linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
+    logits = torch.tensordot(hidden, weight, ([-1], [-1])) + bias
+    theirs = torch.nn.functional.cross_entropy(logits, target, **options)
+    torch.testing.assert_close(
+        *((loss, *torch.autograd.grad(loss.sum(), leaves)) for loss in (ours, theirs)),
+        rtol=1e-4,
+        atol=1e-5,
+    )
+
+
+def test_pytorchs_loss_has_the_inputs_type_and_takes_no_probabilities(device):
+    hidden, weight, targets = loss_inputs(4, 8, 16)
+    assert compat_torch.linear_cross_entropy(hidden, weight, targets).dtype == torch.bfloat16
+    with torch.autocast(device, torch.bfloat16):
+        assert compat_torch.linear_cross_entropy(hidden, weight, targets).dtype == torch.float32
+    with pytest.raises(NotImplementedError, match="class probabilities"):
+        compat_torch.linear_cross_entropy(hidden, weight, torch.rand(4, 8))

@@ -1,4 +1,4 @@
-"""A compatibility wrapper for Liger's fused linear cross-entropy."""
+"""A compatibility wrapper for Liger's fused linear cross-entropy and JSD."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from softfuse._divergence import linear_kl_divergence
 from softfuse._loss import linear_cross_entropy
 
 
@@ -143,4 +144,72 @@ class LigerFusedLinearCrossEntropyLoss(torch.nn.Module):
             self.lse_square_scale, self.label_smoothing, self.reduction, self.softcap,
             self.return_z_loss, self.accum_dtype, self.use_token_scaling,
             self.return_token_accuracy, self.return_predicted_tokens,
+        )  # fmt: skip
+
+
+def liger_fused_linear_jsd(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    shift_labels: Tensor | None = None,
+    jsd_beta: float = 0.5,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    accum_dtype: torch.dtype | None = None,
+) -> Any:
+    """The mean over the tokens whose label is not ignored."""
+    return LigerFusedLinearJSDFunction.apply(
+        student_input, student_weight, teacher_input, teacher_weight, shift_labels, jsd_beta,
+        ignore_index, temperature,
+    )  # fmt: skip
+
+
+class LigerFusedLinearJSDFunction:
+    """Has the `apply` of Liger's autograd function."""
+
+    @staticmethod
+    def apply(
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        shift_labels: Tensor | None = None,
+        jsd_beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        accum_dtype: torch.dtype | None = None,
+        jsd_impl: Any = None,
+        jsd_mode: Any = None,
+    ) -> Any:
+        return linear_kl_divergence(
+            student_input, student_weight, teacher_input, teacher_weight, beta=jsd_beta,
+            temperature=temperature,
+            keep=None if shift_labels is None else shift_labels != ignore_index,
+        )  # fmt: skip
+
+
+class LigerFusedLinearJSD(torch.nn.Module):
+    def __init__(
+        self,
+        jsd_beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        accum_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.jsd_beta, self.ignore_index = jsd_beta, ignore_index
+        self.temperature, self.accum_dtype = temperature, accum_dtype
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        shift_labels: Tensor | None = None,
+    ) -> Any:
+        return liger_fused_linear_jsd(
+            student_input, student_weight, teacher_input, teacher_weight, shift_labels,
+            self.jsd_beta, self.ignore_index, self.temperature,
         )  # fmt: skip

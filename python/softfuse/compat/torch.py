@@ -1,4 +1,4 @@
-"""A compatibility wrapper for `torch.nn.functional.scaled_dot_product_attention`."""
+"""Compatibility wrappers for `scaled_dot_product_attention` and `linear_cross_entropy`."""
 
 from math import lcm
 from typing import Any, Literal
@@ -9,6 +9,9 @@ from torch import Tensor
 from softfuse._attention import attend
 from softfuse._library import Arguments
 from softfuse.compat import _conventions, _nested
+from softfuse.compat._torch_loss import linear_cross_entropy
+
+__all__ = ["linear_cross_entropy", "scaled_dot_product_attention"]
 
 Alignment = Literal["UPPER_LEFT", "LOWER_RIGHT"] | None
 
