@@ -96,8 +96,9 @@ def test_num_items_in_batch_and_shift_labels(device, count):
         {"target_modules": ["q_proj", "v_proj"]},
         {"target_modules": ["q_proj", "lm_head"], "lora_alpha": 24},
         {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["q_proj", "lm_head"], "use_dora": True},
     ],
-    ids=["attention", "head", "whole_head"],
+    ids=["attention", "head", "whole_head", "dora"],
 )
 def test_lora(device, adapter, patches_first):
     def adapt(model):

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
@@ -22,6 +23,8 @@ from softfuse.integrations.transformers._methods import (
 )
 from softfuse.integrations.transformers._traced_logits import TracedLogits
 
+_LINEAR = torch._C._nn.linear
+
 
 def replace_loss(model: PreTrainedModel, options: dict[str, Any]) -> None:
     loss = model.loss_function if isinstance(model.loss_function, Loss) else Loss()
@@ -33,6 +36,20 @@ def replace_loss(model: PreTrainedModel, options: dict[str, Any]) -> None:
     if loss.terms:
         for decoder in {model.base_model, model.get_decoder()} - {model}:
             wrap_method(decoder, "forward", _DecoderForward(loss))
+
+
+@eager_unless_one_graph
+def check_not_quantised(head: Any, remedy: str) -> None:
+    """Such a weight is packed into integers, has 8 bits, or is a tensor of its library's own."""
+    for tensor in (*head.parameters(), *head.buffers()):
+        is_plain = (
+            type(tensor) in (Tensor, torch.nn.Parameter, DTensor) and tensor.is_floating_point()
+        )
+        if tensor.dim() > 1 and not (is_plain and tensor.element_size() > 1):
+            raise NotImplementedError(
+                f"softfuse: the head is quantised, and our loss needs its plain weight; {remedy} "
+                "to get our attention and keep its own loss"
+            )
 
 
 def _refuse_replicas() -> NoReturn:
@@ -48,7 +65,8 @@ class _ModelForward:
 
     @only_inlined
     def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if argument(model, "labels", args, kwargs) is not None:
+        # With that flag, TRL's forward lies further in, and applies the head itself.
+        if argument(model, "labels", args, kwargs) is not None and not kwargs.get("fused_lm_head"):
             return self._with_labels(model, forward, args, kwargs)
         if self.loss.terms:
             # A trainer has taken the labels out. In evaluation no gradient would show that.
@@ -66,7 +84,8 @@ class _ModelForward:
 
     @only_inlined
     def _with_labels(self, model: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-        head_id, outer = id(self._wrap_head(model)), running_call()
+        head = self._wrap_head(model)
+        head_id, outer = id(head), running_call()
         # A model that was patched again under another library's wrapper comes here twice.
         if outer is not None and outer.head_id == head_id:
             return forward(*args, **kwargs)
@@ -74,6 +93,7 @@ class _ModelForward:
             if self.loss.terms:
                 raise self.loss.bypassed()
             return forward(*args, **kwargs)
+        check_not_quantised(head, "load the model again, and patch it with loss=False")
         running.call = call = Call(head_id)
         try:
             output = forward(*args, **kwargs)
@@ -119,10 +139,27 @@ class _HeadForward:
 def _deferring(call: Call, head: Any, forward: Any, args: Any, kwargs: Any) -> Any:
     if call.head_id != id(head) or not isinstance(getattr(head, "weight", None), Tensor):
         return forward(*args, **kwargs)
-    # If FSDP wraps the head by itself, it frees the weight before the loss can read it.
-    is_freed = any(isinstance(module, FSDPModule) for module in head.modules())
+    # ZeRO-3 frees the weight before the loss can read it, and so does FSDP if it wraps the head.
+    is_partitioned = hasattr(head.weight, "ds_id")
+    is_freed = is_partitioned or any(isinstance(module, FSDPModule) for module in head.modules())
     with _DeferLinear(call, len(head.weight), is_freed):
+        if is_partitioned and _is_linear(head):
+            return _plain_linear(head, forward, *args, **kwargs)
+        for layer in filter(_is_linear, head.modules() if is_partitioned else ()):
+            wrap_method(layer, "forward", _plain_linear)
         return forward(*args, **kwargs)
+
+
+def _is_linear(module: torch.nn.Module) -> bool:
+    return type(module).forward is torch.nn.Linear.forward
+
+
+def _plain_linear(layer: Any, forward: Any, /, input: Tensor) -> Any:
+    """ZeRO-3 replaces `functional.linear` by an autograd function, which no mode can see."""
+    if running_call() is None:
+        return forward(input)
+    # The backward pass may find the weight itself partitioned.
+    return _LINEAR(input, layer.weight.view_as(layer.weight), layer.bias)
 
 
 class _DeferLinear(TorchFunctionMode):
@@ -133,10 +170,10 @@ class _DeferLinear(TorchFunctionMode):
         self.call, self.vocab_size, self.copies_weights = call, vocab_size, copies_weights
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.nn.functional.linear or kwargs or len(args[1]) != self.vocab_size:
+        if func is not _LINEAR or kwargs or len(args[1]) != self.vocab_size:
             return func(*args, **(kwargs or {}))
         hidden, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
-        # A quantised or distributed weight is a subclass.
+        # A distributed weight is a subclass.
         if type(weight) not in (Tensor, torch.nn.Parameter):
             raise unserved_head()
         if self.copies_weights:

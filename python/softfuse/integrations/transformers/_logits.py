@@ -7,6 +7,7 @@ ordinary tensor, with the ordinary graph behind it.
 import copy
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from softfuse.integrations.transformers._calls import Call
 from softfuse.integrations.transformers._checksum import Checksum, check_unchanged
-from softfuse.integrations.transformers._formula import CONVERSIONS, Formula, Gemm
+from softfuse.integrations.transformers._formula import COMMUTATIVE, CONVERSIONS, Formula, Gemm
 
 # These need no values.
 _DESCRIPTIONS = {
@@ -99,6 +100,7 @@ class _Linear(torch.autograd.Function):
 class DeferredLogits(Tensor):
     _value: _Value
     _formula: Formula | None
+    _is_from_function: bool  # A custom autograd function has passed it on.
 
     @staticmethod
     def __new__(
@@ -111,7 +113,7 @@ class DeferredLogits(Tensor):
         with torch._C.DisableTorchFunction():
             storage = logits.untyped_storage()
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
-        logits._value, logits._formula = value, None
+        logits._value, logits._formula, logits._is_from_function = value, None, False
         return logits
 
     @staticmethod
@@ -127,7 +129,14 @@ class DeferredLogits(Tensor):
     @property
     def formula(self) -> Formula | None:
         """None once they are computed, since they may then be changed."""
-        return self._formula if self._value.tensor is None else None
+        formula = self._formula if self._value.tensor is None else None
+        if formula is None or not self._is_from_function:
+            return formula
+        # A sharder's function leaves the gradient as it is. Of any other, nothing is known.
+        function = getattr(self.grad_fn, "_forward_cls", None)
+        if function is None or not function.__module__.startswith(_SHARDERS):
+            return None
+        return replace(formula, marks=(*formula.marks, function))
 
     def check_inputs(self) -> None:
         check_unchanged(self._value.checksums)
@@ -162,8 +171,10 @@ class DeferredLogits(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if name in _DESCRIPTIONS:
                 return func(*args, **kwargs)
-            if args and isinstance(args[0], cls):
-                result = args[0]._follow(name, func, args, kwargs)
+            is_swapped = name in COMMUTATIVE and len(args) == 2 and not isinstance(args[0], cls)
+            own, *others = (args[::-1] if is_swapped else args) or [None]
+            if isinstance(own, cls):
+                result = own._follow(name, others, kwargs, lambda: func(*args, **kwargs))
                 if result is not None:
                     return result
             for logits in tree_leaves((args, kwargs)):
@@ -171,15 +182,21 @@ class DeferredLogits(Tensor):
                     logits._value.get()
             return func(*args, **kwargs)
 
-    def _follow(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    def _follow(
+        self, name: str, others: Any, kwargs: Any, run: Callable[[], Tensor]
+    ) -> Tensor | None:
         """The operation's result, if that can be deferred too."""
         if self._value.tensor is not None:
             return None
         # The formula knows nothing of a custom autograd function's backward, or of `no_grad`.
         is_detached = self.requires_grad and not torch.is_grad_enabled()
-        formula = None if is_detached else self._formula
-        operand = args[1] if len(args) == 2 else None
-        if name in CONVERSIONS:
+        formula = None if is_detached else self.formula
+        operand = others[0] if len(others) == 1 else None
+        # DeepSpeed's hooks pass each module's output on in this way.
+        is_passed_on = name == "detach" and _is_in_autograd_function()
+        if is_passed_on:
+            formula = self.formula
+        elif name in CONVERSIONS:
             # DDP clones a model's outputs. Whoever else clones them afterwards wants to keep them.
             is_copy = name == "clone" or kwargs.get("copy")
             if is_copy and self.call.is_over and not _is_in_autograd_function():
@@ -197,11 +214,11 @@ class DeferredLogits(Tensor):
         try:
             # A dispatch mode, or a hook on the tensor that tanh saves, might read the result.
             with _disable_current_modes(), saved_tensors_hooks(_unlinked_copy, lambda t: t):
-                result: Tensor = func(*args, **kwargs)
+                result = run()
         finally:
             _is_deferring.reset(token)
         if isinstance(result, DeferredLogits) and result is not self:
-            result._formula = formula
+            result._formula, result._is_from_function = formula, is_passed_on and is_detached
         return result
 
     @classmethod
@@ -214,14 +231,14 @@ class DeferredLogits(Tensor):
             raise NotImplementedError(
                 f"softfuse: deferred logits cannot take {func}; use logits.computed()"
             )
-        first, aten = args[0] if args else None, torch.ops.aten
-        if isinstance(first, cls) and first._value.tensor is None:
+        first, aten = next((a for a in args[:2] if isinstance(a, cls)), None), torch.ops.aten
+        if first is not None and first._value.tensor is None:
             is_same_view = func is aten.view.default and first.shape == tuple(args[1])
             if func is aten.detach.default or is_same_view:
                 with torch.inference_mode(first.is_inference()):
                     return cls(first._value, first.shape, first.dtype, first.device)
             if _is_deferring.get():
-                like = run(lambda t: torch.empty(0, dtype=t.dtype, device=t.device))
+                like = run(lambda t: torch.empty(0, t.shape[-1], dtype=t.dtype, device=t.device))
                 return cls(_after(func, args, kwargs or {}), first.shape, like.dtype, like.device)
         return run(lambda logits: logits._value.get())
 
@@ -244,4 +261,6 @@ def _after(func: Any, args: Any, kwargs: Any) -> _Value:
         result: Tensor = func(*(a() if callable(a) else a for a in operands), **kwargs)
         return result
 
-    return _Value(compute, [c for value in values for c in value.checksums], values[0].call)
+    checksums = [c for value in values for c in value.checksums]
+    checksums += [Checksum(operand) for operand in operands if isinstance(operand, Tensor)]
+    return _Value(compute, checksums, values[0].call)

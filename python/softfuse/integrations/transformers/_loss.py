@@ -118,6 +118,9 @@ class Loss:
             **inputs,
             **self.options,
         )
+        # ZeRO-3 must gather the head's parameters again before their gradients arrive.
+        for mark in logits.formula.marks:
+            loss = mark.apply(loss)
         logits.call.has_loss = True
         if isinstance(logits, TracedLogits):
             logits.loss = self

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from softfuse.integrations.transformers._calls import Call
 from softfuse.integrations.transformers._checksum import Checksum, check_unchanged
-from softfuse.integrations.transformers._formula import CONVERSIONS, Formula, Gemm
+from softfuse.integrations.transformers._formula import COMMUTATIVE, CONVERSIONS, Formula, Gemm
 
 
 class TracedLogits:
@@ -40,13 +40,13 @@ class TracedLogits:
     def computed(self) -> Tensor:
         self.check_inputs()
         options = self.formula.as_options()
-        hidden, weight, bias = (
-            None if options[n] is None else options[n].to(self.dtype)
-            for n in ("hidden", "weight", "bias")
-        )
-        logits: Tensor = torch.nn.functional.linear(hidden, weight, bias) * options["logit_scale"]  # type: ignore[arg-type]
+        hidden, weight, bias = options["hidden"], options["weight"], options["bias"]
+        # Within the head, `linear` would be deferred again.
+        logits: Tensor = hidden.to(self.dtype) @ weight.to(self.dtype).T
+        logits = logits if bias is None else logits + bias.to(self.dtype)
+        logits = logits.mul(options["logit_scale"])
         if (cap := options["softcap"]) is not None:
-            logits = cap * torch.tanh(logits / cap)
+            logits = torch.tanh(logits / cap).mul(cap)
         if self.loss is not None and self.loss.terms:
             self.loss.guard(logits)
         return logits
@@ -64,6 +64,10 @@ class TracedLogits:
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = "sub" if func.__name__ == "__rsub__" else func.__name__
+        is_swapped = name in COMMUTATIVE or name != func.__name__
+        if is_swapped and len(args) == 2 and not (kwargs or isinstance(args[0], cls)):
+            return args[1]._follow(name, args[0])
         if args and isinstance(args[0], cls) and func.__name__ in ("tanh", "mul", "div", "add"):
             return args[0]._follow(func.__name__, *args[1:], **kwargs or {})
         args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs or {}))
