@@ -1,0 +1,5 @@
+"""TRL's trainers, on our attention and our operators on the vocabulary."""
+
+from softfuse.integrations.trl._patch import patch
+
+__all__ = ["patch"]
