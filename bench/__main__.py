@@ -18,7 +18,7 @@ from bench.harness.timing import added_microseconds, host_microseconds
 from bench.integrations import model
 from bench.ops.attention import backward, dense, masks, options, wide
 from bench.ops.kv_cache import paged
-from bench.ops.vocab import loss
+from bench.ops.vocab import loss, post
 
 # What builds each suite's cases, and what reports their results.
 SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
@@ -41,6 +41,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "sweep-paged": (paged.build, report.table),
     "loss": (loss.Case, loss.table),
     "loss-others": (loss.Case, loss.table),
+    "post": (post.Case, loss.table),
     "busy": (busy.Case, busy.table),
     "model": (model.Case, model.table),
     "cpu": (cpu.Case, cpu.table),

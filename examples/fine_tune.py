@@ -6,36 +6,18 @@ The text is Python's own language reference, which comes with the interpreter.
 import argparse
 import copy
 import time
-from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from measuring import ON_GPU, peak_mib
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import softfuse
 from softfuse.integrations.transformers import patch
 
-ON_GPU = torch.cuda.is_available()
 PROMPT = "The softmax function turns"
-
-
-def peak_mib(call: Callable[[], object]) -> float:
-    """Beyond what is held before the call."""
-    if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
-    with profile(
-        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profiler:
-        call()
-    events = profiler.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return torch.tensor([size for _, size in changes]).cumsum(0).max().item() / 2**20
 
 
 def mixed_precision() -> torch.autocast:

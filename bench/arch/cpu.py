@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 import softfuse
 from bench.harness.case import OURS
 from bench.harness.report import markdown
+from bench.ops.vocab import objectives
 
 PEER = "PyTorch"
 # Each rounds its result once, in its own order.
@@ -75,11 +76,24 @@ def _loss(tokens: int, vocab: int, dim: int) -> Pair:
     )
 
 
+def _post(tokens: int, vocab: int, dim: int, **shape: Any) -> Pair:
+    head = [
+        tensor.requires_grad_() for tensor in objectives.head(tokens, vocab, dim, torch.float32)
+    ]
+    constants = objectives.constants(shape, tokens, vocab, torch.float32)
+
+    def step(objective: objectives.Objective) -> Tensor:
+        return torch.autograd.grad(objective(*head, *constants), head)[0]
+
+    return partial(step, objectives.ours(shape)), partial(step, objectives.plain(shape))
+
+
 OPERATORS: dict[str, Callable[..., Pair]] = {
     "attention": _attention,
     "blocks": _blocks,
     "decode": _decode,
     "loss": _loss,
+    "post": _post,
 }
 
 

@@ -1,6 +1,9 @@
-"""A training step of a transformers model, with `patch` and with its own SDPA and loss."""
+"""A training step of a transformers model, with `patch` and with its own SDPA and loss.
 
-from collections.abc import Sequence
+For a policy or a distillation step, the peer's head is chunked and checkpointed.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +14,7 @@ from torch import Tensor
 from bench.harness.case import OURS
 from bench.harness.report import markdown
 from bench.harness.timing import race
+from bench.ops.vocab import objectives
 
 PEER = "sdpa"
 LLAMA_3_2_1B: dict[str, Any] = {
@@ -79,32 +83,57 @@ class Case:
         inputs = {"input_ids": ids, "labels": ids.where(mask, -100), "position_ids": positions}
         return inputs | ({"attention_mask": mask} if self.shape.get("padded") else {})
 
+    def _losses(self, models: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
+        inputs = self._inputs()
+        if not {"ids", "beta"} & {*self.shape}:
+            # With a mask, transformers' own attention does not look for documents.
+            theirs = {
+                name: t
+                for name, t in inputs.items()
+                if name != "attention_mask" or "position_ids" not in inputs
+            }
+            return {
+                OURS: lambda: models[OURS](**inputs).loss,
+                PEER: lambda: models[PEER](**theirs).loss,
+            }
+        ids = inputs["input_ids"]
+        with ids.device:
+            constants = objectives.constants(
+                self.shape, ids.numel(), LLAMA_3_2_1B["vocab_size"], torch.bfloat16
+            )
+
+        def loss(model: Any, objective: objectives.Objective) -> Tensor:
+            hidden = model.model(ids).last_hidden_state.flatten(0, 1)
+            return objective(hidden, model.lm_head.weight, *constants) / len(hidden)
+
+        return {
+            OURS: partial(loss, models[OURS], objectives.ours(self.shape)),
+            PEER: partial(loss, models[PEER], objectives.chunked(self.shape)),
+        }
+
     def measure(self, rounds: int) -> Result:
-        models, inputs = self._models(), self._inputs()
+        models = self._models()
         # The two share their parameters. A rate of 0 keeps their losses comparable.
         optimiser = torch.optim.AdamW(models[PEER].parameters(), lr=0, fused=True)
 
-        def step(model: Any) -> Tensor:
-            given = dict(inputs)
-            # With a mask, transformers' own attention does not look for documents.
-            if model is models[PEER] and "position_ids" in given:
-                given.pop("attention_mask", None)
-            loss: Tensor = model(**given).loss
+        def step(compute: Callable[[], Tensor]) -> Tensor:
+            loss = compute()
             loss.backward()
             optimiser.step()
             optimiser.zero_grad()
             return loss.detach()
 
-        losses = [float(step(model)) for model in models.values()]
+        steps = {name: partial(step, compute) for name, compute in self._losses(models).items()}
+        losses = [float(own()) for own in steps.values()]
         if not abs(losses[0] - losses[1]) <= LARGEST_LOSS_GAP:
             raise RuntimeError(f"wrong result on {self.shape['name']}: the losses are {losses}")
         peaks = {}
-        for name, model in models.items():
+        for name, own in steps.items():
             torch.cuda.reset_peak_memory_stats()
-            step(model)
+            own()
             peaks[name] = torch.cuda.max_memory_allocated()
-        steps = {name: [partial(step, model)] for name, model in models.items()}
-        return Result(self.shape["name"], race(steps, rounds, is_eager=True), peaks)
+        cycles = {name: [own] for name, own in steps.items()}
+        return Result(self.shape["name"], race(cycles, rounds, is_eager=True), peaks)
 
 
 def table(results: Sequence[Result]) -> str:

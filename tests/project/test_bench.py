@@ -4,9 +4,13 @@ import json
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 from bench import chart, sweep
 from bench.arch import busy
 from bench.harness.report import speed_over_best_peer
+from bench.ops.vocab import loss, post
+from tests.helpers.losses import relative_error
 
 
 def test_our_own_settings_are_no_peers():
@@ -42,3 +46,12 @@ def test_the_busy_suite_finds_its_shapes_and_reports_each_slowdown():
     table = busy.table([busy.Result("loss", 2000, 2050), busy.Result("paged-decode", 300, None)])
     assert "| 2,000 | 2,050 | +2.5% |" in table
     assert "| 300 | waited for it |" in table
+
+
+@pytest.mark.parametrize(
+    "more", [{"ids": 3}, *({"teacher_dim": 24, "beta": b} for b in (0, 0.5, 1))], ids=str
+)
+def test_the_post_training_suite_races_one_and_the_same_loss(more):
+    case = post.Case({"name": "small", "tokens": 1100, "vocab": 300, "dim": 16} | more, "cpu")
+    ours = case.step(case.contenders["softfuse"], *case.inputs)
+    assert max(map(relative_error, ours, case.in_float32())) < loss.LARGEST_ERROR

@@ -12,6 +12,11 @@ import softfuse
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.fixture(autouse=True)
+def _beside_the_examples(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+
 def test_continuous_batching(device, capsys):
     runpy.run_path(str(EXAMPLES / "continuous_batching.py"))["main"]()
     assert capsys.readouterr().out.count("from dense") == 6
@@ -66,3 +71,17 @@ def test_a_pretrained_model_says_and_learns_the_same(capsys):
     assert before == pytest.approx(eager_before, rel=1e-4)
     assert after == pytest.approx(eager_after, rel=1e-2)
     assert after != before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")
+def test_post_training_gives_trls_own_losses(capsys):
+    runpy.run_path(str(EXAMPLES / "post_training.py"))["main"](
+        ["--steps=2", "--batch=1", "--words=6"]
+    )
+    runs = [
+        [*map(float, line.split())] for line in re.findall("losses (.*)", capsys.readouterr().out)
+    ]
+    assert [len(losses) for losses in runs] == [2] * 4
+    for theirs, ours in runs[:2], runs[2:]:
+        assert ours == pytest.approx(theirs, rel=0.01)

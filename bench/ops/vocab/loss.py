@@ -1,5 +1,6 @@
 """The loss, forward plus backward and eager, beside PyTorch, Cut Cross-Entropy and Liger."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from bench.harness import report
 from bench.harness.case import OURS
 from bench.harness.timing import race
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+Loss = Callable[..., Tensor]
 
 MIB = 1 << 20
 TIGHT, FILTERED, COMPILED = f"{OURS}, 256 MiB", f"{OURS}, filtered", "torch.compile"
@@ -68,26 +69,18 @@ def _peers(softcap: float | None) -> dict[str, Loss]:
     return peers
 
 
-class Case:
-    def __init__(self, shape: dict[str, Any]) -> None:
-        self.name = shape["name"]
-        self.inputs = make_inputs(shape)
-        self.wanted = [
-            index
-            for index, name in enumerate(("hidden", "weight"))
-            if name not in shape.get("frozen", ())
-        ]
-        self.options = {key: shape[key] for key in ("softcap", "label_smoothing") if key in shape}
-        self.scale = LOSS_SCALE.get(self.inputs[0].dtype, 1)
-        ours = partial(softfuse.linear_cross_entropy, **self.options, backend=shape.get("backend"))
-        self.contenders: dict[str, Loss] = {OURS: ours}
-        if shape.get("peers") == "all":
-            self.contenders[TIGHT] = partial(ours, max_scratch_bytes=256 * MIB)
-            self.contenders[FILTERED] = partial(ours, filter_eps="auto")
-        if "peers" in shape:
-            self.contenders["torch"] = partial(_plain, softcap=shape.get("softcap"))
-        if shape.get("peers") == "all":
-            self.contenders |= _peers(shape.get("softcap"))
+class Measured(ABC):
+    """Contenders that turn a head's inputs into a scalar."""
+
+    name: str
+    inputs: Sequence[Tensor]
+    wanted: list[int]  # The inputs whose gradients are computed
+    scale: float
+    contenders: dict[str, Loss]
+
+    @abstractmethod
+    def in_float32(self) -> list[Tensor]:
+        """What `step` should give."""
 
     def step(self, function: Loss, *inputs: Tensor) -> Sequence[Tensor]:
         """The wanted gradients, or the loss if there are none."""
@@ -96,24 +89,6 @@ class Case:
         if not self.wanted:
             return [loss]
         return torch.autograd.grad(self.scale * loss, [leaves[index] for index in self.wanted])
-
-    def in_float32(self) -> list[Tensor]:
-        hidden, weight, targets = self.inputs
-        reference = partial(
-            softfuse.reference.linear_cross_entropy,
-            **self.options,
-            divisor=(targets >= 0).sum(),
-            compute_dtype=torch.float32,
-        )
-        weight = weight.float()
-        exact: list[Tensor] = []
-        for part in zip(*(t.split(REFERENCE_TOKENS) for t in (hidden, targets)), strict=True):
-            results = self.step(reference, part[0].float(), weight, part[1])
-            exact = [
-                torch.cat([total, result]) if index == 0 else total + result
-                for index, total, result in zip(self.wanted or [1], exact, results, strict=False)
-            ] or [*results]
-        return exact
 
     def measure(self, rounds: int) -> Result:
         exact = self.in_float32()
@@ -137,6 +112,48 @@ class Case:
             raise RuntimeError(f"wrong result on {self.name}: relative errors {errors}")
         times = race({name: [call] for name, call in calls.items()}, rounds, is_eager=True)
         return Result(self.name, times, scratch, errors)
+
+
+class Case(Measured):
+    def __init__(self, shape: dict[str, Any]) -> None:
+        self.name = shape["name"]
+        self.inputs = make_inputs(shape)
+        self.wanted = [
+            index
+            for index, name in enumerate(("hidden", "weight"))
+            if name not in shape.get("frozen", ())
+        ]
+        self.options = {
+            key: shape[key] for key in ("softcap", "label_smoothing", "z_loss") if key in shape
+        }
+        self.scale = LOSS_SCALE.get(self.inputs[0].dtype, 1)
+        ours = partial(softfuse.linear_cross_entropy, **self.options, backend=shape.get("backend"))
+        self.contenders = {OURS: ours}
+        if shape.get("peers") == "all":
+            self.contenders[TIGHT] = partial(ours, max_scratch_bytes=256 * MIB)
+            self.contenders[FILTERED] = partial(ours, filter_eps="auto")
+        if "peers" in shape:
+            self.contenders["torch"] = partial(_plain, softcap=shape.get("softcap"))
+        if shape.get("peers") == "all":
+            self.contenders |= _peers(shape.get("softcap"))
+
+    def in_float32(self) -> list[Tensor]:
+        hidden, weight, targets = self.inputs
+        reference = partial(
+            softfuse.reference.linear_cross_entropy,
+            **self.options,
+            divisor=(targets >= 0).sum(),
+            compute_dtype=torch.float32,
+        )
+        weight = weight.float()
+        exact: list[Tensor] = []
+        for part in zip(*(t.split(REFERENCE_TOKENS) for t in (hidden, targets)), strict=True):
+            results = self.step(reference, part[0].float(), weight, part[1])
+            exact = [
+                torch.cat([total, result]) if index == 0 else total + result
+                for index, total, result in zip(self.wanted or [1], exact, results, strict=False)
+            ] or [*results]
+        return exact
 
 
 def table(results: Sequence[Result]) -> str:
