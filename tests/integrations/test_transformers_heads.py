@@ -39,6 +39,14 @@ def test_dora_trains_without_logits(device, has_bias, dropout):
     assert relative_error(outputs[0].logits, outputs[1].logits) < 1e-4
 
 
+def test_a_scale_and_a_bias_for_each_column(device):
+    ours, eager = twins("qwen3")
+    scales, biases, ids = torch.rand(VOCAB_SIZE), torch.randn(VOCAB_SIZE), tokens()
+    for model in ours, eager:
+        model.lm_head.register_forward_hook(lambda *call: (call[-1] * scales + biases) * scales)
+    assert_same_step(ours, eager, input_ids=ids, labels=ids)
+
+
 def test_dora_in_one_graph(device):
     eager = with_dora(True)
     ours, ids = patch(copy.deepcopy(eager)), tokens()

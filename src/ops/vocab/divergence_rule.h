@@ -85,7 +85,8 @@ struct DivergenceRule {
     if (fabsf(x) < kSeriesLimit) {
       return p * x * x * (1.0F / 2 - x * (1.0F / 6 - x * (1.0F / 24 - x * (1.0F / 120 - x / 720))));
     }
-    if (fabsf(x) == kInfinity) return x > 0 ? kInfinity : q;
+    if (x == kInfinity) return x;
+    if (x == -kInfinity) return q;
     return p * x + (q - p);
   }
 

@@ -78,7 +78,8 @@ Layout Plan::lay_out(Pass pass) const {
         reserve(true, tokens * row_bytes),
         reserve(!form.reads_weight_in_place, columns * row_bytes),
         reserve(head.rule.has_bias, column_data_bytes),
-        reserve(problem.has_teacher(), sizeof(float) * stored.tokens * stored.columns)};
+        reserve(problem.has_teacher(),
+                sizeof(float) * std::min(stored.tokens, problem.positions) * stored.columns)};
   };
   layout.control = reserve(true, sizeof(Control));
   layout.logits = reserve(true, chunking_.logit_buffers * chunk_bytes());

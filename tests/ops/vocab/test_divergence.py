@@ -99,6 +99,12 @@ def test_little_scratch_costs_no_accuracy(backend, beta, dtype, times_least, pla
     check(inputs)
 
 
+@pytest.mark.parametrize("tokens", [1, 8, 100, 257])
+def test_few_tokens_are_stored_whole(backend, beta, tokens):
+    inputs = divergence_inputs(tokens, 128_256, (8, 8)) | backend | {"beta": beta}
+    assert "compares whole rows" in explain(inputs).reason
+
+
 def test_more_tokens_than_are_stored_at_once(backend, beta):
     inputs = divergence_inputs(2700, 300, (16, 8), ignored=0.05) | backend
     inputs |= {"beta": beta, "return_entropy": True, "reduction": "none"}

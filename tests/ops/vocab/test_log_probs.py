@@ -122,6 +122,18 @@ def test_float16_gradients_follow_the_upstream_scale(backend, scale):
     assert relative_error(ours.gradients["bias"], exact.gradients["bias"]) < 1e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_token_whose_gradient_underflows_adds_nothing(backend, dtype):
+    weight = torch.randn(100, 8) / 10
+    weight[50, 0] = 35
+    inputs = {
+        "hidden": torch.ones(2, 8, dtype=dtype),
+        "weight": weight.to(dtype),
+        "ids": torch.tensor([[50, 2], [1, 2]]),
+    }
+    check(inputs | backend, [torch.tensor([[1, 1], [1e-32, 1e-32]])])
+
+
 def test_masked_words_have_no_probability(backend):
     inputs = log_prob_inputs(20, 700, 16, 3, torch.float32) | backend
     inputs["bias"] = torch.zeros(700).index_fill(0, torch.arange(100, 600), -torch.inf)

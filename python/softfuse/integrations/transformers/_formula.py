@@ -109,8 +109,9 @@ class Formula:
             return replace(self, gemms=tuple(term.times_columns(values) for term in self.gemms))
         first, *rest = self.gemms
         sign = {"add": 1, "__add__": 1, "sub": -1, "__sub__": -1}.get(operation)
-        if sign is None or first.columns is not None:
+        if sign is None:
             return None
+        first = first.without_columns()
         bias = values * (sign / first.scale)
         first = first._replace(bias=bias if first.bias is None else first.bias + bias)
         return replace(self, gemms=(first, *rest))

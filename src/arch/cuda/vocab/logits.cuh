@@ -93,6 +93,7 @@ class Logits {
     const int end = round_up(gemm_.shape.columns, kPanelColumns) - place_.column;
 #pragma unroll
     for (int own = 0; own < kRows; ++own) {
+      if (row(own) >= gemm_.shape.rows.limit) continue;
       auto* const values =
           reinterpret_cast<float*>(floats.data + row(own) * floats.row_bytes) + first_;
 #pragma unroll

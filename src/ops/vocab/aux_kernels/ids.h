@@ -130,6 +130,7 @@ struct FixUpIds {
 
     const RowGradient own = row_gradients[row];
     const double lse = token.lse();
+    // It underflows for a row whose gradient is nothing beside the others'.
     const double divisor = static_cast<double>(control->unit) * row_factors[row];
     for_each_in(team, {0, count}, [&](int index) {
       const ListedId id = list[index];
@@ -138,7 +139,7 @@ struct FixUpIds {
       const double gap = (lse - own.reference) + id.log_prob;
       const double entry =
           (own.factor + own.gap_factor * max<double>(gap, kMinExponent)) * exp(gap) +
-          (id.gradient == 0 ? 0 : id.gradient / divisor);
+          (divisor == 0 ? 0 : id.gradient / divisor);
       const float slope =
           problem.rule.softcap > 0 ? problem.rule.slope(static_cast<float>(logit)) : 1;
       logits.store(row, id.column, {{static_cast<float>(entry) * slope}}, 1);
