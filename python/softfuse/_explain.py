@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from softfuse._library import Operator
+from softfuse._library import Arguments, Operator, check_devices
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,24 @@ class _Explained(Exception):
 _operator = cache(Operator)
 
 
+def _with_addresses(arguments: Arguments) -> Arguments:
+    """Every meta tensor's memory starts at 0. Checks must see which of them share any."""
+    check_devices(*arguments.values())
+    starts: dict[int, int] = {}
+
+    def placed(tensor: Tensor) -> Tensor:
+        start = starts.setdefault(tensor.untyped_storage()._cdata, (len(starts) + 1) << 48)
+        memory = torch.empty(2**58 // tensor.itemsize, dtype=tensor.dtype, device="meta")
+        return memory.as_strided(
+            tensor.shape, tensor.stride(), start // tensor.itemsize + tensor.storage_offset()
+        )
+
+    return {
+        name: placed(value) if getattr(value, "is_meta", False) else value
+        for name, value in arguments.items()
+    }
+
+
 class _Interception(TorchFunctionMode):
     """Lets the function prepare its arguments as always, so that no signature is written twice."""
 
@@ -37,11 +57,14 @@ class _Interception(TorchFunctionMode):
         arguments = _operator(name).named(args)
         arguments.pop("out", None)
         explainer = _operator(f"explain_{name.removesuffix('_into')}")
-        raise _Explained(Explanation(*explainer.call(arguments)))
+        raise _Explained(Explanation(*explainer.call(_with_addresses(arguments))))
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """What `function(*args, **kwargs)` would run. It checks the inputs, and runs no kernel."""
+    """What `function(*args, **kwargs)` would run. It checks the inputs, and runs no kernel.
+
+    With `backend` named, the tensors may be on the meta device.
+    """
     if getattr(function, "__module__", "").startswith("softfuse._"):
         try:
             with _Interception():

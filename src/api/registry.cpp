@@ -46,6 +46,10 @@ std::span<const Architecture* const> Target::architectures() { return kArchitect
 
 Target::Target(Device device, std::optional<Backend> forced) : forced_(forced) {
   require(forced <= Backend::kSm90, "backend is not one of cpu, sm80 and sm90");
+  if (device.index < 0) {
+    require(forced.has_value(), "the tensors are on the meta device, so backend must be named");
+    if (forced == Backend::kCpu) device = Device::cpu();
+  }
   const bool on_cpu = device.kind == Device::Kind::kCpu;
   if (forced && (*forced == Backend::kCpu) != on_cpu) {
     reject("backend is \"", name(*forced), "\", which needs ", on_cpu ? "CUDA" : "CPU",

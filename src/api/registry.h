@@ -16,6 +16,7 @@ inline constexpr bool kWithCuda = SOFTFUSE_WITH_CUDA;
 // A call's device, and the back end that the caller may have forced.
 class Target {
  public:
+  // A negative index names no device, for a call that is only explained.
   // Throws, and says why, if no architecture runs on the device or the forced one does not.
   explicit Target(Device device, std::optional<Backend> forced = {});
 
@@ -47,7 +48,8 @@ class Call : public Target {
       : Target(device, forced), problem(checked), kernels_(kernels) {
     std::string objections;
     for (const Architecture* architecture : architectures()) {
-      if (architecture->device != device.kind || !reason_against(*architecture).empty()) continue;
+      if (architecture->device != hardware_.device.kind || !reason_against(*architecture).empty())
+        continue;
       for (const auto* kernel : architecture->*kernels) {
         if (const std::string objection = objection_of(*kernel); !objection.empty()) {
           objections += (objections.empty() ? "" : "; ") + objection;

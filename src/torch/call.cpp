@@ -86,8 +86,12 @@ Tensor view_of(const TorchTensor& tensor, const char* name, std::string& complai
     return Tensor{};
   };
   if (!tensor.defined()) return refuse(" is None; it must be a tensor");
-  const bool on_gpu = tensor.is_cuda();
-  if (!on_gpu && !tensor.is_cpu()) return refuse(" must be on the CPU or on a CUDA device");
+  int32_t device_type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
+  const bool is_meta = device_type == aoti_torch_device_type_meta();
+  const bool on_cpu = device_type == aoti_torch_device_type_cpu();
+  if (!on_cpu && !is_meta && !tensor.is_cuda())
+    return refuse(" must be on the CPU or on a CUDA device");
   const auto rank = static_cast<size_t>(tensor.dim());
   if (rank > Dims::kMaxRank) {
     return refuse(" has " + std::to_string(rank) + " axes; no argument has more than " +
@@ -98,7 +102,7 @@ Tensor view_of(const TorchTensor& tensor, const char* name, std::string& complai
   return {
       tensor.data_ptr(), static_cast<DType>(std::ranges::find(kTypes, torch_type) - kTypes.begin()),
       Dims(std::span(tensor.sizes().data(), rank)), Dims(std::span(tensor.strides().data(), rank)),
-      on_gpu ? Device::cuda(tensor.get_device_index()) : Device::cpu()};
+      on_cpu ? Device::cpu() : Device::cuda(is_meta ? -1 : tensor.get_device_index())};
 }
 
 Tensor Call::add_result(const Dims& shape, DType dtype, Device device) {

@@ -106,13 +106,16 @@ void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   }
 }
 
-// Registers an operator for CPU and CUDA tensors, for as long as it lives.
+// Registers an operator for CPU and CUDA tensors, for as long as it lives. One that reads no values
+// may take meta tensors too.
 class Registration {
  public:
-  Registration(const std::string& name, const std::string& signature, auto* kernel) {
+  Registration(const std::string& name, const std::string& signature, auto* kernel,
+               bool takes_meta) {
     schema_.def((name + signature).c_str());
     cpu_.impl(name.c_str(), kernel);
     cuda_.impl(name.c_str(), kernel);
+    if (takes_meta) meta_.impl(name.c_str(), kernel);
   }
 
  private:
@@ -120,21 +123,22 @@ class Registration {
   Library schema_{Library::Kind::FRAGMENT, "softfuse", nullptr, __FILE__, __LINE__};
   Library cpu_{Library::Kind::IMPL, "softfuse", "CPU", __FILE__, __LINE__};
   Library cuda_{Library::Kind::IMPL, "softfuse", "CUDA", __FILE__, __LINE__};
+  Library meta_{Library::Kind::IMPL, "softfuse", "Meta", __FILE__, __LINE__};
 };
 
 template <auto kBody>
-Registration define(const std::string& name, const std::string& results) {
+Registration define(const std::string& name, const std::string& results, bool takes_meta = false) {
   Binder binder;
   decltype(arguments_of(kBody))().bind(binder);
-  return {name, "(" + binder.schema() + ") -> " + results, boxed<kBody>};
+  return {name, "(" + binder.schema() + ") -> " + results, boxed<kBody>, takes_meta};
 }
 
 void describe(Call& call, const auto& arguments) { call.give(explain(arguments)); }
 
 template <class Arguments>
 Registration define_explain(const std::string& name) {
-  return define<describe<Arguments>>("explain_" + name,
-                                     "(str backend, str kernel, int workspace_bytes, str reason)");
+  return define<describe<Arguments>>(
+      "explain_" + name, "(str backend, str kernel, int workspace_bytes, str reason)", true);
 }
 
 }  // namespace softfuse::binding

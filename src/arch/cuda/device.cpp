@@ -17,6 +17,15 @@ int attribute(int device, cudaDeviceAttr which) {
   return value;
 }
 
+Hardware query(int device) {
+  return {Device::cuda(device),
+          attribute(device, cudaDevAttrComputeCapabilityMajor),
+          attribute(device, cudaDevAttrComputeCapabilityMinor),
+          attribute(device, cudaDevAttrMultiProcessorCount),
+          {attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
+           attribute(device, cudaDevAttrMaxSharedMemoryPerMultiprocessor)}};
+}
+
 void pass_for(std::string_view capability, Hardware& facts) {
   require(capability.size() == 3 && '1' <= capability[0] && capability[0] <= '8' &&
               capability[1] == '.' && '0' <= capability[2] && capability[2] <= '9',
@@ -45,13 +54,10 @@ const Contexts& contexts() {
 
 }  // namespace
 
+// A negative index names no card. It stands for an H100 SXM, for calls that are only explained.
 Hardware hardware_of(int device) {
-  Hardware facts{Device::cuda(device),
-                 attribute(device, cudaDevAttrComputeCapabilityMajor),
-                 attribute(device, cudaDevAttrComputeCapabilityMinor),
-                 attribute(device, cudaDevAttrMultiProcessorCount),
-                 {attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                  attribute(device, cudaDevAttrMaxSharedMemoryPerMultiprocessor)}};
+  Hardware facts = device < 0 ? Hardware{Device::cuda(device), 9, 0, 132, {227 << 10, 228 << 10}}
+                              : query(device);
   if (const char* capability = pretended_capability()) pass_for(capability, facts);
   return facts;
 }
@@ -64,6 +70,7 @@ bool supports_pdl() {
 }
 
 DeviceGuard::DeviceGuard(int device) {
+  if (device < 0) return;
   CUcontext context = nullptr;
   CUdevice current = -1;
   check(contexts().get_current(&context), "read the current context");

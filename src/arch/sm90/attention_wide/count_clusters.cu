@@ -13,6 +13,7 @@ __global__ void stand_in() {}
 }  // namespace
 
 int count_clusters(int size, Device device) {
+  if (device.index < 0) return cuda::hardware_of(device.index).sm_count / size;
   // Asking is slow.
   thread_local std::map<std::pair<uint64_t, int>, int> known;
   const cuda::DeviceGuard guard(device.index);
