@@ -43,6 +43,45 @@ def test_unified_options(device, peer):
         assert_same_bits(unified(peer, tensors, **theirs), expected)
 
 
+@pytest.mark.parametrize("causal", [True, False, (True, False, True, False)])
+@pytest.mark.parametrize(("window", "lookback"), [(0, -1), (12, -1), (12, 0), (12, 2), (0, 1)])
+@pytest.mark.parametrize("images", [None, "whole", "clamped"])
+def test_vllms_masks(device, causal, window, lookback, images):
+    sequences = [(30, 50), (1, 70), (0, 5), (40, 40)]
+    ranges = [[(5, 30), (35, 44)], [(60, 69), (0, 0)], [(0, 0), (0, 0)], [(0, 17), (30, 60)]]
+    tensors = paged(sequences, heads=HEADS, padding=3)
+
+    def keep(sequence, query, key):
+        is_causal = causal[sequence] if isinstance(causal, tuple) else causal
+        is_kept = key <= query or not is_causal
+        if window and lookback >= 0:
+            size = window // (lookback + 1)
+            is_kept &= query // size - key // size <= lookback
+        elif window:
+            is_kept &= abs(query - key) < window
+        in_image = any(
+            a < b and a <= min(query, key) and max(query, key) <= b for a, b in ranges[sequence]
+        )
+        is_near = images == "whole" or not window or query - key < window
+        return is_kept or (images is not None and in_image and is_near)
+
+    out = unified(
+        vllm, tensors, causal=torch.tensor(causal) if isinstance(causal, tuple) else causal,
+        window=(window - 1, 0), chunk_lookback=lookback,
+        mm_prefix_range=images and torch.tensor(ranges, dtype=torch.int32),
+        mm_prefix_clamp_sliding_window=images == "clamped",
+    )  # fmt: skip
+    q, k_cache, v_cache, table, offsets, _ = tensors
+    for index, (queries, keys) in enumerate(sequences):
+        rows = slice(*offsets[index : index + 2].tolist())
+        k, v = (cache[table[index]].flatten(0, 1)[None, :keys] for cache in (k_cache, v_cache))
+        kept = [[keep(index, i, j) for j in range(keys)] for i in range(keys - queries, keys)]
+        bias = torch.tensor(kept, dtype=torch.bool).view(1, 1, queries, keys)
+        expected = softfuse.reference.attention(q[None, rows], k, v, scale=0.2, bias=bias)
+        torch.testing.assert_close(out[None, rows].double(), expected, rtol=0.02, atol=0.02)
+    assert not out[-3:].any()
+
+
 @unified_peers
 def test_unified_fp8(device, peer):
     tensors = paged(MIXED, heads=HEADS, cache_dtype=torch.float8_e4m3fn)
@@ -58,14 +97,8 @@ def test_unified_fp8(device, peer):
 @pytest.mark.parametrize(
     ("peer", "name", "value"),
     [
-        *(
-            (vllm, name, torch.ones(1))
-            for name in ("mm_prefix_range", "rswa_prefix_lens", "k_scale_cache", "causal")
-        ),
-        *(
-            (vllm, name, 2)
-            for name in ("rswa_window", "use_alibi_sqrt", "kv_quant_mode", "chunk_lookback")
-        ),
+        *((vllm, name, torch.ones(1)) for name in ("rswa_prefix_lens", "k_scale_cache")),
+        *((vllm, name, 2) for name in ("rswa_window", "use_alibi_sqrt", "kv_quant_mode")),
         *((aiter, name, True) for name in ("q_scales", "shuffled_kv_cache", "skip_reduce")),
         (aiter, "output_scale", torch.ones(1)),
     ],

@@ -78,6 +78,7 @@ def unified_attention(
     output_scale: Any,
     qq_bias: Tensor | None,
     sinks: Tensor | None,
+    key_spans: Tensor | None = None,
 ) -> None:
     """The part of the call that vLLM and aiter share.
 
@@ -103,6 +104,7 @@ def unified_attention(
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         qq_bias=qq_bias,
+        key_spans=key_spans,
         k_scale=first_element(k_descale) if is_quantised else None,
         v_scale=first_element(v_descale) if is_quantised else None,
         out_scale=first_element(output_scale),

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from softfuse.compat import _conventions
+from softfuse.compat._vllm_masks import Queries
 
 # The values of vLLM's KVQuantMode that have one scale for a whole cache.
 _PER_TENSOR_MODES = (0, 1)
@@ -20,7 +21,7 @@ def unified_attention(
     seqused_k: Tensor,
     max_seqlen_k: int,
     softmax_scale: float,
-    causal: bool,
+    causal: bool | Tensor,
     window_size: _conventions.Window,
     block_table: Tensor,
     softcap: float,
@@ -48,20 +49,41 @@ def unified_attention(
     mm_prefix_clamp_sliding_window: bool = False,
 ) -> None:
     """Writes `out`. The arguments that only steer or serve vLLM's own kernels have no effect."""
-    if isinstance(causal, Tensor):
-        _conventions.refuse("causal as a tensor", "it must be one bool for all sequences")
     _conventions.refuse_if(
         q_descale=q_descale is not None,
-        mm_prefix_range=mm_prefix_range is not None,
         rswa_prefix_lens=rswa_prefix_lens is not None,
         rswa_window=rswa_window is not None,
         use_alibi_sqrt=use_alibi_sqrt,
         kv_quant_mode=kv_quant_mode not in _PER_TENSOR_MODES,
         k_scale_cache=k_scale_cache is not None,
         v_scale_cache=v_scale_cache is not None,
-        chunk_lookback=chunk_lookback >= 0,
     )
+    causal = causal if isinstance(causal, Tensor) else bool(causal)
+    reach, _ = _conventions.sides(window_size)
+    is_chunked = chunk_lookback >= 0 and reach >= 0
+    spans = None
+    if len(seqused_k) and (is_chunked or mm_prefix_range is not None or isinstance(causal, Tensor)):
+        queries = Queries(len(q), cu_seqlens_q, seqused_k)
+        if is_chunked:
+            if reach < chunk_lookback:
+                raise ValueError(
+                    f"softfuse: chunk_lookback is {chunk_lookback}; it must be under the "
+                    f"window's {reach + 1} keys"
+                )
+            spans = queries.chunks(causal, (reach + 1) // (chunk_lookback + 1), chunk_lookback)
+        else:
+            spans = queries.window(causal, reach)
+        if mm_prefix_range is None:
+            spans = spans[:, None]
+        else:
+            images = queries.images(mm_prefix_range)
+            spans = queries.with_images(
+                spans, images, reach if mm_prefix_clamp_sliding_window else -1
+            )
+        # The spans hold the rest of the mask.
+        causal, window_size = causal is True and mm_prefix_range is None, (-1, -1)
     _conventions.unified_attention(
-        q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, window_size, block_table,
-        softcap, k_descale, v_descale, alibi_slopes, output_scale, qq_bias, sinks,
+        q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal is True, window_size,
+        block_table, softcap, k_descale, v_descale, alibi_slopes, output_scale, qq_bias, sinks,
+        spans,
     )  # fmt: skip
