@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from softfuse._attention import attention
+from softfuse.integrations.transformers._batching import KEYWORD
 from softfuse.integrations.transformers._inputs import inputs_of_running_layers
 from softfuse.integrations.transformers._layer_mask import LayerMask
 from softfuse.integrations.transformers._masks import (
@@ -70,6 +71,15 @@ def attend(
             raise NotImplementedError(f"softfuse: attention's argument {name!r} is not supported")
     if output_attentions:
         raise NotImplementedError("softfuse: output_attentions needs the eager attention")
+
+    if (layer := others.get(KEYWORD)) is not None:
+        if position_bias is not None or attention_mask is not None:
+            raise NotImplementedError("softfuse: continuous batching takes no bias and no mask")
+        return layer.attend(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux), None
+    if isinstance(cu_seq_lens_k, dict):
+        raise NotImplementedError(
+            "softfuse: continuous batching needs each layer to cache its own keys"
+        )
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if attention_mask is None:

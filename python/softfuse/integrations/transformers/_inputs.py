@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Cache, GenerationMixin, PreTrainedModel, masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from softfuse.integrations.transformers._batching import read_in_place, start_batching
 from softfuse.integrations.transformers._cache import cache_among, recall, remember
 from softfuse.integrations.transformers._calls import running
 from softfuse.integrations.transformers._documents import (
@@ -84,10 +85,13 @@ def note_inputs(model: PreTrainedModel) -> None:
         # With a static cache, `generate` makes the masks before it calls the model.
         default = masking_utils.create_masks_for_generate
         wrap_method(model, "create_masks_for_generate", _call, default)
+        wrap_method(model, "init_continuous_batching", start_batching)
 
 
 @only_inlined
 def _call(model: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "write_index" in kwargs:
+        return method(*args, **kwargs | {"cache": read_in_place(kwargs["cache"])})
     mask = argument(model, "attention_mask", args, kwargs)
     # Finished masks need nothing from us, so a compiled step of decoding stays one graph.
     if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
