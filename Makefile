@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test build lint bench charts gpu-test differential sanitize sanitize-cpu arm packaging clean
+.PHONY: demo test build lint bench charts gpu-test differential sanitize sanitize-cpu arm \
+  vllm-test packaging clean
 
 # Without a GPU there is no reason to wait for nvcc.
 demo: export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -77,6 +78,16 @@ sanitize-cpu: $(VENV)/ready
 
 arm:
 	$(call test_on_cpu,build/arm,--toolchain cmake/arm_under_qemu.cmake)
+
+# vLLM pins its own PyTorch, so each version has an environment, of several GB.
+VLLM ?= 0.26.0 0.36.0
+vllm-test: build $(VLLM:%=build/vllm-%/ready)
+	$(foreach version,$(VLLM),build/vllm-$(version)/bin/python -m pytest -q tests/integrations/test_vllm.py &&) true
+
+build/vllm-%/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet vllm==$* hypothesis pytest pytest-timeout
+	touch $@
 
 packaging:
 	tests/project/packaging.sh
