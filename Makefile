@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test build lint bench charts gpu-test differential sanitize sanitize-cpu arm \
-  vllm-test packaging clean
+  vllm-test packaging wheel cuda12 clean
 
 # Without a GPU there is no reason to wait for nvcc.
 demo: export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -82,7 +82,7 @@ arm:
 # vLLM pins its own PyTorch, so each version has an environment, of several GB.
 VLLM ?= 0.26.0 0.36.0
 vllm-test: build $(VLLM:%=build/vllm-%/ready)
-	$(foreach version,$(VLLM),build/vllm-$(version)/bin/python -m pytest -q tests/integrations/test_vllm.py &&) true
+	$(foreach version,$(VLLM),build/vllm-$(version)/bin/python -m pytest -q tests/integrations/test_vllm*.py &&) true
 
 build/vllm-%/ready:
 	$(PYTHON) -m venv $(@D)
@@ -91,6 +91,31 @@ build/vllm-%/ready:
 
 packaging:
 	tests/project/packaging.sh
+
+# conda-forge's compilers for one version of CUDA, with the C library of manylinux_2_28.
+build/cuda-%/ready:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
+	  gxx_linux-64=12 sysroot_linux-64=2.28 cuda-version=$* cuda-nvcc cuda-cudart-static cuda-driver-dev
+	touch $@
+
+conda_cxx = $(abspath $(<D))/bin/x86_64-conda-linux-gnu-g++
+conda_compilers = CXX=$(conda_cxx) CUDAHOSTCXX=$(conda_cxx) CUDACXX=$(abspath $(<D))/bin/nvcc
+
+# The C++ library of manylinux_2_28 is too old for C++20, so ours is linked in, and hidden.
+wheel: build/cuda-13.0/ready $(VENV)/ready
+	rm -rf dist
+	$(conda_compilers) LDFLAGS='-static-libstdc++ -Wl,--exclude-libs,ALL' \
+	  $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist/plain . \
+	  -C build-dir=build/wheel -C cmake.define.SOFTFUSE_CUDA=ON -C cmake.define.SOFTFUSE_GPUS=all
+	$(BIN)/auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --exclude libtorch_cpu.so \
+	  --wheel-dir dist dist/plain/*.whl
+	rm -r dist/plain
+	tests/project/packaging.sh dist/*.whl
+
+GPUS ?= 80,90,100,120
+cuda12: build/cuda-12.8/ready
+	$(conda_compilers) cmake -S . -B build/cuda12 -G Ninja -DSOFTFUSE_CUDA=ON -DSOFTFUSE_GPUS=$(GPUS)
+	cmake --build build/cuda12 --parallel $(JOBS)
 
 clean:
 	rm -rf build python/softfuse/lib
@@ -102,4 +127,4 @@ $(VENV)/ready: requirements-dev.txt
 
 build/dev/build.ninja: | $(VENV)/ready
 	cmake -S . -B build/dev -G Ninja -DSOFTFUSE_TORCH=ON -DSOFTFUSE_TESTS=ON -DSOFTFUSE_WERROR=ON \
-	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	  -DSOFTFUSE_GPUS=80,90a -DPython_EXECUTABLE=$(abspath $(BIN))/python

@@ -36,6 +36,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "wide": (wide.build, report.table),
     "wide-others": (wide.build, report.table),
     "paged-wide": (paged.build, report.table),
+    "mla": (paged.build, report.table),
     "sweep-dense": (dense.build, report.table),
     "sweep-backward": (backward.build, report.table),
     "sweep-paged": (paged.build, report.table),

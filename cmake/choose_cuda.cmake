@@ -1,5 +1,5 @@
 # Settles SOFTFUSE_CUDA to ON or OFF, and finds nvcc. A GPU is never left unused without a word.
-set(oldest_cuda 13.0)
+set(oldest_cuda 12.8)
 
 function(fail_for_cuda)
   message(FATAL_ERROR "softfuse: " ${ARGV}
@@ -34,6 +34,7 @@ function(check_nvcc_version nvcc)
   elseif(CMAKE_MATCH_1 VERSION_LESS oldest_cuda)
     fail_for_cuda("${nvcc} is from CUDA ${CMAKE_MATCH_1}, which is too old.")
   endif()
+  set(nvcc_version ${CMAKE_MATCH_1} PARENT_SCOPE)
 endfunction()
 
 function(find_gpu result)

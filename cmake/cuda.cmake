@@ -1,11 +1,5 @@
 # How every .cu file is compiled.
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
-# For all but Hopper's own kernels. Later cards compile the PTX when they first load it.
-set(SOFTFUSE_ANY_GPU 80-real 90 CACHE STRING "CUDA architectures of the portable kernels")
-# From 9.0 on, launches overlap, which code for an earlier card does not allow for.
-if(SOFTFUSE_ANY_GPU MATCHES "(^|;)8[0-9](-virtual)?(;|$)")
-  message(FATAL_ERROR "SOFTFUSE_ANY_GPU is ${SOFTFUSE_ANY_GPU}; give each entry under 90 as 8x-real")
-endif()
+set(CMAKE_CUDA_ARCHITECTURES ${portable_architectures})
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 

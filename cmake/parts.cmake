@@ -3,11 +3,8 @@
 # Each part is a target, so that one kernel can be built alone. A thread of its kernels may take
 # LOCAL_BYTES of local memory.
 function(add_part name)
-  cmake_parse_arguments(PARSE_ARGV 1 part "" LOCAL_BYTES "SOURCES;DEFINE;OPTIONS;ARCHITECTURES")
+  cmake_parse_arguments(PARSE_ARGV 1 part "" LOCAL_BYTES "SOURCES;DEFINE;OPTIONS")
   add_library(${name} OBJECT ${part_SOURCES})
-  if(part_ARCHITECTURES)
-    set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES ${part_ARCHITECTURES})
-  endif()
   if(DEFINED part_LOCAL_BYTES AND SOFTFUSE_WERROR)
     set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
                  env LOCAL_BYTES=${part_LOCAL_BYTES} ${CMAKE_CUDA_COMPILER_LAUNCHER})
@@ -42,7 +39,7 @@ function(add_variants architecture family)
       string(REGEX REPLACE "([A-Z])" "_\\1" words ${scores})
       string(TOLOWER ${architecture}_${family}_${index}${words} name)
       if(NOT bytes STREQUAL kNone)
-        add_part(${name} SOURCES ${folder}/kernel.cu LOCAL_BYTES ${bytes} ${ARGN}
+        add_part(${name} SOURCES ${folder}/kernel.cu LOCAL_BYTES ${bytes}
                  DEFINE SOFTFUSE_VARIANT=${index} SOFTFUSE_SCORES=k${scores})
       endif()
     endforeach()

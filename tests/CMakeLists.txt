@@ -9,7 +9,7 @@ add_executable(softfuse_tests
   base/element_test.cpp base/overlap_test.cpp base/range_test.cpp
   ops/attention/backward_test.cpp ops/attention/offsets_test.cpp ops/attention/schedule_test.cpp
   ops/vocab/loss_plan_test.cpp ops/vocab/loss_test.cpp
-  arch/threads_test.cpp api/interface_test.cpp)
+  arch/built_gpus_test.cpp arch/threads_test.cpp api/interface_test.cpp)
 target_include_directories(softfuse_tests PRIVATE .)
 target_link_libraries(softfuse_tests PRIVATE softfuse_objects GTest::gmock_main)
 gtest_discover_tests(softfuse_tests)
@@ -30,7 +30,7 @@ set_tests_properties(Package.ServesTheExample PROPERTIES FIXTURES_REQUIRED insta
 
 add_subdirectory(emulator)
 
-if(SOFTFUSE_CUDA)
+if(with_hopper_kernels)
   foreach(fault SERIALISED_WGMMA IGNORED_SETMAXNREG SPILLS)
     add_test(NAME Build.Refuses/${fault}
              COMMAND env LOCAL_BYTES=0 ${CMAKE_CUDA_COMPILER_LAUNCHER} ${CMAKE_CUDA_COMPILER}

@@ -18,8 +18,12 @@ struct Window {
   int64_t right = -1;
 };
 
-// The least precision that GEMMs of float32 inputs may have.
-enum class Precision : uint8_t { kFp32, kTf32 };
+// The least precision that GEMMs may have. The first two are for float32 inputs, and the last is
+// for all others.
+enum class Precision : uint8_t { kFp32, kTf32, kFp8 };
+
+// For an FP8 tensor: real = stored * scale. A number, or float32 [1] or [heads] on the same device.
+using Scale = std::variant<double, Tensor>;
 
 struct AttentionInputs {
   Tensor q;  // [B, Sq, Hq, D], or packed [Tq, Hq, D]
@@ -39,19 +43,24 @@ struct AttentionInputs {
   std::optional<int64_t> max_seqlen_q{};
   std::optional<int64_t> max_seqlen_k{};
 
-  std::optional<Precision> precision{};  // float32 inputs only; kFp32 if unset
+  std::optional<Precision> precision{};  // That of the inputs if unset, and at least 16 bits
   std::optional<Backend> backend{};      // The fastest that fits if unset
-  // Ranges [begin, end) of the keys that each query keeps: [B or 1, Sq, n, 2], or packed [Tq, n,
-  // 2].
+  // Each query's ranges [begin, end) of kept keys: [B or 1, Sq, n, 2], or packed [Tq, n, 2].
   std::optional<Tensor> key_spans{};
   std::optional<BlockMask> mask{};  // Dense only
   double dropout_p = 0;
   // Dropout needs one, and the same in both passes: a number, or one int64 on the tensors' device.
   std::optional<std::variant<int64_t, Tensor>> dropout_seed{};
+  std::optional<int64_t> max_sms{};  // The most SMs that the call's kernels may hold at once
+
+  // For q, k and v of type float8_e4m3fn, which have no gradient.
+  std::optional<Scale> q_scale{};
+  std::optional<Scale> k_scale{};
+  std::optional<Scale> v_scale{};
 };
 
 struct AttentionOutputs {
-  Tensor out;                   // q's shape and type, with Dv in place of D
+  Tensor out;                   // q's shape, with Dv for D. q's type, or either 16-bit one for FP8
   std::optional<Tensor> lse{};  // float32 [B, Hq, Sq], or packed [Hq, Tq]
   // For the backward pass of `attention`: what rounding to float32 took from the lse. Like the lse.
   std::optional<Tensor> lse_residual{};

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <variant>
 
 #include "softfuse/attention.h"
 #include "softfuse/context.h"
@@ -12,11 +11,8 @@
 
 namespace softfuse {
 
-// For an FP8 tensor: real = stored * scale. A number, or float32 [1] or [Hkv] on the same device.
-using Scale = std::variant<double, Tensor>;
-
 struct PagedAttentionInputs {
-  Tensor q;             // [Tq, Hq, D], bfloat16 or float16
+  Tensor q;             // [Tq, Hq, D], 16-bit, or float8_e4m3fn if the caches are
   Tensor k_cache;       // [pages, page_size, Hkv, D], of q's type or FP8
   Tensor v_cache;       // [pages, page_size, Hkv, Dv], of k_cache's type
   Tensor block_table;   // [B, max_pages]
@@ -32,8 +28,10 @@ struct PagedAttentionInputs {
   std::optional<double> softcap{};
   std::optional<Tensor> alibi_slopes{};  // [Hq] or [B, Hq]
   std::optional<Tensor> sinks{};         // [Hq]
-  std::optional<Tensor> qq_bias{};       // [query, new key], for every sequence and head
+  std::optional<Tensor> qq_bias{};       // [query, new key] or [B, query, new key]
 
+  // Both caches may also have float32 [pages, page_size, Hkv], one for each token and head, or
+  // [pages, page_size, Hkv, groups], one for each group of columns.
   std::optional<Scale> k_scale{};
   std::optional<Scale> v_scale{};
   std::optional<Scale> out_scale{};
@@ -41,10 +39,16 @@ struct PagedAttentionInputs {
   std::optional<int64_t> num_splits{};  // Chosen on the device if unset
   bool batch_invariant = false;
   std::optional<Backend> backend{};
-  std::optional<Tensor> key_spans{};  // [Tq, n, 2]
+  std::optional<Tensor> key_spans{};    // [Tq, n, 2]
+  std::optional<Tensor> key_indices{};  // [Tq, K]: the only keys that each query reads
+  // [pages, page_size, Hkv, Dr], of q's type: the keys' last columns, which k_cache then lacks.
+  std::optional<Tensor> k_rope_cache{};
+  std::optional<int64_t> max_sms{};
+  std::optional<Scale> q_scale{};
+  std::optional<Precision> precision{};  // kFp8, if set
 };
 
-// The outputs are in the packed layout. out is of q's type or FP8.
+// The outputs are in the packed layout. out is of q's type, 16-bit for an FP8 q, or FP8.
 SOFTFUSE_API void paged_attention(const PagedAttentionInputs& inputs,
                                   const AttentionOutputs& outputs, const Context& context = {});
 
@@ -59,6 +63,7 @@ struct CacheWrite {
   Tensor v_cache;  // Written
   Tensor slots;    // [T]: page * page_size + offset in the page. A negative one skips its token.
 
+  // Scales for each token are computed, and written.
   std::optional<Scale> k_scale{};
   std::optional<Scale> v_scale{};
 };

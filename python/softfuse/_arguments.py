@@ -12,11 +12,12 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from softfuse._library import Arguments
 
 Backend = Literal["cpu", "sm80", "sm90"]
-Precision = Literal["fp32", "tf32"]
+Precision = Literal["fp32", "tf32", "fp8"]
+Scale = float | Tensor | None
 
 # In the order of the C++ enums.
 BACKENDS = ("cpu", "sm80", "sm90")
-PRECISIONS = ("fp32", "tf32")
+PRECISIONS = ("fp32", "tf32", "fp8")
 REDUCTIONS = ("mean", "sum", "none")
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -54,6 +55,21 @@ def check_numbers(arguments: Arguments, names: Sequence[str]) -> None:
 def tensor_or_number(name: str, value: float | Tensor | None) -> Arguments:
     """A schema has no unions, so an operator takes such an option as two arguments."""
     return {name: value} if isinstance(value, Tensor) else {f"{name}_number": value}
+
+
+def add_scale(arguments: Arguments, name: str, scale: Scale) -> None:
+    if scale is not None:
+        arguments.update(tensor_or_number(name, scale))
+
+
+def refuse_8_bit_gradients(q: Tensor, precision: int | None) -> None:
+    """For a call in which a tensor needs a gradient."""
+    is_fp8 = getattr(q, "dtype", None) is torch.float8_e4m3fn
+    if is_fp8 or precision == PRECISIONS.index("fp8"):
+        raise ValueError(
+            f"softfuse: {'q is FP8' if is_fp8 else 'precision is fp8'}, but a tensor needs a "
+            "gradient; 8-bit attention has none"
+        )
 
 
 def check_unsharded(**tensors: Any) -> None:

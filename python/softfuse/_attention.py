@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse import _arguments, _attention_ops
-from softfuse._arguments import BACKENDS, OPERAND_TYPES, PRECISIONS, Backend, Precision
+from softfuse._arguments import BACKENDS, OPERAND_TYPES, PRECISIONS, Backend, Precision, Scale
 from softfuse._library import Arguments
 from softfuse._mask import Mask, add_mask
 
@@ -34,10 +34,14 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     precision: Precision | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    max_sms: int | None = None,
     backend: Backend | None = None,
 ) -> Any:
     """softmax(scale * q k^T) v, without storing the scores.
@@ -60,16 +64,20 @@ def attention(
         dropout_seed: A number, or one int64 on the device. By default PyTorch's generator draws it.
         cu_seqlens_q, cu_seqlens_k: `[B + 1]` offsets, which select the packed form.
         max_seqlen_q, max_seqlen_k: Optional upper bounds on the packed lengths.
-        precision: The least precision that GEMMs of float32 inputs may have. By default, that
-            of PyTorch's `matmul`.
+        q_scale, k_scale, v_scale: For float8_e4m3fn inputs: real = stored * scale. A number, or
+            float32 `[1]` or one for each of that tensor's heads.
+        precision: The least precision that the GEMMs may have. For float32 inputs it is "fp32" or
+            "tf32", by default as for PyTorch's `matmul`. "fp8" is for all others.
         deterministic: Gives the gradients the same bits on every run, as the results always have.
             By default it follows PyTorch's switch.
         return_lse: Also return each row's log-sum-exp, float32 `[B, Hq, Sq]` or `[Hq, Tq]`.
         out: Where to write the result, with any strides.
+        max_sms: The most SMs that the kernels of either pass may hold at once, which leaves the
+            rest to another stream.
         backend: Forces one; by default, the fastest that fits.
 
     Returns:
-        out, in q's type and shape with Dv in place of D; or `(out, lse)`.
+        out, in q's shape with Dv in place of D, and q's type or bfloat16 for FP8; or `(out, lse)`.
     """
     if k is None or v is None:
         raise ValueError(f"softfuse: {'k' if k is None else 'v'} is None; it must be a tensor")
@@ -91,6 +99,12 @@ def attention(
     }
     if key_spans is not None:
         arguments["key_spans"] = key_spans
+    if max_sms is not None:
+        arguments["max_sms"] = max_sms
+        _arguments.check_numbers(arguments, ("max_sms",))
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        for name, own in (("q_scale", q_scale), ("k_scale", k_scale), ("v_scale", v_scale)):
+            _arguments.add_scale(arguments, name, own)
     if mask is not None:
         add_mask(arguments, mask)
     if not isinstance(dropout_p, float) or dropout_p:
@@ -105,6 +119,7 @@ def attend(
     v: Tensor | None,
     *,
     window: tuple[int, int] | None = None,
+    precision: Precision | None = None,
     deterministic: bool | None = None,
     dropout_p: float = 0.0,
     **arguments: Any,
@@ -118,7 +133,7 @@ def attend(
     arguments["q"], arguments["k"], arguments["v"] = q, k, v
     if not isinstance(dropout_p, float) or dropout_p:
         add_dropout(arguments, dropout_p, None)
-    prepare(arguments, window, None, deterministic, None, None)
+    prepare(arguments, window, precision, deterministic, None, None)
     return _run(arguments, None)
 
 
@@ -139,7 +154,8 @@ def prepare(
         arguments["deterministic"] = bool(deterministic)
     _arguments.check_numbers(arguments, _NUMBERS)
     if dtype := _arguments.autocast_type(arguments["q"]):
-        dtype = torch.float32 if precision else _arguments.type_of(out, OPERAND_TYPES) or dtype
+        is_float32 = precision is not None and precision != "fp8"
+        dtype = torch.float32 if is_float32 else _arguments.type_of(out, OPERAND_TYPES) or dtype
         for name in ("q", "k", "v"):
             arguments[name] = _arguments.autocast(arguments[name], dtype)
     arguments["window_left"], arguments["window_right"] = _arguments.window_sides(window)

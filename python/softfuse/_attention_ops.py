@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from softfuse import _autograd, _results
+from softfuse import _arguments, _autograd, _results
 from softfuse._library import Arguments
 from softfuse._vmap import register_vmap
 
 
 def _forward(ctx: Any, *inputs: Any) -> Any:
+    _arguments.refuse_8_bit_gradients(inputs[0], inputs[_PRECISION])
     values = [*inputs]
     values[_FOR_BACKWARD] = True
     output = attention.run_forward(values)
@@ -65,6 +66,7 @@ _OPTIONS = [n for n in attention.names if n in attention_backward.names and n no
 _KEPT = (*_OPTIONS, *_TENSORS, "out", "lse", "lse_residual")
 _tensors_of = itemgetter(*map(attention.names.index, _TENSORS))
 _options_of = itemgetter(*map(attention.names.index, _OPTIONS))
+_PRECISION = attention.names.index("precision")
 _FOR_BACKWARD = attention.names.index("for_backward")
 
 

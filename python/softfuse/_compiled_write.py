@@ -11,27 +11,43 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from softfuse._paged import write_k_cache, write_v_cache
+from softfuse._library import Arguments
+from softfuse._paged import WRITERS
 
 
 # Only the compiler's second trace, which runs this function as it is, knows the bases.
 @torch.compiler.allow_in_graph
-def write(k_cache: Tensor, v_cache: Tensor, **rest: Any) -> None:
-    """One cache at a time: Inductor copies, and can garble, two that one operator writes."""
-    for is_keys, cache, other in ((True, k_cache, v_cache), (False, v_cache, k_cache)):
-        base = get_base(cache) if isinstance(cache, FunctionalTensor) else None
-        if base is None or base.dtype != cache.dtype:
-            _write_one(cache, is_keys, other, **rest)
+def write(count: int, **arguments: Any) -> None:
+    """Of the tensors that `WRITERS` names, it writes the first `count`.
+
+    One at a time: Inductor copies, and can garble, two that one operator writes.
+    """
+    for name in [*WRITERS][:count]:
+        own = arguments[name]
+        base = _base_of(name, own) if isinstance(own, FunctionalTensor) else None
+        if base is None:
+            _write_one(name, arguments)
         else:
-            offset = cache.storage_offset() - base.storage_offset()
-            _write_view(base, cache.shape, cache.stride(), offset, is_keys, other, **rest)
+            offset = own.storage_offset() - base.storage_offset()
+            _write_view(base, own.shape, own.stride(), offset, name, **{**arguments, name: None})
 
 
-def _write_one(cache: Tensor, is_keys: bool, other: Tensor, **rest: Any) -> None:
-    if is_keys:
-        write_k_cache.call({"k_cache": cache, "v_cache": other, **rest})
-    else:
-        write_v_cache.call({"k_cache": other, "v_cache": cache, **rest})
+def _base_of(name: str, tensor: FunctionalTensor) -> Tensor | None:
+    base: FunctionalTensor | None = get_base(tensor)
+    # PyTorch forgets the base at `view(dtype)`, and then copies the part as if it were the whole.
+    known = tensor if base is None else base
+    is_part = known.numel() * known.itemsize != known.untyped_storage().nbytes()
+    if is_part and not known.is_base_tensor():
+        raise ValueError(
+            f"softfuse: {name} is a part of a tensor, viewed as another type, which the compiler"
+            " cannot write; view the whole tensor as that type, and then take the part"
+        )
+    return base
+
+
+def _write_one(name: str, arguments: Arguments) -> None:
+    operator = WRITERS[name]
+    operator.call({taken: arguments[taken] for taken in operator.names})
 
 
 @torch.library.custom_op("softfuse::write_cache_view", mutates_args=["base"])
@@ -40,18 +56,20 @@ def _write_view(
     shape: list[int],
     strides: list[int],
     offset: int,
-    is_keys: bool,
-    other_cache: Tensor,
+    name: str,
     k: Tensor,
     v: Tensor,
+    k_cache: Tensor | None,
+    v_cache: Tensor | None,
     slots: Tensor,
     k_scale: Tensor | None,
     k_scale_number: float | None,
     v_scale: Tensor | None,
     v_scale_number: float | None,
 ) -> None:
-    cache = base.as_strided(shape, strides, base.storage_offset() + offset)
-    _write_one(
-        cache, is_keys, other_cache, k=k, v=v, slots=slots, k_scale=k_scale,
-        k_scale_number=k_scale_number, v_scale=v_scale, v_scale_number=v_scale_number,
-    )  # fmt: skip
+    arguments = {
+        "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots, "k_scale": k_scale,
+        "k_scale_number": k_scale_number, "v_scale": v_scale, "v_scale_number": v_scale_number,
+    }  # fmt: skip
+    arguments[name] = base.as_strided(shape, strides, base.storage_offset() + offset)
+    _write_one(name, arguments)

@@ -56,7 +56,7 @@ class _Interception(TorchFunctionMode):
         name = func.overloadpacket.__name__
         arguments = _operator(name).named(args)
         arguments.pop("out", None)
-        explainer = _operator(f"explain_{name.removesuffix('_into')}")
+        explainer = _operator("explain_" + name.removesuffix("_into").removesuffix("_and_scales"))
         raise _Explained(Explanation(*explainer.call(_with_addresses(arguments))))
 
 

@@ -67,6 +67,8 @@ def _capacity(call: Any) -> int:
 
 @_counts("paged_attention", "paged_attention_into", "paged_attention_by_offsets")
 def _paged_attention(call: Any) -> int:
+    if call.key_indices is not None:
+        return _over_cache(call, call.key_indices.numel())
     are_offsets = len(call.seqlens_k) == len(call.cu_seqlens_q)
     lengths = call.seqlens_k.diff() if are_offsets else call.seqlens_k
     return _over_cache(call, _pairs(call.cu_seqlens_q, lengths, len(call.q) * _capacity(call)))

@@ -12,13 +12,19 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from softfuse._autograd import refuse_forward_mode
 
 
-def is_expected(*inputs: Tensor | None) -> bool:
-    """Whether a gradient may be asked for. A traced graph may be run in either grad mode."""
-    refuse_forward_mode()
+def is_wanted(*inputs: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in inputs:
             if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
+    return False
+
+
+def is_expected(*inputs: Tensor | None) -> bool:
+    """Whether a gradient may be asked for. A traced graph may be run in either grad mode."""
+    refuse_forward_mode()
+    if is_wanted(*inputs):
+        return True
     is_exporting: bool = _is_exporting()
     return is_exporting
 

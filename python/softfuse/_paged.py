@@ -1,30 +1,26 @@
 """Attention over a paged KV cache, and the writing of that cache."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from softfuse import _arguments, _no_gradient, _results
-from softfuse._arguments import BACKENDS, HALF_TYPES, Backend
+from softfuse._arguments import BACKENDS, HALF_TYPES, Backend, Scale, add_scale
 from softfuse._autograd import without_gradient
 from softfuse._library import Arguments
-
-Scale = float | Tensor | None
 
 _paged = without_gradient("paged_attention")
 _paged_by_offsets = without_gradient("paged_attention_by_offsets")
 _paged_into = without_gradient("paged_attention_into")
 _write = without_gradient("write_kv_cache")
-write_k_cache = without_gradient("write_k_cache")
-write_v_cache = without_gradient("write_v_cache")
+_write_with_scales = without_gradient("write_kv_cache_and_scales")
+# By the name of the one tensor that each writes.
+WRITERS = {
+    name: without_gradient(f"write_{name}") for name in ("k_cache", "v_cache", "k_scale", "v_scale")
+}
 
-_NUMBERS = ("scale", "softcap", "max_seqlen_q", "max_seqlen_k")
-
-
-def _add_scale(arguments: Arguments, name: str, scale: Scale) -> None:
-    if scale is not None:
-        arguments.update(_arguments.tensor_or_number(name, scale))
+_NUMBERS = ("scale", "softcap", "max_seqlen_q", "max_seqlen_k", "max_sms")
 
 
 def _autocast(tensor: Tensor, cache: Tensor, out: Tensor | None = None) -> Tensor:
@@ -55,11 +51,16 @@ def paged_attention(
     sinks: Tensor | None = None,
     qq_bias: Tensor | None = None,
     key_spans: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    k_rope_cache: Tensor | None = None,
+    q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     out_scale: Scale = None,
+    precision: Literal["fp8"] | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
+    max_sms: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     backend: Backend | None = None,
@@ -69,17 +70,23 @@ def paged_attention(
     Options that are not listed here mean what they do in `softfuse.attention`.
 
     Args:
-        q: `[Tq, Hq, D]`, bfloat16 or float16.
+        q: `[Tq, Hq, D]`, bfloat16 or float16; or float8_e4m3fn, if the caches are.
         k_cache: `[pages, page_size, Hkv, D]`, of q's type or FP8. It is read in place.
         v_cache: Like k_cache, with its own head dim Dv.
         block_table: `[B, max_pages]`: each sequence's pages, in order.
         cu_seqlens_q: `[B + 1]` offsets into q.
         seqlens_k: `[B]`. It counts the new tokens, which must already be in the cache.
         qq_bias: A float matrix. Element `[i, j]` is added to the score of a sequence's query i for
-            the key of its query j; -inf drops that key, as a tree of drafts needs.
+            the key of its query j; -inf drops that key, as a tree of drafts needs. With a first
+            axis of size B, each sequence has its own.
         key_spans: `[Tq, n, 2]`. A sequence's keys count from its first, cached ones included.
+        key_indices: `[Tq, K]`: the only keys that each query reads, counted in the same way.
+            Entries outside the sequence are unused, and one that repeats counts each time.
+        k_rope_cache: `[pages, page_size, Hkv, Dr]`, of q's type: the keys' last columns, which
+            k_cache then lacks. It goes with scales for each token, as in DeepSeek's FP8 cache.
         k_scale, v_scale, out_scale: For FP8 tensors: real = stored * scale. A number, or float32
-            `[1]` or `[Hkv]`.
+            `[1]` or `[Hkv]`. Both caches may instead have `[pages, page_size, Hkv]`, with one more
+            axis for groups of columns if there are several.
         num_splits: How many ways to split each sequence's keys. By default the device decides.
         batch_invariant: A sequence's bits do not depend on the rest of the batch.
         out: Where to write the result. It may be FP8.
@@ -103,18 +110,27 @@ def paged_attention(
         "sinks": sinks,
         "qq_bias": qq_bias,
         "key_spans": key_spans,
+        "key_indices": key_indices,
+        "k_rope_cache": k_rope_cache,
+        "max_sms": max_sms,
         "num_splits": num_splits,
         "batch_invariant": batch_invariant,
         "return_lse": return_lse,
     }
     _arguments.check_numbers(arguments, _NUMBERS)
     arguments["window_left"], arguments["window_right"] = _arguments.window_sides(window)
-    _add_scale(arguments, "k_scale", k_scale)
-    _add_scale(arguments, "v_scale", v_scale)
-    _add_scale(arguments, "out_scale", out_scale)
+    add_scale(arguments, "k_scale", k_scale)
+    add_scale(arguments, "v_scale", v_scale)
+    add_scale(arguments, "out_scale", out_scale)
+    add_scale(arguments, "q_scale", q_scale)
+    if precision is not None:
+        _arguments.choice("precision", precision, ("fp8",))
+        arguments["precision"] = _arguments.PRECISIONS.index(precision)
     if backend is not None:
         arguments["backend"] = _arguments.choice("backend", backend, BACKENDS)
-    inputs = q, k_cache, v_cache, alibi_slopes, sinks, qq_bias
+    inputs = q, k_cache, v_cache, k_rope_cache, alibi_slopes, sinks, qq_bias
+    if (precision or getattr(q, "itemsize", 0) == 1) and _no_gradient.is_wanted(*inputs):
+        _arguments.refuse_8_bit_gradients(q, arguments.get("precision"))
     if out is None:
         out, lse = _paged.call(arguments)
         if _no_gradient.is_expected(*inputs):
@@ -168,19 +184,26 @@ def write_kv_cache(
     """Puts token t of k and v, `[T, Hkv, D or Dv]`, at page `slots[t] // page_size` of the caches.
 
     A negative slot skips its token. For an FP8 cache, values are divided by the scale and saturate.
+    Scales for each token, `[pages, page_size, Hkv]` or with groups of columns, are computed and
+    written too.
     """
     k, v = _autocast(k, k_cache), _autocast(v, v_cache)
     arguments = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
-    _add_scale(arguments, "k_scale", k_scale)
-    _add_scale(arguments, "v_scale", v_scale)
+    add_scale(arguments, "k_scale", k_scale)
+    add_scale(arguments, "v_scale", v_scale)
+    written = {"k_cache": k_cache, "v_cache": v_cache}
+    operator = _write
+    if isinstance(k_scale, Tensor) and isinstance(v_scale, Tensor) and k_scale.dim() >= 3:
+        written.update(k_scale=k_scale, v_scale=v_scale)
+        operator = _write_with_scales
     if torch.compiler.is_compiling():
         from softfuse import _compiled_write
 
         with torch.no_grad():
-            _compiled_write.write(**{**_write.defaults, **arguments})
+            _compiled_write.write(len(written), **{**_write.defaults, **arguments})
     else:
-        _write.call(arguments)
-        _arguments.mark_written(k_cache, v_cache)
+        operator.call(arguments)
+        _arguments.mark_written(*written.values())
 
 
 @_paged.register_fake
@@ -191,5 +214,5 @@ def _fake(call: Any) -> tuple[Tensor, Tensor | None]:
 
 
 _paged_into.register_fake(_results.fake_into)
-for _operator in (_write, write_k_cache, write_v_cache):
+for _operator in (_write, _write_with_scales, *WRITERS.values()):
     _operator.register_fake(lambda _: None)

@@ -1,4 +1,4 @@
-"""What `softfuse.reference` keeps of the scores under spans and dropout."""
+"""What `softfuse.reference` keeps of the scores under spans, indices and dropout."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,13 @@ def kept_by_spans(spans: Tensor, keys: int) -> Tensor:
     """From `[B, Sq, n, 2]` to `[B, 1, Sq, Sk]`."""
     key = torch.arange(keys, device=spans.device)
     return ((spans[..., :1] <= key) & (key < spans[..., 1:])).any(dim=-2)[:, None]
+
+
+def times_named(indices: Tensor, keys: int) -> Tensor:
+    """From `[Lq, K]` to `[Lq, Lk]`."""
+    is_used = (indices >= 0) & (indices < keys)
+    counts = torch.zeros(len(indices), keys + 1, dtype=torch.int64, device=indices.device)
+    return counts.scatter_add(1, indices.long().where(is_used, keys), is_used.long())[:, :keys]
 
 
 def _split_mix(state: int) -> int:

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 
+def out_type(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+
+
 def empty_out(q: Tensor, v: Tensor) -> Tensor:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=out_type(q))
 
 
 def operands(q: Tensor, k: Tensor | None, v: Tensor | None) -> Sequence[Tensor]:
@@ -23,10 +27,10 @@ def empty_like(like: Tensor, head_dim: int, heads_first: bool) -> Tensor:
     """As `Call::add_result_like` in src/torch/call.cpp."""
     shape = (*like.shape[:-1], head_dim)
     if not heads_first or like.dim() != 4:
-        return like.new_empty(shape)
+        return like.new_empty(shape, dtype=out_type(like))
     strides = like.stride()
     order = sorted(range(3), key=lambda axis: -strides[axis] if strides[axis] else -inf)
-    return torch.empty_permuted(shape, [*order, 3], dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(shape, [*order, 3], dtype=out_type(like), device=like.device)
 
 
 def empty_lse(q: Tensor) -> Tensor:

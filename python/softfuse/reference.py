@@ -7,14 +7,15 @@ Arguments that only choose how a kernel runs are accepted and have no effect.
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from softfuse._arguments import Scale
 from softfuse._attention import draw_seed
 from softfuse._mask import Mask
-from softfuse._reference_masks import dropout_factors, kept_by_spans
+from softfuse._reference_masks import dropout_factors, kept_by_spans, times_named
 from softfuse._reference_vocab import linear_cross_entropy, linear_kl_divergence, linear_log_probs
 
 __all__ = [
@@ -51,6 +52,7 @@ class _Formula:
         bias: Tensor | None,
         spans: Tensor | None,
         mask: Mask | None = None,
+        counts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         (_, queries, heads, dim), keys = q.shape, k.shape[1]
         positions = torch.arange(queries, device=q.device) + keys - queries
@@ -60,6 +62,8 @@ class _Formula:
             kept = kept & kept_by_spans(spans, keys)
         if mask is not None:
             kept = kept & mask.to_tensor()
+        if counts is not None:
+            kept = kept & (counts > 0)
         if bias is not None and bias.dtype == torch.bool:
             kept, bias = kept & bias, None
         is_alive = kept.any(dim=-2)[..., None]
@@ -77,6 +81,8 @@ class _Formula:
             scores = scores - (slopes.double()[..., None, None] * behind.abs()).to(self.dtype)
         if bias is not None:
             scores = scores + bias.to(self.dtype)
+        if counts is not None:
+            scores = scores + counts.double().log().to(self.dtype)
 
         sinks = q.new_full((heads,), -math.inf) if self.sinks is None else self.sinks
         sink_column = sinks.to(self.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
@@ -95,6 +101,13 @@ class _Formula:
         left, right = self.window or (-1, -1)
         kept = (behind >= 0) | (not self.causal)
         return kept & ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
+
+
+def _dequantised(stored: Tensor, scale: Scale) -> Tensor:
+    if stored.itemsize > 1:
+        return stored
+    factor = torch.as_tensor(1 if scale is None else scale, dtype=torch.float32)
+    return stored.double() * factor.to(stored.device).reshape(-1, 1)
 
 
 def _rows(spans: Tensor | None, begin: int, end: int) -> Tensor | None:
@@ -132,14 +145,19 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     precision: str | None = None,
     deterministic: bool | None = None,
+    max_sms: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
     compute_dtype: torch.dtype = torch.float64,
 ) -> Any:
     """See `softfuse.attention`."""
+    q, k, v = _dequantised(q, q_scale), _dequantised(k, k_scale), _dequantised(v, v_scale)
     seed = int(draw_seed(q) if dropout_seed is None else dropout_seed) if dropout_p else 0
     formula = _Formula(
         causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype, dropout_p, seed
@@ -168,12 +186,33 @@ def attention(
     return (result, lse) if return_lse else result
 
 
-def _real(stored: Tensor, scale: float | Tensor | None) -> Tensor:
-    factor = torch.as_tensor(1 if scale is None else scale, dtype=torch.float32)
-    return stored.double() * factor.to(stored.device).reshape(-1, 1)
+def _is_for_tokens(scale: Scale) -> TypeGuard[Tensor]:
+    return isinstance(scale, Tensor) and scale.dim() >= 3
 
 
-def _stored(real: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Tensor:
+def _by_group(scale: Tensor) -> Tensor:
+    return scale if scale.dim() == 4 else scale[..., None]
+
+
+def _real(cache: Tensor, places: tuple[Tensor, Tensor], scale: Scale) -> Tensor:
+    if not _is_for_tokens(scale):
+        return _dequantised(cache[places], scale)
+    groups = _by_group(scale)[places]
+    return cache[places].double() * groups.repeat_interleave(
+        cache.shape[-1] // groups.shape[-1], dim=-1
+    )
+
+
+def _quantised(real: Tensor, groups: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The stored values, and the scale of each group of columns."""
+    parts = real.float().unflatten(-1, (groups, -1))
+    single, largest = torch.finfo(torch.float32), parts.new_tensor(torch.finfo(dtype).max)
+    sizes = parts.abs().nan_to_num(nan=0, posinf=single.max).amax(dim=-1)
+    scales = (sizes / largest).clamp(min=single.tiny)
+    return (parts / scales[..., None]).clamp(-largest, largest).flatten(-2).to(dtype), scales
+
+
+def _stored(real: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize > 1:
         return real.to(dtype)
     factor = torch.as_tensor(1 if scale is None else scale, dtype=torch.float32).to(real.device)
@@ -200,11 +239,16 @@ def paged_attention(
     sinks: Tensor | None = None,
     qq_bias: Tensor | None = None,
     key_spans: Tensor | None = None,
-    k_scale: float | Tensor | None = None,
-    v_scale: float | Tensor | None = None,
-    out_scale: float | Tensor | None = None,
+    key_indices: Tensor | None = None,
+    k_rope_cache: Tensor | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    out_scale: Scale = None,
+    precision: str | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
+    max_sms: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
@@ -212,6 +256,7 @@ def paged_attention(
 ) -> Any:
     """See `softfuse.paged_attention`."""
     formula = _Formula(causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype)
+    q = _dequantised(q, q_scale)
     pages, page_size = k_cache.shape[:2]
     parts = []
     bounds = zip(pairwise(cu_seqlens_q.tolist()), seqlens_k.tolist(), strict=True)
@@ -219,10 +264,12 @@ def paged_attention(
         keys = torch.arange(length, device=q.device)
         # The entries of dead pages may hold anything.
         places = block_table[i, keys // page_size].clamp(0, pages - 1), keys % page_size
-        k, v = _real(k_cache[places], k_scale), _real(v_cache[places], v_scale)
+        k, v = _real(k_cache, places, k_scale), _real(v_cache, places, v_scale)
+        if k_rope_cache is not None:
+            k = torch.cat([k, k_rope_cache[places].double()], dim=-1)
         bias, queries = None, end - begin
         if qq_bias is not None:
-            corner = qq_bias[:queries, :queries]
+            corner = (qq_bias if qq_bias.dim() == 2 else qq_bias[i])[:queries, :queries]
             bias = qq_bias.new_zeros(queries, length + queries)
             bias[: corner.shape[0], length : length + corner.shape[1]] = corner
             bias = bias[:, queries:]
@@ -234,6 +281,7 @@ def paged_attention(
                 range(i, i + 1),
                 bias,
                 _rows(key_spans, begin, end),
+                counts=None if key_indices is None else times_named(key_indices[begin:end], length),
             )
         )
 
@@ -250,14 +298,18 @@ def write_kv_cache(
     v_cache: Tensor,
     slots: Tensor,
     *,
-    k_scale: float | Tensor | None = None,
-    v_scale: float | Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
 ) -> None:
     """See `softfuse.write_kv_cache`. FP8 values are divided by their scale in float32."""
     kept = slots >= 0
     places = slots[kept] // k_cache.shape[1], slots[kept] % k_cache.shape[1]
-    k_cache[places] = _stored(k[kept], k_scale, k_cache.dtype)
-    v_cache[places] = _stored(v[kept], v_scale, v_cache.dtype)
+    for real, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        if _is_for_tokens(scale):
+            groups = _by_group(scale)
+            cache[places], groups[places] = _quantised(real[kept], groups.shape[-1], cache.dtype)
+        else:
+            cache[places] = _stored(real[kept], scale, cache.dtype)
 
 
 def merge_attention(

@@ -6,4 +6,4 @@ def register() -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if not AttentionBackendEnum.CUSTOM.is_overridden():
-        register_backend(AttentionBackendEnum.CUSTOM, "softfuse.integrations.vllm.Backend")
+        register_backend(AttentionBackendEnum.CUSTOM, "softfuse.integrations.vllm.BackendOfModel")

@@ -25,6 +25,8 @@ backward::CommonParams check_inputs(const AttentionBackwardInputs& inputs) {
   backward::CommonParams params;
   params.problem = check_attention(inputs.forward);
   const Argument q("q", inputs.forward.q);
+  require(!is_float8(q->dtype), "q is ", q->dtype, ", which has no gradient");
+  require(inputs.forward.precision != Precision::kFp8, "precision is fp8, which has no gradient");
   const Argument out("out", inputs.out);
   const Argument grad_out("grad_out", inputs.grad_out);
   check_out(out.has_type_of(q), q, params.problem.dim_v);
@@ -91,6 +93,7 @@ class BackwardCall : BooleanBias, Call<AttentionProblem, backward::BackEnd> {
         check_gradients(inputs_, provide(workspace_bytes(), context));
     check_indices(problem, device(), context);
     pass_.memory.place(context);
+    const cuda::SmLimit limit(problem.max_sms);
     pack(*this, context, pass_.params.problem.mask);
     if (forward_) {
       forward_->context = context;

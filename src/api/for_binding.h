@@ -36,10 +36,17 @@ struct UniformStep {
   std::optional<Tensor> v{};
 };
 
-SOFTFUSE_API void run(const AttentionInputs& inputs, const Provider<AttentionOutputs>& provide);
+// The type of attention's result. `out` is the type of the tensor that the caller brings, or q's.
+inline DType result_type(DType q, DType out) {
+  if (q != DType::kFloat8E4M3) return q;
+  return out == DType::kFloat16 ? out : DType::kBFloat16;
+}
+
+SOFTFUSE_API void run(const AttentionInputs& inputs, DType out_type,
+                      const Provider<AttentionOutputs>& provide);
 SOFTFUSE_API void run(const AttentionBackwardInputs& inputs,
                       const Provider<AttentionGradients>& provide);
-SOFTFUSE_API void run(const PagedAttentionInputs& inputs, KeyCounts counts,
+SOFTFUSE_API void run(const PagedAttentionInputs& inputs, KeyCounts counts, DType out_type,
                       const Provider<AttentionOutputs>& provide);
 SOFTFUSE_API void run(const UniformStep& step, const Provider<AttentionOutputs>& provide);
 SOFTFUSE_API void run(const LossInputs& inputs, const Provider<LossOutputs, LossMemory>& provide);
@@ -54,9 +61,14 @@ SOFTFUSE_API void run(const DivergenceInputs& inputs,
 SOFTFUSE_API void run(const DivergenceInputs& inputs, const DivergenceUpstream& upstream,
                       const Provider<LossGradients, LossMemory>& provide);
 
-// PyTorch's compiler needs an operator that writes to one cache only.
-enum class Caches : uint8_t { kKeys, kValues, kBoth };
+// PyTorch's compiler needs an operator that writes to one tensor only.
+struct Written {
+  bool k_cache = false;
+  bool v_cache = false;
+  bool k_scale = false;  // If there is one for each token
+  bool v_scale = false;
+};
 
-SOFTFUSE_API void write_kv_cache(const CacheWrite& write, Caches written, const Context& context);
+SOFTFUSE_API void write_kv_cache(const CacheWrite& write, Written written, const Context& context);
 
 }  // namespace softfuse

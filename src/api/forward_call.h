@@ -4,26 +4,47 @@
 #include "api/boolean_bias.h"
 #include "api/for_binding.h"
 #include "api/index_checks.h"
+#include "api/indexed_keys.h"
 #include "api/registry.h"
+#include "arch/cuda/sm_limit.h"
 #include "ops/attention/plan.h"
 
 namespace softfuse {
 
-struct ForwardCall : BooleanBias, Call<AttentionProblem, AttentionPlan> {
+struct ForwardCall : BooleanBias, IndexedKeys, Call<AttentionProblem, AttentionPlan> {
   ForwardCall(const AttentionProblem& checked, const auto& inputs)
       : BooleanBias(inputs),
-        Call(&Architecture::attention, joined_to(checked), inputs.q.device, inputs.backend) {
+        IndexedKeys(checked, inputs),
+        Call(&Architecture::attention, resolver() ? as_decodes() : joined_to(checked),
+             inputs.q.device, inputs.backend) {
     reserve(plan->workspace);
+    if (resolver() != nullptr) reserve_for_indices(plan->workspace);
   }
 
   size_t workspace_bytes() const { return plan->workspace.bytes(); }
-  Explanation explain() const { return Call::explain(plan->explain(), workspace_bytes()); }
+
+  Explanation explain() const {
+    Explanation own = plan->explain();
+    if (resolver() != nullptr)
+      own.reason += " Each query is a sequence of its own, whose named keys are pages of one key.";
+    return Call::explain(own, workspace_bytes());
+  }
 
   void run(const AttentionResults& results) {
-    check_indices(problem, device(), context);
+    const bool is_indexed = resolver() != nullptr;
+    check_indices(is_indexed ? resolver()->problem : problem, device(), context,
+                  /*reads_every_page=*/!is_indexed);
     if (problem.is_empty()) return;
     plan->workspace.place(context);
+    const cuda::SmLimit limit(problem.max_sms);
     pack(*this, context, problem.mask);
+    if (is_indexed) {
+      resolve(*this, context);
+      const AttentionProblem decodes = as_decodes();
+      problem.batch = decodes.batch;
+      problem.pages = decodes.pages;
+      problem.modifier = decodes.modifier;
+    }
     plan->run(results, context);
   }
 };

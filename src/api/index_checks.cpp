@@ -79,15 +79,20 @@ void check_offsets(const Offsets& offsets, char side) {
   }
 }
 
-void check_pages(const Batch& batch, const PageTable& pages, const Mask& mask) {
+void check_lengths(const Batch& batch) {
   for (int i = 0; i < batch.size(); ++i) {
     const int64_t length = batch.key_length(i);
     require(batch.keys.in_range(length), "sequence ", i, " has ", length,
             " keys, its new tokens included; it must have from 0 to ", batch.keys.tokens,
             ", which its pages hold");
     check_max(length, batch.keys, 'k', i);
+  }
+}
 
+void check_pages(const Batch& batch, const PageTable& pages, const Mask& mask) {
+  for (int i = 0; i < batch.size(); ++i) {
     const Sequence sequence = sequence_of(batch, i, {});
+    const int length = sequence.keys.size();
     if (sequence.queries.size() == 0 || length == 0) continue;
     for (int entry = pages.page_size.quotient(mask.band.first_live_key(sequence));
          entry <= (length - 1) / pages.page_size.value(); ++entry) {
@@ -110,7 +115,8 @@ void check_ids(const vocab::Problem& problem, const Rows& ids) {
 
 }  // namespace
 
-void check_indices(const AttentionProblem& problem, Device device, const Context& context) {
+void check_indices(const AttentionProblem& problem, Device device, const Context& context,
+                   bool reads_every_page) {
   HostReader reader(device, context);
   if (!problem.batch.is_packed() || !reader.may_read()) return;
 
@@ -120,12 +126,29 @@ void check_indices(const AttentionProblem& problem, Device device, const Context
   if (PageTable pages = problem.pages) {
     batch.key_lengths =
         reader.read(batch.key_lengths, {batch.size() + (batch.has_key_offsets ? 1 : 0)});
+    check_lengths(batch);
+    if (!reads_every_page) return;
     pages.ids =
         reader.read(pages.ids, {batch.size(), pages.page_size.quotient_up(batch.keys.tokens)});
     check_pages(batch, pages, problem.mask);
   } else {
     batch.keys.values = reader.read(batch.keys.values, {batch.size() + 1});
     check_offsets(batch.keys, 'k');
+  }
+}
+
+void check_named_pages(const AttentionProblem& decodes, Device device, const Context& context) {
+  HostReader reader(device, context);
+  if (!reader.may_read()) return;
+  const int tokens = decodes.batch.size();
+  const View<1> lengths = reader.read(decodes.batch.key_lengths, {tokens});
+  const View<2> places = reader.read(decodes.pages.ids, {tokens, decodes.batch.keys.tokens});
+  for (int token = 0; token < tokens; ++token) {
+    for (int key = 0; key < lengths.load<int>(token); ++key) {
+      require(places.load<KeyPlace>(token, key).page != kNoPage, "key_indices[", token,
+              "] names a key whose entry in block_table is not one of the cache's ",
+              decodes.pages.page_count, " pages");
+    }
   }
 }
 

@@ -7,7 +7,10 @@
 
 namespace softfuse {
 
-void check_indices(const AttentionProblem& problem, Device device, const Context& context);
+void check_indices(const AttentionProblem& problem, Device device, const Context& context,
+                   bool reads_every_page = true);
+// For the batch of decodes that `key_indices` has become.
+void check_named_pages(const AttentionProblem& decodes, Device device, const Context& context);
 void check_indices(const WriteProblem& problem, Device device, const Context& context);
 void check_indices(const vocab::Problem& problem, Device device, const Context& context);
 

@@ -5,6 +5,8 @@
 #include "arch/cpu/architecture.h"
 #if SOFTFUSE_WITH_CUDA
 #include "arch/sm80/architecture.h"
+#endif
+#ifdef SOFTFUSE_WITH_SM90
 #include "arch/sm90/architecture.h"
 #endif
 
@@ -13,8 +15,10 @@ namespace {
 
 // The fastest first.
 constexpr std::array kArchitectures = {
-#if SOFTFUSE_WITH_CUDA
+#ifdef SOFTFUSE_WITH_SM90
     &sm90::kArchitecture,
+#endif
+#if SOFTFUSE_WITH_CUDA
     &sm80::kArchitecture,
 #endif
     &cpu::kArchitecture,
@@ -64,6 +68,8 @@ Target::Target(Device device, std::optional<Backend> forced) : forced_(forced) {
     if (runs_on(*architecture, hardware_)) return;
     needs = architecture->needs;
   }
+  if (best_ == nullptr)
+    fail("this build lacks Hopper's own kernels; build it again with 90a in SOFTFUSE_GPUS");
   fail(device, " has compute capability ", hardware_.major, '.', hardware_.minor, "; ",
        forced ? text("backend \"", name(*forced), "\" needs ") : "the GPU kernels need ", needs);
 }

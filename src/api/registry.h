@@ -46,6 +46,10 @@ class Call : public Target {
 
   Call(Kernels kernels, const Problem& checked, Device device, std::optional<Backend> forced)
       : Target(device, forced), problem(checked), kernels_(kernels) {
+    // A limit of all the device's SMs is none.
+    if constexpr (requires { problem.max_sms; }) {
+      if (problem.max_sms >= hardware_.sm_count) problem.max_sms = INT32_MAX;
+    }
     std::string objections;
     for (const Architecture* architecture : architectures()) {
       if (architecture->device != hardware_.device.kind || !reason_against(*architecture).empty())

@@ -18,6 +18,9 @@ struct MergeProblem;
 struct MergeBackward;
 struct WriteProblem;
 struct StepIndices;
+struct Dequantise;
+struct QuantiseTokens;
+struct ResolveKeyIndices;
 namespace backward {
 class BackEnd;
 }
@@ -43,7 +46,8 @@ using VocabKernel = Kernel<vocab::Problem, vocab::BackEnd>;
 
 // The operators that make one pass over rows. Each is written once, for the host and the device.
 using RowWork = std::variant<const MergeProblem*, const MergeBackward*, const WriteProblem*,
-                             const StepIndices*, const MaskPacking*>;
+                             const StepIndices*, const MaskPacking*, const Dequantise*,
+                             const QuantiseTokens*, const ResolveKeyIndices*>;
 
 struct Architecture {
   Backend backend;

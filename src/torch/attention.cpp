@@ -55,6 +55,10 @@ struct Arguments : AttentionInputs {
     arg("key_spans", key_spans);
     bind_mask(arg);
     bind_dropout(arg);
+    arg("max_sms", max_sms);
+    arg.tensor_or_number("q_scale", "q_scale_number", q_scale);
+    arg.tensor_or_number("k_scale", "k_scale_number", k_scale);
+    arg.tensor_or_number("v_scale", "v_scale_number", v_scale);
 
     k = given_v ? given_k.value_or(Tensor{}) : given_k ? part_of(*given_k, 0, 2) : part_of(q, 1, 3);
     v = given_v ? *given_v : given_k ? part_of(*given_k, 1, 2) : part_of(q, 2, 3);
@@ -80,13 +84,14 @@ struct Forward : Arguments {
 template <bool kTakesOut>
 void forward(Call& call, const Forward<kTakesOut>& inputs) {
   const Tensor& q = inputs.q;
-  run(inputs, call.provider(q.device, [&]() -> AttentionOutputs {
-    if (kTakesOut)
-      return {reordered(inputs.out, inputs.axes()), add_lse_if(inputs.return_lse, call, q)};
-    return {call.add_result_like(q, inputs.v.shape[-1], inputs.axes()),
-            call.add_optional_lse(inputs.return_lse || inputs.for_backward, q),
-            call.add_optional_lse(inputs.for_backward, q)};
-  }));
+  run(inputs, (kTakesOut ? inputs.out : q).dtype,
+      call.provider(q.device, [&]() -> AttentionOutputs {
+        if (kTakesOut)
+          return {reordered(inputs.out, inputs.axes()), add_lse_if(inputs.return_lse, call, q)};
+        return {call.add_result_like(q, inputs.v.shape[-1], inputs.axes()),
+                call.add_optional_lse(inputs.return_lse || inputs.for_backward, q),
+                call.add_optional_lse(inputs.for_backward, q)};
+      }));
 }
 
 struct Backward : AttentionBackwardInputs {

@@ -114,8 +114,9 @@ Tensor Call::add_result(const Dims& shape, DType dtype, Device device) {
 Tensor Call::add_result_like(const Tensor& like, int64_t head_dim, Axes axes) {
   Tensor result = like;
   result.shape[-1] = head_dim;
+  result.dtype = result_type(like.dtype, like.dtype);
   if (axes == Axes::kTokensFirst || like.shape.rank() != 4) {
-    return add_result(result.shape, like.dtype, like.device);
+    return add_result(result.shape, result.dtype, like.device);
   }
   // Innermost first, and a broadcast axis last. python/softfuse/_results.py does the same.
   std::array order{1, 2, 0};
@@ -163,8 +164,15 @@ void Call::give(const Explanation& explanation) {
 
 }  // namespace softfuse::binding
 
-STABLE_TORCH_LIBRARY(softfuse, library) { library.def("built_with_cuda() -> bool"); }
+STABLE_TORCH_LIBRARY(softfuse, library) {
+  library.def("built_with_cuda() -> bool");
+  library.def("built_for_gpus() -> str");
+}
 
 STABLE_TORCH_LIBRARY_IMPL(softfuse, CompositeExplicitAutograd, library) {
   library.impl("built_with_cuda", TORCH_BOX(&softfuse::built_with_cuda));
+  library.impl("built_for_gpus",
+               [](StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+                 softfuse::binding::Call(stack).give(std::string(softfuse::built_for_gpus()));
+               });
 }

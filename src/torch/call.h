@@ -39,8 +39,8 @@ class Call {
 
   // Allocates the next result, which goes back to PyTorch in `finish`.
   Tensor add_result(const Dims& shape, DType dtype, Device device);
-  // With the shape of `like`, but for its last axis. With heads first, its axes lie in memory in
-  // the same order too, as those of PyTorch's attention do.
+  // With the shape of `like`, but for its last axis, and bfloat16 for FP8. With heads first, its
+  // axes lie in memory in the same order too, as those of PyTorch's attention do.
   Tensor add_result_like(const Tensor& like, int64_t head_dim, Axes axes = Axes::kTokensFirst);
 
   // For one that is not wanted Python sees None, as it does from PyTorch's own operators.

@@ -32,6 +32,11 @@ struct Paged : PagedAttentionInputs {
     arg("sinks", sinks);
     arg("qq_bias", qq_bias);
     arg("key_spans", key_spans);
+    arg("key_indices", key_indices);
+    arg("k_rope_cache", k_rope_cache);
+    arg("max_sms", max_sms);
+    arg("precision", precision);
+    arg.tensor_or_number("q_scale", "q_scale_number", q_scale);
     arg.tensor_or_number("k_scale", "k_scale_number", k_scale);
     arg.tensor_or_number("v_scale", "v_scale_number", v_scale);
     arg.tensor_or_number("out_scale", "out_scale_number", out_scale);
@@ -45,7 +50,7 @@ struct Paged : PagedAttentionInputs {
 
 template <KeyCounts kCounts>
 void attend(Call& call, const Paged<false>& inputs) {
-  run(inputs, kCounts, call.provider(inputs.q.device, [&] {
+  run(inputs, kCounts, inputs.q.dtype, call.provider(inputs.q.device, [&] {
     return AttentionOutputs{call.add_result_like(inputs.q, inputs.v_cache.shape[-1]),
                             call.add_optional_lse(inputs.return_lse, inputs.q)};
   }));
@@ -53,7 +58,7 @@ void attend(Call& call, const Paged<false>& inputs) {
 
 // PyTorch's compiler takes no None from an operator that writes.
 void run_into(Call& call, const Paged<true>& inputs) {
-  run(inputs, KeyCounts::kLengths, call.provider(inputs.q.device, [&] {
+  run(inputs, KeyCounts::kLengths, inputs.out.dtype, call.provider(inputs.q.device, [&] {
     return AttentionOutputs{inputs.out, add_lse_if(inputs.return_lse, call, inputs.q)};
   }));
 }
@@ -93,22 +98,26 @@ void run_append(Call& call, const Append& step) {
   run(step, call.provider(q.device, add_results));
 }
 
-template <bool kWritesKeys, bool kWritesValues>
+template <Written kWritten>
 struct Write : CacheWrite {
   void bind(Binder& arg) {
     arg("k", k);
     arg("v", v);
-    arg.output("k_cache", k_cache, kWritesKeys);
-    arg.output("v_cache", v_cache, kWritesValues);
+    arg.output("k_cache", k_cache, kWritten.k_cache);
+    arg.output("v_cache", v_cache, kWritten.v_cache);
     arg("slots", slots);
-    arg.tensor_or_number("k_scale", "k_scale_number", k_scale);
-    arg.tensor_or_number("v_scale", "v_scale_number", v_scale);
+    if (kWritten.k_scale || kWritten.v_scale) {
+      arg.output("k_scale", std::get<Tensor>(k_scale.emplace(Tensor{})), kWritten.k_scale);
+      arg.output("v_scale", std::get<Tensor>(v_scale.emplace(Tensor{})), kWritten.v_scale);
+    } else {
+      arg.tensor_or_number("k_scale", "k_scale_number", k_scale);
+      arg.tensor_or_number("v_scale", "v_scale_number", v_scale);
+    }
   }
 };
 
-template <Caches kWritten>
-void run_write(Call& call,
-               const Write<kWritten != Caches::kValues, kWritten != Caches::kKeys>& write) {
+template <Written kWritten>
+void run_write(Call& call, const Write<kWritten>& write) {
   write_kv_cache(write, kWritten, call.context(write.k.device));
 }
 
@@ -118,11 +127,14 @@ const Registration kOperators[] = {
     define<run_into>("paged_attention_into", "Tensor"),
     define_explain<Paged<false>>("paged_attention"),
     define<run_append>("append_and_attend", "(Tensor, Tensor)"),
-    define<run_write<Caches::kBoth>>("write_kv_cache", "()"),
+    define<run_write<Written{true, true}>>("write_kv_cache", "()"),
+    define<run_write<Written{true, true, true, true}>>("write_kv_cache_and_scales", "()"),
     // For compiled graphs: Inductor copies, and can garble, two views that one operator writes.
-    define<run_write<Caches::kKeys>>("write_k_cache", "()"),
-    define<run_write<Caches::kValues>>("write_v_cache", "()"),
-    define_explain<Write<false, false>>("write_kv_cache"),
+    define<run_write<Written{.k_cache = true}>>("write_k_cache", "()"),
+    define<run_write<Written{.v_cache = true}>>("write_v_cache", "()"),
+    define<run_write<Written{.k_scale = true}>>("write_k_scale", "()"),
+    define<run_write<Written{.v_scale = true}>>("write_v_scale", "()"),
+    define_explain<Write<Written{}>>("write_kv_cache"),
 };
 
 }  // namespace

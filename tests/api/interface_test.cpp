@@ -199,7 +199,7 @@ TEST_F(Interface, StridesMayBeNegative) {
 }
 
 TEST_F(Interface, RefusesValuesOutsideTheirEnums) {
-  inputs_.precision = static_cast<Precision>(2);
+  inputs_.precision = static_cast<Precision>(3);
   EXPECT_THAT([&] { explain(inputs_); },
               ThrowsMessage<std::invalid_argument>(HasSubstr("precision is not one of")));
   inputs_.precision.reset();

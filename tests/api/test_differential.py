@@ -58,7 +58,7 @@ def test_malformed(device, random):
     expected = results_of(call, call.tensors, call.options)
     given = dict(enumerate(call.tensors)) | call.options
     tensors = {key: t for key, t in given.items() if isinstance(t, torch.Tensor)}
-    for name in ("divisor", "key_spans"):
+    for name in ("divisor", "key_spans", "key_indices"):
         tensors.pop(name, None)  # Any number is sound.
     index_types = torch.int32, torch.int64
     indices = [key for key, t in tensors.items() if t.dtype in index_types and t.numel()]

@@ -16,7 +16,7 @@ from softfuse.compat.flash_attn import flash_attn_with_kvcache
 from tests.helpers import inputs, post_training, variants
 from tests.helpers.checks import require_backend
 from tests.helpers.losses import differentiate, explain_loss, loss_inputs, relative_error
-from tests.helpers.paging import FP8, paged
+from tests.helpers.paging import FP8, paged, random_indices, with_token_scales
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiny]
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
@@ -203,6 +203,25 @@ def test_more_paged_tiles_than_ctas(backend_name, cache_dtype, page):
     tensors = paged([(2, 20)] * 300 + [(9, 700)], page=page, cache_dtype=cache_dtype)
     assert_like_on_the_cpu(
         softfuse.paged_attention, *tensors, return_lse=True, backend=backend_name
+    )
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize(
+    ("dims", "name"), [row[1:3] for row in sm80_forward_rows("kScaledPages")], ids=str
+)
+def test_pages_with_scales_for_each_token(dims, name, half):
+    tensors, options = with_token_scales(paged(PREFILL, dims=dims, dtype=getattr(torch, half)))
+    options["return_lse"] = True
+    kernel = f"paged_scaled_sm80_{half}_{name}_general"
+    assert_kernel(kernel, "sm80", softfuse.paged_attention, tensors, options)
+    assert_like_on_the_cpu(softfuse.paged_attention, *tensors, **options)
+
+
+def test_key_indices(backend_name):
+    options = {"key_indices": random_indices(PREFILL, 200), "alibi_slopes": torch.ones(2, 1) / 8}
+    assert_like_on_the_cpu(
+        softfuse.paged_attention, *paged(PREFILL), **options, return_lse=True, backend=backend_name
     )
 
 

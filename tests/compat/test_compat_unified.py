@@ -4,7 +4,7 @@ import torch
 import softfuse
 from softfuse.compat import aiter, vllm
 from tests.helpers.checks import assert_same_bits
-from tests.helpers.paging import MIXED, paged, tree_mask
+from tests.helpers.paging import MIXED, paged, tree_mask, with_token_scales
 
 HEADS = (4, 2)
 unified_peers = pytest.mark.parametrize("peer", [vllm, aiter], ids=["vllm", "aiter"])
@@ -83,6 +83,38 @@ def test_vllms_masks(device, causal, window, lookback, images):
 
 
 @unified_peers
+@pytest.mark.parametrize("out_type", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_their_alibi_beside_sinks(device, peer, out_type):
+    sequences = [(30, 50), (1, 70), (0, 5), (2, 0), (40, 40)]
+    q, k_cache, v_cache, table, offsets, _ = tensors = paged(sequences, heads=HEADS, padding=3)
+    slopes, sinks = torch.tensor([0.5, 0.2, 0.1, 0.02]), torch.tensor([8.0, 5, 3, 4])
+    scale = torch.tensor(0.25) if out_type.itemsize == 1 else None
+    out = torch.empty_like(q, dtype=out_type)
+    unified(peer, tensors, alibi_slopes=slopes, sinks=sinks, out=out, output_scale=scale)
+    out = out.double() * (1 if scale is None else scale)
+    for index, (queries, keys) in enumerate(sequences):
+        rows = slice(*offsets[index : index + 2].tolist())
+        k, v = (cache[table[index]].flatten(0, 1)[None, :keys] for cache in (k_cache, v_cache))
+        bias = slopes.view(4, 1, 1) * (torch.arange(keys) - (keys - queries))
+        expected = softfuse.reference.attention(
+            q[None, rows], k, v, scale=0.2, causal=True, bias=bias, sinks=sinks
+        )
+        assert (out[rows] - expected).norm() <= torch.finfo(out_type).eps / 2 * expected.norm()
+    assert not out[-3:].any()
+
+
+def test_vllms_scales_for_each_token(device):
+    tensors, scales = with_token_scales(paged(MIXED, heads=HEADS))
+    theirs = {f"{name}_cache": scale for name, scale in scales.items()}
+    q, *caches, table, offsets, lengths = tensors
+    padded = [torch.cat([cache, cache[..., :4]], -1) for cache in caches]
+    out = unified(vllm, [q, *padded, table, offsets, lengths], kv_quant_mode=3, **theirs)
+    assert_same_bits(out, softfuse.paged_attention(*tensors, scale=0.2, **scales))
+    with pytest.raises(ValueError, match="k_scale_cache and v_scale_cache must be given"):
+        unified(vllm, tensors, **theirs)
+
+
+@unified_peers
 def test_unified_fp8(device, peer):
     tensors = paged(MIXED, heads=HEADS, cache_dtype=torch.float8_e4m3fn)
     descales = None, *(torch.tensor(x).expand(len(MIXED), 2) for x in (0.5, 3.0))
@@ -94,10 +126,21 @@ def test_unified_fp8(device, peer):
     assert_same_bits(*outs.float())
 
 
+@unified_peers
+def test_unified_fp8_queries(device, peer):
+    q, *rest = paged(MIXED, heads=HEADS, cache_dtype=torch.float8_e4m3fn)
+    tensors = [q.to(torch.float8_e4m3fn), *rest]
+    descales = [torch.tensor(x).expand(len(MIXED), 2) for x in (1.7, 0.5, 3.0)]
+    assert_same_bits(
+        unified(peer, tensors, descales=descales, out=torch.empty_like(q)),
+        softfuse.paged_attention(*tensors, scale=0.2, q_scale=1.7, k_scale=0.5, v_scale=3),
+    )
+
+
 @pytest.mark.parametrize(
     ("peer", "name", "value"),
     [
-        *((vllm, name, torch.ones(1)) for name in ("rswa_prefix_lens", "k_scale_cache")),
+        (vllm, "rswa_prefix_lens", torch.ones(1)),
         *((vllm, name, 2) for name in ("rswa_window", "use_alibi_sqrt", "kv_quant_mode")),
         *((aiter, name, True) for name in ("q_scales", "shuffled_kv_cache", "skip_reduce")),
         (aiter, "output_scale", torch.ones(1)),
@@ -111,14 +154,12 @@ def test_unified_refuses_by_name(peer, name, value):
 @unified_peers
 def test_unified_refuses_what_would_differ(peer):
     q, *rest = tensors = paged([(1, 5)])
-    with pytest.raises(NotImplementedError, match="alibi_slopes together with sinks"):
-        unified(peer, tensors, alibi_slopes=torch.ones(1), sinks=torch.ones(1))
     with pytest.raises(NotImplementedError, match="alibi_slopes without causal"):
         unified(peer, tensors, alibi_slopes=torch.ones(1), causal=False)
     with pytest.raises(NotImplementedError, match="q_descale"):
         unified(peer, tensors, descales=[torch.ones(1)] * 3)
-    with pytest.raises(NotImplementedError, match=r"q of type torch\.float8"):
-        unified(peer, [q.to(torch.float8_e4m3fn), *rest])
+    with pytest.raises(NotImplementedError, match=r"q of type torch\.float32"):
+        unified(peer, [q.float(), *rest])
     with pytest.raises(NotImplementedError, match="e4m3fnuz"):
         unified(peer, paged([(1, 5)], cache_dtype=torch.float8_e4m3fnuz))
 

@@ -19,7 +19,14 @@ from tests.helpers.losses import (
     loss_inputs,
     with_options,
 )
-from tests.helpers.paging import FP8, check_paged, check_write, paged
+from tests.helpers.paging import (
+    FP8,
+    check_paged,
+    check_write,
+    paged,
+    random_indices,
+    with_token_scales,
+)
 
 
 @dataclass
@@ -107,14 +114,19 @@ def paged_attention(random, backend):
     tensors = paged(
         sequences, page=page, padding=random.randint(0, 3), cache_dtype=cache_dtype, **shape
     )
-    extras = {"causal": False, "qq_bias": torch.randn(5, 7)}
+    extras = {"causal": False, "qq_bias": torch.randn(*random.choice([[], [len(sequences)]]), 5, 7)}
     extras |= random.choice([{"num_splits": random.randint(1, 5)}, {"batch_invariant": True}])
     padding = len(tensors[0]) - sum(queries for queries, _ in sequences)
     kind = random.choice(masks.SPAN_KINDS)
     extras["key_spans"] = masks.packed_spans(kind, *zip(*sequences, strict=True), padding)
     if cache_dtype:
         extras |= {"k_scale": 0.5, "v_scale": torch.rand(shape["heads"][1]) + 0.5}
+    extras["key_indices"] = random_indices(sequences, random.randint(0, 400), padding)
+    extras["max_sms"] = random.randint(1, 140)
     options = _score_options(random, shape) | _some(random, extras)
+    if not cache_dtype and random.random() < 0.3:
+        tensors, scales = with_token_scales(tensors, random.choice(FP8))
+        options |= scales
     tensors = [_relaid(random, tensor) for tensor in tensors]
     return Call(softfuse.paged_attention, check_paged, tensors, options | backend)
 

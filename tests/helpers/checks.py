@@ -94,6 +94,16 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def rounded_keys_allowance(reference, args, options, exact_lse):
+    """A GPU rounds keys with scales of their own to q's type. This is twice what that does."""
+    q, k_cache, v_cache, *indices = args
+    scales = options["k_scale"].view(*k_cache.shape[:3], -1, 1)
+    keys = (k_cache.float().unflatten(-1, (scales.shape[3], -1)) * scales).flatten(-2).to(q.dtype)
+    rounded = options | {"k_scale": None, "return_lse": True}
+    _, lse = reference(q, keys, v_cache, *indices, **rounded)
+    return 2 * max((lse - exact_lse).nan_to_num().abs().flatten().tolist(), default=0)
+
+
 def judge(out, lse, reference, args, options, cu_seqlens_q=None):
     exact, exact_lse = reference(*args, **options, return_lse=True)
     allowance = 0
@@ -104,6 +114,8 @@ def judge(out, lse, reference, args, options, cu_seqlens_q=None):
         )
     else:
         plain = reference(*args, **options, compute_dtype=args[0].dtype)
+        if out.is_cuda and getattr(options.get("k_scale"), "ndim", 0) >= 3:
+            allowance = rounded_keys_allowance(reference, args, options, exact_lse)
     cuts = range(len(out) + 1) if cu_seqlens_q is None else [*cu_seqlens_q.tolist(), len(out)]
     for begin, end in pairwise(cuts):
         assert_accurate(out[begin:end], exact[begin:end], plain[begin:end], is_tf32=is_tf32(out))

@@ -29,6 +29,35 @@ def paged(sequences, *, page=16, padding=0, cache_dtype=None, kind="normal", **s
     return [q, *caches, table, inputs.offsets(queries), torch.tensor(keys, dtype=torch.int32)]
 
 
+def with_token_scales(tensors, dtype=FP8[0], groups=None):
+    """The call with its caches quantised, and their scales. Tokens and groups differ in size."""
+    q, *caches, table, offsets, lengths = tensors
+    scales = {}
+    for name, place in (("k_scale", 0), ("v_scale", 1)):
+        real = caches[place].float().unflatten(-1, (groups or 1, -1))
+        real = real * 2 ** torch.empty(*real.shape[:-1], 1).uniform_(-2, 1)
+        scale = real.abs().amax(-1, keepdim=True) / torch.finfo(dtype).max
+        caches[place] = (real / scale).flatten(-2).to(dtype)
+        scales[name] = scale[..., 0] if groups else scale[..., 0, 0]
+    return [q, *caches, table, offsets, lengths], scales
+
+
+def deepseek_cache(latents):
+    """`[..., 576]` as the 656 bytes of DeepSeek-V3.2's FP8 cache, and the values that they hold."""
+    groups, rope = latents[..., :512].float().unflatten(-1, (4, 128)), latents[..., 512:].bfloat16()
+    scales = groups.abs().amax(-1, keepdim=True) / 448
+    stored = (groups / scales).to(FP8[0])
+    parts = stored.flatten(-2), scales.flatten(-2), rope
+    real = torch.cat([(stored.double() * scales).flatten(-2), rope], -1)
+    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1), real
+
+
+def random_indices(sequences, width, padding=0):
+    """Some lie outside their sequence, some repeat, and some lie ahead of their query."""
+    parts = [torch.randint(-2, keys + 3, (queries, width)) for queries, keys in sequences]
+    return torch.cat([*parts, torch.zeros(padding, width, dtype=torch.int64)])
+
+
 def attend(*tensors, **options):
     return run_guarded(softfuse.paged_attention, *tensors, **options)
 

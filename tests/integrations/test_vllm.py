@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -14,16 +13,15 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
-from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import softfuse
 import softfuse_vllm
 from softfuse.integrations.vllm import Backend
 from tests.helpers.checks import assert_accurate, assert_same_bits
+from tests.helpers.serving import PAGE, PAGES, Requests, engine_config
 
-HEADS, KV_HEADS, DIM, PAGE, PAGES = 4, 2, 64, 16, 40
+HEADS, KV_HEADS, DIM = 4, 2, 64
 # For each step, how many tokens each of four requests adds: prefills, chunks, drafts and decodes.
 STEPS = [(33, 1, 20, 0), (1, 0, 25, 40), (3, 3, 3, 3), (1, 1, 1, 1)]
 TOTALS = [*map(sum, zip(*STEPS, strict=True))]
@@ -31,28 +29,22 @@ TOTALS = [*map(sum, zip(*STEPS, strict=True))]
 
 @pytest.fixture
 def config(tmp_path, monkeypatch, device):
-    if not current_platform.device_type:
-        monkeypatch.setattr(type(current_platform), "device_type", device, raising=False)
-        monkeypatch.setattr(type(current_platform), "dispatch_key", device.upper(), raising=False)
-    transformers.LlamaConfig(
-        architectures=["LlamaForCausalLM"], num_hidden_layers=1
-    ).save_pretrained(tmp_path)
-    config = vllm.config.VllmConfig(device_config=vllm.config.DeviceConfig(device))
-    config.model_config = vllm.config.ModelConfig(
-        str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True
+    model = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], num_hidden_layers=1)
+    # Without a GPU, vLLM has no platform that would look the name up.
+    monkeypatch.setattr(
+        current_platform,
+        "get_attn_backend_cls",
+        lambda *_, **__: "softfuse.integrations.vllm.BackendOfModel",
     )
-    with vllm.config.set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+    with engine_config(model, tmp_path, monkeypatch, device) as config:
         yield config
 
 
-class Engine:
-    """One layer, its cache, and requests whose pages lie anywhere."""
-
+class Engine(Requests):
     def __init__(self, config, kind=Attention, cache_dtype="auto", head_major=False, **options):
-        self.config, name = (
-            config,
-            f"layers.{len(config.compilation_config.static_forward_context)}.attn",
-        )
+        super().__init__()
+        self.config = config
+        name = f"layers.{len(config.compilation_config.static_forward_context)}.attn"
         cache_config = vllm.config.CacheConfig(block_size=PAGE, cache_dtype=cache_dtype)
         self.layer = kind(
             HEADS,
@@ -61,11 +53,11 @@ class Engine:
             num_kv_heads=KV_HEADS,
             cache_config=cache_config,
             prefix=name,
-            attn_backend=Backend,
             **options,
         )
         self.layer.use_direct_call = True
-        cache = torch.full((PAGES, PAGE, KV_HEADS, 2 * DIM), torch.nan).transpose(1, 2)
+        width = Backend.get_kv_cache_shape(PAGES, PAGE, KV_HEADS, DIM, cache_dtype)[-1]
+        cache = torch.full((PAGES, PAGE, KV_HEADS, width), torch.nan).transpose(1, 2)
         cache = cache.contiguous() if head_major else cache
         self.layer.kv_cache = (
             cache if cache_dtype == "auto" else cache.to(torch.float8_e4m3fn).view(torch.uint8)
@@ -73,37 +65,9 @@ class Engine:
         self.builder = self.layer.get_attn_backend().get_builder_cls()(
             None, [name], config, cache.device
         )
-        # Page 0 is the engine's null page.
-        self.table = (torch.randperm(PAGES - 1)[:32] + 1).view(4, 8).int()
-        self.lengths = [0] * 4
 
-    def step(self, counts, tensors, padding=0, **more):
-        """Spare requests and tokens are filled as for a graph. Returns each request's new rows."""
-        places = [torch.arange(n, n + count) for n, count in zip(self.lengths, counts, strict=True)]
-        self.lengths = [n + count for n, count in zip(self.lengths, counts, strict=True)]
-        slots = [
-            row[own // PAGE].long() * PAGE + own % PAGE
-            for row, own in zip(self.table, places, strict=True)
-        ]
-        slots = torch.cat([*slots, torch.full((padding,), -1)])
-        offsets = torch.tensor([*accumulate([0, *counts, *[0] * padding])], dtype=torch.int32)
-        common = CommonAttentionMetadata(
-            query_start_loc=offsets, query_start_loc_cpu=offsets.cpu(),
-            seq_lens=torch.tensor([*self.lengths, *[0] * padding], dtype=torch.int32),
-            num_reqs=4 + padding, num_actual_tokens=len(slots), max_query_len=1, max_seq_len=1,
-            block_table_tensor=torch.cat([self.table, self.table.new_zeros(padding, 8)]),
-            slot_mapping=slots, **more,
-        )  # fmt: skip
-        name = self.layer.layer_name
-        metadata = {name: self.builder.build(0, common)}
-
-        def rows(parts):
-            spare = torch.full((padding, *parts[0].shape[1:]), torch.nan)
-            return torch.cat([*(part[own] for part, own in zip(parts, places, strict=True)), spare])
-
-        with set_forward_context(metadata, self.config, slot_mapping={name: slots}):
-            out = self.layer(*(rows(parts).flatten(1) for parts in tensors))
-        return out[: sum(counts)].view(-1, HEADS, DIM).split(counts)
+    def run_layer(self, *rows):
+        return self.layer(*(tensor.flatten(1) for tensor in rows)).view(-1, HEADS, DIM)
 
 
 def requests():
@@ -170,6 +134,18 @@ def test_an_fp8_cache(config, name, dtype, per_head):
     check(outs, tensors, causal=True)
 
 
+@pytest.mark.parametrize("head_major", [False, True])
+def test_scales_for_each_token(config, head_major):
+    engine = Engine(config, cache_dtype="fp8_per_token_head", head_major=head_major)
+    tensors = requests()
+    outs = serve(engine, tensors, padding=2)
+    for parts in tensors[1:]:
+        scales = [part.float().abs().amax(-1, keepdim=True) / 448 for part in parts]
+        pairs = zip(parts, scales, strict=True)
+        parts[:] = [(part / scale).to(torch.float8_e4m3fn).float() * scale for part, scale in pairs]
+    check(outs, tensors, causal=True)
+
+
 def test_a_shared_prefix_is_read_from_another_requests_pages(config):
     engine, tensors = Engine(config), requests()
     engine.step((32, 0, 0, 0), tensors)
@@ -210,10 +186,14 @@ def test_an_encoder(config, window):
     check(engine.step(TOTALS, tensors, padding=2), tensors, window=window and (window - 1,) * 2)
 
 
-def test_batch_invariance_holds_however_prompts_are_cut(config, monkeypatch):
+@pytest.mark.parametrize("window", [None, 9])
+def test_batch_invariance_holds_however_prompts_are_cut(config, monkeypatch, window):
     monkeypatch.setattr(envs, "VLLM_BATCH_INVARIANT", True)
+    cut, whole = (Engine(config, per_layer_sliding_window=window) for _ in range(2))
     tensors = requests()
-    assert_same_bits(serve(Engine(config), tensors), serve(Engine(config), tensors, [TOTALS]))
+    outs = serve(cut, tensors, padding=3)
+    check(outs, tensors, causal=True, window=window and (window - 1, 0))
+    assert_same_bits(outs, serve(whole, tensors, [TOTALS]))
 
 
 def test_the_profiling_run_has_no_metadata(config):
@@ -241,14 +221,14 @@ def test_what_is_not_served_is_refused_at_start_up(major):
             )
         )
 
-    assert reasons() == ""
+    assert reasons() == reasons(kv_cache_dtype="fp8_per_token_head") == ""
     assert "softfuse: q has" in reasons(head_size=2048)
     assert "softfuse: k_cache is float16" in reasons(kv_cache_dtype="float16")
     assert "kv_cache_dtype" in reasons(kv_cache_dtype="int8_per_token_head")
     assert "MLA" in reasons(use_mla=True)
 
 
-def test_the_plugin_registers_without_loading_the_kernels():
+def test_the_plugin_registers_without_loading_the_kernels(config):
     softfuse_vllm.register()
     assert AttentionBackendEnum.CUSTOM.get_class() is Backend
     code = (

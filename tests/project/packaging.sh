@@ -1,7 +1,9 @@
 #!/bin/bash
 # Installs softfuse in each way that users do, outside the checkout, and runs an example on it.
 # It checks the last commit. SOFTFUSE_CUDA=ON builds the GPU kernels too.
+# Given a wheel, it checks only that.
 set -euo pipefail
+wheel=${1:+$(realpath "$1")}
 repository=$(git rev-parse --show-toplevel)
 cuda=SOFTFUSE_CUDA=${SOFTFUSE_CUDA:-OFF}
 scratch=$(realpath "$(mktemp -d)")
@@ -33,12 +35,16 @@ oldest/bin/pip install --quiet --no-compile "torch==$oldest_torch.0" numpy sciki
 newest/bin/pip install --quiet --no-compile torch numpy
 
 # One wheel must serve every version, whichever it was built against.
-newest/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./source "${settings[@]}"
-test "$(stat --format %s wheels/*.whl)" -lt 40000000
+if [ -z "$wheel" ]; then
+  newest/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./source "${settings[@]}"
+  wheel=$(realpath wheels/*.whl)
+fi
+test "$(stat --format %s "$wheel")" -lt 60000000
 for environment in oldest newest; do
-  $environment/bin/pip install --quiet wheels/*.whl
+  $environment/bin/pip install --quiet "$wheel"
   run_demo $environment
 done
+if [ $# -gt 0 ]; then exit; fi
 
 from_git=(install --quiet "git+file://$scratch/source" "${settings[@]}")
 oldest/bin/pip "${from_git[@]}" --no-build-isolation

@@ -9,7 +9,9 @@ import pytest
 from bench import chart, sweep
 from bench.arch import busy
 from bench.harness.report import speed_over_best_peer
+from bench.ops.kv_cache import paged
 from bench.ops.vocab import loss, post
+from softfuse.compat import flash_mla
 from tests.helpers.losses import relative_error
 
 
@@ -55,3 +57,15 @@ def test_the_post_training_suite_races_one_and_the_same_loss(more):
     case = post.Case({"name": "small", "tokens": 1100, "vocab": 300, "dim": 16} | more, "cpu")
     ours = case.step(case.contenders["softfuse"], *case.inputs)
     assert max(map(relative_error, ours, case.in_float32())) < loss.LARGEST_ERROR
+
+
+@pytest.mark.parametrize("more", [{}, {"topk": 30}], ids=str)
+def test_the_mla_suite_gives_flash_mlas_interface_the_same_job(more, monkeypatch):
+    monkeypatch.setattr(paged, "MOST_CACHES", 1)
+    monkeypatch.setattr(paged, "find_spec", lambda name: name == "flash_mla")
+    monkeypatch.setattr(paged, "import_module", lambda _: flash_mla)
+    shape = {"heads": 2, "kv_heads": 1, "dim": 576, "dim_v": 512, "page": 64, "seqs": [[3, 2, 100]]}
+    case = paged.build(shape | more, "cpu")
+    assert [*case.contenders] == ["softfuse", "FlashMLA"]
+    for (call,) in case.contenders.values():
+        assert relative_error(case.sample(call()), case.exact) < 0.005

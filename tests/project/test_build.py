@@ -47,7 +47,11 @@ def choose(tmp_path):
         project(choice LANGUAGES NONE)
         set(SOFTFUSE_CUDA AUTO CACHE STRING "")
         include({ROOT}/cmake/choose_cuda.cmake)
-        message(STATUS "Chose ${{SOFTFUSE_CUDA}}")""")
+        message(STATUS "Chose ${{SOFTFUSE_CUDA}}")
+        if(DEFINED SOFTFUSE_GPUS)
+          include({ROOT}/cmake/choose_gpus.cmake)
+          message(STATUS "Compiles ${{portable_architectures}}, Hopper ${{with_hopper_kernels}}")
+        endif()""")
     make = stub(tmp_path / "make", "")
 
     def run(*options, **environment):
@@ -102,10 +106,43 @@ def test_the_switch_needs_no_nvcc_and_no_reason(choose, tmp_path):
 def test_an_old_or_wrong_nvcc_is_named(choose, tmp_path):
     assert_fails_with(choose(CUDACXX=tmp_path / "none"), "there is no such program")
     assert_fails_with(choose(CUDACXX=stub(tmp_path / "other", "")), "is not nvcc")
-    stub_nvcc(tmp_path, "12.8")
-    assert_fails_with(choose(), "is from CUDA 12.8, which is too old")
+    stub_nvcc(tmp_path, "12.6")
+    assert_fails_with(choose(), "is from CUDA 12.6, which is too old")
     stub_nvcc(tmp_path / "new")
     assert "Chose ON" in choose(CUDA_HOME=tmp_path / "new")[1]
+
+
+EVERY_CARD = "80-real;90;100-real;120-real, Hopper ON"
+
+
+@pytest.mark.parametrize(
+    ("option", "cards", "compiled"),
+    [
+        ("native", "8.6", "80-real, Hopper OFF"),
+        ("native", "9.0\n8.0\n9.0", "80-real;90, Hopper ON"),
+        ("native", "12.1", "120, Hopper OFF"),
+        ("native", "11.0", "90, Hopper OFF"),
+        ("native", "7.5", EVERY_CARD),
+        ("native", None, EVERY_CARD),
+        ("all", "8.0", EVERY_CARD),
+        ("120,100", "8.0", "100;120-real, Hopper OFF"),
+        ("90;90a", None, "90, Hopper ON"),
+    ],
+)
+def test_which_cards_are_compiled_for(choose, tmp_path, option, cards, compiled):
+    stub_nvcc(tmp_path)
+    if cards:
+        stub(tmp_path / "bin/nvidia-smi", cards)
+    assert f"Compiles {compiled}" in choose(f"-DSOFTFUSE_GPUS={option}")[1]
+
+
+def test_a_choice_of_cards_that_cannot_be_built_is_named(choose, tmp_path):
+    stub_nvcc(tmp_path, "12.8")
+    for option, words in (("75", "names 75"), ("80,90a", "cmake -DSOFTFUSE_GPUS=80,90 ...")):
+        status, output = choose(f"-DSOFTFUSE_GPUS={option}")
+        assert status != 0
+        assert words in output
+    assert choose("-DSOFTFUSE_GPUS=80,90")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Paged attention, planning included, beside FlashAttention-3 and FlashInfer."""
+"""Paged attention, planning included, beside FlashAttention-3, FlashInfer and FlashMLA."""
 
 from functools import partial
 from importlib import import_module
@@ -19,28 +19,31 @@ MOST_CACHES = 24
 SAMPLED_QUERIES = 64
 
 
-def _int32(values: list[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device="cuda")
-
-
 class Batch:
-    def __init__(self, shape: dict[str, Any]) -> None:
+    def __init__(self, shape: dict[str, Any], device: str = "cuda") -> None:
+        self.int32 = partial(torch.tensor, dtype=torch.int32, device=device)
         self.shape, page = shape, shape["page"]
         self.queries = [queries for count, queries, _ in shape["seqs"] for _ in range(count)]
         self.keys = [keys for count, _, keys in shape["seqs"] for _ in range(count)]
-        self.offsets, self.lengths = _int32([0, *accumulate(self.queries)]), _int32(self.keys)
+        self.offsets, self.lengths = (
+            self.int32([0, *accumulate(self.queries)]),
+            self.int32(self.keys),
+        )
         self.page_counts = [-(-keys // page) for keys in self.keys]
-        self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device="cuda")
+        self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device=device)
         rows = list(self.page_ids.split(self.page_counts))
         self.table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
-        normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+        normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
         self.q = normal(sum(self.queries), shape["heads"], shape["dim"])
         dtype = torch.float8_e4m3fn if shape.get("fp8") else torch.bfloat16
         self.window = shape.get("window", max(self.keys))
         live_keys = sum(
             min(k, self.window + q - 1) for q, k in zip(self.queries, self.keys, strict=True)
         )
+        self.key_indices = self.choose_keys(shape["topk"]) if "topk" in shape else None
+        if self.key_indices is not None:
+            live_keys = min(live_keys, self.key_indices.numel())
         # With `dim_v`, the values are the keys' first columns.
         self.dim_v, stored = shape.get("dim_v", shape["dim"]), 1 if "dim_v" in shape else 2
         size = (stored, len(self.page_ids), page, shape["kv_heads"], shape["dim"])
@@ -53,14 +56,27 @@ class Batch:
             "sinks": normal(shape["heads"]).float() if shape.get("sinks") else None,
         }
 
+    def choose_keys(self, count: int) -> Tensor:
+        """For each query, any of the keys before its sequence's first query."""
+        draw = partial(torch.rand, device=self.q.device)
+        parts = [
+            draw(q, k - q).topk(count).indices for q, k in zip(self.queries, self.keys, strict=True)
+        ]
+        return torch.cat(parts).int()
+
     def count_scores(self) -> int:
+        if self.key_indices is not None:
+            return self.key_indices.numel()
         spans = zip(self.queries, self.keys, strict=True)
         return sum(min(seen, self.window) for q, k in spans for seen in range(k - q + 1, k + 1))
 
     def ours(self) -> Cycle:
         indices = self.table, self.offsets, self.lengths
         call = partial(softfuse.paged_attention, **self.options, backend=self.shape.get("backend"))
-        return [partial(call, self.q, *caches, *indices) for caches in self.caches]
+        return [
+            partial(call, self.q, *caches, *indices, key_indices=self.key_indices)
+            for caches in self.caches
+        ]
 
     def flash_attention_3(self, num_splits: int) -> Cycle:
         flash = import_module("flash_attn_interface")
@@ -90,7 +106,7 @@ class Batch:
     def flashinfer(self, backend: str) -> Cycle:
         page, module = self.shape["page"], import_module("flashinfer")
         workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
-        pages = [_int32([0, *accumulate(self.page_counts)]), self.page_ids]
+        pages = [self.int32([0, *accumulate(self.page_counts)]), self.page_ids]
         sizes = (self.lengths - 1) % page + 1, self.shape["heads"], self.shape["kv_heads"]
         if backend == "decode":
             wrapper = module.BatchDecodeWithPagedKVCacheWrapper(
@@ -109,10 +125,34 @@ class Batch:
         run = partial(wrapper.run, self.q, out=torch.empty_like(self.q))
         return [partial(run, caches) for caches in self.caches]
 
+    def flash_mla(self, flash: Any) -> Cycle:
+        """Its sparse call takes slots, which are found ahead. Its dense one plans once."""
+        q, page = self.q.unflatten(0, (len(self.keys), -1)), self.shape["page"]
+        plan, slots = flash.get_mla_metadata(), None
+        if self.key_indices is not None:
+            keys = self.key_indices.view(len(q), -1)
+            slots = self.table.gather(1, keys.long() // page) * page + keys % page
+            slots = slots.view(len(self.q), 1, -1)
+
+        def attend(cache: Tensor) -> Any:
+            if slots is not None:
+                return flash.flash_mla_sparse_fwd(
+                    self.q, cache.flatten(0, 1), slots, q.shape[-1] ** -0.5
+                )[0]
+            out, _ = flash.flash_mla_with_kvcache(
+                q, cache, self.table, self.lengths, self.dim_v, *plan, causal=True
+            )
+            return out.flatten(0, 1)
+
+        return [partial(attend, cache) for cache, _ in self.caches]
+
     def peers(self) -> dict[str, Cycle]:
         """Their plans are made ahead and not timed. Neither is given sinks."""
         shape = self.shape
         found: dict[str, Cycle] = {}
+        is_mla = (shape["dim"], self.dim_v, shape["page"]) == (576, 512, 64)
+        if is_mla and find_spec("flash_mla") and not shape.get("fp8"):
+            return {"FlashMLA": self.flash_mla(import_module("flash_mla"))}
         if shape["dim"] > 256:
             return {}
         if find_spec("flash_attn_interface") and not shape.get("fp8"):
@@ -126,8 +166,8 @@ class Batch:
         return found
 
 
-def build(shape: dict[str, Any]) -> Case:
-    batch = Batch(shape)
+def build(shape: dict[str, Any], device: str = "cuda") -> Case:
+    batch = Batch(shape, device)
     contenders = {OURS: batch.ours()} | batch.peers()
 
     # The first sequence's last query, and the last queries of the last sequence.
@@ -137,8 +177,10 @@ def build(shape: dict[str, Any]) -> Case:
         return out[[ends[0] - 1, *range(ends[1] - tail, ends[1])]]
 
     k_cache, v_cache = batch.caches[0]
-    indices = batch.table[[0, -1]], _int32([0, 1, 1 + tail]), batch.lengths[[0, -1]]
+    indices = batch.table[[0, -1]], batch.int32([0, 1, 1 + tail]), batch.lengths[[0, -1]]
     exact = partial(softfuse.reference.paged_attention, sample(batch.q), k_cache, v_cache, *indices)
+    if batch.key_indices is not None:
+        exact = partial(exact, key_indices=sample(batch.key_indices))
     flop = 2 * batch.count_scores() * shape["heads"] * (shape["dim"] + batch.dim_v)
     return Case(
         *(shape, flop, batch.live_bytes + 2 * batch.q.nbytes, contenders, sample),

@@ -1,6 +1,7 @@
 """What the peers' signatures have in common."""
 
 from collections.abc import Sequence
+from functools import partial
 from operator import index
 from typing import Any, NoReturn
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from softfuse._paged import paged_attention
+from softfuse.compat._vllm_masks import Queries
 
 Window = Sequence[int] | Tensor
 
@@ -72,6 +74,7 @@ def unified_attention(
     window_size: Window,
     block_table: Tensor,
     softcap: float | None,
+    q_descale: Any,
     k_descale: Any,
     v_descale: Any,
     alibi_slopes: Tensor | None,
@@ -79,34 +82,49 @@ def unified_attention(
     qq_bias: Tensor | None,
     sinks: Tensor | None,
     key_spans: Tensor | None = None,
+    token_scales: tuple[Tensor | None, Tensor | None] | None = None,
 ) -> None:
     """The part of the call that vLLM and aiter share.
 
     The longest lengths are left out, since a server freezes them when it captures a graph.
     """
-    if q.itemsize != 2:
-        refuse(f"q of type {q.dtype}", "it must be bfloat16 or float16")
+    if q.itemsize != 2 and q.dtype != torch.float8_e4m3fn:
+        refuse(f"q of type {q.dtype}", "it must be bfloat16, float16 or float8_e4m3fn")
+    if q_descale is not None and q.itemsize == 2:
+        refuse(f"q_descale with a q of type {q.dtype}")
     is_quantised = k.itemsize == 1
     if is_quantised and k.dtype not in _FP8:
         refuse(f"k of type {k.dtype}", "an 8-bit cache must be float8_e4m3fn or float8_e5m2")
     if output_scale is not None and out.dtype not in _FP8:
         refuse(f"output_scale with an out of type {out.dtype}")
-    # Their ALiBi is ours plus a constant for each row, which only a plain causal softmax cancels.
-    if alibi_slopes is not None and (sinks is not None or not causal):
-        refuse(f"alibi_slopes {'together with sinks' if causal else 'without causal'}")
+    # Their ALiBi grows with the key's index, which is ours only for the keys behind a query.
+    if alibi_slopes is not None and not causal:
+        refuse("alibi_slopes without causal")
     left, _ = sides(window_size)
-    paged_attention(
-        q, k, v, block_table, cu_seqlens_q, seqused_k,
+    scales = (first_element(k_descale), first_element(v_descale)) if is_quantised else (None, None)
+    k_scale, v_scale = token_scales or scales
+    attend = partial(
+        paged_attention, q, k, v, block_table, cu_seqlens_q, seqused_k,
         causal=causal,
         scale=number(softmax_scale),
         window=None if left < 0 else (left, left),
         softcap=positive_or_none(softcap),
         alibi_slopes=alibi_slopes,
-        sinks=sinks,
         qq_bias=qq_bias,
         key_spans=key_spans,
-        k_scale=first_element(k_descale) if is_quantised else None,
-        v_scale=first_element(v_descale) if is_quantised else None,
-        out_scale=first_element(output_scale),
-        out=out,
+        q_scale=first_element(q_descale),
+        k_scale=k_scale,
+        v_scale=v_scale,
     )  # fmt: skip
+    if alibi_slopes is None or sinks is None or len(seqused_k) == 0:
+        attend(sinks=sinks, out_scale=first_element(output_scale), out=out)
+        return
+
+    # It is ours plus the slope times the query's index, which does not cancel beside a sink.
+    result, lse = attend(return_lse=True)
+    queries = Queries(len(q), cu_seqlens_q, seqused_k).indices
+    shares = (lse.T + queries[:, None] * alibi_slopes.float() - sinks).sigmoid().nan_to_num()
+    if output_scale is not None:
+        shares = shares / first_element(output_scale)
+    largest = torch.finfo(out.dtype).max
+    out.copy_((result * shares[..., None]).clamp(-largest, largest))

@@ -8,10 +8,16 @@ class Queries:
     """Where each row of q stands. Rows past the last sequence count as part of it."""
 
     def __init__(self, tokens: int, cu_seqlens_q: Tensor, seqlens_k: Tensor) -> None:
-        rows = torch.arange(tokens, dtype=cu_seqlens_q.dtype, device=cu_seqlens_q.device)
-        self.sequences = torch.bucketize(rows, cu_seqlens_q[1:-1], right=True)
+        self._rows = torch.arange(tokens, dtype=cu_seqlens_q.dtype, device=cu_seqlens_q.device)
+        self._offsets = cu_seqlens_q
+        self.sequences = torch.bucketize(self._rows, cu_seqlens_q[1:-1], right=True)
         self.lengths = seqlens_k[self.sequences]
-        self.positions = self.lengths - (cu_seqlens_q[self.sequences + 1] - rows)
+        self.positions = self.lengths - (cu_seqlens_q[self.sequences + 1] - self._rows)
+
+    @property
+    def indices(self) -> Tensor:
+        """Among the queries of each row's sequence."""
+        return self._rows - self._offsets[self.sequences]
 
     def window(self, causal: bool | Tensor, reach: int) -> Tensor:
         """`[Tq, 2]`. A negative reach is unbounded, and `causal` may be one for each sequence."""

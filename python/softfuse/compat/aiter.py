@@ -32,7 +32,6 @@ def unified_attention(
 ) -> Tensor:
     """Writes `out`, and returns it."""
     _conventions.refuse_if(
-        q_descale=q_descale is not None,
         q_scales=q_scales is not None,
         shuffled_kv_cache=shuffled_kv_cache,
         skip_reduce=skip_reduce,
@@ -49,6 +48,6 @@ def unified_attention(
             output_scale = stated / _conventions.first_element(v_descale)
     _conventions.unified_attention(
         q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal, window_size, block_table,
-        softcap, k_descale, v_descale, alibi_slopes, output_scale, qq_bias, sinks,
+        softcap, q_descale, k_descale, v_descale, alibi_slopes, output_scale, qq_bias, sinks,
     )  # fmt: skip
     return out if out_factor is None else out.mul_(out_factor)

@@ -7,8 +7,9 @@ from torch import Tensor
 from softfuse.compat import _conventions
 from softfuse.compat._vllm_masks import Queries
 
-# The values of vLLM's KVQuantMode that have one scale for a whole cache.
-_PER_TENSOR_MODES = (0, 1)
+# Of vLLM's KVQuantMode: none, and FP8 with a scale for the whole cache or for each token and head.
+_FP8_PER_TOKEN_HEAD = 3
+_QUANT_MODES = (0, 1, _FP8_PER_TOKEN_HEAD)
 
 
 def unified_attention(
@@ -50,14 +51,20 @@ def unified_attention(
 ) -> None:
     """Writes `out`. The arguments that only steer or serve vLLM's own kernels have no effect."""
     _conventions.refuse_if(
-        q_descale=q_descale is not None,
         rswa_prefix_lens=rswa_prefix_lens is not None,
         rswa_window=rswa_window is not None,
         use_alibi_sqrt=use_alibi_sqrt,
-        kv_quant_mode=kv_quant_mode not in _PER_TENSOR_MODES,
-        k_scale_cache=k_scale_cache is not None,
-        v_scale_cache=v_scale_cache is not None,
+        kv_quant_mode=kv_quant_mode not in _QUANT_MODES,
     )
+    has_token_scales = kv_quant_mode == _FP8_PER_TOKEN_HEAD
+    if any((scales is not None) != has_token_scales for scales in (k_scale_cache, v_scale_cache)):
+        raise ValueError(
+            "softfuse: k_scale_cache and v_scale_cache must be given exactly if kv_quant_mode is "
+            "FP8_PER_TOKEN_HEAD"
+        )
+    if has_token_scales:
+        # There a head's scale follows its values, and the caches' rows may still include it.
+        k, v = k[..., : q.shape[-1]], v[..., : out.shape[-1]]
     causal = causal if isinstance(causal, Tensor) else bool(causal)
     reach, _ = _conventions.sides(window_size)
     is_chunked = chunk_lookback >= 0 and reach >= 0
@@ -84,6 +91,6 @@ def unified_attention(
         causal, window_size = causal is True and mm_prefix_range is None, (-1, -1)
     _conventions.unified_attention(
         q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, causal is True, window_size,
-        block_table, softcap, k_descale, v_descale, alibi_slopes, output_scale, qq_bias, sinks,
-        spans,
+        block_table, softcap, q_descale, k_descale, v_descale, alibi_slopes, output_scale, qq_bias,
+        sinks, spans, (k_scale_cache, v_scale_cache) if has_token_scales else None,
     )  # fmt: skip

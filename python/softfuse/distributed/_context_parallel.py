@@ -46,6 +46,8 @@ def context_parallel_attention(
         attention, q, k, v, window=window, sinks=sinks, key_spans=key_spans, precision=precision,
         deterministic=deterministic, backend=backend, **options,
     )  # fmt: skip
+    if q.itemsize == 1 or precision == "fp8":
+        raise ValueError("softfuse: q or precision is FP8; split attention has no 8-bit form")
     if q.shape[1] != k.shape[1] or q.shape[1] % 2:
         raise ValueError(
             f"softfuse: q and k have {q.shape[1]} and {k.shape[1]} tokens; they must have the same "

@@ -1,7 +1,10 @@
 // The operators that make one pass over rows, on the CPU.
 #include "arch/cpu/architecture.h"
 #include "arch/cpu/parallel.h"
+#include "ops/attention/dequantise.h"
 #include "ops/attention/mask/packing.h"
+#include "ops/kv_cache/key_indices.h"
+#include "ops/kv_cache/quantise.h"
 #include "ops/kv_cache/uniform_step.h"
 #include "ops/kv_cache/write_problem.h"
 #include "ops/merge/kernels.h"

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "arch/cuda/built_gpus.h"
 #include "arch/cuda/driver.h"
 
 namespace softfuse::cuda {
@@ -24,6 +25,17 @@ Hardware query(int device) {
           attribute(device, cudaDevAttrMultiProcessorCount),
           {attribute(device, cudaDevAttrMaxSharedMemoryPerBlockOptin),
            attribute(device, cudaDevAttrMaxSharedMemoryPerMultiprocessor)}};
+}
+
+void check_is_built_for(const Hardware& card) {
+  constexpr int kMajors[] = {SOFTFUSE_GPU_MAJORS};
+  const std::string missing = missing_gpu(card.major, kMajors, SOFTFUSE_PTX_MAJOR);
+  if (missing.empty()) return;
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, card.device.index), "query the device");
+  fail(card.device, " is an ", properties.name, ", of compute capability ", card.major, '.',
+       card.minor, ", and this build has no code for it; build it again with ", missing,
+       " in SOFTFUSE_GPUS");
 }
 
 void pass_for(std::string_view capability, Hardware& facts) {
@@ -58,6 +70,7 @@ const Contexts& contexts() {
 Hardware hardware_of(int device) {
   Hardware facts = device < 0 ? Hardware{Device::cuda(device), 9, 0, 132, {227 << 10, 228 << 10}}
                               : query(device);
+  if (device >= 0) check_is_built_for(facts);
   if (const char* capability = pretended_capability()) pass_for(capability, facts);
   return facts;
 }

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "arch/cuda/device.h"
+#include "arch/cuda/sm_limit.h"
 #include "arch/cuda/status.h"
 #include "base/portable.h"
 
@@ -13,7 +14,7 @@ struct Launch {
   // For a kernel that loops over `items` with `for_each_item`.
   static Launch over(int64_t items, void* stream, bool uses_pdl) {
     constexpr int kThreads = 256;
-    const auto ctas = static_cast<int>(min<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20));
+    const int ctas = SmLimit::ctas(min<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20));
     return {ctas, kThreads, stream, 0, 0, uses_pdl};
   }
 
@@ -50,7 +51,7 @@ cudaError_t with_config(const Launch& shape, auto use) {
   if (shape.shared_bytes > 0) allow_shared_bytes<kKernel>();
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (shape.uses_pdl && supports_pdl()) {
+  if (shape.uses_pdl && !SmLimit::is_set() && supports_pdl()) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

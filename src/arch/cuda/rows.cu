@@ -1,6 +1,9 @@
 // The operators that make one pass over rows, on any NVIDIA GPU.
 #include "arch/cuda/team.cuh"
+#include "ops/attention/dequantise.h"
 #include "ops/attention/mask/packing.h"
+#include "ops/kv_cache/key_indices.h"
+#include "ops/kv_cache/quantise.h"
 #include "ops/kv_cache/uniform_step.h"
 #include "ops/kv_cache/write_problem.h"
 #include "ops/merge/kernels.h"
@@ -23,6 +26,10 @@ void run(const WriteProblem& problem, void* stream) {
     launch<write_cache_kernel<decltype(element), decltype(stored), width()>>(
         Launch::over(problem.rows() * (problem.widest() / width()), stream, false), problem);
   });
+}
+
+void run(const ResolveKeyIndices& kernel, void* stream) {
+  launch_aux_kernel<Warp>(kernel, kernel.items(), stream);
 }
 
 void run(const auto& kernel, void* stream) {

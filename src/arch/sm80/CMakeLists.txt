@@ -1,5 +1,5 @@
 find_sources(sources .)
-add_part(sm80 SOURCES ${sources} ARCHITECTURES ${SOFTFUSE_ANY_GPU})
+add_part(sm80 SOURCES ${sources})
 foreach(family attention attention_backward)
-  add_variants(sm80 ${family} ARCHITECTURES ${SOFTFUSE_ANY_GPU})
+  add_variants(sm80 ${family})
 endforeach()

@@ -1,3 +1,4 @@
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 find_sources(sources .)
 add_part(sm90 SOURCES ${sources} LOCAL_BYTES 0)
 foreach(family attention attention_wide attention_backward attention_backward_wide)

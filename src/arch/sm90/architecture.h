@@ -2,6 +2,8 @@
 #pragma once
 
 #include "arch/cuda/device.h"
+#include "base/errors.h"
+#include "ops/attention/problem.h"
 
 namespace softfuse::sm90 {
 
@@ -10,6 +12,10 @@ extern const AttentionKernel kWideAttention;
 extern const AttentionBackwardKernel kAttentionBackward;
 extern const AttentionBackwardKernel kWideAttentionBackward;
 extern const VocabKernel kVocab;
+
+inline std::string refuse_clusters_of(int ctas, const AttentionProblem& problem) {
+  return ctas <= problem.max_sms ? "" : text("max_sms is under its clusters' ", ctas, " SMs");
+}
 
 // clang-format off
 inline constexpr Architecture kArchitecture{

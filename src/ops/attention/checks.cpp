@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ops/attention/mask/checks.h"
-#include "softfuse/paged.h"
+#include "ops/kv_cache/checks.h"
 
 namespace softfuse {
 namespace {
@@ -49,6 +49,15 @@ View<4> check_bias(const Argument& bias, const Argument& q, const Batch& batch) 
   return bias->dtype == DType::kBool ? View<4>{} : bias.view<4>();
 }
 
+void check_precision(std::optional<Precision> precision, const Argument& q) {
+  require(precision <= Precision::kFp8, "precision is not one of fp32, tf32 and fp8");
+  const bool is_for_floats = precision != Precision::kFp8;
+  require(!precision || is_for_floats == (q->dtype == DType::kFloat32),
+          "precision is given, but q is ", q->dtype,
+          is_for_floats ? "; fp32 and tf32 apply to float32 only"
+                        : "; fp8 applies to narrower types only");
+}
+
 Dropout check_dropout(const AttentionInputs& inputs, const Argument& q) {
   const double rate = inputs.dropout_p;
   require(0 <= rate && rate < 1, "dropout_p is ", rate, "; it must be at least 0 and under 1");
@@ -71,7 +80,8 @@ Dropout check_dropout(const AttentionInputs& inputs, const Argument& q) {
 }  // namespace
 
 AttentionProblem check_operands(const Argument& q, const Argument& k, const char* k_axes,
-                                const Argument& v, const char* v_axes, int64_t outer) {
+                                const Argument& v, const char* v_axes, int64_t outer,
+                                int rope_dim) {
   AttentionProblem problem;
   problem.heads = q.count(-2, "head count");
   problem.kv_heads = k.count(-2, "head count", 1);
@@ -80,7 +90,7 @@ AttentionProblem check_operands(const Argument& q, const Argument& k, const char
 
   Dims shape = k->shape;
   shape[0] = outer;
-  shape[-1] = problem.dim;
+  shape[-1] = problem.dim - rope_dim;
   k.has_shape(shape, k_axes);
   shape[-1] = problem.dim_v;
   v.has_shape(shape, v_axes);
@@ -129,6 +139,12 @@ void check_score_options(const auto& options, const Argument& q, AttentionProble
     const Argument sinks("sinks", *options.sinks);
     problem.sinks = sinks.has_type(kFloatTypes).is_beside(q).has_shape({heads}, "[Hq]").view<1>();
   }
+  check_precision(options.precision, q);
+  problem.allows_tf32 = options.precision == Precision::kTf32;
+  check_takes_scale("q_scale", options.q_scale, q);
+  require(options.max_sms.value_or(1) >= 1, "max_sms is ", options.max_sms.value_or(1),
+          "; it must be at least 1, or left out");
+  problem.max_sms = saturate(options.max_sms.value_or(INT32_MAX));
 }
 template void check_score_options(const AttentionInputs&, const Argument&, AttentionProblem&);
 template void check_score_options(const PagedAttentionInputs&, const Argument&, AttentionProblem&);
@@ -144,17 +160,17 @@ AttentionProblem check_attention(const AttentionInputs& inputs) {
   const int rank = packed ? 3 : 4;
   const char* k_axes = packed ? "[Tk, Hkv, D]" : "[B, Sk, Hkv, D]";
   const char* v_axes = packed ? "[Tk, Hkv, Dv]" : "[B, Sk, Hkv, Dv]";
-  q.has_type(kOperandTypes)
+  q.has_type({DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3})
       .has_rank(rank, packed ? "[Tq, Hq, D], since cu_seqlens_q is given"
                              : "[B, Sq, Hq, D], or [Tq, Hq, D] with cu_seqlens_q and cu_seqlens_k");
   k.has_type_of(q).is_beside(q).has_rank(rank, k_axes);
   v.has_type_of(q).is_beside(q).has_rank(rank, v_axes);
-  require(inputs.precision <= Precision::kTf32, "precision is not one of fp32 and tf32");
-  require(!inputs.precision || q->dtype == DType::kFloat32, "precision is given, but q is ",
-          q->dtype, "; it applies to float32 only");
 
   AttentionProblem problem = check_operands(q, k, k_axes, v, v_axes, (packed ? k : q)->shape[0]);
-  problem.allows_tf32 = inputs.precision == Precision::kTf32;
+  check_takes_scale("k_scale", inputs.k_scale, k);
+  check_takes_scale("v_scale", inputs.v_scale, v);
+  problem.key_scale = check_scale("k_scale", inputs.k_scale, k);
+  problem.value_scale = check_scale("v_scale", inputs.v_scale, v);
   problem.batch = check_batch(inputs, q, k);
   check_score_options(inputs, q, problem);
   if (inputs.bias)
@@ -176,7 +192,10 @@ NamedTensors tensors_of(const AttentionInputs& inputs) {
           {"key_spans", inputs.key_spans},
           {"mask", inputs.mask ? &inputs.mask->blocks : nullptr},
           {"mask", inputs.mask && inputs.mask->bits ? &*inputs.mask->bits : nullptr},
-          {"dropout_seed", tensor_of(inputs.dropout_seed)}};
+          {"dropout_seed", tensor_of(inputs.dropout_seed)},
+          {"q_scale", tensor_of(inputs.q_scale)},
+          {"k_scale", tensor_of(inputs.k_scale)},
+          {"v_scale", tensor_of(inputs.v_scale)}};
 }
 
 View<3> check_lse(const Argument& lse, const Argument& out) {

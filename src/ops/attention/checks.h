@@ -11,13 +11,14 @@
 namespace softfuse {
 
 // The heads, their sizes and the three views. The tensors' ranks and types have been checked, and
-// `outer` is the size that the first axis of k must have.
+// `outer` is the size that the first axis of k must have. k lacks q's last `rope_dim` columns.
 AttentionProblem check_operands(const Argument& q, const Argument& k, const char* k_axes,
-                                const Argument& v, const char* v_axes, int64_t outer);
+                                const Argument& v, const char* v_axes, int64_t outer,
+                                int rope_dim = 0);
 
 int check_max_length(const char* name, std::optional<int64_t> length);
 Offsets check_offset_tensor(const Argument& offsets, const Argument& tokens, int max_length);
-// The modifier, mask and sinks of a problem that has its batch. `options` is either form's inputs.
+// The options that both forms' inputs have, for a problem that has its batch.
 void check_score_options(const auto& options, const Argument& q, AttentionProblem& problem);
 
 // All the inputs of the dense or the packed form.

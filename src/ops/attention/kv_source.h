@@ -27,10 +27,11 @@ struct PagedKv {
 };
 
 // Their names in a table of kernels.
-enum class Source : uint8_t { kTensor, kPages, kFp8Pages };
+enum class Source : uint8_t { kTensor, kPages, kFp8Pages, kScaledPages };
 
 inline Source source_of(const AttentionProblem& problem) {
   if (!problem.pages) return Source::kTensor;
+  if (problem.scaled_keys.scales) return Source::kScaledPages;
   return is_float8(problem.k.dtype) ? Source::kFp8Pages : Source::kPages;
 }
 

@@ -29,6 +29,13 @@ struct AttentionProblem {
     return value_scale.of(kv_head) / out_scale.of(kv_head) * dropout.factor;
   }
 
+  // Persistent CTAs or clusters, of which `resident` fit on the device. The driver spreads CTAs
+  // over all SMs, so under a limit each must count for a whole one.
+  int count_workers(int resident, int cluster_size = 1) const {
+    return min(resident, max_sms / cluster_size);
+  }
+  bool limits_sms() const { return max_sms != INT32_MAX; }
+
   // Of the tensors below, or any with their rows.
   std::array<int, 4> query_shape(int columns) const {
     return {batch.outer_size(), batch.queries.tokens, heads, columns};
@@ -53,12 +60,15 @@ struct AttentionProblem {
   HeadScale out_scale;
   Splitting splitting;
   bool allows_tf32 = false;
+  int max_sms = INT32_MAX;
   int heads = 0;
   int kv_heads = 0;
   int dim = 0;
   int dim_v = 0;
   Mask mask;
   Dropout dropout;
+  ScaledRows scaled_keys;
+  ScaledRows scaled_values;
 };
 
 }  // namespace softfuse

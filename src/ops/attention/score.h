@@ -9,6 +9,13 @@ namespace softfuse {
 // The numbers that depend only on a sequence and a head. Kernels load them once for each tile.
 enum HeadTerm : uint8_t { kSlope, kHeadTerms };
 
+// Under `key_indices` a kernel counts keys along each query's list, so it is told what depends on
+// where they really are. These are then the elements of the bias.
+struct alignas(8) IndexedKeyTerms {
+  float bias;
+  float distance;
+};
+
 struct ScoreModifier {
   // Plain scores are the dot products times a positive number, which a kernel may fold into the
   // exponential. Masks and sinks leave them plain.
@@ -42,6 +49,7 @@ struct ScoreModifier {
   //   head_term(term, row)
   //   distance(row, column)         how far the key is from the query's position, as a float
   //   meets_bias()                  false only if no value has one
+  //   kMayBePaged                   false only if the keys are never indexed
   //   bias()(row, column, load)     load(address) of that element of the bias; 0 outside it
   template <bool kMayHaveBias = true>
   SOFTFUSE_INLINE void apply(auto& tile) const {
@@ -54,7 +62,11 @@ struct ScoreModifier {
       tile.update([&](auto dot, int row, int) { return dot * (tile.key_scale(row) * scale); });
     }
 
-    if (slopes) {
+    constexpr bool kMayBeIndexed = kMayHaveBias && std::remove_cvref_t<decltype(tile)>::kMayBePaged;
+    if constexpr (kMayBeIndexed) {
+      if (bias_has_distances) subtract_indexed_distances(tile);
+    }
+    if (slopes && !(kMayBeIndexed && bias_has_distances)) {
       tile.update([&](auto score, int row, int column) {
         return score - tile.head_term(kSlope, row) * tile.distance(row, column);
       });
@@ -70,10 +82,19 @@ struct ScoreModifier {
   View<4> bias;    // [sequence, head, query, key]. A boolean one is a part of the mask.
   // A bias between queries starts at the first query's own key, and may end anywhere.
   bool bias_is_between_queries = false;
+  bool bias_has_distances = false;  // Only beside slopes
   int bias_rows = INT32_MAX;
   int bias_columns = INT32_MAX;
 
  private:
+  SOFTFUSE_INLINE void subtract_indexed_distances(auto& tile) const {
+    const auto terms = tile.bias();
+    const auto load = [](const std::byte* own) { return load_from<IndexedKeyTerms>(own).distance; };
+    tile.update([&](auto score, int row, int column) {
+      return score - tile.head_term(kSlope, row) * terms(row, column, load);
+    });
+  }
+
   SOFTFUSE_INLINE void add_bias(auto& tile) const {
     const auto terms = tile.bias();
 
@@ -87,6 +108,8 @@ struct ScoreModifier {
 
 // The answers of a tile that has nothing to say.
 struct ScoreTileDefaults {
+  static constexpr bool kMayBePaged = false;
+
   SOFTFUSE_INLINE static void set_derivative(auto /*derivative*/) {}
   SOFTFUSE_INLINE static bool folds_cap() { return false; }
   SOFTFUSE_INLINE static float key_scale(int /*row*/) { return 1; }

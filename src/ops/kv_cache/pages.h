@@ -28,17 +28,29 @@ struct PageTable {
     const auto* const words = reinterpret_cast<const uint32_t*>(entry_of(sequence, key));
     const bool is_wide = ids.dtype == DType::kInt64;
     const uint32_t low = words[0];
-    const uint32_t high = words[is_wide ? 1 : 0];
-    const int64_t id = is_wide && high != 0 ? kNoPage : int64_t{low};
+    const uint32_t last = words[is_wide ? 1 : 0];
+    const uint32_t high = is_wide ? last : 0;
 #else
-    const int64_t id = ids.load_index(sequence, page_size.quotient(key));
+    const uint64_t entry = ids.load_index(sequence, page_size.quotient(key));
+    const auto low = static_cast<uint32_t>(entry);
+    const auto high = static_cast<uint32_t>(entry >> 32);
 #endif
-    return {0 <= id && id < page_count ? static_cast<int>(id) : kNoPage, page_size.remainder(key)};
+    const uint32_t first_slot = min(high, last_first_slot);
+    const bool is_in_cache = low < static_cast<uint32_t>(page_count) && first_slot == high;
+    return {is_in_cache ? static_cast<int>(low) : kNoPage,
+            static_cast<int>(first_slot) + page_size.remainder(key)};
+  }
+
+  SOFTFUSE_INLINE int last_slot() const {
+    return static_cast<int>(last_first_slot) + page_size.value() - 1;
   }
 
   View<2> ids;        // [sequence, entry]
   Divisor page_size;  // 0 where keys are not paged
   int page_count = 0;
+  // For `key_indices` an entry is a `KeyPlace`, so it starts a page of one key at any slot. In a
+  // caller's table the slot is the high word of an id, which must be 0.
+  uint32_t last_first_slot = 0;
 };
 
 // real = stored * scale
@@ -49,6 +61,25 @@ struct HeadScale {
 
   View<1> per_head;
   float number = 1;
+};
+
+// The same, with a scale for each group of a row's columns.
+struct TokenScales {
+  SOFTFUSE_INLINE explicit operator bool() const { return group_columns.value() > 0; }
+
+  SOFTFUSE_INLINE std::byte* at(KeyPlace place, int kv_head, int column) const {
+    return values.at(place.page, place.slot, kv_head, group_columns.quotient(column));
+  }
+
+  View<4> values;  // [page, slot, head, group]
+  Divisor group_columns;
+};
+
+// An FP8 cache with scales for each token. Its rows may end in columns that are not quantised.
+struct ScaledRows {
+  TokenScales scales;
+  int fp8_columns = 0;
+  View<4> rope;
 };
 
 }  // namespace softfuse

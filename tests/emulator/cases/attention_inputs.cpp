@@ -1,5 +1,7 @@
 #include "cases/attention_inputs.h"
 
+#include <numeric>
+
 namespace softfuse::emulator {
 
 AttentionInputs dense_inputs(Tensors& tensors, Arithmetic arithmetic, HeadDims dims,
@@ -59,6 +61,30 @@ AttentionOutputs run_forward(Tensors& tensors, const AttentionInputs& inputs) {
                                  tensors.poisoned(DType::kFloat32, lse_shape)};
   attention(inputs, outputs, tensors.workspace(workspace_bytes(inputs)));
   return outputs;
+}
+
+PagedAttentionInputs paged_inputs(Tensors& tensors, DType dtype, DType cache_dtype, HeadDims dims,
+                                  int queries, int keys) {
+  constexpr int kPageSize = 16;
+  const int64_t table_columns = ceil_div(keys, kPageSize);
+  std::vector<int> pages(2 * table_columns);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  const Tensor table = tensors.indices(pages);
+  return {
+      .q = tensors.normal(dtype, {1 + queries, kHeads, dims.qk}),
+      .k_cache = tensors.normal(cache_dtype, {std::ssize(pages), kPageSize, kKvHeads, dims.qk}),
+      .v_cache = tensors.normal(cache_dtype, {std::ssize(pages), kPageSize, kKvHeads, dims.v}),
+      .block_table = Tensor::contiguous(table.data, table.dtype, {2, table_columns}, table.device),
+      .cu_seqlens_q = tensors.indices({0, 1, 1 + queries}),
+      .seqlens_k = tensors.indices({37, keys})};
+}
+
+void run_paged(Tensors& tensors, const PagedAttentionInputs& inputs, DType out_dtype) {
+  const int64_t queries = inputs.q.shape[0];
+  const AttentionOutputs outputs{
+      tensors.output("out", out_dtype, {queries, kHeads, inputs.v_cache.shape[-1]}),
+      tensors.output("lse", DType::kFloat32, {kHeads, queries})};
+  paged_attention(inputs, outputs, tensors.workspace(workspace_bytes(inputs)));
 }
 
 }  // namespace softfuse::emulator

@@ -3,7 +3,7 @@
 
 #include "arch/cuda/attention/variants.h"
 #include "cases/compare.h"
-#include "softfuse/attention.h"
+#include "softfuse/paged.h"
 
 namespace softfuse::emulator {
 
@@ -36,5 +36,11 @@ Tensor key_spans_for(Tensors& tensors, const Tensor& q);
 void add_score_options(Tensors& tensors, cuda::Scores scores, AttentionInputs& inputs);
 
 AttentionOutputs run_forward(Tensors& tensors, const AttentionInputs& inputs);
+
+// Two sequences, whose pages lie in reverse order. The first has one query and 37 keys.
+PagedAttentionInputs paged_inputs(Tensors& tensors, DType dtype, DType cache_dtype, HeadDims dims,
+                                  int queries, int keys = 200);
+
+void run_paged(Tensors& tensors, const PagedAttentionInputs& inputs, DType out_dtype);
 
 }  // namespace softfuse::emulator

@@ -1,8 +1,6 @@
 // Every forward kernel in the sm80 table, and the planner and the combine around them.
 #include <gtest/gtest.h>
 
-#include <numeric>
-
 #include "arch/sm80/attention/variants.h"
 #include "cases/attention_inputs.h"
 #include "softfuse/paged.h"
@@ -42,12 +40,12 @@ struct ForwardKernel {
   Scores scores;
 };
 
-std::vector<ForwardKernel> every_kernel(bool is_paged) {
+std::vector<ForwardKernel> every_kernel(bool is_paged, bool is_scaled = false) {
   using enum Arithmetic;
   std::vector<ForwardKernel> kernels;
   for (size_t row = 0; row < kVariants.size(); ++row) {
     const auto& [use, shape, local_bytes] = kVariants[row];
-    if ((use != Use::kTensor) != is_paged) continue;
+    if ((use != Use::kTensor) != is_paged || (use == Use::kScaledPages) != is_scaled) continue;
     for (const Arithmetic arithmetic : {kBFloat16, kFloat16, kTf32, kFp32}) {
       if (arithmetic > kFloat16 && (is_paged || !shape.is_wide())) continue;
       for (const Scores scores : {Scores::kPlain, Scores::kMasked, Scores::kGeneral}) {
@@ -136,31 +134,6 @@ TEST(ForwardEdges, PlansMoreSequencesThanAWarpHasLanes) {
   });
 }
 
-// Two sequences, whose pages lie in reverse order.
-PagedAttentionInputs paged_inputs(Tensors& tensors, DType dtype, DType cache_dtype, HeadDims dims,
-                                  int queries, int keys = 200) {
-  constexpr int kPageSize = 16;
-  const int64_t table_columns = ceil_div(keys, kPageSize);
-  std::vector<int> pages(2 * table_columns);
-  std::iota(pages.rbegin(), pages.rend(), 0);
-  const Tensor table = tensors.indices(pages);
-  return {
-      .q = tensors.normal(dtype, {1 + queries, kHeads, dims.qk}),
-      .k_cache = tensors.normal(cache_dtype, {std::ssize(pages), kPageSize, kKvHeads, dims.qk}),
-      .v_cache = tensors.normal(cache_dtype, {std::ssize(pages), kPageSize, kKvHeads, dims.v}),
-      .block_table = Tensor::contiguous(table.data, table.dtype, {2, table_columns}, table.device),
-      .cu_seqlens_q = tensors.indices({0, 1, 1 + queries}),
-      .seqlens_k = tensors.indices({37, keys})};
-}
-
-void run_paged(Tensors& tensors, const PagedAttentionInputs& inputs, DType out_dtype) {
-  const int64_t queries = inputs.q.shape[0];
-  const AttentionOutputs outputs{
-      tensors.output("out", out_dtype, {queries, kHeads, inputs.v_cache.shape[-1]}),
-      tensors.output("lse", DType::kFloat32, {kHeads, queries})};
-  paged_attention(inputs, outputs, tensors.workspace(workspace_bytes(inputs)));
-}
-
 class Paged : public testing::TestWithParam<ForwardKernel> {
  protected:
   static PagedAttentionInputs inputs_for(Tensors& tensors, DType cache_dtype) {
@@ -213,6 +186,40 @@ INSTANTIATE_TEST_SUITE_P(, PagedFp8, testing::ValuesIn(every_fp8_kernel()), test
 
 TEST_P(PagedFp8, E4m3) { check(DType::kFloat8E4M3, 1); }
 TEST_P(PagedFp8, E5m2WithKvSplits) { check(DType::kFloat8E5M2, 2); }
+
+class PagedWithTokenScales : public Paged {
+ protected:
+  static void check(DType cache_dtype, int64_t groups, int64_t rope_dim, int64_t offset) {
+    expect_same_as_cpu(GetParam().arithmetic,
+                       [&](Tensors& tensors) {
+                         PagedAttentionInputs inputs = inputs_for(tensors, cache_dtype);
+                         Dims shape = inputs.k_cache.shape;
+                         const auto scales_for = [&](Tensor& cache, int64_t spare_columns) {
+                           cache.data = static_cast<std::byte*>(cache.data) + offset;
+                           cache.shape[-1] = (cache.shape[-1] - spare_columns - offset) /
+                                             (8 * groups) * (8 * groups);
+                           shape[-1] = groups;
+                           return tensors.powers_of_two(shape);
+                         };
+                         inputs.k_scale = scales_for(inputs.k_cache, rope_dim);
+                         inputs.v_scale = scales_for(inputs.v_cache, 0);
+                         shape[-1] = rope_dim;
+                         if (rope_dim > 0)
+                           inputs.k_rope_cache = tensors.normal(inputs.q.dtype, shape);
+                         inputs.q.shape[-1] = inputs.k_cache.shape[-1] + rope_dim;
+                         run_paged(tensors, inputs, inputs.q.dtype);
+                         if (tensors.are_on_gpu())
+                           GetParam().expect_it_ran(explain(inputs), "paged_scaled_sm80_");
+                       },
+                       {kRtx3090, kH100});
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, PagedWithTokenScales, testing::ValuesIn(every_kernel(true, true)),
+                         test_name);
+
+TEST_P(PagedWithTokenScales, RowsAtMultiplesOfFourBytes) { check(DType::kFloat8E4M3, 1, 0, 4); }
+TEST_P(PagedWithTokenScales, GroupsAndRopeColumns) { check(DType::kFloat8E5M2, 3, 24, 0); }
+TEST_P(PagedWithTokenScales, RowsThatAreNotAligned) { check(DType::kFloat8E4M3, 2, 21, 1); }
 
 // Each of these changes one thing in a decode.
 void check_decode(int keys, const std::function<void(PagedAttentionInputs&)>& change,

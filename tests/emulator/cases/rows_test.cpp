@@ -54,5 +54,21 @@ TEST_P(Rows, WriteKvCache) {
   }
 }
 
+TEST_P(Rows, WriteKvCacheAndItsScales) {
+  expect_same_as_cpu(Arithmetic::kBFloat16, [](Tensors& tensors) {
+    const int64_t dim = GetParam();
+    const auto output = [&](const char* name, DType dtype, int64_t columns) {
+      return tensors.output(name, dtype, {2, 3, 2, columns}, /*slack=*/0);
+    };
+    write_kv_cache({.k = tensors.normal(DType::kBFloat16, {7, 2, 192}),
+                    .v = tensors.normal(DType::kBFloat16, {7, 2, dim}),
+                    .k_cache = output("k_cache", DType::kFloat8E4M3, 192),
+                    .v_cache = output("v_cache", DType::kFloat8E4M3, dim),
+                    .slots = tensors.indices({4, 0, -1, 5, 2, 1, 3}),
+                    .k_scale = output("k_scale", DType::kFloat32, 2),
+                    .v_scale = output("v_scale", DType::kFloat32, 1)});
+  });
+}
+
 }  // namespace
 }  // namespace softfuse::emulator

@@ -46,6 +46,13 @@ Tensor Tensors::normal(DType dtype, const Dims& shape, float deviation) {
   return tensor;
 }
 
+Tensor Tensors::powers_of_two(const Dims& shape) {
+  const Tensor tensor = poisoned(DType::kFloat32, shape);
+  std::generate_n(static_cast<float*>(tensor.data), values_of(tensor).size(),
+                  [&] { return static_cast<float>(1U << random_() % 4) / 4; });
+  return tensor;
+}
+
 Tensor Tensors::indices(const std::vector<int>& values) {
   const Tensor tensor = poisoned(DType::kInt32, {std::ssize(values)});
   std::ranges::copy(values, static_cast<int*>(tensor.data));

@@ -31,6 +31,8 @@ class Tensors {
 
   Tensor poisoned(DType dtype, const Dims& shape);
   Tensor normal(DType dtype, const Dims& shape, float deviation = 1);
+  // float32, from 1/4 to 2. Products with them are exact in any type.
+  Tensor powers_of_two(const Dims& shape);
   Tensor indices(const std::vector<int>& values);
   Context workspace(size_t bytes);
 

@@ -195,3 +195,12 @@ def test_random_calls(device, data):
     )
     chosen = data.draw(st.sets(st.sampled_from([*features])))
     check_paged(*tensors, **{name: features[name] for name in chosen})
+
+
+def test_each_sequence_has_its_own_tree(backend):
+    q, k_cache, v_cache, table, *rest = paged([(3, 3), (3, 3)], padding=1)
+    v_cache[table[:, 0], :3] = torch.tensor([0.0, 3, 6]).view(3, 1, 1).to(q)
+    trees = torch.stack([tree_mask([-1, 0, 0]), tree_mask([-1, -1, 1])])
+    out, _ = attend(q * 0, k_cache, v_cache, table, *rest, qq_bias=trees, **backend)
+    assert out[:, 0, 0].tolist() == [0, 1.5, 3, 0, 3, 4.5, 0]
+    check_paged(*paged(MIXED, heads=(4, 2)), qq_bias=torch.randn(len(MIXED), 80, 60), **backend)

@@ -317,7 +317,7 @@ def test_bad_metadata_of_a_sole_sequence(gpu, offsets, length, spoiled):
 
 
 WRONG = {
-    "q is float32; it must be bfloat16 or float16": lambda t: {"q": t["q"].float()},
+    "q is float32; it must be bfloat16, float16 or": lambda t: {"q": t["q"].float()},
     "k_cache is float16; it must be bfloat16, float8": lambda t: {"k_cache": t["k_cache"].half()},
     "v_cache is float8_e5m2": lambda t: {"v_cache": t["v_cache"].to(FP8[1])},
     "v_cache has shape [3, 8, 2, 64]": lambda t: {"v_cache": t["v_cache"][:, :8]},
@@ -326,6 +326,7 @@ WRONG = {
     "block_table is int16": lambda t: {"block_table": t["block_table"].short()},
     "seqlens_k has shape [2]": lambda t: {"seqlens_k": t["cu_seqlens_q"]},
     "qq_bias is bool": lambda _: {"qq_bias": torch.ones(2, 2).bool()},
+    "qq_bias has shape [9, 2, 2]": lambda _: {"qq_bias": torch.ones(9, 2, 2)},
     "qq_bias has shape [2]": lambda _: {"qq_bias": torch.ones(2)},
     "k_scale is given, but k_cache is bfloat16": lambda _: {"k_scale": 1.0},
     "out_scale is given, but out is bfloat16": lambda _: {"out_scale": 1.0},

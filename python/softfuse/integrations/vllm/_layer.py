@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from softfuse._attention import attention
 from softfuse._paged import paged_attention, write_kv_cache
 from softfuse.integrations.vllm._metadata import Metadata
+from softfuse.integrations.vllm._support import method
 
 # vLLM stores an FP8 cache as bytes. None stands for the model's own type.
 CACHE_TYPES = {
@@ -19,7 +19,39 @@ CACHE_TYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
+    "fp8_per_token_head": torch.float8_e4m3fn,
 }
+
+
+def row_width(head_size: int, cache_type: str) -> int:
+    """Of a key or a value, which its scale may follow."""
+    return head_size + (torch.float32.itemsize if cache_type == "fp8_per_token_head" else 0)
+
+
+def cache_arguments(kv_cache: Tensor, head_size: int, cache_type: str) -> dict[str, Any]:
+    """It is `[pages, Hkv, page_size, key and value]`, in any order of strides."""
+    cache = kv_cache.view(CACHE_TYPES[cache_type] or kv_cache.dtype).transpose(1, 2)
+    width = row_width(head_size, cache_type)
+    keys, values = cache[..., :width], cache[..., width:]
+    if width == head_size:
+        return {"k_cache": keys, "v_cache": values}
+    scale = slice(head_size - width, None)
+    return {
+        "k_cache": keys[..., : scale.start],
+        "v_cache": values[..., : scale.start],
+        "k_scale": keys[..., scale].view(torch.float32),
+        "v_scale": values[..., scale].view(torch.float32),
+    }
+
+
+def _as_decodes(step: Metadata) -> tuple[Tensor, Tensor, Tensor]:
+    """A sequence for each token, whose bits then do not depend on where its prompt was cut."""
+    ends = step.query_start_loc[1:]
+    offsets = torch.arange(step.num_actual_tokens + 1, dtype=ends.dtype, device=ends.device)
+    requests = torch.searchsorted(ends, offsets[1:]).clamp_(max=len(ends) - 1)
+    later_tokens = ends[requests] - offsets[1:]
+    lengths = (step.seq_lens[requests] - later_tokens) * (later_tokens >= 0)
+    return step.block_table[requests], offsets, lengths
 
 
 class Attention(AttentionImpl[Metadata]):
@@ -50,23 +82,15 @@ class Attention(AttentionImpl[Metadata]):
             self._reach,
             0 if self._has_cache and self._reach >= 0 else self._reach,
         )
-        # Without KV splits, a token's bits do not depend on how its prompt was cut either.
-        self._method: dict[str, Any] = (
-            {"batch_invariant": True, "num_splits": 1} if envs.VLLM_BATCH_INVARIANT else {}
-        )
+        self._method = method()
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if self._has_cache:
             tokens = len(slot_mapping)
-            write_kv_cache(
-                key[:tokens],
-                value[:tokens],
-                *self._halves(kv_cache),
-                slot_mapping,
-                **self._scales(layer),
-            )
+            caches = self._caches(layer, kv_cache)
+            write_kv_cache(key[:tokens], value[:tokens], slots=slot_mapping, **caches)
 
     def forward(
         self,
@@ -104,11 +128,16 @@ class Attention(AttentionImpl[Metadata]):
         else:
             options |= {"causal": False, "key_spans": spans}
         if self._has_cache:
-            keys, values = self._halves(kv_cache)
+            is_cut = self._method and options["causal"]
+            batch = (
+                _as_decodes(step)
+                if is_cut
+                else (step.block_table, step.query_start_loc, step.seq_lens)
+            )
+            options |= zip(("block_table", "cu_seqlens_q", "seqlens_k"), batch, strict=True)
             paged_attention(
-                query[:tokens], keys, values, step.block_table, step.query_start_loc,
-                step.seq_lens, **options, **self._scales(layer), **self._method,
-            )  # fmt: skip
+                query[:tokens], **self._caches(layer, kv_cache), **options, **self._method
+            )
         else:
             offsets = step.query_start_loc
             attention(
@@ -121,12 +150,8 @@ class Attention(AttentionImpl[Metadata]):
             )
         return output
 
-    def _halves(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
-        """It is `[pages, Hkv, page_size, D + D]`, in any order of strides."""
-        cache = kv_cache.view(CACHE_TYPES[self.kv_cache_dtype] or kv_cache.dtype).transpose(1, 2)
-        return cache[..., : self.head_size], cache[..., self.head_size :]
-
-    def _scales(self, layer: Any) -> dict[str, Any]:
-        if not self.kv_cache_dtype.startswith("fp8"):
-            return {}
-        return {"k_scale": layer._k_scale.view(-1), "v_scale": layer._v_scale.view(-1)}
+    def _caches(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:
+        caches = cache_arguments(kv_cache, self.head_size, self.kv_cache_dtype)
+        if self.kv_cache_dtype.startswith("fp8") and "k_scale" not in caches:
+            caches.update(k_scale=layer._k_scale.view(-1), v_scale=layer._v_scale.view(-1))
+        return caches

@@ -18,6 +18,8 @@ int count_rows(const Work& work) { return work.queries.size() * work.heads; }
 
 class Tile : public ScoreTileDefaults {
  public:
+  static constexpr bool kMayBePaged = true;
+
   Tile(const TileTask& task, int index, KvReader& reader, bool may_be_flat)
       : task_(task),
         reader_(reader),

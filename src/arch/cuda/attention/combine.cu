@@ -47,7 +47,7 @@ void launch_combine(const CommonParams& params, void* stream) {
                            int64_t{params.schedule.split_row_limit / 2});
   const int64_t ctas = clamp<int64_t>(ceil_div<int64_t>(rows * count_quads(params), kThreads), 1,
                                       kCtasPerWorker * params.schedule.workers);
-  cuda::launch<combine_kernel>({static_cast<int>(ctas), kThreads, stream}, params);
+  cuda::launch<combine_kernel>({SmLimit::ctas(ctas), kThreads, stream}, params);
 }
 
 }  // namespace softfuse::cuda

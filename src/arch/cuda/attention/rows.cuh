@@ -180,6 +180,8 @@ class WarpRows {
 
   // The tile that `ScoreModifier::apply` asks for. Its rows are the thread's own two.
   struct ScoreTile : ScoreTileDefaults {
+    static constexpr bool kMayBePaged = Config::kIsPaged;
+
     SOFTFUSE_DEVICE void update(auto change) { scores.update(change); }
     SOFTFUSE_DEVICE void tanh(float scale, float cap) {
       if constexpr (std::is_same_v<typename Config::Input, float>) {

@@ -61,8 +61,8 @@ struct LocalBytes {
 };
 
 // Calls `launch.template operator()<kIndex, kScores>()` for that row and its leanest kernel.
-template <const auto& kVariants, size_t kIndex = 0>
-void with_variant(size_t index, Scores needed, auto launch) {
+template <const auto& kVariants, size_t kIndex = 0, class Launcher>
+void with_variant(size_t index, Scores needed, Launcher launch) {
   if constexpr (kIndex < kVariants.size()) {
     if (index != kIndex) return with_variant<kVariants, kIndex + 1>(index, needed, launch);
     constexpr LocalBytes kBuilt = kVariants[kIndex].local_bytes;

@@ -28,12 +28,13 @@ SOFTFUSE_DEVICE void cp_async_if(uint32_t destination, const std::byte* source, 
       : "memory");
 }
 
-// As `cp_async`, for 8 bytes.
-SOFTFUSE_DEVICE void cp_async_8(uint32_t destination, const std::byte* source, bool is_live) {
+// As `cp_async`, for 4 or 8 bytes.
+template <int kBytes>
+SOFTFUSE_DEVICE void cp_async_part(uint32_t destination, const std::byte* source, bool is_live) {
   asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 8, p; "
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], %3, p; "
       "}" ::"r"(destination),
-      "l"(source), "r"(uint32_t{is_live})
+      "l"(source), "r"(uint32_t{is_live}), "n"(kBytes)
       : "memory");
 }
 

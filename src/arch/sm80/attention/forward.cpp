@@ -15,6 +15,8 @@ const Variant* find_variant(const AttentionProblem& problem) {
   return std::ranges::find_if(kVariants, [&](const Variant& row) {
     const ForwardShape& shape = row.shape;
     if ((row.use != Use::kTensor) != static_cast<bool>(problem.pages)) return false;
+    if ((row.use == Use::kScaledPages) != (source_of(problem) == Source::kScaledPages))
+      return false;
     if (row.use == Use::kPagesForFewQueries &&
         (problem.splitting.is_batch_invariant ||
          rows > int64_t{problem.batch.size()} * shape.rows())) {
@@ -41,19 +43,30 @@ KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape&
           .tiles_in_hand = 1};
 }
 
+// As `ScaledGather` needs them. A scale that lies after each row leaves those at multiples of 4.
+bool scaled_pages_are_vectorized(const AttentionProblem& problem) {
+  const ScaledRows& keys = problem.scaled_keys;
+  return problem.k.rows_aligned_to(4) && problem.v.rows_aligned_to(4) &&
+         (problem.dim | problem.dim_v) % kVecWidth == 0 &&
+         (keys.fp8_columns == problem.dim || keys.rope.rows_aligned_to(16));
+}
+
 class ForwardPlan : public cuda::ForwardPlan {
  public:
   ForwardPlan(const AttentionProblem& problem, const Hardware& hardware, const Variant* variant,
               mma::Occupancy occupancy)
       : cuda::ForwardPlan(
             problem, hardware.device,
-            kernel_shape_of(problem, variant->shape, hardware.sm_count * occupancy.ctas),
+            kernel_shape_of(problem, variant->shape,
+                            problem.count_workers(hardware.sm_count * occupancy.ctas)),
             cuda::RowReader::kThreads),
         variant_(variant),
         occupancy_(occupancy),
         scores_(variant->local_bytes.leanest_for(
             is_float8(problem.k.dtype) ? Scores::kGeneral : cuda::scores_of(problem))),
-        is_vectorized_(pages_are_vectorized(kVecWidth * size_of(problem.k.dtype))) {}
+        is_vectorized_(variant->use == Use::kScaledPages
+                           ? scaled_pages_are_vectorized(problem)
+                           : pages_are_vectorized(kVecWidth * size_of(problem.k.dtype))) {}
 
   Explanation explain() const override {
     const ForwardShape& shape = variant_->shape;
@@ -66,7 +79,8 @@ class ForwardPlan : public cuda::ForwardPlan {
     }
     const std::string heads =
         shape.is_wide() ? "wide" : text('d', shape.key_bytes / 2, 'v', shape.value_bytes / 2);
-    return {.kernel = text(problem_.pages ? "paged_sm80_" : "attention_forward_sm80_",
+    const char* family = variant_->use == Use::kScaledPages ? "paged_scaled_sm80_" : "paged_sm80_";
+    return {.kernel = text(problem_.pages ? family : "attention_forward_sm80_",
                            name(cuda::arithmetic_of(problem_)), '_', heads, cuda::suffix(scores_)),
             .reason = reason};
   }

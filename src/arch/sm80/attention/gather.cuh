@@ -31,6 +31,23 @@ __device__ __noinline__ inline void copy_elements(uint32_t vec, const std::byte*
   }
 }
 
+// Eight FP8 values as pairs of float16, each of which then goes through `finish`.
+template <bool kIsE4m3>
+SOFTFUSE_DEVICE uint4 widen_vec(uint2 narrow, auto finish) {
+  const auto widen = [&](uint32_t word, int half) {
+    // Each value goes to the high byte of a half, where e5m2 is a float16 already.
+    uint32_t pair = __byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
+    if constexpr (kIsE4m3) {
+      constexpr uint32_t kRebias = 0x5C005C00;  // 256
+      const uint32_t size = pair >> 1 & 0x3F803F80;
+      const uint32_t nan_bit = size + 0x00800080 & 0x40004000;
+      pair = ptx::multiply_halves(size | nan_bit | (pair & 0x80008000), kRebias);
+    }
+    return finish(pair);
+  };
+  return {widen(narrow.x, 0), widen(narrow.x, 1), widen(narrow.y, 0), widen(narrow.y, 1)};
+}
+
 template <int kThreads, int kRows, int kPanels>
 struct Gather {
   using Copier = mma::Copier<kThreads>;
@@ -44,14 +61,18 @@ struct Gather {
            threadIdx.x / ptx::kWarpThreads * kWarpPassRows + ptx::lane() % kWarpPassRows;
   }
 
+  // Which lane found the row that this one copies in a pass.
+  static SOFTFUSE_DEVICE int finder_of(int pass) {
+    return pass * kWarpPassRows + ptx::lane() / Copier::kRowThreads;
+  }
+
   // `own` is that row, or null for zeros. The tile starts `first_byte` into the widened rows.
   static SOFTFUSE_DEVICE void start(uint32_t tile, const std::byte* own, int first_byte,
                                     const RowFormat& format) {
     const int byte = first_byte + Copier::byte();
     const auto row_of = [&](int pass) {
       return reinterpret_cast<const std::byte*>(
-          __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(own),
-                      pass * kWarpPassRows + ptx::lane() / Copier::kRowThreads));
+          __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(own), finder_of(pass)));
     };
     if (!format.is_vectorized) {
 #pragma unroll 1
@@ -77,7 +98,7 @@ struct Gather {
         }
       }
     };
-    format.is_fp8 ? copy([](auto... all) { ptx::cp_async_8(all...); }, 2)
+    format.is_fp8 ? copy([](auto... all) { ptx::cp_async_part<8>(all...); }, 2)
                   : copy([](auto... all) { ptx::cp_async(all...); }, 1);
   }
 
@@ -94,28 +115,14 @@ struct Gather {
       }
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const auto pair = [&](uint32_t word, int half) {
-          return widen_pair<Element, kIsE4m3>(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424));
-        };
-        const auto [low, high] = narrow[pass];
         ptx::store_shared(Copier::template vec<kRows>(tile, pass, panel),
-                          {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)});
+                          widen_vec<kIsE4m3>(narrow[pass], [](uint32_t halves) {
+                            if constexpr (std::is_same_v<Element, Float16>) return halves;
+                            return ptx::pack<BFloat16>(ptx::unpack<Float16>(halves, 0),
+                                                       ptx::unpack<Float16>(halves, 1));
+                          }));
       }
     }
-  }
-
- private:
-  // Each value comes in the high byte of a half, where e5m2 is a float16 already.
-  template <class Element, bool kIsE4m3>
-  static SOFTFUSE_DEVICE uint32_t widen_pair(uint32_t pair) {
-    if constexpr (kIsE4m3) {
-      constexpr uint32_t kRebias = 0x5C005C00;  // 256
-      const uint32_t size = pair >> 1 & 0x3F803F80;
-      const uint32_t nan_bit = size + 0x00800080 & 0x40004000;
-      pair = ptx::multiply_halves(size | nan_bit | (pair & 0x80008000), kRebias);
-    }
-    if constexpr (std::is_same_v<Element, Float16>) return pair;
-    return ptx::pack<BFloat16>(ptx::unpack<Float16>(pair, 0), ptx::unpack<Float16>(pair, 1));
   }
 };
 

@@ -82,7 +82,8 @@ class WarpMainloop {
       tile::Accumulator<kKeys> scores[kMTiles] = {};
 #pragma unroll 1
       for (int slice = 0; slice < producer.slices(); ++slice) {
-        const mma::Tile<kKeys> keys{take<Config::kKeyPanels>(pipeline, load)};
+        const mma::Tile<kKeys> keys{
+            take<Config::kKeyPanels>(pipeline, load, producer.key_slice(slice))};
         const mma::Tile<Config::kRows> queries{
             Config::kIsWide ? keys.address + producer.kKeyTileBytes : tiles};
         if (!has_rows) continue;
@@ -97,7 +98,8 @@ class WarpMainloop {
       Probs probs[kMTiles];
       if (has_rows) compute_probs(scores, block, is_partial, probs);
 
-      const mma::Tile<kKeys> values{take<Config::kValuePanels>(pipeline, load)};
+      const mma::Tile<kKeys> values{
+          take<Config::kValuePanels>(pipeline, load, producer.value_slice())};
       const auto left = [&](int m_tile) -> const Probs& { return probs[m_tile]; };
       if (!has_rows) continue;
       if constexpr (Config::kIsWide) {
@@ -128,9 +130,9 @@ class WarpMainloop {
   }
 
   template <int kPanels>
-  SOFTFUSE_DEVICE uint32_t take(auto& pipeline, auto load) const {
+  SOFTFUSE_DEVICE uint32_t take(auto& pipeline, auto load, Slice slice) const {
     return pipeline.take(load, [&](uint32_t stage) {
-      Config::template widen<Config, kPanels>(stage, params_.problem);
+      Config::template widen<Config, kPanels>(stage, params_.problem, slice);
     });
   }
 

@@ -20,6 +20,13 @@ class Producer {
     return Config::kIsWide ? ceil_div(key_bytes(), mma::kSliceBytes) : 1;
   }
 
+  static SOFTFUSE_DEVICE Slice key_slice(int index) {
+    return {true, Config::kIsWide ? index * mma::kSliceBytes : 0};
+  }
+  SOFTFUSE_DEVICE Slice value_slice() const {
+    return {false, Config::kIsWide ? part_ * mma::kPartBytes : 0};
+  }
+
   SOFTFUSE_DEVICE void load_queries(uint32_t tile, int first_byte) const {
     using Rows = Gather<Config::kThreads, Config::kRows, Config::kKeyPanels>;
     const int row = Rows::own_row() - work_.missing_rows;
@@ -34,13 +41,13 @@ class Producer {
   SOFTFUSE_DEVICE void operator()(uint32_t stage) {
     if (block_ < 0) return;
     if (item_ < slices()) {
-      const int first_byte = Config::kIsWide ? item_ * mma::kSliceBytes : 0;
-      load<Config::kKeyPanels>(stage, problem().k, work_.key_origin, first_byte, key_bytes());
-      if constexpr (Config::kIsWide) load_queries(stage + kKeyTileBytes, first_byte);
+      const Slice slice = key_slice(item_);
+      load<Config::kKeyPanels>(stage, problem().k, work_.key_origin, slice, key_bytes());
+      if constexpr (Config::kIsWide) load_queries(stage + kKeyTileBytes, slice.first_byte);
       ++item_;
     } else {
-      load<Config::kValuePanels>(stage, problem().v, work_.value_origin,
-                                 Config::kIsWide ? part_ * mma::kPartBytes : 0, value_bytes());
+      load<Config::kValuePanels>(stage, problem().v, work_.value_origin, value_slice(),
+                                 value_bytes());
       item_ = 0;
       --block_;
     }
@@ -53,10 +60,10 @@ class Producer {
 
   template <int kPanels>
   SOFTFUSE_DEVICE void load(uint32_t tile, const View<4>& tensor, const std::byte* origin,
-                            int first_byte, int row_bytes) const {
+                            Slice slice, int row_bytes) const {
     const Range keys = work_.blocks.keys_of<Config::kLists>(block_, Config::kBlockKeys);
     Config::template load<Config, kPanels>(
-        tile, {params_, work_, tensor, origin, keys, first_byte, row_bytes});
+        tile, {slice, params_, work_, tensor, origin, keys, row_bytes});
   }
 
   const ForwardParams& params_;

@@ -1,22 +1,32 @@
 // The KV sources of the forward kernel. The whole CTA calls each one's two functions:
 //
-//   load(tile, rows)       starts the copies of a block of keys or values into a pipeline stage
-//   widen(tile, problem)   converts the vectors that this thread copied, once they have landed
+//   load(tile, rows)             starts the copies of a block of keys or values into a stage
+//   widen(tile, problem, slice)  converts the vectors that this thread copied, once they have
+//   landed
 #pragma once
 
 #include "arch/sm80/attention/config.cuh"
-#include "arch/sm80/attention/gather.cuh"
+#include "arch/sm80/attention/scaled_gather.cuh"
 
 namespace softfuse::sm80 {
 
+// Which of the rows' columns an item of the pipeline holds.
+struct Slice {
+  bool is_of_keys;
+  int first_byte;
+};
+
+SOFTFUSE_DEVICE const ScaledRows& scaled_rows(const AttentionProblem& problem, Slice slice) {
+  return slice.is_of_keys ? problem.scaled_keys : problem.scaled_values;
+}
+
 // A block's rows of k or v, or a slice of their columns.
-struct BlockRows {
+struct BlockRows : Slice {
   const ForwardParams& params;
   const WorkTile& work;
   const View<4>& tensor;
   const std::byte* origin;
   Range keys;
-  int first_byte;
   int row_bytes;
 };
 
@@ -32,8 +42,19 @@ struct TensorSource : TensorKv {
   }
 
   template <class Config, int kPanels>
-  static SOFTFUSE_DEVICE void widen(uint32_t /*tile*/, const AttentionProblem& /*problem*/) {}
+  static SOFTFUSE_DEVICE void widen(uint32_t /*tile*/, const AttentionProblem& /*problem*/,
+                                    Slice /*slice*/) {}
 };
+
+// On kNoPage before the block's first key.
+template <class Config, class Rows>
+SOFTFUSE_DEVICE KeyPlace find_own_row(const BlockRows& rows) {
+  const int key = Config::first_key_of(rows.keys) + Rows::own_row();
+  if (key < rows.keys.begin) return {kNoPage, 0};
+  const KeyPlace place = PagedKv::find(rows.params.problem, rows.work.sequence, key);
+  if (place.page == kNoPage) rows.work.has_bad_page = true;
+  return place;
+}
 
 // FP8 differs only here and in a scale, so the general kernel takes either kind.
 template <bool kMayBeFp8>
@@ -44,20 +65,17 @@ struct PageSource : PagedKv {
   static SOFTFUSE_DEVICE void load(uint32_t tile, const BlockRows& rows) {
     using Rows = Gather<Config::kThreads, Config::kBlockKeys, kPanels>;
     const AttentionProblem& problem = rows.params.problem;
-    const int key = Config::first_key_of(rows.keys) + Rows::own_row();
-    const std::byte* own = nullptr;
-    if (key >= rows.keys.begin) {
-      const KeyPlace place = find(problem, rows.work.sequence, key);
-      if (place.page == kNoPage) rows.work.has_bad_page = true;
-      if (place.page != kNoPage) own = rows.origin + rows.tensor.offset(place.page, place.slot);
-    }
+    const KeyPlace place = find_own_row<Config, Rows>(rows);
+    const std::byte* const own =
+        place.page == kNoPage ? nullptr : rows.origin + rows.tensor.offset(place.page, place.slot);
     Rows::start(tile, own, rows.first_byte,
                 {rows.row_bytes, kMayBeFp8 && is_float8(problem.k.dtype),
                  rows.params.pages_are_vectorized, rows.tensor.stride_bytes[3]});
   }
 
   template <class Config, int kPanels>
-  static SOFTFUSE_DEVICE void widen(uint32_t tile, const AttentionProblem& problem) {
+  static SOFTFUSE_DEVICE void widen(uint32_t tile, const AttentionProblem& problem,
+                                    Slice /*slice*/) {
     if constexpr (kMayBeFp8) {
       using Rows = Gather<Config::kThreads, Config::kBlockKeys, kPanels>;
       using Input = typename Config::Input;
@@ -67,8 +85,29 @@ struct PageSource : PagedKv {
   }
 };
 
-template <int kVariant, Scores kScores>
-using SourceOf = std::conditional_t<kVariants[kVariant].use == Use::kTensor, TensorSource,
-                                    PageSource<kScores == Scores::kGeneral>>;
+struct ScaledPageSource : PagedKv {
+  template <class Config, int kPanels>
+  static SOFTFUSE_DEVICE void load(uint32_t tile, const BlockRows& rows) {
+    using Rows = ScaledGather<Config::kThreads, Config::kBlockKeys, kPanels>;
+    Rows::start(tile, find_own_row<Config, typename Rows::Rows>(rows), rows.first_byte,
+                {rows.tensor, scaled_rows(rows.params.problem, rows), rows.work.kv_head,
+                 rows.row_bytes / 2, rows.params.pages_are_vectorized});
+  }
+
+  template <class Config, int kPanels>
+  static SOFTFUSE_DEVICE void widen(uint32_t tile, const AttentionProblem& problem, Slice slice) {
+    using Rows = ScaledGather<Config::kThreads, Config::kBlockKeys, kPanels>;
+    using Input = typename Config::Input;
+    const int columns = scaled_rows(problem, slice).fp8_columns;
+    problem.k.dtype == DType::kFloat8E4M3
+        ? Rows::template dequantise<Input, true>(tile, slice.first_byte, columns)
+        : Rows::template dequantise<Input, false>(tile, slice.first_byte, columns);
+  }
+};
+
+template <int kVariant, Scores kScores, Use kUse = kVariants[kVariant].use>
+using SourceOf = std::conditional_t<kUse == Use::kTensor, TensorSource,
+                                    std::conditional_t<kUse == Use::kScaledPages, ScaledPageSource,
+                                                       PageSource<kScores == Scores::kGeneral>>>;
 
 }  // namespace softfuse::sm80

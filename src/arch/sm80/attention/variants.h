@@ -32,7 +32,7 @@ struct ForwardShape {
 };
 
 // With few queries one warp of a CTA has all the rows, and more CTAs are what hides its latency.
-enum class Use : uint8_t { kTensor, kPages, kPagesForFewQueries };
+enum class Use : uint8_t { kTensor, kPages, kPagesForFewQueries, kScaledPages };
 
 struct Variant {
   Use use;
@@ -57,6 +57,9 @@ inline constexpr std::array kVariants = {
     Variant{Use::kPages,              { 384,  256,      2,     64,    2}, {96, kNone, kNone, kNone, kNone, 224}},
     Variant{Use::kPages,              { 512,  512,      1,     64,    2}, {16, kNone, kNone, kNone, kNone, 128}},
     Variant{Use::kPages,              {   0,  512,      1,     64,    2}, {kNone, kNone, kNone, kNone, kNone, 128}},
+    Variant{Use::kScaledPages,        { 256,  256,      1,     64,    3}, {kNone, kNone, kNone, kNone, kNone, 128}},
+    Variant{Use::kScaledPages,        { 512,  512,      1,     64,    2}, {kNone, kNone, kNone, kNone, kNone, 128}},
+    Variant{Use::kScaledPages,        {   0,  512,      1,     64,    2}, {kNone, kNone, kNone, kNone, kNone, 192}},
 };
 // clang-format on
 

@@ -108,7 +108,7 @@ class Sm80BackEnd : public GpuBackEnd {
   void add_launch(const CommonParams& params, int index, GradientSet gradient_set) {
     const Shape& shape = shape_of(index, gradient_set);
     const mma::Occupancy occupancy = mma::fit(shape.footprint(gradient_set), hardware_.shared);
-    const int workers = hardware_.sm_count * occupancy.ctas;
+    const int workers = problem_.count_workers(hardware_.sm_count * occupancy.ctas);
     const Schedule schedule = make_schedule(params, side_of(gradient_set), shape.rows(), workers);
     launches_.push_back(
         {index, gradient_set, schedule, min(workers, schedule.work_count), occupancy.stages});

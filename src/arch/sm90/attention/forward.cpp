@@ -24,6 +24,7 @@ const Variant* find_variant(const AttentionProblem& problem) {
 
 std::string refuse(const AttentionProblem& problem) {
   if (cuda::arithmetic_of(problem) == Arithmetic::kFp32) return "it has no full float32";
+  if (source_of(problem) == Source::kScaledPages) return "it takes no scales for each token";
   if (find_variant(problem) != nullptr) return {};
   ForwardShape widest{};
   for (const Variant& row : kVariants) {
@@ -43,7 +44,7 @@ const char* find_drawback(const AttentionProblem& problem) {
       problem.pages && problem.batch.queries.tokens <= problem.batch.size() &&
       problem.heads <= int64_t{kFewHeads} * problem.kv_heads && width <= 256 &&
       !is_float8(problem.k.dtype) && !problem.splitting.is_batch_invariant;
-  if (!is_small_decode) return nullptr;
+  if (!is_small_decode || problem.limits_sms()) return nullptr;
   if (problem.pages.page_size.value() < kSpanKeys)
     return "several small CTAs gather a decode's short pages better";
   if (width > 192) return "several small CTAs keep more of a decode's wide rows in flight";
@@ -54,7 +55,7 @@ const char* find_drawback(const AttentionProblem& problem) {
 }
 
 bool takes_offsets(const View<4>& cache, const PageTable& pages) {
-  const int64_t last_row = cache.offset(pages.page_count - 1, pages.page_size.value() - 1);
+  const int64_t last_row = cache.offset(pages.page_count - 1, pages.last_slot());
   return cache.stride_bytes[0] >= 0 && cache.stride_bytes[1] >= 0 &&
          last_row / cuda::kTmaAlignmentBytes < UINT32_MAX;
 }
@@ -90,7 +91,8 @@ class FusedPlan : public cuda::ForwardPlan {
   FusedPlan(const AttentionProblem& problem, const Hardware& hardware, const Variant& variant,
             Scores scores)
       : ForwardPlan(problem, hardware.device,
-                    kernel_shape_of(problem, variant.shape, scores, hardware.sm_count),
+                    kernel_shape_of(problem, variant.shape, scores,
+                                    problem.count_workers(hardware.sm_count)),
                     cuda::RowReader::kTma),
         variant_(variant),
         scores_(scores),

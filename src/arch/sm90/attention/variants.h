@@ -68,7 +68,7 @@ inline constexpr std::array kVariants = {
     Variant{Source::kTensor,   {128,  128,   2,   64,  2, 3, 1,     0,  true},   {0, kNone, 8, 192, kNone, 288}},
     Variant{Source::kPages,    { 64,   64,   3,  128,  4, 4, 2,    64,  false},  {48, kNone, 48, 224, kNone, 448}},
     Variant{Source::kPages,    {128,  128,   2,  128,  3, 2, 1,   128,  true},   {0, kNone, 0, 192, kNone, 480}},
-    Variant{Source::kPages,    {192,  128,   2,  128,  2, 2, 1,    64,  false},  {0, kNone, 0, 128, kNone, 256}},
+    Variant{Source::kPages,    {192,  128,   2,  128,  2, 2, 1,    64,  false},  {0, kNone, 0, 128, kNone, 288}},
     Variant{Source::kPages,    {256,  256,   2,   64,  2, 2, 1,   128,  false},  {0, kNone, 0, 160, kNone, 192}},
     Variant{Source::kPages,    {576,  512,   2,   32,  2, 2, 1,    64,  false,  0,  0, 2}, {0, kNone, 0, 128, kNone, 128}},
     Variant{Source::kFp8Pages, { 64,   64,   3,  128,  3, 3, 2,    64,  false,  4, 64}, {0, kNone, 0, 224, kNone, 480}},

@@ -20,7 +20,8 @@ const Variant* find_variant(const AttentionProblem& problem) {
 
 std::string refuse(const AttentionProblem& problem) {
   if (problem.q.dtype == DType::kFloat32) return "it takes 16-bit inputs only";
-  if (find_variant(problem) != kVariants.end()) return {};
+  if (const Variant* variant = find_variant(problem); variant != kVariants.end())
+    return sm90::refuse_clusters_of(variant->shape.cluster_size, problem);
   return text("its limit for a head dim is ", kVariants.back().shape.dim);
 }
 
@@ -204,7 +205,8 @@ class FusedBackEnd : public GpuBackEnd {
   }
 
   const Variant* variant_ = find_variant(problem_);
-  int workers_ = hardware_.sm_count / shape().cluster_size;
+  int workers_ =
+      problem_.count_workers(hardware_.sm_count / shape().cluster_size, shape().cluster_size);
   Scores scores_{};
   Schedule schedule_;
   Sums sums_{};

@@ -88,30 +88,41 @@ SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding)
   }
 }
 
-template <class Input>
-__global__ __launch_bounds__(kThreads, 4) void round_sums(const __grid_constant__ Summing params) {
+struct RoundingParams : Summing {
+  int roundings;
+};
+
+// Each rounding has a CTA of its own, unless `max_sms` leaves fewer.
+template <class Input, bool kLoops>
+__global__ __launch_bounds__(kThreads, kLoops ? 1 : 4) void round_sums(
+    const __grid_constant__ RoundingParams params) {
   // Later kernels wait for this one alone, so one CTA must outlast the tiles. The others may read
   // what earlier kernels wrote, since the tiles let this one start only once those had ended.
   if (blockIdx.x + 1 == gridDim.x) ptx::griddepcontrol_wait();
   ptx::launch_dependents();
   const RoundingOrder order(params, params.schedule);
-  if (Rounding rounding; order.find(blockIdx.x, rounding)) {
-    await_head_groups(params, rounding);
-    if (rounding.side == Side::kQueries) {
-      round_queries<Input>(params, rounding,
-                           order.first_query_block_of(rounding.sequence) + rounding.run);
-    } else {
-      round_keys(params, rounding);
+  unsigned index = blockIdx.x;
+  do {
+    if (Rounding rounding; order.find(index, rounding)) {
+      await_head_groups(params, rounding);
+      if (rounding.side == Side::kQueries) {
+        round_queries<Input>(params, rounding,
+                             order.first_query_block_of(rounding.sequence) + rounding.run);
+      } else {
+        round_keys(params, rounding);
+      }
     }
-  }
+  } while (kLoops && (index += gridDim.x) < params.roundings);
 }
 
 }  // namespace
 
 void launch_rounding(const Summing& params, void* stream) {
-  const auto ctas = static_cast<int>(RoundingOrder(params, params.schedule).size());
+  const RoundingParams own{params, static_cast<int>(RoundingOrder(params, params.schedule).size())};
+  const cuda::Launch shape{cuda::SmLimit::ctas(own.roundings), kThreads, stream};
   with_half_type(params.problem.q.dtype, [&](auto type) {
-    cuda::launch<round_sums<decltype(type)>>({ctas, kThreads, stream}, params);
+    shape.ctas < own.roundings ? cuda::launch<round_sums<decltype(type), true>>(shape, own)
+                               : cuda::launch<round_sums<decltype(type), false>>(shape, own);
   });
 }
 

@@ -91,7 +91,8 @@ class WideBackEnd : public GpuBackEnd {
     const ClusterShape cluster{across == 1 && own.tokens > kBlockRows ? 2 : 1, across, columns,
                                count_parts(problem_.dim), kMaxProbsBytes / step_bytes};
 
-    const int workers = sm90::wide::count_clusters(cluster.size(), hardware_.device);
+    const int workers = problem_.count_workers(
+        sm90::wide::count_clusters(cluster.size(), hardware_.device), cluster.size());
     const Schedule schedule = make_schedule(params, side, cluster.rows(), workers);
     const int clusters = std::min(workers, schedule.work_count);
     const int value_parts = is_of_keys ? count_parts(problem_.dim_v) : 0;
@@ -112,8 +113,10 @@ class WideBackEnd : public GpuBackEnd {
   float* sums_ = nullptr;
 };
 
+std::string refuse(const AttentionProblem& problem) { return sm90::refuse_clusters_of(2, problem); }
+
 }  // namespace
 }  // namespace softfuse::backward::wide
 
 const softfuse::AttentionBackwardKernel softfuse::sm90::kWideAttentionBackward{
-    "wide sm90 kernel", make<backward::wide::WideBackEnd>};
+    "wide sm90 kernel", make<backward::wide::WideBackEnd>, backward::wide::refuse};

@@ -26,7 +26,8 @@ class WidePlan : public cuda::ForwardPlan {
  public:
   WidePlan(const AttentionProblem& problem, Device device, const ClusterShape& cluster)
       : ForwardPlan(problem, device,
-                    {.workers = count_clusters(cluster.size(), device),
+                    {.workers = problem.count_workers(count_clusters(cluster.size(), device),
+                                                      cluster.size()),
                      .tile_rows = cluster.rows(),
                      .max_tile_heads = kBoxRows,
                      .block_keys = kBlockKeys,
@@ -71,7 +72,8 @@ std::unique_ptr<AttentionPlan> make_plan(const AttentionProblem& problem, const 
 }
 
 std::string refuse(const AttentionProblem& problem) {
-  return problem.pages ? "the wide kernel reads no paged cache" : "";
+  if (problem.pages) return "the wide kernel reads no paged cache";
+  return refuse_clusters_of(ClusterShape::choose(problem).size(), problem);
 }
 
 }  // namespace

@@ -152,6 +152,7 @@ std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
                         " queries take their whole group of heads at once.");
   }
   if (problem.mask.needs_lists()) description += " Each tile lists the blocks that its mask keeps.";
+  if (problem.limits_sms()) description += text(" It holds at most ", problem.max_sms, " SMs.");
   if (split_row_limit == 0) return description + " Keys are not split.";
   if (problem.splitting.forced > 0) {
     return text(description, " Keys are split up to ", problem.splitting.forced, " ways.");

@@ -19,8 +19,9 @@ inline void cp_async_if(uint32_t destination, const std::byte* source, bool is_w
   if (is_wanted) cp_async(destination, source, /*is_live=*/true);
 }
 
-inline void cp_async_8(uint32_t destination, const std::byte* source, bool is_live) {
-  emulator::cp_async(destination, source, 8, /*ignores_source=*/!is_live);
+template <int kBytes>
+void cp_async_part(uint32_t destination, const std::byte* source, bool is_live) {
+  emulator::cp_async(destination, source, kBytes, /*ignores_source=*/!is_live);
 }
 
 inline void cp_async_commit() { emulator::cp_async_commit_group(); }
