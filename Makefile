@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test build lint bench charts gpu-test differential sanitize sanitize-cpu arm \
-  vllm-test packaging wheel cuda12 clean
+  vllm-test packaging wheel cuda12 hip clean
 
 # Without a GPU there is no reason to wait for nvcc.
 demo: export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -32,7 +32,8 @@ lint: build/dev/build.ninja
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	echo $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy -p build/dev --quiet
+	echo $(filter-out src/arch/cdna/%,$(filter %.cpp,$(SOURCES))) | \
+	  xargs -n 1 -P $(JOBS) clang-tidy -p build/dev --quiet
 
 # These five use the tree as `make build` left it, here or on another machine, and install nothing.
 bench:
@@ -116,6 +117,18 @@ GPUS ?= 80,90,100,120
 cuda12: build/cuda-12.8/ready
 	$(conda_compilers) cmake -S . -B build/cuda12 -G Ninja -DSOFTFUSE_CUDA=ON -DSOFTFUSE_GPUS=$(GPUS)
 	cmake --build build/cuda12 --parallel $(JOBS)
+
+build/rocm/ready:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge --no-deps rocm-device-libs=6.4
+	touch $@
+
+# It needs Debian's clang-22, clang-tools-22, lld-22 and libamdhip64-dev, and no AMD GPU.
+HIP_CXX ?= clang++-22
+hip: build/rocm/ready
+	cmake -S . -B build/hip -G Ninja -DSOFTFUSE_HIP=ON -DSOFTFUSE_WERROR=ON \
+	  -DCMAKE_CXX_COMPILER=$(HIP_CXX) -DCMAKE_PREFIX_PATH=$(abspath $(<D))
+	cmake --build build/hip --parallel $(JOBS)
+	clang-tidy -p build/hip --quiet src/arch/cdna/*.cpp
 
 clean:
 	rm -rf build python/softfuse/lib

@@ -1,6 +1,7 @@
 # How every .cu file is compiled.
 set(CMAKE_CUDA_ARCHITECTURES ${portable_architectures})
 enable_language(CUDA)
+set(kernel_language CUDA)
 find_package(CUDAToolkit REQUIRED)
 
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

@@ -6,8 +6,8 @@ function(add_part name)
   cmake_parse_arguments(PARSE_ARGV 1 part "" LOCAL_BYTES "SOURCES;DEFINE;OPTIONS")
   add_library(${name} OBJECT ${part_SOURCES})
   if(DEFINED part_LOCAL_BYTES AND SOFTFUSE_WERROR)
-    set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
-                 env LOCAL_BYTES=${part_LOCAL_BYTES} ${CMAKE_CUDA_COMPILER_LAUNCHER})
+    set_property(TARGET ${name} PROPERTY ${kernel_language}_COMPILER_LAUNCHER
+                 env LOCAL_BYTES=${part_LOCAL_BYTES} ${CMAKE_${kernel_language}_COMPILER_LAUNCHER})
   endif()
   target_link_libraries(${name} PRIVATE softfuse_internals)
   target_compile_definitions(${name} PRIVATE ${part_DEFINE})
@@ -25,11 +25,16 @@ function(find_sources result)
 endfunction()
 
 # A part for each kernel in a family's table, such as sm90_attention_1_plain for the plain scores of
-# row 1. arch/cuda/attention/variants.h describes the tables.
+# row 1. arch/cuda/attention/variants.h describes the tables. The table and the kernel lie in the
+# family's folder, unless they are named.
 function(add_variants architecture family)
-  set(folder ${PROJECT_SOURCE_DIR}/src/arch/${architecture}/${family})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/variants.h)
-  file(STRINGS ${folder}/variants.h rows REGEX "^ +Variant{")
+  set(family_TABLE ${family}/variants.h)
+  set(family_KERNEL ${family}/kernel.cu)
+  if(ARGN)
+    cmake_parse_arguments(PARSE_ARGV 2 family "" "TABLE;KERNEL" "")
+  endif()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${family_TABLE})
+  file(STRINGS ${family_TABLE} rows REGEX "^ +Variant{")
   set(kinds Plain Masked Modified MaskedModified Biased General)
   set(index 0)
   foreach(row IN LISTS rows)
@@ -39,7 +44,7 @@ function(add_variants architecture family)
       string(REGEX REPLACE "([A-Z])" "_\\1" words ${scores})
       string(TOLOWER ${architecture}_${family}_${index}${words} name)
       if(NOT bytes STREQUAL kNone)
-        add_part(${name} SOURCES ${folder}/kernel.cu LOCAL_BYTES ${bytes}
+        add_part(${name} SOURCES ${family_KERNEL} LOCAL_BYTES ${bytes}
                  DEFINE SOFTFUSE_VARIANT=${index} SOFTFUSE_SCORES=k${scores})
       endif()
     endforeach()

@@ -1,6 +1,7 @@
-# Runs a compiler command, and fails if ptxas reports that it gave up a kernel's speed. It only
+# Runs a compiler command, and fails if it reports that it gave up a kernel's speed. ptxas only
 # mentions serialised wgmma and an ignored setmaxnreg (C75xx) in passing, and carries on. If
-# LOCAL_BYTES is set, no thread may take more local memory than that.
+# LOCAL_BYTES is set, no thread may take more local memory than that, and on AMD's GPUs none may
+# spill a register.
 report=$("$@" 2>&1)
 status=$?
 refuse() {
@@ -8,9 +9,11 @@ refuse() {
   exit 1
 }
 case $report in *'(C75'??')'*) refuse "see ptxas's report above" ;; esac
-taken=$(printf '%s\n' "$report" | sed -n 's/^ *\([0-9]*\) bytes stack frame.*/\1/p' | sort -n | tail -n 1)
+taken=$(printf '%s\n' "$report" | sed -n -e 's/^ *\([0-9]*\) bytes stack frame.*/\1/p' \
+  -e 's/.*ScratchSize .bytes.lane.: \([0-9]*\).*/\1/p' | sort -n | tail -n 1)
 if [ "${taken:-0}" -gt "${LOCAL_BYTES:-${taken:-0}}" ]; then
   refuse "it takes $taken bytes of local memory, and its budget is $LOCAL_BYTES"
 fi
-printf '%s\n' "$report" | grep -Ev '^(ptxas info| +[0-9]+ bytes stack frame|$)' >&2
+case $LOCAL_BYTES:$report in [0-9]*'VGPRs Spill: '[1-9]*) refuse "it spills registers" ;; esac
+printf '%s\n' "$report" | grep -Ev '^(ptxas info| +[0-9]+ bytes stack frame|$)|kernel-resource-usage' >&2
 exit $status

@@ -1,6 +1,8 @@
 add_library(softfuse_internals INTERFACE)
 target_include_directories(softfuse_internals INTERFACE . ../include)
-target_compile_definitions(softfuse_internals INTERFACE SOFTFUSE_WITH_CUDA=$<BOOL:${SOFTFUSE_CUDA}>)
+# As in PyTorch, AMD's GPUs count as CUDA devices.
+target_compile_definitions(softfuse_internals INTERFACE
+                           SOFTFUSE_WITH_CUDA=$<OR:$<BOOL:${SOFTFUSE_CUDA}>,$<BOOL:${SOFTFUSE_HIP}>>)
 find_package(Threads REQUIRED)
 target_link_libraries(softfuse_internals INTERFACE Threads::Threads)
 
@@ -16,6 +18,11 @@ if(SOFTFUSE_CUDA)
   target_link_libraries(softfuse_internals INTERFACE CUDA::cudart_static)
   add_subdirectory(arch/cuda)
   add_subdirectory(arch/sm80)
+endif()
+if(SOFTFUSE_HIP)
+  target_compile_definitions(softfuse_internals INTERFACE SOFTFUSE_WITH_HIP)
+  target_link_libraries(softfuse_internals INTERFACE ${SOFTFUSE_HIP_LIBRARY})
+  add_subdirectory(arch/cdna)
 endif()
 if(with_hopper_kernels)
   add_subdirectory(arch/sm90)

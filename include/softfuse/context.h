@@ -14,7 +14,7 @@
 
 namespace softfuse {
 
-enum class Backend : uint8_t { kCpu, kSm80, kSm90 };
+enum class Backend : uint8_t { kCpu, kSm80, kSm90, kCdna };
 
 // Calls `worker` `count` times, in parallel where it can, and returns when every call has.
 using ThreadPool = std::function<void(int count, const std::function<void()>& worker)>;
@@ -25,7 +25,7 @@ struct Context {
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
 
-  void* stream = nullptr;  // A cudaStream_t of the tensors' device.
+  void* stream = nullptr;  // A cudaStream_t or hipStream_t of the tensors' device.
 
   int threads = 0;           // For the CPU back end; 0 is one for each core.
   ThreadPool thread_pool{};  // If empty, threads are started for the call.
@@ -39,7 +39,7 @@ struct Explanation {
   std::string reason;
 };
 
-// "cpu", "sm80" or "sm90".
+// "cpu", "sm80", "sm90" or "cdna".
 SOFTFUSE_API const char* name(Backend backend);
 
 }  // namespace softfuse

@@ -23,7 +23,8 @@ enum class DType : uint8_t {
   kBFloat16,
   kFloat32,
   kFloat64,
-  kOther,  // Lets a binding pass on any tensor, to be refused by name.
+  kFloat8E4M3Fnuz,  // The FP8 of AMD's MI300, for caches only
+  kOther,           // Lets a binding pass on any tensor, to be refused by name.
 };
 
 struct Device {

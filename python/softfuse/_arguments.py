@@ -11,12 +11,12 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from softfuse._library import Arguments
 
-Backend = Literal["cpu", "sm80", "sm90"]
+Backend = Literal["cpu", "sm80", "sm90", "cdna"]
 Precision = Literal["fp32", "tf32", "fp8"]
 Scale = float | Tensor | None
 
 # In the order of the C++ enums.
-BACKENDS = ("cpu", "sm80", "sm90")
+BACKENDS = ("cpu", "sm80", "sm90", "cdna")
 PRECISIONS = ("fp32", "tf32", "fp8")
 REDUCTIONS = ("mean", "sum", "none")
 

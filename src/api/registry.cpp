@@ -3,7 +3,9 @@
 #include <array>
 
 #include "arch/cpu/architecture.h"
-#if SOFTFUSE_WITH_CUDA
+#ifdef SOFTFUSE_WITH_HIP
+#include "arch/cdna/architecture.h"
+#elif SOFTFUSE_WITH_CUDA
 #include "arch/sm80/architecture.h"
 #endif
 #ifdef SOFTFUSE_WITH_SM90
@@ -18,7 +20,9 @@ constexpr std::array kArchitectures = {
 #ifdef SOFTFUSE_WITH_SM90
     &sm90::kArchitecture,
 #endif
-#if SOFTFUSE_WITH_CUDA
+#ifdef SOFTFUSE_WITH_HIP
+    &cdna::kArchitecture,
+#elif SOFTFUSE_WITH_CUDA
     &sm80::kArchitecture,
 #endif
     &cpu::kArchitecture,
@@ -31,7 +35,7 @@ Hardware hardware_of(Device device) {
 #else
   fail("the tensors are on ", device,
        ", but this build has no CUDA kernels; build it again with nvcc on the PATH or under "
-       "CUDA_HOME");
+       "CUDA_HOME, or with SOFTFUSE_HIP for AMD's GPUs");
 #endif
 }
 
@@ -43,13 +47,14 @@ bool runs_on(const Architecture& architecture, const Hardware& hardware) {
 
 const char* name(Backend backend) {
   if (backend == Backend::kCpu) return "cpu";
+  if (backend == Backend::kCdna) return "cdna";
   return backend == Backend::kSm80 ? "sm80" : "sm90";
 }
 
 std::span<const Architecture* const> Target::architectures() { return kArchitectures; }
 
 Target::Target(Device device, std::optional<Backend> forced) : forced_(forced) {
-  require(forced <= Backend::kSm90, "backend is not one of cpu, sm80 and sm90");
+  require(forced <= Backend::kCdna, "backend is not one of cpu, sm80, sm90 and cdna");
   if (device.index < 0) {
     require(forced.has_value(), "the tensors are on the meta device, so backend must be named");
     if (forced == Backend::kCpu) device = Device::cpu();
@@ -68,8 +73,13 @@ Target::Target(Device device, std::optional<Backend> forced) : forced_(forced) {
     if (runs_on(*architecture, hardware_)) return;
     needs = architecture->needs;
   }
-  if (best_ == nullptr)
-    fail("this build lacks Hopper's own kernels; build it again with 90a in SOFTFUSE_GPUS");
+  if (best_ == nullptr) {
+    fail("this build lacks the back end \"", name(forced.value_or(Backend::kSm80)),
+         "\"; build it again ",
+         forced == Backend::kCdna   ? "with SOFTFUSE_HIP"
+         : forced == Backend::kSm90 ? "with 90a in SOFTFUSE_GPUS"
+                                    : "without SOFTFUSE_HIP");
+  }
   fail(device, " has compute capability ", hardware_.major, '.', hardware_.minor, "; ",
        forced ? text("backend \"", name(*forced), "\" needs ") : "the GPU kernels need ", needs);
 }

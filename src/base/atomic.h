@@ -10,7 +10,7 @@ namespace softfuse {
 // Returns the old sum.
 template <class T>
 SOFTFUSE_INLINE T add_atomically(T& sum, T term) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   return atomicAdd(&sum, term);
 #else
   return std::atomic_ref<T>(sum).fetch_add(term, std::memory_order_relaxed);
@@ -19,7 +19,7 @@ SOFTFUSE_INLINE T add_atomically(T& sum, T term) {
 
 template <class Int>
 SOFTFUSE_INLINE void raise_atomically(Int& largest, Int value) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   if (__ldcg(&largest) < value) atomicMax(&largest, value);
 #else
   const std::atomic_ref<Int> shared(largest);
@@ -34,7 +34,7 @@ SOFTFUSE_INLINE void raise_magnitude(uint32_t& largest, float value) {
 }
 
 SOFTFUSE_INLINE void raise_flag(uint8_t& flag) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   if (flag == 0) flag = 1;
 #else
   std::atomic_ref(flag).store(1, std::memory_order_relaxed);

@@ -98,13 +98,15 @@ SOFTFUSE_INLINE auto with_float_type(DType dtype, auto use) {
 }
 
 SOFTFUSE_INLINE constexpr bool is_float8(DType dtype) {
-  return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
+  return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2 ||
+         dtype == DType::kFloat8E4M3Fnuz;
 }
 
 // The same for caches and outputs, which may be FP8 as well.
 SOFTFUSE_INLINE auto with_stored_type(DType dtype, auto use) {
   if (dtype == DType::kFloat8E4M3) return use(Float8E4M3{});
   if (dtype == DType::kFloat8E5M2) return use(Float8E5M2{});
+  if (dtype == DType::kFloat8E4M3Fnuz) return use(Float8E4M3Fnuz{});
   return with_operand_type(dtype, use);
 }
 

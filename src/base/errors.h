@@ -12,9 +12,9 @@
 namespace softfuse {
 
 inline std::ostream& operator<<(std::ostream& stream, DType dtype) {
-  static constexpr const char* kNames[] = {"bool",    "uint8",    "int8",          "int16",
-                                           "int32",   "int64",    "float8_e4m3fn", "float8_e5m2",
-                                           "float16", "bfloat16", "float32",       "float64"};
+  static constexpr const char* kNames[] = {
+      "bool",        "uint8",   "int8",     "int16",   "int32",   "int64",          "float8_e4m3fn",
+      "float8_e5m2", "float16", "bfloat16", "float32", "float64", "float8_e4m3fnuz"};
   const auto index = static_cast<size_t>(dtype);
   return stream << (index < std::size(kNames) ? kNames[index] : "of another type");
 }

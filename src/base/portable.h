@@ -10,15 +10,22 @@
 #include <cstring>
 #include <type_traits>
 
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define SOFTFUSE_ON_GPU
+#endif
+
 #ifdef __CUDACC__
 #define SOFTFUSE_INLINE __host__ __device__ __forceinline__
 #define SOFTFUSE_RARELY_RUN __host__ __device__ __noinline__
+#elif defined(__HIP__)
+#define SOFTFUSE_INLINE __host__ __device__ __forceinline__
+#define SOFTFUSE_RARELY_RUN SOFTFUSE_INLINE  // A call would need a stack in scratch memory.
 #else
 #define SOFTFUSE_INLINE [[gnu::always_inline]] inline
 #define SOFTFUSE_RARELY_RUN [[gnu::noinline]]
 #endif
 
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
 #define SOFTFUSE_UNROLL _Pragma("unroll")
 #define SOFTFUSE_DO_NOT_UNROLL _Pragma("unroll 1")
 #else
@@ -43,7 +50,7 @@ SOFTFUSE_INLINE To bits_as(const From& from) {
 // On the host the address may have any alignment: weights that are mapped from a file do.
 template <class T>
 SOFTFUSE_INLINE T load_from(const std::byte* address) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   return *reinterpret_cast<const T*>(address);
 #else
   T value;
@@ -54,7 +61,7 @@ SOFTFUSE_INLINE T load_from(const std::byte* address) {
 
 // Of a positive number.
 SOFTFUSE_INLINE int leading_zeros(int value) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   return __clz(value);
 #else
   return __builtin_clz(value);
@@ -63,7 +70,7 @@ SOFTFUSE_INLINE int leading_zeros(int value) {
 
 // The places of the lowest and the highest bit that are set, of a number that is not 0.
 SOFTFUSE_INLINE int lowest_bit(uint64_t bits) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   return __ffsll(static_cast<long long>(bits)) - 1;
 #else
   return __builtin_ffsll(static_cast<long long>(bits)) - 1;
@@ -71,7 +78,7 @@ SOFTFUSE_INLINE int lowest_bit(uint64_t bits) {
 }
 
 SOFTFUSE_INLINE int highest_bit(uint64_t bits) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   return 63 - __clzll(static_cast<long long>(bits));
 #else
   return 63 - __builtin_clzll(bits);
@@ -80,7 +87,7 @@ SOFTFUSE_INLINE int highest_bit(uint64_t bits) {
 
 // Correctly rounded, which `/` is not in the kernels.
 SOFTFUSE_INLINE float divide_exactly(float a, float b) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   return __fdiv_rn(a, b);
 #else
   return a / b;

@@ -12,10 +12,11 @@ namespace {
 
 // In the order of `DType`.
 const std::array kTypes = {
-    aoti_torch_dtype_bool(),          aoti_torch_dtype_uint8(),       aoti_torch_dtype_int8(),
-    aoti_torch_dtype_int16(),         aoti_torch_dtype_int32(),       aoti_torch_dtype_int64(),
-    aoti_torch_dtype_float8_e4m3fn(), aoti_torch_dtype_float8_e5m2(), aoti_torch_dtype_float16(),
-    aoti_torch_dtype_bfloat16(),      aoti_torch_dtype_float32(),     aoti_torch_dtype_float64()};
+    aoti_torch_dtype_bool(),           aoti_torch_dtype_uint8(),       aoti_torch_dtype_int8(),
+    aoti_torch_dtype_int16(),          aoti_torch_dtype_int32(),       aoti_torch_dtype_int64(),
+    aoti_torch_dtype_float8_e4m3fn(),  aoti_torch_dtype_float8_e5m2(), aoti_torch_dtype_float16(),
+    aoti_torch_dtype_bfloat16(),       aoti_torch_dtype_float32(),     aoti_torch_dtype_float64(),
+    aoti_torch_dtype_float8_e4m3fnuz()};
 static_assert(std::tuple_size_v<decltype(kTypes)> == static_cast<size_t>(DType::kOther));
 
 int32_t torch_type_of(DType dtype) { return kTypes.at(static_cast<size_t>(dtype)); }
@@ -40,11 +41,14 @@ TorchTensor allocate(const Tensor& layout) {
                            " PyTorch refused a tensor of " + std::to_string(bytes) + " bytes");
 }
 
-// Looked up at the first CUDA call, since a CPU-only PyTorch lacks this library.
+// Looked up at the first GPU call, since a CPU-only PyTorch lacks that library.
 void* current_stream(int device) {
-  static const auto query = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(dlsym(
-      dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
-  STD_TORCH_CHECK(query != nullptr, "softfuse: this PyTorch has no CUDA streams; is it for ROCm?");
+  static const auto query = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(
+      dlsym(dlopen(SOFTFUSE_TORCH_GPU_LIBRARY, RTLD_LAZY | RTLD_NOLOAD),
+            "aoti_torch_get_current_cuda_stream"));
+  STD_TORCH_CHECK(query != nullptr,
+                  "softfuse: this PyTorch lacks " SOFTFUSE_TORCH_GPU_LIBRARY
+                  "; SOFTFUSE_HIP must be on for a ROCm PyTorch, and off for any other");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(query(device, &stream));
   return stream;

@@ -14,7 +14,7 @@ float value_of(uint32_t code) {
 
 template <class Element>
 class Narrowing : public testing::Test {};
-using Elements = testing::Types<BFloat16, Float16, Float8E4M3, Float8E5M2>;
+using Elements = testing::Types<BFloat16, Float16, Float8E4M3, Float8E5M2, Float8E4M3Fnuz>;
 TYPED_TEST_SUITE(Narrowing, Elements, );
 
 TYPED_TEST(Narrowing, RoundsToNearestEven) {
@@ -33,6 +33,7 @@ TYPED_TEST(Narrowing, RoundsToNearestEven) {
 TEST(Narrowing, OnlyFp8Saturates) {
   EXPECT_EQ(static_cast<float>(Float8E4M3(kInfinity)), 448);
   EXPECT_EQ(static_cast<float>(Float8E5M2(-1e9F)), -57344);
+  EXPECT_EQ(static_cast<float>(Float8E4M3Fnuz(-kInfinity)), -240);
   EXPECT_EQ(static_cast<float>(Float16(65520)), kInfinity);
 }
 

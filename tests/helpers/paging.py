@@ -7,6 +7,7 @@ from tests.helpers import inputs
 from tests.helpers.checks import assert_same_bits, judge, run_guarded
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP8_CACHES = (*FP8, torch.float8_e4m3fnuz)
 # Decodes, a draft, prefill chunks, and sequences without queries or without keys.
 MIXED = [(1, 700), (4, 130), (150, 150), (0, 40), (1, 1), (70, 600), (1, 0), (1, 257)]
 

@@ -16,6 +16,8 @@ MAY_INCLUDE = {
     "src/ops/": (PUBLIC, "src/base/"),
     "src/arch/cpu/": _OPS,
     "src/arch/cuda/": _OPS,
+    # AMD's GPUs run the portable kernels.
+    "src/arch/cdna/": (*_OPS, "src/arch/cuda/", "src/arch/sm80/"),
     "src/api/": (*_OPS, "src/arch/"),
     "src/torch/": (PUBLIC, "src/api/for_binding.h", "<PyTorch>"),
 }
@@ -63,6 +65,7 @@ def test_includes_point_one_way():
         ("src/arch/cpu/new.h", "arch/cuda/device.h"),
         ("src/arch/cuda/new.h", "arch/sm80/architecture.h"),
         ("src/arch/sm80/new.h", "arch/sm90/architecture.h"),
+        ("src/arch/sm80/new.h", "arch/cdna/warps.cuh"),
         ("src/arch/sm90/new.h", "arch/sm80/architecture.h"),
         ("src/arch/sm90/new.h", "api/registry.h"),
         ("src/api/new.h", "torch/csrc/stable/tensor.h"),

@@ -13,7 +13,7 @@ from softfuse.compat._vllm_masks import Queries
 
 Window = Sequence[int] | Tensor
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 
 
 def refuse(name: str, why: str = "") -> NoReturn:
@@ -94,7 +94,10 @@ def unified_attention(
         refuse(f"q_descale with a q of type {q.dtype}")
     is_quantised = k.itemsize == 1
     if is_quantised and k.dtype not in _FP8:
-        refuse(f"k of type {k.dtype}", "an 8-bit cache must be float8_e4m3fn or float8_e5m2")
+        refuse(
+            f"k of type {k.dtype}",
+            "an 8-bit cache must be float8_e4m3fn, float8_e5m2 or float8_e4m3fnuz",
+        )
     if output_scale is not None and out.dtype not in _FP8:
         refuse(f"output_scale with an out of type {out.dtype}")
     # Their ALiBi grows with the key's index, which is ours only for the keys behind a query.

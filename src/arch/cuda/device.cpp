@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <string_view>
 
@@ -90,12 +91,12 @@ DeviceGuard::DeviceGuard(int device) {
   if (context != nullptr) check(contexts().get_device(&current), "read the current device");
   if (current == device) return;
   check(cudaSetDevice(device), "select the tensors' device");
-  previous_ = context;
+  previous_ = std::bit_cast<uintptr_t>(context);
   has_switched_ = true;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (has_switched_) contexts().set_current(static_cast<CUcontext>(previous_));
+  if (has_switched_) contexts().set_current(std::bit_cast<CUcontext>(previous_));
 }
 
 uint64_t current_context_id() {

@@ -25,7 +25,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  void* previous_ = nullptr;
+  uintptr_t previous_ = 0;  // A context of CUDA, or a device of HIP
   bool has_switched_ = false;
 };
 

@@ -4,29 +4,10 @@
 #include <cuda_runtime.h>
 
 #include "arch/cuda/device.h"
-#include "arch/cuda/sm_limit.h"
+#include "arch/cuda/grid.cuh"
 #include "arch/cuda/status.h"
-#include "base/portable.h"
 
 namespace softfuse::cuda {
-
-struct Launch {
-  // For a kernel that loops over `items` with `for_each_item`.
-  static Launch over(int64_t items, void* stream, bool uses_pdl) {
-    constexpr int kThreads = 256;
-    const int ctas = SmLimit::ctas(min<int64_t>(ceil_div<int64_t>(items, kThreads), 1 << 20));
-    return {ctas, kThreads, stream, 0, 0, uses_pdl};
-  }
-
-  int ctas;
-  int threads;
-  void* stream;
-  int shared_bytes = 0;
-  int cluster_size = 0;  // 0 leaves it to the kernel.
-  // Programmatic dependent launch: it starts once the previous kernel calls `launch_dependents`,
-  // and must call `griddepcontrol_wait` before it reads what that one wrote.
-  bool uses_pdl = true;
-};
 
 // Before a launch with more than 48 KiB. The setting lasts and is slow to make, so each thread
 // remembers the context in which it last made it for this kernel. It allows all there is.
@@ -72,14 +53,6 @@ template <auto kKernel>
 void launch(const Launch& shape, const auto& params) {
   const auto start = [&](auto* config) { return cudaLaunchKernelEx(config, kKernel, params); };
   check(with_config<kKernel>(shape, start), "launch a kernel");
-}
-
-__device__ void for_each_item(int64_t items, auto body) {
-  const int64_t stride = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t item = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; item < items;
-       item += stride) {
-    body(item);
-  }
 }
 
 }  // namespace softfuse::cuda

@@ -14,7 +14,7 @@ template <int kCount>
 struct Lanes : Solo {
   static constexpr int kLanes = kCount;
 
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   SOFTFUSE_INLINE static int lane() { return threadIdx.x % kLanes; }
   SOFTFUSE_INLINE static uint32_t members() {
     return ptx::kAllLanes >> (ptx::kWarpThreads - kLanes) << (ptx::lane() - lane());
@@ -58,7 +58,7 @@ struct Items {
 
 template <class Team, class AuxKernel>
 __global__ void aux_kernel(const __grid_constant__ Items<AuxKernel> items) {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
   if (threadIdx.x == 0) ptx::prefetch_parameters(items);
   ptx::griddepcontrol_wait();
   ptx::launch_dependents();

@@ -19,7 +19,8 @@ inline constexpr const char* kValueCacheAxes = "[pages, page_size, Hkv, Dv]";
 // Their types, device, ranks and page counts. `like` is a checked q or k.
 inline void check_caches(const Argument& k_cache, const Argument& v_cache, const Argument& like) {
   is_float8(like->dtype) ? k_cache.has_type_of(like)
-                         : k_cache.has_type({like->dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
+                         : k_cache.has_type({like->dtype, DType::kFloat8E4M3, DType::kFloat8E5M2,
+                                             DType::kFloat8E4M3Fnuz});
   k_cache.is_beside(like).has_rank(4, kKeyCacheAxes);
   v_cache.has_type_of(k_cache).is_beside(like).has_rank(4, kValueCacheAxes);
   k_cache.count(0, "page count");

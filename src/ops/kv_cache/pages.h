@@ -23,7 +23,7 @@ struct PageTable {
 
   // On kNoPage if the table's entry is not a page of the cache.
   SOFTFUSE_INLINE KeyPlace find(int sequence, int key) const {
-#ifdef __CUDA_ARCH__
+#ifdef SOFTFUSE_ON_GPU
     // Without a branch on the type, so that several of these can wait together.
     const auto* const words = reinterpret_cast<const uint32_t*>(entry_of(sequence, key));
     const bool is_wide = ids.dtype == DType::kInt64;

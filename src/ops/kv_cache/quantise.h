@@ -34,7 +34,9 @@ struct QuantiseTokens : WriteProblem {
     const Row row{
         {side.source.at(item / heads, head), {side.source.stride_bytes[2]}, side.source.dtype},
         scales.columns};
-    const float largest_stored = side.cache.dtype == DType::kFloat8E4M3 ? 448 : 57344;
+    const float largest_stored = side.cache.dtype == DType::kFloat8E4M3   ? 448.0F
+                                 : side.cache.dtype == DType::kFloat8E5M2 ? 57344.0F
+                                                                          : 240.0F;
     for (int first = 0; first < scales.columns; first += scales.group_columns.value()) {
       const Range group{first, first + scales.group_columns.value()};
       float largest = 0;

@@ -54,6 +54,7 @@ struct WriteProblem {
     with_half_type(keys.source.dtype, [&](auto element) {
       if (keys.cache.dtype == DType::kFloat8E4M3) return use_types(element, Float8E4M3{});
       if (keys.cache.dtype == DType::kFloat8E5M2) return use_types(element, Float8E5M2{});
+      if (keys.cache.dtype == DType::kFloat8E4M3Fnuz) return use_types(element, Float8E4M3Fnuz{});
       use_types(element, element);
     });
   }

@@ -1,9 +1,9 @@
-// Every backward kernel in the sm80 table, and the small kernels before and after them.
+// Every backward kernel in the table of portable ones, and the small kernels before and after them.
 #include <gtest/gtest.h>
 
 #include <algorithm>
 
-#include "arch/sm80/attention_backward/variants.h"
+#include "arch/sm80/attention_backward/params.h"
 #include "cases/attention_inputs.h"
 
 namespace softfuse::emulator {
@@ -40,7 +40,7 @@ struct BackwardKernels {
   std::vector<Hardware> gpus_that_fit() const {
     std::vector<Hardware> gpus = kEveryGpu;
     for (const GradientSet set : gradient_sets()) {
-      const int bytes = shape(set).footprint(set).bytes(mma::kMinStages);
+      const int bytes = shape(set).footprint(set).least_bytes();
       std::erase_if(gpus, [&](const Hardware& gpu) { return gpu.shared.cta_bytes < bytes; });
     }
     return gpus;
@@ -61,7 +61,8 @@ std::vector<BackwardKernels> every_kernel() {
         if (kVariants[row].local_bytes.leanest_for(scores) != scores) continue;
         if (arithmetic > kFloat16 && (row != kWideVariant || scores != Scores::kGeneral)) continue;
         kernels.push_back({row, arithmetic, scores, /*is_fused=*/false});
-        if (row != kWideVariant) kernels.push_back({row, arithmetic, scores, /*is_fused=*/true});
+        if (backward::sm80::is_fused(row))
+          kernels.push_back({row, arithmetic, scores, /*is_fused=*/true});
       }
     }
   }
@@ -105,7 +106,7 @@ TEST_P(Backward, Dense) {
     add_score_options(tensors, kernels.scores, inputs);
     const Explanation explanation = run_both_passes(tensors, inputs, !kernels.is_fused);
     if (!tensors.are_on_gpu()) return;
-    EXPECT_EQ(explanation.kernel, "attention_backward_sm80_" + kernels.name());
+    EXPECT_EQ(explanation.kernel, text("attention_backward_", mma::kBackend, '_', kernels.name()));
     for (const GradientSet set : kernels.gradient_sets()) {
       EXPECT_TRUE(has_launched(kernels.shape(set).warps, kernels.shape(set).footprint(set)));
     }

@@ -82,7 +82,7 @@ void expect_same_as_cpu(Arithmetic arithmetic, const std::function<void(Tensors&
 bool has_launched(int warps, const mma::Footprint& footprint) {
   const int bytes = footprint.bytes(mma::fit(footprint, gpu_hardware().shared).stages);
   return std::ranges::any_of(launches(), [&](const LaunchShape& launch) {
-    return launch.threads == warps * kLanes && launch.shared_bytes == bytes;
+    return launch.threads == warps * 32 && launch.shared_bytes == bytes;
   });
 }
 

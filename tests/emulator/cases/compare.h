@@ -12,7 +12,7 @@
 
 namespace softfuse::emulator {
 
-inline const std::vector<Hardware> kEveryGpu{kA100, kRtx3090, kH100};
+inline const std::vector<Hardware> kEveryGpu(kGpus.begin(), kGpus.end());
 
 // Runs `call` on the CPU, then on each GPU with a seed of its own, and compares their outputs
 // within a few roundings of `arithmetic`. SOFTFUSE_EMULATOR_SEED in the environment gives other

@@ -1,4 +1,4 @@
-// Every forward kernel in the sm80 table, and the planner and the combine around them.
+// Every forward kernel in the table of portable ones, and the planner and the combine around them.
 #include <gtest/gtest.h>
 
 #include "arch/sm80/attention/variants.h"
@@ -31,8 +31,8 @@ struct ForwardKernel {
   }
 
   void expect_it_ran(const Explanation& explanation, const std::string& family) const {
-    EXPECT_EQ(explanation.kernel, family + name());
-    EXPECT_TRUE(has_launched(sm80::kWarps, shape().footprint()));
+    EXPECT_EQ(explanation.kernel, text(family, mma::kBackend, '_', name()));
+    EXPECT_TRUE(has_launched(shape().warps, shape().footprint()));
   }
 
   size_t row;
@@ -65,7 +65,7 @@ class Forward : public testing::TestWithParam<ForwardKernel> {
   static void run(Tensors& tensors, AttentionInputs inputs) {
     add_score_options(tensors, GetParam().scores, inputs);
     run_forward(tensors, inputs);
-    if (tensors.are_on_gpu()) GetParam().expect_it_ran(explain(inputs), "attention_forward_sm80_");
+    if (tensors.are_on_gpu()) GetParam().expect_it_ran(explain(inputs), "attention_forward_");
   }
 };
 INSTANTIATE_TEST_SUITE_P(, Forward, testing::ValuesIn(every_kernel(false)), test_name);
@@ -144,7 +144,7 @@ class Paged : public testing::TestWithParam<ForwardKernel> {
 
   static void run(Tensors& tensors, const PagedAttentionInputs& inputs) {
     run_paged(tensors, inputs, inputs.q.dtype);
-    if (tensors.are_on_gpu()) GetParam().expect_it_ran(explain(inputs), "paged_sm80_");
+    if (tensors.are_on_gpu()) GetParam().expect_it_ran(explain(inputs), "paged_");
   }
 };
 INSTANTIATE_TEST_SUITE_P(, Paged, testing::ValuesIn(every_kernel(true)), test_name);
@@ -185,6 +185,7 @@ class PagedFp8 : public Paged {
 INSTANTIATE_TEST_SUITE_P(, PagedFp8, testing::ValuesIn(every_fp8_kernel()), test_name);
 
 TEST_P(PagedFp8, E4m3) { check(DType::kFloat8E4M3, 1); }
+TEST_P(PagedFp8, E4m3Fnuz) { check(DType::kFloat8E4M3Fnuz, 1); }
 TEST_P(PagedFp8, E5m2WithKvSplits) { check(DType::kFloat8E5M2, 2); }
 
 class PagedWithTokenScales : public Paged {
@@ -209,9 +210,9 @@ class PagedWithTokenScales : public Paged {
                          inputs.q.shape[-1] = inputs.k_cache.shape[-1] + rope_dim;
                          run_paged(tensors, inputs, inputs.q.dtype);
                          if (tensors.are_on_gpu())
-                           GetParam().expect_it_ran(explain(inputs), "paged_scaled_sm80_");
+                           GetParam().expect_it_ran(explain(inputs), "paged_scaled_");
                        },
-                       {kRtx3090, kH100});
+                       {kGpus.end() - 2, kGpus.end()});
   }
 };
 INSTANTIATE_TEST_SUITE_P(, PagedWithTokenScales, testing::ValuesIn(every_kernel(true, true)),
@@ -219,7 +220,7 @@ INSTANTIATE_TEST_SUITE_P(, PagedWithTokenScales, testing::ValuesIn(every_kernel(
 
 TEST_P(PagedWithTokenScales, RowsAtMultiplesOfFourBytes) { check(DType::kFloat8E4M3, 1, 0, 4); }
 TEST_P(PagedWithTokenScales, GroupsAndRopeColumns) { check(DType::kFloat8E5M2, 3, 24, 0); }
-TEST_P(PagedWithTokenScales, RowsThatAreNotAligned) { check(DType::kFloat8E4M3, 2, 21, 1); }
+TEST_P(PagedWithTokenScales, RowsThatAreNotAligned) { check(DType::kFloat8E4M3Fnuz, 2, 21, 1); }
 
 // Each of these changes one thing in a decode.
 void check_decode(int keys, const std::function<void(PagedAttentionInputs&)>& change,

@@ -53,7 +53,7 @@ class Loss : public testing::TestWithParam<Arithmetic> {
     linear_cross_entropy_backward(inputs, upstream, gradients, context);
 
     if (!tensors.are_on_gpu()) return;
-    EXPECT_EQ(explain(inputs).backend, Backend::kSm80);
+    EXPECT_STREQ(name(explain(inputs).backend), mma::kBackend);
     EXPECT_EQ(explain(inputs).kernel, text("loss_", inputs.weight.dtype));
   }
 

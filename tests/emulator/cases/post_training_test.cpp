@@ -109,7 +109,7 @@ class PostTraining : public testing::TestWithParam<Arithmetic> {
   }
 
   static void check(const std::function<void(Tensors&)>& call) {
-    expect_same_as_cpu(GetParam(), call, {kA100});
+    expect_same_as_cpu(GetParam(), call, {kGpus[0]});
   }
 };
 INSTANTIATE_TEST_SUITE_P(, PostTraining,
@@ -169,8 +169,8 @@ TEST_P(PostTraining, ADivergenceWithLittleScratchAndEveryOption) {
 }
 
 TEST_P(PostTraining, ATeacherEqualToTheStudentGivesExactlyZero) {
-  reset_gpu(kA100, 0);
-  Tensors tensors(kA100.device);
+  reset_gpu(kGpus[0], 0);
+  Tensors tensors(kGpus[0].device);
   DivergenceInputs inputs = divergence_inputs(tensors, 20, 300, 0.5);
   inputs.teacher_hidden = inputs.hidden;
   inputs.teacher_weight = inputs.weight;

@@ -48,8 +48,8 @@ TEST_P(KeyIndices, WithEveryOptionAndPadding) {
 
 // Which rows of out are NaN, on the GPU.
 std::vector<bool> spoiled_rows(const std::function<void(Tensors&, PagedAttentionInputs&)>& spoil) {
-  reset_gpu(kA100, 0);
-  Tensors tensors(kA100.device);
+  reset_gpu(kGpus[0], 0);
+  Tensors tensors(kGpus[0].device);
   PagedAttentionInputs inputs = indexed_inputs(tensors, 100);
   spoil(tensors, inputs);
   run_paged(tensors, inputs, DType::kFloat16);
@@ -121,7 +121,7 @@ TEST(Fp8Inputs, Paged) {
 }
 
 void expect_grids_of_at_most(int ctas, const std::function<void(Tensors&)>& call) {
-  Hardware gpu = kA100;
+  Hardware gpu = kGpus[0];
   gpu.sm_count = 8;
   expect_same_as_cpu(Arithmetic::kFloat16, call, {gpu});
   EXPECT_EQ(std::ranges::max(launches(), {}, &LaunchShape::ctas).ctas, ctas);

@@ -22,7 +22,6 @@
 // For `extern __shared__`, see dynamic_shared.h.
 #define __shared__ SOFTFUSE_STATIC_SHARED
 
-inline const auto& threadIdx = softfuse::emulator::special_registers.tid;
 inline const auto& blockDim = softfuse::emulator::special_registers.ntid;
 inline const auto& blockIdx = softfuse::emulator::special_registers.ctaid;
 inline const auto& gridDim = softfuse::emulator::special_registers.nctaid;
@@ -35,4 +34,6 @@ inline const auto& gridDim = softfuse::emulator::special_registers.nctaid;
 #undef __CUDACC__
 #undef __CUDA_ARCH__
 #include "base/element.h"
-#define __CUDA_ARCH__ 800
+
+#define SOFTFUSE_DEVICE inline
+#include "warp_intrinsics.h"

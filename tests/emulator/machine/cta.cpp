@@ -14,12 +14,12 @@ namespace {
 
 constexpr int kBarriers = 16;
 
-constexpr uint32_t bit(int lane) { return 1U << lane; }
+constexpr LaneMask bit(int lane) { return LaneMask{1} << lane; }
 
 struct Thread {
   // What it waits at, if it does.
   const WarpInstruction* instruction = nullptr;
-  uint32_t member_mask = 0;
+  LaneMask member_mask = 0;
   void* operands = nullptr;
   int barrier = 0;
 
@@ -28,9 +28,9 @@ struct Thread {
 
 // Each mask has a bit for each lane.
 struct Warp {
-  uint32_t live = 0;
-  uint32_t ready = 0;
-  uint32_t at_instruction = 0;
+  LaneMask live = 0;
+  LaneMask ready = 0;
+  LaneMask at_instruction = 0;
 };
 
 struct Barrier {
@@ -108,7 +108,7 @@ class Cta {
     return thread.barrier_result;
   }
 
-  void execute_in_warp(const WarpInstruction& instruction, uint32_t member_mask, void* operands) {
+  void execute_in_warp(const WarpInstruction& instruction, LaneMask member_mask, void* operands) {
     const int lane = thread_ % kLanes;
     if ((member_mask & bit(lane)) == 0) trap(text("it is not in its mask for ", instruction.name));
     threads_[thread_] = {&instruction, member_mask, operands};
@@ -136,7 +136,7 @@ class Cta {
   void execute_if_converged(int lane) {
     Warp& warp = warps_[warp_];
     const Thread& own = threads_[warp_ * kLanes + lane];
-    const uint32_t members = own.member_mask & warp.live;
+    const LaneMask members = own.member_mask & warp.live;
     if ((members & ~warp.at_instruction) != 0) return;
     WarpOperands operands{};
     for (int member = 0; member < kLanes; ++member) {
@@ -168,7 +168,7 @@ class Cta {
       if (live_threads_ > 0) fault_ = describe_deadlock();
       return host_;
     }
-    const uint32_t ready = warps_[warp_].ready;
+    const LaneMask ready = warps_[warp_].ready;
     const int lane = lanes_ascend_ ? std::countr_zero(ready) : kLanes - 1 - std::countl_zero(ready);
     thread_ = warp_ * kLanes + lane;
     special_registers.tid.x = thread_;
@@ -236,7 +236,7 @@ void barrier_arrive(int barrier, int threads) {
   running->arrive(barrier, threads, /*waits=*/false, /*predicate=*/false);
 }
 
-void execute_in_warp(const WarpInstruction& instruction, uint32_t member_mask, void* operands) {
+void execute_in_warp(const WarpInstruction& instruction, LaneMask member_mask, void* operands) {
   running->execute_in_warp(instruction, member_mask, operands);
 }
 

@@ -14,8 +14,14 @@
 
 namespace softfuse::emulator {
 
-inline constexpr int kLanes = 32;
-inline constexpr uint32_t kFullMask = 0xFFFFFFFF;
+// On AMD's GPUs, what is called a warp here is a wave.
+#ifdef SOFTFUSE_WITH_HIP
+using LaneMask = uint64_t;
+#else
+using LaneMask = uint32_t;
+#endif
+inline constexpr int kLanes = 8 * sizeof(LaneMask);
+inline constexpr LaneMask kFullMask = ~LaneMask{0};
 inline constexpr int kMaxCtaThreads = 1024;
 
 // Those of the running thread. Grids and CTAs have one dimension.
@@ -59,6 +65,6 @@ struct WarpInstruction {
 
 // Waits until the lanes of `member_mask` that have not exited are at the same instruction with the
 // same mask, and executes it once for all of them.
-void execute_in_warp(const WarpInstruction& instruction, uint32_t member_mask, void* operands);
+void execute_in_warp(const WarpInstruction& instruction, LaneMask member_mask, void* operands);
 
 }  // namespace softfuse::emulator

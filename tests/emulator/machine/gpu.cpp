@@ -12,7 +12,7 @@ namespace softfuse::emulator {
 namespace {
 
 struct Gpu {
-  Hardware hardware = kA100;
+  Hardware hardware = kGpus[0];
   std::mt19937 order;
   std::vector<LaunchShape> launches;
 };
@@ -31,7 +31,7 @@ const std::vector<LaunchShape>& launches() { return gpu.launches; }
 
 void launch_grid(const LaunchShape& shape, const std::function<void()>& kernel) {
   if (shape.ctas < 1 || shape.threads < 1 || shape.threads > kMaxCtaThreads ||
-      shape.shared_bytes > gpu.hardware.shared.cta_bytes) {
+      shape.threads % kLanes != 0 || shape.shared_bytes > gpu.hardware.shared.cta_bytes) {
     throw Fault(text("cannot launch ", shape.ctas, " CTAs of ", shape.threads, " threads and ",
                      shape.shared_bytes, " bytes of shared memory"));
   }

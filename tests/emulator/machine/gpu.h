@@ -2,6 +2,7 @@
 // One host thread may use it.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <vector>
 
@@ -15,9 +16,18 @@ constexpr Hardware with_shared_kib(int major, int minor, int kib) {
 }
 
 // Shared memory decides the number of pipeline stages, and which backward kernels fit.
-inline constexpr Hardware kA100 = with_shared_kib(8, 0, 164);
-inline constexpr Hardware kRtx3090 = with_shared_kib(8, 6, 100);
-inline constexpr Hardware kH100 = with_shared_kib(9, 0, 228);
+#ifdef SOFTFUSE_WITH_HIP
+inline constexpr std::array kGpus = {
+    Hardware{Device::cuda(0), 9, 4, 2, {64 << 10, 64 << 10}},    // MI300
+    Hardware{Device::cuda(0), 9, 5, 2, {160 << 10, 160 << 10}},  // MI350
+};
+#else
+inline constexpr std::array kGpus = {
+    with_shared_kib(8, 0, 164),  // A100
+    with_shared_kib(8, 6, 100),  // RTX 3090
+    with_shared_kib(9, 0, 228),  // H100
+};
+#endif
 
 struct LaunchShape {
   int ctas;

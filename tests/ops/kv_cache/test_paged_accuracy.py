@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import softfuse
 from tests.helpers import inputs
 from tests.helpers.checks import assert_same_bits, automatic_backend
-from tests.helpers.paging import FP8, MIXED, attend, check_paged, paged, tree_mask
+from tests.helpers.paging import FP8, FP8_CACHES, MIXED, attend, check_paged, paged, tree_mask
 
 each_kernel_shape = pytest.mark.parametrize("dims", inputs.PAGED_HEADS, ids=str)
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
@@ -91,7 +91,7 @@ def test_a_tree_of_drafts_sees_only_its_own_branch(device):
 
 
 @each_half
-@pytest.mark.parametrize("cache_dtype", FP8, ids=str)
+@pytest.mark.parametrize("cache_dtype", FP8_CACHES, ids=str)
 def test_every_finite_fp8_value_is_read_exactly(device, dtype, cache_dtype):
     q, k_cache, v_cache, *rest = paged(
         [(1, 1)], dims=(64, 256), dtype=dtype, cache_dtype=cache_dtype
@@ -104,7 +104,14 @@ def test_every_finite_fp8_value_is_read_exactly(device, dtype, cache_dtype):
     )
 
 
-@pytest.mark.parametrize("cache_dtype", FP8, ids=str)
+def test_the_nan_of_an_fnuz_cache_is_no_zero(device):
+    q, k_cache, v_cache, *rest = paged([(1, 1)], cache_dtype=torch.float8_e4m3fnuz)
+    v_cache.view(torch.uint8)[1, 0, 0, 3] = 0x80
+    out = softfuse.paged_attention(q, k_cache, v_cache, *rest)
+    assert out[0, 0].isnan().nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("cache_dtype", FP8_CACHES, ids=str)
 @pytest.mark.parametrize(
     "options", [{}, {"softcap": 2.0}, {"softcap": 1e20}, {"num_splits": 3}], ids=str
 )

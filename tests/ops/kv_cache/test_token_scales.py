@@ -11,6 +11,7 @@ from tests.helpers import inputs
 from tests.helpers.checks import assert_same_bits
 from tests.helpers.paging import (
     FP8,
+    FP8_CACHES,
     MIXED,
     attend,
     check_paged,
@@ -20,7 +21,7 @@ from tests.helpers.paging import (
     with_token_scales,
 )
 
-each_fp8 = pytest.mark.parametrize("dtype", FP8, ids=str)
+each_fp8 = pytest.mark.parametrize("dtype", FP8_CACHES, ids=str)
 SHAPES = [((64, 64), None), ((192, 128), 4), ((256, 256), 1), ((640, 272), 2), ((21, 13), None)]
 
 

@@ -3,7 +3,7 @@ import torch
 
 import softfuse
 from tests.helpers import inputs
-from tests.helpers.paging import FP8, check_write
+from tests.helpers.paging import FP8_CACHES, check_write
 
 
 def arguments(dtype=torch.bfloat16, cache_dtype=None, dims=(64, 32), page=5):
@@ -16,7 +16,7 @@ def arguments(dtype=torch.bfloat16, cache_dtype=None, dims=(64, 32), page=5):
 
 @pytest.mark.tiny
 @pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
-@pytest.mark.parametrize("cache_dtype", [None, *FP8], ids=str)
+@pytest.mark.parametrize("cache_dtype", [None, *FP8_CACHES], ids=str)
 @pytest.mark.parametrize("dims", [(64, 32), (7, 13)], ids=str)
 def test_types_and_sizes(device, dtype, cache_dtype, dims):
     scales = {"k_scale": 0.3, "v_scale": torch.tensor([1e-5, 0.7, 900])} if cache_dtype else {}
@@ -24,7 +24,7 @@ def test_types_and_sizes(device, dtype, cache_dtype, dims):
 
 
 @pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
-@pytest.mark.parametrize("cache_dtype", FP8, ids=str)
+@pytest.mark.parametrize("cache_dtype", FP8_CACHES, ids=str)
 def test_every_value_rounds_to_nearest_and_saturates(device, dtype, cache_dtype):
     k = torch.arange(2**16).short().view(dtype).view(64, 1, 1024)
     caches = (torch.zeros(4, 16, 1, 1024).to(cache_dtype) for _ in "kv")

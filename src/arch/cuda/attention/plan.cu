@@ -8,7 +8,7 @@ namespace softfuse::cuda {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kMinThreads = kQueues * ptx::kWarpThreads;
+constexpr int kMinThreads = kQueues * ptx::kWarpThreads;  // Also a whole wave on AMD's GPUs
 
 struct CtaThreads {
   SOFTFUSE_DEVICE static void for_each(int count, auto body) {
@@ -22,7 +22,8 @@ struct CtaThreads {
   SOFTFUSE_DEVICE static int size() { return blockDim.x; }
 
   SOFTFUSE_DEVICE static Load sum(Load load) {
-    __shared__ alignas(Load) std::byte memory[kMaxThreads / ptx::kWarpThreads * sizeof(Load)];
+    __shared__ __align__(alignof(Load))
+        std::byte memory[kMaxThreads / ptx::kWarpThreads * sizeof(Load)];
     auto* const warp_loads = reinterpret_cast<Load*>(memory);
     for (int distance = 1; distance < ptx::kWarpThreads; distance *= 2) {
       load += {__shfl_xor_sync(ptx::kAllLanes, load.prefill_blocks, distance),
@@ -131,7 +132,7 @@ __global__ __launch_bounds__(kMaxThreads) void plan_kernel(
 
 void launch_plan(const CommonParams& params, void* stream) {
   const int sequences = params.schedule.is_planned() ? params.problem.batch.size() + 1 : 0;
-  const int threads = round_up(clamp(sequences, kMinThreads, kMaxThreads), ptx::kWarpThreads);
+  const int threads = round_up(clamp(sequences, kMinThreads, kMaxThreads), kMinThreads);
   cuda::launch<plan_kernel>({1, threads, stream}, params);
 }
 

@@ -12,6 +12,9 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 SOFTFUSE_DEVICE int lane() { return threadIdx.x % kWarpThreads; }
 
+// An order of each warp's threads in which neighbours should access neighbouring addresses.
+SOFTFUSE_DEVICE unsigned copying_thread() { return threadIdx.x; }
+
 // Tells the compiler that all lanes hold the same value, so that what follows from it can live in
 // the uniform registers that wgmma and TMA read.
 SOFTFUSE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }

@@ -42,9 +42,17 @@ SOFTFUSE_INLINE uint32_t columns_as_bits(int lane, Range columns) {
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kSwizzleAtomBytes = 8 * kPanelRowBytes;
 
+// The permutations repeat after this many rows. MFMA reads rows i and i + 8 in one phase.
+#ifdef SOFTFUSE_WITH_HIP
+inline constexpr int kSwizzleRows = 16;
+#else
+inline constexpr int kSwizzleRows = 8;
+#endif
+
 SOFTFUSE_INLINE constexpr int swizzled_offset(int rows, int row, int byte) {
   const int panel = byte >> 7;
-  return (panel * rows + row) * kPanelRowBytes + ((byte & (kPanelRowBytes - 1)) ^ (row & 7) << 4);
+  const int swizzle = (row & 7) ^ (kSwizzleRows > 8 && (row & 8) != 0 ? 6 : 0);
+  return (panel * rows + row) * kPanelRowBytes + ((byte & (kPanelRowBytes - 1)) ^ swizzle << 4);
 }
 
 // A panel without a swizzle: eight rows of a 16-byte vector lie together, as a core matrix. A

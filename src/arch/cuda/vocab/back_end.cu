@@ -1,22 +1,7 @@
-#include <cub/device/device_radix_sort.cuh>
-
 #include "arch/cuda/team.cuh"
 #include "arch/cuda/vocab/back_end.h"
 
 namespace softfuse::vocab {
-namespace {
-
-// Without scratch it only says how much it needs.
-size_t run_sort(Sorting sorting, void* stream) {
-  cuda::check(
-      cub::DeviceRadixSort::SortPairsDescending(
-          sorting.scratch, sorting.scratch_bytes, sorting.keys, sorting.spare_keys, sorting.items,
-          sorting.order, sorting.count, 0, 8 * sizeof(float), static_cast<cudaStream_t>(stream)),
-      "sort the vocabulary or the tokens");
-  return sorting.scratch_bytes;
-}
-
-}  // namespace
 
 // Float32 operands are packed as three bfloat16 planes.
 HeadForm GpuBackEnd::form_of(const Rows& rows, bool is_filtered) const {

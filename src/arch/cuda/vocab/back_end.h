@@ -7,6 +7,9 @@
 
 namespace softfuse::vocab {
 
+// Without scratch it only says how much it needs.
+size_t run_sort(Sorting sorting, void* stream);
+
 class GpuBackEnd : public BackEnd {
  public:
   GpuBackEnd(const Problem& /*problem*/, const Hardware& hardware, const Context& context)

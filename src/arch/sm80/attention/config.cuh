@@ -13,9 +13,9 @@ struct ForwardConfig : Kv {
   using Input = OperandOf<kArithmetic>;
   static constexpr Scores kScores = kScores_;
 
-  static constexpr ForwardShape kShape = kVariants[kVariant].shape;
+  static constexpr ForwardShape kShape = kVariants[kVariant].shape.for_scores(kScores);
   static constexpr bool kIsWide = kShape.is_wide();
-  static constexpr int kThreads = kWarps * ptx::kWarpThreads;
+  static constexpr int kThreads = kShape.warps * ptx::kWarpThreads;
   static constexpr int kRows = kShape.rows();
   static constexpr int kMTiles = kShape.m_tiles;
   static constexpr int kBlockKeys = kShape.block_keys;
@@ -27,7 +27,7 @@ struct ForwardConfig : Kv {
   static constexpr int kOwnColumns = kShape.value_bytes / sizeof(Input);
   static constexpr mma::Footprint kFootprint = kShape.footprint();
   static_assert(!kIsWide || kShape.value_bytes == mma::kPartBytes);
-  static_assert(kFootprint.bytes(mma::kMinStages) <= mma::kMinCtaBytes);
+  static_assert(kFootprint.least_bytes() <= mma::kMinCtaBytes);
 
   using Staging = tile::Staging<Input, kPanelRowBytes / sizeof(Input)>;
 

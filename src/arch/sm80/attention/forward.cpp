@@ -35,7 +35,7 @@ KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape&
   const int parts = ceil_div(problem.dim_v, part_columns);
   return {.workers = workers,
           .tile_rows = shape.rows(),
-          .max_tile_heads = kMaxTileHeads,
+          .max_tile_heads = min(kMaxTileHeads, shape.rows()),
           .block_keys = shape.block_keys,
           .partial_columns = parts * part_columns,
           .partial_parts = parts,
@@ -54,7 +54,7 @@ bool scaled_pages_are_vectorized(const AttentionProblem& problem) {
 class ForwardPlan : public cuda::ForwardPlan {
  public:
   ForwardPlan(const AttentionProblem& problem, const Hardware& hardware, const Variant* variant,
-              mma::Occupancy occupancy)
+              Scores scores, mma::Occupancy occupancy)
       : cuda::ForwardPlan(
             problem, hardware.device,
             kernel_shape_of(problem, variant->shape,
@@ -62,8 +62,7 @@ class ForwardPlan : public cuda::ForwardPlan {
             cuda::RowReader::kThreads),
         variant_(variant),
         occupancy_(occupancy),
-        scores_(variant->local_bytes.leanest_for(
-            is_float8(problem.k.dtype) ? Scores::kGeneral : cuda::scores_of(problem))),
+        scores_(scores),
         is_vectorized_(variant->use == Use::kScaledPages
                            ? scaled_pages_are_vectorized(problem)
                            : pages_are_vectorized(kVecWidth * size_of(problem.k.dtype))) {}
@@ -71,16 +70,16 @@ class ForwardPlan : public cuda::ForwardPlan {
   Explanation explain() const override {
     const ForwardShape& shape = variant_->shape;
     std::string reason =
-        text("A GPU with mma.sync, whose shared memory holds ", occupancy_.ctas, " x ",
-             occupancy_.stages, " stages. ", describe(problem_.pages && !is_vectorized_));
+        text("A GPU with ", mma::kInstruction, ", whose shared memory holds ", occupancy_.ctas,
+             " x ", occupancy_.stages, " stages. ", describe(problem_.pages && !is_vectorized_));
     if (shape_.partial_parts > 1) {
       reason += text(" Scores are computed ", shape_.partial_parts,
                      " times, once for each part of the values' columns.");
     }
     const std::string heads =
         shape.is_wide() ? "wide" : text('d', shape.key_bytes / 2, 'v', shape.value_bytes / 2);
-    const char* family = variant_->use == Use::kScaledPages ? "paged_scaled_sm80_" : "paged_sm80_";
-    return {.kernel = text(problem_.pages ? family : "attention_forward_sm80_",
+    const char* family = variant_->use == Use::kScaledPages ? "paged_scaled_" : "paged_";
+    return {.kernel = text(problem_.pages ? family : "attention_forward_", mma::kBackend, '_',
                            name(cuda::arithmetic_of(problem_)), '_', heads, cuda::suffix(scores_)),
             .reason = reason};
   }
@@ -102,12 +101,15 @@ class ForwardPlan : public cuda::ForwardPlan {
 std::unique_ptr<AttentionPlan> make_plan(const AttentionProblem& problem, const Hardware& hardware,
                                          const Context& /*context*/) {
   const Variant* variant = find_variant(problem);
-  return std::make_unique<ForwardPlan>(problem, hardware, variant,
-                                       mma::fit(variant->shape.footprint(), hardware.shared));
+  const Scores scores = variant->local_bytes.leanest_for(
+      is_float8(problem.k.dtype) ? Scores::kGeneral : cuda::scores_of(problem));
+  return std::make_unique<ForwardPlan>(
+      problem, hardware, variant, scores,
+      mma::fit(variant->shape.for_scores(scores).footprint(), hardware.shared));
 }
 
 }  // namespace
 
-const AttentionKernel kAttention{"sm80 kernel", make_plan};
+const AttentionKernel kAttention{mma::kKernel, make_plan};
 
 }  // namespace softfuse::sm80

@@ -31,17 +31,29 @@ __device__ __noinline__ inline void copy_elements(uint32_t vec, const std::byte*
   }
 }
 
+// Calls `use` with a value of that type, if it is FP8.
+SOFTFUSE_DEVICE void with_fp8_type(DType dtype, auto use) {
+  if (dtype == DType::kFloat8E4M3) use(Float8E4M3{});
+  if (dtype == DType::kFloat8E5M2) use(Float8E5M2{});
+  if (dtype == DType::kFloat8E4M3Fnuz) use(Float8E4M3Fnuz{});
+}
+
 // Eight FP8 values as pairs of float16, each of which then goes through `finish`.
-template <bool kIsE4m3>
+template <class Stored>
 SOFTFUSE_DEVICE uint4 widen_vec(uint2 narrow, auto finish) {
   const auto widen = [&](uint32_t word, int half) {
     // Each value goes to the high byte of a half, where e5m2 is a float16 already.
     uint32_t pair = __byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
-    if constexpr (kIsE4m3) {
+    if constexpr (std::is_same_v<Stored, Float8E4M3>) {
       constexpr uint32_t kRebias = 0x5C005C00;  // 256
       const uint32_t size = pair >> 1 & 0x3F803F80;
       const uint32_t nan_bit = size + 0x00800080 & 0x40004000;
       pair = ptx::multiply_halves(size | nan_bit | (pair & 0x80008000), kRebias);
+    } else if constexpr (std::is_same_v<Stored, Float8E4M3Fnuz>) {
+      constexpr uint32_t kRebias = 0x58005800;  // 128
+      const uint32_t size = pair >> 1 & 0x3F803F80;
+      const uint32_t is_nan = (pair >> 1 & ~(size + 0x3F803F80) & 0x40004000) >> 14;
+      pair = ptx::multiply_halves(size | is_nan * 0x7E00 | (pair & 0x80008000), kRebias);
     }
     return finish(pair);
   };
@@ -63,7 +75,7 @@ struct Gather {
 
   // Which lane found the row that this one copies in a pass.
   static SOFTFUSE_DEVICE int finder_of(int pass) {
-    return pass * kWarpPassRows + ptx::lane() / Copier::kRowThreads;
+    return pass * kWarpPassRows + ptx::copying_thread() % ptx::kWarpThreads / Copier::kRowThreads;
   }
 
   // `own` is that row, or null for zeros. The tile starts `first_byte` into the widened rows.
@@ -102,8 +114,8 @@ struct Gather {
                   : copy([](auto... all) { ptx::cp_async(all...); }, 1);
   }
 
-  // In place, for the vectors that this thread copied. Both formats fit both types exactly.
-  template <class Element, bool kIsE4m3>
+  // In place, for the vectors that this thread copied. All formats fit both types exactly.
+  template <class Element, class Stored>
   static SOFTFUSE_DEVICE void widen(uint32_t tile) {
 #pragma unroll 1
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -116,7 +128,7 @@ struct Gather {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         ptx::store_shared(Copier::template vec<kRows>(tile, pass, panel),
-                          widen_vec<kIsE4m3>(narrow[pass], [](uint32_t halves) {
+                          widen_vec<Stored>(narrow[pass], [](uint32_t halves) {
                             if constexpr (std::is_same_v<Element, Float16>) return halves;
                             return ptx::pack<BFloat16>(ptx::unpack<Float16>(halves, 0),
                                                        ptx::unpack<Float16>(halves, 1));

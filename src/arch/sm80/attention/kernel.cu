@@ -1,4 +1,4 @@
-// Attention forward on Ampere and later GPUs: persistent CTAs of four warps. All threads copy, and
+// Attention forward on Ampere and later GPUs: persistent CTAs. All threads copy, and
 // each warp takes its rows through both GEMMs.
 //
 // Shared memory holds two work tiles, the tile's queries unless the kernel is wide, and a pipeline
@@ -10,7 +10,7 @@
 #include "arch/cuda/ptx/barrier.cuh"
 #include "arch/cuda/tile/online_softmax.cuh"
 #include "arch/sm80/attention/producer.cuh"
-#include "arch/sm80/tile/gemm.cuh"
+#include "arch/sm80/tile/wide_gemm.cuh"
 #include "ops/attention/schedule/find_work.h"
 
 namespace softfuse::sm80 {
@@ -75,8 +75,8 @@ class WarpMainloop {
     open();
 
     // A decode's rows all lie with the last warp. The others only copy.
-    const bool has_rows =
-        !Config::kIsPaged || first_row_ + kMTiles * kWarpRows > work_.missing_rows;
+    const bool has_rows = !Config::kIsPaged ||
+                          mma::must_multiply(first_row_ + kMTiles * kWarpRows > work_.missing_rows);
     for (int block = work_.blocks.count - 1; block >= 0; --block) {
       const bool is_partial = work_.blocks.is_partial<Config::kLists>(block);
       tile::Accumulator<kKeys> scores[kMTiles] = {};
@@ -202,11 +202,11 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
 
     part = 0;
     buffer ^= 1;
-    if (threadIdx.x != 0) continue;
-    if (header.segment == 0) {
-      header.work_index = cuda::fetch_work_index(schedule, header.work_index + schedule.workers);
+    if (threadIdx.x == 0) {
+      if (header.segment == 0)
+        header.work_index = cuda::fetch_work_index(schedule, header.work_index + schedule.workers);
+      find_tile<Config>(params, header, header.works[buffer]);
     }
-    find_tile<Config>(params, header, header.works[buffer]);
   }
 }
 

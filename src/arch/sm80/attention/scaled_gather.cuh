@@ -39,7 +39,7 @@ struct ScaledGather {
   }
 
   // In place, for the vectors that this thread copied.
-  template <class Element, bool kIsE4m3>
+  template <class Element, class Stored>
   static SOFTFUSE_DEVICE void dequantise(uint32_t tile, int first_byte, int fp8_columns) {
 #pragma unroll 1
     for (int panel = 0; panel < kPanels && column_of(first_byte, panel) < fp8_columns; ++panel) {
@@ -48,7 +48,7 @@ struct ScaledGather {
         const uint32_t vec = Copier::template vec<kRows>(tile, pass, panel);
         const uint4 words = ptx::load_shared(vec);
         const auto scale = bits_as<float>(words.z);
-        ptx::store_shared(vec, widen_vec<kIsE4m3>({words.x, words.y}, [=](uint32_t halves) {
+        ptx::store_shared(vec, widen_vec<Stored>({words.x, words.y}, [=](uint32_t halves) {
                             return ptx::pack<Element>(ptx::unpack<Float16>(halves, 0) * scale,
                                                       ptx::unpack<Float16>(halves, 1) * scale);
                           }));

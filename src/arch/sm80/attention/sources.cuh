@@ -79,8 +79,8 @@ struct PageSource : PagedKv {
     if constexpr (kMayBeFp8) {
       using Rows = Gather<Config::kThreads, Config::kBlockKeys, kPanels>;
       using Input = typename Config::Input;
-      if (problem.k.dtype == DType::kFloat8E4M3) Rows::template widen<Input, true>(tile);
-      if (problem.k.dtype == DType::kFloat8E5M2) Rows::template widen<Input, false>(tile);
+      with_fp8_type(problem.k.dtype,
+                    [&](auto stored) { Rows::template widen<Input, decltype(stored)>(tile); });
     }
   }
 };
@@ -99,9 +99,9 @@ struct ScaledPageSource : PagedKv {
     using Rows = ScaledGather<Config::kThreads, Config::kBlockKeys, kPanels>;
     using Input = typename Config::Input;
     const int columns = scaled_rows(problem, slice).fp8_columns;
-    problem.k.dtype == DType::kFloat8E4M3
-        ? Rows::template dequantise<Input, true>(tile, slice.first_byte, columns)
-        : Rows::template dequantise<Input, false>(tile, slice.first_byte, columns);
+    with_fp8_type(problem.k.dtype, [&](auto stored) {
+      Rows::template dequantise<Input, decltype(stored)>(tile, slice.first_byte, columns);
+    });
   }
 };
 

@@ -1,44 +1,9 @@
 // The table of forward kernels for Ampere and later GPUs.
 #pragma once
 
-#include "arch/cuda/attention/variants.h"
-#include "arch/sm80/tile/stages.h"
+#include "arch/sm80/attention/shape.h"
 
 namespace softfuse::sm80 {
-
-using cuda::kNone;
-using cuda::Scores;
-
-inline constexpr int kWarps = 4;
-
-struct ForwardShape {
-  // Its queries come with each block of keys, in slices, and it computes the scores again for each
-  // part of the values' columns. So it serves any head dim, and float32.
-  constexpr bool is_wide() const { return key_bytes == 0; }
-  constexpr int rows() const { return kWarps * m_tiles * kWarpRows; }
-  constexpr int segment_blocks() const { return cuda::kMaxSummedKeys / block_keys; }
-
-  constexpr mma::Footprint footprint() const {
-    const int keys = is_wide() ? (block_keys + rows()) * mma::kSliceBytes : block_keys * key_bytes;
-    return {mma::kHeaderBytes + rows() * key_bytes, max(keys, block_keys * value_bytes), max_ctas};
-  }
-
-  // Of the longest rows that it holds at once. Shorter ones are padded with zeros.
-  int key_bytes;
-  int value_bytes;
-  int m_tiles;  // Of 16 query rows, for each warp
-  int block_keys;
-  int max_ctas;  // As many as an SM's registers hold
-};
-
-// With few queries one warp of a CTA has all the rows, and more CTAs are what hides its latency.
-enum class Use : uint8_t { kTensor, kPages, kPagesForFewQueries, kScaledPages };
-
-struct Variant {
-  Use use;
-  ForwardShape shape;
-  cuda::LocalBytes local_bytes;
-};
 
 // The first that fits is the fastest.
 // clang-format off

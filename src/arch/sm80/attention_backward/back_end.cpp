@@ -16,8 +16,7 @@ class Sm80BackEnd : public GpuBackEnd {
   int block_rows() const override { return shape_of(key_shape_, GradientSet::kKeys).block_rows; }
 
   void plan(const CommonParams& params, Memory& memory) override {
-    if (!params.is_deterministic && key_shape_ != kWideVariant &&
-        fits(key_shape_, GradientSet::kBoth)) {
+    if (!params.is_deterministic && is_fused(key_shape_) && fits(key_shape_, GradientSet::kBoth)) {
       add_launch(params, key_shape_, GradientSet::kBoth);
       const size_t rows = size_t{1} * problem_.heads * params.query_block_count * block_rows();
       memory.reserve(dq_accum_, rows * summed_columns());
@@ -45,11 +44,11 @@ class Sm80BackEnd : public GpuBackEnd {
   Explanation explain() const override {
     const Shape& keys = shape_of(key_shape_, launches_.back().gradient_set);
     return {
-        .kernel = text("attention_backward_sm80_", name(arithmetic_), '_',
+        .kernel = text("attention_backward_", mma::kBackend, '_', name(arithmetic_), '_',
                        keys.is_wide() ? "wide" : text('d', keys.row_bytes / 2),
                        cuda::suffix(scores_for(key_shape_))),
-        .reason = text("A GPU with mma.sync. A tile is ", keys.rows(), " keys by ", block_rows(),
-                       " queries, ",
+        .reason = text("A GPU with ", mma::kInstruction, ". A tile is ", keys.rows(), " keys by ",
+                       block_rows(), " queries, ",
                        launches_.size() == 1 ? "and adds to dQ." : "and dQ has tiles of its own.")};
   }
 
@@ -96,7 +95,7 @@ class Sm80BackEnd : public GpuBackEnd {
   bool fits(int index, GradientSet gradient_set) const {
     const Shape& shape = shape_of(index, gradient_set);
     return dtype_ != DType::kFloat32 && row_bytes_ <= shape.row_bytes &&
-           shape.footprint(gradient_set).bytes(mma::kMinStages) <= hardware_.shared.cta_bytes;
+           shape.footprint(gradient_set).least_bytes() <= hardware_.shared.cta_bytes;
   }
 
   int choose_shape(GradientSet gradient_set) const {
@@ -127,4 +126,4 @@ class Sm80BackEnd : public GpuBackEnd {
 }  // namespace softfuse::backward::sm80
 
 const softfuse::AttentionBackwardKernel softfuse::sm80::kAttentionBackward{
-    "sm80 kernel", make<backward::sm80::Sm80BackEnd>};
+    mma::kKernel, make<backward::sm80::Sm80BackEnd>};

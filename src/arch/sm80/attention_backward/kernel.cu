@@ -50,7 +50,7 @@ void launch_tiles(const Params& params, int workers, void* stream) {
       using enum GradientSet;
       launch_if_asked<Config<arithmetic(), kVariant, kQueries, kScores>>(params, workers, stream);
       launch_if_asked<Config<arithmetic(), kVariant, kKeys, kScores>>(params, workers, stream);
-      if constexpr (kVariant != kWideVariant)
+      if constexpr (is_fused(kVariant))
         launch_if_asked<Config<arithmetic(), kVariant, kBoth, kScores>>(params, workers, stream);
     }
   });

@@ -23,7 +23,7 @@ struct Config {
   static constexpr int kMTiles = kShape.m_tiles;
   static constexpr int kBlockRows = kShape.block_rows;
   static constexpr mma::Footprint kFootprint = kShape.footprint(kGradientSet);
-  static_assert(!kShape.is_wide() || kFootprint.bytes(mma::kMinStages) <= mma::kMinCtaBytes);
+  static_assert(!kShape.is_wide() || kFootprint.least_bytes() <= mma::kMinCtaBytes);
 
   using Block = tile::Accumulator<kBlockRows>;
   using BlockProbs = Probs<Input, kBlockRows, kSide, kScores_>;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arch/sm80/attention_backward/walk.cuh"
+#include "arch/sm80/tile/wide_gemm.cuh"
 
 namespace softfuse::backward::sm80 {
 

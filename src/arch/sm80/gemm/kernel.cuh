@@ -29,7 +29,7 @@ struct GemmConfig {
   static constexpr int kThreads = kGemmTileSize / (kMTiles * kWarpRows) * ptx::kWarpThreads;
   static constexpr int kLeftBytes = kGemmTileSize * kPanelRowBytes;
   static constexpr Footprint kFootprint{0, kLeftBytes + kColumns* kPanelRowBytes, 1};
-  static_assert(kFootprint.bytes(kMinStages) <= kMinCtaBytes);
+  static_assert(kFootprint.least_bytes() <= kMinCtaBytes);
 };
 
 template <class Epilogue>
@@ -66,6 +66,11 @@ class GemmProducer {
     item_ = 0;
     depth_.begin += kPanelColumns;
     if (depth_.begin % kGemmTileSize == 0) skip_dropped_tiles();
+  }
+
+  // With one stage, a step is loaded only when it is taken.
+  SOFTFUSE_DEVICE bool has_steps() const {
+    return steps_ahead > 0 || (kMaxStages == 1 && depth_.size() > 0);
   }
 
   int steps_ahead = 0;
@@ -127,7 +132,7 @@ __global__ __launch_bounds__(Config::kThreads,
   };
 
   MTiles sums = {};
-  for (; producer.steps_ahead > 0; --producer.steps_ahead) {
+  for (; producer.has_steps(); --producer.steps_ahead) {
     if constexpr (Config::kHasPlanes) {
       // Tensor cores truncate as they add, so each step's sum is kept apart.
       MTiles step = {};

@@ -3,49 +3,14 @@
 
 #include "arch/cuda/tile/fragment.cuh"
 #include "arch/sm80/ptx/mma.cuh"
-#include "arch/sm80/tile/stages.h"
+#include "arch/sm80/tile/shared_tile.cuh"
 #include "base/arithmetic.h"
 #include "base/gemm_shape.h"
 
 namespace softfuse::mma {
 
-// The address of a tile of `kRows` rows, or of what lies from a multiple of 16 rows on.
-template <int kRows>
-struct Tile {
-  SOFTFUSE_DEVICE Tile from_row(int row) const { return {address + row * kPanelRowBytes}; }
-  SOFTFUSE_DEVICE Tile from_panel(int panel) const { return from_row(panel * kRows); }
-
-  // This lane's address for the four matrices of 16 rows by 32 bytes, down first or across first.
-  SOFTFUSE_DEVICE uint32_t down(int row, int byte) const {
-    return at(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte);
-  }
-  SOFTFUSE_DEVICE uint32_t across(int row, int byte) const {
-    return at(ptx::lane() % 8 + ptx::lane() / 16 * 8, ptx::lane() / 8 % 2 * 16, row, byte);
-  }
-
-  // Written so that a constant position costs one of four registers and an immediate.
-  SOFTFUSE_DEVICE uint32_t at(int own_row, int own_byte, int row, int byte) const {
-    return ((address + swizzled_offset(kRows, own_row, own_byte)) ^ byte % kPanelRowBytes) +
-           (byte / kPanelRowBytes * kRows + row) * kPanelRowBytes;
-  }
-
-  uint32_t address;
-};
-
-// Up to 64 bytes of a tile's rows, from a multiple of that width on.
-template <int kRows>
-struct ColumnsOf {
-  SOFTFUSE_DEVICE uint32_t down(int row, int byte) const {
-    return panel().down(row, byte) ^ first_byte % kPanelRowBytes;
-  }
-  SOFTFUSE_DEVICE uint32_t across(int row, int byte) const {
-    return panel().across(row, byte) ^ first_byte % kPanelRowBytes;
-  }
-  SOFTFUSE_DEVICE Tile<kRows> panel() const { return tile.from_panel(first_byte / kPanelRowBytes); }
-
-  Tile<kRows> tile;
-  int first_byte;
-};
+// Whether a warp must take part in a GEMM, given whether it needs the result.
+SOFTFUSE_DEVICE bool must_multiply(bool needs_result) { return needs_result; }
 
 // Four registers of an operand, as the tensor cores want them. A float32 is two TF32 numbers.
 template <Arithmetic kArithmetic>
@@ -167,22 +132,6 @@ SOFTFUSE_DEVICE void add_gemm(tile::Accumulator<kColumns> (&sums)[kMTiles], auto
         add_16x16(sums[m_tile].values + column / 2, rows[m_tile], columns);
     }
   }
-}
-
-// These two leave out the half that lies past `row_bytes`.
-template <Arithmetic kArithmetic, bool kIsTransposed = false>
-SOFTFUSE_DEVICE void add_slice_gemm(auto& sums, auto left, auto right, int row_bytes) {
-#pragma unroll 1
-  for (int panel = 0; panel < kSlicePanels && panel * kPanelRowBytes < row_bytes; ++panel) {
-    add_tile_gemm<kArithmetic, 1, Along::kDepth, Along::kDepth, kIsTransposed>(
-        sums, left.from_panel(panel), right.from_panel(panel));
-  }
-}
-
-template <Arithmetic kArithmetic>
-SOFTFUSE_DEVICE void add_part_gemm(auto& sums, auto left, auto right, int row_bytes) {
-  add_gemm<kArithmetic, 0, kSlicePanels>(sums, left, right);
-  if (row_bytes > kSliceBytes) add_gemm<kArithmetic, kSlicePanels, kSlicePanels>(sums, left, right);
 }
 
 }  // namespace softfuse::mma

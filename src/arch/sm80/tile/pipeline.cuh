@@ -12,15 +12,20 @@ struct Copier {
   static constexpr int kRowThreads = kPanelRowBytes / ptx::kCopyBytes;
   static constexpr int kPassRows = kThreads / kRowThreads;
 
-  static SOFTFUSE_DEVICE int row(int pass) { return pass * kPassRows + threadIdx.x / kRowThreads; }
-  static SOFTFUSE_DEVICE int byte() { return threadIdx.x % kRowThreads * ptx::kCopyBytes; }
+  static SOFTFUSE_DEVICE int row(int pass) {
+    return pass * kPassRows + ptx::copying_thread() / kRowThreads;
+  }
+  static SOFTFUSE_DEVICE int byte() {
+    return ptx::copying_thread() % kRowThreads * ptx::kCopyBytes;
+  }
 
   // Where this thread's vector lies in a tile of `kRows` rows.
   template <int kRows>
   static SOFTFUSE_DEVICE uint32_t vec(uint32_t tile, int pass, int panel) {
     static_assert(kRows % kPassRows == 0);
-    return tile + swizzled_offset(kRows, row(0), byte()) +
-           (panel * kRows + pass * kPassRows) * kPanelRowBytes;
+    const int phase = pass % ceil_div(kSwizzleRows, kPassRows);
+    return tile + swizzled_offset(kRows, row(phase), byte()) +
+           (panel * kRows + (pass - phase) * kPassRows) * kPanelRowBytes;
   }
 
   // Rows that lie a stride apart. Those outside `live`, and the bytes from `row_bytes` on, become
@@ -67,6 +72,13 @@ class Pipeline {
   // Returns the next item's stage, and gives up the last one's. `fix_up(stage)` may change the
   // vectors that this thread copied, before any other sees them.
   SOFTFUSE_DEVICE uint32_t take(auto load, auto fix_up) {
+    if constexpr (kMaxStages == 1) {
+      __syncthreads();
+      load(first_);
+      fix_up(first_);
+      __syncthreads();
+      return first_;
+    }
     const uint32_t spent = stage_;
     stage_ = spent == last() ? first_ : spent + kStageBytes;
     wait();
@@ -86,7 +98,7 @@ class Pipeline {
 
   // The instruction takes only a constant.
   SOFTFUSE_DEVICE void wait() const {
-    static_assert(kMinStages == 2 && kMaxStages == 4);
+    static_assert(kMaxStages <= 4);
     ptx::cp_async_wait<2>();
     if (stages_ == 4) return;
     ptx::cp_async_wait<1>();

@@ -2,15 +2,11 @@
 #pragma once
 
 #include "arch/cuda/tile/fragment_map.h"
+#include "arch/sm80/target.h"
 #include "base/errors.h"
 #include "base/hardware.h"
 
 namespace softfuse::mma {
-
-inline constexpr int kMinStages = 2;
-inline constexpr int kMaxStages = 4;
-// The least that a CTA can have from compute capability 8.0 on.
-inline constexpr int kMinCtaBytes = 99 << 10;
 
 // Wide rows come in slices of two panels, and their results in parts of four.
 inline constexpr int kSlicePanels = 2;
@@ -24,10 +20,12 @@ struct Footprint {
   SOFTFUSE_INLINE constexpr int bytes(int stages) const {
     return fixed_bytes + stages * stage_bytes;
   }
+  constexpr int least_bytes() const { return bytes(min_stages); }
 
   int fixed_bytes;
   int stage_bytes;
   int max_ctas;  // As many as an SM's registers hold
+  int min_stages = kMinStages;
   int max_stages = kMaxStages;
 };
 
@@ -41,10 +39,10 @@ inline Occupancy fit(const Footprint& footprint, SharedMemory shared) {
   for (int ctas = footprint.max_ctas; ctas > 0; --ctas) {
     const int room = min(shared.cta_bytes, shared.sm_bytes / ctas - kReservedSharedBytes);
     const int stages = (room - footprint.fixed_bytes) / footprint.stage_bytes;
-    if (stages >= kMinStages) return {ctas, min(stages, footprint.max_stages)};
+    if (stages >= footprint.min_stages) return {ctas, min(stages, footprint.max_stages)};
   }
   fail("this GPU gives a CTA ", shared.cta_bytes, " bytes of shared memory; this kernel needs ",
-       footprint.bytes(kMinStages));
+       footprint.least_bytes());
 }
 
 }  // namespace softfuse::mma

@@ -50,4 +50,7 @@ class Sm80BackEnd : public GpuBackEnd {
 
 }  // namespace softfuse::vocab
 
-const softfuse::VocabKernel softfuse::sm80::kVocab{"sm80 kernel", make<vocab::Sm80BackEnd>};
+// clang would also make a copy of a constant for the device.
+#ifndef __HIP_DEVICE_COMPILE__
+const softfuse::VocabKernel softfuse::sm80::kVocab{mma::kKernel, make<vocab::Sm80BackEnd>};
+#endif

@@ -25,6 +25,7 @@ const Variant* find_variant(const AttentionProblem& problem) {
 std::string refuse(const AttentionProblem& problem) {
   if (cuda::arithmetic_of(problem) == Arithmetic::kFp32) return "it has no full float32";
   if (source_of(problem) == Source::kScaledPages) return "it takes no scales for each token";
+  if (problem.k.dtype == DType::kFloat8E4M3Fnuz) return "it reads no float8_e4m3fnuz";
   if (find_variant(problem) != nullptr) return {};
   ForwardShape widest{};
   for (const Variant& row : kVariants) {

@@ -1,4 +1,4 @@
-#include "machine/warp.h"
+#include "nvidia/warp.h"
 
 #include <algorithm>
 #include <cstring>

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "arch/cuda/ptx/numbers.cuh"
-#include "machine/warp.h"
+#include "nvidia/warp.h"
 
 namespace softfuse::ptx {
 

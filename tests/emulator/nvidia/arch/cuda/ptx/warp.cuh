@@ -4,9 +4,7 @@
 #include <cstdint>
 
 #include "machine/memory.h"
-#include "machine/warp.h"
-
-#define SOFTFUSE_DEVICE inline
+#include "nvidia/warp.h"
 
 namespace softfuse::ptx {
 
@@ -14,6 +12,7 @@ inline constexpr int kWarpThreads = emulator::kLanes;
 inline constexpr uint32_t kAllLanes = emulator::kFullMask;
 
 inline int lane() { return threadIdx.x % kWarpThreads; }
+inline unsigned copying_thread() { return threadIdx.x; }
 inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 inline int warp() { return uniform(threadIdx.x / kWarpThreads); }
 inline int opaque(int value) { return value; }

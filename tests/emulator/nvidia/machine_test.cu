@@ -23,7 +23,7 @@ constexpr int kPoisonedInt = -1;
 int* shared_ints() { return reinterpret_cast<int*>(dynamic_shared); }
 
 void run(const std::function<void()>& kernel, unsigned seed = 0) {
-  reset_gpu(kA100, seed);
+  reset_gpu(kGpus[0], seed);
   launch_grid({1, kThreads, kSharedBytes}, kernel);
 }
 

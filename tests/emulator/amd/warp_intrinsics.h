@@ -1,0 +1,4 @@
+// For AMD's GPUs these are the library's own, so the tests cover them.
+#pragma once
+
+#include "arch/cdna/warps.cuh"
