@@ -203,7 +203,7 @@ TEST_F(Interface, RefusesValuesOutsideTheirEnums) {
   EXPECT_THAT([&] { explain(inputs_); },
               ThrowsMessage<std::invalid_argument>(HasSubstr("precision is not one of")));
   inputs_.precision.reset();
-  inputs_.backend = static_cast<Backend>(3);
+  inputs_.backend = static_cast<Backend>(4);
   EXPECT_THAT([&] { explain(inputs_); },
               ThrowsMessage<std::invalid_argument>(HasSubstr("backend is not one of")));
 }

@@ -31,7 +31,7 @@ const std::vector<LaunchShape>& launches() { return gpu.launches; }
 
 void launch_grid(const LaunchShape& shape, const std::function<void()>& kernel) {
   if (shape.ctas < 1 || shape.threads < 1 || shape.threads > kMaxCtaThreads ||
-      shape.threads % kLanes != 0 || shape.shared_bytes > gpu.hardware.shared.cta_bytes) {
+      shape.shared_bytes > gpu.hardware.shared.cta_bytes) {
     throw Fault(text("cannot launch ", shape.ctas, " CTAs of ", shape.threads, " threads and ",
                      shape.shared_bytes, " bytes of shared memory"));
   }

@@ -9,6 +9,7 @@ namespace softfuse::cuda {
 
 template <auto kKernel>
 void launch(const Launch& shape, const auto& params) {
+  if (shape.threads % emulator::kLanes != 0) throw emulator::Fault("a CTA must be whole waves");
   emulator::launch_grid({shape.ctas, shape.threads, shape.shared_bytes}, [&] { kKernel(params); });
 }
 
