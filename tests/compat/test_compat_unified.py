@@ -160,8 +160,8 @@ def test_unified_refuses_what_would_differ(peer):
         unified(peer, tensors, descales=[torch.ones(1)] * 3)
     with pytest.raises(NotImplementedError, match=r"q of type torch\.float32"):
         unified(peer, [q.float(), *rest])
-    with pytest.raises(NotImplementedError, match="e4m3fnuz"):
-        unified(peer, paged([(1, 5)], cache_dtype=torch.float8_e4m3fnuz))
+    with pytest.raises(NotImplementedError, match="e5m2fnuz"):
+        unified(peer, paged([(1, 5)], cache_dtype=torch.float8_e5m2fnuz))
 
 
 @unified_peers

@@ -1,5 +1,6 @@
 // The operators that make one pass over rows, on the CPU.
 #include "arch/cpu/architecture.h"
+#include "arch/cpu/merge/kernel.h"
 #include "arch/cpu/parallel.h"
 #include "ops/attention/dequantise.h"
 #include "ops/attention/mask/packing.h"
@@ -7,7 +8,6 @@
 #include "ops/kv_cache/quantise.h"
 #include "ops/kv_cache/uniform_step.h"
 #include "ops/kv_cache/write_problem.h"
-#include "ops/merge/kernels.h"
 
 namespace softfuse::cpu {
 namespace {
@@ -19,6 +19,16 @@ void run(const WriteProblem& problem, const Context& context) {
           row, 0, problem.widest() / width());
     });
   });
+}
+
+void run(const MergeProblem& problem, const Context& context) {
+  constexpr int64_t kTaskRows = 256;
+  const int64_t rows = problem.items();
+  auto* const kernel = with_isa(best_isa(), [](auto isa) { return &merge_rows<isa()>; });
+  run_tasks(context, count_workers(context, 2.0 * static_cast<double>(rows) * problem.dim),
+            ceil_div(rows, kTaskRows), [&](int /*worker*/, int64_t task) {
+              kernel(problem, task * kTaskRows, min(rows, (task + 1) * kTaskRows));
+            });
 }
 
 void run(const auto& kernel, const Context& context) {

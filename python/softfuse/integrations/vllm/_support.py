@@ -65,7 +65,8 @@ class PagedBackend(AttentionBackend):
         try:
             caches = cls.example_caches(q, block_size or 16, kv_cache_dtype or "auto")
             # Every card has these kernels, and they serve all that Hopper's own do.
-            explain(paged_attention, q, **caches, **indices, backend="sm80")
+            portable = "cdna" if torch.version.hip else "sm80"
+            explain(paged_attention, q, **caches, **indices, backend=portable)
         except (ValueError, RuntimeError) as refusal:
             return str(refusal)
         return None
