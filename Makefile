@@ -107,15 +107,15 @@ wheel: build/cuda-13.0/ready $(VENV)/ready
 	rm -rf dist
 	$(conda_compilers) LDFLAGS='-static-libstdc++ -Wl,--exclude-libs,ALL' \
 	  $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist/plain . \
-	  -C build-dir=build/wheel -C cmake.define.SOFTFUSE_CUDA=ON -C cmake.define.SOFTFUSE_GPUS=all
+	  -C build-dir=build/wheel -C cmake.define.SOFTFUSE_CUDA=ON -C cmake.define.SOFTFUSE_GPUS=$(or $(GPUS),all)
 	$(BIN)/auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --exclude libtorch_cpu.so \
 	  --wheel-dir dist dist/plain/*.whl
 	rm -r dist/plain
 	tests/project/packaging.sh dist/*.whl
 
-GPUS ?= 80,90,100,120
+portable_gpus := 80,90,100,120
 cuda12: build/cuda-12.8/ready
-	$(conda_compilers) cmake -S . -B build/cuda12 -G Ninja -DSOFTFUSE_CUDA=ON -DSOFTFUSE_GPUS=$(GPUS)
+	$(conda_compilers) cmake -S . -B build/cuda12 -G Ninja -DSOFTFUSE_CUDA=ON -DSOFTFUSE_GPUS=$(or $(GPUS),$(portable_gpus))
 	cmake --build build/cuda12 --parallel $(JOBS)
 
 build/rocm/ready:

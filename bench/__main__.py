@@ -53,7 +53,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="as in 'dense/causal-*' or host")
     parser.add_argument("--rounds", type=int, default=9, help="bursts for each contender")
-    parser.add_argument("--backend", choices=["sm90", "sm80"], help="forces the operators' own")
+    parser.add_argument(
+        "--backend", choices=["sm90", "sm80", "cdna"], help="forces the operators' own"
+    )
     parser.add_argument("--json", type=Path, default=Path("results/bench.json"))
     arguments = parser.parse_args()
 

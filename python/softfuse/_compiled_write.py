@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from softfuse._library import Arguments
 from softfuse._paged import WRITERS
@@ -36,13 +37,18 @@ def _base_of(name: str, tensor: FunctionalTensor) -> Tensor | None:
     base: FunctionalTensor | None = get_base(tensor)
     # PyTorch forgets the base at `view(dtype)`, and then copies the part as if it were the whole.
     known = tensor if base is None else base
-    is_part = known.numel() * known.itemsize != known.untyped_storage().nbytes()
-    if is_part and not known.is_base_tensor():
+    if not known.is_base_tensor() and _is_part(known):
         raise ValueError(
             f"softfuse: {name} is a part of a tensor, viewed as another type, which the compiler"
             " cannot write; view the whole tensor as that type, and then take the part"
         )
     return base
+
+
+def _is_part(tensor: Tensor) -> bool:
+    # The graph has no node for the size of a storage.
+    with disable_proxy_modes_tracing():
+        return bool(tensor.numel() * tensor.itemsize != tensor.untyped_storage().nbytes())
 
 
 def _write_one(name: str, arguments: Arguments) -> None:

@@ -23,7 +23,7 @@ def flat():
 
 
 WRONG = {
-    "q is float64; it must be bfloat16, float16 or float32": lambda: {"q": zeros(1).double()},
+    "q is float64; it must be bfloat16, float16, float32 or": lambda: {"q": zeros(1).double()},
     "q is of another type": lambda: {"q": zeros(2, 5, 4, 16, dtype=torch.complex64)},
     "k is float16; it must be bfloat16, like q": lambda: {"k": zeros(2, 7, 2, 16).half()},
     "q has shape [5, 4, 16]; it must be [B, Sq, Hq, D]": lambda: {"q": zeros(5, 4, 16)},

@@ -118,7 +118,8 @@ def test_a_latent_cache_is_written_once(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["apart", "stacked", "inline"])
-def test_a_compiled_write(device, layout):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_write(device, layout, dynamic):
     def write(k, v, slots, *memory):
         if layout == "inline":
             caches, scales = inline(memory[0])
@@ -138,7 +139,9 @@ def test_a_compiled_write(device, layout):
 
     torch.compiler.reset()
     tokens = new_tokens()
-    assert_same_bits(written_by(torch.compile(write, fullgraph=True)), written_by(write))
+    assert_same_bits(
+        written_by(torch.compile(write, fullgraph=True, dynamic=dynamic)), written_by(write)
+    )
 
 
 @pytest.mark.slow
