@@ -106,18 +106,17 @@ def _vocabulary() -> Iterator[Call]:
         head = {"hidden": hidden, "weight": weight, "softcap": softcap}
         ids = torch.randint(vocab_size, (tokens, 3))
         teacher = {"teacher_hidden": teacher_hidden, "teacher_weight": teacher_weight}
-        for operator, own in (
-            ("linear_cross_entropy", {"targets": ids[:, 0], "reduction": "sum"}),
-            (
-                "linear_cross_entropy",
-                {"targets": ids[:, 0], "reduction": "sum", "label_smoothing": 0.1},
-            ),
+        loss = {"targets": ids[:, 0], "reduction": "sum"}
+        calls: list[tuple[str, dict[str, Any]]] = [
+            ("linear_cross_entropy", loss),
+            ("linear_cross_entropy", {**loss, "label_smoothing": 0.1}),
             ("linear_log_probs", {"ids": ids}),
             *(
-                ("linear_kl_divergence", teacher | {"beta": beta, "reduction": "sum"})
+                ("linear_kl_divergence", {**teacher, "beta": beta, "reduction": "sum"})
                 for beta in (0.0, 0.5, 1.0)
             ),
-        ):
+        ]
+        for operator, own in calls:
             yield Call(operator, head | own, dtype, ("hidden", "weight"))
 
 

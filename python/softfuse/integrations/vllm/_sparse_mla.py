@@ -73,11 +73,11 @@ class SparseLatentAttention(MLAAttentionImpl[SparseMetadata]):
         self, q: Queries, kv_c_and_k_pe_cache: Tensor, attn_metadata: SparseMetadata, layer: Any
     ) -> tuple[Tensor, None]:
         step = attn_metadata
-        chosen = (self if self._indexer is None else self._indexer).topk_indices_buffer
+        chooser: Any = self if self._indexer is None else self._indexer
         out = attend_to_latents(
             self, layer, q, kv_c_and_k_pe_cache, block_table=step.block_table,
             cu_seqlens_q=step.query_start_loc, seqlens_k=step.seq_lens, causal=False,
-            key_indices=chosen[: step.num_actual_tokens],
+            key_indices=chooser.topk_indices_buffer[: step.num_actual_tokens],
         )  # fmt: skip
         return out, None
 
