@@ -2,6 +2,8 @@
 set(CMAKE_CUDA_ARCHITECTURES ${portable_architectures})
 enable_language(CUDA)
 set(kernel_language CUDA)
+# Or the runtime of another toolkit on the system may be linked to this one's headers.
+list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 find_package(CUDAToolkit REQUIRED)
 
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
