@@ -35,12 +35,11 @@ def cache_arguments(kv_cache: Tensor, head_size: int, cache_type: str) -> dict[s
     keys, values = cache[..., :width], cache[..., width:]
     if width == head_size:
         return {"k_cache": keys, "v_cache": values}
-    scale = slice(head_size - width, None)
     return {
-        "k_cache": keys[..., : scale.start],
-        "v_cache": values[..., : scale.start],
-        "k_scale": keys[..., scale].view(torch.float32),
-        "v_scale": values[..., scale].view(torch.float32),
+        "k_cache": keys[..., :head_size],
+        "v_cache": values[..., :head_size],
+        "k_scale": keys[..., head_size:].view(torch.float32),
+        "v_scale": values[..., head_size:].view(torch.float32),
     }
 
 
@@ -128,16 +127,13 @@ class Attention(AttentionImpl[Metadata]):
         else:
             options |= {"causal": False, "key_spans": spans}
         if self._has_cache:
-            is_cut = self._method and options["causal"]
-            batch = (
-                _as_decodes(step)
-                if is_cut
-                else (step.block_table, step.query_start_loc, step.seq_lens)
-            )
-            options |= zip(("block_table", "cu_seqlens_q", "seqlens_k"), batch, strict=True)
+            table, offsets, lengths = step.block_table, step.query_start_loc, step.seq_lens
+            if self._method and options["causal"]:
+                table, offsets, lengths = _as_decodes(step)
             paged_attention(
-                query[:tokens], **self._caches(layer, kv_cache), **options, **self._method
-            )
+                query[:tokens], **self._caches(layer, kv_cache), block_table=table,
+                cu_seqlens_q=offsets, seqlens_k=lengths, **options, **self._method,
+            )  # fmt: skip
         else:
             offsets = step.query_start_loc
             attention(
