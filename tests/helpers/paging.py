@@ -46,7 +46,8 @@ def with_token_scales(tensors, dtype=FP8[0], groups=None):
 def deepseek_cache(latents):
     """`[..., 576]` as the 656 bytes of DeepSeek-V3.2's FP8 cache, and the values that they hold."""
     groups, rope = latents[..., :512].float().unflatten(-1, (4, 128)), latents[..., 512:].bfloat16()
-    scales = groups.abs().amax(-1, keepdim=True) / 448
+    # On a GPU, PyTorch divides by a number through its reciprocal.
+    scales = groups.abs().amax(-1, keepdim=True) / groups.new_full((1,), 448)
     stored = (groups / scales).to(FP8[0])
     parts = stored.flatten(-2), scales.flatten(-2), rope
     real = torch.cat([(stored.double() * scales).flatten(-2), rope], -1)

@@ -120,7 +120,7 @@ class Formula:
         """The arguments of `linear_cross_entropy`. A sum of GEMMs is one GEMM of a larger K."""
         first, *rest = self.gemms
         if rest and rest[0].hidden is first.hidden and rest[0].weight is first.weight:
-            first = first.plus(rest.pop(0))
+            first, rest = first.plus(rest[0]), rest[1:]
         first, *rest = (term.without_columns() for term in (first, *rest))
         hidden, weight, bias, scale, _ = first
         if rest:
