@@ -1,9 +1,10 @@
-"""Attention with dropout or a float bias, in either pass, beside PyTorch's kernels."""
+"""Attention with dropout, a float bias or key padding, in either pass, beside PyTorch's kernels."""
 
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
@@ -48,6 +49,9 @@ def build(shape: dict[str, Any], is_backward: bool = False) -> Case:
     """Each contender drops other probabilities, so its result is checked without dropout."""
     operands = tuple(t.requires_grad_(is_backward) for t in make_inputs(shape))
     bias = operands[0].new_empty(shape["bias"]).normal_() if "bias" in shape else None
+    if "shortest" in shape:
+        lengths = torch.linspace(shape["seq"], shape["shortest"], shape["batch"], device="cuda")
+        bias = torch.arange(shape["seq"], device="cuda") < lengths.view(-1, 1, 1, 1)
     case = _case(shape, operands, bias, 0.0)
     if "dropout" not in shape:
         return case

@@ -87,6 +87,17 @@ def test_a_boolean_bias_that_broadcasts(backend, axes, is_expanded):
     check_both_passes(*inputs.dense(150, 300, batch=2, heads=(4, 2)), bias=bias, **backend)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 9.0}], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 256)], ids=str)
+def test_key_padding(backend, dims, options):
+    kept = torch.tensor([[0, 400], [0, 0], [0, 273], [37, 400], [70, 90], [128, 256], [0, 1]])
+    keys = torch.arange(400)
+    bias = ((kept[:, :1] <= keys) & (keys < kept[:, 1:]))[:, None, None]
+    bias[0, ..., 200] = False
+    tensors = inputs.dense(400, 400, batch=len(kept), heads=(4, 2), dims=dims)
+    check_both_passes(*tensors, bias=bias, **options, **backend)
+
+
 @pytest.mark.parametrize("state", [-5, 2**31 - 1, 1000])
 def test_no_state_leads_outside_the_bits(backend, state):
     mask = Mask.from_tensor(torch.rand(64, 64) < 0.5)

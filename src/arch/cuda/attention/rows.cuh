@@ -155,8 +155,12 @@ class WarpRows {
     const int first_head = work_.first_head;
     const Range keys = blocks.keys_of<true, kParts>(block, kKeys, column / kPartKeys);
     const int first_key = first_key_of_part<Config>(keys) + column % kPartKeys;
-    uint32_t words[tile::kThreadRows];
-    params_.problem.mask.find_kept(sequence, first_head, queries, first_key, words);
+    const bool is_only_short =
+        blocks.is_listed<true>() &&
+        blocks.list[block * kParts + column / kPartKeys].visit.keeps_its_keys;
+    uint32_t words[] = {~0U, ~0U};
+    if (!__all_sync(ptx::kAllLanes, is_only_short))
+      params_.problem.mask.find_kept(sequence, first_head, queries, first_key, words);
     for (uint32_t& word : words) word &= keys.bits_from(first_key);
     return tile::ColumnMask::of_row_words<kKeys>(words);
   }

@@ -77,7 +77,8 @@ class FusedBackEnd : public GpuBackEnd {
                          map_side(params, operands_of(Side::kQueries), block_rows()),
                          {},
                          lists_,
-                         count_listing_steps()};
+                         count_listing_steps(),
+                         problem_.mask.depends_on_keys_alone()};
     if (scores_ == Scores::kBiased)
       kernel_params.bias = bias_.map({problem_.modifier.bias, 1, block_rows()});
     cuda::with_variant<kVariants>(
@@ -102,7 +103,6 @@ class FusedBackEnd : public GpuBackEnd {
   // A table takes longer to search as the queries grow.
   int count_listing_steps() const {
     if (!problem_.mask.needs_lists()) return 0;
-
     return 4 + (problem_.mask.table_count > 0 ? 4 + problem_.batch.queries.longest() / 4096 : 0);
   }
 

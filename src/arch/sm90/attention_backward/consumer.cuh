@@ -45,7 +45,8 @@ class Consumer {
                                          step.block,     step.head, step.is_partial,
                                          has_references, ds_scale,  step.queries_end};
                 // The heads of a block share its mask.
-                probs.find_mask(warp_tile, step.opens_block);
+                probs.find_mask(
+                    warp_tile, step.opens_block && (step.index == 0 || !params_.blocks_share_mask));
                 take_step(probs, warp_tile, step.index);
               }
             });

@@ -49,6 +49,7 @@ struct Params : Summing {
   CUtensorMap bias{};  // For `Scores::kBiased`
   TileLists lists{};
   int listing_steps = 0;  // How many steps go by while a tile lists its blocks
+  bool blocks_share_mask = false;
 };
 
 // Each is compiled in a file of its own.

@@ -71,6 +71,7 @@ struct BlockTable {
 
   SOFTFUSE_INLINE Cover cover(int sequence, int head, Range queries, Range keys) const {
     Cover total{{}, true};
+    if (ignores_queries) queries = {0, 1};
     const Range rows = rows_under(queries);
     const Range columns = columns_under(keys);
     SOFTFUSE_DO_NOT_UNROLL
@@ -79,13 +80,17 @@ struct BlockTable {
       SOFTFUSE_DO_NOT_UNROLL
       for (int row = rows.begin; row < rows.end; ++row) {
         const uint32_t own = state(row_of(sequence, head, row), column);
-        total.is_full &= own == kFull;
+        total.is_full &= own == kFull || (ignores_queries && own != kEmpty);
         if (own == kFull) any = ~uint64_t{0};
         if (own >= kFirstPartial) any |= unite(own, queries, row * kSide);
       }
       if (any == 0) continue;
       Range inside = keys_of(column);
-      if (~any != 0) inside = {inside.begin + lowest_bit(any), inside.begin + highest_bit(any) + 1};
+      if (~any != 0) {
+        const Range asked = intersect(inside, keys);
+        total.is_full &= ~any >> (asked.begin - inside.begin) << (kSide - asked.size()) == 0;
+        inside = {inside.begin + lowest_bit(any), inside.begin + highest_bit(any) + 1};
+      }
       total.keys = hull(total.keys, intersect(inside, keys));
     }
     return total;
@@ -94,6 +99,7 @@ struct BlockTable {
   View<4> states;  // [sequence, head, block row, block column]
   const uint64_t* bits = nullptr;
   uint32_t last_state = kFull;
+  bool ignores_queries = false;  // All of them keep the same keys, as under key padding.
   Divisor block_queries;
   Divisor block_keys;
 

@@ -85,6 +85,7 @@ int add_table(const MaskPacking& packing, Mask& mask) {
   BlockTable table;
   table.block_queries = table.block_keys = Divisor(BlockMask::kSide);
   table.last_state += packing.items();
+  table.ignores_queries = packing.shape[2] == 1;
   table.states.dtype = DType::kInt32;
   int64_t stride_bytes = sizeof(uint32_t);
   for (int axis = 3; axis >= 0; --axis) {

@@ -11,8 +11,9 @@ namespace softfuse {
 
 struct alignas(16) ListedBlock {
   struct Visit {
-    uint32_t head : 31;  // Past the first that a tile of keys meets
+    uint32_t head : 30;  // Past the first that a tile of keys meets
     uint32_t is_partial : 1;
+    uint32_t keeps_its_keys : 1 = 0;  // For every query. It is then partial only if it is short.
   };
 
   Range rows;        // Of the other side. They lie at the end of the block.

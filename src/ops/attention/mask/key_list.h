@@ -167,9 +167,9 @@ class KeyLister {
     for (int block = Team::lane(); block < count_; block += Team::kLanes) {
       const Range keys = list_[block].rows;
       Cover cover = mask_.under_ranges(sequence_, queries_, &summary, keys);
-      cover.is_full &= keys.size() == shape_.block_keys;
       if (cover.is_full) cover = mask_.under_tables(sequence_.index, head_, queries_, cover);
-      list_[block] = {keys, 0, {0, cover.is_full ? 0U : 1U}};
+      const bool is_partial = !cover.is_full || keys.size() < shape_.block_keys;
+      list_[block] = {keys, 0, {0, is_partial, cover.is_full}};
     }
   }
 
@@ -198,7 +198,7 @@ SOFTFUSE_INLINE ListHeader list_key_blocks(KeyLister<Team> lister, ListedBlock* 
     // Empty parts go first in their block, where they cost least.
     for (int end = count; end < blocks * parts; ++end) {
       if (end > 0) list[end] = list[end - 1];
-      list[max(end - 1, 0)] = {{}, 0, {0, true}};
+      list[max(end - 1, 0)] = {{}, 0, {0, true, true}};
     }
     header.last_block = list[int64_t{blocks - 1} * parts].rows;
   }

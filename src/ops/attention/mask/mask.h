@@ -11,6 +11,11 @@ struct Mask {
   // The blocks under a band follow from arithmetic. Under any other mask each tile lists its own.
   SOFTFUSE_INLINE bool needs_lists() const { return spans.count + table_count > 0; }
 
+  bool depends_on_keys_alone() const {
+    return table_count == 1 && tables[0].ignores_queries && !varies_with_head && spans.count == 0 &&
+           !band.is_bounded();
+  }
+
   // Bit i of each word says whether that query keeps key `first_key + i`, which need not exist.
   template <int kQueries>
   SOFTFUSE_INLINE void find_kept(const Sequence& sequence, int head, const int (&queries)[kQueries],

@@ -22,12 +22,16 @@ struct MaskPacking {
     uint64_t* const words = bits + item * BlockMask::kWords;
     uint64_t any = 0;
     uint64_t all = ~uint64_t{0};
+    uint64_t word = 0;
     for (int first = 0; first < kSide; first += BlockTable::kUnitedRows) {
       uint64_t united = 0;
       for_each_in(team, {first, first + BlockTable::kUnitedRows}, [&](int row) {
         const int query = first_query + min(row, shape[2] - 1 - first_query);
-        const uint64_t word = pack_row(keep.at(matrix / shape[1], matrix % shape[1], query),
-                                       block % blocks(3) * kSide);
+        // A row that all queries share is read once.
+        if (shape[2] > 1 || row < team.kLanes) {
+          word = pack_row(keep.at(matrix / shape[1], matrix % shape[1], query),
+                          block % blocks(3) * kSide);
+        }
         words[row] = word;
         united |= word;
         all &= word;
