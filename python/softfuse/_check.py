@@ -25,10 +25,14 @@ _WITHOUT_BACKENDS = ("merge_attention", "write_kv_cache")
 
 
 def _placed(call: Call, device: torch.device, backend: str | None) -> dict[str, Any]:
+    # Values that are the keys stay so.
+    copies: dict[int, Tensor] = {}
+
     def place(name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.to(device, copy=True).requires_grad_(name in call.differentiated)
+        copy = value.to(device, copy=True).requires_grad_(name in call.differentiated)
+        return copies.setdefault(id(value), copy)
 
     forced = {} if call.operator in _WITHOUT_BACKENDS else {"backend": backend}
     return {name: place(name, value) for name, value in call.arguments.items()} | forced

@@ -76,6 +76,10 @@ def _paged() -> Iterator[Call]:
         kinds = _score_kinds("qq_bias", torch.randn(5, 5), 1 + queries)
         for caches, scores in product((plain, narrow), kinds):
             yield Call("paged_attention", caches | scores, half)
+        for caches in (plain, narrow) if dim_v == 512 else ():
+            latents = caches["k_cache"][..., :dim_v]
+            shared = {"q": caches["q"][..., :dim_v], "k_cache": latents, "v_cache": latents}
+            yield Call("paged_attention", caches | shared, half)
         scales = {name: torch.rand(pages, 16, 1) + 0.5 for name in ("k_scale", "v_scale")}
         yield Call("paged_attention", narrow | scales, half)
         yield Call(

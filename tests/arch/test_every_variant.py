@@ -110,7 +110,10 @@ def assert_like_on_the_cpu(run, *tensors, backend=None, **options):
 
     forced = {"backend": backend} if backend else {}
     for actual, expected in zip(results("cuda", **forced), results("cpu"), strict=True):
-        assert relative_error(actual.cpu().float(), expected.float()) < 0.02
+        # The lse of a row without keys.
+        is_empty = expected.float().isneginf()
+        assert torch.equal(actual.cpu().float().isneginf(), is_empty)
+        assert relative_error(actual.cpu().float()[~is_empty], expected.float()[~is_empty]) < 0.02
 
 
 def score_options(scores, name, bias_shape, query_shape):
@@ -236,6 +239,21 @@ def test_paged_attention(name, dims, half, is_fp8, is_decode, scores, kernel):
     assert_kernel(kernel, name, softfuse.paged_attention, tensors, options)
     attend = partial(softfuse.paged_attention, return_lse=True)
     assert_like_on_the_cpu(attend, *tensors, backend=name, **options)
+
+
+@each_half
+@pytest.mark.parametrize("source", [row[0] for row in variants.rows("sm90", "attention_mla")])
+@pytest.mark.parametrize("page", [1, 16])
+def test_mla(dtype, source, page):
+    def attend(q, cache, *indices, **options):
+        return softfuse.paged_attention(q, cache, cache[..., :512], *indices, **options)
+
+    require_backend("sm90")
+    cache_dtype = FP8[0] if source == "kFp8Pages" else None
+    q, cache, _, *rest = paged(
+        PREFILL, page=page, dims=(576, 8), dtype=dtype, cache_dtype=cache_dtype
+    )
+    assert_like_on_the_cpu(attend, q, cache, *rest, backend="sm90", return_lse=True)
 
 
 @each_half

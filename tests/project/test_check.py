@@ -53,7 +53,8 @@ def test_an_error_fails_it_and_is_quoted(capsys):
     "90a" not in torch.ops.softfuse.built_for_gpus(), reason="needs all GPU kernels"
 )
 @pytest.mark.parametrize(
-    ("backend", "families"), [("sm80", ["attention"]), ("sm90", ["attention", "attention_wide"])]
+    ("backend", "families"),
+    [("sm80", ["attention"]), ("sm90", ["attention", "attention_mla", "attention_wide"])],
 )
 def test_its_calls_reach_every_forward_kernel(backend, families):
     reached = set()

@@ -178,9 +178,14 @@ def build(shape: dict[str, Any], device: str = "cuda") -> Case:
 
     k_cache, v_cache = batch.caches[0]
     indices = batch.table[[0, -1]], batch.int32([0, 1, 1 + tail]), batch.lengths[[0, -1]]
-    exact = partial(softfuse.reference.paged_attention, sample(batch.q), k_cache, v_cache, *indices)
-    if batch.key_indices is not None:
-        exact = partial(exact, key_indices=sample(batch.key_indices))
+    named = None if batch.key_indices is None else sample(batch.key_indices)
+
+    def exact(**options: Any) -> Tensor:
+        """The reference copies the keys for each head, which for all of MLA's would not fit."""
+        reference = partial(softfuse.reference.paged_attention, key_indices=named, **options)
+        parts = sample(batch.q).split(shape["heads"] if shape["dim"] <= 512 else 16, dim=1)
+        return torch.cat([reference(q, k_cache, v_cache, *indices) for q in parts], dim=1)
+
     flop = 2 * batch.count_scores() * shape["heads"] * (shape["dim"] + batch.dim_v)
     return Case(
         *(shape, flop, batch.live_bytes + 2 * batch.q.nbytes, contenders, sample),

@@ -1,6 +1,6 @@
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 find_sources(sources .)
 add_part(sm90 SOURCES ${sources} LOCAL_BYTES 0)
-foreach(family attention attention_wide attention_backward attention_backward_wide)
+foreach(family attention attention_mla attention_wide attention_backward attention_backward_wide)
   add_variants(sm90 ${family})
 endforeach()

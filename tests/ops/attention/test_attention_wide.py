@@ -146,17 +146,6 @@ def test_random_calls(device, data):
 
 
 @each_cache
-@pytest.mark.parametrize("heads", [16, 128])
-@pytest.mark.parametrize("page", [1, 64])
-def test_values_that_are_a_view_of_the_keys(device, cache_dtype, heads, page):
-    sequences = [(1, 700), (2, 130), (9, 9), (1, 0)]
-    q, k_cache, _, *rest = paged(
-        sequences, page=page, heads=(heads, 1), dims=(576, 8), cache_dtype=cache_dtype
-    )
-    check_paged(q, k_cache, k_cache[..., :512], *rest)
-
-
-@each_cache
 @pytest.mark.parametrize(
     "options", [{"num_splits": 1}, {"num_splits": 3}, {"batch_invariant": True}], ids=str
 )

@@ -4,7 +4,7 @@
 #include "arch/cuda/attention/forward.h"
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm90/architecture.h"
-#include "arch/sm90/attention/params.h"
+#include "arch/sm90/attention_mla/variants.h"
 #include "arch/sm90/bias_map.h"
 
 namespace softfuse::sm90 {
@@ -112,8 +112,10 @@ class FusedPlan : public cuda::ForwardPlan {
                      "size that is a multiple of ", kSpanKeys, '.');
     }
     static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
+    if (is_mla())
+      reason += " The values are the keys' first columns, so each block is loaded once.";
     return {.kernel = text(kSourceNames[static_cast<int>(variant_.source)], problem_.q.dtype, "_d",
-                           shape.dim, 'v', shape.dim_v, cuda::suffix(scores_)),
+                           shape.dim, 'v', shape.dim_v, is_mla() ? "_mla" : cuda::suffix(scores_)),
             .reason = reason};
   }
 
@@ -123,6 +125,10 @@ class FusedPlan : public cuda::ForwardPlan {
     ForwardParams params = make_params(
         common, keys, problem_.allows_tf32 ? kPanelRowBytes / int{sizeof(float)} : keys);
     if (problem_.pages) map_pages(params);
+    if (is_mla()) {
+      return variant_.source == mla::kVariants[0].source ? mla::launch<0>(params, stream)
+                                                         : mla::launch<1>(params, stream);
+    }
     if (scores_ == Scores::kBiased) {
       const int heads = schedule_.tilings[kPrefills].shape.heads();
       bias_.copy(stream);
@@ -131,6 +137,14 @@ class FusedPlan : public cuda::ForwardPlan {
     cuda::with_variant<kVariants>(
         &variant_ - kVariants.data(), scores_,
         [&]<int kVariant, Scores kScores> { launch_forward<kVariant, kScores>(params, stream); });
+  }
+
+  bool is_mla() const {
+    const View<4>& k = problem_.k;
+    const View<4>& v = problem_.v;
+    return variant_.shape.dim == mla::kDim && scores_ == Scores::kPlain && k.data == v.data &&
+           k.dtype == v.dtype && problem_.dim_v <= problem_.dim &&
+           std::ranges::equal(k.stride_bytes, v.stride_bytes);
   }
 
   bool pages_take_boxes() const {
