@@ -32,6 +32,8 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "masks-others-backward": (partial(masks.build, is_backward=True), report.table),
     "options": (options.build, report.table),
     "options-backward": (partial(options.build, is_backward=True), report.table),
+    "padding": (options.build, report.table),
+    "padding-backward": (partial(options.build, is_backward=True), report.table),
     "paged": (paged.build, report.table),
     "wide": (wide.build, report.table),
     "wide-others": (wide.build, report.table),
@@ -42,6 +44,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "sweep-paged": (paged.build, report.table),
     "loss": (loss.Case, loss.table),
     "loss-others": (loss.Case, loss.table),
+    "loss-sizes": (loss.Case, loss.table),
     "post": (post.Case, loss.table),
     "busy": (busy.Case, busy.table),
     "model": (model.Case, model.table),
@@ -64,7 +67,7 @@ def main() -> None:
 
     workloads = json.loads(Path(__file__).with_name("workloads.json").read_text())
     workloads["backward"] = workloads["dense"]
-    for suite in ("masks", "masks-others", "options"):
+    for suite in ("masks", "masks-others", "options", "padding"):
         workloads[f"{suite}-backward"] = workloads[suite]
     workloads["sweep-dense"] = workloads["sweep-backward"] = sweep.dense()
     workloads["sweep-paged"] = sweep.paged()

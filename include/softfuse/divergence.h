@@ -31,13 +31,15 @@ struct DivergenceInputs {
   bool return_entropy = false;
   WantedGradients gradients{};  // The student's
   bool may_keep_logits = false;
+  bool may_start_gradients = false;
 };
 
 struct DivergenceOutputs {
   Tensor loss;                          // float32: [...] for Reduction::kNone, or else []
   Tensor saved;                         // As in `LossOutputs`
   std::optional<Tensor> entropy{};      // The student's, float32 [...]. Exactly if `return_entropy`
-  std::optional<Tensor> grad_weight{};  // Exactly if `borrows_grad_weight`
+  std::optional<Tensor> grad_weight{};  // These two as in `LossOutputs`
+  std::optional<Tensor> grad_hidden{};
 };
 
 // The gradients of the forward pass's results, in any float type. One that is unset is 0.

@@ -46,6 +46,8 @@ struct LossInputs {
   // Lets the forward pass leave logits for the backward pass, which then has less to compute
   // again. See `LossMemory`.
   bool may_keep_logits = false;
+  // With that, lets the forward pass of a mean or a sum compute most of the gradients too.
+  bool may_start_gradients = false;
 };
 
 // What a call needs of its caller. Together, `saved_bytes` and the larger workspace stay within
@@ -59,6 +61,10 @@ struct LossMemory {
   bool keeps_logits = false;
   // The same then holds for the weight's gradient, which must be contiguous and 16-byte aligned.
   bool borrows_grad_weight = false;
+  // The forward pass then works in both gradients, and only `loss` may have an upstream gradient.
+  // Each backward pass needs a forward pass of its own, and gives NaN without one. A forward pass
+  // that is given neither gradient computes only its results, with the same bits.
+  bool starts_gradients = false;
 };
 
 // All are [tokens].
@@ -77,6 +83,7 @@ struct LossOutputs {
   Tensor saved;  // uint8 [saved_bytes], contiguous and 8-byte aligned. The backward pass reads it.
   std::optional<LossStats> stats{};     // Exactly if `return_stats`
   std::optional<Tensor> grad_weight{};  // Exactly if `borrows_grad_weight`
+  std::optional<Tensor> grad_hidden{};  // Exactly if `starts_gradients`, and it is wanted
 };
 
 // The gradients of the forward pass's results, in any float type. One that is unset is 0.

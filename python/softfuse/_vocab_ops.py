@@ -1,7 +1,7 @@
 """The operators on the vocabulary, as autograd and the compiler see them.
 
 Each has two pairs of passes. One writes to no argument, so it can be traced. The other is lent
-memory, in which the forward pass leaves logits for the backward pass.
+memory, in which the forward pass leaves logits for the backward pass, and may start the gradients.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,7 +47,7 @@ class VocabOperator(_autograd.Differentiable):
         for backward in self.backward, self.keeping_backward:
             backward.register_fake(_fake_gradients)
         # Without values there are no logits to keep.
-        self._loans.register_fake(lambda _: (0, False))
+        self._loans.register_fake(lambda _: (0, False, False))
         register_vmap(self)
         register_vmap(self.backward)
 
@@ -65,21 +65,8 @@ class VocabOperator(_autograd.Differentiable):
                 arguments[f"wants_{name}"] = True
             elif name not in _INDICES:
                 refuse_gradient(name)
-        weight = arguments["weight"]
         ctx.kept = None
-        if _arguments.runs_for_real(arguments["hidden"]):
-            workspace_bytes, borrows = self._loans.call(arguments)
-            _kept_logits.release(weight.device)
-            if workspace_bytes > 0:
-                ctx.kept = _kept_logits.KeptLogits(arguments, workspace_bytes, borrows)
-        if ctx.kept:
-            memory = workspace, borrowed = ctx.kept.allocate(weight)
-            output = self.keeping.call(
-                arguments | {"workspace": workspace, "grad_weight": borrowed}
-            )
-            ctx.kept.hold(memory)
-        else:
-            output = self.run_forward([*arguments.values()])
+        output = self._run_keeping(ctx, arguments) or self.run_forward([*arguments.values()])
 
         saved = {name: arguments.pop(name) for name in self.tensor_names} | {"saved": output[-1]}
         if "ids" in saved and saved["ids"].shape[-1] > 1:
@@ -88,6 +75,24 @@ class VocabOperator(_autograd.Differentiable):
         ctx.saved_names, ctx.options = tuple(saved), arguments
         ctx.mark_non_differentiable(*output[len(self._upstream) :])
         ctx.set_materialize_grads(False)
+        return output
+
+    def _run_keeping(self, ctx: Any, arguments: dict[str, Any]) -> Any:
+        """None for a call that keeps nothing."""
+        if not _arguments.runs_for_real(arguments["hidden"]):
+            return None
+        loans = _kept_logits.Loans(*self._loans.call(arguments))
+        device = arguments["weight"].device
+        _kept_logits.release(device)
+        is_promising = _kept_logits.forecasts[device].note_forward()
+        if loans.workspace_bytes == 0:
+            return None
+        ctx.kept = _kept_logits.KeptLogits(arguments, loans)
+        holds = is_promising or not loans.starts_gradients
+        memory = ctx.kept.allocate(arguments, with_gradients=holds)
+        output = self.keeping.call(arguments | memory)
+        if holds:
+            ctx.kept.hold(memory)
         return output
 
     def _backward(self, ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -103,17 +108,33 @@ class VocabOperator(_autograd.Differentiable):
         is_plain = not torch.is_grad_enabled() and not any(
             g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in grad_outputs
         )
-        if is_real and ctx.kept and ctx.kept.fits(arguments) and is_plain:
-            arguments["workspace"], borrowed = ctx.kept.take(weight)
-            arguments["grad_weight"] = borrowed
-            grad_hidden, grad_weight, grad_bias = self.keeping_backward.call(arguments)
-            computed = grad_hidden, borrowed if borrowed.numel() else grad_weight, grad_bias
+        is_of_loss = all(arguments.get(name) is None for name in self._upstream[1:])
+        uses_kept = is_real and is_plain and ctx.kept is not None and ctx.kept.fits(arguments)
+        if is_real:
+            _kept_logits.forecasts[weight.device].note_backward(is_plain and is_of_loss)
+        if uses_kept and (is_of_loss or not ctx.kept.loans.starts_gradients):
+            computed = self._run_keeping_backward(ctx.kept, arguments)
         else:
             if is_real:
                 _kept_logits.release(weight.device)
             computed = self.backward.call(arguments)
         return self.in_order(
             dict(zip(_DIFFERENTIABLE, computed, strict=True)), ctx.needs_input_grad
+        )
+
+    def _run_keeping_backward(
+        self, kept: _kept_logits.KeptLogits, arguments: dict[str, Any]
+    ) -> tuple[Tensor, ...]:
+        memory = kept.take()
+        if memory is None and kept.loans.starts_gradients:
+            memory = kept.allocate(arguments)
+            self.keeping.call({name: arguments[name] for name in self.names} | memory)
+        memory = memory or kept.allocate_without_logits(arguments)
+        grad_hidden, grad_weight, grad_bias = self.keeping_backward.call(arguments | memory)
+        return (
+            memory["grad_hidden"] if memory["grad_hidden"].numel() else grad_hidden,
+            memory["grad_weight"] if memory["grad_weight"].numel() else grad_weight,
+            grad_bias,
         )
 
 
@@ -124,7 +145,7 @@ def _empty(call: Any, shape: Any, dtype: torch.dtype = torch.float32) -> Any:
 def _fake_saved(call: Any, tokens: torch.Size) -> Any:
     """As `Saved::bytes_for` in src/ops/vocab/records.h."""
     positions, vocab_size = prod(tokens), call.weight.shape[0]
-    size = 32 + (64 if hasattr(call, "teacher_weight") else 40) * positions
+    size = 32 + (72 if hasattr(call, "teacher_weight") else 40) * positions
     if getattr(call, "filter_eps", 0) and (
         call.wants_hidden or call.wants_weight or call.wants_bias
     ):
@@ -167,12 +188,14 @@ def _fake_divergence(call: Any) -> Sequence[Tensor]:
 
 
 def _fake_gradients(call: Any) -> tuple[Tensor, ...]:
-    is_borrowed = hasattr(call, "grad_weight") and call.grad_weight.numel() > 0
+    def is_lent(name: str) -> bool:
+        return hasattr(call, name) and getattr(call, name).numel() > 0
+
     return tuple(
         like.new_empty(like.shape if is_wanted else 0)
         for like, is_wanted in (
-            (call.hidden, call.wants_hidden),
-            (call.weight, call.wants_weight and not is_borrowed),
+            (call.hidden, call.wants_hidden and not is_lent("grad_hidden")),
+            (call.weight, call.wants_weight and not is_lent("grad_weight")),
             (call.weight if call.bias is None else call.bias, call.wants_bias),
         )
     )

@@ -28,6 +28,11 @@ struct VocabCall : Call<vocab::Problem, vocab::BackEnd> {
     const auto views =
         vocab::check_backward(inputs, upstream, provide(needs, context), needs, memory);
     if (!problem.wants_gradient()) return;
+    const vocab::Upstream& of = views.upstream;
+    require(
+        !needs.starts_gradients || !(of.log_prob || of.lse || of.entropy),
+        "a statistic has an upstream gradient, but the forward pass has started the gradients of "
+        "the loss alone; turn may_start_gradients off");
     memory.workspace = backward.workspace_in(context);
     vocab::run_backward(backward, memory, *plan, views.upstream, views.gradients);
   }
@@ -45,9 +50,12 @@ struct VocabCall : Call<vocab::Problem, vocab::BackEnd> {
   vocab::Plan forward =
       vocab::Plan::choose(problem, plan->abilities(problem), vocab::Pass::kForward);
   vocab::Plan backward = problem.wants_gradient() ? forward.for_backward() : forward;
-  LossMemory needs{vocab::Saved::bytes_for(problem), forward.workspace_bytes(),
+  LossMemory needs{vocab::Saved::bytes_for(problem),
+                   forward.workspace_bytes(),
                    problem.wants_gradient() ? backward.workspace_bytes() : 0,
-                   forward.keeps_logits(), forward.chunking().borrowed_buffers > 0};
+                   forward.keeps_logits(),
+                   forward.borrows_weight_gradient(),
+                   forward.early_blocks() > 0};
 };
 
 Dims tokens_of(const Tensor& hidden) {

@@ -94,7 +94,10 @@ class GemmTiling {
   int depth_ = shape_.depth.value();
   int down_ = ceil_div(shape_.rows.value(), kGemmTileSize);
   int across_ = ceil_div(shape_.columns, tile_columns_);
-  int band_ = max(kMinBand, kCachedElements / kGemmTileSize / max(depth_, kGemmTileSize));
+  // Where it holds the whole right operand, whole rows of the result are written together.
+  int band_ = int64_t{depth_} * shape_.columns <= kCachedElements
+                  ? 1
+                  : max(kMinBand, kCachedElements / kGemmTileSize / max(depth_, kGemmTileSize));
 };
 
 }  // namespace softfuse

@@ -27,9 +27,11 @@
 
 #ifdef SOFTFUSE_ON_GPU
 #define SOFTFUSE_UNROLL _Pragma("unroll")
+#define SOFTFUSE_UNROLL_BY_4 _Pragma("unroll 4")
 #define SOFTFUSE_DO_NOT_UNROLL _Pragma("unroll 1")
 #else
 #define SOFTFUSE_UNROLL
+#define SOFTFUSE_UNROLL_BY_4
 #define SOFTFUSE_DO_NOT_UNROLL
 #endif
 

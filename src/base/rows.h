@@ -79,11 +79,22 @@ SOFTFUSE_INLINE Row row_of(const View<4>& tensor, int width, int outer, int toke
 
 SOFTFUSE_INLINE float dot(auto team, const Row& a, const Row& b) {
   Vec8 sums{};
-  for_each_in<kVecWidth>(team, {0, a.width}, [&](int column) {
-    const Vec8 left = a.load(column);
-    const Vec8 right = b.load(column);
+  const auto add = [&](const Vec8& left, const Vec8& right) {
     for (int i = 0; i < kVecWidth; ++i) sums.values[i] += left.values[i] * right.values[i];
-  });
+  };
+  if (a.dtype == b.dtype && a.width % kVecWidth == 0 && a.moves_whole(0) && b.moves_whole(0)) {
+    // Without branches between them, several loads wait together.
+    with_operand_type(a.dtype, [&](auto type) {
+      using Element = decltype(type);
+      SOFTFUSE_UNROLL_BY_4
+      for (int column = team.lane() * kVecWidth; column < a.width;
+           column += team.kLanes * kVecWidth)
+        add(a.load_whole<Element>(column), b.load_whole<Element>(column));
+    });
+  } else {
+    for_each_in<kVecWidth>(team, {0, a.width},
+                           [&](int column) { add(a.load(column), b.load(column)); });
+  }
   float sum = 0;
   for (const float part : sums.values) sum += part;
   return sum_over(team, sum);

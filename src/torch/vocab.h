@@ -21,22 +21,26 @@ class VocabOperators {
             define_explain<Arguments<Pass::kQuery, false>>(name),
 
             // The workspace is 0 if no logits would be kept.
-            define<size_loans>(name + "_loans", "(int workspace_bytes, bool borrows_grad_weight)"),
+            define<size_loans>(
+                name + "_loans",
+                "(int workspace_bytes, bool borrows_grad_weight, bool starts_gradients)"),
             define<forward<true>>(name + "_keeping", "(" + results + ", Tensor saved)"),
             define<backward<true>>(name + "_keeping_backward", kGradients),
             define_explain<Arguments<Pass::kQuery, true>>(name + "_loans")} {}
 
  private:
   static constexpr const char* kGradients = "(Tensor, Tensor, Tensor)";
+  static constexpr bool kHasLoss = requires { &Family::may_start_gradients; };
   enum class Pass : uint8_t { kQuery, kForward, kBackward };
 
   template <Pass kPass, bool kKeeps>
   struct Arguments : Family {
-    // Where the forward pass leaves logits. The second is empty unless it is borrowed.
-    Tensor workspace, grad_weight;
+    // Where the forward pass leaves logits. A gradient is empty unless it is lent.
+    Tensor workspace, grad_hidden, grad_weight;
 
     void bind(Binder& arg) {
       this->may_keep_logits = kKeeps;
+      if constexpr (kHasLoss) this->may_start_gradients = kKeeps;
       this->bind_inputs(arg);
       arg("max_scratch_bytes", this->max_scratch_bytes);
       arg("backend", this->backend);
@@ -49,6 +53,7 @@ class VocabOperators {
       }
       if (kPass != Pass::kQuery && kKeeps) {
         arg.output("workspace", workspace);
+        arg.output("grad_hidden", grad_hidden);
         arg.output("grad_weight", grad_weight);
       }
     }
@@ -67,13 +72,19 @@ class VocabOperators {
     }
   };
 
+  static std::optional<Tensor> if_lent(const Tensor& gradient, bool is_borrowed) {
+    return is_borrowed && gradient.shape != Dims{0} ? std::optional(gradient) : std::nullopt;
+  }
+
   template <bool kKeeps>
   static void forward(Call& call, const Arguments<Pass::kForward, kKeeps>& inputs) {
     run(inputs, [&](const LossMemory& needs, Context& context) {
       auto outputs = inputs.add_outputs(call);
       outputs.saved = call.add_result({static_cast<int64_t>(needs.saved_bytes)}, DType::kUInt8,
                                       inputs.hidden.device);
-      if (needs.borrows_grad_weight) outputs.grad_weight = inputs.grad_weight;
+      outputs.grad_weight = if_lent(inputs.grad_weight, needs.borrows_grad_weight);
+      if constexpr (kHasLoss)
+        outputs.grad_hidden = if_lent(inputs.grad_hidden, needs.starts_gradients);
       context = inputs.context(call, needs.forward_workspace_bytes);
       return outputs;
     });
@@ -88,9 +99,10 @@ class VocabOperators {
     };
     run(inputs, inputs.grad, [&](const LossMemory& needs, Context& context) {
       LossGradients gradients{
-          like(inputs.gradients.hidden, inputs.hidden),
+          like(inputs.gradients.hidden && !needs.starts_gradients, inputs.hidden),
           like(inputs.gradients.weight && !needs.borrows_grad_weight, inputs.weight),
           like(inputs.gradients.bias, inputs.bias.value_or(inputs.weight))};
+      if (needs.starts_gradients) gradients.hidden = if_lent(inputs.grad_hidden, true);
       if (needs.borrows_grad_weight) gradients.weight = inputs.grad_weight;
       context = inputs.context(call, needs.backward_workspace_bytes);
       return gradients;
@@ -101,6 +113,7 @@ class VocabOperators {
     const LossMemory needs = memory_for(inputs);
     call.give(static_cast<int64_t>(needs.keeps_logits ? needs.forward_workspace_bytes : 0));
     call.give(needs.borrows_grad_weight);
+    call.give(needs.starts_gradients);
   }
 
   Registration operators_[7];

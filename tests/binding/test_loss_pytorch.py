@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import distributed
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import softfuse
@@ -23,6 +22,7 @@ from tests.helpers.losses import (
     run_exactly,
     run_loss,
 )
+from tests.helpers.recorder import Recorder
 
 
 def leaves(*shape, **options):
@@ -158,25 +158,15 @@ def test_autocast(device, hidden_type, has_bias):
     assert_same_bits(ours.gradients.get("bias"), narrow.gradients.get("bias"))
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, _, arguments=(), keywords=None):
-        if operator.namespace == "softfuse" and "loans" not in operator.name():
-            self.calls.append((operator, arguments))
-        return operator(*arguments, **keywords or {})
-
-
 @pytest.mark.parametrize(
     "options",
     [{"label_smoothing": 0.1, "shift": 1, "reduction": "none", "return_stats": True},
      {"label_smoothing": 0.1, "filter_eps": "auto", "frozen": ("hidden",)}],
 )  # fmt: skip
 def test_opcheck(device, options):
+    # Smoothing under a softcap keeps no logits, so these are the operators that a compiler traces.
     with Recorder() as recorder:
-        run_loss(*loss_inputs((2, 150), 300, 32), bias=torch.randn(300), **options)
+        run_loss(*loss_inputs((2, 150), 300, 32), bias=torch.randn(300), softcap=9.0, **options)
     forward, (backward, arguments) = recorder.calls
     torch.library.opcheck(*forward)
     torch.library.opcheck(backward, [a.detach() if torch.is_tensor(a) else a for a in arguments])
@@ -241,7 +231,7 @@ def test_meta_tensors():
 def test_explain_says_what_is_kept(device):
     inputs = loss_inputs(300, 700, 64)
     assert "keeps 1 of them" in explain_loss(*inputs).reason
-    assert "keeps 0 of them" in explain_loss(*inputs, label_smoothing=0.1).reason
+    assert "keeps 0 of them" in explain_loss(*inputs, label_smoothing=0.1, softcap=9.0).reason
     explanation = explain_loss(*inputs, frozen=("hidden", "weight"))
     assert explanation.backend == automatic_backend(device)
     assert "keeps" not in explanation.reason

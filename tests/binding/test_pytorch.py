@@ -7,23 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import softfuse
 from tests.helpers import inputs
 from tests.helpers.checks import assert_same_bits, automatic_backend
 from tests.helpers.paging import paged
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "softfuse":
-            self.calls.append((operator, args))
-        return operator(*args, **(kwargs or {}))
+from tests.helpers.recorder import Recorder
 
 
 def every_form(q, k, v, offsets):

@@ -57,9 +57,7 @@ def _plain(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | Non
 
 
 def _peers(softcap: float | None) -> dict[str, Loss]:
-    peers: dict[str, Loss] = {
-        COMPILED: torch.compile(partial(_plain, softcap=softcap), dynamic=False)
-    }
+    peers: dict[str, Loss] = {}
     if find_spec("cut_cross_entropy"):
         apple = partial(import_module("cut_cross_entropy").linear_cross_entropy, softcap=softcap)
         peers |= {"Apple, filtered": apple, "Apple, exact": partial(apple, impl="cce_exact")}
@@ -132,8 +130,13 @@ class Case(Measured):
         if shape.get("peers") == "all":
             self.contenders[TIGHT] = partial(ours, max_scratch_bytes=256 * MIB)
             self.contenders[FILTERED] = partial(ours, filter_eps="auto")
-        if "peers" in shape:
-            self.contenders["torch"] = partial(_plain, softcap=shape.get("softcap"))
+        plain = partial(_plain, softcap=shape.get("softcap"))
+        if shape.get("peers") in ("all", "torch"):
+            self.contenders["torch"] = plain
+        if shape.get("peers") in ("all", "compiled"):
+            # Past its limit on recompiling, PyTorch would run it eagerly.
+            torch.compiler.reset()
+            self.contenders[COMPILED] = torch.compile(plain, dynamic=False)
         if shape.get("peers") == "all":
             self.contenders |= _peers(shape.get("softcap"))
 

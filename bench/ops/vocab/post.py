@@ -20,6 +20,7 @@ class Case(loss.Measured):
             self.inputs = *head, *objectives.constants(shape, *sizes, torch.bfloat16)
         self.wanted = [] if shape.get("frozen") else [0, 1]
         self.scale = 1 / shape["tokens"]
+        torch.compiler.reset()
         self.contenders = {
             OURS: objectives.ours(shape),
             "chunked": objectives.chunked(shape),

@@ -7,7 +7,9 @@
 
 #include "base/hardware.h"
 #include "ops/vocab/aux_kernels/combine.h"
+#include "ops/vocab/aux_kernels/convert.h"
 #include "ops/vocab/aux_kernels/divergence.h"
+#include "ops/vocab/aux_kernels/early.h"
 #include "ops/vocab/aux_kernels/gradients.h"
 #include "ops/vocab/aux_kernels/ids.h"
 #include "ops/vocab/aux_kernels/operands.h"
@@ -24,7 +26,7 @@ using AuxKernel =
                  ClearRows, CombineTiles, WriteResults, ReduceLoss, BoundGradients, OpenBackward,
                  WriteRowGradients, FixUpTargets, ScoreIds, ChooseTargets, WriteLogProbs,
                  SumIdGradients, FixUpIds, OpenTokenPairs, OpenComparisons, CompareLogits,
-                 SumDivergences>;
+                 SumDivergences, ConvertKept, HoldSums, ScaleHeldRows>;
 
 using Gemm = std::variant<ForwardGemm, StoringGemm, BackwardGemm, GradientGemm>;
 

@@ -17,6 +17,7 @@ struct SegmentSum {
   double loss = 0;
   float gradient_bound = 0;
   int unkeepable_tokens = 0;
+  double gap_margin = 0;
 };
 
 struct Segments {
@@ -43,8 +44,10 @@ struct Control {
   int logits_are_kept = 0;
   int kept_form_serves = 0;  // Every token's gradient is a multiple of what was kept
   int tokens_to_redo = 0;    // In kept chunks: none or all
+  int rows_to_add = 0;       // To the running sums: all, or none for a block without tokens
   float unit = 1;            // A power of two that the logits' gradients are divided by
   float scaled_unit = 1;     // That times the logit scale
+  float early_factor = 1;    // For what the forward pass has differentiated
 };
 
 }  // namespace softfuse::vocab

@@ -107,7 +107,8 @@ StoringGemm Distillation::storing(Operands& operands, const Group& group, Range 
   operands.open_columns(columns);
   LogitGemm gemm = operands.logit_gemm(group.tokens, {});
   gemm.hidden = rows_of(gemm.hidden, group.first_row, stored_.tokens);
-  return {{gemm, nullptr, columns.begin, nullptr, nullptr}, stored_logits(operands, columns)};
+  return {{gemm, nullptr, columns.begin, operands.row_tiles(), nullptr, nullptr},
+          stored_logits(operands, columns)};
 }
 
 Matrix Distillation::stored_logits(const Operands& operands, Range columns) const {

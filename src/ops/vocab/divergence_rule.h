@@ -1,7 +1,9 @@
 // The formulas of a divergence and its gradient, for one vocabulary id. Every back end calls them.
 #pragma once
 
-#include "base/portable.h"
+#include <type_traits>
+
+#include "base/team.h"
 
 namespace softfuse::vocab {
 
@@ -18,17 +20,41 @@ struct Probabilities {
   float log_ratio;  // log(t / s), and 0 where both are masked
 };
 
-// Sums over ids. `of_student` is KL(s, t) for the reverse KL and KL(s, m) for the JSD. The gradient
-// needs it.
+// The reverse KL and the JSD give an id a multiple of s x (its ratio - the mean ratio under s),
+// where the ratio is log(s / t) or log(s / m). For an id that has nearly all of s, that would
+// cancel. So such an id's ratio is a pivot, from which the others' count.
+struct MeanRatio {
+  SOFTFUSE_INLINE static bool is_pivot(const Probabilities& id) { return id.log_s > -0.25F; }
+
+  float pivot = 0;  // 0 without one
+  float past_pivot = 0;
+};
+
+// Sums over ids.
 template <class Number>
 struct DivergenceSums {
   SOFTFUSE_INLINE void add(const auto& other) {
     value += other.value;
-    of_student += other.of_student;
+    pivot += other.pivot;
+    others += other.others;
+    ratios += other.ratios;
+  }
+
+  SOFTFUSE_INLINE DivergenceSums over(auto team) const {
+    return {sum_over(team, value), sum_over(team, pivot), sum_over(team, others),
+            sum_over(team, ratios)};
+  }
+
+  SOFTFUSE_INLINE MeanRatio mean() const {
+    const bool has_pivot = others < 0.5;
+    return {static_cast<float>(pivot),
+            static_cast<float>(has_pivot ? ratios - others * pivot : ratios / others)};
   }
 
   Number value = 0;
-  Number of_student = 0;
+  Number pivot = 0;
+  Number others = 0;  // Of s, but for the pivot's
+  Number ratios = 0;  // Of s x ratio, likewise
 };
 
 // Each KL(p, q) is summed as p log(p / q) - p + q. The total is the same, but no term is negative,
@@ -45,29 +71,42 @@ struct DivergenceRule {
   // The gradient then needs nothing but the two lses.
   SOFTFUSE_INLINE bool is_forward() const { return kind == Kind::kForward; }
 
-  SOFTFUSE_INLINE DivergenceSums<float> terms(const Probabilities& id) const {
-    if (is_forward()) return {term(id.t, id.s, id.log_ratio), 0};
-    if (kind == Kind::kReverse) {
-      const float value = term(id.s, id.t, -id.log_ratio);
-      return {value, value};
+  // Calls `use(kind)` with a std::integral_constant.
+  SOFTFUSE_INLINE void with_kind(auto use) const {
+    if (kind == Kind::kForward) return use(std::integral_constant<Kind, Kind::kForward>());
+    if (kind == Kind::kReverse) return use(std::integral_constant<Kind, Kind::kReverse>());
+    use(std::integral_constant<Kind, Kind::kMixed>());
+  }
+
+  template <Kind kKind>
+  SOFTFUSE_INLINE void add_terms(const Probabilities& id, DivergenceSums<float>& sums) const {
+    if constexpr (kKind == Kind::kForward) {
+      sums.value += term(id.t, id.s, id.log_ratio);
+    } else if constexpr (kKind == Kind::kReverse) {
+      sums.value += term(id.s, id.t, -id.log_ratio);
+      add_ratio(id, -id.log_ratio, sums);
+    } else {
+      const float m = beta * id.t + rest * id.s;
+      const Ratios over_m = ratios_to_mixture(id);
+      sums.value += beta * term(id.t, m, over_m.teacher) + rest * term(id.s, m, over_m.student);
+      add_ratio(id, over_m.student, sums);
     }
-    const float m = beta * id.t + rest * id.s;
-    const Ratios over_m = ratios_to_mixture(id);
-    const float of_student = term(id.s, m, over_m.student);
-    return {beta * term(id.t, m, over_m.teacher) + rest * of_student, of_student};
   }
 
   // With respect to the student's logit.
-  SOFTFUSE_INLINE float gradient(const Probabilities& id, float of_student) const {
-    if (is_forward()) return id.s - id.t;
-    if (id.log_s == -kInfinity) return 0;
-    if (kind == Kind::kReverse) return id.s * (-id.log_ratio - of_student);
-    return rest * id.s * (ratios_to_mixture(id).student - of_student);
+  template <Kind kKind>
+  SOFTFUSE_INLINE float gradient(const Probabilities& id, const MeanRatio& mean) const {
+    if constexpr (kKind == Kind::kForward) return id.s - id.t;
+    const float ratio = kKind == Kind::kReverse ? -id.log_ratio : ratios_to_mixture(id).student;
+    const float past_pivot =
+        MeanRatio::is_pivot(id) || id.log_s == -kInfinity ? 0 : ratio - mean.pivot;
+    return (kKind == Kind::kMixed ? rest : 1) * id.s * (past_pivot - mean.past_pivot);
   }
 
   // On the size of any id's gradient.
-  SOFTFUSE_INLINE float gradient_bound(float of_student) const {
-    return is_forward() ? 1 : 2 * (of_student + 1) * (kind == Kind::kMixed ? rest : 1);
+  SOFTFUSE_INLINE float gradient_bound(const MeanRatio& mean) const {
+    if (is_forward()) return 1;
+    return 2 * (mean.pivot + mean.past_pivot + 1) * (kind == Kind::kMixed ? rest : 1);
   }
 
   Kind kind = Kind::kForward;
@@ -79,25 +118,41 @@ struct DivergenceRule {
     float student, teacher;  // log(s / m) and log(t / m)
   };
 
-  // p x - p + q, for x = log(p / q). Near 0 that would cancel, so it is a series there.
-  SOFTFUSE_INLINE static float term(float p, float q, float x) {
-    constexpr float kSeriesLimit = 0.125F;
-    if (fabsf(x) < kSeriesLimit) {
-      return p * x * x * (1.0F / 2 - x * (1.0F / 6 - x * (1.0F / 24 - x * (1.0F / 120 - x / 720))));
-    }
-    if (x == kInfinity) return x;
-    if (x == -kInfinity) return q;
-    return p * x + (q - p);
+  static constexpr float kSeriesLimit = 0.125F;
+
+  SOFTFUSE_INLINE static void add_ratio(const Probabilities& id, float ratio,
+                                        DivergenceSums<float>& sums) {
+    const bool is_pivot = MeanRatio::is_pivot(id);
+    sums.pivot += is_pivot ? ratio : 0;
+    sums.others += is_pivot ? 0 : id.s;
+    sums.ratios += is_pivot || id.s == 0 ? 0 : id.s * ratio;
   }
 
+  // p x - p + q, for x = log(p / q). Near 0 that would cancel, so it is a series there.
+  SOFTFUSE_INLINE static float term(float p, float q, float x) {
+    const float series =
+        p * x * x *
+        (1.0F / 2 - x * (1.0F / 6 - x * (1.0F / 24 - x * (1.0F / 120 - x * (1.0F / 720)))));
+    const float direct = x == kInfinity ? x : p * fmaxf(x, -FLT_MAX) + (q - p);
+    return fabsf(x) < kSeriesLimit ? series : direct;
+  }
+
+  // The larger of s and t is 1 / (1 + y) times m. Series stand in for expm1 and log1p, which would
+  // take longer than all the rest.
   SOFTFUSE_INLINE Ratios ratios_to_mixture(const Probabilities& id) const {
     const bool student_is_larger = id.log_ratio < 0;
     const float x = -fabsf(id.log_ratio);
     const float lesser_share = student_is_larger ? beta : rest;
     const float larger_share = student_is_larger ? rest : beta;
-    const float shortfall = lesser_share * expm1f(x);
-    const float larger =
-        shortfall > -0.5F ? -log1pf(shortfall) : -logf(larger_share + lesser_share * expf(x));
+    const float quotient = expf(x);
+    const float series =
+        x * (1 + x * (1.0F / 2 + x * (1.0F / 6 + x * (1.0F / 24 + x * (1.0F / 120)))));
+    const float y = lesser_share * (x > -kSeriesLimit ? series : quotient - 1);
+    const float small =
+        -y * (1 - y * (1.0F / 2 -
+                       y * (1.0F / 3 -
+                            y * (1.0F / 4 - y * (1.0F / 5 - y * (1.0F / 6 - y * (1.0F / 7)))))));
+    const float larger = y > -kSeriesLimit ? small : -logf(larger_share + lesser_share * quotient);
     return student_is_larger ? Ratios{larger, larger + x} : Ratios{larger + x, larger};
   }
 };

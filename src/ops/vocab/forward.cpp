@@ -1,36 +1,37 @@
 // The forward pass, on any back end.
-
-#include "ops/vocab/distillation.h"
+#include "ops/vocab/backward.h"
 
 namespace softfuse::vocab {
 namespace {
 
 class ForwardPass : PassOverChunks {
  public:
-  using PassOverChunks::PassOverChunks;
+  ForwardPass(const PassOverChunks& pass, const Results& results)
+      : PassOverChunks(pass), results_(results) {}
 
-  void write(const Results& results) {
+  void write() {
     run(ClearWords{memory_.saved},
         static_cast<int64_t>(Saved::bytes_for(problem_) / sizeof(uint64_t)), 1);
-    list_tokens(results);
+    list_tokens();
     problem_.has_teacher() ? compare_with_teacher() : reduce_rows();
 
     if (problem_.has_ids())
-      run(WriteLogProbs{problem_, saved_, results.log_probs}, problem_.positions,
+      run(WriteLogProbs{problem_, saved_, results_.log_probs}, problem_.positions,
           problem_.id_count);
-    run_for_segments(WriteResults{problem_, segments_, saved_, extras(0), results});
+    run_for_segments(WriteResults{problem_, segments_, saved_, extras(0), results_});
     if (problem_.reduction != Reduction::kNone) {
-      run(ReduceLoss{segments_, &results.loss.first.element<float>()}, 1);
+      run(ReduceLoss{segments_, &results_.loss.first.element<float>()}, 1);
     }
   }
 
  private:
-  void list_tokens(const Results& results) {
-    const Problem listed = problem_.has_ids() ? with_targets(results.log_probs) : problem_;
+  void list_tokens() {
+    const Problem listed = problem_.has_ids() ? with_targets(results_.log_probs) : problem_;
     const int* order =
         problem_.is_filtered() && problem_.positions > kGemmTileSize ? order_positions() : nullptr;
     run_for_segments(CountTokens{listed, segments_, order});
-    run_for_segments(ListTokens{listed, segments_, order, saved_, control_});
+    run_for_segments(ListTokens{listed, segments_, order, saved_, control_,
+                                plan_.early_blocks() == 0 || starts_gradients()});
   }
 
   // The problem, with one of each position's ids as its target.
@@ -57,14 +58,26 @@ class ForwardPass : PassOverChunks {
       head_.open_tokens(tokens_of(token_block));
       for (int vocab_block = 0; vocab_block < plan_.vocab_blocks(); ++vocab_block)
         add_chunk(token_block, vocab_block);
+      differentiate(token_block);
     }
   }
 
   void compare_with_teacher() {
     Distillation distillation(*this, head_);
     distillation.open_tokens(extras(0));
-    for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block)
+    for (int token_block = 0; token_block < plan_.token_blocks(); ++token_block) {
       distillation.compare(token_block, extras(0));
+      differentiate(token_block);
+    }
+  }
+
+  bool starts_gradients() const { return results_.gradients.hidden || results_.gradients.weight; }
+
+  void differentiate(int token_block) {
+    if (token_block >= plan_.early_blocks() || !starts_gradients()) return;
+    Upstream one;
+    one.is_one = true;
+    BackwardPass(*this, head_, one, results_.gradients).add_early_block(token_block);
   }
 
   TokenExtras* extras(int first) const {
@@ -114,13 +127,15 @@ class ForwardPass : PassOverChunks {
     head_.open_columns(columns_of(vocab_block));
     const Extent tokens = tokens_of(token_block);
     const Plan::Buffer buffer = plan_.buffer_of(token_block, vocab_block);
-    const ForwardGemm gemm{
+    ForwardGemm gemm{
         head_.logit_gemm(tokens, buffer.is_kept ? logits_in(buffer, vocab_block) : Matrix{}),
         saved_.tokens + tokens.first,
         columns_of(vocab_block).begin,
+        head_.row_tiles(),
         at<TileSum>(layout_.tile_sums),
         plan_.has_extras() ? at<TileExtras>(layout_.tile_extras) : nullptr,
         problem_.wants_entropy};
+    gemm.keeps = &control_->logits_are_kept;
     multiply(gemm);
 
     // Where smoothing alone reaches the threshold, no tile is negligible.
@@ -132,6 +147,7 @@ class ForwardPass : PassOverChunks {
         tokens.limit, gemm.shape.columns / tile_columns * kVecWidth);
   }
 
+  const Results& results_;
   Operands head_{*this};
 };
 
@@ -139,7 +155,7 @@ class ForwardPass : PassOverChunks {
 
 void run_forward(const Plan& plan, const Memory& memory, const BackEnd& back_end,
                  const Results& results) {
-  ForwardPass(plan, memory, back_end).write(results);
+  ForwardPass({plan, memory, back_end}, results).write();
 }
 
 }  // namespace softfuse::vocab

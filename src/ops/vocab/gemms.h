@@ -11,6 +11,7 @@ struct ColumnData {
   float* bias = nullptr;
   float* class_weight = nullptr;  // For smoothing
   int* vocab_id = nullptr;        // For the argmax
+  bool weights_differ = false;    // Otherwise each class has 1.
 };
 
 // hidden weight^T, for one chunk. Rows of `hidden` past the tokens are zeros.
@@ -21,6 +22,26 @@ struct LogitGemm {
   LogitRule rule;
   ColumnData columns;
   Matrix out;
+  const int* keeps = nullptr;  // If it points to 1, `out` gets the form that a forward pass keeps.
+
+  SOFTFUSE_INLINE bool writes_kept_form() const { return keeps != nullptr && *keeps != 0; }
+};
+
+// How a float16 call keeps its exponentials, whose range float16 lacks. It has no sign, 7 bits of
+// exponent and 9 of mantissa, and holds 2^-67 to 2^60.
+struct KeptHalf {
+  SOFTFUSE_INLINE static uint32_t pack(float low, float high) {
+    const auto bits_of = [](float value) {
+      return (bits_as<uint32_t>(value * 0x1p-59F) + (1U << (kShift - 1))) >> kShift;
+    };
+    return (bits_of(low) & 0xFFFF) | bits_of(high) << 16;
+  }
+  SOFTFUSE_INLINE explicit operator float() const {
+    return bits_as<float>(uint32_t{bits} << kShift) * 0x1p59F;
+  }
+
+  static constexpr int kShift = 14;
+  uint16_t bits;
 };
 
 // What a tile tells about a token. Exponentials are against `reference_for(estimate, top)`.
@@ -38,11 +59,12 @@ struct alignas(16) TileExtras {
 // Sums each tile. If there is an `out`, it gets exponential x slope, or 0 for the target.
 struct ForwardGemm : LogitGemm {
   SOFTFUSE_INLINE int64_t place_of(int tile, int row) const {
-    return int64_t{tile} * hidden.rows + row;
+    return int64_t{row} * row_tiles + tile;
   }
 
   Token* tokens;
   int first_column;
+  int row_tiles;
   TileSum* sums;
   TileExtras* extras;         // Null if nothing in them is wanted
   bool sums_moments = false;  // For the entropy
@@ -78,6 +100,18 @@ struct Sums {
   SOFTFUSE_INLINE float* row(int split, int index) const {
     return data + (int64_t{split} * rows + index) * pitch;
   }
+  SOFTFUSE_INLINE Vec8 total(int index, int column, int width) const {
+    Vec8 sum{};
+    if (pitch % kVecWidth != 0) {
+      for (int split = 0; split < splits; ++split)
+        sum.add(Row::of_floats(row(split, index), width).load(column));
+      return sum;
+    }
+    SOFTFUSE_UNROLL_BY_4
+    for (int split = 0; split < splits; ++split)
+      sum.add(Row::of_floats(row(split, index), width).load_whole<float>(column));
+    return sum;
+  }
 
   float* data = nullptr;
   int rows = 0;
@@ -96,6 +130,17 @@ struct OrderedRows {
   View<1> order{};
 };
 
+// The weight's gradient while token blocks are added to it. A 16-bit gradient's own buffer holds
+// the top 16 bits of each float32 sum, and `low_bytes` the next 8, in any order within a row's runs
+// of `kRunColumns`. The last byte is read as a copy of the third, which makes up for truncating.
+struct RunningSums {
+  static constexpr int kRunColumns = 32;
+
+  uint8_t* low_bytes = nullptr;   // [row, column]
+  const float* factor = nullptr;  // The result gains the sums times this. Null if there are none.
+  bool continue_after = false;    // The result then goes to them.
+};
+
 // logits right, or logits^T right. The result goes to `sums` if there are any, or else to `out`,
 // times `*unit`.
 struct GradientGemm {
@@ -108,6 +153,7 @@ struct GradientGemm {
   bool adds;
   OrderedRows out{};
   const float* unit = nullptr;
+  RunningSums running{};  // Only with `out`
 };
 
 }  // namespace softfuse::vocab

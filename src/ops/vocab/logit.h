@@ -37,6 +37,12 @@ struct LogitRule {
 // The exponential of anything less is 0.
 inline constexpr float kMinExponent = -200;
 
+// Or the value itself, if it is one.
+SOFTFUSE_INLINE float power_of_two_below(float value) {
+  constexpr uint32_t kExponentBits = 0x7F800000;
+  return bits_as<float>(bits_as<uint32_t>(value) & kExponentBits);
+}
+
 // A token's exponentials are taken against an estimate of its target's logit, which is known before
 // the GEMM. They can then be kept for the backward pass as they are, with one factor for a row.
 // This fails where they would be too large, or where the estimate may be off by much.

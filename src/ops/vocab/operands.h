@@ -52,6 +52,7 @@ class Operands {
   }
 
   int tile_columns() const { return form_.tile_columns; }
+  int row_tiles() const { return ceil_div(weight_.rows, tile_columns()); }
   std::byte* stored_logits() const { return pass_.at<std::byte>(layout_.stored_logits); }
 
  private:
@@ -64,6 +65,7 @@ class Operands {
     if (head_.rule.has_bias) data.bias = pass_.at<float>(layout_.bias);
     if (plan_.has_class_weights(plan_.pass()))
       data.class_weight = pass_.at<float>(plan_.layout().class_weight);
+    data.weights_differ = static_cast<bool>(plan_.problem().class_weight);
     if (plan_.problem().wants_argmax && plan_.pass() == Pass::kForward) {
       data.vocab_id = pass_.at<int>(plan_.layout().vocab_id);
     }

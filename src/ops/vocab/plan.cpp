@@ -5,18 +5,27 @@
 #include <algorithm>
 
 namespace softfuse::vocab {
+namespace {
 
-// Float16 lacks the range for unnormalised exponentials, and smoothing is no multiple of them.
+// Smoothing needs a softcap's slope apart from the exponential, and float16 lacks the range for a
+// divergence's gradients until their unit is known.
+bool can_keep_logits(const Problem& problem, const Abilities& abilities) {
+  if (problem.has_teacher()) return abilities.head.format.dtype != DType::kFloat16;
+  return problem.smoothing == 0 || problem.rule.softcap == 0;
+}
+
+}  // namespace
+
 Plan::Plan(const Problem& problem, const Abilities& abilities, Pass pass, const Chunking& chunking)
     : problem_(&problem),
       abilities_(abilities),
       pass_(pass),
       chunking_(chunking),
-      keeps_logits_(problem.may_keep_logits && problem.wants_gradient() && problem.smoothing == 0 &&
-                    abilities.head.format.dtype != DType::kFloat16),
+      keeps_logits_(problem.may_keep_logits && problem.wants_gradient() &&
+                    can_keep_logits(problem, abilities)),
       layout_(lay_out(pass)),
       workspace_(layout_.workspace) {
-  if (!keeps_logits_) return;
+  if (!keeps_logits_ || chunking.has_early_blocks) return;
   const Layout other = lay_out(pass == Pass::kForward ? Pass::kBackward : Pass::kForward);
   if (other.workspace.bytes() > workspace_.bytes()) workspace_ = other.workspace;
 }
@@ -34,6 +43,8 @@ size_t Plan::borrowed_stride() const {
 }
 
 Plan::Buffer Plan::buffer_of(int token_block, int vocab_block) const {
+  if (chunking_.has_early_blocks)
+    return {true, false, layout_.logits + vocab_block * chunk_bytes()};
   const int64_t chunk = problem_->wants_vocab_gradient()
                             ? int64_t{vocab_block} * token_blocks() + token_block
                             : int64_t{token_block} * vocab_blocks() + vocab_block;
@@ -63,6 +74,8 @@ Layout Plan::lay_out(Pass pass) const {
   const Problem& problem = *problem_;
   const size_t tokens = chunking_.chunk_tokens;
   const size_t columns = chunking_.chunk_columns;
+  const bool has_both = chunking_.has_early_blocks;
+  if (has_both) pass = Pass::kForward;
   const Stored stored = this->stored(pass);
   const size_t column_data_bytes = (size_t{kGemmTileSize} + stored.gemm_columns) * sizeof(float);
   const size_t summed_row_bytes = pitch() * sizeof(float);
@@ -82,7 +95,7 @@ Layout Plan::lay_out(Pass pass) const {
                 sizeof(float) * std::min(stored.tokens, problem.positions) * stored.columns)};
   };
   layout.control = reserve(true, sizeof(Control));
-  layout.logits = reserve(true, chunking_.logit_buffers * chunk_bytes());
+  layout.logits = reserve(true, logit_bytes());
   layout.segments = reserve(true, kMaxSegments * sizeof(SegmentSum));
   layout.head = reserve_head(problem, abilities_.head);
   if (problem.has_teacher()) layout.teacher = reserve_head(problem.teacher, abilities_.teacher);
@@ -110,7 +123,13 @@ Layout Plan::lay_out(Pass pass) const {
     layout.divergence_sums = reserve(problem.has_teacher(),
                                      sizeof(DivergenceSums<double>) * stored.tokens *
                                          ceil_div<size_t>(columns, CompareLogits::kSegmentColumns));
-  } else {
+  }
+  if (has_both) {
+    layout.low_bytes =
+        reserve(has_low_bytes(), size_t{1} * problem.vocab_size * problem.hidden_size);
+    layout.held_scales = reserve(problem.wanted.hidden, problem.positions * sizeof(float));
+  }
+  if (pass == Pass::kBackward || has_both) {
     layout.row_gradients = reserve(true, tokens * sizeof(RowGradient));
     layout.row_factors = reserve(true, tokens * sizeof(float));
     layout.hidden_sums =
@@ -128,12 +147,16 @@ std::string Plan::describe() const {
   std::string reason =
       text("The logits come in ", chunks, " chunks of up to ", chunking_.chunk_tokens,
            " tokens by ", chunking_.chunk_columns, " vocabulary entries.");
-  if (problem_->wants_gradient()) {
+  if (chunking_.has_early_blocks) {
+    reason +=
+        text(" The forward pass differentiates ", early_blocks(), " of the ", token_blocks(),
+             " blocks of tokens and keeps the logits of the last, so none are computed again.");
+  } else if (problem_->wants_gradient()) {
     reason +=
         text(" The forward pass keeps ", kept_chunks(), " of them, ", chunking_.borrowed_buffers,
              " in the weight's gradient, and the backward pass computes the rest again.");
   }
-  if (problem_->wanted.hidden && problem_->wants_vocab_gradient() &&
+  if (problem_->wanted.hidden && problem_->wants_vocab_gradient() && !chunking_.has_early_blocks &&
       chunking_.summed_blocks < token_blocks()) {
     reason += text(" For lack of room to sum the hidden gradient, it does so twice for ",
                    token_blocks() - chunking_.summed_blocks, " of the ", token_blocks(),

@@ -33,6 +33,9 @@ struct Chunking {
   int logit_buffers = 0;     // Chunks of logits that the workspace holds
   int borrowed_buffers = 0;  // And that the weight's gradient does
   int whole_rows = 0;  // The tokens whose logits a forward pass with a teacher can store whole
+  // The forward pass differentiates every token block but the last, for an upstream gradient of 1.
+  // The workspace then holds the logits of one token block.
+  bool has_early_blocks = false;
 };
 
 // Where the results must not depend on the batch, tiles are combined in groups of this many
@@ -55,6 +58,8 @@ struct Layout {
   // Backward only.
   size_t row_gradients, row_factors, hidden_sums, weight_sums, bias_sums;
   size_t id_gradients, id_lists;
+  // With early blocks, whose two passes have one layout with all of these.
+  size_t low_bytes, held_scales;
 };
 
 enum class Pass : uint8_t { kForward, kBackward };
@@ -82,12 +87,21 @@ class Plan {
   int token_blocks() const { return ceil_div(problem_->positions, chunking_.chunk_tokens); }
   int vocab_blocks() const { return ceil_div(problem_->vocab_size, chunking_.chunk_columns); }
 
+  int early_blocks() const { return chunking_.has_early_blocks ? token_blocks() - 1 : 0; }
+  bool borrows_weight_gradient() const {
+    return chunking_.borrowed_buffers > 0 ||
+           (chunking_.has_early_blocks && problem_->wanted.weight);
+  }
+
   // With few tokens the hidden gradient has few tiles, each as deep as the vocabulary block.
-  int hidden_splits() const {
-    constexpr int kMinDepth = 8 * kGemmTileSize;
+  int most_hidden_splits() const {
     const int tiles =
         chunking_.chunk_tokens / kGemmTileSize * ceil_div(problem_->hidden_size, kGemmTileSize);
-    return max(min(2 * abilities_.workers / max(tiles, 1), chunking_.chunk_columns / kMinDepth), 1);
+    return max(2 * abilities_.workers / max(tiles, 1), 1);
+  }
+  int hidden_splits() const {
+    constexpr int kMinDepth = 8 * kGemmTileSize;
+    return clamp(chunking_.chunk_columns / kMinDepth, 1, most_hidden_splits());
   }
 
   int pitch() const { return round_up(problem_->hidden_size, kVecWidth); }
@@ -107,12 +121,19 @@ class Plan {
   Stored stored(Pass pass) const;
 
   bool sums_weight_gradient() const {
-    return problem_->wanted.weight && (token_blocks() > 1 || !abilities_.rounds_in_gemm);
+    return problem_->wanted.weight && !chunking_.has_early_blocks &&
+           (token_blocks() > 1 || !abilities_.rounds_in_gemm);
+  }
+
+  bool has_low_bytes() const {
+    return chunking_.has_early_blocks && problem_->wanted.weight &&
+           size_of(problem_->weight.first.dtype) == 2;
   }
 
   bool keeps_logits() const { return keeps_logits_; }
 
   int64_t kept_chunks() const {
+    if (chunking_.has_early_blocks) return int64_t{token_blocks()} * vocab_blocks();
     const int64_t buffers = int64_t{chunking_.borrowed_buffers} + chunking_.logit_buffers;
     return keeps_logits_ ? min(buffers, int64_t{token_blocks()} * vocab_blocks()) : 0;
   }
@@ -134,6 +155,11 @@ class Plan {
   size_t chunk_bytes() const {
     return size_t{1} * chunking_.chunk_tokens * chunking_.chunk_columns *
            abilities_.head.format.bytes();
+  }
+
+  size_t logit_bytes() const {
+    if (!chunking_.has_early_blocks) return chunking_.logit_buffers * chunk_bytes();
+    return chunk_bytes() / chunking_.chunk_columns * round_up(problem_->vocab_size, kGemmTileSize);
   }
 
   size_t vocab_block_gradient_bytes() const {

@@ -56,7 +56,16 @@ struct Problem : Head {
   bool wants_mean_logit = false;
   WantedGradients wanted;
   bool may_keep_logits = false;
+  bool may_start_gradients = false;
   size_t scratch_limit = 0;
+};
+
+struct Gradients {
+  Rows hidden;
+  Rows shifted_off;  // The rows of that gradient that have no position
+  int shifted_off_count = 0;
+  Rows weight;
+  Rows bias;
 };
 
 // Those that are not wanted are null.
@@ -71,10 +80,17 @@ struct Results {
   Rows largest_logit;
   Rows mean_logit;
   Rows lse_residual;
+  Gradients gradients;  // Those that the forward pass may write to
 };
 
 // The gradient of a reduced loss has the same row at every position.
 struct Upstream {
+  SOFTFUSE_INLINE float of_loss(int position) const {
+    if (is_one) return 1;
+    return loss ? loss[position].load_float() : 0;
+  }
+
+  bool is_one = false;  // In the forward pass, which does not know it yet
   Rows loss;
   Rows log_prob;
   Rows lse;
@@ -82,14 +98,6 @@ struct Upstream {
   // With several ids: their gradients, and their log-probabilities. One id is a target.
   Rows log_probs;
   Rows log_prob_results;
-};
-
-struct Gradients {
-  Rows hidden;
-  Rows shifted_off;  // The rows of that gradient that have no position
-  int shifted_off_count = 0;
-  Rows weight;
-  Rows bias;
 };
 
 // The caller's scratch.

@@ -34,7 +34,7 @@ struct TokenExtras {
 };
 
 // What the backward pass needs of a token that has a teacher.
-struct Comparison {
+struct alignas(8) Comparison {
   // Apart, so that large logits lose no digit.
   struct Lse {
     SOFTFUSE_INLINE float log_softmax(float logit) const { return (logit - top) - log_sum; }
@@ -45,7 +45,8 @@ struct Comparison {
 
   Lse student;
   Lse teacher;
-  DivergenceSums<float> sums;
+  float divergence = 0;
+  MeanRatio mean{};
 };
 
 // The upstream gradients of a position's ids, summed.

@@ -7,6 +7,7 @@
 //   tile_index()            their tile's, along a row
 //   recording_row()         the one whose sums this thread writes, or a larger number
 //   sum(f), largest()       for each row; least_ids_at(tops) gives its argmax
+//   has_tail()              whether it reaches past the vocabulary
 //   mask_tail()             makes the logits past the vocabulary -inf
 //   take_targets(gemm, c)   the same for each row's column c, whose logit goes to its token
 //   store(floats)           writes the logits as they are
@@ -32,7 +33,6 @@ struct RowReducer {
       const bool exists = logits.row(i) < rows;
       estimates[i] = exists ? gemm.tokens[logits.row(i)].estimate : 0;
       targets[i] = exists ? gemm.tokens[logits.row(i)].column : kNone;
-      places[i] = gemm.place_of(logits.tile_index(), logits.row(i));
     }
     gemm.rule.apply(logits);
     for_each_summing_term([&](auto term) { term.sum_padded(*this); });
@@ -57,7 +57,6 @@ struct RowReducer {
     SOFTFUSE_UNROLL
     for (int i = 0; i < kRows; ++i) {
       references[i] = reference_for(kInfinity, tops[i]);
-      places[i] = gemm.place_of(logits.tile_index(), logits.row(i));
     }
     record(gemm.sums, &TileSum::top, tops);
     for_each_summing_term([&](auto term) { term.sum_others(*this); });
@@ -72,14 +71,13 @@ struct RowReducer {
 
   SOFTFUSE_INLINE void record(auto* records, auto field, const auto& values) const {
     const int own = logits.recording_row();
-    if (own < kRows)
-      records[own == 0 ? places[0] : places.back()].*field = own == 0 ? values[0] : values.back();
+    if (own < kRows) records[place].*field = own == 0 ? values[0] : values.back();
   }
 
   const ForwardGemm& gemm;
   Logits& logits;
   PerRow<float> estimates{}, tops{}, references{};
-  PerRow<int64_t> places{};
+  int64_t place = gemm.place_of(logits.tile_index(), logits.row(logits.recording_row() % kRows));
 };
 
 template <class Logits>
@@ -99,7 +97,10 @@ SOFTFUSE_INLINE void finish_rows(const StoringGemm& gemm, Logits& logits) {
 template <class Logits>
 SOFTFUSE_INLINE void finish_rows(const BackwardGemm& gemm, Logits& logits) {
   RowGradient rows[Logits::kRows];
-  for (int i = 0; i < Logits::kRows; ++i) rows[i] = gemm.row_gradients[logits.row(i)];
+  for (int i = 0; i < Logits::kRows; ++i) {
+    rows[i] = gemm.row_gradients[logits.row(i)];
+    if (gemm.writes_kept_form()) rows[i] = {rows[i].reference, 1, 0, 0, 0};
+  }
   gemm.rule.apply(logits);
   logits.mask_tail();
   if (gemm.has_gap_factors) {

@@ -36,6 +36,11 @@ void for_each_vocab_block_size(int most, int least, auto try_size) {
   }
 }
 
+// The least multiple of `unit` that cuts `total` into as few blocks as any up to `most` does.
+int even_share(int total, int most, int unit) {
+  return round_up(ceil_div(total, ceil_div(total, most / unit * unit)), unit);
+}
+
 }  // namespace
 
 class Search {
@@ -49,9 +54,8 @@ class Search {
     store_whole_rows_within(room);
     Plan best = smallest();
     double best_cost = HUGE_VAL;
-    const int max_columns = std::min(
-        whole_vocabulary_, (has_logits_ ? kMaxDepth : kMaxColumns) / min_columns_ * min_columns_);
     for_each_token_block_size(std::max(problem_.positions, 1), [&](int tokens) {
+      const int max_columns = most_columns(tokens);
       for_each_vocab_block_size(max_columns, min_columns_, [&](int columns) {
         const Plan least = plan_for(min_chunking(tokens, columns));
         if (least.workspace_bytes() > room) return true;
@@ -64,7 +68,8 @@ class Search {
       });
       return overhead(plan_for(min_chunking(tokens, max_columns))) < best_cost;
     });
-    return best;
+    if (!may_start_gradients() || repeated_work(best) == 0) return best;
+    return best_with_early_blocks(room, best, best_cost + comparing_cost(best));
   }
 
   // A call takes little more than its logits, and so no more than it would without this library.
@@ -91,6 +96,60 @@ class Search {
 
   Plan smallest(int tokens = kGemmTileSize) const {
     return plan_for(min_chunking(tokens, min_columns_));
+  }
+
+  int most_columns(int tokens) const {
+    const int most = has_logits_ ? kMaxDepth * smallest(tokens).most_hidden_splits() : kMaxColumns;
+    return std::min(whole_vocabulary_, std::min(most, kMaxColumns) / min_columns_ * min_columns_);
+  }
+
+  bool may_start_gradients() const {
+    const bool has_running_sums =
+        abilities_.rounds_in_gemm && problem_.hidden_size % RunningSums::kRunColumns == 0;
+    return problem_.may_start_gradients && smallest().keeps_logits() &&
+           problem_.reduction != Reduction::kNone && !problem_.is_filtered() &&
+           !problem_.wanted.bias && (has_running_sums || !problem_.wanted.weight);
+  }
+
+  // The gradients then exist from the forward pass on, so they count as memory that the call holds.
+  Plan best_with_early_blocks(size_t room, Plan best, double best_cost) const {
+    const size_t gradient_rows = size_t{1} * problem_.wanted.weight * problem_.vocab_size +
+                                 size_t{1} * problem_.wanted.hidden * problem_.positions;
+    const size_t gradient_bytes =
+        gradient_rows * problem_.hidden_size * size_of(problem_.weight.first.dtype);
+    if (gradient_bytes >= max_useful_bytes()) return best;
+    room = std::min(room, max_useful_bytes() - gradient_bytes);
+    for (int rows = kGemmTileSize; rows <= (problem_.has_teacher() ? kMaxWholeRows : kGemmTileSize);
+         rows += kGemmTileSize) {
+      const std::optional<Plan> plan = largest_early_blocks(room, rows);
+      if (!plan) break;
+      const double cost = overhead(*plan) + comparing_cost(*plan) + running_cost(*plan);
+      if (cost >= best_cost) continue;
+      best_cost = cost;
+      best = *plan;
+    }
+    return best;
+  }
+
+  std::optional<Plan> largest_early_blocks(size_t room, int whole_rows) const {
+    const size_t row_bytes = size_t{1} * whole_vocabulary_ * abilities_.head.format.bytes();
+    const auto most =
+        std::min<size_t>({room / row_bytes, kMaxDepth, problem_.positions - size_t{1}});
+    for (int limit = static_cast<int>(most) / kGemmTileSize * kGemmTileSize; limit >= whole_rows;) {
+      const int tokens = even_share(problem_.positions, limit, kGemmTileSize);
+      // A weight that is copied needs room for a vocabulary block.
+      const int widest = abilities_.head.reads_weight_in_place
+                             ? most_columns(tokens)
+                             : std::min(most_columns(tokens), kMaxDepth / 4);
+      const int columns = widest == whole_vocabulary_
+                              ? widest
+                              : even_share(problem_.vocab_size, widest, 3 * kGemmTileSize);
+      const Plan plan =
+          plan_for({tokens, columns, problem_.wanted.hidden ? 1 : 0, 0, 0, whole_rows, true});
+      if (plan.workspace_bytes() <= room) return plan;
+      limit = tokens - kGemmTileSize;
+    }
+    return std::nullopt;
   }
 
   // This saves a forward pass with a teacher one or two runs of both GEMMs, so it comes first. More
@@ -161,8 +220,31 @@ class Search {
     if (problem_.wanted.hidden && problem_.wants_vocab_gradient()) {
       share += 1 - plan.chunking().summed_blocks / token_blocks;
     }
-    return share * problem_.positions * problem_.vocab_size *
-           (problem_.hidden_size + problem_.teacher.hidden_size);
+    constexpr int kComparedBytes = 10;
+    const double with_teacher =
+        problem_.has_teacher() ? problem_.teacher.hidden_size + kComparedBytes * kByteCost : 0;
+    return share * problem_.positions * problem_.vocab_size * (problem_.hidden_size + with_teacher);
+  }
+
+  // Each group of whole rows reads both weights. Without such groups, the logits come again.
+  double comparing_cost(const Plan& plan) const {
+    if (!problem_.has_teacher()) return 0;
+    const double weights =
+        1.0 * problem_.vocab_size * (problem_.hidden_size + problem_.teacher.hidden_size);
+    const Chunking& chunking = plan.chunking();
+    if (chunking.whole_rows == 0) return weights * problem_.positions;
+    const double groups =
+        1.0 * plan.token_blocks() * ceil_div(chunking.chunk_tokens, chunking.whole_rows);
+    constexpr double kUnhiddenShare = 0.2;  // The GEMMs' work hides the rest.
+    return groups * (2 * kLaunchCost + kUnhiddenShare * weights * 2 * kByteCost);
+  }
+
+  // Each token block reads and writes three bytes of every running sum.
+  double running_cost(const Plan& plan) const {
+    if (!problem_.wanted.weight) return 0;
+    constexpr double kUnhiddenShare = 0.6;
+    return kUnhiddenShare * 6 * kByteCost * plan.early_blocks() * problem_.vocab_size *
+           problem_.hidden_size;
   }
 
   const Problem& problem_;

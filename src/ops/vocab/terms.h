@@ -11,7 +11,9 @@ namespace softfuse::vocab {
 struct TokenTiles {
   // Calls `visit(tile, its place)`.
   SOFTFUSE_INLINE void for_each(auto team, auto visit) const {
-    for_each_in(team, indices, [&](int tile) { visit(tile, gemm.place_of(tile, row)); });
+    SOFTFUSE_UNROLL_BY_4
+    for (int tile = indices.begin + team.lane(); tile < indices.end; tile += team.kLanes)
+      visit(tile, gemm.place_of(tile, row));
   }
 
   const ForwardGemm& gemm;
@@ -130,6 +132,10 @@ struct OtherIds : Term {
 struct Smoothing : Term {
   SOFTFUSE_INLINE static void sum_padded(auto& rows) {
     if (!rows.gemm.columns.class_weight) return;
+    if (!rows.gemm.columns.weights_differ && !rows.logits.has_tail()) {
+      return rows.sum(&TileExtras::weighted_logits,
+                      [&](auto logit, int row, int) { return logit - rows.estimates[row]; });
+    }
     rows.sum(&TileExtras::weighted_logits, [&](auto logit, int row, int column) {
       return rows.logits.class_weight(column) * (logit - rows.estimates[row]);
     });
@@ -244,7 +250,7 @@ struct Entropy : Term {
 struct Divergence : Term {
   SOFTFUSE_INLINE static void finish(const FinishedToken& token, const TokenExtras* /*extras*/,
                                      TokenResults& results) {
-    results.loss += token.comparison().sums.value * token.totals.loss_factor;
+    results.loss += token.comparison().divergence * token.totals.loss_factor;
   }
 
   SOFTFUSE_INLINE static void differentiate(const FinishedToken& token, const TokenUpstream& of,
@@ -252,7 +258,7 @@ struct Divergence : Term {
     if (of.loss == 0) return;
     sum.divergence = of.loss * token.totals.loss_factor;
     // A token whose divergence is not finite must not set the unit for the others.
-    const float bound = token.problem.divergence.gradient_bound(token.comparison().sums.of_student);
+    const float bound = token.problem.divergence.gradient_bound(token.comparison().mean);
     if (bound < kInfinity) sum.bound += fabs(sum.divergence) * bound;
   }
 };

@@ -36,6 +36,7 @@ class Loss : public testing::TestWithParam<Arithmetic> {
 
   static void run_both_passes(Tensors& tensors, const LossInputs& inputs) {
     const LossMemory needs = memory_for(inputs);
+    EXPECT_EQ(needs.starts_gradients, inputs.may_start_gradients);
     const Context context = tensors.workspace(workspace_bytes(inputs));
     const Dims loss_shape = inputs.reduction == Reduction::kNone ? Dims{kTokens} : Dims{};
     LossGradients gradients{tensors.output_like("dHidden", inputs.hidden),
@@ -46,6 +47,7 @@ class Loss : public testing::TestWithParam<Arithmetic> {
                         tensors.poisoned(DType::kUInt8, {static_cast<int64_t>(needs.saved_bytes)})};
     if (inputs.return_stats) outputs.stats = stats_outputs(tensors);
     if (needs.borrows_grad_weight) outputs.grad_weight = gradients.weight;
+    if (needs.starts_gradients) outputs.grad_hidden = gradients.hidden;
     linear_cross_entropy(inputs, outputs, context);
 
     LossUpstream upstream{outputs.saved, tensors.normal(DType::kFloat32, loss_shape)};
@@ -82,6 +84,14 @@ TEST_P(Loss, MayKeepTheLogits) {
   });
 }
 
+TEST_P(Loss, ConvertsTheKeptLogits) {
+  check([](Tensors&, LossInputs& inputs) {
+    inputs.may_keep_logits = true;
+    inputs.label_smoothing = 0.1;
+    inputs.return_stats = true;
+  });
+}
+
 TEST_P(Loss, HasEveryTerm) {
   check([](Tensors& tensors, LossInputs& inputs) {
     inputs.bias = tensors.normal(inputs.weight.dtype, {kVocabulary});
@@ -90,6 +100,23 @@ TEST_P(Loss, HasEveryTerm) {
     inputs.label_smoothing = 0.1;
     inputs.z_loss = 0.01;
     inputs.return_stats = true;
+  });
+}
+
+// Three token blocks, so that one both reads and writes the running sums.
+TEST_P(Loss, StartsTheGradientsInTheForwardPass) {
+  if (GetParam() == Arithmetic::kFp32) GTEST_SKIP() << "planes have no running sums";
+  check([](Tensors& tensors, LossInputs& inputs) {
+    constexpr int kManyTokens = 600;
+    constexpr int kManyIds = 1900;
+    std::vector<int> targets(kManyTokens);
+    for (int token = 0; token < kManyTokens; ++token) targets[token] = token * 47 % kManyIds;
+    inputs.hidden = tensors.normal(inputs.hidden.dtype, {kManyTokens, 32});
+    inputs.weight = tensors.normal(inputs.weight.dtype, {kManyIds, 32}, 0.125F);
+    inputs.targets = tensors.indices(targets);
+    inputs.reduction = Reduction::kSum;
+    inputs.may_keep_logits = inputs.may_start_gradients = true;
+    inputs.max_scratch_bytes = (tensors.are_on_gpu() ? 2000 : 3400) << 10;
   });
 }
 

@@ -26,6 +26,10 @@ Problem random_problem(Random& random) {
   if (problem.has_ids()) problem.id_count = random.among({1, 64, 4096});
   if (problem.has_teacher()) problem.teacher.hidden_size = random.between(1, 20'000);
   problem.may_keep_logits = !random.one_in(4);
+  if (!problem.has_ids() && random.one_in(2)) {
+    problem.may_start_gradients = true;
+    problem.hidden_size = round_up(problem.hidden_size, RunningSums::kRunColumns);
+  }
   problem.scratch_limit = static_cast<size_t>(random.between(128, 2048)) << 20;
   return problem;
 }
@@ -56,6 +60,7 @@ int check_buffers(const Plan& plan) {
 
 TEST(LossPlan, StaysWithinItsLimitAndKeepsChunksApart) {
   int borrowed = 0;
+  int early_blocks = 0;
   for (int seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
@@ -68,8 +73,10 @@ TEST(LossPlan, StaysWithinItsLimitAndKeepsChunksApart) {
     }
     if (!problem.wants_gradient()) continue;
     EXPECT_LE(forward.for_backward().workspace_bytes(), room);
-    borrowed += check_buffers(forward);
+    if (forward.early_blocks() == 0) borrowed += check_buffers(forward);
+    early_blocks += forward.early_blocks();
   }
+  EXPECT_GT(early_blocks, 100);
   EXPECT_GT(borrowed, 100);
 }
 
@@ -86,6 +93,21 @@ TEST(LossPlan, ADistillationStepOfALargeModelComputesNoLogitTwice) {
   EXPECT_GE(plan.stored(Pass::kForward).columns, problem.vocab_size);
   EXPECT_EQ(plan.kept_chunks(), plan.token_blocks() * plan.vocab_blocks())
       << plan.describe() << plan.describe_stored();
+}
+
+TEST(LossPlan, AMeanOverAnyNumberOfTokensComputesNoLogitTwice) {
+  for (const int tokens : {256, 16'384, 81'920, 1'000'000}) {
+    Problem problem;
+    problem.positions = tokens;
+    problem.hidden_size = 4096;
+    problem.vocab_size = 128'256;
+    problem.weight.first.dtype = DType::kBFloat16;
+    problem.wanted = {.hidden = true, .weight = true};
+    problem.may_keep_logits = problem.may_start_gradients = true;
+    problem.scratch_limit = 1 << 30;
+    const Plan plan = Plan::choose(problem, kHopper, Pass::kForward);
+    EXPECT_EQ(plan.kept_chunks(), plan.token_blocks() * plan.vocab_blocks()) << plan.describe();
+  }
 }
 
 TEST(GemmTiling, CoversEveryTileAndItsDepthOnce) {

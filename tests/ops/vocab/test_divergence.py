@@ -165,6 +165,12 @@ def test_shifted_logits_change_nothing(backend, beta, shift):
     check(inputs | {"bias": torch.full((700,), shift), "teacher_bias": torch.full((700,), -shift)})
 
 
+def test_a_confident_student_keeps_its_small_gradients(backend, beta):
+    inputs = divergence_inputs(30, 500, (16, 16), torch.float32, sharpness=0.3) | backend
+    inputs |= {"beta": beta, "bias": 25.0 * (torch.arange(500) == 7)}
+    check(inputs, frozen=("bias",))
+
+
 def test_distributions_that_are_far_apart(backend, beta):
     inputs = divergence_inputs(30, 500, (16, 16), sharpness=100) | backend
     check(inputs | {"beta": beta, "reduction": "none"})

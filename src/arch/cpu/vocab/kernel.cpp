@@ -136,6 +136,7 @@ struct Logits : PanelRow {
   int row(int /*own*/) const { return gemm_row; }
   int tile_index() const { return first / kPanelColumns; }
   int width() const { return min(gemm.shape.columns - first, kPanelColumns); }
+  bool has_tail() const { return width() < kPanelColumns; }
   static int recording_row() { return 0; }
   static Floats exp(Floats x) { return cpu::exp(x); }
   static Floats at_least(Floats x, float floor) { return cpu::max_lanes(x, cpu::splat(floor)); }
@@ -214,14 +215,52 @@ void multiply(const auto& gemm, const GemmTiling& tiling, GemmTile tile) {
   });
 }
 
+// One row of a tile, where the gradient's own buffer holds them.
+class RunningRow {
+ public:
+  RunningRow(const GradientGemm& gemm, int row, int column)
+      : high_(gemm.out[row].at(column)),
+        low_(gemm.running.low_bytes
+                 ? gemm.running.low_bytes + int64_t{row} * gemm.shape.columns + column
+                 : nullptr),
+        count_(min(gemm.shape.columns - column, kPanelColumns)) {}
+
+  void add_to(PanelRow& values, float factor) const {
+    PanelRow sums;
+    if (low_ == nullptr) memcpy(&sums, high_, count_ * sizeof(float));
+    for (int i = 0; low_ != nullptr && i < count_; ++i)
+      sums[i] = bits_as<float>(uint32_t{halves()[i]} << 16 | low_[i] * 0x101U);
+    for (int i = 0; i < count_; ++i) values[i] += factor * sums[i];
+  }
+
+  void put(PanelRow& values) const {
+    if (low_ == nullptr) memcpy(high_, &values, count_ * sizeof(float));
+    for (int i = 0; low_ != nullptr && i < count_; ++i) {
+      halves()[i] = bits_as<uint32_t>(values[i]) >> 16;
+      low_[i] = bits_as<uint32_t>(values[i]) >> 8;
+    }
+  }
+
+ private:
+  uint16_t* halves() const { return reinterpret_cast<uint16_t*>(high_); }
+
+  std::byte* high_;
+  uint8_t* low_;  // Null for a float32 gradient
+  int count_;
+};
+
 void multiply(const GradientGemm& gemm, const GemmTiling& tiling, GemmTile tile) {
   Tile result(gemm.shape, tiling, tile);
   result.multiply<false>(gemm.logits, gemm.is_transposed, gemm.right);
   if (!gemm.sums) {
     return result.for_each_row([&](PanelRow& values, int row) {
+      values.update([unit = *gemm.unit](Floats sum, int, int) { return sum * unit; });
+      if (gemm.running.factor)
+        RunningRow(gemm, row, tile.column).add_to(values, *gemm.running.factor);
+      if (gemm.running.continue_after) return RunningRow(gemm, row, tile.column).put(values);
       const Row out = gemm.out[row];
       const int count = min(out.width - tile.column, kPanelColumns);
-      cpu::narrow_row(&values[0], *gemm.unit, count, out, out.at(tile.column));
+      cpu::narrow_row(&values[0], 1, count, out, out.at(tile.column));
     });
   }
   const int columns = min(gemm.sums.pitch - tile.column, kPanelColumns);

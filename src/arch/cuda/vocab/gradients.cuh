@@ -3,7 +3,7 @@
 
 #include "arch/cuda/ptx/copy.cuh"
 #include "arch/cuda/tile/store.cuh"
-#include "ops/vocab/gemms.h"
+#include "arch/cuda/vocab/running_sums.cuh"
 
 namespace softfuse::vocab {
 
@@ -17,17 +17,31 @@ struct GradientEpilogue : GradientGemm {
   SOFTFUSE_DEVICE void finish(tile::Accumulator<kColumns>& result, GemmTile place,
                               auto& staging) const {
     if constexpr (Config::kTransposesLeft && !Config::kHasPlanes) {
-      if (!sums) return round<typename Config::Element>(result, place, staging);
+      if (!sums) {
+        if (complete(result, place)) round<typename Config::Element>(result, place, staging);
+        return;
+      }
     }
     adds ? sum<true>(result, place) : sum<false>(result, place);
+  }
+
+  // Scales the result and adds the running sums. False if it has gone back to them.
+  template <int kColumns>
+  SOFTFUSE_DEVICE bool complete(tile::Accumulator<kColumns>& result, GemmTile place) const {
+    result.update([factor = *unit](float sum, int, int) { return sum * factor; });
+    const RunningTile<kColumns> earlier(*this, place);
+    if (running.factor) earlier.add_to(result, *running.factor);
+    if (running.continue_after) earlier.put(result);
+    return !running.continue_after;
   }
 
   // A launch adds to each sum once, so the order of the additions is that of the launches.
   template <bool kAdds, int kColumns>
   SOFTFUSE_DEVICE void sum(const tile::Accumulator<kColumns>& result, GemmTile place) const {
-    const int first = place.column + fragment_first_column(ptx::lane());
+    const int lane = ptx::opaque(ptx::lane());
+    const int first = place.column + fragment_first_column(lane);
     for (int own = 0; own < tile::kThreadRows; ++own) {
-      const int row = place.row + fragment_row(ptx::lane(), own);
+      const int row = place.row + fragment_row(lane, own);
       const float factor = row_factors ? row_factors[row] : 1;
       float* const values = sums.row(place.split, row) + first;
 #pragma unroll
@@ -43,15 +57,14 @@ struct GradientEpilogue : GradientGemm {
   template <class Element, int kColumns>
   SOFTFUSE_DEVICE void round(const tile::Accumulator<kColumns>& result, GemmTile place,
                              auto& staging) const {
-    const float factor = *unit;
-    const int own_row = place.row + ptx::lane() % kWarpRows;
+    const int own_row = place.row + ptx::opaque(ptx::lane()) % kWarpRows;
     const auto own_address =
         reinterpret_cast<uintptr_t>(own_row < shape.rows.limit ? out[own_row].data : nullptr);
     const int64_t stride_bytes = out.rows.first.stride_bytes[0];
 #pragma unroll
     for (int first = 0; first < kColumns; first += kPanelColumns) {
       const int column = place.column + first;
-      staging.fill(result, first, {factor, factor}, ptx::pack<Element>);
+      staging.fill(result, first, {1, 1}, ptx::pack<Element>);
       const int count = min(shape.columns - column, kColumns - first);
       staging.copy(0, count, false, is_vectorized, stride_bytes, [&](int row) {
         auto* const address =

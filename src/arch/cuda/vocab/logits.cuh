@@ -60,8 +60,12 @@ class Logits {
     return reduce<int>(id_if_top, [](int a, int b) { return min(a, b); });
   }
 
+  SOFTFUSE_DEVICE bool has_tail() const {
+    return place_.column + Config::kColumns > gemm_.shape.columns;
+  }
+
   SOFTFUSE_DEVICE void mask_tail() {
-    if (place_.column + Config::kColumns <= gemm_.shape.columns) return;
+    if (!has_tail()) return;
     const int end = gemm_.shape.columns - first_;
     update([&](float logit, int, int column) { return column < end ? logit : -kInfinity; });
   }
@@ -159,7 +163,11 @@ class Logits {
   SOFTFUSE_DEVICE void send_panel(int first) {
 #pragma unroll 1
     for (int plane = 0; plane < Config::kPlanes; ++plane) {
-      staging_.fill(tile_, first, {1, 1}, ptx::pack<typename Config::Element>);
+      if (writes_kept_halves_) {
+        staging_.fill(tile_, first, {1, 1}, KeptHalf::pack);
+      } else {
+        staging_.fill(tile_, first, {1, 1}, ptx::pack<typename Config::Element>);
+      }
       out_.send(staging_, place_.row, place_.column + first, plane);
       __syncwarp();
       if (!Config::kHasPlanes) return;
@@ -172,6 +180,8 @@ class Logits {
   GemmTile place_;
   const Out& out_;
   Staging& staging_;
+  bool writes_kept_halves_ =
+      std::is_same_v<typename Config::Element, Float16> && gemm_.writes_kept_form();
   int first_ = place_.column + fragment_first_column(ptx::lane());
 };
 

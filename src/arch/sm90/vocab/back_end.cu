@@ -14,7 +14,7 @@ constexpr auto kGradientSchedule = gemm::KernelSchedule::kCooperative;
 
 struct MappedOut : cuda::MatrixMap {
   SOFTFUSE_DEVICE void send(auto& staging, int row, int column, int plane) const {
-    staging.send(map, gemm::MatrixBox{true, row, plane}, column);
+    staging.send(map, gemm::MatrixBox{is_paneled, row, plane}, column);
   }
 };
 
@@ -26,12 +26,53 @@ void launch(const Gemm& gemm, const gemm::Queue& queue) {
                                                              epilogue, queue);
 }
 
+// Rounds the weight's gradient, and stores it through TMA.
+struct MappedGradientEpilogue : GradientEpilogue {
+  static bool serves(const GradientEpilogue& gemm) {
+    return gemm.is_transposed && !gemm.sums && gemm.is_vectorized && !gemm.out.order &&
+           gemm.out.rows.stride_bytes[0] > 0;
+  }
+
+  template <class Config>
+  SOFTFUSE_DEVICE void finish(auto& result, GemmTile place, auto& staging) const {
+    if (!complete(result, place)) return;
+#pragma unroll
+    for (int first = 0; first < Config::kColumns; first += kPanelColumns) {
+      staging.fill(result, first, {1, 1}, ptx::pack<typename Config::Element>);
+      mapped.send(staging, place.row, place.column + first, 0);
+      __syncwarp();
+    }
+  }
+
+  MappedOut mapped{cuda::make_matrix_map(
+      Matrix::in_place(out[0], out.rows.stride_bytes[0], shape.rows.limit), kWarpRows)};
+};
+
+// The weight's gradient is only as deep as a token block. Ping-pong then hides its epilogue, which
+// costs as much as this much depth. But it has one tile width, and may waste more columns.
+bool prefers_ping_pong(const GradientGemm& gemm) {
+  constexpr int kWidth = gemm::max_columns(gemm::KernelSchedule::kPingPong);
+  const int epilogue_depth = gemm.running.low_bytes ? 256 : 96;
+  const int64_t depth = gemm.shape.depth.limit;
+  return depth <= 32 * epilogue_depth && round_up(gemm.shape.columns, kWidth) * depth <
+                                             gemm.shape.columns * (depth + epilogue_depth);
+}
+
 void launch(const GradientGemm& gemm, const gemm::Queue& queue) {
+  const GradientEpilogue epilogue(gemm);
+  if (MappedGradientEpilogue::serves(epilogue) && prefers_ping_pong(gemm)) {
+    return with_half_type(gemm.logits.dtype, [&](auto element) {
+      using Config = gemm::Config<decltype(element), gemm::KernelSchedule::kPingPong,
+                                  Along::kResult, Along::kResult>;
+      gemm::launch_config<Config>(gemm.shape, gemm.logits, gemm.right,
+                                  MappedGradientEpilogue{epilogue}, queue);
+    });
+  }
   const auto launch_along =
       gemm.is_transposed
           ? gemm::launch<kGradientSchedule, Along::kResult, Along::kResult, GradientEpilogue>
           : gemm::launch<kGradientSchedule, Along::kDepth, Along::kResult, GradientEpilogue>;
-  launch_along(gemm.logits, gemm.right, gemm.shape, GradientEpilogue(gemm), queue);
+  launch_along(gemm.logits, gemm.right, gemm.shape, epilogue, queue);
 }
 
 class Sm90BackEnd : public GpuBackEnd {

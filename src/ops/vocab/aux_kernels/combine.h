@@ -12,7 +12,7 @@ struct CombineTiles {
     if (row >= gemm.shape.rows.value()) return;
     Token token = gemm.tokens[row];
     TokenExtras total = extras ? extras[row] : TokenExtras{};
-    const int count = ceil_div(gemm.shape.columns, tile_columns);
+    const int count = gemm.row_tiles;
     const int step = group_columns > 0 ? group_columns / tile_columns : count;
     for (int first = 0; first < count; first += step)
       add(team, {gemm, token, row, {first, min(first + step, count)}}, token, total);

@@ -31,7 +31,7 @@ struct OpenComparisons {
     const auto lse_of = [](const Token& token) {
       return Comparison::Lse{token.top, static_cast<float>(log(token.others))};
     };
-    saved.comparisons[index] = {lse_of(saved.tokens[index]), lse_of(teacher_tokens[index]), {}};
+    saved.comparisons[index] = {lse_of(saved.tokens[index]), lse_of(teacher_tokens[index])};
   }
 
   Saved saved;
@@ -42,60 +42,93 @@ struct OpenComparisons {
 // For each segment of each row, the rows that pad the last tile included. It sums the divergence,
 // or writes its gradients, or both.
 struct CompareLogits {
-  static constexpr int kSegmentColumns = 1024;
+  static constexpr int kSegmentColumns = 2048;
 
   SOFTFUSE_INLINE int segments() const { return ceil_div(student.columns, kSegmentColumns); }
 
-  SOFTFUSE_INLINE void run(auto team, int64_t item) const {
-    const auto row = static_cast<int>(item / segments());
-    const auto segment = static_cast<int>(item % segments());
+  SOFTFUSE_INLINE void run(auto team, int item) const {
+    const int row = item / segments();
+    const int segment = item % segments();
     const Range columns =
         block_of({0, round_up(student.columns, kPanelColumns)}, segment, kSegmentColumns);
     const int count = tokens.value();
-    if (row < count) return compare(team, row, segment, columns);
+    if (row < count) {
+      return divergence.with_kind([&](auto kind) { compare<kind()>(team, row, segment, columns); });
+    }
     if (!out || row >= round_up(count, kGemmTileSize)) return;
     for_each_in<kVecWidth>(team, columns, [&](int column) { out.store(row, column, {}); });
   }
 
+  template <DivergenceRule::Kind kKind>
   SOFTFUSE_INLINE void compare(auto team, int row, int segment, Range columns) const {
     const Comparison token = comparisons[tokens.first + row];
     const RowGradient own = row_gradients ? row_gradients[row] : RowGradient{0, 0, 0, 0, 0, 1};
-    const auto floats_of = [row](const Matrix& matrix) {
-      return reinterpret_cast<const StoredVec8<float>*>(matrix.data + row * matrix.row_bytes);
-    };
     DivergenceSums<double> total;
-    for_each_in<kVecWidth>(team, columns, [&](int column) {
-      const auto logits = floats_of(student)[column / kVecWidth];
-      const auto teacher_logits = floats_of(teacher)[column / kVecWidth];
-      DivergenceSums<float> sum;
+    for_each_pair(team, row, columns, [&](int column, const Pair& logits) {
+      const auto id = [&](int i) {
+        return Probabilities(token.student.log_softmax(logits.student.values[i]),
+                             token.teacher.log_softmax(logits.teacher.values[i]));
+      };
+      if (sums) {
+        DivergenceSums<float> sum;
+        SOFTFUSE_UNROLL
+        for (int i = 0; i < kVecWidth; ++i) divergence.add_terms<kKind>(id(i), sum);
+        total.add(sum);
+      }
+      if (!out) return;
       Vec8 gradients{};
       SOFTFUSE_UNROLL
       for (int i = 0; i < kVecWidth; ++i) {
-        const Probabilities id(token.student.log_softmax(logits.values[i]),
-                               token.teacher.log_softmax(teacher_logits.values[i]));
-        if (sums) sum.add(divergence.terms(id));
-        if (out) gradients.values[i] = gradient(token, own, id, logits.values[i]);
+        if (own.divergence != 0)
+          gradients.values[i] = own.divergence * divergence.gradient<kKind>(id(i), token.mean);
       }
-      total.add(sum);
-      if (out) out.store(row, column, gradients);
+      finish_gradients(own, logits.student, gradients);
+      out.store(row, column, gradients);
     });
     if (!sums) return;
-    total = {sum_over(team, total.value), sum_over(team, total.of_student)};
+    total = total.over(team);
     if (team.lane() != 0) return;
     auto& sum = sums[int64_t{row} * sum_pitch + segment];
     if (adds) total.add(sum);
     sum = total;
   }
 
-  SOFTFUSE_INLINE float gradient(const Comparison& token, const RowGradient& own,
-                                 const Probabilities& id, float logit) const {
-    float sum =
-        own.divergence == 0 ? 0 : own.divergence * divergence.gradient(id, token.sums.of_student);
-    if (own.gap_factor != 0) {
-      const float gap = logit - own.reference;
-      sum += (own.factor + own.gap_factor * fmaxf(gap, kMinExponent)) * expf(gap);
+  struct Pair {
+    StoredVec8<float> student, teacher;
+  };
+
+  // Each pair of vectors is loaded while the one before is used.
+  SOFTFUSE_INLINE void for_each_pair(auto team, int row, Range columns, auto use) const {
+    const auto load = [&](int column) {
+      const auto of = [&](const Matrix& matrix) {
+        return load_from<StoredVec8<float>>(matrix.data + row * matrix.row_bytes +
+                                            column * sizeof(float));
+      };
+      return Pair{of(student), of(teacher)};
+    };
+    constexpr int kStep = decltype(team)::kLanes * kVecWidth;
+    int column = columns.begin + team.lane() * kVecWidth;
+    if (column >= columns.end) return;
+    Pair next = load(column);
+    SOFTFUSE_DO_NOT_UNROLL
+    for (; column < columns.end; column += kStep) {
+      const Pair pair = next;
+      if (column + kStep < columns.end) next = load(column + kStep);
+      use(column, pair);
     }
-    return rule.softcap > 0 ? sum * rule.slope(logit) : sum;
+  }
+
+  // Adds the entropy's, and goes back through the softcap.
+  SOFTFUSE_INLINE void finish_gradients(const RowGradient& own, const StoredVec8<float>& logits,
+                                        Vec8& gradients) const {
+    if (own.gap_factor != 0) {
+      for (int i = 0; i < kVecWidth; ++i) {
+        const float gap = logits.values[i] - own.reference;
+        gradients.values[i] += (own.factor + own.gap_factor * fmaxf(gap, kMinExponent)) * expf(gap);
+      }
+    }
+    if (rule.softcap == 0) return;
+    for (int i = 0; i < kVecWidth; ++i) gradients.values[i] *= rule.slope(logits.values[i]);
   }
 
   DivergenceRule divergence;
@@ -113,13 +146,15 @@ struct CompareLogits {
 
 // For each of some tokens.
 struct SumDivergences {
-  SOFTFUSE_INLINE void run(int row) const {
+  SOFTFUSE_INLINE void run(auto team, int row) const {
     if (row >= tokens.value()) return;
     DivergenceSums<double> total;
-    for (int segment = 0; segment < segments; ++segment)
-      total.add(sums[int64_t{row} * segments + segment]);
-    comparisons[tokens.first + row].sums = {static_cast<float>(total.value),
-                                            static_cast<float>(total.of_student)};
+    for_each_in(team, {0, segments},
+                [&](int segment) { total.add(sums[int64_t{row} * segments + segment]); });
+    total = total.over(team);
+    if (team.lane() != 0) return;
+    comparisons[tokens.first + row].divergence = static_cast<float>(total.value);
+    comparisons[tokens.first + row].mean = total.mean();
   }
 
   const DivergenceSums<double>* sums;

@@ -16,7 +16,7 @@ struct TokenGradient {
   double divergence;
   double of_target;   // The target's whole gradient
   double bound;       // On any logit's
-  bool can_use_kept;  // What the forward pass kept, times one factor, can stand for the whole row
+  bool can_use_kept;  // The whole row follows from what the forward pass kept.
 };
 
 struct GradientSource {
@@ -24,7 +24,7 @@ struct GradientSource {
     if (token.vocab_id == kNone) return {kNaN, kNaN, kNaN, kNaN, kNaN, 0, false};
     const TokenUpstream of = upstream_of(token.position);
     const FinishedToken finished(problem, saved, token);
-    const bool is_kept_finite = problem.has_teacher() ? finished.comparison().sums.value < kInfinity
+    const bool is_kept_finite = problem.has_teacher() ? finished.comparison().divergence < kInfinity
                                                       : estimate_serves(token.estimate, token.top);
     // Its sum may be 0: a shard of a vocabulary can be masked whole.
     if (of.is_zero()) return {0, 0, 0, 0, 0, 0, is_kept_finite};
@@ -40,13 +40,16 @@ struct GradientSource {
     const double of_softmax = sum.against_target + sum.of_softmax;
     const double target_entry = of_target * problem.rule.slope(token.target_logit);
     const bool entries_fit = fabs(target_entry) + of.other_ids_size <= 1e6 * fabs(of_softmax);
+    // A softcap's slope is kept as a part of the exponential, and so hides the gap.
+    const bool follows =
+        converts ? sum.of_gap == 0 || problem.rule.softcap == 0 : sum.of_gap == 0 && entries_fit;
     return {of_softmax,
             sum.of_gap,
             sum.smoothing,
             sum.divergence,
             target_entry,
             sum.bound,
-            is_kept_finite && sum.of_gap == 0 && entries_fit};
+            is_kept_finite && follows};
   }
 
   SOFTFUSE_INLINE TokenUpstream upstream_of(int position) const {
@@ -55,33 +58,42 @@ struct GradientSource {
     };
     const IdGradients ids =
         id_gradients ? id_gradients[position] : IdGradients{read(upstream.log_prob), 0, 0};
-    return {read(upstream.loss),    ids.of_target, read(upstream.lse),
-            read(upstream.entropy), ids.of_others, ids.others_size};
+    return {upstream.of_loss(position), ids.of_target, read(upstream.lse),
+            read(upstream.entropy),     ids.of_others, ids.others_size};
   }
 
   Problem problem;
   Saved saved;
   Upstream upstream;
   const IdGradients* id_gradients;  // For each position, or null
+  bool converts;  // Kept chunks pass through `ConvertKept`. Otherwise a row has one factor.
 };
 
 // For each segment.
+//
+// A gap that is taken from a kept exponential has that one's rounding as its absolute error. It
+// serves only where, over all tokens, the error is small beside the targets' gradients: under an
+// entropy bonus, but not where the entropy is most of the loss.
 struct BoundGradients {
   SOFTFUSE_INLINE void run(auto team, int segment) const {
-    float bound = 0;
-    int unkeepable = 0;
-    for_each_in(team, segments.share_of(source.saved.totals->tokens, segment), [&](int index) {
-      const TokenGradient gradient = source.of(source.saved.tokens[index]);
-      bound = fmaxf(bound, static_cast<float>(gradient.bound));
-      unkeepable += gradient.can_use_kept ? 0 : 1;
+    SegmentSum own;
+    for_each_in(team, segments.share_of(tokens.value(), segment), [&](int index) {
+      const Token& token = source.saved.tokens[tokens.first + index];
+      const TokenGradient gradient = source.of(token);
+      own.gradient_bound = fmaxf(own.gradient_bound, static_cast<float>(gradient.bound));
+      own.unkeepable_tokens += gradient.can_use_kept ? 0 : 1;
+      own.gap_margin += gradient.of_target * gradient.of_target;
+      if (gradient.of_gap != 0) own.gap_margin -= gradient.of_gap * gradient.of_gap / token.sum();
     });
-    const SegmentSum sum{.gradient_bound = max_over(team, bound),
-                         .unkeepable_tokens = sum_over(team, unkeepable)};
+    const SegmentSum sum{.gradient_bound = max_over(team, own.gradient_bound),
+                         .unkeepable_tokens = sum_over(team, own.unkeepable_tokens),
+                         .gap_margin = sum_over(team, own.gap_margin)};
     if (team.lane() == 0) segments.sums[segment] = sum;
   }
 
   GradientSource source;
   Segments segments;
+  Extent tokens;
 };
 
 // One item. The unit brings the largest gradient near `largest_entry`, so that neither a mean over
@@ -92,21 +104,27 @@ struct OpenBackward {
     for_each_in(team, {0, segments.count},
                 [&](int i) { bound = fmaxf(bound, segments.sums[i].gradient_bound); });
     bound = max_over(team, bound);
-    const bool serves = segments.sum(team, &SegmentSum::unkeepable_tokens, segments.count) == 0;
+    const int unkeepable = segments.sum(team, &SegmentSum::unkeepable_tokens, segments.count);
+    const double gap_margin = segments.sum(team, &SegmentSum::gap_margin, segments.count);
     if (team.lane() != 0) return;
-    constexpr uint32_t kExponentBits = 0x7F800000;
-    const auto unit =
-        bits_as<float>(bits_as<uint32_t>(fmaxf(bound / largest_entry, 0x1p-120F)) & kExponentBits);
-    const bool finds_logits = keeps_logits && serves && control->logits_are_kept != 0;
-    *control = {.kept_form_serves = serves ? 1 : 0,
-                .tokens_to_redo = finds_logits ? 0 : totals->tokens,
+    const bool serves = !may_redo || (unkeepable == 0 && !(gap_margin < 0));
+    const bool is_intact = keeps_logits && control->logits_are_kept != 0;
+    const float unit = power_of_two_below(fmaxf(bound / largest_entry, 0x1p-120F));
+    *control = {.logits_are_kept = upstream.is_one ? 1 : 0,
+                .kept_form_serves = serves ? 1 : 0,
+                .tokens_to_redo = is_intact && serves ? 0 : tokens.first + tokens.value(),
+                .rows_to_add = tokens.value() > 0 ? INT_MAX : 0,
                 .unit = unit,
-                .scaled_unit = unit * logit_scale};
+                .scaled_unit = unit * logit_scale,
+                .early_factor = has_early_blocks && is_intact ? upstream.of_loss(0) : kNaN};
   }
 
   Segments segments;
-  const Totals* totals;
+  Extent tokens;
+  Upstream upstream;
   bool keeps_logits;
+  bool has_early_blocks;
+  bool may_redo;
   float largest_entry;
   float logit_scale;
   Control* control;
@@ -133,7 +151,15 @@ struct WriteRowGradients {
     if (source.problem.has_teacher()) {
       return write(row, narrow(gradient.divergence / unit), {token.top, 0, 0, 0, 0, 1});
     }
-    const double row_factor = factor * exp(static_cast<double>(token.estimate) - token.top);
+    const double shift = static_cast<double>(token.estimate) - token.top;
+    if (source.converts) {
+      const double gap_factor = per_term(gradient.of_gap);
+      return write(
+          row, 1,
+          {token.estimate, narrow((factor + gap_factor * shift) * exp(shift)),
+           narrow(gradient.smoothing / unit), narrow(gap_factor * exp(shift)), narrow(target)});
+    }
+    const double row_factor = factor * exp(shift);
     write(row, narrow(row_factor),
           {token.estimate, 1, 0, 0, narrow(target == 0 ? 0 : target / row_factor)});
   }

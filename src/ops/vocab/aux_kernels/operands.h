@@ -67,16 +67,19 @@ struct SumColumns {
   bool adds;
 };
 
-// For each row: adds its splits, and rounds once.
+// For each segment of each row: adds its splits, and rounds once.
 struct RoundSums {
-  SOFTFUSE_INLINE void run(auto team, int index) const {
+  static constexpr int kSegmentColumns = 512;
+
+  SOFTFUSE_INLINE int segments() const { return ceil_div(sums.pitch, kSegmentColumns); }
+
+  SOFTFUSE_INLINE void run(auto team, int item) const {
+    const int index = item / segments();
     if (index >= rows.value()) return;
     const Row row = out[index];
-    for_each_in<kVecWidth>(team, {0, row.width}, [&](int column) {
-      Vec8 sum{};
-      for (int split = 0; split < sums.splits; ++split) {
-        sum.add(Row::of_floats(sums.row(split, index), row.width).load(column));
-      }
+    const Range columns = block_of({0, row.width}, item % segments(), kSegmentColumns);
+    for_each_in<kVecWidth>(team, columns, [&](int column) {
+      Vec8 sum = sums.total(index, column, row.width);
       if (unit) sum.scale(*unit);
       row.store(column, sum);
     });

@@ -85,7 +85,7 @@ struct ListTokens {
     totals.loss_factor = factor(target_weights);
     totals.z_loss_factor = factor(tokens);
     totals.class_weights = class_weights;
-    *control = {.logits_are_kept = 1};
+    *control = {.logits_are_kept = serves_backward ? 1 : 0};
   }
 
   SOFTFUSE_INLINE double load_divisor() const {
@@ -101,6 +101,7 @@ struct ListTokens {
   const int* order;
   Saved saved;
   Control* control;
+  bool serves_backward;  // It leaves all that the plan says.
 };
 
 // One dot product, as `LogitRule::apply` wants it.

@@ -174,15 +174,16 @@ Rows PassTensors::loss(const Tensor& given, Reduction reduction) {
                                        : result({"loss", given}, {}, "a scalar");
 }
 
-void PassTensors::lend(const Tensor& saved, const std::optional<Tensor>& grad_weight,
-                       const Tensor& weight) {
+Gradients PassTensors::lend(const Tensor& saved, const HeadArguments& head,
+                            const WantedGradients& wanted, const LossGradients& lent) {
   all_.write("saved", saved, DType::kUInt8, saved_shape(), "[saved_bytes]");
   memory_.saved = bytes_of("saved", saved, alignof(double));
-  check_presence("grad_weight", grad_weight.has_value(), "borrows_grad_weight",
+  if (needs_.starts_gradients && !lent.hidden && !lent.weight) return {};
+  check_presence("grad_hidden", lent.hidden.has_value(), "starts_gradients, and it is wanted",
+                 needs_.starts_gradients && wanted.hidden);
+  check_presence("grad_weight", lent.weight.has_value(), "borrows_grad_weight",
                  needs_.borrows_grad_weight);
-  if (!grad_weight) return;
-  all_.write("grad_weight", *grad_weight, weight.dtype, weight.shape, "[V, D]");
-  memory_.borrowed = bytes_of("grad_weight", *grad_weight, 16);
+  return gradients(head, {lent.hidden.has_value(), lent.weight.has_value()}, lent);
 }
 
 void PassTensors::read_saved(const Tensor& saved) {

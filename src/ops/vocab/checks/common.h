@@ -57,7 +57,8 @@ class PassTensors {
   Rows result(NamedTensor given, DType dtype = DType::kFloat32);
   Rows result(NamedTensor given, const Dims& shape, const char* axes);
   Rows loss(const Tensor& given, Reduction reduction);
-  void lend(const Tensor& saved, const std::optional<Tensor>& grad_weight, const Tensor& weight);
+  Gradients lend(const Tensor& saved, const HeadArguments& head, const WantedGradients& wanted,
+                 const LossGradients& lent);
 
   // The backward pass's, in this order. A gradient that is not given is null.
   void read_saved(const Tensor& saved);

@@ -59,6 +59,7 @@ Problem check_inputs(const DivergenceInputs& inputs) {
   problem.wants_entropy = inputs.return_entropy;
   check_reduction(inputs.reduction, inputs.divisor, inputs.divisor_tensor, inputs.hidden, problem);
   check_method(inputs.max_scratch_bytes, inputs.gradients, inputs.may_keep_logits, problem);
+  problem.may_start_gradients = inputs.may_start_gradients;
   return problem;
 }
 
@@ -69,7 +70,8 @@ Results check_outputs(const DivergenceInputs& inputs, const DivergenceOutputs& o
   results.loss = tensors.loss(outputs.loss, inputs.reduction);
   check_presence("entropy", outputs.entropy.has_value(), "return_entropy", inputs.return_entropy);
   results.entropy = tensors.result({"entropy", outputs.entropy});
-  tensors.lend(outputs.saved, outputs.grad_weight, inputs.weight);
+  results.gradients = tensors.lend(outputs.saved, head_of(inputs), inputs.gradients,
+                                   {outputs.grad_hidden, outputs.grad_weight});
   return results;
 }
 

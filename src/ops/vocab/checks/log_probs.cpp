@@ -57,7 +57,7 @@ Results check_outputs(const LogProbInputs& inputs, const LogProbOutputs& outputs
     results.largest_logit = tensors.result({"largest", stats->largest});
     results.mean_logit = tensors.result({"mean", stats->mean});
   }
-  tensors.lend(outputs.saved, outputs.grad_weight, inputs.weight);
+  tensors.lend(outputs.saved, head_of(inputs), inputs.gradients, {.weight = outputs.grad_weight});
   return results;
 }
 

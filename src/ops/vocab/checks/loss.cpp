@@ -50,6 +50,7 @@ Problem check_inputs(const LossInputs& inputs) {
   check_terms(inputs, problem);
   check_reduction(inputs.reduction, inputs.divisor, inputs.divisor_tensor, inputs.hidden, problem);
   check_method(inputs.max_scratch_bytes, inputs.gradients, inputs.may_keep_logits, problem);
+  problem.may_start_gradients = inputs.may_start_gradients;
   return problem;
 }
 
@@ -67,7 +68,8 @@ Results check_outputs(const LossInputs& inputs, const LossOutputs& outputs, cons
     results.largest_logit = tensors.result({"largest_logit", stats->largest_logit});
     results.lse_residual = tensors.result({"lse_residual", stats->lse_residual});
   }
-  tensors.lend(outputs.saved, outputs.grad_weight, inputs.weight);
+  results.gradients = tensors.lend(outputs.saved, head_of(inputs), inputs.gradients,
+                                   {outputs.grad_hidden, outputs.grad_weight});
   return results;
 }
 
