@@ -177,14 +177,18 @@ def build(shape: dict[str, Any], device: str = "cuda") -> Case:
         return out[[ends[0] - 1, *range(ends[1] - tail, ends[1])]]
 
     k_cache, v_cache = batch.caches[0]
-    indices = batch.table[[0, -1]], batch.int32([0, 1, 1 + tail]), batch.lengths[[0, -1]]
+    table, lengths = batch.table[[0, -1]], batch.lengths[[0, -1]]
+    offsets = batch.int32([0, 1, 1 + tail])
     named = None if batch.key_indices is None else sample(batch.key_indices)
 
     def exact(**options: Any) -> Tensor:
         """The reference copies the keys for each head, which for all of MLA's would not fit."""
         reference = partial(softfuse.reference.paged_attention, key_indices=named, **options)
         parts = sample(batch.q).split(shape["heads"] if shape["dim"] <= 512 else 16, dim=1)
-        return torch.cat([reference(q, k_cache, v_cache, *indices) for q in parts], dim=1)
+        results: list[Any] = [
+            reference(q, k_cache, v_cache, table, offsets, lengths) for q in parts
+        ]
+        return torch.cat(results, dim=1)
 
     flop = 2 * batch.count_scores() * shape["heads"] * (shape["dim"] + batch.dim_v)
     return Case(

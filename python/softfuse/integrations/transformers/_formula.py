@@ -27,8 +27,17 @@ class Gemm(NamedTuple):
     scale: float = 1.0
     columns: Tensor | None = None
 
+    # What `_replace` makes cannot leave a compiled graph under PyTorch 2.11.
+    def times(self, factor: float) -> "Gemm":
+        return Gemm(self.hidden, self.weight, self.bias, self.scale * factor, self.columns)
+
     def times_columns(self, factors: Tensor) -> "Gemm":
-        return self._replace(columns=factors if self.columns is None else self.columns * factors)
+        columns = factors if self.columns is None else self.columns * factors
+        return Gemm(self.hidden, self.weight, self.bias, self.scale, columns)
+
+    def plus_columns(self, values: Tensor) -> "Gemm":
+        hidden, weight, bias, scale, _ = self.without_columns()
+        return Gemm(hidden, weight, values / scale + (0 if bias is None else bias), scale)
 
     def plus(self, other: "Gemm") -> "Gemm":
         """For one with the same operands, as in DoRA."""
@@ -71,9 +80,7 @@ class Formula:
     def times(self, factor: float) -> "Formula | None":
         if self.cap is not None:
             return replace(self, cap=self.cap * factor) if factor > 0 else None
-        return replace(
-            self, gemms=tuple(term._replace(scale=term.scale * factor) for term in self.gemms)
-        )
+        return replace(self, gemms=tuple(term.times(factor) for term in self.gemms))
 
     def after(self, operation: str, operand: Any) -> "Formula | None":
         """The formula of an operation's result, if there is one."""
@@ -111,10 +118,7 @@ class Formula:
         sign = {"add": 1, "__add__": 1, "sub": -1, "__sub__": -1}.get(operation)
         if sign is None:
             return None
-        first = first.without_columns()
-        bias = values * (sign / first.scale)
-        first = first._replace(bias=bias if first.bias is None else first.bias + bias)
-        return replace(self, gemms=(first, *rest))
+        return replace(self, gemms=(first.plus_columns(sign * values), *rest))
 
     def as_options(self) -> dict[str, Any]:
         """The arguments of `linear_cross_entropy`. A sum of GEMMs is one GEMM of a larger K."""
