@@ -192,7 +192,7 @@ void BackwardPass::scale_token_block(const Extent& tokens) {
 
 void BackwardPass::round_sums(const Sums& sums, const Extent& rows, const OrderedRows& out) const {
   const RoundSums kernel{sums, rows, &control_->scaled_unit, out};
-  run(kernel, int64_t{rows.limit} * kernel.segments(), min(sums.pitch, kernel.kSegmentColumns));
+  run(kernel, int64_t{rows.limit} * kernel.segments(), min(sums.pitch, RoundSums::kSegmentColumns));
 }
 
 void BackwardPass::round_vocab_gradients(int vocab_block) const {

@@ -169,7 +169,7 @@ class KeyLister {
       Cover cover = mask_.under_ranges(sequence_, queries_, &summary, keys);
       if (cover.is_full) cover = mask_.under_tables(sequence_.index, head_, queries_, cover);
       const bool is_partial = !cover.is_full || keys.size() < shape_.block_keys;
-      list_[block] = {keys, 0, {0, is_partial, cover.is_full}};
+      list_[block] = {keys, 0, {0, is_partial ? 1U : 0U, cover.is_full ? 1U : 0U}};
     }
   }
 
