@@ -183,10 +183,11 @@ def build(shape: dict[str, Any], device: str = "cuda") -> Case:
 
     def exact(**options: Any) -> Tensor:
         """The reference copies the keys for each head, which for all of MLA's would not fit."""
-        reference = partial(softfuse.reference.paged_attention, key_indices=named, **options)
         parts = sample(batch.q).split(shape["heads"] if shape["dim"] <= 512 else 16, dim=1)
+        tensors = k_cache, v_cache, table, offsets, lengths
         results: list[Any] = [
-            reference(q, k_cache, v_cache, table, offsets, lengths) for q in parts
+            softfuse.reference.paged_attention(q, *tensors, key_indices=named, **options)
+            for q in parts
         ]
         return torch.cat(results, dim=1)
 
