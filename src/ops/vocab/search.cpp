@@ -113,8 +113,8 @@ class Search {
 
   // The gradients then exist from the forward pass on, so they count as memory that the call holds.
   Plan best_with_early_blocks(size_t room, Plan best, double best_cost) const {
-    const size_t gradient_rows = size_t{1} * problem_.wanted.weight * problem_.vocab_size +
-                                 size_t{1} * problem_.wanted.hidden * problem_.positions;
+    const size_t gradient_rows = (problem_.wanted.weight ? problem_.vocab_size : size_t{0}) +
+                                 (problem_.wanted.hidden ? problem_.positions : size_t{0});
     const size_t gradient_bytes =
         gradient_rows * problem_.hidden_size * size_of(problem_.weight.first.dtype);
     if (gradient_bytes >= max_useful_bytes()) return best;
