@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import pickle
+from unittest.mock import Mock
 
 import accelerate
 import peft
@@ -15,7 +16,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.state import AcceleratorState
 from transformers import AutoConfig
 
-from softfuse.integrations.transformers import patch
+from softfuse.integrations.transformers import _attention, patch
 from tests.helpers.losses import relative_error
 from tests.helpers.models import LENGTH, VOCAB_SIZE, Seen, assert_same_step, build, tokens, twins
 
@@ -313,3 +314,29 @@ def test_pretrained_distilgpt2():
     ours, eager = (load("distilbert/distilgpt2", attn_implementation="eager") for _ in range(2))
     ids = tokens(1)
     assert_same_step(patch(ours), eager, tolerance=1e-3, input_ids=ids, labels=ids)
+
+
+@pytest.mark.parametrize("how", ["itself", "pickle"])
+def test_precision_reaches_every_layer_until_the_next_patch(how, monkeypatch):
+    model, ids = COPIES[how](patch(build("gemma2").bfloat16(), precision="fp8")), tokens()
+    with pytest.raises(ValueError, match="precision is fp8, but a tensor needs a gradient"):
+        model(ids)
+
+    spy = Mock(wraps=_attention.attention)
+    monkeypatch.setattr(_attention, "attention", spy)
+    with torch.no_grad():
+        model(ids)
+    patch(model)(ids)
+    assert [call.kwargs["precision"] for call in spy.call_args_list] == ["fp8", "fp8", None, None]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"precision": "tf32"}, "precision is 'tf32'"),
+        ({"precision": "fp8", "attention": False}, "attention is False"),
+    ],
+)
+def test_a_precision_that_would_have_no_effect_raises(options, words):
+    with pytest.raises(ValueError, match=words):
+        patch(build("llama"), **options)

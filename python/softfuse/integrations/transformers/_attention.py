@@ -17,6 +17,7 @@ from softfuse.integrations.transformers._masks import (
 
 # transformers gives a meaning to names that hold "flash", "sdpa", "flex_attention" or a slash.
 NAME = "softfuse"
+PRECISION_ATTRIBUTE = "_softfuse_precision"
 
 # Layers pass on every keyword of the model's call, so unknown ones cannot be refused. These are
 # the ones by which a model changes what attention does.
@@ -72,10 +73,16 @@ def attend(
     if output_attentions:
         raise NotImplementedError("softfuse: output_attentions needs the eager attention")
 
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": s_aux,
+        "precision": getattr(module, PRECISION_ATTRIBUTE, None),
+    }
     if (layer := others.get(KEYWORD)) is not None:
         if position_bias is not None or attention_mask is not None:
             raise NotImplementedError("softfuse: continuous batching takes no bias and no mask")
-        return layer.attend(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux), None
+        return layer.attend(query, key, value, **options), None
     if isinstance(cu_seq_lens_k, dict):
         raise NotImplementedError(
             "softfuse: continuous batching needs each layer to cache its own keys"
@@ -103,12 +110,7 @@ def attend(
     if mask.keys is not None:
         k, v = k[:, : mask.keys], v[:, : mask.keys]
         position_bias = None if position_bias is None else position_bias[..., : mask.keys]
-    options: dict[str, Any] = {
-        "scale": scaling,
-        "softcap": softcap,
-        "sinks": s_aux,
-        "dropout_p": dropout if module.training else 0.0,
-    }
+    options["dropout_p"] = dropout if module.training else 0.0
 
     if cu_seq_lens_q is not None:
         is_cached = q.shape[1] != k.shape[1]

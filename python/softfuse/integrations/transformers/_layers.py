@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from softfuse.integrations.transformers._attention import NAME
+from softfuse.integrations.transformers._attention import NAME, PRECISION_ATTRIBUTE
 from softfuse.integrations.transformers._inputs import note_inputs
 
 
@@ -42,7 +42,9 @@ def attention_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
     return [module for module in model.modules() if type(module) in served]
 
 
-def replace_attention(model: PreTrainedModel, layers: list[torch.nn.Module]) -> None:
+def replace_attention(
+    model: PreTrainedModel, layers: list[torch.nn.Module], precision: str | None
+) -> None:
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     configs: list[Any] = [getattr(module, "config", None) for module in model.modules()]
     before = [(c, c._attn_implementation) for c in configs if isinstance(c, PreTrainedConfig)]
@@ -55,6 +57,7 @@ def replace_attention(model: PreTrainedModel, layers: list[torch.nn.Module]) -> 
                 config._attn_implementation = implementation
             _refuse(model, part)
     for layer in layers:
+        setattr(layer, PRECISION_ATTRIBUTE, precision)
         if isinstance(own := getattr(layer, "config", None), PreTrainedConfig):
             own._attn_implementation = NAME
     for part in parts:

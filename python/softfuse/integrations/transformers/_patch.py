@@ -1,12 +1,13 @@
 """Gives one model our attention and our loss."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from softfuse._arguments import choice
 from softfuse._vocab_arguments import check_option_names
 from softfuse.integrations.transformers._head import replace_loss
 from softfuse.integrations.transformers._layers import (
@@ -22,19 +23,29 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 _LOSS_OPTIONS = {"filter_eps", "max_scratch_bytes", "label_smoothing", "z_loss", "backend"}
 
 
-def patch(model: Model, *, attention: bool = True, loss: bool = True, **loss_options: Any) -> Model:
+def patch(
+    model: Model,
+    *,
+    attention: bool = True,
+    loss: bool = True,
+    precision: Literal["fp8"] | None = None,
+    **loss_options: Any,
+) -> Model:
     """Changes a model in place, and returns it. It may be wrapped, as by PEFT.
 
     A causal language model gets our attention and our loss, and any other model our attention.
 
     Args:
         attention, loss: False leaves that part alone.
+        precision: "fp8" lets attention round to 8 bits, in a 16-bit model that needs no gradient.
         loss_options: `filter_eps`, `max_scratch_bytes`, `label_smoothing`, `z_loss` or `backend`,
             as in `softfuse.linear_cross_entropy`.
     """
     check_option_names("patch", loss_options, _LOSS_OPTIONS)
     if loss_options and not loss:
         raise ValueError(f"softfuse: {min(loss_options)} needs our loss, but loss is False")
+    if precision is not None:
+        choice("precision", precision, ("fp8",))
     if not isinstance(model, torch.nn.Module) or not (models := [*outermost_models(model)]):
         raise TypeError(f"softfuse: model is a {type(model).__name__}, and none of transformers'")
     name = type(models[0]).__name__
@@ -44,6 +55,9 @@ def patch(model: Model, *, attention: bool = True, loss: bool = True, **loss_opt
             f"softfuse: {min(loss_options)} needs a head with the causal loss, and {name} has none"
         )
     layers = {inner: attention_layers(inner) for inner in models if attention}
+    if precision is not None and not any(layers.values()):
+        cause = f"{name} has no attention layer" if attention else "attention is False"
+        raise ValueError(f"softfuse: precision needs our attention, but {cause}")
     if (attention or loss) and not with_loss and not any(layers.values()):
         missing = {"no attention layer": attention, "no head with the causal loss": loss}
         reasons = " and ".join(reason for reason, is_asked in missing.items() if is_asked)
@@ -51,7 +65,7 @@ def patch(model: Model, *, attention: bool = True, loss: bool = True, **loss_opt
 
     for inner, its_layers in layers.items():
         if its_layers:
-            replace_attention(inner, its_layers)
+            replace_attention(inner, its_layers, precision)
     for inner in with_loss:
         replace_loss(inner, loss_options)
     return model
