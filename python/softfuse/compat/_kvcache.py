@@ -11,6 +11,7 @@ from softfuse._library import Arguments
 from softfuse._paged import paged_attention, write_kv_cache
 from softfuse.compat import _left_padding, _rotary
 from softfuse.compat._conventions import Window, number, positive_or_none, refuse_shape, sides
+from softfuse.compat._descales import Descales, widened
 
 _append = without_gradient("append_and_attend")
 
@@ -35,6 +36,10 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Any:
     """`cache_seqlens` counts the tokens before k and v, which are written behind them in place.
 
@@ -59,6 +64,11 @@ def flash_attn_with_kvcache(
         if k is not None:
             raise ValueError("softfuse: k is given without cache_seqlens, which says where it goes")
         cache_seqlens = _capacity(k_cache, block_table)
+    descales = None
+    if q.itemsize == 1 or (k_cache.itemsize == 1 and not k_descale is v_descale is None):
+        descales = Descales(q, k_cache, (q_descale, k_descale, v_descale))
+        q = descales.queries()
+        k, v = None if k is None else widened("k", k), None if v is None else widened("v", v)
     left, right = sides(window_size)
     options = {
         "causal": causal,
@@ -93,6 +103,8 @@ def flash_attn_with_kvcache(
             q, k_cache, v_cache, k, v, pages, cache_seqlens, cache_leftpad, options,
             return_softmax_lse,
         )  # fmt: skip
+    if descales is not None:
+        out = descales.result(out)
     if is_guarded:
         out, lse = _no_gradient.guard_both(out, lse, "flash_attn_with_kvcache", *inputs)
     if return_softmax_lse:

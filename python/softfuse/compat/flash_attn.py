@@ -1,5 +1,10 @@
-"""A compatibility wrapper for the functions of FlashAttention-2's `flash_attn`."""
+"""A compatibility wrapper for the functions of FlashAttention-2's `flash_attn`.
 
+The descales of FP8 inputs are FlashAttention-3's.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +19,7 @@ from softfuse.compat._conventions import (
     refuse_shape,
     sides,
 )
+from softfuse.compat._descales import attend_descaled
 from softfuse.compat._kvcache import flash_attn_with_kvcache
 
 __all__ = [
@@ -67,11 +73,19 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Any:
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     )
-    result = attention(q, k, v, deterministic=deterministic or None, **options)
+    if q_descale is k_descale is v_descale is None:
+        result = attention(q, k, v, deterministic=deterministic or None, **options)
+    else:
+        run = partial(attention, deterministic=deterministic or None, **options)
+        result = attend_descaled(run, q, k, v, (q_descale, k_descale, v_descale))
     return _with_probs(result, return_attn_probs)
 
 
@@ -92,6 +106,10 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Any:
     """The longest lengths are not needed, so a tensor given for one costs no wait.
 
@@ -100,17 +118,19 @@ def flash_attn_varlen_func(
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     )
+    options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
+    run: Callable[..., Any] = attention
     if block_table is None:
-        result = attention(
-            q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
-            deterministic=deterministic or None, **options,
-        )  # fmt: skip
+        options["deterministic"] = deterministic or None
     elif options.pop("dropout_p"):
         refuse("dropout_p with block_table")
     else:
-        result = paged_attention_by_offsets(
-            q, k, v, block_table, cu_seqlens_q, cu_seqlens_k, **options
-        )
+        run, options["block_table"] = paged_attention_by_offsets, block_table
+    if q_descale is k_descale is v_descale is None:
+        result = run(q, k, v, **options)
+    else:
+        given, is_paged = (q_descale, k_descale, v_descale), block_table is not None
+        result = attend_descaled(partial(run, **options), q, k, v, given, cu_seqlens_q, is_paged)
     return _with_probs(result, return_attn_probs)
 
 
