@@ -31,6 +31,9 @@ find_program(SOFTFUSE_CCACHE ccache)
 if(SOFTFUSE_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${SOFTFUSE_CCACHE})
 endif()
+# ccache must hash a kernel's files and not the preprocessor's output: nvcc's hides the host's side
+# of __CUDA_ARCH__, and clang's for HIP is compressed, so that no changed header would be noticed.
+set(kernel_launcher sh ${PROJECT_SOURCE_DIR}/cmake/refuse_slow_code.sh env CCACHE_DEPEND=1)
 
 if(SOFTFUSE_HIP)
   set(SOFTFUSE_CUDA OFF)

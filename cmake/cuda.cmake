@@ -11,9 +11,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 if(SOFTFUSE_CCACHE AND NOT DEFINED CMAKE_CUDA_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${SOFTFUSE_CCACHE})
 endif()
-# nvcc -E hides the host's side of __CUDA_ARCH__, so ccache must hash the files and not its output.
-set(CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/refuse_slow_code.sh
-    env CCACHE_DEPEND=1 ${CMAKE_CUDA_COMPILER_LAUNCHER})
+list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${kernel_launcher})
 # The standard is a flag, since CMake before 3.25.2 does not know that nvcc has it.
 set(nvcc_flags -std=c++20 --use_fast_math --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=-v)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")

@@ -21,7 +21,7 @@ find_path(SOFTFUSE_HIP_INCLUDE_DIR hip/hip_runtime_api.h PATH_SUFFIXES include $
 find_library(SOFTFUSE_HIP_LIBRARY amdhip64 PATH_SUFFIXES lib ${rocm})
 find_path(SOFTFUSE_HIP_BITCODE_DIR ocml.bc PATH_SUFFIXES amdgcn/bitcode lib/amdgcn/bitcode ${rocm})
 
-set(hip_flags -x hip --offload-arch=${gpu_names} --offload-compress --gpu-max-threads-per-block=256
+set(hip_flags -x hip --offload-arch=${gpu_names} --gpu-max-threads-per-block=256 --offload-compress
     -nogpuinc --rocm-device-lib-path=${SOFTFUSE_HIP_BITCODE_DIR} -munsafe-fp-atomics
     -fno-strict-aliasing -include ${PROJECT_SOURCE_DIR}/src/arch/cdna/language.cuh
     # A call, a loop over an accumulator that stays rolled, a copy of the kernel's argument, or

@@ -197,3 +197,16 @@ def test_the_whole_project_configures(tmp_path, users):
     )
     versions = (tmp_path / "build/softfuse-config-version.cmake").read_text()
     assert f'set(PACKAGE_VERSION "{softfuse.__version__}")' in versions
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("clang++-22") is None, reason="needs clang 22")
+def test_ccache_hashes_the_headers_of_amds_kernels(tmp_path):
+    ccache = stub(tmp_path / "bin/ccache", "")
+    found = [f"-DSOFTFUSE_HIP_{part}={tmp_path}" for part in ("INCLUDE_DIR", "BITCODE_DIR")]
+    options = "-DSOFTFUSE_HIP=ON", "-DSOFTFUSE_HIP_LIBRARY=m", *found
+    environment = {"PATH": f"{ccache.parent}:{os.environ['PATH']}", "CXX": "clang++-22"}
+    status, output = cmake("-S", ROOT, "-B", tmp_path / "build", *options, environment=environment)
+    assert status == 0, output
+    rules = (tmp_path / "build/src/arch/cdna/CMakeFiles/cdna.dir/build.make").read_text()
+    assert rules.count(f"env CCACHE_DEPEND=1 {ccache} ") == rules.count(f"{ccache} ") > 0

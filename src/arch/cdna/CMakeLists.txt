@@ -2,7 +2,7 @@
 set(replacements ${CMAKE_CURRENT_SOURCE_DIR}/replacements)
 include_directories(BEFORE ${replacements})
 set(kernel_language CXX)
-list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER sh ${PROJECT_SOURCE_DIR}/cmake/refuse_slow_code.sh)
+list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER ${kernel_launcher})
 
 find_sources(sources . ../cuda ../sm80)
 list(FILTER sources EXCLUDE REGEX "/cuda/(device\\.cpp|vocab/sort\\.cu)$")
