@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bench import compat, sweep
+from bench import compat, random_sweep, sweep
 from bench.arch import busy, cpu
 from bench.harness import report
 from bench.harness.timing import added_microseconds, host_microseconds
@@ -42,6 +42,15 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "sweep-dense": (dense.build, report.table),
     "sweep-backward": (backward.build, report.table),
     "sweep-paged": (paged.build, report.table),
+    "random-dense": (dense.build, report.worst_first(report.table)),
+    "random-backward": (backward.build, report.worst_first(report.table)),
+    "random-paged": (paged.build, report.worst_first(report.table)),
+    "random-masks": (masks.build, report.worst_first(report.table)),
+    "random-masks-backward": (
+        partial(masks.build, is_backward=True),
+        report.worst_first(report.table),
+    ),
+    "random-loss": (loss.Case, report.worst_first(loss.table)),
     "loss": (loss.Case, loss.table),
     "loss-others": (loss.Case, loss.table),
     "loss-sizes": (loss.Case, loss.table),
@@ -59,6 +68,8 @@ def main() -> None:
     parser.add_argument(
         "--backend", choices=["sm90", "sm80", "cdna"], help="forces the operators' own"
     )
+    parser.add_argument("--seed", type=int, default=0, help="of the shapes of 'random-*'")
+    parser.add_argument("--shapes", type=int, default=40, help="in each suite of 'random-*'")
     parser.add_argument("--json", type=Path, default=Path("results/bench.json"))
     arguments = parser.parse_args()
 
@@ -67,7 +78,10 @@ def main() -> None:
 
     workloads = json.loads(Path(__file__).with_name("workloads.json").read_text())
     workloads["backward"] = workloads["dense"]
-    for suite in ("masks", "masks-others", "options", "padding"):
+    for family in random_sweep.FAMILIES:
+        workloads[f"random-{family}"] = random_sweep.draw(family, arguments.seed, arguments.shapes)
+    workloads["random-backward"] = workloads["random-dense"]
+    for suite in ("masks", "masks-others", "random-masks", "options", "padding"):
         workloads[f"{suite}-backward"] = workloads[suite]
     workloads["sweep-dense"] = workloads["sweep-backward"] = sweep.dense()
     workloads["sweep-paged"] = sweep.paged()
@@ -96,6 +110,7 @@ def main() -> None:
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "backend": arguments.backend or "automatic",
+        "seed": arguments.seed,
         "cudnn": torch.backends.cudnn.version(),
     }
     print(", ".join(f"{key} {value}" for key, value in record.items()))

@@ -1,7 +1,9 @@
 """Results as a Markdown table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from statistics import geometric_mean
+from typing import Any
 
 from bench.harness.case import OURS, Result
 
@@ -27,6 +29,12 @@ def speed_line(who: str, ratios: Sequence[float]) -> str:
 def speed_over_best_peer(times: Mapping[str, float]) -> float | None:
     peers = [time for name, time in times.items() if not name.startswith(OURS)]
     return min(peers) / times[OURS] if peers else None
+
+
+def worst_first(table: Callable[[Sequence[Any]], str]) -> Callable[[Sequence[Any]], str]:
+    return lambda results: table(
+        sorted(results, key=lambda result: speed_over_best_peer(result.microseconds) or inf)
+    )
 
 
 def table(results: Sequence[Result]) -> str:

@@ -54,7 +54,8 @@ def test_the_busy_suite_finds_its_shapes_and_reports_each_slowdown():
     "more", [{"ids": 3}, *({"teacher_dim": 24, "beta": b} for b in (0, 0.5, 1))], ids=str
 )
 def test_the_post_training_suite_races_one_and_the_same_loss(more):
-    case = post.Case({"name": "small", "tokens": 1100, "vocab": 300, "dim": 16} | more, "cpu")
+    shape = {"name": "small", "tokens": 1100, "vocab": 300, "dim": 16, "device": "cpu"}
+    case = post.Case(shape | more)
     ours = case.step(case.contenders["softfuse"], *case.inputs)
     assert max(map(relative_error, ours, case.in_float32())) < loss.LARGEST_ERROR
 
@@ -65,7 +66,7 @@ def test_the_mla_suite_gives_flash_mlas_interface_the_same_job(more, monkeypatch
     monkeypatch.setattr(paged, "find_spec", lambda name: name == "flash_mla")
     monkeypatch.setattr(paged, "import_module", lambda _: flash_mla)
     shape = {"heads": 2, "kv_heads": 1, "dim": 576, "dim_v": 512, "page": 64, "seqs": [[3, 2, 100]]}
-    case = paged.build(shape | more, "cpu")
+    case = paged.build(shape | more | {"device": "cpu"})
     assert [*case.contenders] == ["softfuse", "FlashMLA"]
     for (call,) in case.contenders.values():
         assert relative_error(case.sample(call()), case.exact) < 0.005

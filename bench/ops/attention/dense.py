@@ -51,9 +51,10 @@ def make_inputs(shape: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     batch, length, heads, kv_heads = (shape[key] for key in ("batch", "seq", "heads", "kv_heads"))
     dim, dim_v = shape["dim"], shape.get("dim_v", shape["dim"])
     dtype = getattr(torch, shape.get("dtype", "bfloat16"))
+    keys = shape.get("keys", length)
     q, k, v = (
-        torch.randn(batch, length, *head, dtype=dtype, device="cuda")
-        for head in ((heads, dim), (kv_heads, dim), (kv_heads, dim_v))
+        torch.randn(batch, *sizes, dtype=dtype, device=shape.get("device", "cuda"))
+        for sizes in ((length, heads, dim), (keys, kv_heads, dim), (keys, kv_heads, dim_v))
     )
     if shape.get("head_major"):
         q, k, v = (t.transpose(1, 2).contiguous().transpose(1, 2) for t in (q, k, v))
@@ -67,7 +68,7 @@ def sample(out: Tensor) -> Tensor:
 def count_work(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[float, float]:
     """Operations, and bytes moved."""
     batch, length, heads, dim = q.shape
-    flop = 2 * batch * heads * length**2 * (dim + v.shape[-1]) / (2 if causal else 1)
+    flop = 2 * batch * heads * length * k.shape[1] * (dim + v.shape[-1]) / (2 if causal else 1)
     return flop, q.nbytes * (1 + v.shape[-1] / dim) + k.nbytes + v.nbytes
 
 

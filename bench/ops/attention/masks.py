@@ -23,11 +23,11 @@ def _spans(*edges: Tensor) -> dict[str, Any]:
 
 def pattern(shape: dict[str, Any]) -> tuple[Keep, dict[str, Any]]:
     """The mask as FlexAttention takes it, and as we do."""
-    length = shape["seq"]
-    end = torch.arange(1, length + 1, device="cuda")
+    length, device = shape["seq"], shape.get("device", "cuda")
+    end = torch.arange(1, length + 1, device=device)
     zero = torch.zeros_like(end)
     if shape["kind"] == "documents":
-        lengths = torch.tensor(shape["lengths"], device="cuda")
+        lengths = torch.tensor(shape["lengths"], device=device)
         start = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
         return lambda b, h, i, j: (start[i] <= j) & (j <= i), _spans(start, end)
     if shape["kind"] == "prefix":
@@ -47,17 +47,20 @@ def pattern(shape: dict[str, Any]) -> tuple[Keep, dict[str, Any]]:
             return torch.maximum(rows, columns).le(reach)
 
         return is_near, {
-            "mask": softfuse.Mask.from_function(is_near, None, None, length, length, device="cuda")
+            "mask": softfuse.Mask.from_function(is_near, None, None, length, length, device=device)
         }
     size = shape["block"]
-    grid = torch.rand(length // size, length // size, device="cuda") < shape["density"]
+    blocks = -(-length // size)
+    grid = torch.rand(blocks, blocks, device=device) < shape["density"]
+    # Peers give NaN for a row without keys.
+    grid.diagonal().logical_or_(~grid.any(dim=1))
     mask = softfuse.Mask.from_blocks(grid, (size, size), length, length)
     return lambda b, h, i, j: grid[i // size, j // size], {"mask": mask}
 
 
 def _flex(keep: Keep, q: Tensor, k: Tensor, v: Tensor) -> Cycle:
     torch.compiler.reset()
-    block_mask = create_block_mask(keep, None, None, q.shape[1], k.shape[1], device="cuda")
+    block_mask = create_block_mask(keep, None, None, q.shape[1], k.shape[1], device=q.device)
     attend: Any = partial(torch.compile(flex_attention), block_mask=block_mask, enable_gqa=True)
     return [lambda: attend(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)]
 
@@ -65,7 +68,7 @@ def _flex(keep: Keep, q: Tensor, k: Tensor, v: Tensor) -> Cycle:
 def build(shape: dict[str, Any], is_backward: bool = False) -> Case:
     q, k, v = (t.requires_grad_(is_backward) for t in make_inputs({"batch": 1} | shape))
     keep, options = pattern(shape)
-    index = torch.arange(shape["seq"], device="cuda")
+    index = torch.arange(shape["seq"], device=q.device)
     kept = keep(index[0], index[0], index[:, None], index)
     forwards: dict[str, Cycle] = {
         OURS: [partial(softfuse.attention, q, k, v, **options, backend=shape["backend"])],

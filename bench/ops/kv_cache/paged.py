@@ -20,7 +20,8 @@ SAMPLED_QUERIES = 64
 
 
 class Batch:
-    def __init__(self, shape: dict[str, Any], device: str = "cuda") -> None:
+    def __init__(self, shape: dict[str, Any]) -> None:
+        device = shape.get("device", "cuda")
         self.int32 = partial(torch.tensor, dtype=torch.int32, device=device)
         self.shape, page = shape, shape["page"]
         self.queries = [queries for count, queries, _ in shape["seqs"] for _ in range(count)]
@@ -166,8 +167,8 @@ class Batch:
         return found
 
 
-def build(shape: dict[str, Any], device: str = "cuda") -> Case:
-    batch = Batch(shape, device)
+def build(shape: dict[str, Any]) -> Case:
+    batch = Batch(shape)
     contenders = {OURS: batch.ours()} | batch.peers()
 
     # The first sequence's last query, and the last queries of the last sequence.

@@ -37,7 +37,7 @@ class Result:
 def make_inputs(shape: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     """Targets follow a Zipf law. Peaked inputs also predict them, as a trained model's do."""
     tokens, vocab_size, dim = shape["tokens"], shape["vocab"], shape["dim"]
-    with torch.device("cuda"):
+    with torch.device(shape.get("device", "cuda")):
         prior = (torch.randperm(vocab_size) + 1.0) ** -1.2
         targets = torch.multinomial(prior, tokens, replacement=True)
         hidden, weight = torch.randn(tokens, dim), torch.randn(vocab_size, dim) / dim**0.5
@@ -56,11 +56,13 @@ def _plain(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | Non
     return torch.nn.functional.cross_entropy(logits.float(), targets)
 
 
-def _peers(softcap: float | None) -> dict[str, Loss]:
+def _peers(softcap: float | None, may_filter: bool) -> dict[str, Loss]:
     peers: dict[str, Loss] = {}
     if find_spec("cut_cross_entropy"):
         apple = partial(import_module("cut_cross_entropy").linear_cross_entropy, softcap=softcap)
-        peers |= {"Apple, filtered": apple, "Apple, exact": partial(apple, impl="cce_exact")}
+        if may_filter:
+            peers["Apple, filtered"] = apple
+        peers["Apple, exact"] = partial(apple, impl="cce_exact")
     if find_spec("liger_kernel"):
         liger = import_module("liger_kernel.transformers.functional")
         peers["Liger"] = partial(liger.liger_fused_linear_cross_entropy, softcap=softcap)
@@ -133,12 +135,12 @@ class Case(Measured):
         plain = partial(_plain, softcap=shape.get("softcap"))
         if shape.get("peers") in ("all", "torch"):
             self.contenders["torch"] = plain
-        if shape.get("peers") in ("all", "compiled"):
+        if shape.get("peers") in ("all", "exact", "compiled"):
             # Past its limit on recompiling, PyTorch would run it eagerly.
             torch.compiler.reset()
             self.contenders[COMPILED] = torch.compile(plain, dynamic=False)
-        if shape.get("peers") == "all":
-            self.contenders |= _peers(shape.get("softcap"))
+        if shape.get("peers") in ("all", "exact"):
+            self.contenders |= _peers(shape.get("softcap"), shape["peers"] == "all")
 
     def in_float32(self) -> list[Tensor]:
         hidden, weight, targets = self.inputs
@@ -179,4 +181,8 @@ def table(results: Sequence[Result]) -> str:
         raced = [r.microseconds for r in results if r.name.endswith(suffix)]
         if ratios := [times[peer] / times[who] for times in raced if peer in times]:
             lines.append(report.speed_line(f"{who} over {peer}", ratios))
+    has_other_peers = sum(not name.startswith(OURS) for name in names) > 1
+    if has_other_peers and FILTERED not in names:
+        speeds = (report.speed_over_best_peer(result.microseconds) for result in results)
+        lines.append(report.speed_line(f"{OURS} over the best peer", [*filter(None, speeds)]))
     return "\n".join(lines)

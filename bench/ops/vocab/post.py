@@ -12,10 +12,10 @@ from bench.ops.vocab import loss, objectives
 
 
 class Case(loss.Measured):
-    def __init__(self, shape: dict[str, Any], device: str = "cuda") -> None:
+    def __init__(self, shape: dict[str, Any]) -> None:
         self.name, self.shape = shape["name"], shape
         sizes = shape["tokens"], shape["vocab"]
-        with torch.device(device):
+        with torch.device(shape.get("device", "cuda")):
             head = objectives.head(*sizes, shape["dim"], torch.bfloat16)
             self.inputs = *head, *objectives.constants(shape, *sizes, torch.bfloat16)
         self.wanted = [] if shape.get("frozen") else [0, 1]
