@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test build lint bench charts gpu-test differential sanitize sanitize-cpu arm \
+.PHONY: demo test build lint bench charts gpu-test differential soak sanitize sanitize-cpu arm \
   vllm-test packaging wheel cuda12 hip clean
 
 # Without a GPU there is no reason to wait for nvcc.
@@ -35,7 +35,7 @@ lint: build/dev/build.ninja
 	echo $(filter-out src/arch/cdna/%,$(filter %.cpp,$(SOURCES))) | \
 	  xargs -n 1 -P $(JOBS) clang-tidy -p build/dev --quiet
 
-# These five use the tree as `make build` left it, here or on another machine, and install nothing.
+# These six use the tree as `make build` left it, here or on another machine, and install nothing.
 bench:
 	PYTHONPATH=python $(PYTHON) -m bench $(ARGS)
 
@@ -46,7 +46,10 @@ gpu-test:
 	$(PYTHON) -m pytest -q -m 'gpu and not slow' -n 12 --require-gpu $(ARGS)
 
 differential:
-	$(PYTHON) -m pytest -q -m gpu -n 12 --require-gpu tests/api/test_differential.py --cases 5000 $(ARGS)
+	$(PYTHON) -m pytest -q -m gpu -n 12 --require-gpu tests/api/test_differential.py --cases 10000 $(ARGS)
+
+soak:
+	$(PYTHON) -m pytest -q -m gpu --require-gpu tests/api/test_soak.py --soak-seconds 600 --timeout 900 $(ARGS)
 
 # Only memcheck can follow the references' cuBLAS calls.
 # Each shard has a sanitizer of its own, since xdist's workers never start under one.

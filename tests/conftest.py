@@ -15,7 +15,8 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where there is no GPU")
-    parser.addoption("--cases", type=int, default=60, help="of each differential test")
+    parser.addoption("--cases", type=int, default=120, help="of each differential test")
+    parser.addoption("--soak-seconds", type=float, default=3, help="how long the soak test runs")
     parser.addoption("--shard", default="1/1", help="as in 3/12: run every 12th test, from the 3rd")
 
 

@@ -49,7 +49,9 @@ def results_of(call, tensors, options):
     results = call.function(*tensors, **options)
     if results is None:
         return None
-    return (results[0] if isinstance(results, tuple) else results).float()
+    while isinstance(results, tuple):
+        results = results[0]
+    return results.float()
 
 
 def test_malformed(device, random):
@@ -62,6 +64,7 @@ def test_malformed(device, random):
         tensors.pop(name, None)  # Any number is sound.
     index_types = torch.int32, torch.int64
     indices = [key for key, t in tensors.items() if t.dtype in index_types and t.numel()]
+    indices = [key for key in indices if key != "ids"]  # A negative one is sound.
     spoils_index = indices and random.random() < 0.7
     key = random.choice(indices if spoils_index else [*tensors])
     given[key] = (with_a_wrong_index if spoils_index else with_a_wrong_form)(random, given[key])

@@ -10,6 +10,7 @@ import contextlib
 import gc
 import math
 import os
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -128,6 +129,19 @@ def check_attention(q, k, v, **options):
     out, lse = run_guarded(softfuse.attention, q, k, v, **options)
     judge(out, lse, softfuse.reference.attention, (q, k, v), options, options.get("cu_seqlens_q"))
     return out, lse
+
+
+def check_fp8_inputs(name, tensors, half=torch.bfloat16, **options):
+    reference = partial(getattr(softfuse.reference, name), *tensors, **options, return_lse=True)
+    (exact, exact_lse), (plain, plain_lse) = reference(), reference(compute_dtype=half)
+    given = None if half == torch.bfloat16 else torch.full_like(plain, torch.nan)
+    with poisoned_allocations():
+        out, lse = getattr(softfuse, name)(*tensors, **options, out=given, return_lse=True)
+    assert out.dtype == half
+    assert_accurate(out, exact, plain)
+    # A GPU rounds the dequantised inputs to 16 bits, as plain PyTorch does.
+    rounding = (plain_lse - exact_lse).nan_to_num().abs().max().item()
+    assert_lse(lse, exact_lse, allowance=rounding if out.is_cuda else 0)
 
 
 def peak_bytes(call):

@@ -1,5 +1,7 @@
 """Paged batches for the tests. Every slot that no sequence owns holds NaN."""
 
+import copy
+
 import torch
 
 import softfuse
@@ -71,10 +73,13 @@ def check_paged(*tensors, **options):
 
 
 def check_write(k, v, k_cache, v_cache, slots, **scales):
-    expected = [cache.clone() for cache in (k_cache, v_cache)]
-    softfuse.reference.write_kv_cache(k, v, *expected, slots, **scales)
+    expected = copy.deepcopy({"k_cache": k_cache, "v_cache": v_cache} | scales)
+    softfuse.reference.write_kv_cache(k, v, slots=slots, **expected)
     softfuse.write_kv_cache(k, v, k_cache, v_cache, slots, **scales)
-    assert_same_bits([k_cache.float(), v_cache.float()], [cache.float() for cache in expected])
+    for actual, written in zip(
+        (k_cache, v_cache, *scales.values()), expected.values(), strict=True
+    ):
+        assert_same_bits(torch.as_tensor(actual).float(), torch.as_tensor(written).float())
 
 
 def tree_mask(parents):

@@ -9,11 +9,9 @@ import torch
 import softfuse
 from tests.helpers import inputs
 from tests.helpers.checks import (
-    assert_accurate,
-    assert_lse,
     assert_same_bits,
     capture,
-    poisoned_allocations,
+    check_fp8_inputs,
 )
 from tests.helpers.paging import MIXED, paged, random_indices
 
@@ -30,25 +28,14 @@ def scales_by_head():
     return {name: torch.rand(size) + 0.5 for name, size in sizes.items()}
 
 
-def check(name, tensors, half=torch.bfloat16, **options):
-    reference = partial(getattr(softfuse.reference, name), *tensors, **options, return_lse=True)
-    (exact, exact_lse), (plain, plain_lse) = reference(), reference(compute_dtype=half)
-    given = None if half == torch.bfloat16 else torch.full_like(plain, torch.nan)
-    with poisoned_allocations():
-        out, lse = getattr(softfuse, name)(*tensors, **options, out=given, return_lse=True)
-    assert out.dtype == half
-    assert_accurate(out, exact, plain)
-    # A GPU rounds the dequantised inputs to 16 bits, as plain PyTorch does.
-    rounding = (plain_lse - exact_lse).nan_to_num().abs().max().item()
-    assert_lse(lse, exact_lse, allowance=rounding if out.is_cuda else 0)
-
-
 @pytest.mark.parametrize("half", inputs.HALVES, ids=str)
 @pytest.mark.parametrize("dims", [(64, 64), (192, 128), (21, 13), (264, 520)], ids=str)
 def test_dense(backend, dims, half):
     tensors = narrow(inputs.dense(150, 300, batch=2, heads=HEADS, dims=dims))
-    check("attention", tensors, half, **scales_by_head(), **backend)
-    check("attention", tensors, half, q_scale=0.7, v_scale=torch.full((1,), -3.0), **backend)
+    check_fp8_inputs("attention", tensors, half, **scales_by_head(), **backend)
+    check_fp8_inputs(
+        "attention", tensors, half, q_scale=0.7, v_scale=torch.full((1,), -3.0), **backend
+    )
 
 
 def test_packed_with_every_option(backend):
@@ -56,7 +43,7 @@ def test_packed_with_every_option(backend):
     for tensor in tensors[1:]:
         tensor[-2:] = torch.nan
     dropout = {"dropout_p": 0.2, "dropout_seed": 5}
-    check(
+    check_fp8_inputs(
         "attention",
         narrow(tensors),
         **offsets,
@@ -72,7 +59,7 @@ def test_packed_with_every_option(backend):
 def test_paged(backend, half, is_sparse):
     q, *rest = paged(MIXED, heads=HEADS, padding=2, cache_dtype=FP8)
     indices = random_indices(MIXED, 90, 2) if is_sparse else None
-    check(
+    check_fp8_inputs(
         "paged_attention",
         [q.to(FP8), *rest],
         half,
