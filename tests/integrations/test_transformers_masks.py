@@ -1,11 +1,17 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from transformers import masking_utils
 
+from softfuse.integrations.transformers import patch
 from softfuse.integrations.transformers._attention import attend
+from softfuse.integrations.transformers._calls import running
+from softfuse.integrations.transformers._inputs import Inputs
 from softfuse.integrations.transformers._masks import describe_mask
 from tests.helpers.losses import relative_error
-from tests.helpers.models import LENGTH, Seen, assert_same_step, tokens, twins
+from tests.helpers.models import LENGTH, Seen, assert_same_step, build, tokens, twins
 
 
 def mask_functions():
@@ -94,6 +100,114 @@ def test_a_model_that_allowed_no_skip_may_compute_with_its_mask():
     assert mask.shape == expected.shape
     assert torch.equal(torch.zeros(1) + mask, expected)
     assert torch.equal(mask[:, :, :5], expected[:, :, :5])
+
+
+def padded_request(name, has_holes, past, device):
+    """Of 10 queries. Unless they follow 30 tokens, the last keys are a static cache's free room."""
+    is_real = torch.ones(2, LENGTH, dtype=torch.bool)
+    is_real[0, :3] = False
+    is_real[1, 7] = not has_holes
+    request = {"batch_size": 2, "q_length": 10, "kv_length": LENGTH, "q_offset": past}
+    function = mask_functions()[name][0]
+    return request | {"device": device, "mask_function": function, "attention_mask": is_real}
+
+
+@pytest.mark.parametrize("name", ["causal", "sliding", "two_sided", "prefix", "dilated"])
+@pytest.mark.parametrize("has_holes", [False, True])
+@pytest.mark.parametrize("past", [5, 30])
+def test_a_patched_model_may_slice_its_mask_and_compute_with_it(
+    device, monkeypatch, name, has_holes, past
+):
+    monkeypatch.setattr(running, "inputs", Inputs(None, None, None), raising=False)
+    request = padded_request(name, has_holes, past, device)
+    mask, expected = describe_mask(**request), masking_utils.eager_mask(**request)
+    assert torch.equal(mask + 0, expected)
+    assert torch.equal(mask == 0, expected == 0)
+    assert torch.equal(1 - mask, 1 - expected)
+
+    last, expected = mask[:, :, -4:, :][:, :, 1:], expected[:, :, -3:]
+    assert isinstance(last, torch.Tensor) == (name == "dilated")
+    assert torch.equal(last + 0, expected)
+    q, (k, v) = torch.randn(2, 2, 3, 16), torch.randn(2, 2, 2, LENGTH, 16)
+    out, _ = attend(torch.nn.Module(), q, k, v, last)
+    assert relative_error(out.transpose(1, 2), (q @ k.mT / 4 + expected).softmax(-1) @ v) < 1e-5
+
+
+@pytest.mark.parametrize("form", ["described", "float", "bool"])
+def test_indices_select_among_the_keys_that_the_mask_keeps(device, form):
+    request = padded_request("causal", False, 30, device)
+    dense = masking_utils.eager_mask(**request)
+    mask = {"described": describe_mask(**request), "float": dense, "bool": dense == 0}[form]
+    indices = torch.randint(-1, LENGTH, (2, 10, 12), dtype=torch.int32)
+    q, (k, v) = torch.randn(2, 2, 10, 16), torch.randn(2, 2, 2, LENGTH, 16)
+    out, _ = attend(torch.nn.Module(), q, k, v, mask, indices=indices)
+    is_named = (indices[..., None] == torch.arange(LENGTH)).any(2)[:, None]
+    expected = (q @ k.mT / 4 + dense).where(is_named, -torch.inf).softmax(-1) @ v
+    assert relative_error(out.transpose(1, 2), expected) < 1e-5
+    with pytest.raises(NotImplementedError, match="indices takes no packed documents"):
+        attend(
+            torch.nn.Module(), q, k, v, mask, indices=indices, cu_seq_lens_q=torch.arange(3) * 10
+        )
+
+
+def reusing_keys():
+    kinds = ["sliding_attention", "full_attention"] * 2
+    sizes = {"sliding_window": 7, "global_head_dim": 16, "vocab_size_per_layer_input": 311}
+    return twins(
+        "gemma4_text", num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=2, **sizes
+    )
+
+
+@pytest.mark.parametrize("marks", ["position_ids", "cu_seq_lens"])
+def test_layers_that_run_for_the_last_queries_keep_documents_apart(marks):
+    (ours, eager), ids = reusing_keys(), tokens(1)
+    inputs = {"position_ids": torch.cat([torch.arange(31), torch.arange(9)])[None]}
+    if marks == "cu_seq_lens":
+        offsets = torch.tensor([0, 31, LENGTH], dtype=torch.int32)
+        inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    with Seen() as seen:
+        logits = ours(ids, logits_to_keep=12, **inputs).logits
+    alone = torch.cat([eager(part).logits for part in ids.split(31, 1)], 1)
+    assert relative_error(logits, alone[:, -12:]) < 1e-4
+    assert not seen.has_dense_mask
+
+
+def test_a_sliced_mask_stays_in_one_graph():
+    (ours, eager), ids = reusing_keys(), tokens(1)
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    logits = (model(ids, logits_to_keep=3, use_cache=False).logits for model in (compiled, eager))
+    assert relative_error(*logits) < 1e-4
+
+
+def test_a_model_may_compare_a_mask_that_holds_documents():
+    eager, ids = build("llama"), tokens(1)
+    ours = patch(copy.deepcopy(eager))
+
+    def as_booleans(_, args, kwargs):
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"] > -1}
+
+    for layer in ours.model.layers:
+        layer.register_forward_pre_hook(as_booleans, with_kwargs=True)
+    logits = ours(ids, position_ids=torch.arange(LENGTH)[None] % 25).logits
+    alone = torch.cat([eager(part).logits for part in ids.split(25, 1)], 1)
+    assert relative_error(logits, alone) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["doge", "bert"])
+def test_a_copy_generates_with_masks_that_are_made_for_a_static_cache(kind):
+    """Doge makes them in a static method, and BERT as an encoder asks for their shape."""
+    (ours, eager), ids = (model.eval() for model in twins(kind)), tokens()
+    options = {"max_new_tokens": 2, "cache_implementation": "static", "output_logits": True}
+    logits = (
+        torch.stack(model.generate(ids, **options, return_dict_in_generate=True).logits)
+        for model in (pickle.loads(pickle.dumps(ours)), eager)
+    )
+    assert relative_error(*logits) < 1e-4
+
+
+def test_own_attention_code_gets_no_mask_without_patch():
+    with pytest.raises(NotImplementedError, match="computes with its attention mask"):
+        build("xglm", "softfuse", ffn_dim=96)(tokens())
 
 
 def test_a_mask_for_other_tokens_raises():

@@ -21,13 +21,24 @@ PRECISION_ATTRIBUTE = "_softfuse_precision"
 
 # Layers pass on every keyword of the model's call, so unknown ones cannot be refused. These are
 # the ones by which a model changes what attention does.
-_REFUSED = ("indices", "block_indices", "sinks", "head_mask", "cache", "block_table")
+_REFUSED = ("block_indices", "sinks", "head_mask", "cache", "block_table")
 
 
 def _add(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if mask is None or bias is None:
         return bias if mask is None else mask
     return bias.where(mask, -torch.inf) if mask.dtype == torch.bool else mask + bias
+
+
+def _only_selected(bias: Tensor | None, indices: Tensor, keys: int) -> Tensor:
+    """Drops the keys that `[B, Sq, K]` does not name. Only some versions' masks already do."""
+    is_used = (indices >= 0) & (indices < keys)
+    kept = indices.new_zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool)
+    kept = kept.scatter(-1, indices.long().where(is_used, keys), True)[..., :keys]
+    kept = kept[:, None] if kept.dim() == 3 else kept
+    if bias is None:
+        return kept
+    return bias & kept if bias.dtype == torch.bool else bias.where(kept, -torch.inf)
 
 
 @torch.compiler.disable
@@ -60,6 +71,7 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
@@ -72,6 +84,11 @@ def attend(
             raise NotImplementedError(f"softfuse: attention's argument {name!r} is not supported")
     if output_attentions:
         raise NotImplementedError("softfuse: output_attentions needs the eager attention")
+    if indices is not None and cu_seq_lens_q is not None:
+        raise NotImplementedError(
+            "softfuse: sparse attention by indices takes no packed documents and no continuous "
+            "batching; give each document a row of its own"
+        )
 
     options: dict[str, Any] = {
         "scale": scaling,
@@ -125,6 +142,8 @@ def attend(
                 "with cached keys it needs cu_seq_lens_k and no padding; use position_ids"
             )
     bias = _add(None if mask.bias is None else mask.bias.to(q.device), position_bias)
+    if indices is not None:
+        bias = _only_selected(bias, indices, k.shape[1])
     return attention(q, k, v, bias=bias, **mask.options(q.shape[1], q.device), **options), None
 
 

@@ -1,5 +1,7 @@
 """What goes through a model in the place of a `[B, 1, Sq, Sk]` tensor: options of attention."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -12,12 +14,37 @@ from softfuse import Mask
 from softfuse._reference_masks import kept_by_spans
 from softfuse.integrations.transformers._request import Request
 
+# Not all of a tensor's, since other libraries ask for those to tell whether they have a tensor.
+_TENSOR_ATTRIBUTES = {
+    *("dtype", "size", "dim", "expand", "masked_fill", "clone", "repeat", "repeat_interleave"),
+    *("bool", "float", "squeeze", "unsqueeze", "view", "reshape"),
+}
+
 
 def _refuse_tensor_use() -> NoReturn:
     raise NotImplementedError(
         "softfuse: this model computes with its attention mask itself, so it cannot use our "
         "attention; load it again, and patch it with attention=False"
     )
+
+
+def _on_tensor(operation: Callable[[Tensor, Any], Any]) -> Any:
+    def method(mask: "LayerMask", other: Any) -> Any:
+        if not isinstance(other, (int, float, Tensor)):
+            return NotImplemented
+        return operation(mask._tensor(), other)
+
+    return method
+
+
+def _start_of_last_queries(index: Any) -> int | None:
+    """Of an index of the form `[:, :, start:, :]`."""
+    if not isinstance(index, tuple) or len(index) not in (3, 4):
+        return None
+    if not all(isinstance(each, slice) and each.stop is each.step is None for each in index):
+        return None
+    rows, heads, queries, *keys = (each.start or 0 for each in index)
+    return None if rows or heads or any(keys) else queries
 
 
 class LayerMask:
@@ -29,6 +56,7 @@ class LayerMask:
         self.blocks: Mask | None = None
         self.lengths: tuple[int, int] | None = None  # Sq and Sk, if the mask depends on them
         self.keys: int | None = None  # How many to read, if not all
+        self.first_query = 0  # Of the request's
         self.is_window = bias is None  # But for documents
         self.request: Request | None = None
         self.awaits_documents = self.is_of_unpatched_model = self.has_seen_offsets = False
@@ -72,13 +100,17 @@ class LayerMask:
             )
         return options
 
-    # `generate` and some models hand a mask on to another, which asks for these two.
+    # `generate` and some models hand a mask on to another, which asks for these.
     ndim = 4
 
     @property
     def shape(self) -> torch.Size:
-        request = self._request_for_tensor()
-        return torch.Size((request.rows, 1, request.queries, request.keys))
+        request = self._request()
+        return torch.Size((request.rows, 1, request.queries - self.first_query, request.keys))
+
+    @property
+    def device(self) -> torch.device:
+        return self._request().device
 
     def to(self, target: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Accelerate sends each argument to its layer's device. Attention does that for us."""
@@ -95,33 +127,67 @@ class LayerMask:
         return func(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("dtype", "size", "dim", "expand", "masked_fill", "clone", "repeat"):
+        if name not in _TENSOR_ATTRIBUTES:
             raise AttributeError(name)
         return getattr(self._tensor(), name)
 
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._tensor()[index]
+    def __getitem__(self, index: Any) -> "LayerMask | Tensor":
+        """Layers that reuse keys may run for the last queries alone, which needs no tensor."""
+        start = _start_of_last_queries(index)
+        if start == 0:
+            return self
+        if start is None or (self.blocks is not None and self.blocks.seqlen_q > 1):
+            return self._tensor()[index]
+        queries = self.shape[2]
+        start = max(queries + start, 0) if start < 0 else min(start, queries)
+        last = LayerMask(self.window)
+        last.request, last.first_query = self.request, self.first_query + start
+        last.blocks, last.keys = self.blocks, self.keys
+        last.is_of_unpatched_model = self.is_of_unpatched_model
+        if self.spans is not None:
+            last.spans = self.spans if self.spans.shape[1] == 1 else self.spans[:, start:]
+        if self.lengths is not None:
+            last.lengths = queries - start, self.lengths[1]
+        # cu_seq_lens_q counts all the queries, so only the spans can keep documents apart.
+        last.is_window, last.has_seen_offsets = False, self.has_seen_offsets
+        return last
 
-    def __add__(self, other: Any) -> Any:
-        return self._tensor() + other
-
-    __radd__ = __add__
+    __add__ = __radd__ = _on_tensor(operator.add)
+    __mul__ = __rmul__ = _on_tensor(operator.mul)
+    __sub__, __rsub__ = _on_tensor(operator.sub), _on_tensor(Tensor.__rsub__)
+    __lt__, __le__ = _on_tensor(operator.lt), _on_tensor(operator.le)
+    __gt__, __ge__ = _on_tensor(operator.gt), _on_tensor(operator.ge)
+    # Python's own would answer `mask == 0` with False.
+    __eq__, __ne__ = _on_tensor(operator.eq), _on_tensor(operator.ne)
+    __hash__ = object.__hash__
 
     def __invert__(self) -> NoReturn:
         _refuse_tensor_use()
 
-    def _request_for_tensor(self) -> Request:
-        """A model that allowed a skip was ready for no tensor. Any other may compute with it."""
-        if self.request is None or self.request.may_skip:
+    def _request(self) -> Request:
+        if self.request is None:
             _refuse_tensor_use()
         return self.request
 
     def _tensor(self) -> Tensor:
-        request = self._request_for_tensor()
-        options = self.options(request.queries, request.device)
-        kept: Any = options["mask"].to_tensor() if "mask" in options else True
+        """The eager model's mask, with the documents."""
+        request, (rows, _, queries, all_keys) = self._request(), self.shape
+        # A model that `patch` has not seen may want it for attention code of its own.
+        if request.may_skip and (self.is_of_unpatched_model or self.awaits_documents):
+            _refuse_tensor_use()
+        keys = all_keys if self.keys is None else self.keys
+        options = self.options(queries, request.device)
+        kept = torch.ones(rows, 1, queries, keys, dtype=torch.bool, device=request.device)
+        left, right = self.window
+        if left >= 0:
+            kept = kept.triu(keys - queries - left)
+        if right >= 0:
+            kept = kept.tril(keys - queries + right)
+        if "mask" in options:
+            kept = kept & options["mask"].to_tensor()
         if "key_spans" in options:
-            kept = kept & kept_by_spans(options["key_spans"], request.keys)
+            kept = kept & kept_by_spans(options["key_spans"], keys)
         dtype = request.arguments.get("dtype", torch.float32)
-        mask = torch.zeros(self.shape, dtype=dtype, device=request.device)
-        return mask.where(torch.as_tensor(kept, device=mask.device), torch.finfo(dtype).min)
+        mask = torch.full(self.shape, torch.finfo(dtype).min, dtype=dtype, device=request.device)
+        mask[..., :keys].masked_fill_(kept, 0)
+        return mask

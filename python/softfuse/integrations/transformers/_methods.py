@@ -114,7 +114,9 @@ def wrap_method(owner: Any, name: str, wrapper: Wrapper, default: Any = None) ->
         if layer.wrapper == wrapper:
             return
         layer = layer.inner
-    is_of_class = name not in vars(owner) and hasattr(type(owner), name)
+    # A static method does not take the object, so it is kept as it is.
+    is_static = isinstance(inspect.getattr_static(type(owner), name, None), staticmethod)
+    is_of_class = name not in vars(owner) and hasattr(type(owner), name) and not is_static
     setattr(owner, name, WrappedMethod(owner, name, wrapper, None if is_of_class else method))
 
 
