@@ -22,12 +22,12 @@ void run(const WriteProblem& problem, const Context& context) {
 }
 
 void run(const MergeProblem& problem, const Context& context) {
-  constexpr int64_t kTaskRows = 256;
   const int64_t rows = problem.items();
   auto* const kernel = with_isa(best_isa(), [](auto isa) { return &merge_rows<isa()>; });
   run_tasks(context, count_workers(context, 2.0 * static_cast<double>(rows) * problem.dim),
-            ceil_div(rows, kTaskRows), [&](int /*worker*/, int64_t task) {
-              kernel(problem, task * kTaskRows, min(rows, (task + 1) * kTaskRows));
+            ceil_div<int64_t>(rows, kMergeRows), [&](int /*worker*/, int64_t task) {
+              const int64_t first = task * kMergeRows;
+              kernel(problem, first, static_cast<int>(min<int64_t>(rows - first, kMergeRows)));
             });
 }
 

@@ -21,14 +21,22 @@ def test_two_halves_make_the_whole(device, dtype, dim_v):
     judge(out, lse, softfuse.reference.attention, tensors, options)
 
 
-@pytest.mark.parametrize("shape", [(2, 9, 3), (9, 3), (0, 3)])
-def test_float32_in_both_layouts(device, shape):
+@pytest.mark.parametrize("shape", [(2, 9, 3), (9, 3), (0, 3), (5, 47, 7), (300, 1, 5), (2, 2, 600)])
+@pytest.mark.parametrize("spread", [1, 50])
+def test_float32_in_both_layouts(device, shape, spread):
     lse_shape = (*shape[:-2], shape[-1], shape[-2])
-    sides = [t for _ in "ab" for t in (torch.randn(*shape, 24), 50 * torch.randn(lse_shape))]
+    sides = [t for _ in "ab" for t in (torch.randn(*shape, 24), spread * torch.randn(lse_shape))]
     out, lse = softfuse.merge_attention(*sides)
     exact, exact_lse = softfuse.reference.merge_attention(*sides)
     torch.testing.assert_close(out, exact.float())
     assert_lse(lse, exact_lse)
+
+
+def test_the_cpus_logarithm_is_within_two_roundings():
+    lse = torch.linspace(-20, 0, 4001)[None]
+    out = torch.ones(4001, 1, 1)
+    merged = softfuse.merge_attention(out, lse, out, torch.zeros_like(lse))[1]
+    assert (merged - lse.double().exp().log1p()).abs().max() <= 2 * 2**-23
 
 
 def test_an_empty_side_leaves_the_other(device):

@@ -36,41 +36,68 @@ Place next_after(Place place, const MergeProblem& problem) {
   return {place.sequence + 1, 0, 0, place.dim};
 }
 
-// Up to a vector of rows, whose factors are `combine`'s. Returns the place after them.
-template <class Element>
-Place merge_some(const MergeProblem& problem, Place place, int rows) {
-  Place places[kLanes];
-  Floats a{};
-  Floats b{};
-  for (int row = 0; row < rows; ++row, place = next_after(place, problem)) {
-    places[row] = place;
-    a[row] = place.lse(problem.a);
-    b[row] = place.lse(problem.b);
-  }
-  const Floats top = max_lanes(a, b);
-  const Floats base = top == -kInfinity ? Floats{} : top;
-  a = exp(a - base);
-  b = exp(b - base);
-  const Floats sum = a + b;
-  const Floats inverse = sum == 0 ? Floats{} : 1 / sum;
-  for (int row = 0; row < rows; ++row) {
-    if (problem.combined.lse) places[row].set_lse(problem.combined, top[row] + std::log(sum[row]));
-    merge_row<Element>(problem, places[row], a[row] * inverse[row], b[row] * inverse[row]);
-  }
-  return place;
+// For x in [1, 2], by the series of 2 atanh((x - 1) / (x + 1)).
+Floats log_to_two(Floats x) {
+  const Floats z = (x - 1) / (x + 1);
+  Floats series{};
+  for (int power = 15; power > 0; power -= 2)
+    series = series * z * z + 2.0F / static_cast<float>(power);
+  return series * z;
 }
+
+// Calls `visit(row, place)` in the order in which an lse lies in memory: a head at a time.
+void for_each_by_head(const MergeProblem& problem, Place first, int rows, auto visit) {
+  for (int lead = 0; lead < min(rows, problem.heads); ++lead, first = next_after(first, problem)) {
+    Place place = first;
+    for (int64_t row = lead; row < rows; row += problem.heads) {
+      visit(row, place);
+      if (++place.token == problem.tokens) place = {place.sequence + 1, 0, place.head, place.dim};
+    }
+  }
+}
+
+// What `combine` gives for each row. Making them writes the total's lse.
+struct Factors {
+  Factors(const MergeProblem& problem, Place first, int rows) {
+    for_each_by_head(problem, first, rows, [&](int64_t row, Place place) {
+      a[row] = place.lse(problem.a);
+      b[row] = place.lse(problem.b);
+    });
+    float lse[kMergeRows];
+    for (int row = 0; row < rows; row += kLanes) store(lse + row, combine_lanes(a + row, b + row));
+    if (!problem.combined.lse) return;
+    for_each_by_head(problem, first, rows,
+                     [&](int64_t row, Place place) { place.set_lse(problem.combined, lse[row]); });
+  }
+
+  // Turns both sides' lse into their factors, and returns the total's.
+  static Floats combine_lanes(float* of_a, float* of_b) {
+    const Floats top = max_lanes(load(of_a), load(of_b));
+    const Floats base = top == -kInfinity ? Floats{} : top;
+    const Floats term_a = exp(load(of_a) - base);
+    const Floats term_b = exp(load(of_b) - base);
+    const Floats sum = term_a + term_b;
+    const Floats inverse = sum == 0 ? Floats{} : 1 / sum;
+    store(of_a, term_a * inverse);
+    store(of_b, term_b * inverse);
+    return top + log_to_two(sum);
+  }
+
+  float a[kMergeRows]{};
+  float b[kMergeRows]{};
+};
 
 }  // namespace
 
 // Flattened, so that no inline function shared with other files is emitted with these instructions.
 template <>
 [[gnu::flatten]] void merge_rows<Isa::SOFTFUSE_ISA>(const MergeProblem& problem, int64_t first,
-                                                    int64_t end) {
+                                                    int rows) {
+  Place place = problem.place_of(first);
+  const Factors factors(problem, place, rows);
   with_operand_type(problem.a.out.dtype, [&](auto type) {
-    Place place = problem.place_of(first);
-    for (int64_t row = first; row < end; row += kLanes)
-      place = merge_some<decltype(type)>(problem, place,
-                                         static_cast<int>(min<int64_t>(end - row, kLanes)));
+    for (int row = 0; row < rows; ++row, place = next_after(place, problem))
+      merge_row<decltype(type)>(problem, place, factors.a[row], factors.b[row]);
   });
 }
 

@@ -6,7 +6,10 @@
 
 namespace softfuse::cpu {
 
+// The most rows of one call: 16 tokens of 32 heads, whose lse fill a cache line for each head.
+inline constexpr int kMergeRows = 512;
+
 template <Isa kIsa>
-void merge_rows(const MergeProblem& problem, int64_t first, int64_t end);
+void merge_rows(const MergeProblem& problem, int64_t first, int rows);
 
 }  // namespace softfuse::cpu
