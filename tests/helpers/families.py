@@ -40,7 +40,6 @@ _SIZES = (64, 4), (128, 2), (256, 2), (512, 2), (None, None)
 # Where transformers' eager attention and its sdpa disagree, we follow sdpa.
 _COMPARED_WITH_SDPA = {
     "speech-seamless_m4t_v2",  # Eager adds a boolean mask to the scores, and so sees the pads.
-    "base-bridgetower",  # Eager ignores `is_causal` in a layer that gets no mask.
 }
 
 

@@ -3,7 +3,8 @@ import pickle
 
 import pytest
 import torch
-from transformers import masking_utils
+from transformers import BridgeTowerTextConfig, masking_utils
+from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
 
 from softfuse.integrations.transformers import patch
 from softfuse.integrations.transformers._attention import attend
@@ -260,3 +261,18 @@ def test_reading_the_inputs_waits_for_the_device_once_a_pass_at_most():
             model(ids, position_ids=torch.arange(LENGTH)[None], labels=ids)
         counts.append(seen.operators["aten::_local_scalar_dense"] + seen.operators["aten::nonzero"])
     assert counts == [1, 1]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_layer_without_a_mask_is_causal_only_if_its_model_ever_reads_that_mark(is_compiled):
+    q, k, v = torch.randn(3, 1, 4, 9, 16)
+    config = BridgeTowerTextConfig(hidden_size=64, num_attention_heads=4)
+    mismarked, decoder = (
+        BridgeTowerSelfAttention(config, True),
+        build("llama").model.layers[0].self_attn,
+    )
+    torch.compiler.reset()
+    run = torch.compile(attend, backend="eager", fullgraph=True) if is_compiled else attend
+    for layer, is_causal in (mismarked, False), (decoder, True):
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+        torch.testing.assert_close(run(layer, q, k, v, None)[0].transpose(1, 2), expected)

@@ -11,6 +11,7 @@ from softfuse.integrations.transformers._inputs import inputs_of_running_layers
 from softfuse.integrations.transformers._layer_mask import LayerMask
 from softfuse.integrations.transformers._masks import (
     MASK_ATTRIBUTE,
+    heeds_causal_mark,
     mask_of_layer,
     separate_documents,
 )
@@ -107,7 +108,8 @@ def attend(
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if attention_mask is None:
-        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        if is_causal is None:
+            is_causal = getattr(module, "is_causal", False) and heeds_causal_mark(type(module))
         mask = mask_of_layer(q, k, bool(is_causal), sliding_window)
     elif isinstance(attention_mask, LayerMask):
         mask = attention_mask

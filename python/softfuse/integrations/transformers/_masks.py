@@ -1,10 +1,11 @@
 """Turns the mask that a model asks for into options of attention."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from softfuse.integrations.transformers._cache import remembered
@@ -146,6 +147,19 @@ def _for_recorded_step(inputs: Inputs | None, arguments: dict[str, Any]) -> Tens
         )
     mask: Tensor | None = masking_utils.eager_mask(**arguments)
     return mask
+
+
+@torch.compiler.assume_constant_result
+def heeds_causal_mark(kind: type) -> bool:
+    """Eager attention ignores a layer's `is_causal`, so in a model with no other it may err."""
+    models = [
+        item
+        for item in vars(sys.modules.get(kind.__module__, kind)).values()
+        if isinstance(item, type)
+        and issubclass(item, PreTrainedModel)
+        and item is not PreTrainedModel
+    ]
+    return not models or any(m._supports_sdpa or m._supports_flash_attn for m in models)
 
 
 def mask_of_layer(q: Tensor, k: Tensor, is_causal: bool, sliding_window: int | None) -> LayerMask:
