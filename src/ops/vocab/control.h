@@ -42,7 +42,7 @@ struct Segments {
 struct Control {
   uint32_t work_counters[2] = {};
   int logits_are_kept = 0;
-  int kept_form_serves = 0;  // Every token's gradient is a multiple of what was kept
+  int kept_form_serves = 0;  // Every token's gradient follows from what was kept
   int tokens_to_redo = 0;    // In kept chunks: none or all
   int rows_to_add = 0;       // To the running sums: all, or none for a block without tokens
   float unit = 1;            // A power of two that the logits' gradients are divided by
