@@ -95,6 +95,10 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def _largest_difference(lse, exact):
+    return max((lse - exact).nan_to_num().abs().flatten().tolist(), default=0)
+
+
 def rounded_keys_allowance(reference, args, options, exact_lse):
     """A GPU rounds keys with scales of their own to q's type. This is twice what that does."""
     q, k_cache, v_cache, *indices = args
@@ -102,7 +106,7 @@ def rounded_keys_allowance(reference, args, options, exact_lse):
     keys = (k_cache.float().unflatten(-1, (scales.shape[3], -1)) * scales).flatten(-2).to(q.dtype)
     rounded = options | {"k_scale": None, "return_lse": True}
     _, lse = reference(q, keys, v_cache, *indices, **rounded)
-    return 2 * max((lse - exact_lse).nan_to_num().abs().flatten().tolist(), default=0)
+    return 2 * _largest_difference(lse, exact_lse)
 
 
 def judge(out, lse, reference, args, options, cu_seqlens_q=None):
@@ -110,9 +114,7 @@ def judge(out, lse, reference, args, options, cu_seqlens_q=None):
     allowance = 0
     if is_tf32(out):
         plain, plain_lse = reference(*map(round_to_tf32, args), **options, return_lse=True)
-        allowance = 2 * max(
-            (plain_lse - exact_lse).nan_to_num().abs().flatten().tolist(), default=0
-        )
+        allowance = 2 * _largest_difference(plain_lse, exact_lse)
     else:
         plain = reference(*args, **options, compute_dtype=args[0].dtype)
         if out.is_cuda and getattr(options.get("k_scale"), "ndim", 0) >= 3:
@@ -140,7 +142,7 @@ def check_fp8_inputs(name, tensors, half=torch.bfloat16, **options):
     assert out.dtype == half
     assert_accurate(out, exact, plain)
     # A GPU rounds the dequantised inputs to 16 bits, as plain PyTorch does.
-    rounding = (plain_lse - exact_lse).nan_to_num().abs().max().item()
+    rounding = _largest_difference(plain_lse, exact_lse)
     assert_lse(lse, exact_lse, allowance=rounding if out.is_cuda else 0)
 
 
