@@ -16,11 +16,11 @@ QUERIES, KEYS = [30, 0, 9], [70, 5, 200]
 NAMES = "q_descale", "k_descale", "v_descale"
 
 
-@pytest.fixture(params=["each", "expanded", "only_v"])
+@pytest.fixture(params=["each", "expanded", "one_number", "only_v"])
 def descales(request, device):
-    rows = 1 if request.param == "expanded" else 3
+    stored = {"expanded": (1, 2), "one_number": (1, 1)}.get(request.param, (3, 2))
     names = NAMES[2:] if request.param == "only_v" else NAMES
-    return {name: (1.5 * torch.rand(rows, 2) + 0.25).expand(3, 2) for name in names}
+    return {name: (1.5 * torch.rand(stored) + 0.25).expand(3, 2) for name in names}
 
 
 def narrow(tensors):
