@@ -32,7 +32,7 @@ class Descales:
                 raise ValueError(f"softfuse: {name} must be a tensor on q's device, {q.device}")
             if descale.shape != shape:
                 refuse_shape(name, descale, f"[B, Hkv] = {[*shape]}")
-        self._q, self._offsets, self._group = q, offsets, q.shape[-2] // shape[1]
+        self._q, self._group = q, q.shape[-2] // shape[1]
         # Without a sequence, there is nothing to scale.
         self._given = given if shape[0] else (None, None, None)
 
@@ -44,25 +44,21 @@ class Descales:
         of_q = None if of_q is None else of_q.repeat_interleave(self._group)
         return {"q_scale": of_q, "k_scale": of_k, "v_scale": of_v}
 
-    def queries(self) -> Tensor:
-        """In bfloat16, with the keys' scales too."""
+    def queries(self, sequences: Tensor | None = None) -> Tensor:
+        """In bfloat16, with the keys' scales too. Packed rows need the sequence of each."""
         q = self._q.float()
         for descale in self._given[:2]:
-            q = self._times(q, descale)
+            q = self._times(q, descale, sequences)
         return q.bfloat16()
 
-    def result(self, out: Tensor) -> Tensor:
-        return self._times(out, self._given[2]).to(out.dtype)
+    def result(self, out: Tensor, sequences: Tensor | None = None) -> Tensor:
+        return self._times(out, self._given[2], sequences).to(out.dtype)
 
-    def _times(self, tensor: Tensor, descale: Tensor | None) -> Tensor:
+    def _times(self, tensor: Tensor, descale: Tensor | None, sequences: Tensor | None) -> Tensor:
         if descale is None:
             return tensor
         factors = descale.float().repeat_interleave(self._group, dim=1)[..., None]
-        if self._offsets is None:
-            return tensor * factors[:, None]
-        tokens = torch.arange(len(tensor), dtype=self._offsets.dtype, device=tensor.device)
-        starts = self._offsets[1:-1].contiguous()
-        return tensor * factors[torch.bucketize(tokens, starts, right=True)]
+        return tensor * (factors[:, None] if sequences is None else factors[sequences])
 
 
 def widened(name: str, stored: Tensor) -> Tensor:
@@ -91,7 +87,11 @@ def attend_descaled(
         return attend(q, k, v, **scales)
     if not is_paged:
         k, v = widened("k", k), widened("v", v)
-    result = attend(descales.queries(), k, v)
+    sequences = None
+    if offsets is not None:
+        tokens = torch.arange(len(q), dtype=offsets.dtype, device=q.device)
+        sequences = torch.bucketize(tokens, offsets[1:-1].contiguous(), right=True)
+    result = attend(descales.queries(sequences), k, v)
     if isinstance(result, Tensor):
-        return descales.result(result)
-    return descales.result(result[0]), result[1]
+        return descales.result(result, sequences)
+    return descales.result(result[0], sequences), result[1]

@@ -31,15 +31,13 @@ def _add(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return bias.where(mask, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
-def _only_selected(bias: Tensor | None, indices: Tensor, keys: int) -> Tensor:
+def _only_selected(bias: Tensor | None, indices: Tensor, keys: int) -> Tensor | None:
     """Drops the keys that `[B, Sq, K]` does not name. Only some versions' masks already do."""
     is_used = (indices >= 0) & (indices < keys)
     kept = indices.new_zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool)
     kept = kept.scatter(-1, indices.long().where(is_used, keys), True)[..., :keys]
     kept = kept[:, None] if kept.dim() == 3 else kept
-    if bias is None:
-        return kept
-    return bias & kept if bias.dtype == torch.bool else bias.where(kept, -torch.inf)
+    return bias & kept if bias is not None and bias.dtype == torch.bool else _add(kept, bias)
 
 
 @torch.compiler.disable

@@ -1,6 +1,7 @@
 """Turns the mask that a model asks for into options of attention."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -152,6 +153,12 @@ def _for_recorded_step(inputs: Inputs | None, arguments: dict[str, Any]) -> Tens
 @torch.compiler.assume_constant_result
 def heeds_causal_mark(kind: type) -> bool:
     """Eager attention ignores a layer's `is_causal`, so in a model with no other it may err."""
+    return _has_fused_attention(kind)
+
+
+# Apart from its caller, since the compiler warns of a cache that it sees.
+@cache
+def _has_fused_attention(kind: type) -> bool:
     models = [
         item
         for item in vars(sys.modules.get(kind.__module__, kind)).values()
