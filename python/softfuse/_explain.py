@@ -1,5 +1,6 @@
 """Reports what a call would run."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -56,7 +57,7 @@ class _Interception(TorchFunctionMode):
         name = func.overloadpacket.__name__
         arguments = _operator(name).named(args)
         arguments.pop("out", None)
-        explainer = _operator("explain_" + name.removesuffix("_into").removesuffix("_and_scales"))
+        explainer = _operator("explain_" + re.sub("_(into|and_scales|loans)", "", name))
         raise _Explained(Explanation(*explainer.call(_with_addresses(arguments))))
 
 

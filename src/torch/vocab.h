@@ -18,7 +18,6 @@ class VocabOperators {
             // These two write to no argument, so a compiler can trace them. They keep no logits.
             define<forward<false>>(name, "(" + results + ", Tensor saved)"),
             define<backward<false>>(name + "_backward", kGradients),
-            define_explain<Arguments<Pass::kQuery, false>>(name),
 
             // The workspace is 0 if no logits would be kept.
             define<size_loans>(
@@ -26,7 +25,7 @@ class VocabOperators {
                 "(int workspace_bytes, bool borrows_grad_weight, bool starts_gradients)"),
             define<forward<true>>(name + "_keeping", "(" + results + ", Tensor saved)"),
             define<backward<true>>(name + "_keeping_backward", kGradients),
-            define_explain<Arguments<Pass::kQuery, true>>(name + "_loans")} {}
+            define_explain<Arguments<Pass::kQuery, true>>(name)} {}
 
  private:
   static constexpr const char* kGradients = "(Tensor, Tensor, Tensor)";
@@ -116,7 +115,7 @@ class VocabOperators {
     call.give(needs.starts_gradients);
   }
 
-  Registration operators_[7];
+  Registration operators_[6];
 };
 
 }  // namespace softfuse::binding

@@ -52,24 +52,15 @@ class Search {
 
   Plan best_within(size_t room) {
     store_whole_rows_within(room);
-    Plan best = smallest();
-    double best_cost = HUGE_VAL;
-    for_each_token_block_size(std::max(problem_.positions, 1), [&](int tokens) {
-      const int max_columns = most_columns(tokens);
-      for_each_vocab_block_size(max_columns, min_columns_, [&](int columns) {
-        const Plan least = plan_for(min_chunking(tokens, columns));
-        if (least.workspace_bytes() > room) return true;
-        const Plan plan = filled(least, room);
-        if (const double cost = overhead(plan) + repeated_work(plan); cost < best_cost) {
-          best_cost = cost;
-          best = plan;
-        }
-        return overhead(plan) < best_cost;
-      });
-      return overhead(plan_for(min_chunking(tokens, max_columns))) < best_cost;
-    });
+    Plan best = cheapest_within(room);
+    if (repeated_work(best) == 0) return best;
+    // The weight's gradient may hold more logits than the room that it would take away.
+    if (const size_t beside = room_beside(gradient_bytes(problem_.vocab_size));
+        may_borrow_ && min_bytes() <= beside && beside < room) {
+      if (const Plan plan = cheapest_within(beside); cost(plan) < cost(best)) best = plan;
+    }
     if (!may_start_gradients() || repeated_work(best) == 0) return best;
-    return best_with_early_blocks(room, best, best_cost + comparing_cost(best));
+    return best_with_early_blocks(room, best, cost(best) + comparing_cost(best));
   }
 
   // A call takes little more than its logits, and so no more than it would without this library.
@@ -78,8 +69,9 @@ class Search {
     constexpr size_t kFloorBytes = size_t{32} << 20;
     const size_t logits = size_t{1} * problem_.positions * problem_.vocab_size;
     // With a teacher, there would be two sets of them and of their log-softmaxes.
-    const int more = problem_.has_teacher() ? 14 : 2;
-    return std::max(logits * (abilities_.head.format.bytes() + more), kFloorBytes);
+    const NumberFormat& format = abilities_.head.format;
+    const int more = problem_.has_teacher() ? 14 : 2 * format.planes;
+    return std::max(logits * (format.bytes() + more), kFloorBytes);
   }
 
   bool has_logits() const { return has_logits_; }
@@ -88,6 +80,35 @@ class Search {
   static constexpr double kLaunchCost = 25 * kMicrosecondCost;
 
   Plan plan_for(const Chunking& chunking) const { return {problem_, abilities_, pass_, chunking}; }
+
+  Plan cheapest_within(size_t room) const {
+    Plan best = smallest();
+    double best_cost = HUGE_VAL;
+    for_each_token_block_size(std::max(problem_.positions, 1), [&](int tokens) {
+      const int max_columns = most_columns(tokens);
+      for_each_vocab_block_size(max_columns, min_columns_, [&](int columns) {
+        const Plan least = plan_for(min_chunking(tokens, columns));
+        if (least.workspace_bytes() > room) return true;
+        const Plan plan = filled(least, room);
+        if (const double own_cost = cost(plan); own_cost < best_cost) {
+          best_cost = own_cost;
+          best = plan;
+        }
+        return overhead(plan) < best_cost;
+      });
+      return overhead(plan_for(min_chunking(tokens, max_columns))) < best_cost;
+    });
+    return best;
+  }
+
+  size_t gradient_bytes(size_t rows) const {
+    return rows * problem_.hidden_size * size_of(problem_.weight.first.dtype);
+  }
+
+  // A gradient that exists from the forward pass on counts as memory that the call holds.
+  size_t room_beside(size_t gradient_bytes) const {
+    return max_useful_bytes() - std::min(gradient_bytes, max_useful_bytes());
+  }
 
   Chunking min_chunking(int tokens, int columns) const {
     return {tokens, columns,    has_logits_ && problem_.wanted.hidden ? 1 : 0, has_logits_ ? 1 : 0,
@@ -111,21 +132,17 @@ class Search {
            !problem_.wanted.bias && (has_running_sums || !problem_.wanted.weight);
   }
 
-  // The gradients then exist from the forward pass on, so they count as memory that the call holds.
   Plan best_with_early_blocks(size_t room, Plan best, double best_cost) const {
     const size_t gradient_rows = (problem_.wanted.weight ? problem_.vocab_size : size_t{0}) +
                                  (problem_.wanted.hidden ? problem_.positions : size_t{0});
-    const size_t gradient_bytes =
-        gradient_rows * problem_.hidden_size * size_of(problem_.weight.first.dtype);
-    if (gradient_bytes >= max_useful_bytes()) return best;
-    room = std::min(room, max_useful_bytes() - gradient_bytes);
+    room = std::min(room, room_beside(gradient_bytes(gradient_rows)));
     for (int rows = kGemmTileSize; rows <= (problem_.has_teacher() ? kMaxWholeRows : kGemmTileSize);
          rows += kGemmTileSize) {
       const std::optional<Plan> plan = largest_early_blocks(room, rows);
       if (!plan) break;
-      const double cost = overhead(*plan) + comparing_cost(*plan) + running_cost(*plan);
-      if (cost >= best_cost) continue;
-      best_cost = cost;
+      const double own_cost = overhead(*plan) + comparing_cost(*plan) + running_cost(*plan);
+      if (own_cost >= best_cost) continue;
+      best_cost = own_cost;
       best = *plan;
     }
     return best;
@@ -180,11 +197,8 @@ class Search {
 
     const int64_t chunks = int64_t{least.token_blocks()} * least.vocab_blocks();
     chunking.logit_buffers += buy(chunks - 1, least.chunk_bytes());
-    const size_t bytes = size_t{1} * problem_.vocab_size * problem_.hidden_size *
-                         size_of(problem_.weight.first.dtype);
-    // A filter writes the gradient's rows in its own order. And a gradient that is borrowed exists
-    // from the forward pass on, so it counts as memory that the call holds.
-    if (problem_.wanted.weight && !problem_.is_filtered() && room + bytes <= max_useful_bytes()) {
+    const size_t bytes = gradient_bytes(problem_.vocab_size);
+    if (may_borrow_ && room <= room_beside(bytes)) {
       const size_t first_end = least.vocab_block_gradient_bytes() + least.chunk_bytes();
       const size_t buffers =
           bytes < first_end ? 0 : 1 + (bytes - first_end) / least.borrowed_stride();
@@ -194,14 +208,19 @@ class Search {
     return plan_for(chunking);
   }
 
+  // The multiply-adds that one of the head's costs.
+  double products() const { return abilities_.head.format.planes > 1 ? 6 : 1; }
+
+  double cost(const Plan& plan) const { return overhead(plan) + repeated_work(plan); }
+
   // What small chunks cost: launches, the idle end of each, and trips to memory.
   double overhead(const Plan& plan) const {
     const double tokens = plan.chunking().chunk_tokens;
     const double columns = plan.chunking().chunk_columns;
     const double width = problem_.hidden_size;
     const double last_depth = has_logits_ ? std::min(tokens, columns / plan.hidden_splits()) : 0;
-    const double idle =
-        0.5 * (width + last_depth) * kGemmTileSize * kGemmTileSize * abilities_.workers;
+    const double idle = 0.5 * (width + last_depth) * products() * kGemmTileSize * kGemmTileSize *
+                        abilities_.workers;
     double rows_moved = abilities_.head.reads_weight_in_place ? columns / 2 : columns;
     if (has_logits_) {
       rows_moved += plan.token_blocks() > 1 ? 2 * tokens : tokens;
@@ -223,7 +242,8 @@ class Search {
     constexpr int kComparedBytes = 10;
     const double with_teacher =
         problem_.has_teacher() ? problem_.teacher.hidden_size + kComparedBytes * kByteCost : 0;
-    return share * problem_.positions * problem_.vocab_size * (problem_.hidden_size + with_teacher);
+    return share * problem_.positions * problem_.vocab_size *
+           (products() * problem_.hidden_size + with_teacher);
   }
 
   // Each group of whole rows reads both weights. Without such groups, the logits come again.
@@ -255,6 +275,8 @@ class Search {
       problem_.has_ids() ? std::min(kInvariantColumns, whole_vocabulary_) : kGemmTileSize;
   int whole_rows_ = 0;
   bool has_logits_ = pass_ == Pass::kBackward || plan_for({}).keeps_logits();
+  // A filter writes the gradient's rows in its own order.
+  bool may_borrow_ = problem_.wanted.weight && !problem_.is_filtered();
 };
 
 Plan Plan::choose(const Problem& problem, const Abilities& abilities, Pass pass) {

@@ -110,6 +110,20 @@ TEST(LossPlan, AMeanOverAnyNumberOfTokensComputesNoLogitTwice) {
   }
 }
 
+TEST(LossPlan, AFloat32HeadOfFewTokensComputesNoLogitTwice) {
+  constexpr HeadForm kInPlanes{{DType::kBFloat16, 3}, 128, false};
+  Problem problem;
+  problem.positions = 2048;
+  problem.hidden_size = 4096;
+  problem.vocab_size = 128'256;
+  problem.weight.first.dtype = DType::kFloat32;
+  problem.wanted = {.hidden = true, .weight = true};
+  problem.may_keep_logits = true;
+  problem.scratch_limit = 1 << 30;
+  const Plan plan = Plan::choose(problem, {kInPlanes, kInPlanes, 66, false}, Pass::kForward);
+  EXPECT_EQ(plan.kept_chunks(), plan.token_blocks() * plan.vocab_blocks()) << plan.describe();
+}
+
 TEST(GemmTiling, CoversEveryTileAndItsDepthOnce) {
   for (int seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
