@@ -69,6 +69,7 @@ void IndexedKeys::reserve_for_indices(Workspace& workspace) {
 void IndexedKeys::resolve(const Target& target, const Context& context) {
   using enum ResolveKeyIndices::Step;
   for (const auto step : {kFindSequences, kCountKeys, kPlaceKeys}) {
+    if (step == kCountKeys && resolver_->runs == 1) continue;
     resolver_->step = step;
     target.run_rows(resolver(), context);
   }

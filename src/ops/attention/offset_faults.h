@@ -2,6 +2,7 @@
 // that it bounds invalid, and no others.
 #pragma once
 
+#include "base/team.h"
 #include "ops/attention/sequence.h"
 
 namespace softfuse {
@@ -95,6 +96,19 @@ SOFTFUSE_INLINE bool looks_wrong(const Batch& batch, int index) {
 SOFTFUSE_INLINE int count_lost_after(const Batch& batch, int index) {
   return max(SuspectOffsets::count_lost_after(batch.queries, index),
              batch.keys.values ? SuspectOffsets::count_lost_after(batch.keys, index) : 0);
+}
+
+SOFTFUSE_INLINE OffsetFaults find_faults(auto team, const Batch& batch) {
+  const Range all{0, batch.size() + 1};
+  OffsetFaults faults{};
+  for_each_in(team, all, [&](int i) { faults.has_suspects |= looks_wrong(batch, i) ? 1 : 0; });
+  faults.has_suspects = team.greatest(faults.has_suspects);
+  if (faults.has_suspects != 0) [[unlikely]] {
+    int lost = 0;
+    for_each_in(team, all, [&](int i) { lost = max(lost, count_lost_after(batch, i)); });
+    faults.lost_offsets = team.greatest(lost);
+  }
+  return faults;
 }
 
 // Together the shares cover the tokens once and in order.

@@ -21,20 +21,30 @@ struct ResolveKeyIndices {
     if (step == Step::kFindSequences) return find_sequences(team);
     const auto token = static_cast<int>(item / runs);
     const auto own_run = static_cast<int>(item % runs);
-    const Sequence sequence = sequence_with(token);
+    const Sequence sequence = sequence_with(team, token);
     int kept = 0;
     if (step == Step::kCountKeys) {
-      for_each_key(team, sequence, token, own_run, [&](int key) { kept += team.count(key >= 0); });
+      for_each_turn(team, sequence, token, own_run, [&](const Keys& keys) {
+        for (const int key : keys) kept += team.count(key >= 0);
+      });
       if (team.lane() == 0) run_counts[item] = kept;
       return;
     }
 
     for_each_in(team, {0, own_run}, [&](int before) { kept += run_counts[item - 1 - before]; });
     kept = sum_over(team, kept);
-    for_each_key(team, sequence, token, own_run, [&](int key) {
-      const int64_t entry = int64_t{token} * entries + kept + team.rank(key >= 0);
-      if (key >= 0) place_key(sequence, token - sequence.queries.begin, key, entry);
-      kept += team.count(key >= 0);
+    for_each_turn(team, sequence, token, own_run, [&](const Keys& keys) {
+      KeyPlace found[kTurnKeys];
+      find_places(sequence, keys, found);
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kTurnKeys; ++i) {
+        const int64_t entry = int64_t{token} * entries + kept + team.rank(keys[i] >= 0);
+        kept += team.count(keys[i] >= 0);
+        if (keys[i] < 0) continue;
+        places[entry] = found[i];
+        if (needs_terms())
+          terms[entry] = terms_of(sequence, token - sequence.queries.begin, keys[i]);
+      }
     });
     if (own_run == runs - 1) close_list(team, sequence, token, kept);
   }
@@ -50,8 +60,9 @@ struct ResolveKeyIndices {
   View<2> indices;           // [token, entry]
   int entries;
   int tokens = problem.batch.queries.tokens;
-  // A run sums the counts of those before it, so they must be few.
-  int runs = clamp(ceil_div(entries, 128), 1, 128);
+  // A run sums the counts of those before it, so they must be few. Many tokens fill a GPU with one
+  // each, and then nothing is counted.
+  int runs = clamp(min(ceil_div(entries, 128), 4096 / max(tokens, 1)), 1, 128);
   int run_entries = ceil_div(entries, runs);
   Step step{};
 
@@ -66,18 +77,14 @@ struct ResolveKeyIndices {
   float* slopes = nullptr;  // [token, head]
 
  private:
+  // A lane has this many at a time, whose loads wait together.
+  static constexpr int kTurnKeys = 4;
+  using Keys = int[kTurnKeys];
+
   SOFTFUSE_INLINE void find_sequences(auto team) const {
     const Batch& batch = problem.batch;
     const Range all{0, batch.size() + 1};
-    OffsetFaults faults{};
-    for_each_in(team, all, [&](int i) { faults.has_suspects |= looks_wrong(batch, i) ? 1 : 0; });
-    faults.has_suspects = team.greatest(faults.has_suspects);
-    if (faults.has_suspects != 0) [[unlikely]] {
-      int lost = 0;
-      for_each_in(team, all, [&](int i) { lost = max(lost, count_lost_after(batch, i)); });
-      faults.lost_offsets = team.greatest(lost);
-    }
-
+    const OffsetFaults faults = find_faults(team, batch);
     int count = 0;
     for (int64_t first = 0; first < all.end; first += team.kLanes) {
       const int64_t index = first + team.lane();
@@ -93,44 +100,68 @@ struct ResolveKeyIndices {
     query_offsets[0] = 0;
   }
 
-  SOFTFUSE_INLINE Sequence sequence_with(int token) const {
+  // Each lane tries a place, which is a bisection for a team of one.
+  SOFTFUSE_INLINE Sequence sequence_with(auto team, int token) const {
     Range left{0, *sequence_count};
     while (left.size() > 1) {
-      const int middle = left.begin + left.size() / 2;
-      (sequences[middle].queries.begin <= token ? left.begin : left.end) = middle;
+      const int stride = ceil_div(left.size(), team.kLanes + 1);
+      const int64_t own = left.begin + int64_t{stride} * (team.lane() + 1);
+      left.begin += stride * team.count(own < left.end && sequences[own].queries.begin <= token);
+      left.end = left.begin + min(stride, left.size());
     }
     return sequences[left.begin];
   }
 
-  // All lanes call `visit` together, each with a key that the query keeps, or with -1.
-  SOFTFUSE_INLINE void for_each_key(auto team, const Sequence& sequence, int token, int own_run,
-                                    auto visit) const {
+  // All lanes call `visit` together, each with keys that the query keeps, or with -1 in their
+  // place.
+  SOFTFUSE_INLINE void for_each_turn(auto team, const Sequence& sequence, int token, int own_run,
+                                     auto visit) const {
     const int query = token - sequence.queries.begin;
     const int64_t begin = int64_t{own_run} * run_entries;
     const auto end = min<int64_t>(begin + run_entries, entries);
     const Range in_band = problem.mask.band.row(sequence, query);
     const KeySpans& spans = problem.mask.spans;
-    for (int64_t first = begin; first < end; first += team.kLanes) {
-      const int64_t entry = first + team.lane();
-      const int64_t index = entry < end ? indices.load_index(token, entry) : -1;
-      const int key = in_band.begin <= index && index < in_band.end ? static_cast<int>(index) : -1;
-      bool is_in_span = spans.count == 0;
-      for (int span = 0; span < spans.count; ++span)
-        is_in_span |= spans.of(sequence, query, span).contains(key);
-      visit(is_in_span ? key : -1);
+    for (int64_t first = begin; first < end; first += kTurnKeys * team.kLanes) {
+      const auto entry = [&](int i) { return first + i * team.kLanes + team.lane(); };
+      int64_t named[kTurnKeys];
+      const auto load = [&]<class Index>(Index) {
+        for (int i = 0; i < kTurnKeys; ++i)
+          named[i] = indices.load<Index>(token, min(entry(i), end - 1));
+      };
+      indices.dtype == DType::kInt32 ? load(int32_t{}) : load(int64_t{});
+
+      Keys keys;
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kTurnKeys; ++i) {
+        const bool is_in_band =
+            entry(i) < end && in_band.begin <= named[i] && named[i] < in_band.end;
+        const auto key = static_cast<int>(named[i]);
+        bool is_in_span = spans.count == 0;
+        for (int span = 0; span < spans.count; ++span)
+          is_in_span |= spans.of(sequence, query, span).contains(key);
+        keys[i] = is_in_band && is_in_span ? key : -1;
+      }
+      visit(keys);
     }
   }
 
-  SOFTFUSE_INLINE void place_key(const Sequence& sequence, int query, int key,
-                                 int64_t entry) const {
-    places[entry] = problem.pages.find(sequence.index, key);
-    if (!needs_terms()) return;
+  // The greatest key stands in for those that are -1, since branches would part the loads.
+  SOFTFUSE_INLINE void find_places(const Sequence& sequence, const Keys& keys,
+                                   KeyPlace (&found)[kTurnKeys]) const {
+    int any = -1;
+    for (const int key : keys) any = max(any, key);
+    if (any < 0) return;
+    for (int i = 0; i < kTurnKeys; ++i)
+      found[i] = problem.pages.find(sequence.index, keys[i] >= 0 ? keys[i] : any);
+  }
+
+  SOFTFUSE_INLINE IndexedKeyTerms terms_of(const Sequence& sequence, int query, int key) const {
     const ScoreModifier& modifier = problem.modifier;
     const int64_t column = int64_t{key} - modifier.first_biased_key(sequence);
     const bool has_bias = modifier.bias && query < modifier.bias_rows && 0 <= column &&
                           column < modifier.bias_columns;
-    terms[entry] = {has_bias ? modifier.bias.load_float(sequence.index, 0, query, column) : 0,
-                    fabsf(static_cast<float>(int64_t{sequence.position(query)} - key))};
+    return {has_bias ? modifier.bias.load_float(sequence.index, 0, query, column) : 0,
+            fabsf(static_cast<float>(int64_t{sequence.position(query)} - key))};
   }
 
   // Padding stays padding, and the queries of an invalid sequence get an invalid length.
