@@ -36,6 +36,10 @@ struct AttentionProblem {
   }
   bool limits_sms() const { return max_sms != INT32_MAX; }
 
+  // At the end of the struct lies what plain calls never read.
+  static constexpr size_t kRareBytes =
+      sizeof(KeySpans) + 2 * sizeof(BlockTable) + sizeof(HeadScale) + 2 * sizeof(ScaledRows);
+
   // Of the tensors below, or any with their rows.
   std::array<int, 4> query_shape(int columns) const {
     return {batch.outer_size(), batch.queries.tokens, heads, columns};
@@ -60,13 +64,15 @@ struct AttentionProblem {
   HeadScale out_scale;
   Splitting splitting;
   bool allows_tf32 = false;
+  bool allows_fp8 = false;
   int max_sms = INT32_MAX;
   int heads = 0;
   int kv_heads = 0;
   int dim = 0;
   int dim_v = 0;
-  Mask mask;
   Dropout dropout;
+  Mask mask;
+  HeadScale query_scale;
   ScaledRows scaled_keys;
   ScaledRows scaled_values;
 };

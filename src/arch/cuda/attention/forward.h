@@ -14,10 +14,10 @@ class ForwardPlan : public AttentionPlan {
   void run(const AttentionResults& results, const Context& context) const override {
     const DeviceGuard guard(device_.index);
     const int vector = results.out.dtype == DType::kFloat32 ? 4 : 8;
-    CommonParams params{problem_, results, schedule_,
+    CommonParams params{results, schedule_,
                         problem_.dim_v % vector == 0 &&
                             results.out.rows_aligned_to(vector * size_of(results.out.dtype)),
-                        flushed_rows_ == shape_.workers * shape_.tile_rows};
+                        flushed_rows_ == shape_.workers * shape_.tile_rows, problem_};
     params.problem.q = inputs_[0].run(context.stream);
     params.problem.k = inputs_[1].run(context.stream);
     params.problem.v = inputs_[2].run(context.stream);

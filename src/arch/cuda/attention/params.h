@@ -7,13 +7,13 @@
 namespace softfuse::cuda {
 
 struct CommonParams {
-  AttentionProblem problem;
   AttentionResults results;
   Schedule schedule;
   bool out_is_vectorized;  // Of eight elements, or four floats
   // Accumulators are flushed to partial rows after those of the splits: one for each row of out or,
   // if those are fewer, one for each row of a worker's tile.
   bool flushes_by_worker;
+  AttentionProblem problem;
 };
 
 // Each uses programmatic dependent launch, and waits for the previous kernel itself.

@@ -51,12 +51,15 @@ class WarpRows {
                               : modifier().scale;
   }
 
-  SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors) const {
-    ScoreTile view{{},
-                   *this,
-                   scores,
-                   factors,
-                   Config::first_key_of(work_.blocks.keys_of<kLists>(block, kKeys))};
+  // From the thread's first key in a block to the position of one of its rows.
+  SOFTFUSE_DEVICE float distance(int block, int row) const {
+    return distance_from(block_start(block) + fragment_first_column(ptx::lane()), row);
+  }
+
+  // A kernel with registers to spare may find the distances while it waits for the scores.
+  SOFTFUSE_DEVICE void modify(BlockScores& scores, int block, const Factors& factors,
+                              const float* distances = nullptr) const {
+    ScoreTile view{{}, *this, scores, factors, block_start(block), distances};
     modifier().template apply<Config::kScores == Scores::kGeneral>(view);
   }
 
@@ -204,8 +207,9 @@ class WarpRows {
     }
     SOFTFUSE_DEVICE float key_scale(int row) const { return factors.key_scales[row]; }
     SOFTFUSE_DEVICE float distance(int row, int column) const {
-      return fabsf(static_cast<float>(int64_t{rows.position(own(row))} - first_key()) -
-                   static_cast<float>(column));
+      const float first =
+          distances != nullptr ? distances[row] : rows.distance_from(first_key(), row);
+      return fabsf(first - static_cast<float>(column));
     }
 
     SOFTFUSE_DEVICE bool meets_bias() const { return block_start > first_biased_key() - kKeys; }
@@ -234,7 +238,15 @@ class WarpRows {
     BlockScores& scores;
     Factors factors;
     int block_start;
+    const float* distances;
   };
+
+  SOFTFUSE_DEVICE float distance_from(int key, int row) const {
+    return static_cast<float>(int64_t{position(own(row))} - key);
+  }
+  SOFTFUSE_DEVICE int block_start(int block) const {
+    return Config::first_key_of(work_.blocks.keys_of<kLists>(block, kKeys));
+  }
 
   SOFTFUSE_DEVICE const ScoreModifier& modifier() const { return params_.problem.modifier; }
   // Capped scores to which nothing is added stay in units of the cap, which then costs nothing.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/cuda/attention/params.h"
+#include "arch/cuda/ptx/copy.cuh"
 #include "arch/cuda/ptx/warp.cuh"
 #include "arch/cuda/team.cuh"
 
@@ -28,6 +29,13 @@ template <class Config>
 inline constexpr bool kHasLists = has_lists(Config::kScores);
 template <class Config>
 inline constexpr bool kHasDropout = has_dropout(Config::kScores) && !Config::kIsPaged;
+
+// A short call waits for each line of them, so a kernel asks only for those that it can use.
+template <class Config>
+SOFTFUSE_DEVICE void prefetch_parameters(const CommonParams& params) {
+  constexpr size_t kBytes = sizeof(params) - (kHasLists<Config> ? 0 : AttentionProblem::kRareBytes);
+  ptx::prefetch_parameters(reinterpret_cast<const std::byte(&)[kBytes]>(params));
+}
 
 // The key in the first column of a part of a block.
 template <class Config>

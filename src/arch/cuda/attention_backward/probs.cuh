@@ -50,9 +50,20 @@ class Probs {
     find_survivors(warp_tile);
   }
 
-  // A kernel for `kBiased` brings scores, and the others dot products.
   SOFTFUSE_DEVICE void take(Block& dots, const WarpTile& warp_tile, auto lse) {
+    take(dots, warp_tile, lse, [] {});
+  }
+
+  // After `await()`, a kernel for `kBiased` has scores in `dots`, and the others dot products.
+  SOFTFUSE_DEVICE void take(Block& dots, const WarpTile& warp_tile, auto lse, auto await) {
     const ScoreModifier& modifier = warp_tile.params.problem.modifier;
+    // The jump over this rare case costs nothing while the GEMM runs.
+    if (kIsPlain && warp_tile.has_references) {
+      await();
+      subtract_references(dots, warp_tile);
+    } else {
+      await();
+    }
     if constexpr (kHasModifier) {
       // The derivative of a key that holds NaN.
       if (kLists && warp_tile.is_partial && modifier.has_derivative()) dots.keep(mask_, 0);
@@ -62,8 +73,7 @@ class Probs {
       }
       modifier.template apply<kIsGeneral>(view);
     }
-    if (warp_tile.has_references) [[unlikely]]
-      subtract_references(dots, warp_tile);
+    if (!kIsPlain && warp_tile.has_references) subtract_references(dots, warp_tile);
     const float scale = (kIsPlain ? modifier.scale : 1) * (kIsFloat ? 1 : kLog2E);
     dots.update([&](float dot, int row, int column) {
       return ptx::exp2(fmaf(dot, scale, -lse(row, column)) * (kIsFloat ? kLog2E : 1));

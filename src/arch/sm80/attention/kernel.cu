@@ -180,7 +180,8 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
   auto& header = *reinterpret_cast<Header*>(memory);
   std::byte* const tiles = memory + mma::kHeaderBytes;
   const Schedule& schedule = params.schedule;
-  if (threadIdx.x == 0) ptx::prefetch_parameters(params);
+  if (threadIdx.x == 0) cuda::prefetch_parameters<Config>(params);
+  if (threadIdx.x == ptx::kWarpThreads) ptx::prefetch_parameters(params.stages);
   ptx::griddepcontrol_wait();
   ptx::launch_dependents();
   if (threadIdx.x == 0) {

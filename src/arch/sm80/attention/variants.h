@@ -18,7 +18,7 @@ inline constexpr std::array kVariants = {
     Variant{Use::kPagesForFewQueries, { 128,  128,      1,     64,    4}, {32, kNone, kNone, kNone, kNone, 160}},
     Variant{Use::kPagesForFewQueries, { 256,  256,      1,     64,    3}, {32, kNone, kNone, kNone, kNone, 128}},
     Variant{Use::kPages,              { 128,  128,      2,     96,    2}, {40, kNone, kNone, kNone, kNone, 224}},
-    Variant{Use::kPages,              { 256,  256,      2,     64,    2}, {96, kNone, kNone, kNone, kNone, 224}},
+    Variant{Use::kPages,              { 256,  256,      2,     64,    2}, {96, kNone, kNone, kNone, kNone, 240}},
     Variant{Use::kPages,              { 384,  256,      2,     64,    2}, {96, kNone, kNone, kNone, kNone, 224}},
     Variant{Use::kPages,              { 512,  512,      1,     64,    2}, {16, kNone, kNone, kNone, kNone, 128}},
     Variant{Use::kPages,              {   0,  512,      1,     64,    2}, {kNone, kNone, kNone, kNone, kNone, 128}},

@@ -41,6 +41,9 @@ class Consumer {
   // Modifiers make the softmax outlast the other consumers' GEMMs. They leave P alone, so within a
   // tile the scores go first, and are modified while this consumer's P V runs.
   static constexpr bool kOverlapsModifiers = are_modified_without_bias(Config::kScores);
+  // The kernels for TF32 and for FP8 pages lack the two registers.
+  static constexpr bool kFindsDistancesEarly =
+      kOverlapsModifiers && !Config::kIsTf32 && !Config::kWidens;
   // Widening leaves a decode little time, so its warps compute no P for the rows that they lack.
   static constexpr bool kSkipsMissingRows = Config::kWidens;
 
@@ -282,6 +285,15 @@ class Consumer {
       BlockBias<Config> bias(params_, shared_, warp_, states_.bias);
       bias.load(blocks, block_.index, is_partial, bias_address_);
       return [this, bias]() mutable { bias.add_to(scores_); };
+    } else if constexpr (kFindsDistancesEarly) {
+      float distances[tile::kThreadRows] = {};
+      if (params_.problem.modifier.slopes) {
+        for (int row = 0; row < tile::kThreadRows; ++row)
+          distances[row] = rows_at(states_.work).distance(block_.index, row);
+      }
+      return [this, distances] {
+        rows_at(states_.work).modify(scores_, block_.index, factors_, distances);
+      };
     } else {
       return [this] {
         if constexpr (has_modifier(Config::kScores))

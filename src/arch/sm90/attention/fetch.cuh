@@ -19,7 +19,7 @@ class Fetcher {
 
   SOFTFUSE_DEVICE void run(int delay_ns = 0) {
     const Schedule& schedule = params_.schedule;
-    ptx::prefetch_parameters(static_cast<const cuda::CommonParams&>(params_));
+    cuda::prefetch_parameters<Config>(params_);
     // No other warp touches global memory before it has work, but for warm_up.cuh.
     ptx::griddepcontrol_wait();
     ptx::launch_dependents();

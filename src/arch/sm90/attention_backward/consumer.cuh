@@ -131,14 +131,15 @@ class Consumer {
     probs.find_survivors(warp_tile);
     StepBias<Config> bias;
     if constexpr (Config::kStagesBias) bias.load(params_, shared_, warp_, bias_);
-    tile::finish<Config::kHoldsTwoResults ? 1 : 0>(scores);
-    if constexpr (Config::kStagesBias) {
-      bias.add_to(scores, params_.problem.modifier);
-      // Only now, or this could overtake the loads.
-      ptx::fence_operand(scores.values);
-      shared_.bias_pipelines[warpgroup()].release_and_advance(bias_);
-    }
-    probs.take(scores, warp_tile, lse);
+    probs.take(scores, warp_tile, lse, [&] {
+      tile::finish<Config::kHoldsTwoResults ? 1 : 0>(scores);
+      if constexpr (Config::kStagesBias) {
+        bias.add_to(scores, params_.problem.modifier);
+        // Only now, or this could overtake the loads.
+        ptx::fence_operand(scores.values);
+        shared_.bias_pipelines[warpgroup()].release_and_advance(bias_);
+      }
+    });
     const auto kept = probs.after_dropout(warp_tile);
     if constexpr (kRole == Role::kKeys) shared_.channels[warp_].send(kept, messages_);
     // dQ tiles go at different times, so that each has left before the next is made.

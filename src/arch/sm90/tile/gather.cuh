@@ -143,16 +143,34 @@ class ChunkWalk : LanesOf<Tile> {
     return this->lane_ / kStepRows % kQuads * kQuadRows * kStepRows + this->lane_ % kStepRows;
   }
 
-  SOFTFUSE_DEVICE void list(RowList& rows, RowQuad own) const {
+  // Returns whether all the tile's rows are live.
+  SOFTFUSE_DEVICE bool list(RowList& rows, RowQuad own) const {
     rows[this->lane_] = own;
     __syncwarp();
+    const auto& offsets = own.values;
+    return __all_sync(ptx::kAllLanes,
+                      max(max(offsets[0], offsets[1]), max(offsets[2], offsets[3])) != kDeadRow);
   }
 
-  // Dead rows, and columns past the last, become zeros.
+  // Dead rows, and columns past the last, become zeros. A tile with neither takes a third of the
+  // instructions, which leaves the consumers more of their schedulers' time.
   SOFTFUSE_DEVICE void start_copies(Tile& tile, const std::byte* origin, const RowList& rows,
-                                    int columns) const {
+                                    int columns, bool are_all_live) const {
+    are_all_live&& columns * sizeof(typename Base::Unit) == Base::kLaps* Base::kLapBytes
+        ? copy_rows<true>(tile, origin, rows, columns)
+        : copy_rows<false>(tile, origin, rows, columns);
+  }
+
+ private:
+  static constexpr int kQuads = Tile::kRowCount / (kQuadRows * kStepRows);
+
+  template <bool kIsWhole>
+  SOFTFUSE_DEVICE void copy_rows(Tile& tile, const std::byte* origin, const RowList& rows,
+                                 int columns) const {
     const auto destination = this->vecs(tile, 0);
-    const std::byte* const first = origin + this->byte(0);
+    // Out of a shuffle, or ptxas would add the origin to each address anew.
+    const auto* const first = reinterpret_cast<const std::byte*>(__shfl_sync(
+        ptx::kAllLanes, reinterpret_cast<uintptr_t>(origin + this->byte(0)), this->lane_));
     const int row_bytes = columns * sizeof(typename Base::Unit);
     const uint32_t quads = ptx::shared_address(&rows[this->row(0)]);
     const auto load = [&](int quad) {
@@ -168,15 +186,13 @@ class ChunkWalk : LanesOf<Tile> {
         const std::byte* const source = first + uint64_t{offsets.values[i]} * ptx::kCopyBytes;
 #pragma unroll
         for (int lap = 0; lap < Base::kLaps; ++lap) {
-          ptx::cp_async(destination(quad * kQuadRows + i, lap), source + lap * Base::kLapBytes,
-                        (offsets.values[i] != kDeadRow) & (this->byte(lap) < row_bytes));
+          ptx::cp_async(
+              destination(quad * kQuadRows + i, lap), source + lap * Base::kLapBytes,
+              kIsWhole || ((offsets.values[i] != kDeadRow) & (this->byte(lap) < row_bytes)));
         }
       }
     }
   }
-
- private:
-  static constexpr int kQuads = Tile::kRowCount / (kQuadRows * kStepRows);
 };
 
 }  // namespace softfuse::tile

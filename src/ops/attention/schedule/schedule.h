@@ -24,6 +24,7 @@ struct alignas(16) PlanEntry {
   int tiles;
   int splits;
   int first_partial_row;
+  int padding[2] = {};  // Or nvcc would copy the rest a byte at a time
 };
 
 struct alignas(16) Plan {

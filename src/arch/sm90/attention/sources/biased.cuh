@@ -143,10 +143,16 @@ class BlockBias {
       for (int i = begin; i < end; ++i)
         dots.values[i] = fmaf(dots.values[i], modifier.scale, term(i));
     };
-    if (modifier.bias.dtype == DType::kBFloat16) {
-      add(0, 2 * kWords, [&](int i) { return ptx::unpack<BFloat16>(words_[i / 2], i % 2); });
+    const auto add_halves = [&]<class Half>(Half) {
+      add(0, 2 * kWords, [&](int i) { return ptx::unpack<Half>(words_[i / 2], i % 2); });
+    };
+    if (modifier.bias.dtype == DType::kBFloat16 && Config::box_of(params_).rows() == 1) {
+      // A thread's two rows have the same terms, which are then widened once.
+      add(0, 2 * kWords, [&](int i) { return ptx::unpack<BFloat16>(words_[i / 4 * 2], i % 2); });
+    } else if (modifier.bias.dtype == DType::kBFloat16) {
+      add_halves(BFloat16{});
     } else if (modifier.bias.dtype == DType::kFloat16) {
-      add(0, 2 * kWords, [&](int i) { return ptx::unpack<Float16>(words_[i / 2], i % 2); });
+      add_halves(Float16{});
     } else {
       add(0, kWords, [&](int i) { return bits_as<float>(words_[i]); });
       load_floats(second_shift_);

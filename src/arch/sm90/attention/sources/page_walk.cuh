@@ -33,8 +33,8 @@ class PageWalk {
                                          tile::Pipeline<kStages>& pipeline,
                                          tile::PipelineState<kStages> state) {
     work_ = &work;
-    take_rows(index);
-    gather_chunk(chunk, pipeline.acquire(state));
+    const bool are_all_live = take_rows(index);
+    gather_chunk(chunk, pipeline.acquire(state), are_all_live);
   }
 
   template <int kStages>
@@ -155,7 +155,7 @@ class PageWalk {
   }
 
   // Without a branch, so that a lane's loads from the table wait together.
-  SOFTFUSE_DEVICE void take_rows(int index) {
+  SOFTFUSE_DEVICE bool take_rows(int index) {
     const tile::ChunkWalk<Chunk> walk;
     const Row first = row_of(index, walk.listed_row());
     const int sequence = work_->sequence.index;
@@ -179,12 +179,13 @@ class PageWalk {
                               : tile::kDeadRow;
     }
     if (for_keys_ && has_bad_page) work_->has_bad_page = true;
-    walk.list(places_.rows, offsets);
+    return walk.list(places_.rows, offsets);
   }
 
-  SOFTFUSE_DEVICE void gather_chunk(Chunk& chunk, ptx::Mbarrier& full_barrier) const {
+  SOFTFUSE_DEVICE void gather_chunk(Chunk& chunk, ptx::Mbarrier& full_barrier,
+                                    bool are_all_live) const {
     tile::ChunkWalk<Chunk>().start_copies(chunk, cache().at(0, 0, work_->kv_head), places_.rows,
-                                          columns());
+                                          columns(), are_all_live);
     full_barrier.cp_async_arrive();
     __syncwarp();
     if (ptx::elect_one()) full_barrier.arrive();
