@@ -13,8 +13,32 @@ namespace {
 // Both kernels load as many as a warpgroup has.
 constexpr int kQueryBoxRows = 64;
 
+template <int kRank>
+bool is_same_view(const View<kRank>& a, const View<kRank>& b) {
+  return a.data == b.data && a.dtype == b.dtype &&
+         std::ranges::equal(a.stride_bytes, b.stride_bytes);
+}
+
+bool has_values_in_keys(const AttentionProblem& problem) {
+  return is_same_view(problem.k, problem.v) && problem.dim_v <= problem.dim;
+}
+
+bool is_deepseeks_cache(const AttentionProblem& problem) {
+  const ScaledRows& keys = problem.scaled_keys;
+  const TokenScales& of_values = problem.scaled_values.scales;
+  const int group = keys.scales.group_columns.value();
+  return problem.k.dtype == DType::kFloat8E4M3 && problem.dim == mla::kDim &&
+         keys.fp8_columns == mla::kLatents && problem.dim_v <= mla::kLatents &&
+         has_values_in_keys(problem) && is_same_view(keys.scales.values, of_values.values) &&
+         group == of_values.group_columns.value() && group % mla::kGroupColumns == 0 &&
+         problem.k.rows_aligned_to(cuda::kTmaAlignmentBytes) &&
+         keys.rope.rows_aligned_to(cuda::kTmaAlignmentBytes);
+}
+
 // Null if none fits.
 const Variant* find_variant(const AttentionProblem& problem) {
+  if (source_of(problem) == Source::kScaledPages)
+    return &kVariants[mla::fused_variant_for(Source::kScaledPages)];
   const auto* variant = std::ranges::find_if(kVariants, [&](const Variant& row) {
     return row.source == source_of(problem) && problem.dim <= row.shape.dim &&
            problem.dim_v <= row.shape.dim_v && row.shape.is_tf32() == problem.allows_tf32;
@@ -24,7 +48,9 @@ const Variant* find_variant(const AttentionProblem& problem) {
 
 std::string refuse(const AttentionProblem& problem) {
   if (cuda::arithmetic_of(problem) == Arithmetic::kFp32) return "it has no full float32";
-  if (source_of(problem) == Source::kScaledPages) return "it takes no scales for each token";
+  if (source_of(problem) == Source::kScaledPages &&
+      !(is_deepseeks_cache(problem) && cuda::scores_of(problem) == Scores::kPlain))
+    return "it takes scales for each token only with DeepSeek's cache and plain scores";
   if (problem.k.dtype == DType::kFloat8E4M3Fnuz) return "it reads no float8_e4m3fnuz";
   if (find_variant(problem) != nullptr) return {};
   ForwardShape widest{};
@@ -103,7 +129,7 @@ class FusedPlan : public cuda::ForwardPlan {
 
   Explanation explain() const override {
     const ForwardShape& shape = variant_.shape;
-    const bool gathers = problem_.pages && !pages_take_boxes();
+    const bool gathers = problem_.pages && !is_scaled() && !pages_take_boxes();
     std::string reason = text("A Hopper GPU and ", shape.is_tf32() ? "TF32" : "16-bit",
                               " head dims of at most ", shape.dim, '/', shape.dim_v, ". ",
                               describe(gathers && !is_vectorized_), bias_.describe());
@@ -111,12 +137,14 @@ class FusedPlan : public cuda::ForwardPlan {
       reason += text(" Pages are gathered row by row, which is slower than TMA: that needs a page ",
                      "size that is a multiple of ", kSpanKeys, '.');
     }
-    static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_"};
+    static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_",
+                                                   "paged_scaled_"};
     if (is_mla())
       reason += " The values are the keys' first columns, so each block is loaded once.";
-    return {.kernel = text(kSourceNames[static_cast<int>(variant_.source)], problem_.q.dtype, "_d",
-                           shape.dim, 'v', shape.dim_v, is_mla() ? "_mla" : cuda::suffix(scores_)),
-            .reason = reason};
+    return {
+        .kernel = text(kSourceNames[static_cast<int>(source_of(problem_))], problem_.q.dtype, "_d",
+                       shape.dim, 'v', shape.dim_v, is_mla() ? "_mla" : cuda::suffix(scores_)),
+        .reason = reason};
   }
 
  private:
@@ -124,10 +152,13 @@ class FusedPlan : public cuda::ForwardPlan {
     const int keys = shape_.block_keys / shape_.block_parts;
     ForwardParams params = make_params(
         common, keys, problem_.allows_tf32 ? kPanelRowBytes / int{sizeof(float)} : keys);
-    if (problem_.pages) map_pages(params);
+    if (problem_.pages && !is_scaled()) map_pages(params);
     if (is_mla()) {
-      return variant_.source == mla::kVariants[0].source ? mla::launch<0>(params, stream)
-                                                         : mla::launch<1>(params, stream);
+      const auto* row =
+          std::ranges::find(mla::kVariants, source_of(problem_), &mla::Variant::source);
+      return cuda::with_variant<mla::kVariants>(
+          row - mla::kVariants.data(), scores_,
+          [&]<int kVariant, Scores> { mla::launch<kVariant>(params, stream); });
     }
     if (scores_ == Scores::kBiased) {
       const int heads = schedule_.tilings[kPrefills].shape.heads();
@@ -139,12 +170,10 @@ class FusedPlan : public cuda::ForwardPlan {
         [&]<int kVariant, Scores kScores> { launch_forward<kVariant, kScores>(params, stream); });
   }
 
+  bool is_scaled() const { return source_of(problem_) == Source::kScaledPages; }
   bool is_mla() const {
-    const View<4>& k = problem_.k;
-    const View<4>& v = problem_.v;
-    return variant_.shape.dim == mla::kDim && scores_ == Scores::kPlain && k.data == v.data &&
-           k.dtype == v.dtype && problem_.dim_v <= problem_.dim &&
-           std::ranges::equal(k.stride_bytes, v.stride_bytes);
+    return variant_.shape.dim == mla::kDim && scores_ == Scores::kPlain &&
+           has_values_in_keys(problem_);
   }
 
   bool pages_take_boxes() const {
@@ -185,6 +214,18 @@ std::unique_ptr<AttentionPlan> make_plan(const AttentionProblem& problem, const 
 
 const AttentionKernel kAttention{"fused sm90 kernel", make_plan, refuse, find_drawback};
 
+void map_out(ForwardParams& params) {
+  const View<4>& out = params.results.out;
+  params.out_takes_tma =
+      params.out_is_vectorized && size_of(out.dtype) == 2 && cuda::tma_can_address(out);
+  if (!params.out_takes_tma) return;
+  // Each warp stores its own rows.
+  const int heads = params.schedule.tilings[kPrefills].shape.heads();
+  const TileShape box = TileShape::packing(kWarpRows, heads, kWarpRows);
+  params.out = cuda::make_row_map(out, params.problem.query_shape(params.problem.dim_v),
+                                  {box.heads(), box.tokens, box.tokens});
+}
+
 ForwardParams make_params(const cuda::CommonParams& common, int key_box, int value_box) {
   const AttentionProblem& problem = common.problem;
   const Schedule& schedule = common.schedule;
@@ -201,15 +242,7 @@ ForwardParams make_params(const cuda::CommonParams& common, int key_box, int val
   if (schedule.is_planned() && decode.tokens != prefill.tokens)
     params.decode_queries = query_map(decode);
 
-  const View<4>& out = common.results.out;
-  params.out_takes_tma =
-      common.out_is_vectorized && size_of(out.dtype) == 2 && cuda::tma_can_address(out);
-  if (params.out_takes_tma) {
-    // Each warp stores its own rows.
-    const TileShape box = TileShape::packing(kWarpRows, prefill.heads(), kWarpRows);
-    params.out = cuda::make_row_map(out, problem.query_shape(problem.dim_v),
-                                    {box.heads(), box.tokens, box.tokens});
-  }
+  map_out(params);
   if (problem.pages) return params;
 
   const auto key_map = [&](const View<4>& tensor, int columns, int box_keys) {

@@ -28,6 +28,7 @@ inline constexpr int kBiasAlignment = 8;
 // With the maps of q and out, and those of k and v unless they are paged. Those take boxes of this
 // many keys, out of a block.
 ForwardParams make_params(const cuda::CommonParams& common, int key_box, int value_box);
+void map_out(ForwardParams& params);
 
 // Each is compiled in a file of its own.
 template <int kVariant, Scores kScores>

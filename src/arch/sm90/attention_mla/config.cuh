@@ -7,13 +7,6 @@
 
 namespace softfuse::sm90::mla {
 
-constexpr int fused_variant_for(Source source) {
-  int index = 0;
-  while (sm90::kVariants[index].source != source || sm90::kVariants[index].shape.dim != kDim)
-    ++index;
-  return index;
-}
-
 template <class Kv, class Input, int kVariant>
 struct Config
     : ForwardConfig<Kv, Input, fused_variant_for(kVariants[kVariant].source), Scores::kPlain> {

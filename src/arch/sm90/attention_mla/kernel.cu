@@ -1,16 +1,19 @@
 // MLA on Hopper: a persistent kernel, one CTA on each SM. See docs/design/forward.md.
 //
-//   config.cuh     the budgets of registers and shared memory
-//   sources.cuh    warps 0 to 2 of the producer warpgroup. Warp 3 is the fused kernel's scheduler.
-//   scores.cuh     the second warpgroup
-//   values.cuh     the other two
+//   config.cuh         the budgets of registers and shared memory
+//   sources.cuh        warps 0 to 2 of the producer warpgroup. Warp 3 is the scheduler.
+//   scaled_pages.cuh   those for DeepSeek's FP8 cache
+//   scores.cuh         the second warpgroup
+//   values.cuh         the other two
 //
 // The build compiles this file once for each kernel in variants.h.
+#include <tuple>
+
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention/fetch.cuh"
 #include "arch/sm90/attention/sources/warm_up.cuh"
+#include "arch/sm90/attention_mla/scaled_pages.cuh"
 #include "arch/sm90/attention_mla/scores.cuh"
-#include "arch/sm90/attention_mla/sources.cuh"
 #include "arch/sm90/attention_mla/values.cuh"
 
 namespace softfuse::sm90::mla {
@@ -51,7 +54,7 @@ __global__ __launch_bounds__(Config::kThreads,
 
 template <int kVariant>
 void launch(const ForwardParams& params, void* stream) {
-  using Kv = std::conditional_t<kVariants[kVariant].source == Source::kPages, Pages, Fp8Pages>;
+  using Kv = std::tuple_element_t<kVariant, std::tuple<Pages, Fp8Pages, ScaledPages>>;
   with_half_type(params.problem.q.dtype, [&](auto type) {
     using Own = Config<Kv, decltype(type), kVariant>;
     cuda::launch<attention_mla<Own>>({params.schedule.workers, Own::kThreads, stream,

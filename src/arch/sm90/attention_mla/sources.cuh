@@ -6,6 +6,21 @@
 
 namespace softfuse::sm90::mla {
 
+// Calls `load(work, how many of its blocks came before, the block's stage)`.
+template <bool kTakesTurns, class Config>
+SOFTFUSE_DEVICE void for_each_block(SharedStorage<Config>& shared, int warp, auto load) {
+  uint32_t done = 0;
+  shared.scheduler.for_each_work([&](const WorkTile& work) {
+    const int blocks = ptx::uniform(work.blocks.count);
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, ++done) {
+      if (kTakesTurns && done % 2 != warp) continue;
+      if (block == max(blocks - Config::blocks_ahead(work), 0)) shared.scheduler.request_by_warp();
+      load(work, block, tile::PipelineState<Config::kRow.key_stages>::after(done));
+    }
+  });
+}
+
 // Warp 2 loads the queries. One warp keeps up with TMA, but gathered blocks take two, in turns.
 struct Pages : PageSource {
   template <class Config>
@@ -22,20 +37,11 @@ struct Pages : PageSource {
     if (params.pages_take_boxes) ptx::prefetch_tensormap(params.keys);
     PageWalk<Config, typename Config::KeyTile> walk(params, shared.kv.places[warp],
                                                     /*for_keys=*/true);
-    uint32_t done = 0;
-    shared.scheduler.for_each_work([&](const WorkTile& work) {
-      const int blocks = ptx::uniform(work.blocks.count);
-#pragma unroll 1
-      for (int block = 0; block < blocks; ++block, ++done) {
-        if (kListsRows && done % 2 != warp) continue;
-        if (block == max(blocks - Config::blocks_ahead(work), 0))
-          shared.scheduler.request_by_warp();
-        const auto state = tile::PipelineState<Config::kRow.key_stages>::after(done);
-        if constexpr (kListsRows) {
-          walk.start_listed_copy(work, block, shared.keys[state.index], shared.key_pipeline, state);
-        } else {
-          walk.start_copy(work, block, shared.keys[state.index], shared.key_pipeline, state);
-        }
+    for_each_block<kListsRows>(shared, warp, [&](const WorkTile& work, int block, auto state) {
+      if constexpr (kListsRows) {
+        walk.start_listed_copy(work, block, shared.keys[state.index], shared.key_pipeline, state);
+      } else {
+        walk.start_copy(work, block, shared.keys[state.index], shared.key_pipeline, state);
       }
     });
     ptx::cp_async_wait_all();
