@@ -17,6 +17,7 @@ from softfuse._check_calls import Call, every_call
 TOLERANCES: dict[torch.dtype | str, float] = {
     torch.bfloat16: 2e-2,
     torch.float16: 4e-3,
+    "fp8": 0.12,
     "tf32": 4e-3,
     "fp32": 1e-4,
     torch.float32: 1e-4,

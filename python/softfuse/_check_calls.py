@@ -60,6 +60,14 @@ def _dense() -> Iterator[Call]:
     yield Call("attention", narrow | {"q_scale": 0.5}, torch.bfloat16)
 
 
+def _eight_bits() -> Iterator[Call]:
+    for (dim, dim_v), dtype in product(DENSE_DIMS[:-1], (*HALF_TYPES, FP8)):
+        widths = {"q": dim, "k": dim, "v": dim_v}
+        tensors = {name: _normal(dtype, 1, 150, 1, width) for name, width in widths.items()}
+        for scores in _score_kinds("bias", torch.empty(0), 1, 150)[:3]:
+            yield Call("attention", tensors | scores | {"precision": "fp8"}, "fp8")
+
+
 def _paged() -> Iterator[Call]:
     pages = 70
     for (dim, dim_v), half, queries in product(PAGED_DIMS, HALF_TYPES, (1, 140)):
@@ -82,6 +90,14 @@ def _paged() -> Iterator[Call]:
             yield Call("paged_attention", caches | shared, half)
         scales = {name: torch.rand(pages, 16, 1) + 0.5 for name in ("k_scale", "v_scale")}
         yield Call("paged_attention", narrow | scales, half)
+        if dim_v == 512:
+            latents = narrow["v_cache"]
+            deepseek = {
+                "k_cache": latents,
+                "k_rope_cache": _normal(half, pages, 16, 1, dim - dim_v),
+            }
+            deepseek |= dict.fromkeys(scales, torch.rand(pages, 16, 1, 4) + 0.5)
+            yield Call("paged_attention", narrow | deepseek, half)
         yield Call(
             "paged_attention", plain | {"key_indices": torch.randint(150, (1 + queries, 90))}, half
         )
@@ -127,4 +143,4 @@ def _vocabulary() -> Iterator[Call]:
 def every_call() -> list[Call]:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
-        return [*_dense(), *_paged(), *_rows(), *_vocabulary()]
+        return [*_dense(), *_eight_bits(), *_paged(), *_rows(), *_vocabulary()]

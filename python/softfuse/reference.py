@@ -1,6 +1,7 @@
 """Each operator in plain PyTorch, with the same arguments: slow, and easy to check by eye.
 
 Results are float64. `compute_dtype` shows what plain PyTorch would give in a narrower type.
+`rounds_to_8_bits` shows what the 8-bit kernel behind `precision="fp8"` gives.
 Arguments that only choose how a kernel runs are accepted and have no effect.
 """
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from softfuse._arguments import Scale
 from softfuse._attention import draw_seed
 from softfuse._mask import Mask
+from softfuse._reference_8bit import fp8_probs, fp8_values, int8_dots
 from softfuse._reference_masks import dropout_factors, kept_by_spans, times_named
 from softfuse._reference_vocab import linear_cross_entropy, linear_kl_divergence, linear_log_probs
 
@@ -42,6 +44,8 @@ class _Formula:
     dtype: torch.dtype
     dropout_p: float = 0.0
     seed: int = 0
+    rounds_probs: bool = False
+    rounds_inputs: bool = False
 
     def __call__(
         self,
@@ -67,12 +71,20 @@ class _Formula:
         if bias is not None and bias.dtype == torch.bool:
             kept, bias = kept & bias, None
         is_alive = kept.any(dim=-2)[..., None]
+        group = heads // k.shape[2]
 
         def by_query_head(tensor: Tensor) -> Tensor:
-            repeated = tensor.to(self.dtype).repeat_interleave(heads // k.shape[2], dim=2)
+            repeated = tensor.to(self.dtype).repeat_interleave(group, dim=2)
             return torch.where(is_alive, repeated.transpose(1, 2), 0)
 
-        scores = q.to(self.dtype).transpose(1, 2) @ by_query_head(k).mT
+        q = q.to(self.dtype).transpose(1, 2)
+        k, v = by_query_head(k), by_query_head(v)
+        if self.rounds_inputs and queries > 0 and keys > 0:
+            is_live = is_alive.expand(*k.shape[:3], 1)
+            first_key = int(self._band(behind).any(dim=0).int().argmax())
+            scores, v = int8_dots(q, k, is_live, first_key, group), fp8_values(v)
+        else:
+            scores = q @ k.mT
         scores = scores * (dim**-0.5 if self.scale is None else self.scale)
         if self.softcap is not None:
             scores = self.softcap * torch.tanh(scores / self.softcap)
@@ -95,7 +107,9 @@ class _Formula:
             shape = heads, queries, keys
             factors = dropout_factors(self.dropout_p, self.seed, sequences, shape, q.device)
             probs = probs * factors.to(self.dtype)
-        return (probs @ by_query_head(v)).transpose(1, 2), lse
+        if self.rounds_probs and keys > 0:
+            probs = fp8_probs(probs)
+        return (probs @ v).transpose(1, 2), lse
 
     def _band(self, behind: Tensor) -> Tensor:
         left, right = self.window or (-1, -1)
@@ -155,12 +169,23 @@ def attention(
     out: Tensor | None = None,
     backend: str | None = None,
     compute_dtype: torch.dtype = torch.float64,
+    rounds_to_8_bits: bool = False,
 ) -> Any:
     """See `softfuse.attention`."""
+    roundings = rounds_to_8_bits, rounds_to_8_bits and q.itemsize > 1
     q, k, v = _dequantised(q, q_scale), _dequantised(k, k_scale), _dequantised(v, v_scale)
     seed = int(draw_seed(q) if dropout_seed is None else dropout_seed) if dropout_p else 0
     formula = _Formula(
-        causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype, dropout_p, seed
+        causal,
+        scale,
+        window,
+        softcap,
+        alibi_slopes,
+        sinks,
+        compute_dtype,
+        dropout_p,
+        seed,
+        *roundings,
     )
     if cu_seqlens_q is None and cu_seqlens_k is None:
         result, lse = formula(q, k, v, range(len(q)), bias, key_spans, mask)

@@ -1,5 +1,5 @@
-// A forward call whose q is FP8. It dequantises what the kernels cannot read into the workspace,
-// and makes an ordinary call on that.
+// A forward call whose q is FP8, for a kernel that cannot read that. It dequantises into the
+// workspace, and makes an ordinary call on the copies.
 #pragma once
 
 #include "api/forward_call.h"
@@ -16,11 +16,7 @@ class Fp8Call {
     // The CPU computes in float32, and reads FP8 keys and values as they are.
     const bool on_cpu = inputs.q.device.kind == Device::Kind::kCpu;
     const DType dtype = on_cpu ? DType::kFloat32 : result_type(inputs.q.dtype, out_type);
-    add_copy({checked.q,
-              check_scale("q_scale", inputs.q_scale, {"q", inputs.q}),
-              checked.query_shape(checked.dim),
-              {}},
-             dtype);
+    add_copy({checked.q, checked.query_scale, checked.query_shape(checked.dim), {}}, dtype);
     if (!on_cpu && !checked.pages) {
       add_copy({checked.k, checked.key_scale, checked.key_shape(checked.dim), {}}, dtype);
       add_copy({checked.v, checked.value_scale, checked.key_shape(checked.dim_v), {}}, dtype);
@@ -94,7 +90,8 @@ class Fp8Call {
 // Returns `use(call)`, for whichever kind of call the inputs need.
 auto with_forward_call(const AttentionProblem& checked, const auto& inputs, DType out_type,
                        auto use) {
-  if (is_float8(inputs.q.dtype)) {
+  if (is_float8(inputs.q.dtype) &&
+      !Target(inputs.q.device, inputs.backend).reads_fp8_queries(checked)) {
     Fp8Call call(checked, inputs, out_type);
     return use(call);
   }
@@ -110,8 +107,9 @@ size_t workspace_bytes_of(const AttentionProblem& checked, const auto& inputs) {
 Explanation explanation_of(const AttentionProblem& checked, const auto& inputs) {
   Explanation explanation = with_forward_call(checked, inputs, inputs.q.dtype,
                                               [](const auto& call) { return call.explain(); });
-  if (inputs.precision == Precision::kFp8)
-    explanation.reason.insert(0, "No kernel has 8-bit GEMMs, so nothing is rounded to 8 bits. ");
+  if (checked.allows_fp8 && !explanation.kernel.starts_with("attention_8bit"))
+    explanation.reason.insert(0,
+                              "This kernel has no 8-bit GEMMs, so nothing is rounded to 8 bits. ");
   return explanation;
 }
 

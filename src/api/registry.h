@@ -1,6 +1,7 @@
 // Chooses the kernel that serves a call, and tells why each other one was passed over.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <string>
@@ -26,10 +27,22 @@ class Target {
     best_->run_rows(work, hardware_.device, context);
   }
 
+  bool reads_fp8_queries(const AttentionProblem& problem) const {
+    return std::ranges::any_of(best_->attention, [&](const AttentionKernel* kernel) {
+      return kernel->reads_fp8_queries && objection_of(*kernel, problem).empty();
+    });
+  }
+
  protected:
   static std::span<const Architecture* const> architectures();
   // Empty if it may serve this call.
   std::string reason_against(const Architecture& architecture) const;
+
+  std::string objection_of(const auto& kernel, const auto& problem) const {
+    std::string refusal = kernel.refusal ? kernel.refusal(problem) : "";
+    const char* drawback = forced_ || !kernel.drawback ? nullptr : kernel.drawback(problem);
+    return refusal.empty() && drawback != nullptr ? drawback : refusal;
+  }
 
   Hardware hardware_;
   std::optional<Backend> forced_;
@@ -55,7 +68,7 @@ class Call : public Target {
       if (architecture->device != hardware_.device.kind || !reason_against(*architecture).empty())
         continue;
       for (const auto* kernel : architecture->*kernels) {
-        if (const std::string objection = objection_of(*kernel); !objection.empty()) {
+        if (const std::string objection = objection_of(*kernel, problem); !objection.empty()) {
           objections += (objections.empty() ? "" : "; ") + objection;
           continue;
         }
@@ -75,7 +88,7 @@ class Call : public Target {
       for (const auto* kernel : architecture->*kernels_) {
         if (architecture->device != hardware_.device.kind || kernel == chosen_) continue;
         std::string reason = reason_against(*architecture);
-        if (reason.empty()) reason = objection_of(*kernel);
+        if (reason.empty()) reason = objection_of(*kernel, problem);
         own.reason += text(" The ", kernel->name, " was passed over, since ",
                            reason.empty() ? "an earlier one is faster" : reason, '.');
       }
@@ -88,12 +101,6 @@ class Call : public Target {
   std::unique_ptr<Plan> plan;
 
  private:
-  std::string objection_of(const Kernel<Problem, Plan>& kernel) const {
-    std::string refusal = kernel.refusal ? kernel.refusal(problem) : "";
-    const char* drawback = forced_ || !kernel.drawback ? nullptr : kernel.drawback(problem);
-    return refusal.empty() && drawback != nullptr ? drawback : refusal;
-  }
-
   Kernels kernels_;
   const Kernel<Problem, Plan>* chosen_ = nullptr;
 };

@@ -39,6 +39,7 @@ struct Kernel {
   std::string (*refusal)(const Problem&) = nullptr;
   // Why a later kernel is faster on it, or null.
   const char* (*drawback)(const Problem&) = nullptr;
+  bool reads_fp8_queries = false;  // The others get a wider copy.
 };
 using AttentionKernel = Kernel<AttentionProblem, AttentionPlan>;
 using AttentionBackwardKernel = Kernel<AttentionProblem, backward::BackEnd>;

@@ -24,7 +24,12 @@ def log_probs():
     return softfuse.linear_log_probs, *head, torch.empty(300, 4, dtype=torch.int64)
 
 
-CALLS = [paged, lambda: paged(576, 512), dense, lambda: dense(512), log_probs]
+def loss_with_gradients():
+    head = torch.empty(300, 64, requires_grad=True), torch.empty(9000, 64, requires_grad=True)
+    return softfuse.linear_cross_entropy, *head, torch.empty(300, dtype=torch.int64)
+
+
+CALLS = [paged, lambda: paged(576, 512), dense, lambda: dense(512), log_probs, loss_with_gradients]
 
 
 @pytest.mark.parametrize("call", CALLS)

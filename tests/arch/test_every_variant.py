@@ -12,11 +12,12 @@ import pytest
 import torch
 
 import softfuse
+from softfuse.compat._mla import latent_cache
 from softfuse.compat.flash_attn import flash_attn_with_kvcache
 from tests.helpers import inputs, post_training, variants
 from tests.helpers.checks import require_backend
 from tests.helpers.losses import differentiate, explain_loss, loss_inputs, relative_error
-from tests.helpers.paging import FP8, paged, random_indices, with_token_scales
+from tests.helpers.paging import FP8, deepseek_cache, paged, random_indices, with_token_scales
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiny]
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
@@ -167,6 +168,25 @@ def test_attention(name, dims, arithmetic, scores, kernel):
     assert_like_on_the_cpu(attend, *tensors, backend=name, **options)
 
 
+@each_half
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize("scores", ["plain", "masked", "masked_modified"])
+@pytest.mark.parametrize(
+    "shape", [row[0] for row in variants.rows("sm90", "attention_8bit")], ids=str
+)
+def test_8_bit_attention(shape, scores, is_fp8, dtype):
+    tensors, options = inputs.packed([70, 3], [150, 9], heads=(2, 1), dims=shape[:2], dtype=dtype)
+    tensors = [tensor.to(FP8[0] if is_fp8 else dtype) for tensor in tensors]
+    options |= score_options(scores, "qq_bias", (1, 1), (73,)) | {"precision": "fp8"}
+    stored = str(tensors[0].dtype).removeprefix("torch.")
+    kernel = f"attention_8bit_{stored}_d{shape[0]}v{shape[1]}_{scores}"
+    assert_kernel(kernel, "sm90", softfuse.attention, tensors, options)
+    out = torch.empty(73, 2, shape[1], dtype=dtype, device="cuda")
+    placed = {name: moved(value, "cuda") for name, value in options.items()}
+    softfuse.attention(*(tensor.cuda() for tensor in tensors), **placed, out=out, backend="sm90")
+    assert relative_error(out.cpu(), softfuse.reference.attention(*tensors, **options)) < 0.06
+
+
 @pytest.mark.parametrize("scores", SCORES)
 @pytest.mark.parametrize(("name", "dims", "arithmetic", "deterministic"), [*backward_cases()])
 def test_gradients(name, dims, arithmetic, deterministic, scores):
@@ -246,6 +266,11 @@ def test_paged_attention(name, dims, half, is_fp8, is_decode, scores, kernel):
 @pytest.mark.parametrize("page", [1, 16])
 def test_mla(dtype, source, page):
     def attend(q, cache, *indices, **options):
+        if source == "kScaledPages":
+            views = latent_cache(cache, 512)
+            views["k_rope_cache"] = views["k_rope_cache"].view(dtype)
+            caches = views.pop("k_cache"), views.pop("v_cache")
+            return softfuse.paged_attention(q, *caches, *indices, **views, **options)
         return softfuse.paged_attention(q, cache, cache[..., :512], *indices, **options)
 
     require_backend("sm90")
@@ -253,6 +278,7 @@ def test_mla(dtype, source, page):
     q, cache, _, *rest = paged(
         PREFILL, page=page, dims=(576, 8), dtype=dtype, cache_dtype=cache_dtype
     )
+    cache = deepseek_cache(cache)[0] if source == "kScaledPages" else cache
     assert_like_on_the_cpu(attend, q, cache, *rest, backend="sm90", return_lse=True)
 
 

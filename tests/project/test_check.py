@@ -54,7 +54,10 @@ def test_an_error_fails_it_and_is_quoted(capsys):
 )
 @pytest.mark.parametrize(
     ("backend", "families"),
-    [("sm80", ["attention"]), ("sm90", ["attention", "attention_mla", "attention_wide"])],
+    [
+        ("sm80", ["attention"]),
+        ("sm90", ["attention", "attention_8bit", "attention_mla", "attention_wide"]),
+    ],
 )
 def test_its_calls_reach_every_forward_kernel(backend, families):
     reached = set()
@@ -69,7 +72,7 @@ def test_its_calls_reach_every_forward_kernel(backend, families):
             name = (
                 kernel
                 if "wide" in kernel and backend == "sm90"
-                else re.sub("b?float16|tf32|fp32", "", kernel)
+                else re.sub("b?float16|float8_e4m3fn|tf32|fp32", "", kernel)
             )
             reached.add((name, int(tile[1]) * int(tile[2]) if backend == "sm80" else 0))
     rows = [row for family in families for row in variants.rows(backend, family)]

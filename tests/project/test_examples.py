@@ -85,3 +85,13 @@ def test_post_training_gives_trls_own_losses(capsys):
     assert [len(losses) for losses in runs] == [2] * 4
     for theirs, ours in runs[:2], runs[2:]:
         assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")
+def test_8_bits_keep_a_pretrained_models_perplexity(capsys):
+    runpy.run_path(str(EXAMPLES / "eight_bits.py"))["main"](["--length=384"])
+    exact, rounded, *errors = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))
+    assert rounded == pytest.approx(exact, rel=0.01)
+    assert len(errors) == 30
+    assert 0.005 < min(errors) <= max(errors) < 0.06

@@ -68,11 +68,11 @@ const View<4>& Repack::run(void* stream) const {
   const auto [batch, tokens, heads, columns] = copied_shape_;
   const int64_t vecs =
       int64_t{batch} * tokens * heads * ceil_div(columns * size_of(view.dtype), kTmaAlignmentBytes);
-  view.dtype == DType::kFloat32
-      ? launch_aux_kernel(CopyVecs<uint32_t>{source_, copied_shape_, view.data, lead_}, vecs,
-                          stream)
-      : launch_aux_kernel(CopyVecs<uint16_t>{source_, copied_shape_, view.data, lead_}, vecs,
-                          stream);
+  const auto copy = [&]<class Unit>(Unit) {
+    launch_aux_kernel(CopyVecs<Unit>{source_, copied_shape_, view.data, lead_}, vecs, stream);
+  };
+  const int bytes = size_of(view.dtype);
+  bytes == 4 ? copy(uint32_t{}) : bytes == 2 ? copy(uint16_t{}) : copy(uint8_t{});
   return view;
 }
 

@@ -7,6 +7,7 @@
 
 namespace softfuse::sm90 {
 
+extern const AttentionKernel k8BitAttention;
 extern const AttentionKernel kAttention;
 extern const AttentionKernel kWideAttention;
 extern const AttentionBackwardKernel kAttentionBackward;
@@ -20,8 +21,8 @@ inline std::string refuse_clusters_of(int ctas, const AttentionProblem& problem)
 // clang-format off
 inline constexpr Architecture kArchitecture{
     Backend::kSm90, Device::Kind::kCuda, 9, 9, "9.0 (H100, H200)",
-    {&kAttention, &kWideAttention}, {&kAttentionBackward, &kWideAttentionBackward},
-    {&kVocab}, cuda::run_rows};
+    {&k8BitAttention, &kAttention, &kWideAttention},
+    {&kAttentionBackward, &kWideAttentionBackward}, {&kVocab}, cuda::run_rows};
 // clang-format on
 
 }  // namespace softfuse::sm90

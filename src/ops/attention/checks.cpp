@@ -141,7 +141,9 @@ void check_score_options(const auto& options, const Argument& q, AttentionProble
   }
   check_precision(options.precision, q);
   problem.allows_tf32 = options.precision == Precision::kTf32;
+  problem.allows_fp8 = options.precision == Precision::kFp8;
   check_takes_scale("q_scale", options.q_scale, q);
+  problem.query_scale = check_scale("q_scale", options.q_scale, q);
   require(options.max_sms.value_or(1) >= 1, "max_sms is ", options.max_sms.value_or(1),
           "; it must be at least 1, or left out");
   problem.max_sms = saturate(options.max_sms.value_or(INT32_MAX));

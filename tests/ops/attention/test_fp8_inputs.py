@@ -112,12 +112,12 @@ def test_compiled_and_under_autocast(device):
 
 
 def test_explain_says_what_is_done(device):
-    tensors = inputs.dense(100, 100)
+    tensors = inputs.dense(100, 50)
     plain = softfuse.explain(softfuse.attention, *tensors)
     narrowed = softfuse.explain(softfuse.attention, *narrow(tensors), precision="fp8")
     assert "nothing is rounded to 8 bits" in narrowed.reason
     assert "dequantised first" in narrowed.reason
-    assert narrowed.workspace_bytes >= plain.workspace_bytes + 2 * tensors[0].nbytes
+    assert narrowed.workspace_bytes >= plain.workspace_bytes + tensors[0].nbytes
 
 
 def test_nothing_with_8_bits_has_a_gradient(device):

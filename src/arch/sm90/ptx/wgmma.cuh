@@ -17,10 +17,13 @@ class MatrixDescriptor {
   SOFTFUSE_DEVICE MatrixDescriptor(uint32_t address, uint32_t panel_bytes)
       : low_(opaque((address & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16)) {}
 
-  // For a tile that lies as `plain_offset` says.
-  static SOFTFUSE_DEVICE MatrixDescriptor of_plain(uint32_t address) {
+  // For a tile that lies as `plain_offset` says, or with another stride from eight rows to the
+  // next.
+  static SOFTFUSE_DEVICE MatrixDescriptor of_plain(uint32_t address,
+                                                   uint32_t stride_bytes = kSwizzleAtomBytes) {
     MatrixDescriptor plain(address, kCoreBytes);
     plain.swizzle_ = 0;
+    plain.stride_bytes_ = stride_bytes;
     return plain;
   }
 
@@ -31,11 +34,12 @@ class MatrixDescriptor {
   }
 
   SOFTFUSE_DEVICE uint64_t bits() const {
-    return swizzle_ << 62 | uint64_t{kSwizzleAtomBytes >> 4} << 32 | low_;
+    return swizzle_ << 62 | uint64_t{stride_bytes_ >> 4} << 32 | low_;
   }
 
  private:
   uint32_t low_;
+  uint32_t stride_bytes_ = kSwizzleAtomBytes;
   uint64_t swizzle_ = 1;  // Of 128 bytes
 };
 

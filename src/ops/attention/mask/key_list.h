@@ -15,14 +15,13 @@ inline constexpr int kLeastGap = 16;
 struct KeyListShape {
   // Of any tile of this many queries, over this many keys.
   int most_blocks(const Mask& mask, int queries, int keys) const {
-    const int of_any_runs = keys / kLeastGap + 1;
+    const int of_any_runs = keys / kLeastGap + 1 + (alignment > kLeastGap ? keys / block_keys : 0);
     if (mask.table_count > 0) return of_any_runs;
     return min(of_any_runs, keys / block_keys + 2 * max(queries * mask.spans.count, 1));
   }
 
   int block_keys;  // At least twice the least gap
-  // A power of two, up to the least gap. A block lies within `block_keys` from one of its
-  // multiples.
+  // A power of two, up to `block_keys`. A block lies within `block_keys` from one of its multiples.
   int alignment = 1;
   int capacity = INT32_MAX;
 };

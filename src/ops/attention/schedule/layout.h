@@ -14,7 +14,7 @@ struct KernelShape {
   int most_blocks(const AttentionProblem& problem) const {
     const int keys = problem.batch.keys.longest();
     if (!problem.mask.needs_lists()) return count_blocks({0, keys}, block_keys);
-    const KeyListShape shape{block_keys / block_parts};
+    const KeyListShape shape{block_keys / block_parts, key_alignment};
     return ceil_div(shape.most_blocks(problem.mask, tile_rows, keys), block_parts);
   }
 

@@ -1,0 +1,135 @@
+// The host's side of Hopper's 8-bit forward kernel.
+#include <algorithm>
+
+#include "arch/cuda/attention/forward.h"
+#include "arch/sm90/architecture.h"
+#include "arch/sm90/attention_8bit/params.h"
+
+namespace softfuse::sm90 {
+namespace eight_bit {
+namespace {
+
+constexpr int kWarpgroupRows = 64;
+
+const Variant* find_variant(const AttentionProblem& problem) {
+  return std::ranges::find_if(kVariants, [&](const Variant& row) {
+    return problem.dim <= row.shape.dim && problem.dim_v <= row.shape.dim_v;
+  });
+}
+
+int64_t usual_length(const Batch& batch, const Offsets& side) {
+  return batch.is_packed() ? side.tokens / max(batch.size(), 1) : side.tokens;
+}
+
+std::string refuse(const AttentionProblem& problem) {
+  const Batch& batch = problem.batch;
+  if (!problem.allows_fp8) return "precision is not fp8";
+  if (problem.pages) return "it reads no pages";
+  if (problem.modifier.bias || problem.dropout) return "it takes no float bias and no dropout";
+  if (problem.limits_sms()) return "its quantising takes every SM";
+  if (find_variant(problem) == kVariants.end())
+    return text("its head dims are at most ", kVariants.back().shape.dim);
+  if (batch.size() == 0 || usual_length(batch, batch.keys) < kBlockKeys / 2)
+    return text("each sequence would take the memory of ", kBlockKeys, " keys");
+  return {};
+}
+
+const char* find_drawback(const AttentionProblem& problem) {
+  constexpr int kLeastLength = 8192;
+  if (!problem.allows_fp8) return nullptr;
+  if (find_variant(problem) == kVariants.begin())
+    return "its longer softmax bounds small head dims";
+  // FP8 inputs need a pass either way.
+  if (is_float8(problem.q.dtype)) return nullptr;
+  const Batch& batch = problem.batch;
+  const Band band = problem.mask.band;
+  const int64_t keys = min(usual_length(batch, batch.keys), int64_t{band.left} + band.right);
+  const int64_t rows = usual_length(batch, batch.queries) * problem.group();
+  return min(keys, rows) < kLeastLength ? "quantising would cost more than it saves" : nullptr;
+}
+
+KernelShape kernel_shape_of(const Shape& shape, const Hardware& hardware) {
+  return {.workers = hardware.sm_count,
+          .tile_rows = shape.consumers * kWarpgroupRows,
+          .max_tile_heads = kWarpgroupRows,
+          .block_keys = kBlockKeys,
+          .partial_columns = shape.dim_v,
+          .key_alignment = kBlockKeys,
+          .segment_blocks = cuda::kMaxSummedKeys / kBlockKeys,
+          .tiles_in_hand = kWorkStages};
+}
+
+class EightBitPlan : public cuda::ForwardPlan {
+ public:
+  EightBitPlan(const AttentionProblem& problem, const Hardware& hardware,
+               const Context& /*context*/)
+      : ForwardPlan(problem, hardware.device,
+                    kernel_shape_of(find_variant(problem)->shape, hardware),
+                    cuda::RowReader::kThreads),
+        variant_(*find_variant(problem)) {
+    const Batch& batch = problem.batch;
+    const int64_t slots =
+        1 + (batch.is_packed() ? int64_t{batch.keys.tokens / kBlockKeys} + batch.size()
+                               : int64_t{ceil_div(batch.keys.tokens, kBlockKeys)} * batch.size());
+    const int64_t count = slots * problem.kv_heads;
+    require(count <= INT32_MAX / 2, "this call has ", count, " blocks of keys; the limit is ",
+            INT32_MAX / 2);
+    Blocks& blocks =
+        own_.blocks = {variant_.shape.dim, variant_.shape.dim_v, static_cast<int>(slots)};
+    workspace.reserve(blocks.keys, count * block_bytes(blocks.dim));
+    workspace.reserve(blocks.values, count * block_bytes(blocks.dim_v));
+    if (problem.mask.needs_lists())
+      workspace.reserve(blocks.live_words,
+                        (problem.mask.varies_with_head ? count : slots) * kBlockWords);
+    if (batch.is_packed()) {
+      workspace.reserve(blocks.sequences, batch.size());
+      workspace.reserve(blocks.owners, slots);
+    }
+    if (quantises())
+      workspace.reserve(own_.channels, size_t{1} * batch.size() * problem.kv_heads * blocks.dim);
+  }
+
+  Explanation explain() const override {
+    const Shape& shape = variant_.shape;
+    return {.kernel = text("attention_8bit_", problem_.q.dtype, "_d", shape.dim, 'v', shape.dim_v,
+                           cuda::suffix(scores())),
+            .reason = text("A Hopper GPU and precision fp8. ",
+                           quantises() ? "q and k are rounded to INT8, and v and P to FP8. "
+                                       : "k and v are copied, and P is rounded to FP8. ",
+                           describe(false))};
+  }
+
+ private:
+  bool quantises() const { return !is_float8(problem_.q.dtype); }
+
+  Scores scores() const {
+    return problem_.modifier.is_plain() ? cuda::scores_of(problem_) : Scores::kMaskedModified;
+  }
+
+  void launch_tiles(const cuda::CommonParams& common, void* stream) const override {
+    const QuantiseParams before{common, own_};
+    launch_find_live_keys(before, stream);
+    if (quantises()) launch_measure_channels(before, stream);
+    launch_quantise(before, stream);
+
+    Params params{{common}, own_};
+    map_out(params);
+    cuda::with_variant<kVariants>(&variant_ - kVariants.data(), scores(),
+                                  [&]<int kVariant, Scores kScores> {
+                                    if constexpr (kScores != Scores::kGeneral)
+                                      launch_forward<kVariant, kScores>(params, stream);
+                                  });
+  }
+
+  const Variant& variant_;
+  Quantisation own_{};
+};
+
+}  // namespace
+}  // namespace eight_bit
+
+const AttentionKernel k8BitAttention{"8-bit sm90 kernel", make<eight_bit::EightBitPlan>,
+                                     eight_bit::refuse, eight_bit::find_drawback,
+                                     /*reads_fp8_queries=*/true};
+
+}  // namespace softfuse::sm90
