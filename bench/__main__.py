@@ -15,8 +15,8 @@ from bench import compat, random_sweep, sweep
 from bench.arch import busy, cpu
 from bench.harness import report
 from bench.harness.timing import added_microseconds, host_microseconds
-from bench.integrations import model
-from bench.ops.attention import backward, dense, masks, options, wide
+from bench.integrations import batching, model
+from bench.ops.attention import backward, dense, eight_bit, masks, options, wide
 from bench.ops.kv_cache import paged
 from bench.ops.vocab import loss, post
 
@@ -34,10 +34,13 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "options-backward": (partial(options.build, is_backward=True), report.table),
     "padding": (options.build, report.table),
     "padding-backward": (partial(options.build, is_backward=True), report.table),
+    "fp8": (eight_bit.build, report.table),
+    "fp8-others": (eight_bit.build, report.table),
     "paged": (paged.build, report.table),
     "wide": (wide.build, report.table),
     "wide-others": (wide.build, report.table),
     "paged-wide": (paged.build, report.table),
+    "paged-limited": (paged.build, report.table),
     "mla": (paged.build, report.table),
     "sweep-dense": (dense.build, report.table),
     "sweep-backward": (backward.build, report.table),
@@ -57,6 +60,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "post": (post.Case, loss.table),
     "busy": (busy.Case, busy.table),
     "model": (model.Case, model.table),
+    "generate": (batching.Case, batching.table),
     "cpu": (cpu.Case, cpu.table),
 }
 
@@ -95,8 +99,8 @@ def main() -> None:
         parser.error(f"no shape matches; the suites are {', '.join(workloads)} and host")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if arguments.backend and (is_chosen("host") or chosen.keys() & {"model", "cpu"}):
-        parser.error("--backend does not apply to 'model/*', 'cpu/*' or host; name other shapes")
+    if arguments.backend and (is_chosen("host") or chosen.keys() & {"model", "generate", "cpu"}):
+        parser.error("--backend does not apply to whole models, 'cpu/*' or host; name other shapes")
     needs_gpu = is_chosen("host") or [*chosen] != ["cpu"]
     if needs_gpu and not torch.cuda.is_available():
         parser.error("every suite but 'cpu/*' needs a GPU")

@@ -47,6 +47,7 @@ class Case:
     exact_for_peers: Tensor
     peak_flop_per_us: float = PEAK_FLOP_PER_US
     is_eager: bool = False
+    largest_error: float = LARGEST_ERROR
     # These are checked in the place of the contenders, whose results are random.
     checked: dict[str, Cycle] | None = None
 
@@ -74,7 +75,7 @@ class Case:
         return Result(self.shape["name"], times, errors, refusals, *figures)
 
     def _check(self, name: str, out: Tensor) -> float:
-        exact, largest = self.exact_for_peers, LARGEST_ERROR
+        exact, largest = self.exact_for_peers, self.largest_error
         if name.startswith(OURS):
             exact = self.exact
             largest = LARGEST_ERROR_AT.get(self.shape.get("precision", ""), largest)

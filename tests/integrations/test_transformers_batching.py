@@ -72,6 +72,8 @@ def test_it_follows_the_eager_model(device, calls, kind, settings):
     prompts = [torch.randint(2, VOCAB_SIZE, (length,)).tolist() for length in LENGTHS]
     prompts.append(prompts[3][:40])
     model = patch(copy.deepcopy(exact).half())
+    # Eager experts read their routing on the host, which no graph can hold.
+    settings = settings | ({"use_cuda_graph": False} if kind == "gpt_oss" else {})
     check_against(exact, prompts, generate(model, prompts, **settings))
     assert calls["write_kv_cache"] >= calls["paged_attention"] > 0
     assert model.config._attn_implementation == "softfuse"

@@ -9,6 +9,7 @@ import pytest
 from bench import chart, sweep
 from bench.arch import busy
 from bench.harness.report import speed_over_best_peer
+from bench.integrations import batching
 from bench.ops.kv_cache import paged
 from bench.ops.vocab import loss, post
 from softfuse.compat import flash_mla
@@ -60,7 +61,9 @@ def test_the_post_training_suite_races_one_and_the_same_loss(more):
     assert max(map(relative_error, ours, case.in_float32())) < loss.LARGEST_ERROR
 
 
-@pytest.mark.parametrize("more", [{}, {"topk": 30}], ids=str)
+@pytest.mark.parametrize(
+    "more", [{}, {"topk": 30}, {"topk": 30, "fp8": True, "deepseek": True}], ids=str
+)
 def test_the_mla_suite_gives_flash_mlas_interface_the_same_job(more, monkeypatch):
     monkeypatch.setattr(paged, "MOST_CACHES", 1)
     monkeypatch.setattr(paged, "find_spec", lambda name: name == "flash_mla")
@@ -70,3 +73,14 @@ def test_the_mla_suite_gives_flash_mlas_interface_the_same_job(more, monkeypatch
     assert [*case.contenders] == ["softfuse", "FlashMLA"]
     for (call,) in case.contenders.values():
         assert relative_error(case.sample(call()), case.exact) < 0.005
+
+
+def test_the_generating_suite_times_both_models():
+    pytest.importorskip("transformers.generation.continuous_batching.cache_allocators")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    model = {"model_type": "llama", "vocab_size": 99, "num_hidden_layers": 1, **sizes}
+    cache = {"num_blocks": 32, "page_size": 16, "max_batch_tokens": 32}
+    shape = {"requests": [[2, 5], [1, 40]], "new": 3, "batching": cache, "device": "cpu"}
+    result = batching.Case(shape | {"name": "small", "model": model}).measure(1)
+    assert len(result.tokens_per_second) == 2
+    assert batching.table([result]).count("| small |") == 1

@@ -12,6 +12,7 @@ from torch import Tensor
 import softfuse
 from bench.harness.case import OURS, Case, Cycle
 from bench.harness.timing import Call
+from softfuse.compat._mla import latent_cache
 
 # Calls cycle through this much of distinct caches, so that L2 holds none of the next one.
 CYCLE_BYTES = 400e6
@@ -71,13 +72,28 @@ class Batch:
         spans = zip(self.queries, self.keys, strict=True)
         return sum(min(seen, self.window) for q, k in spans for seen in range(k - q + 1, k + 1))
 
-    def ours(self) -> Cycle:
+    def ours(self, **options: Any) -> Cycle:
         indices = self.table, self.offsets, self.lengths
         call = partial(softfuse.paged_attention, **self.options, backend=self.shape.get("backend"))
+        call = partial(call, key_indices=self.key_indices, **options)
         return [
-            partial(call, self.q, *caches, *indices, key_indices=self.key_indices)
-            for caches in self.caches
+            partial(call, self.q, k, v, *indices, **scales)
+            for k, v, scales in map(self.as_stored, self.caches)
         ]
+
+    def rows_of(self, keys: Tensor, latents: Tensor) -> Tensor:
+        """With `deepseek`, that model's 656 bytes for each key. Their scales are 1."""
+        if not self.shape.get("deepseek"):
+            return keys
+        scales = keys.new_ones(*keys.shape[:3], 4, dtype=torch.float32)
+        parts = latents, scales, keys[..., self.dim_v :].bfloat16()
+        return torch.cat([part.view(torch.uint8) for part in parts], -1)
+
+    def as_stored(self, caches: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        if not self.shape.get("deepseek"):
+            return *caches, {}
+        views: dict[str, Any] = latent_cache(self.rows_of(*caches), self.dim_v)
+        return views.pop("k_cache"), views.pop("v_cache"), views
 
     def flash_attention_3(self, num_splits: int) -> Cycle:
         flash = import_module("flash_attn_interface")
@@ -136,6 +152,12 @@ class Batch:
             slots = slots.view(len(self.q), 1, -1)
 
         def attend(cache: Tensor) -> Any:
+            if slots is not None and cache.itemsize == 1:
+                named = slots.view(*q.shape[:2], -1)
+                out, _ = flash.flash_mla_with_kvcache(
+                    q, cache, None, None, self.dim_v, *plan, is_fp8_kvcache=True, indices=named
+                )
+                return out.flatten(0, 1)
             if slots is not None:
                 return flash.flash_mla_sparse_fwd(
                     self.q, cache.flatten(0, 1), slots, q.shape[-1] ** -0.5
@@ -145,14 +167,14 @@ class Batch:
             )
             return out.flatten(0, 1)
 
-        return [partial(attend, cache) for cache, _ in self.caches]
+        return [partial(attend, self.rows_of(*caches)) for caches in self.caches]
 
     def peers(self) -> dict[str, Cycle]:
         """Their plans are made ahead and not timed. Neither is given sinks."""
         shape = self.shape
         found: dict[str, Cycle] = {}
         is_mla = (shape["dim"], self.dim_v, shape["page"]) == (576, 512, 64)
-        if is_mla and find_spec("flash_mla") and not shape.get("fp8"):
+        if is_mla and find_spec("flash_mla") and (shape.get("deepseek") or not shape.get("fp8")):
             return {"FlashMLA": self.flash_mla(import_module("flash_mla"))}
         if shape["dim"] > 256:
             return {}
@@ -169,7 +191,11 @@ class Batch:
 
 def build(shape: dict[str, Any]) -> Case:
     batch = Batch(shape)
-    contenders = {OURS: batch.ours()} | batch.peers()
+    contenders = {OURS: batch.ours()}
+    if sms := shape.get("max_sms"):
+        contenders[f"{OURS}, limited"] = batch.ours(max_sms=sms)
+    else:
+        contenders |= batch.peers()
 
     # The first sequence's last query, and the last queries of the last sequence.
     ends, tail = batch.offsets[[1, -1]].tolist(), min(batch.queries[-1], SAMPLED_QUERIES)
