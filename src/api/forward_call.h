@@ -25,6 +25,8 @@ struct ForwardCall : BooleanBias, IndexedKeys, Call<AttentionProblem, AttentionP
 
   Explanation explain() const {
     Explanation own = plan->explain();
+    if (problem.allows_fp8 && !chosen().has_8_bit_gemms)
+      own.reason.insert(0, "This kernel has no 8-bit GEMMs, so nothing is rounded to 8 bits. ");
     if (resolver() != nullptr)
       own.reason += " Each query is a sequence of its own, whose named keys are pages of one key.";
     return Call::explain(own, workspace_bytes());

@@ -105,12 +105,8 @@ size_t workspace_bytes_of(const AttentionProblem& checked, const auto& inputs) {
 }
 
 Explanation explanation_of(const AttentionProblem& checked, const auto& inputs) {
-  Explanation explanation = with_forward_call(checked, inputs, inputs.q.dtype,
-                                              [](const auto& call) { return call.explain(); });
-  if (checked.allows_fp8 && !explanation.kernel.starts_with("attention_8bit"))
-    explanation.reason.insert(0,
-                              "This kernel has no 8-bit GEMMs, so nothing is rounded to 8 bits. ");
-  return explanation;
+  return with_forward_call(checked, inputs, inputs.q.dtype,
+                           [](const auto& call) { return call.explain(); });
 }
 
 }  // namespace softfuse

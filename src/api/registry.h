@@ -27,9 +27,10 @@ class Target {
     best_->run_rows(work, hardware_.device, context);
   }
 
-  bool reads_fp8_queries(const AttentionProblem& problem) const {
+  bool reads_fp8_queries(const auto& problem) const {
     return std::ranges::any_of(best_->attention, [&](const AttentionKernel* kernel) {
-      return kernel->reads_fp8_queries && objection_of(*kernel, problem).empty();
+      return kernel->has_8_bit_gemms && problem.allows_fp8 &&
+             objection_of(*kernel, problem).empty();
     });
   }
 
@@ -63,36 +64,37 @@ class Call : public Target {
     if constexpr (requires { problem.max_sms; }) {
       if (problem.max_sms >= hardware_.sm_count) problem.max_sms = INT32_MAX;
     }
-    std::string objections;
-    for (const Architecture* architecture : architectures()) {
-      if (architecture->device != hardware_.device.kind || !reason_against(*architecture).empty())
-        continue;
-      for (const auto* kernel : architecture->*kernels) {
-        if (const std::string objection = objection_of(*kernel, problem); !objection.empty()) {
-          objections += (objections.empty() ? "" : "; ") + objection;
-          continue;
-        }
-        best_ = architecture;
-        chosen_ = kernel;
-        plan = kernel->plan(problem, hardware_, context);
-        return;
-      }
+    const auto may_serve = [&](const Architecture& architecture) {
+      return chosen_ == nullptr && reason_against(architecture).empty();
+    };
+    for_each_candidate([&](const Architecture& architecture, const auto& kernel) {
+      if (!may_serve(architecture) || !objection_of(kernel, problem).empty()) return;
+      best_ = &architecture;
+      chosen_ = &kernel;
+    });
+    if (chosen_ == nullptr) {
+      std::string objections;
+      for_each_candidate([&](const Architecture& architecture, const auto& kernel) {
+        if (may_serve(architecture))
+          objections += (objections.empty() ? "" : "; ") + objection_of(kernel, problem);
+      });
+      reject("no kernel of \"", name(backend()), "\" serves this call: ", objections);
     }
-    reject("no kernel of \"", name(backend()), "\" serves this call: ", objections);
+    plan = chosen_->plan(problem, hardware_, context);
   }
   Call(const Call&) = delete;
 
+  const Kernel<Problem, Plan>& chosen() const { return *chosen_; }
+
   // Completes what the plan says, with a sentence for each other kernel of this kind of device.
   Explanation explain(Explanation own, size_t workspace_bytes) const {
-    for (const Architecture* architecture : architectures()) {
-      for (const auto* kernel : architecture->*kernels_) {
-        if (architecture->device != hardware_.device.kind || kernel == chosen_) continue;
-        std::string reason = reason_against(*architecture);
-        if (reason.empty()) reason = objection_of(*kernel, problem);
-        own.reason += text(" The ", kernel->name, " was passed over, since ",
-                           reason.empty() ? "an earlier one is faster" : reason, '.');
-      }
-    }
+    for_each_candidate([&](const Architecture& architecture, const auto& kernel) {
+      if (&kernel == chosen_) return;
+      std::string reason = reason_against(architecture);
+      if (reason.empty()) reason = objection_of(kernel, problem);
+      own.reason += text(" The ", kernel.name, " was passed over, since ",
+                         reason.empty() ? "an earlier one is faster" : reason, '.');
+    });
     return {backend(), own.kernel, workspace_bytes, own.reason};
   }
 
@@ -101,6 +103,18 @@ class Call : public Target {
   std::unique_ptr<Plan> plan;
 
  private:
+  // The kernels for this kind of device and this precision, the fastest first.
+  void for_each_candidate(auto visit) const {
+    bool allows_8_bits = false;
+    if constexpr (requires { problem.allows_fp8; }) allows_8_bits = problem.allows_fp8;
+    for (const Architecture* architecture : architectures()) {
+      if (architecture->device != hardware_.device.kind) continue;
+      for (const auto* kernel : architecture->*kernels_) {
+        if (allows_8_bits || !kernel->has_8_bit_gemms) visit(*architecture, *kernel);
+      }
+    }
+  }
+
   Kernels kernels_;
   const Kernel<Problem, Plan>* chosen_ = nullptr;
 };

@@ -39,7 +39,8 @@ struct Kernel {
   std::string (*refusal)(const Problem&) = nullptr;
   // Why a later kernel is faster on it, or null.
   const char* (*drawback)(const Problem&) = nullptr;
-  bool reads_fp8_queries = false;  // The others get a wider copy.
+  // It is tried only where the caller allows that, and reads FP8 queries as they are.
+  bool has_8_bit_gemms = false;
 };
 using AttentionKernel = Kernel<AttentionProblem, AttentionPlan>;
 using AttentionBackwardKernel = Kernel<AttentionProblem, backward::BackEnd>;

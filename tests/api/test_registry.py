@@ -23,7 +23,7 @@ def hopper(gpu):
 
 def choice(explanation):
     """The back end, and the reason against each kernel that was passed over."""
-    sentence = r"The ([\w ]+) was passed over, since (.+?)\.(?= The |$)"
+    sentence = r"The ([\w -]+) was passed over, since (.+?)\.(?= The |$)"
     return explanation.backend, dict(re.findall(sentence, explanation.reason))
 
 
@@ -68,6 +68,30 @@ def test_the_fused_kernel_names_its_limits(hopper):
 def test_a_small_decode_goes_to_sm80_unless_sm90_is_forced(hopper, shape, drawback):
     assert decode_choice(**shape) == ("sm80", {FUSED: drawback, WIDE: NO_PAGES})
     assert decode_choice("sm90", **shape) == ("sm90", {WIDE: NO_PAGES, SM80: "backend is sm90"})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dim", "dtype", "drawback"),
+    [
+        (8192, 128, torch.bfloat16, None),
+        (1024, 128, FP8[0], None),
+        (8191, 128, torch.bfloat16, "quantising would cost more than it saves"),
+        (8192, 64, FP8[0], "its longer softmax bounds small head dims"),
+    ],
+    ids=str,
+)
+def test_8_bits_are_chosen_where_they_gain(hopper, tokens, dim, dtype, drawback):
+    tensors = inputs.dense(tokens, tokens, dims=(dim, dim), dtype=dtype)
+    explanation = softfuse.explain(softfuse.attention, *tensors, precision="fp8")
+    assert choice(explanation)[1].get("8-bit sm90 kernel") == drawback
+    assert explanation.kernel.startswith("attention_8bit") == (drawback is None)
+
+
+@pytest.mark.skipif(not softfuse.built_with_cuda(), reason="needs the GPU kernels")
+def test_the_8_bit_kernel_counts_only_if_it_is_asked_for():
+    with torch.device("meta"):
+        assert dense_choice("sm90") == ("sm90", {WIDE: SLOWER, SM80: "backend is sm90"})
+        assert "8-bit sm90 kernel" in dense_choice("sm90", precision="fp8")[1]
 
 
 def test_a_forced_back_end_is_the_reason_against_the_others(hopper):

@@ -10,9 +10,6 @@
 namespace softfuse::sm90 {
 namespace {
 
-// Both kernels load as many as a warpgroup has.
-constexpr int kQueryBoxRows = 64;
-
 template <int kRank>
 bool is_same_view(const View<kRank>& a, const View<kRank>& b) {
   return a.data == b.data && a.dtype == b.dtype &&
@@ -101,7 +98,7 @@ KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape&
   const int group = max(problem.group(), 1);
   return {.workers = workers,
           .tile_rows = shape.rows(),
-          .max_tile_heads = stages_bias ? min(group & -group, kQueryBoxRows) : kQueryBoxRows,
+          .max_tile_heads = stages_bias ? min(group & -group, kWarpgroupRows) : kWarpgroupRows,
           .block_keys = shape.block_keys,
           .partial_columns = shape.dim_v,
           .key_alignment = problem.pages ? kSpanKeys
@@ -163,7 +160,7 @@ class FusedPlan : public cuda::ForwardPlan {
     if (scores_ == Scores::kBiased) {
       const int heads = schedule_.tilings[kPrefills].shape.heads();
       bias_.copy(stream);
-      params.bias = bias_.map({problem_.modifier.bias, heads, kQueryBoxRows / heads});
+      params.bias = bias_.map({problem_.modifier.bias, heads, kWarpgroupRows / heads});
     }
     cuda::with_variant<kVariants>(
         &variant_ - kVariants.data(), scores_,
@@ -236,7 +233,7 @@ ForwardParams make_params(const cuda::CommonParams& common, int key_box, int val
   const auto query_map = [&](TileShape tile) {
     return cuda::make_row_map(
         problem.q, problem.query_shape(problem.dim),
-        {tile.heads(), kQueryBoxRows / tile.heads(), tile.tokens, problem.allows_tf32});
+        {tile.heads(), kWarpgroupRows / tile.heads(), tile.tokens, problem.allows_tf32});
   };
   params.prefill_queries = query_map(prefill);
   if (schedule.is_planned() && decode.tokens != prefill.tokens)

@@ -25,6 +25,9 @@ struct ForwardParams : cuda::CommonParams {
 // TMA takes a bias from a multiple of this many keys.
 inline constexpr int kBiasAlignment = 8;
 
+// The queries of a warpgroup, which are also a box of their tensor map.
+inline constexpr int kWarpgroupRows = 64;
+
 // With the maps of q and out, and those of k and v unless they are paged. Those take boxes of this
 // many keys, out of a block.
 ForwardParams make_params(const cuda::CommonParams& common, int key_box, int value_box);

@@ -9,8 +9,6 @@ namespace softfuse::sm90 {
 namespace eight_bit {
 namespace {
 
-constexpr int kWarpgroupRows = 64;
-
 const Variant* find_variant(const AttentionProblem& problem) {
   return std::ranges::find_if(kVariants, [&](const Variant& row) {
     return problem.dim <= row.shape.dim && problem.dim_v <= row.shape.dim_v;
@@ -23,7 +21,6 @@ int64_t usual_length(const Batch& batch, const Offsets& side) {
 
 std::string refuse(const AttentionProblem& problem) {
   const Batch& batch = problem.batch;
-  if (!problem.allows_fp8) return "precision is not fp8";
   if (problem.pages) return "it reads no pages";
   if (problem.modifier.bias || problem.dropout) return "it takes no float bias and no dropout";
   if (problem.limits_sms()) return "its quantising takes every SM";
@@ -36,7 +33,6 @@ std::string refuse(const AttentionProblem& problem) {
 
 const char* find_drawback(const AttentionProblem& problem) {
   constexpr int kLeastLength = 8192;
-  if (!problem.allows_fp8) return nullptr;
   if (find_variant(problem) == kVariants.begin())
     return "its longer softmax bounds small head dims";
   // FP8 inputs need a pass either way.
@@ -130,6 +126,6 @@ class EightBitPlan : public cuda::ForwardPlan {
 
 const AttentionKernel k8BitAttention{"8-bit sm90 kernel", make<eight_bit::EightBitPlan>,
                                      eight_bit::refuse, eight_bit::find_drawback,
-                                     /*reads_fp8_queries=*/true};
+                                     /*has_8_bit_gemms=*/true};
 
 }  // namespace softfuse::sm90

@@ -7,8 +7,6 @@
 //   values.cuh         the other two
 //
 // The build compiles this file once for each kernel in variants.h.
-#include <tuple>
-
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention/fetch.cuh"
 #include "arch/sm90/attention/sources/warm_up.cuh"
@@ -54,7 +52,10 @@ __global__ __launch_bounds__(Config::kThreads,
 
 template <int kVariant>
 void launch(const ForwardParams& params, void* stream) {
-  using Kv = std::tuple_element_t<kVariant, std::tuple<Pages, Fp8Pages, ScaledPages>>;
+  constexpr Source kSource = kVariants[kVariant].source;
+  using Kv =
+      std::conditional_t<kSource == Source::kPages, Pages,
+                         std::conditional_t<kSource == Source::kFp8Pages, Fp8Pages, ScaledPages>>;
   with_half_type(params.problem.q.dtype, [&](auto type) {
     using Own = Config<Kv, decltype(type), kVariant>;
     cuda::launch<attention_mla<Own>>({params.schedule.workers, Own::kThreads, stream,

@@ -156,9 +156,12 @@ class ChunkWalk : LanesOf<Tile> {
   // instructions, which leaves the consumers more of their schedulers' time.
   SOFTFUSE_DEVICE void start_copies(Tile& tile, const std::byte* origin, const RowList& rows,
                                     int columns, bool are_all_live) const {
-    are_all_live&& columns * sizeof(typename Base::Unit) == Base::kLaps* Base::kLapBytes
-        ? copy_rows<true>(tile, origin, rows, columns)
-        : copy_rows<false>(tile, origin, rows, columns);
+    constexpr size_t kTileRowBytes = Base::kLaps * Base::kLapBytes;
+    if (are_all_live && columns * sizeof(typename Base::Unit) == kTileRowBytes) {
+      copy_rows<true>(tile, origin, rows, columns);
+    } else {
+      copy_rows<false>(tile, origin, rows, columns);
+    }
   }
 
  private:
