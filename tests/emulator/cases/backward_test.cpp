@@ -93,10 +93,12 @@ Explanation run_both_passes(Tensors& tensors, const AttentionInputs& forward,
   return explain(inputs);
 }
 
-class Backward : public testing::TestWithParam<BackwardKernels> {};
-INSTANTIATE_TEST_SUITE_P(, Backward, testing::ValuesIn(every_kernel()), [](const auto& test) {
+std::string name_of(const testing::TestParamInfo<BackwardKernels>& test) {
   return test.param.name() + (test.param.is_fused ? "_fused" : "_dq_then_dkv");
-});
+}
+
+class Backward : public testing::TestWithParam<BackwardKernels> {};
+INSTANTIATE_TEST_SUITE_P(, Backward, testing::ValuesIn(every_kernel()), name_of);
 
 TEST_P(Backward, Dense) {
   const BackwardKernels& kernels = GetParam();
@@ -110,6 +112,32 @@ TEST_P(Backward, Dense) {
     for (const GradientSet set : kernels.gradient_sets()) {
       EXPECT_TRUE(has_launched(kernels.shape(set).warps, kernels.shape(set).footprint(set)));
     }
+  };
+  expect_same_as_cpu(kernels.arithmetic, call, kernels.gpus_that_fit());
+}
+
+// Float16 stands for both 16-bit types, whose splits are stored alike.
+std::vector<BackwardKernels> kernels_to_split() {
+  std::vector<BackwardKernels> kernels = every_kernel();
+  std::erase_if(kernels, [](const auto& own) { return own.arithmetic == Arithmetic::kBFloat16; });
+  return kernels;
+}
+
+class BackwardSplits : public Backward {};
+INSTANTIATE_TEST_SUITE_P(, BackwardSplits, testing::ValuesIn(kernels_to_split()), name_of);
+
+TEST_P(BackwardSplits, ManyQueriesOverFewKeys) {
+  const BackwardKernels& kernels = GetParam();
+  const auto call = [&](Tensors& tensors) {
+    AttentionInputs inputs =
+        dense_inputs(tensors, kernels.arithmetic, kernels.head_dims(), 520, 40);
+    inputs.causal = false;
+    if (kernels.scores == Scores::kMasked) add_score_options(tensors, kernels.scores, inputs);
+    if (kernels.scores == Scores::kGeneral) inputs.bias = tensors.normal(inputs.q.dtype, {520, 40});
+    const Explanation explanation = run_both_passes(tensors, inputs, !kernels.is_fused);
+    if (!tensors.are_on_gpu()) return;
+    EXPECT_EQ(explanation.kernel, text("attention_backward_", mma::kBackend, '_', kernels.name()));
+    EXPECT_NE(explanation.reason.find("keys are split"), std::string::npos) << explanation.reason;
   };
   expect_same_as_cpu(kernels.arithmetic, call, kernels.gpus_that_fit());
 }

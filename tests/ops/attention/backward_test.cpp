@@ -8,7 +8,7 @@
 #include "arch/sm90/attention_backward/rounding_order.h"
 #include "helpers/random.h"
 #include "ops/attention/backward/aux_kernels/sequences.h"
-#include "ops/attention/backward/work.h"
+#include "ops/attention/backward/query_splits.h"
 
 namespace softfuse::backward {
 namespace {
@@ -103,6 +103,8 @@ void expect_cover(const Case& tested, const Schedule& schedule) {
   EXPECT_EQ(scores, tested.count_scores());
 }
 
+Splits draw_splits(Random& random) { return {random.between(1, 2), random.among({1, 1, 2, 3, 7})}; }
+
 TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
   for (int seed = 0; seed < 1000; ++seed) {
     SCOPED_TRACE(seed);
@@ -111,7 +113,7 @@ TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
     const Side side = random.among({Side::kQueries, Side::kKeys});
     Schedule schedule =
         make_schedule(tested.params, side, random.among({64, 128, 256}), random.between(1, 9),
-                      side == Side::kKeys ? random.between(1, 2) : 1);
+                      side == Side::kKeys ? draw_splits(random) : Splits{});
     schedule.section = random.between(1, 5);
     schedule.tiles_per_turn = random.between(1, 4);
     expect_cover(tested, schedule);
@@ -173,8 +175,37 @@ TEST(BackwardSchedule, RoundsEveryRowOnceAndAfterItsTiles) {
     Random random(seed);
     const Case tested(random);
     expect_rounding(tested.params, make_schedule(tested.params, Side::kKeys, 128,
-                                                 random.between(1, 9), random.between(1, 2)));
+                                                 random.between(1, 9), draw_splits(random)));
   }
+}
+
+AttentionProblem dense_problem(int sequences, int queries, int keys, int heads, int dim = 64) {
+  AttentionProblem problem;
+  problem.batch = {{{}, sequences, queries}, {{}, sequences, keys}, {}};
+  problem.heads = problem.kv_heads = heads;
+  problem.dim = problem.dim_v = dim;
+  return problem;
+}
+
+TEST(QuerySplits, FillTheWorkersThatFewKeysLeaveIdle) {
+  EXPECT_EQ(count_query_splits(dense_problem(1, 1 << 20, 77, 1), 128, 132), 132);
+  EXPECT_EQ(count_query_splits(dense_problem(2, 4096, 77, 8), 128, 132), 8);
+  // Two waves of 120 thirds, where 80 whole tiles would take one.
+  EXPECT_EQ(count_query_splits(dense_problem(8, 16384, 77, 10), 128, 132), 3);
+}
+
+TEST(QuerySplits, AreLeftOutWhereTheyGainNothing) {
+  EXPECT_EQ(count_query_splits(dense_problem(4, 4096, 4096, 16), 128, 132), 1);
+  EXPECT_EQ(count_query_splits(dense_problem(1, 300, 77, 1), 128, 132), 1);
+  EXPECT_EQ(count_query_splits(dense_problem(0, 300, 77, 1), 128, 132), 1);
+  AttentionProblem windowed = dense_problem(1, 4096, 4096, 1);
+  windowed.mask.band = {200, 0};
+  EXPECT_EQ(count_query_splits(windowed, 128, 132), 1);
+}
+
+TEST(QuerySplits, TakeAtMost128MiB) {
+  const int splits = count_query_splits(dense_problem(1, 1 << 22, 128, 1, 1024), 128, 1000);
+  EXPECT_EQ(size_t{1} * splits * 128 * 2048 * sizeof(float), size_t{128} << 20);
 }
 
 }  // namespace

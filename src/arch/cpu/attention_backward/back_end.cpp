@@ -8,6 +8,7 @@
 #include "arch/cpu/parallel.h"
 #include "ops/attention/backward/back_end.h"
 #include "ops/attention/backward/block_list.h"
+#include "ops/attention/backward/query_splits.h"
 
 namespace softfuse::backward {
 namespace {
@@ -20,15 +21,19 @@ class CpuBackEnd : public BackEnd {
   int block_rows() const override { return kCpuBlockRows; }
 
   void plan(const CommonParams& params, Memory& /*memory*/) override {
+    // Not the real number of threads, on which the bits must not depend.
     constexpr int kUsualWorkers = 8;
-    for (const Side side : {Side::kKeys, Side::kQueries}) {
-      schedules_.push_back(make_schedule(params, side, cpu::kTileRows, kUsualWorkers));
-    }
+    const Splits splits{1, count_query_splits(params.problem, cpu::kTileRows, kUsualWorkers)};
+    schedules_ = {make_schedule(params, Side::kKeys, cpu::kTileRows, kUsualWorkers, splits),
+                  make_schedule(params, Side::kQueries, cpu::kTileRows, kUsualWorkers)};
   }
+
+  int splits_to_add() const override { return schedules_.front().splits; }
 
   Explanation explain() const override {
     return {.kernel = text("attention_backward_", cpu::name(isa_)),
-            .reason = "CPU tensors, and the widest vectors that this processor has."};
+            .reason = "CPU tensors, and the widest vectors that this processor has." +
+                      describe_query_splits(schedules_.front())};
   }
 
   void run(const AuxKernel& kernel, int64_t items) const override {
@@ -59,8 +64,8 @@ class CpuBackEnd : public BackEnd {
             if (list_size > 0)
               list({}, params, schedule, kCpuBlockRows, false, &lists[worker * list_size], work);
             cpu::TileColumn* const own = &tiles[worker * columns * 2];
-            differentiate({params, schedule.side, work, own, own + columns,
-                           &blocks[worker * columns * kCpuBlockRows]});
+            differentiate({params, schedule.side, work, schedule.head_group_of(work), own,
+                           own + columns, &blocks[worker * columns * kCpuBlockRows]});
           });
     }
   }

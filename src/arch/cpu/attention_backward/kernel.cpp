@@ -213,7 +213,7 @@ class Tile : public ScoreTileDefaults {
       const int token = work_.view.queries.begin + work_.rows.begin + place;
       for (int i = 0; i < count; ++i) {
         gradient.store_float(sums_[first + i][place / kLanes][place % kLanes] * factor, work_.outer,
-                             token, work_.head, i);
+                             token, task_.gradient_head, i);
       }
     }
   }

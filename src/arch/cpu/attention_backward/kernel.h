@@ -13,6 +13,7 @@ struct CpuTask {
   const CommonParams& params;
   Side side;
   Work work;
+  int gradient_head;
   cpu::TileColumn* operands;
   cpu::TileColumn* sums;
   float* block;  // kCpuBlockRows for each column

@@ -57,8 +57,8 @@ struct RowOrigin {
   int head;
 };
 
-SOFTFUSE_DEVICE RowOrigin origin_of(const Work& work) {
-  return {work.outer, work.view.queries.begin, work.head};
+SOFTFUSE_DEVICE RowOrigin origin_of(const Work& work, int head) {
+  return {work.outer, work.view.queries.begin, head};
 }
 
 // `first_row` counts within the sequence, and may be negative.
@@ -88,6 +88,18 @@ SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float f
                                   ? nullptr
                                   : gradient.at(origin.outer, token, origin.head, first_column);
                      });
+}
+
+// For `BackEnd::splits_to_add`. Those rows are aligned, and padded to whole vectors.
+template <int kColumns>
+SOFTFUSE_DEVICE void store_split_rows(const tile::Accumulator<kColumns>& sums, float factor,
+                                      const View<4>& splits, int width, RowOrigin origin,
+                                      int first_row, int first_column) {
+  std::byte* const start =
+      splits.at(origin.outer, origin.token + first_row, origin.head, first_column);
+  tile::store_floats(
+      sums, {factor, factor}, width - first_column, true, sizeof(float),
+      [&](int row) { return first_row + row < 0 ? nullptr : start + splits.offset(0, row); });
 }
 
 }  // namespace softfuse::backward

@@ -5,6 +5,7 @@
 
 #include "arch/sm80/architecture.h"
 #include "arch/sm80/attention_backward/params.h"
+#include "ops/attention/backward/query_splits.h"
 
 namespace softfuse::backward::sm80 {
 namespace {
@@ -41,6 +42,8 @@ class Sm80BackEnd : public GpuBackEnd {
     plan_operands(params, memory, cuda::RowReader::kThreads);
   }
 
+  int splits_to_add() const override { return launches_.back().schedule.splits; }
+
   Explanation explain() const override {
     const Shape& keys = shape_of(key_shape_, launches_.back().gradient_set);
     return {
@@ -49,7 +52,8 @@ class Sm80BackEnd : public GpuBackEnd {
                        cuda::suffix(scores_for(key_shape_))),
         .reason = text("A GPU with ", mma::kInstruction, ". A tile is ", keys.rows(), " keys by ",
                        block_rows(), " queries, ",
-                       launches_.size() == 1 ? "and adds to dQ." : "and dQ has tiles of its own.")};
+                       launches_.size() == 1 ? "and adds to dQ." : "and dQ has tiles of its own.",
+                       describe_query_splits(launches_.back().schedule))};
   }
 
   void run_tiles(const CommonParams& params) const override {
@@ -108,7 +112,10 @@ class Sm80BackEnd : public GpuBackEnd {
     const Shape& shape = shape_of(index, gradient_set);
     const mma::Occupancy occupancy = mma::fit(shape.footprint(gradient_set), hardware_.shared);
     const int workers = problem_.count_workers(hardware_.sm_count * occupancy.ctas);
-    const Schedule schedule = make_schedule(params, side_of(gradient_set), shape.rows(), workers);
+    const Side side = side_of(gradient_set);
+    const Splits splits{
+        1, side == Side::kKeys ? count_query_splits(problem_, shape.rows(), workers) : 1};
+    const Schedule schedule = make_schedule(params, side, shape.rows(), workers, splits);
     launches_.push_back(
         {index, gradient_set, schedule, min(workers, schedule.work_count), occupancy.stages});
   }

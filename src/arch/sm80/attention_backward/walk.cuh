@@ -176,10 +176,18 @@ class Walk {
     const View<4>& gradient = !Config::kIsOfKeys ? all.q : operand == 0 ? all.k : all.v;
     const int width = operand == 0 ? params_.problem.dim : params_.problem.dim_v;
     const float factor = gradient_factor<typename Config::Input>(params_, work_, operand == 1);
+    const Schedule& schedule = params_.schedule;
+    const RowOrigin origin =
+        origin_of(work_, Config::kIsOfKeys ? schedule.head_group_of(work_) : work_.head);
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      store_rows(sums[m_tile], factor, gradient, width, origin_of(work_), first_row(m_tile),
-                 first_column, reinterpret_cast<typename Config::Staging*>(tiles_)[ptx::warp()]);
+      if (Config::kIsOfKeys && schedule.splits > 1) {
+        store_split_rows(sums[m_tile], factor, gradient, width, origin, first_row(m_tile),
+                         first_column);
+      } else {
+        store_rows(sums[m_tile], factor, gradient, width, origin, first_row(m_tile), first_column,
+                   reinterpret_cast<typename Config::Staging*>(tiles_)[ptx::warp()]);
+      }
     }
   }
 

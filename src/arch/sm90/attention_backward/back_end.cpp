@@ -6,6 +6,7 @@
 #include "arch/sm90/architecture.h"
 #include "arch/sm90/attention_backward/params.h"
 #include "arch/sm90/bias_map.h"
+#include "ops/attention/backward/query_splits.h"
 
 namespace softfuse::backward::fused {
 namespace {
@@ -33,7 +34,10 @@ class FusedBackEnd : public GpuBackEnd {
 
   void plan(const CommonParams& params, Memory& memory) override {
     scores_ = choose_scores(params);
-    schedule_ = make_schedule(params, Side::kKeys, kTileKeys, workers_, count_splits(params));
+    const int head_splits = count_head_splits(params);
+    schedule_ = make_schedule(
+        params, Side::kKeys, kTileKeys, workers_,
+        {head_splits, count_query_splits(problem_, kTileKeys, workers_, head_splits)});
     const size_t dq_tiles =
         size_t{1} * problem_.heads * params.query_block_count * shape().dq_tiles();
     sums_ = {shape(), schedule_.splits};
@@ -48,8 +52,8 @@ class FusedBackEnd : public GpuBackEnd {
     const size_t split_floats = columns * (problem_.batch.is_packed() ? 1 : params.chunk.size()) *
                                 problem_.batch.keys.tokens * problem_.kv_heads;
     if (schedule_.splits > 1) memory.reserve(sums_.dkv_accum, schedule_.splits * split_floats);
-    const int64_t max_terms = round_up<int64_t>(problem_.batch.queries.longest(), block_rows()) *
-                              (problem_.group() / schedule_.splits);
+    const int64_t max_terms =
+        round_up<int64_t>(problem_.batch.queries.longest(), block_rows()) * schedule_.other_heads;
     if (max_terms > cuda::kMaxSummedGradients)
       memory.reserve(sums_.flushed, columns * kTileKeys * workers_ * shape().cluster_size);
     plan_operands(params, memory, cuda::RowReader::kTma);
@@ -61,8 +65,9 @@ class FusedBackEnd : public GpuBackEnd {
                            cuda::suffix(scores_)),
             .reason = text("A Hopper GPU and 16-bit head dims of at most ", shape().dim, '/',
                            shape().dim_v, ". A tile is ", kTileKeys, " keys by ", block_rows(),
-                           " queries, and each group of heads is summed in ", schedule_.splits,
-                           " parts.", bias_.describe())};
+                           " queries, and each group of heads is summed in ",
+                           schedule_.splits / schedule_.query_splits.value(), " parts.",
+                           describe_query_splits(schedule_), bias_.describe())};
   }
 
   void copy_operands() const override {
@@ -144,7 +149,7 @@ class FusedBackEnd : public GpuBackEnd {
 
   // A tile sums its whole GQA group on chip, unless that leaves too few tiles, or such long ones
   // that L2 loses a block between one tile's visit and the next's.
-  int count_splits(const CommonParams& params) const {
+  int count_head_splits(const CommonParams& params) const {
     constexpr int64_t kMaxSteps = 512;
     // Taken longest first, about two tiles for each worker come out even.
     const int min_tiles = is_small_triangle() ? workers_ * 9 / 5 : workers_ * 3;
@@ -175,7 +180,8 @@ class FusedBackEnd : public GpuBackEnd {
 
   void order_tiles(const CommonParams& params) {
     constexpr int64_t kShortSteps = 32;
-    const int64_t steps = count_steps() * std::max(problem_.group() / schedule_.splits, 1);
+    const int64_t steps = ceil_div<int64_t>(count_steps(), schedule_.query_splits.value()) *
+                          std::max(schedule_.other_heads, 1);
     const int head_groups = schedule_.head_groups * params.chunk.size();
     if (params.is_deterministic) {
       space_tiles(2, steps);

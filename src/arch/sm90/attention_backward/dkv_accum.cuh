@@ -36,7 +36,7 @@ struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShap
     if (params.sums.splits > 1) return store_split(params, work, first_row);
     store_rows(*this, gradient_factor<typename Config::Input>(params, work, kIsDv),
                kIsDv ? params.gradients.v : params.gradients.k, kIsDv ? problem.dim_v : problem.dim,
-               origin_of(work), first_row, 0, staging);
+               origin_of(work, work.head), first_row, 0, staging);
   }
 
   SOFTFUSE_DEVICE void store_split(const Params& params, const Work& work, int first_row) const {

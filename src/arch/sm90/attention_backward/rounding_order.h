@@ -51,8 +51,9 @@ class RoundingOrder {
       found.head = kv_head * problem.group() + own / query_blocks;
       found.run = own % query_blocks;
       found.rows = from_end(sequence.queries, found.run, params_.query_block_rows());
-      const int head_group = found.head / (problem.group() / schedule_.splits);
-      found.head_groups = {head_group, head_group + 1};
+      const int query_splits = schedule_.query_splits.value();
+      const int head_group = found.head / schedule_.other_heads * query_splits;
+      found.head_groups = {head_group, head_group + query_splits};
     } else {
       found.side = Side::kKeys;
       found.head = kv_head;

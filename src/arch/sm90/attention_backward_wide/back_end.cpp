@@ -7,6 +7,7 @@
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm90/architecture.h"
 #include "arch/sm90/attention_backward_wide/params.h"
+#include "ops/attention/backward/query_splits.h"
 
 namespace softfuse::backward::wide {
 namespace {
@@ -50,11 +51,14 @@ class WideBackEnd : public GpuBackEnd {
     plan_operands(params, memory, cuda::RowReader::kTma);
   }
 
+  int splits_to_add() const override { return sides_.front().schedule.splits; }
+
   Explanation explain() const override {
     return {.kernel = text("attention_backward_wide_", name(arithmetic_), cuda::suffix(scores_)),
             .reason =
                 "A Hopper GPU, and float32 or head dims past 256. The tiles of dK and dV, and then "
-                "those of dQ, compute their own P and dS, and pass them through the workspace."};
+                "those of dQ, compute their own P and dS, and pass them through the workspace." +
+                describe_query_splits(sides_.front().schedule)};
   }
 
   void run_tiles(const CommonParams& params) const override {
@@ -93,7 +97,8 @@ class WideBackEnd : public GpuBackEnd {
 
     const int workers = problem_.count_workers(
         sm90::wide::count_clusters(cluster.size(), hardware_.device), cluster.size());
-    const Schedule schedule = make_schedule(params, side, cluster.rows(), workers);
+    const Splits splits{1, is_of_keys ? count_query_splits(problem_, cluster.rows(), workers) : 1};
+    const Schedule schedule = make_schedule(params, side, cluster.rows(), workers, splits);
     const int clusters = std::min(workers, schedule.work_count);
     const int value_parts = is_of_keys ? count_parts(problem_.dim_v) : 0;
     const int64_t steps = int64_t{most_blocks(problem_, side, cluster.rows(), kBlockKeys)} *

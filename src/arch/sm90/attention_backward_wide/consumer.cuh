@@ -157,6 +157,7 @@ class Consumer {
     const float factor = gradient_factor<Input>(params_, work, is_of_values);
     const int first_column =
         (is_of_values ? part - params_.cluster.parts : part) * Config::kOwnColumns;
+    const int head = kIsOfKeys ? params_.schedule.head_group_of(work) : work.head;
     if constexpr (Config::kIsFloat) {
       const int column = first_column + sums.first_column(warp_);
       const int first_row = first_row_of_block(work) + sums.first_query(warp_);
@@ -169,10 +170,13 @@ class Consumer {
                    return first_row + row < 0
                               ? nullptr
                               : gradient.at(work.outer, work.view.queries.begin + first_row + row,
-                                            work.head);
+                                            head);
                  });
+    } else if (kIsOfKeys && params_.schedule.splits > 1) {
+      store_split_rows(sums, factor, gradient, width, origin_of(work, head),
+                       first_row_of_block(work) + warp_ * kWarpRows, first_column);
     } else {
-      store_rows(sums, factor, gradient, width, origin_of(work),
+      store_rows(sums, factor, gradient, width, origin_of(work, head),
                  first_row_of_block(work) + warp_ * kWarpRows, first_column,
                  shared_.staging[warp_]);
     }

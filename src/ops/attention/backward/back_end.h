@@ -8,13 +8,14 @@
 #include "ops/attention/backward/aux_kernels/bias_and_sinks.h"
 #include "ops/attention/backward/aux_kernels/rows.h"
 #include "ops/attention/backward/aux_kernels/sequences.h"
+#include "ops/attention/backward/aux_kernels/splits.h"
 
 namespace softfuse::backward {
 
 // The auxiliary kernels before and after the tiles, written once for every device (base/team.h).
 using AuxKernel = std::variant<ClearRegions, CheckOffsets, ListSequences, MeasureValues,
                                SummarizeSpans, PrepareRows<false>, PrepareRows<true>, AddRowsToBias,
-                               RoundBias, SumSinkQueryBlocks, RoundSinks, ClearTokens>;
+                               RoundBias, SumSinkQueryBlocks, RoundSinks, SumSplits, ClearTokens>;
 
 struct Memory : Workspace {
   size_t cleared_bytes = 0;  // Its first bytes start as zeros.
@@ -31,6 +32,9 @@ class BackEnd {
   // Once, before the rest, for the largest chunk. It may add to the cleared bytes, which end where
   // the used ones do, and are cleared again for each chunk.
   virtual void plan(const CommonParams& params, Memory& memory) = 0;
+  // If it is more than 1, the tiles get a float32 dK and dV with that many heads for each KV head,
+  // which the pass adds up.
+  virtual int splits_to_add() const { return 1; }
   // The kernel and the reason. The registry adds the rest.
   virtual Explanation explain() const = 0;
 

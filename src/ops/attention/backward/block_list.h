@@ -132,7 +132,7 @@ inline int64_t list_capacity(const AttentionProblem& problem, const Schedule& sc
   const bool lists_heads = schedule.side == Side::kKeys && problem.mask.varies_with_head;
   return max<int64_t>(most_blocks(problem, schedule.side, schedule.tiles.rows.value(), block_rows),
                       1) *
-             (lists_heads ? problem.group() / schedule.splits : 1) +
+             (lists_heads ? schedule.other_heads : 1) +
          int64_t{kAlignedTiles} * ceil_div(schedule.tiles.rows.value(), block_rows);
 }
 

@@ -62,6 +62,10 @@ class Pass {
     memory.reserve(params.stats, 2 * rows);
     memory.reserve(params.references, rows);
     memory.reserve(params.span_summaries, summaries);
+    if (back_end.splits_to_add() > 1) {
+      reserve_splits(key_splits_, problem.dim);
+      reserve_splits(value_splits_, problem.dim_v);
+    }
   }
 
   // Once the memory is placed.
@@ -74,6 +78,10 @@ class Pass {
       clear_chunk();
     }
     run_chunks(params.bias_terms);
+    if (key_splits_) {
+      add_splits(key_splits_, gradients.k, params.problem.dim);
+      add_splits(value_splits_, gradients.v, params.problem.dim_v);
+    }
     clear_rest();
     back_end_.run(RoundBias{params}, bias_elements());
   }
@@ -92,6 +100,20 @@ class Pass {
     return params.wants_bias ? int64_t{shape[0]} * shape[1] * shape[2] * shape[3] : 0;
   }
 
+  int64_t key_count() const { return int64_t{batch().outer_size()} * batch().keys.tokens; }
+
+  void reserve_splits(View<4>& sums, int width) {
+    const int64_t row_bytes = round_up(width, kVecWidth) * int64_t{sizeof(float)};
+    const int64_t key_bytes = row_bytes * params.problem.kv_heads * back_end_.splits_to_add();
+    sums = {nullptr, {key_bytes * batch().keys.tokens, key_bytes, row_bytes, sizeof(float)}};
+    memory.reserve(sums.data, key_bytes * key_count());
+  }
+
+  void add_splits(const View<4>& sums, const View<4>& gradient, int width) const {
+    back_end_.run(SumSplits{params, sums, gradient, width, back_end_.splits_to_add()},
+                  key_count() * params.problem.kv_heads * ceil_div(width, kVecWidth));
+  }
+
   void open_batch() const {
     if (has_tiles()) back_end_.copy_operands();
     clear(params.control, memory.cleared_bytes);
@@ -100,8 +122,7 @@ class Pass {
       back_end_.run(ListSequences{params}, batch().size() + int64_t{1});
     }
     if (params.scaling.is_for_float16 && has_tiles()) {
-      back_end_.run(MeasureValues{params},
-                    int64_t{batch().outer_size()} * batch().keys.tokens * params.problem.kv_heads);
+      back_end_.run(MeasureValues{params}, key_count() * params.problem.kv_heads);
     }
   }
 
@@ -133,6 +154,10 @@ class Pass {
   void run_chunks(BiasTerms bias_terms) const {
     CommonParams own = params;
     own.bias_terms = bias_terms;
+    if (key_splits_) {
+      own.gradients.k = key_splits_;
+      own.gradients.v = value_splits_;
+    }
     for (int first = 0;; clear_chunk()) {
       const int end = first + std::min(chunk_sequences_, batch().size() - first);
       own.chunk = Chunk(batch(), own.sequences, {first, end});
@@ -158,6 +183,8 @@ class Pass {
   const BackEnd& back_end_;
   int chunk_sequences_;
   size_t batch_bytes_;  // Those that are cleared only once
+  View<4> key_splits_;
+  View<4> value_splits_;
 };
 
 }  // namespace softfuse::backward

@@ -79,10 +79,16 @@ struct alignas(16) Work {
   int first_buffer = 0;
 };
 
-// Numbers one side's tiles. A head group here is a sequence's tiles for one head, and one split of
-// the heads that it meets. Its tiles go longest first and soon after each other, so that they walk
-// their blocks together and share them through L2. A section is a run of head groups whose tiles
-// are fetched in turn. The last section is wider, to even out the finish.
+// How the work of a tile of keys is divided among several tiles, whose dK and dV are then added up.
+struct Splits {
+  int of_heads = 1;    // It divides the group.
+  int of_queries = 1;  // Each is a run of a sequence's query blocks.
+};
+
+// Numbers one side's tiles. A head group here is a sequence's tiles for one head and one split. Its
+// tiles go longest first and soon after each other, so that they walk their blocks together and
+// share them through L2. A section is a run of head groups whose tiles are fetched in turn. The
+// last section is wider, to even out the finish.
 struct Schedule {
   SOFTFUSE_INLINE const Offsets& own_offsets(const CommonParams& params) const {
     return side == Side::kKeys ? params.chunk.keys : params.chunk.queries;
@@ -147,7 +153,9 @@ struct Schedule {
 
   Side side = Side::kQueries;
   BlockLayout tiles;
-  int splits = 1;       // It divides the group.
+  int splits = 1;  // Of both kinds. Those of the queries vary fastest.
+  Divisor query_splits;
+  int other_heads = 1;  // That a tile meets
   int head_groups = 0;  // In each sequence
   int section = 1;
   int last_section = 0;
@@ -184,8 +192,9 @@ struct Schedule {
   SOFTFUSE_INLINE void take_heads(int group, int head_group, Work& work) const {
     work.head = head_group / splits;
     work.split = head_group - work.head * splits;
-    work.heads = side == Side::kKeys ? group / splits : 1;
-    work.first_other_head = side == Side::kKeys ? head_group * work.heads : work.head / group;
+    work.heads = other_heads;
+    work.first_other_head =
+        side == Side::kKeys ? query_splits.quotient(head_group) * other_heads : work.head / group;
   }
 
   SOFTFUSE_INLINE bool take_rows(int block_rows, Work& work) const {
@@ -202,6 +211,13 @@ struct Schedule {
     work.blocks.visited = blocks_of(end);
     work.blocks.visited_before =
         side == Side::kKeys && work.tile > 0 ? blocks_of(end - tile_rows) : Range{};
+    if (query_splits.value() > 1) [[unlikely]] {
+      const Range own =
+          intersect(work.blocks.visited,
+                    split_of({0, ceil_div(work.view.keys.size(), block_rows)},
+                             query_splits.remainder(work.split), query_splits.value(), 1));
+      work.blocks.visited = own.is_empty() ? Range{} : own;
+    }
 
     // Missing queries have P = 0 anyway, but missing keys need the mask.
     work.blocks.full = BlocksFromEnd::full_for(work.band, work.view, work.rows, block_rows);
@@ -212,11 +228,12 @@ struct Schedule {
 
 // Throws if there are too many tiles to number.
 inline Schedule make_schedule(const CommonParams& params, Side side, int tile_rows, int workers,
-                              int splits = 1) {
+                              Splits splits = {}) {
   const AttentionProblem& problem = params.problem;
   const Offsets& own = side == Side::kKeys ? params.chunk.keys : params.chunk.queries;
   const BlockLayout tiles{Divisor(tile_rows)};
-  const int head_groups = side == Side::kKeys ? problem.kv_heads * splits : problem.heads;
+  const int split_count = splits.of_heads * splits.of_queries;
+  const int head_groups = side == Side::kKeys ? problem.kv_heads * split_count : problem.heads;
   // Every worker fetches one work index past the last.
   const int limit = INT32_MAX - workers;
   if (tiles.count(own) > limit / max(head_groups, 1)) {
@@ -227,8 +244,14 @@ inline Schedule make_schedule(const CommonParams& params, Side side, int tile_ro
   const int head_group_tiles =
       max(ceil_div(own.tokens / max(own.values ? problem.batch.size() : 1, 1), tile_rows), 1);
   const int last_section = tiles_differ ? ceil_div(workers, head_group_tiles) : 0;
-  const auto work_count = static_cast<int>(tiles.count(own) * head_groups);
-  return {side, tiles, splits, head_groups, 1, last_section, work_count};
+  return {.side = side,
+          .tiles = tiles,
+          .splits = split_count,
+          .query_splits = Divisor(splits.of_queries),
+          .other_heads = side == Side::kKeys ? problem.group() / splits.of_heads : 1,
+          .head_groups = head_groups,
+          .last_section = last_section,
+          .work_count = static_cast<int>(tiles.count(own) * head_groups)};
 }
 
 }  // namespace softfuse::backward
