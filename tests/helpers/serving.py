@@ -38,15 +38,14 @@ class Requests:
     def run_layer(self, *rows):
         raise NotImplementedError
 
+    def slots_of(self, pages, positions):
+        return pages[positions // PAGE].long() * PAGE + positions % PAGE
+
     def step(self, counts, tensors, padding=0, **more):
         """Spare requests and tokens are filled as for a graph. Returns each request's new rows."""
         places = [torch.arange(n, n + count) for n, count in zip(self.lengths, counts, strict=True)]
         self.lengths = [n + count for n, count in zip(self.lengths, counts, strict=True)]
-        slots = [
-            row[own // PAGE].long() * PAGE + own % PAGE
-            for row, own in zip(self.table, places, strict=True)
-        ]
-        slots = torch.cat([*slots, torch.full((padding,), -1)])
+        slots = torch.cat([*map(self.slots_of, self.table, places), torch.full((padding,), -1)])
         offsets = torch.tensor([*accumulate([0, *counts, *[0] * padding])], dtype=torch.int32)
         common = CommonAttentionMetadata(
             query_start_loc=offsets, query_start_loc_cpu=offsets.cpu(),

@@ -43,17 +43,10 @@ def cache_arguments(kv_cache: Tensor, head_size: int, cache_type: str) -> dict[s
     }
 
 
-def _as_decodes(step: Metadata) -> tuple[Tensor, Tensor, Tensor]:
-    """A sequence for each token, whose bits then do not depend on where its prompt was cut."""
-    ends = step.query_start_loc[1:]
-    offsets = torch.arange(step.num_actual_tokens + 1, dtype=ends.dtype, device=ends.device)
-    requests = torch.searchsorted(ends, offsets[1:]).clamp_(max=len(ends) - 1)
-    later_tokens = ends[requests] - offsets[1:]
-    lengths = (step.seq_lens[requests] - later_tokens) * (later_tokens >= 0)
-    return step.block_table[requests], offsets, lengths
-
-
 class Attention(AttentionImpl[Metadata]):
+    can_return_lse_for_decode = supports_dcp = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
     def __init__(
         self,
         num_heads: int,
@@ -82,6 +75,14 @@ class Attention(AttentionImpl[Metadata]):
             0 if self._has_cache and self._reach >= 0 else self._reach,
         )
         self._method = method()
+        if self.dcp_world_size > 1 and self._has_cache:
+            for what, is_asked in {
+                "ALiBi": alibi_slopes is not None,
+                "batch invariance": bool(self._method),
+                "cross-attention": attn_type == AttentionType.ENCODER_DECODER,
+            }.items():
+                if is_asked:
+                    raise ValueError(f"softfuse: decode context parallelism cannot go with {what}")
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -116,24 +117,16 @@ class Attention(AttentionImpl[Metadata]):
             "sinks": self.sinks,
             "out": output[:tokens],
         }
-
-        spans = step.key_spans(
+        options |= step.mask(
             self._reach,
             self._has_cache and layer.use_mm_prefix,
             getattr(layer, "mm_prefix_clamp_sliding_window", False),
+            self._has_cache,
         )
-        if spans is None:
-            options |= {"causal": bool(step.causal), "window": (self._reach, self._reach)}
-        else:
-            options |= {"causal": False, "key_spans": spans}
         if self._has_cache:
-            table, offsets, lengths = step.block_table, step.query_start_loc, step.seq_lens
-            if self._method and options["causal"]:
-                table, offsets, lengths = _as_decodes(step)
-            paged_attention(
-                query[:tokens], **self._caches(layer, kv_cache), block_table=table,
-                cu_seqlens_q=offsets, seqlens_k=lengths, **options, **self._method,
-            )  # fmt: skip
+            options |= step.sequences(bool(self._method) and options["causal"])
+            attend = paged_attention if step.shard is None else step.shard.attend
+            attend(query[:tokens], **self._caches(layer, kv_cache), **options, **self._method)
         else:
             offsets = step.query_start_loc
             attention(

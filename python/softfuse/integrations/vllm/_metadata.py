@@ -1,6 +1,8 @@
 """One step of the engine, as all the layers of a group see it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 import torch
@@ -8,6 +10,22 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 from softfuse.compat._vllm_masks import Queries
+from softfuse.integrations.vllm._context_parallel import Shard, is_sharded, shard_of
+
+Arguments = dict[str, Any]
+
+
+def _once_for_each_step(method: Callable[..., Arguments]) -> Callable[..., Arguments]:
+    @wraps(method)
+    def cached(step: "Metadata", *arguments: Any) -> Arguments:
+        # A graph must make its own, even if a warm-up has had this step before it.
+        is_capturing = step.seq_lens.is_cuda and torch.cuda.is_current_stream_capturing()
+        key = method, is_capturing, *arguments
+        if key not in step._made:
+            step._made[key] = method(step, *arguments)
+        return step._made[key]
+
+    return cached
 
 
 @dataclass
@@ -21,36 +39,61 @@ class Metadata:
     slot_mapping: Tensor
     causal: bool | Tensor
     images: Tensor | None  # The span of each token's own image
-    _spans: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, init=False)
+    shard: Shard | None
+    has_only_decodes: bool  # Known only with a shard, whose graphs hold uniform batches
+    _made: dict[tuple[Any, ...], Arguments] = field(default_factory=dict, init=False)
 
-    def key_spans(self, reach: int, sees_images: bool, clamps_images: bool) -> Tensor | None:
-        """The whole mask of a layer, unless `causal` and a window can say it."""
+    @_once_for_each_step
+    def mask(
+        self, reach: int, sees_images: bool, clamps_images: bool, has_cache: bool
+    ) -> Arguments:
+        """A layer's, as `causal` and a window where those can say it."""
         images = self.images if sees_images else None
-        if images is None and not isinstance(self.causal, Tensor):
-            return None
-        # A graph must make its own, even if a warm-up has had this step before it.
-        is_capturing = self.seq_lens.is_cuda and torch.cuda.is_current_stream_capturing()
-        key = reach, sees_images, clamps_images, is_capturing
-        if key not in self._spans:
-            queries = Queries(self.num_actual_tokens, self.query_start_loc, self.seq_lens)
-            spans = queries.window(self.causal, reach)
-            self._spans[key] = (
-                spans[:, None]
-                if images is None
-                else queries.with_images(spans, images, reach if clamps_images else -1)
+        shard = self.shard if has_cache else None
+        if images is None and shard is None and not isinstance(self.causal, Tensor):
+            return {"causal": bool(self.causal), "window": (reach, reach)}
+        if shard is not None and self.has_only_decodes and reach < 0:
+            return {"causal": False}
+        queries = Queries(self.num_actual_tokens, self.query_start_loc, self.seq_lens)
+        spans = queries.window(self.causal, reach)
+        if images is None:
+            spans = spans[:, None]
+        else:
+            spans = queries.with_images(spans, images, reach if clamps_images else -1)
+        return {"causal": False, "key_spans": shard.count_before(spans) if shard else spans}
+
+    @_once_for_each_step
+    def sequences(self, as_decodes: bool) -> Arguments:
+        """As decodes, a token's bits do not depend on where its prompt was cut."""
+        table, offsets, lengths = self.block_table, self.query_start_loc, self.seq_lens
+        if as_decodes:
+            ends = offsets[1:]
+            offsets = torch.arange(self.num_actual_tokens + 1, dtype=ends.dtype, device=ends.device)
+            requests = torch.searchsorted(ends, offsets[1:]).clamp_(max=len(ends) - 1)
+            later_tokens = ends[requests] - offsets[1:]
+            table, lengths = (
+                table[requests],
+                (lengths[requests] - later_tokens) * (later_tokens >= 0),
             )
-        return self._spans[key]
+        if self.shard is not None:
+            lengths = self.shard.count_before(lengths)
+        return {"block_table": table, "cu_seqlens_q": offsets, "seqlens_k": lengths}
 
 
 class MetadataBuilder(AttentionMetadataBuilder[Metadata]):
     """Calls plan on the device, so any batch can replay a graph."""
 
-    _cudagraph_support = AttentionCGSupport.ALWAYS
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        """Over a shard, a batch of decodes needs no mask, so it has graphs of its own."""
+        is_uniform = is_sharded(vllm_config, kv_cache_spec)
+        return AttentionCGSupport.UNIFORM_BATCH if is_uniform else AttentionCGSupport.ALWAYS
 
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._shard = shard_of(vllm_config, kv_cache_spec)
         # A graph that was captured without images must find them at the same address later.
         self._images: Tensor | None = None
         if vllm_config.model_config.is_mm_prefix_lm:
@@ -64,7 +107,8 @@ class MetadataBuilder(AttentionMetadataBuilder[Metadata]):
         step = common_attn_metadata
         return Metadata(
             step.num_actual_tokens, step.query_start_loc, step.seq_lens, step.block_table_tensor,
-            step.slot_mapping, step.causal, self._find_images(step),
+            step.slot_mapping, step.causal, self._find_images(step), self._shard,
+            self._shard is not None and step.max_query_len == 1,
         )  # fmt: skip
 
     def _find_images(self, step: Any) -> Tensor | None:
