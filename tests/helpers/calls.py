@@ -82,7 +82,8 @@ def _attention_inputs(random, least, types=(*inputs.HALVES, *inputs.HALVES, torc
     shape = _shape(random, types)
     options = _score_options(random, shape)
     count = random.randint(1, 3)
-    queries, keys = ([random.randint(least, most) for _ in range(count)] for most in (280, 600))
+    longest = (2500, 100) if random.random() < 0.1 else (280, 600)
+    queries, keys = ([random.randint(least, most) for _ in range(count)] for most in longest)
     kind = random.choice(masks.SPAN_KINDS)
     if random.random() < 0.5:
         tensors, offsets = inputs.packed(queries, keys, padding=random.randint(0, 3), **shape)
@@ -128,6 +129,27 @@ def _fp8_call(random, function, tensors, options):
 def fp8_attention(random, backend):
     tensors, options = _attention_inputs(random, 1, [torch.bfloat16])
     return _fp8_call(random, softfuse.attention, tensors, options | backend)
+
+
+def _check_rounded(*tensors, **options):
+    """A kernel with 8-bit GEMMs may err as the model of its rounding does, and any other not."""
+    if "8bit" not in softfuse.explain(softfuse.attention, *tensors, **options).kernel:
+        check_attention(*tensors, **options)
+        return
+    reference = partial(softfuse.reference.attention, *tensors, **options)
+    exact = reference()
+    allowed = 1.5 * (reference(rounds_to_8_bits=True) - exact).norm() + 2**-8 * exact.norm()
+    assert (softfuse.attention(*tensors, **options) - exact).norm() <= allowed
+
+
+def rounded_attention(random, backend):
+    tensors, options = _attention_inputs(random, 1, inputs.HALVES)
+    # Left to itself, Hopper takes 16 bits for such short sequences.
+    best = softfuse.explain(softfuse.attention, *inputs.dense(1, 1)).backend
+    options |= {"precision": "fp8", "backend": best} | backend
+    if options.get("max_sms") == 1:
+        del options["max_sms"]  # Hopper's own clusters need two.
+    return Call(softfuse.attention, _check_rounded, tensors, options)
 
 
 def gradients(random, backend):
@@ -177,6 +199,25 @@ def paged_attention(random, backend):
 def fp8_paged_attention(random, backend):
     tensors, options = _paged_inputs(random, _shape(random, [torch.bfloat16]))
     return _fp8_call(random, softfuse.paged_attention, tensors, options | backend)
+
+
+def _check_fp8_output(*tensors, out, out_scale, **options):
+    """It is within half a step of FP8 from a result that is as good as a 16-bit one."""
+    reference = partial(softfuse.reference.paged_attention, *tensors, **options)
+    exact, plain = reference(), reference(compute_dtype=tensors[0].dtype)
+    softfuse.paged_attention(*tensors, out=out, out_scale=out_scale, **options)
+    limits = torch.finfo(out.dtype)
+    allowed = limits.eps / 2 * (exact.abs() + limits.smallest_normal * out_scale)
+    if exact.numel():
+        allowed += 2 * (plain - exact).abs().max()
+    assert ((out.double() * out_scale - exact).abs() <= allowed).all()
+
+
+def paged_fp8_output(random, backend):
+    tensors, options = _paged_inputs(random, _shape(random, inputs.HALVES))
+    out = torch.full((*tensors[0].shape[:-1], tensors[2].shape[-1]), torch.nan)
+    options |= {"out": out.to(random.choice(FP8)), "out_scale": random.uniform(0.02, 2)}
+    return Call(softfuse.paged_attention, _check_fp8_output, tensors, options | backend)
 
 
 def latent_attention(random, backend):
@@ -238,7 +279,8 @@ def loss(random, backend):
     names += random.sample(sorted(REDUCING), random.randint(0, 1))
     tensors, options = with_options(names, loss_inputs(*_head_sizes(random), random.choice(TYPES)))
     tensors = [_relaid(random, tensor) for tensor in tensors]
-    options |= backend
+    # So small that the filter sorts the vocabulary, and what it leaves out does not show.
+    options |= backend | _some(random, {"filter_eps": 2.0**-40})
     options["max_scratch_bytes"] = int(random.uniform(1, 4) * least_scratch(*tensors, **options))
     check = partial(check_loss, frozen=_frozen(random))
     return Call(softfuse.linear_cross_entropy, check, tensors, options)
@@ -290,6 +332,7 @@ def divergence(random, backend):
 KINDS = [
     *[attention, gradients, paged_attention, loss] * 2,
     *[fp8_attention, fp8_paged_attention, latent_attention, write, merge, log_probs, divergence],
+    *[rounded_attention, paged_fp8_output],
 ]
 
 
