@@ -34,14 +34,11 @@ def choice(name: str, value: str, allowed: tuple[str, ...], lead: str = "None or
     return allowed.index(value)
 
 
-def window_sides(window: Sequence[int] | None) -> Sequence[int]:
-    if window is None:
-        return -1, -1
-    if isinstance(window, (tuple, list)) and len(window) == 2:
-        left, right = window
-        if isinstance(left, INTEGERS) and isinstance(right, INTEGERS):
-            return window
-    raise ValueError(f"softfuse: window is {window!r}; it must be None or (left, right)")
+def add_window(arguments: Arguments, window: Sequence[int]) -> None:
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not (is_pair and isinstance(window[0], INTEGERS) and isinstance(window[1], INTEGERS)):
+        raise ValueError(f"softfuse: window is {window!r}; it must be None or (left, right)")
+    arguments["window_left"], arguments["window_right"] = window
 
 
 def check_numbers(arguments: Arguments, names: Sequence[str]) -> None:

@@ -81,22 +81,14 @@ def attention(
     """
     if k is None or v is None:
         raise ValueError(f"softfuse: {'k' if k is None else 'v'} is None; it must be a tensor")
-    arguments = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "causal": causal,
-        "scale": scale,
-        "softcap": softcap,
-        "alibi_slopes": alibi_slopes,
-        "sinks": sinks,
-        "bias": bias,
-        "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_k": cu_seqlens_k,
-        "max_seqlen_q": max_seqlen_q,
-        "max_seqlen_k": max_seqlen_k,
-        "return_lse": return_lse,
-    }
+    arguments = {"q": q, "k": k, "v": v, "causal": causal, "scale": scale, "return_lse": return_lse}
+    # An entry takes time even if it is None.
+    if cu_seqlens_q is not None or cu_seqlens_k is not None:
+        arguments["cu_seqlens_q"], arguments["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
+    if max_seqlen_q is not None or max_seqlen_k is not None:
+        arguments["max_seqlen_q"], arguments["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
+    if softcap is not None or alibi_slopes is not None or sinks is not None or bias is not None:
+        arguments.update(softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, bias=bias)
     if key_spans is not None:
         arguments["key_spans"] = key_spans
     if max_sms is not None:
@@ -158,7 +150,8 @@ def prepare(
         dtype = torch.float32 if is_float32 else _arguments.type_of(out, OPERAND_TYPES) or dtype
         for name in ("q", "k", "v"):
             arguments[name] = _arguments.autocast(arguments[name], dtype)
-    arguments["window_left"], arguments["window_right"] = _arguments.window_sides(window)
+    if window is not None:
+        _arguments.add_window(arguments, window)
     if precision is None:
         precision = matmul_precision(arguments["q"])
     if precision is not None:

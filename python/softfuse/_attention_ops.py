@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from itertools import compress
-from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
@@ -14,19 +13,22 @@ from softfuse._vmap import register_vmap
 
 
 def _forward(ctx: Any, *inputs: Any) -> Any:
-    _arguments.refuse_8_bit_gradients(inputs[0], inputs[_PRECISION])
+    options = dict(zip(attention.names, inputs, strict=False))
+    _arguments.refuse_8_bit_gradients(options["q"], options.get("precision"))
     values = [*inputs]
     values[_FOR_BACKWARD] = True
     output = attention.run_forward(values)
-    ctx.save_for_backward(*_tensors_of(inputs), *output)
-    ctx.options = _options_of(inputs)
+    del options["for_backward"], options["return_lse"]
+    tensors = [options.pop(name) for name in attention.tensor_names if name in options]
+    ctx.save_for_backward(*output, *tensors)
+    ctx.options = options
     ctx.mark_non_differentiable(output[-1])
     ctx.set_materialize_grads(False)
     return output
 
 
 def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> Any:
-    arguments = dict(zip(_KEPT, (*ctx.options, *ctx.saved_tensors), strict=True))
+    arguments = dict(zip(_SAVED, ctx.saved_tensors, strict=False), **ctx.options)
     arguments["grad_out"] = torch.zeros_like(arguments["out"]) if grad_out is None else grad_out
     arguments["grad_lse"] = grad_lse
     gradients = differentiate(arguments, compress(attention.names, ctx.needs_input_grad))
@@ -45,8 +47,8 @@ def differentiate(arguments: Arguments, wanted: Iterable[str]) -> dict[str, Tens
             )
         if name not in _OPERANDS:
             arguments[f"wants_{name}"] = True
-    if arguments.get("deterministic") is None:
-        arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    if arguments.get("deterministic") is None and torch.are_deterministic_algorithms_enabled():
+        arguments["deterministic"] = True
     return dict(zip(_DIFFERENTIABLE, attention_backward.call(arguments), strict=True))
 
 
@@ -60,13 +62,7 @@ attention_backward = _autograd.backward_of("attention")
 
 _OPERANDS = ("q", "k", "v")
 _DIFFERENTIABLE = [name.removeprefix("grad_") for name in attention_backward.result_names]
-# The forward pass keeps its results, and the arguments that the backward pass takes too.
-_TENSORS = attention.tensor_names
-_OPTIONS = [n for n in attention.names if n in attention_backward.names and n not in _TENSORS]
-_KEPT = (*_OPTIONS, *_TENSORS, "out", "lse", "lse_residual")
-_tensors_of = itemgetter(*map(attention.names.index, _TENSORS))
-_options_of = itemgetter(*map(attention.names.index, _OPTIONS))
-_PRECISION = attention.names.index("precision")
+_SAVED = ("out", "lse", "lse_residual", *attention.tensor_names)
 _FOR_BACKWARD = attention.names.index("for_backward")
 
 

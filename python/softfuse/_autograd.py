@@ -39,11 +39,16 @@ class Differentiable(Operator):
         function: Any = type(title, (Function,), methods)
         self._apply = super(Function, function).apply  # type: ignore[misc]
         self._function_of_one_level: Any = type(title, (_SingleLevelFunction,), methods)
-        self._tensor_places = tuple(map(self.names.index, self.tensor_names))
-        _kernels.impl(name, lambda *values: self._run([*values]))
+        # For each number of values.
+        self._tensor_places = [
+            [place for place, name in enumerate(self.names[:count]) if name in self.tensor_names]
+            for count in range(len(self.names) + 1)
+        ]
+        for overload in self.overloads:
+            _kernels.impl(overload, lambda *values: self._run([*values]))
 
     def call(self, arguments: Arguments) -> Any:
-        values = [*{**self.defaults, **arguments}.values()]
+        values = self.in_places(arguments)
         if is_compiling() or _is_transformed() or _is_tracing():
             return self.dispatch(values)
         # Nothing waits to see the operator, and the way back to Python would cost a launch's time.
@@ -60,20 +65,20 @@ class Differentiable(Operator):
 
     def in_order(self, gradients: Arguments, is_wanted: Sequence[bool]) -> tuple[Any, ...]:
         """What the `backward` method returns."""
-        results = [None] * len(self.names)
+        results = [None] * len(is_wanted)
         for place in compress(range(len(results)), is_wanted):
             results[place] = gradients[self.names[place]]
         return tuple(results)
 
     def _needs_gradient(self, values: list[Any]) -> bool:
-        for place in self._tensor_places:
+        for place in self._tensor_places[len(values)]:
             if (tensor := values[place]) is not None and getattr(tensor, "requires_grad", False):
                 return True
         return False
 
     def _record(self, values: list[Any]) -> Any:
         """As `Function.apply`, which takes microseconds to find the tensors that we know."""
-        for place in self._tensor_places:
+        for place in self._tensor_places[len(values)]:
             if (tensor := values[place]) is not None and isinstance(tensor, torch.Tensor):
                 values[place] = unwrap_if_dead(tensor)
         return self._apply(*values)
@@ -105,5 +110,7 @@ def backward_of(name: str) -> Differentiable:
 
 def without_gradient(name: str) -> Operator:
     """Autograd passes it by, and its results need no gradient."""
-    _kernels.impl(name, torch.library.fallthrough_kernel)
-    return Operator(name)
+    operator = Operator(name)
+    for overload in operator.overloads:
+        _kernels.impl(overload, torch.library.fallthrough_kernel)
+    return operator

@@ -1,12 +1,13 @@
 """Loads the compiled operators, and calls them with arguments by name."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 torch.ops.load_library(Path(__file__).parent / "lib" / "libsoftfuse_torch.so")
@@ -20,25 +21,47 @@ class Operator:
     """One of `torch.ops.softfuse`. Its schema alone says in which order its arguments go."""
 
     def __init__(self, name: str) -> None:
-        self.overload = getattr(torch.ops.softfuse, name).default
+        packet = getattr(torch.ops.softfuse, name)
+        self.overload = packet.default
+        # It lacks the arguments that have defaults, and saves a plain call a fifth of its time.
+        self._short = getattr(packet, "short", self.overload)
+        self.overloads = {self.overload, self._short}
         schema = self.overload._schema
         self.defaults: Arguments = {
-            a.name: False if str(a.type) == "bool" else None for a in schema.arguments
+            a.name: False if str(a.type) == "bool" else a.default_value for a in schema.arguments
         }
         self.names = tuple(self.defaults)
+        self._places = {name: place for place, name in enumerate(self.names)}
+        self._default_values = [*self.defaults.values()]
+        self._least_values = sum(not a.has_default_value() for a in schema.arguments)
         self.tensor_names = tuple(a.name for a in schema.arguments if "Tensor" in str(a.type))
         self.result_names = tuple(result.name for result in schema.returns)
 
     def call(self, arguments: Arguments) -> Any:
-        """An argument that is left out is None, or False. PyTorch refuses an unknown one."""
-        # A dict keeps its first order. PyTorch's own keywords would cost microseconds.
-        return self.dispatch({**self.defaults, **arguments}.values())
+        return self.dispatch(self.in_places(arguments))
 
-    def dispatch(self, values: Iterable[Any]) -> Any:
+    def in_places(self, arguments: Arguments) -> list[Any]:
+        """Their values, up to the last that is given. For None, an argument has its default."""
+        # PyTorch's own keywords would cost microseconds.
+        values, count, places = [*self._default_values], self._least_values, self._places
+        for name, value in arguments.items():
+            if value is not None:
+                place = places[name]
+                values[place] = value
+                if place >= count:
+                    count = place + 1
+        return values[:count]
+
+    def dispatch(self, values: Sequence[Any]) -> Any:
         """Runs it, and gives its errors back the types that PyTorch's stable ABI drops."""
         try:
-            # Only the compiler needs the overload's own frame, which takes 0.4 microseconds.
-            return (self.overload if is_compiling() else self.overload._op)(*values)
+            # Tracers and checkpointing policies must see one operator, whatever the options.
+            if is_compiling() or _len_torch_dispatch_stack():
+                return self.overload(*values)
+            # The overload's own frame would take 0.4 microseconds.
+            return (self._short if len(values) == self._least_values else self.overload)._op(
+                *values
+            )
         except RuntimeError as error:
             message = str(error)
             if message.startswith(_WRONG_ARGUMENT):
@@ -48,8 +71,8 @@ class Operator:
             raise
 
     def named(self, values: Sequence[Any]) -> Arguments:
-        """For the values that PyTorch passes to a kernel or a rule."""
-        return dict(zip(self.names, values, strict=True))
+        """For the values that PyTorch passes to a kernel or a rule. The last may be left out."""
+        return self.defaults | dict(zip(self.names, values, strict=False))
 
     def register_fake(self, fake: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`fake` gets the arguments as the attributes of one object."""
@@ -58,7 +81,8 @@ class Operator:
             check_devices(*values)
             return fake(SimpleNamespace(**self.named(values)))
 
-        torch.library.register_fake(self.overload, kernel)
+        for overload in self.overloads:
+            torch.library.register_fake(overload, kernel)
         return fake
 
 

@@ -105,24 +105,23 @@ def paged_attention(
         "max_seqlen_k": max_seqlen_k,
         "causal": causal,
         "scale": scale,
-        "softcap": softcap,
-        "alibi_slopes": alibi_slopes,
-        "sinks": sinks,
-        "qq_bias": qq_bias,
-        "key_spans": key_spans,
-        "key_indices": key_indices,
-        "k_rope_cache": k_rope_cache,
-        "max_sms": max_sms,
-        "num_splits": num_splits,
-        "batch_invariant": batch_invariant,
         "return_lse": return_lse,
     }
+    # An entry takes time even if it is None.
+    if softcap is not None or alibi_slopes is not None or sinks is not None or qq_bias is not None:
+        arguments.update(softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, qq_bias=qq_bias)
+    if key_spans is not None or key_indices is not None or k_rope_cache is not None:
+        arguments.update(key_spans=key_spans, key_indices=key_indices, k_rope_cache=k_rope_cache)
+    if max_sms is not None or num_splits is not None or batch_invariant is not False:
+        arguments.update(max_sms=max_sms, num_splits=num_splits, batch_invariant=batch_invariant)
     _arguments.check_numbers(arguments, _NUMBERS)
-    arguments["window_left"], arguments["window_right"] = _arguments.window_sides(window)
-    add_scale(arguments, "k_scale", k_scale)
-    add_scale(arguments, "v_scale", v_scale)
-    add_scale(arguments, "out_scale", out_scale)
-    add_scale(arguments, "q_scale", q_scale)
+    if window is not None:
+        _arguments.add_window(arguments, window)
+    if q_scale is not None or k_scale is not None or v_scale is not None or out_scale is not None:
+        add_scale(arguments, "q_scale", q_scale)
+        add_scale(arguments, "k_scale", k_scale)
+        add_scale(arguments, "v_scale", v_scale)
+        add_scale(arguments, "out_scale", out_scale)
     if precision is not None:
         _arguments.choice("precision", precision, ("fp8",))
         arguments["precision"] = _arguments.PRECISIONS.index(precision)
@@ -163,7 +162,8 @@ def paged_attention_by_offsets(
         q=_autocast(q, k_cache), k_cache=k_cache, v_cache=v_cache, block_table=block_table,
         cu_seqlens_q=cu_seqlens_q, seqlens_k=cu_seqlens_k,
     )  # fmt: skip
-    arguments["window_left"], arguments["window_right"] = _arguments.window_sides(window)
+    if window is not None:
+        _arguments.add_window(arguments, window)
     out, lse = _paged_by_offsets.call(arguments)
     inputs = q, k_cache, v_cache, arguments["alibi_slopes"]
     if _no_gradient.is_expected(*inputs):

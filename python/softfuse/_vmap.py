@@ -41,7 +41,7 @@ def _as_one_batch(operator: Operator, size: int, dims: Dims, arguments: Sequence
 
 
 def _rule(operator: Operator, others: Sequence[int], info: Any, dims: Dims, *arguments: Any) -> Any:
-    can_join = all(arguments[place] is None for place in others)
+    can_join = all(arguments[place] is None for place in others if place < len(arguments))
     return (_as_one_batch if can_join else _in_turn)(operator, info.batch_size, dims, arguments)
 
 
@@ -52,4 +52,5 @@ def register_vmap(operator: Operator, batched: Collection[str] = ()) -> None:
     # What dropout drops depends on a sequence's place in its batch.
     names = [name for name in operator.names if name in (*operator.tensor_names, "dropout_p")]
     others = [operator.names.index(name) for name in names if name not in batched]
-    torch.library.register_vmap(operator.overload, partial(_rule, operator, others))
+    for overload in operator.overloads:
+        torch.library.register_vmap(overload, partial(_rule, operator, others))

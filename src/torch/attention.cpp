@@ -30,31 +30,34 @@ struct Arguments : AttentionInputs {
     dropout_p = rate.value_or(0);
   }
 
-  void bind(Binder& arg) {
+  // `bind_own` adds the arguments of one operator that every call of it passes.
+  void bind(Binder& arg, auto bind_own) {
     std::optional<Tensor> given_k;
     std::optional<Tensor> given_v;
     arg("q", q);
     arg("k", given_k);
     arg("v", given_v);
+    bind_own();
     arg("causal", causal);
     arg("scale", scale);
-    arg("window_left", window.left);
-    arg("window_right", window.right);
-    arg("softcap", softcap);
-    arg("alibi_slopes", alibi_slopes);
-    arg("sinks", sinks);
-    arg("bias", bias);
+    arg("heads_first", heads_first);
     arg("cu_seqlens_q", cu_seqlens_q);
     arg("cu_seqlens_k", cu_seqlens_k);
     arg.size("max_seqlen_q", max_seqlen_q);
     arg.size("max_seqlen_k", max_seqlen_k);
-    arg("precision", precision);
-    arg("backend", backend);
+    arg.start_rare();
+    arg("window_left", window.left);
+    arg("window_right", window.right);
     arg("deterministic", deterministic);
-    arg("heads_first", heads_first);
+    arg("precision", precision);
+    arg("softcap", softcap);
+    arg("alibi_slopes", alibi_slopes);
+    arg("sinks", sinks);
+    arg("bias", bias);
     arg("key_spans", key_spans);
-    bind_mask(arg);
     bind_dropout(arg);
+    bind_mask(arg);
+    arg("backend", backend);
     arg("max_sms", max_sms);
     arg.tensor_or_number("q_scale", "q_scale_number", q_scale);
     arg.tensor_or_number("k_scale", "k_scale_number", k_scale);
@@ -74,10 +77,11 @@ struct Forward : Arguments {
   Tensor out;
 
   void bind(Binder& arg) {
-    Arguments::bind(arg);
-    arg("for_backward", for_backward);
-    arg("return_lse", return_lse);
-    if (kTakesOut) arg.output("out", out);
+    Arguments::bind(arg, [&] {
+      arg("for_backward", for_backward);
+      arg("return_lse", return_lse);
+      if (kTakesOut) arg.output("out", out);
+    });
   }
 };
 
@@ -100,11 +104,12 @@ struct Backward : AttentionBackwardInputs {
 
   void bind(Binder& arg) {
     Arguments shared;
-    shared.bind(arg);
-    arg("out", out);
-    arg("lse", lse);
-    arg("lse_residual", lse_residual.emplace());
-    arg("grad_out", grad_out);
+    shared.bind(arg, [&] {
+      arg("out", out);
+      arg("lse", lse);
+      arg("lse_residual", lse_residual.emplace());
+      arg("grad_out", grad_out);
+    });
     arg("grad_lse", grad_lse);
     arg("wants_bias", wants_bias_gradient);
     arg("wants_sinks", wants_sinks);

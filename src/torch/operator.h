@@ -14,14 +14,17 @@ namespace softfuse::binding {
 class Binder {
  public:
   Binder() = default;
-  explicit Binder(StableIValue* stack) : next_(stack) { kept_alive_.reserve(8); }
+  // The fields past the stack's values are left as they are.
+  Binder(StableIValue* stack, uint64_t values) : next_(stack), end_(stack + values) {
+    kept_alive_.reserve(8);
+  }
 
   void operator()(const char* name, auto& field) {
-    next_ ? take(name, field) : declare(type_of(field), name);
+    next_ ? take(name, field) : declare(type_of(field), name, default_of(field));
   }
   // The compiler keeps a size symbolic.
   void size(const char* name, std::optional<int64_t>& field) {
-    next_ ? take(name, field) : declare("SymInt?", name);
+    next_ ? take(name, field) : declare("SymInt?", name, "None");
   }
   // A schema has no unions, so these are two arguments, of which at most one is given.
   template <class Number>
@@ -37,10 +40,15 @@ class Binder {
 
   void output(const char* name, Tensor& field, bool is_written = true) {
     if (next_ || !is_written) return (*this)(name, field);
-    declare(std::string("Tensor(") + next_alias_++ + "!)", name);
+    declare(std::string("Tensor(") + next_alias_++ + "!)", name, "");
   }
 
+  // PyTorch takes up to 0.1 us over each argument of a schema, even for None. So those from here on
+  // have defaults, and an overload named "short" lacks them.
+  void start_rare() { short_schema_ = schema_; }
+
   const std::string& schema() const { return schema_; }
+  const std::string& short_schema() const { return short_schema_; }
   // Nothing throws before this, since the arguments that were not taken yet would leak.
   void check() const {
     if (!complaint_.empty()) throw std::invalid_argument(complaint_);
@@ -56,8 +64,12 @@ class Binder {
     if (std::is_same_v<T, Tensor>) return "Tensor";
     return std::is_same_v<T, bool> ? "bool" : std::is_same_v<T, double> ? "float" : "int";
   }
-  void declare(const std::string& type, const char* name) {
+  static std::string default_of(const auto& /*optional*/) { return "None"; }
+  static std::string default_of(bool /*flag*/) { return "False"; }
+  static std::string default_of(int64_t number) { return std::to_string(number); }
+  void declare(const std::string& type, const char* name, const std::string& default_value) {
     schema_ += (schema_.empty() ? "" : ", ") + type + " " + name;
+    if (!short_schema_.empty()) schema_ += "=" + default_value;
   }
 
   // The type in which a field lies on the stack.
@@ -66,10 +78,12 @@ class Binder {
                                    std::conditional_t<std::is_enum_v<T>, int64_t, T>>;
   template <class T>
   void take(const char* name, T& field) {
+    if (next_ == end_) return;
     field = static_cast<T>(unbox(name, torch::stable::detail::to<Boxed<T>>(*next_++)));
   }
   template <class T>
   void take(const char* name, std::optional<T>& field) {
+    if (next_ == end_) return;
     auto value = torch::stable::detail::to<std::optional<Boxed<T>>>(*next_++);
     if (value) field = static_cast<T>(unbox(name, std::move(*value)));
   }
@@ -79,9 +93,11 @@ class Binder {
   }
 
   StableIValue* next_ = nullptr;
+  StableIValue* end_ = nullptr;
   std::vector<TorchTensor> kept_alive_;
   std::string complaint_;
   std::string schema_;
+  std::string short_schema_;
   char next_alias_ = 'a';
 };
 
@@ -89,9 +105,9 @@ template <class Arguments>
 Arguments arguments_of(void (*body)(Call&, const Arguments&));
 
 template <auto kBody>
-void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void boxed(StableIValue* stack, uint64_t values, uint64_t /*results*/) {
   try {
-    Binder binder(stack);
+    Binder binder(stack, values);
     decltype(arguments_of(kBody)) arguments;
     arguments.bind(binder);
     binder.check();
@@ -110,12 +126,16 @@ void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
 // may take meta tensors too.
 class Registration {
  public:
-  Registration(const std::string& name, const std::string& signature, auto* kernel,
-               bool takes_meta) {
-    schema_.def((name + signature).c_str());
-    cpu_.impl(name.c_str(), kernel);
-    cuda_.impl(name.c_str(), kernel);
-    if (takes_meta) meta_.impl(name.c_str(), kernel);
+  Registration(const std::string& name, const Binder& binder, const std::string& results,
+               auto* kernel, bool takes_meta) {
+    const auto add = [&](const std::string& overload, const std::string& arguments) {
+      schema_.def((overload + "(" + arguments + ") -> " + results).c_str());
+      cpu_.impl(overload.c_str(), kernel);
+      cuda_.impl(overload.c_str(), kernel);
+      if (takes_meta) meta_.impl(overload.c_str(), kernel);
+    };
+    add(name, binder.schema());
+    if (!binder.short_schema().empty()) add(name + ".short", binder.short_schema());
   }
 
  private:
@@ -130,7 +150,7 @@ template <auto kBody>
 Registration define(const std::string& name, const std::string& results, bool takes_meta = false) {
   Binder binder;
   decltype(arguments_of(kBody))().bind(binder);
-  return {name, "(" + binder.schema() + ") -> " + results, boxed<kBody>, takes_meta};
+  return {name, binder, results, boxed<kBody>, takes_meta};
 }
 
 void describe(Call& call, const auto& arguments) { call.give(explain(arguments)); }

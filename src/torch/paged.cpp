@@ -6,8 +6,6 @@ namespace softfuse::binding {
 namespace {
 
 void bind_score_options(Binder& arg, PagedAttentionInputs& inputs) {
-  arg("causal", inputs.causal);
-  arg("scale", inputs.scale);
   arg("window_left", inputs.window.left);
   arg("window_right", inputs.window.right);
   arg("softcap", inputs.softcap);
@@ -26,8 +24,13 @@ struct Paged : PagedAttentionInputs {
     arg("block_table", block_table);
     arg("cu_seqlens_q", cu_seqlens_q);
     arg("seqlens_k", seqlens_k);
+    arg("return_lse", return_lse);
+    if (kTakesOut) arg.output("out", out);
     arg.size("max_seqlen_q", max_seqlen_q);
     arg.size("max_seqlen_k", max_seqlen_k);
+    arg("causal", causal);
+    arg("scale", scale);
+    arg.start_rare();
     bind_score_options(arg, *this);
     arg("sinks", sinks);
     arg("qq_bias", qq_bias);
@@ -43,8 +46,6 @@ struct Paged : PagedAttentionInputs {
     arg("num_splits", num_splits);
     arg("batch_invariant", batch_invariant);
     arg("backend", backend);
-    arg("return_lse", return_lse);
-    if (kTakesOut) arg.output("out", out);
   }
 };
 
@@ -77,6 +78,8 @@ struct Append : UniformStep {
     arg("cache_seqlen", cache_seqlens.emplace<int64_t>());
     arg("k", k);
     arg("v", v);
+    arg("causal", attention.causal);
+    arg("scale", attention.scale);
     bind_score_options(arg, attention);
     arg("num_splits", attention.num_splits);
     arg("return_lse", return_lse);
