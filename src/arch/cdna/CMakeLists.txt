@@ -12,6 +12,10 @@ foreach(family attention attention_backward)
                TABLE ${replacements}/arch/sm80/${family}/variants.h)
   list(APPEND sources ../sm80/${family}/kernel.cu)
 endforeach()
+# The kernels that hold their queries in registers have none left for addresses, and would spill.
+foreach(row 1 7)
+  target_compile_options(cdna_attention_${row}_plain PRIVATE -mllvm=-sink-insts-to-avoid-spills)
+endforeach()
 
 list(FILTER sources INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${hip_flags}")

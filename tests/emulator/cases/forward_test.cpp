@@ -14,7 +14,7 @@ using sm80::Use;
 
 // One compiled kernel.
 struct ForwardKernel {
-  const sm80::ForwardShape& shape() const { return kVariants[row].shape; }
+  sm80::ForwardShape shape() const { return kVariants[row].shape.for_scores(scores); }
 
   // The general kernels get rows that they must pad.
   HeadDims head_dims() const {

@@ -28,6 +28,8 @@ struct ForwardConfig : Kv {
   static constexpr mma::Footprint kFootprint = kShape.footprint();
   static_assert(!kIsWide || kShape.value_bytes == mma::kPartBytes);
   static_assert(kFootprint.least_bytes() <= mma::kMinCtaBytes);
+  // A panel of the queries, and later of the result, passes through a stage.
+  static_assert(!kShape.holds_queries || kRows * kPanelRowBytes <= kFootprint.stage_bytes);
 
   using Staging = tile::Staging<Input, kPanelRowBytes / sizeof(Input)>;
 

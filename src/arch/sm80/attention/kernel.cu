@@ -1,7 +1,7 @@
 // Attention forward on Ampere and later GPUs: persistent CTAs. All threads copy, and
 // each warp takes its rows through both GEMMs.
 //
-// Shared memory holds two work tiles, the tile's queries unless the kernel is wide, and a pipeline
+// Shared memory holds two work tiles, the tile's queries unless they lie elsewhere, and a pipeline
 // of keys and values. There is one CTA-wide barrier for each item of the pipeline.
 //
 // The build compiles this file once for each kernel in variants.h.
@@ -69,7 +69,7 @@ class WarpMainloop {
   SOFTFUSE_DEVICE void attend(uint32_t tiles) {
     Producer<Config> producer(params_, work_, part_);
     const auto load = [&](uint32_t stage) { producer(stage); };
-    if constexpr (!Config::kIsWide) producer.load_queries(tiles, 0);
+    [[maybe_unused]] const auto held = take_queries(producer, tiles);
     mma::Pipeline<Config::kFootprint.stage_bytes> pipeline(
         tiles + Config::kFootprint.fixed_bytes - mma::kHeaderBytes, params_.stages, load);
     open();
@@ -90,6 +90,8 @@ class WarpMainloop {
         if constexpr (Config::kIsWide) {
           mma::add_slice_gemm<kArithmetic>(scores, queries.from_row(first_row_), keys,
                                            producer.key_bytes() - slice * mma::kSliceBytes);
+        } else if constexpr (Config::kShape.holds_queries) {
+          mma::add_tile_gemm<kArithmetic, Config::kKeyPanels>(scores, &held, keys);
         } else {
           mma::add_tile_gemm<kArithmetic, Config::kKeyPanels>(scores, queries.from_row(first_row_),
                                                               keys);
@@ -127,6 +129,25 @@ class WarpMainloop {
 
   SOFTFUSE_DEVICE Rows rows(int m_tile) const {
     return {params_, work_, ptx::opaque(first_row_) + m_tile * kWarpRows};
+  }
+
+  // Returns them, if the kernel holds them in registers.
+  SOFTFUSE_DEVICE auto take_queries(const Producer<Config>& producer, uint32_t tiles) const {
+    if constexpr (Config::kShape.holds_queries) {
+      mma::HeldRows<kMTiles, Config::kKeyPanels> held;
+#pragma unroll
+      for (int panel = 0; panel < Config::kKeyPanels; ++panel) {
+        producer.template load_queries<1>(tiles, panel * kPanelRowBytes);
+        ptx::cp_async_wait_all();
+        __syncthreads();
+        held.load(panel, mma::Tile<Config::kRows>{tiles}.from_row(first_row_));
+        __syncthreads();
+      }
+      return held;
+    } else {
+      if constexpr (!Config::kIsWide) producer.load_queries(tiles, 0);
+      return nullptr;
+    }
   }
 
   template <int kPanels>

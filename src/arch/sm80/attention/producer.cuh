@@ -27,8 +27,9 @@ class Producer {
     return {false, Config::kIsWide ? part_ * mma::kPartBytes : 0};
   }
 
+  template <int kPanels = Config::kKeyPanels>
   SOFTFUSE_DEVICE void load_queries(uint32_t tile, int first_byte) const {
-    using Rows = Gather<Config::kThreads, Config::kRows, Config::kKeyPanels>;
+    using Rows = Gather<Config::kThreads, Config::kRows, kPanels>;
     const int row = Rows::own_row() - work_.missing_rows;
     const int head = row & (work_.shape.heads() - 1);
     const int token =

@@ -18,13 +18,16 @@ struct ForwardShape {
 
   constexpr ForwardShape for_scores(Scores scores) const {
     ForwardShape shape = *this;
-    if (scores == Scores::kGeneral) shape.max_ctas = min(max_ctas, mma::kMaxGeneralWarps / warps);
+    if (scores != Scores::kGeneral) return shape;
+    shape.max_ctas = min(max_ctas, mma::kMaxGeneralWarps / warps);
+    shape.holds_queries = false;
     return shape;
   }
 
   constexpr mma::Footprint footprint() const {
     const int keys = is_wide() ? (block_keys + rows()) * mma::kSliceBytes : block_keys * key_bytes;
-    return {mma::kHeaderBytes + rows() * key_bytes, max(keys, block_keys * value_bytes), max_ctas};
+    return {mma::kHeaderBytes + (holds_queries ? 0 : rows() * key_bytes),
+            max(keys, block_keys * value_bytes), max_ctas};
   }
 
   // Of the longest rows that it holds at once. Shorter ones are padded with zeros.
@@ -34,6 +37,8 @@ struct ForwardShape {
   int block_keys;
   int max_ctas;  // As many as an SM's registers hold
   int warps = 4;
+  // In registers, where their shared memory would leave no room for another CTA.
+  bool holds_queries = false;
 };
 
 // With few queries one warp of a CTA has all the rows, and more CTAs are what hides its latency.

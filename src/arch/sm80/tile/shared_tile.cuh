@@ -29,6 +29,10 @@ struct Tile {
   uint32_t address;
 };
 
+// A warp's rows of a tile in registers, as a GEMM's left operand. Only AMD's GPUs need it.
+template <int kMTiles, int kPanels>
+struct HeldRows;
+
 // Up to 64 bytes of a tile's rows, from a multiple of that width on.
 template <int kRows>
 struct ColumnsOf {

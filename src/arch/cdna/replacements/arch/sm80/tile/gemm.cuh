@@ -100,6 +100,29 @@ SOFTFUSE_DEVICE uint4 load_left(auto left, int first_row, int thread_row, int by
   }
 }
 
+template <int kMTiles, int kPanels>
+struct HeldRows {
+  // From a tile of that panel alone, which starts at the warp's first row.
+  SOFTFUSE_DEVICE void load(int panel, auto rows) {
+#pragma unroll
+    for (int byte = 0; byte < kPanelRowBytes; byte += kDepthBytes) {
+#pragma unroll
+      for (int i = 0; i < kMTiles * tile::kThreadRows; ++i) {
+        values[(panel * kPanelRowBytes + byte) / kDepthBytes][i / 2][i % 2] =
+            load_left<Along::kDepth>(rows, i / 2 * kWarpRows, i % 2, byte);
+      }
+    }
+  }
+
+  LeftRows values[kPanels * kPanelRowBytes / kDepthBytes][kMTiles];
+};
+
+template <Along kAlong, int kMTiles, int kPanels>
+SOFTFUSE_DEVICE uint4 load_left(const HeldRows<kMTiles, kPanels>* left, int first_row,
+                                int thread_row, int byte) {
+  return left->values[byte / kDepthBytes][first_row / kWarpRows][thread_row];
+}
+
 // As for mma.sync. Floats are multiplied as they are, so either order of the operands gives the
 // same bits.
 template <Arithmetic kArithmetic, int kPanels, Along kLeft = Along::kDepth,
