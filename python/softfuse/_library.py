@@ -23,7 +23,7 @@ class Operator:
     def __init__(self, name: str) -> None:
         packet = getattr(torch.ops.softfuse, name)
         self.overload = packet.default
-        # It lacks the arguments that have defaults, and saves a plain call a fifth of its time.
+        # It lacks the arguments that have defaults, which PyTorch would take time over.
         self._short = getattr(packet, "short", self.overload)
         self.overloads = {self.overload, self._short}
         schema = self.overload._schema
@@ -58,10 +58,8 @@ class Operator:
             # Tracers and checkpointing policies must see one operator, whatever the options.
             if is_compiling() or _len_torch_dispatch_stack():
                 return self.overload(*values)
-            # The overload's own frame would take 0.4 microseconds.
-            return (self._short if len(values) == self._least_values else self.overload)._op(
-                *values
-            )
+            overload = self._short if len(values) == self._least_values else self.overload
+            return overload._op(*values)  # Its own frame would take 0.4 microseconds.
         except RuntimeError as error:
             message = str(error)
             if message.startswith(_WRONG_ARGUMENT):

@@ -71,10 +71,8 @@ class Metadata:
             offsets = torch.arange(self.num_actual_tokens + 1, dtype=ends.dtype, device=ends.device)
             requests = torch.searchsorted(ends, offsets[1:]).clamp_(max=len(ends) - 1)
             later_tokens = ends[requests] - offsets[1:]
-            table, lengths = (
-                table[requests],
-                (lengths[requests] - later_tokens) * (later_tokens >= 0),
-            )
+            lengths = (lengths[requests] - later_tokens) * (later_tokens >= 0)
+            table = table[requests]
         if self.shard is not None:
             lengths = self.shard.count_before(lengths)
         return {"block_table": table, "cu_seqlens_q": offsets, "seqlens_k": lengths}
