@@ -36,6 +36,13 @@ struct BackwardKernels {
                 row == kWideVariant ? "wide" : text('d', head_dim()), cuda::suffix(scores));
   }
 
+  void expect_they_ran(const Explanation& explanation) const {
+    EXPECT_EQ(explanation.kernel, text("attention_backward_", mma::kBackend, '_', name()));
+    for (const GradientSet set : gradient_sets()) {
+      EXPECT_TRUE(has_launched(shape(set).warps, shape(set).footprint(set)));
+    }
+  }
+
   // On the others, the plan falls back to a later row.
   std::vector<Hardware> gpus_that_fit() const {
     std::vector<Hardware> gpus = kEveryGpu;
@@ -108,10 +115,7 @@ TEST_P(Backward, Dense) {
     add_score_options(tensors, kernels.scores, inputs);
     const Explanation explanation = run_both_passes(tensors, inputs, !kernels.is_fused);
     if (!tensors.are_on_gpu()) return;
-    EXPECT_EQ(explanation.kernel, text("attention_backward_", mma::kBackend, '_', kernels.name()));
-    for (const GradientSet set : kernels.gradient_sets()) {
-      EXPECT_TRUE(has_launched(kernels.shape(set).warps, kernels.shape(set).footprint(set)));
-    }
+    kernels.expect_they_ran(explanation);
   };
   expect_same_as_cpu(kernels.arithmetic, call, kernels.gpus_that_fit());
 }
@@ -136,7 +140,7 @@ TEST_P(BackwardSplits, ManyQueriesOverFewKeys) {
     if (kernels.scores == Scores::kGeneral) inputs.bias = tensors.normal(inputs.q.dtype, {520, 40});
     const Explanation explanation = run_both_passes(tensors, inputs, !kernels.is_fused);
     if (!tensors.are_on_gpu()) return;
-    EXPECT_EQ(explanation.kernel, text("attention_backward_", mma::kBackend, '_', kernels.name()));
+    kernels.expect_they_ran(explanation);
     EXPECT_NE(explanation.reason.find("keys are split"), std::string::npos) << explanation.reason;
   };
   expect_same_as_cpu(kernels.arithmetic, call, kernels.gpus_that_fit());

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
+from softfuse._library import Arguments
 from softfuse.compat._vllm_masks import Queries
 from softfuse.integrations.vllm._context_parallel import Shard, is_sharded, shard_of
-
-Arguments = dict[str, Any]
 
 
 def _once_for_each_step(method: Callable[..., Arguments]) -> Callable[..., Arguments]:

@@ -23,9 +23,9 @@ class CpuBackEnd : public BackEnd {
   void plan(const CommonParams& params, Memory& /*memory*/) override {
     // Not the real number of threads, on which the bits must not depend.
     constexpr int kUsualWorkers = 8;
-    const Splits splits{1, count_query_splits(params.problem, cpu::kTileRows, kUsualWorkers)};
-    schedules_ = {make_schedule(params, Side::kKeys, cpu::kTileRows, kUsualWorkers, splits),
-                  make_schedule(params, Side::kQueries, cpu::kTileRows, kUsualWorkers)};
+    for (const Side side : {Side::kKeys, Side::kQueries}) {
+      schedules_.push_back(make_split_schedule(params, side, cpu::kTileRows, kUsualWorkers));
+    }
   }
 
   int splits_to_add() const override { return schedules_.front().splits; }

@@ -112,10 +112,8 @@ class Sm80BackEnd : public GpuBackEnd {
     const Shape& shape = shape_of(index, gradient_set);
     const mma::Occupancy occupancy = mma::fit(shape.footprint(gradient_set), hardware_.shared);
     const int workers = problem_.count_workers(hardware_.sm_count * occupancy.ctas);
-    const Side side = side_of(gradient_set);
-    const Splits splits{
-        1, side == Side::kKeys ? count_query_splits(problem_, shape.rows(), workers) : 1};
-    const Schedule schedule = make_schedule(params, side, shape.rows(), workers, splits);
+    const Schedule schedule =
+        make_split_schedule(params, side_of(gradient_set), shape.rows(), workers);
     launches_.push_back(
         {index, gradient_set, schedule, min(workers, schedule.work_count), occupancy.stages});
   }

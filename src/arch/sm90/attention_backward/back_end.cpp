@@ -34,10 +34,8 @@ class FusedBackEnd : public GpuBackEnd {
 
   void plan(const CommonParams& params, Memory& memory) override {
     scores_ = choose_scores(params);
-    const int head_splits = count_head_splits(params);
-    schedule_ = make_schedule(
-        params, Side::kKeys, kTileKeys, workers_,
-        {head_splits, count_query_splits(problem_, kTileKeys, workers_, head_splits)});
+    schedule_ =
+        make_split_schedule(params, Side::kKeys, kTileKeys, workers_, count_head_splits(params));
     const size_t dq_tiles =
         size_t{1} * problem_.heads * params.query_block_count * shape().dq_tiles();
     sums_ = {shape(), schedule_.splits};

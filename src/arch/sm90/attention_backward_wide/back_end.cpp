@@ -97,8 +97,7 @@ class WideBackEnd : public GpuBackEnd {
 
     const int workers = problem_.count_workers(
         sm90::wide::count_clusters(cluster.size(), hardware_.device), cluster.size());
-    const Splits splits{1, is_of_keys ? count_query_splits(problem_, cluster.rows(), workers) : 1};
-    const Schedule schedule = make_schedule(params, side, cluster.rows(), workers, splits);
+    const Schedule schedule = make_split_schedule(params, side, cluster.rows(), workers);
     const int clusters = std::min(workers, schedule.work_count);
     const int value_parts = is_of_keys ? count_parts(problem_.dim_v) : 0;
     const int64_t steps = int64_t{most_blocks(problem_, side, cluster.rows(), kBlockKeys)} *

@@ -43,6 +43,14 @@ inline int count_query_splits(const AttentionProblem& problem, int tile_keys, in
   return static_cast<int>(best);
 }
 
+// As `make_schedule`, with as many splits of a tile of keys as pay.
+inline Schedule make_split_schedule(const CommonParams& params, Side side, int tile_rows,
+                                    int workers, int head_splits = 1) {
+  const int query_splits =
+      side == Side::kKeys ? count_query_splits(params.problem, tile_rows, workers, head_splits) : 1;
+  return make_schedule(params, side, tile_rows, workers, {head_splits, query_splits});
+}
+
 // For `explain`.
 inline std::string describe_query_splits(const Schedule& schedule) {
   const int splits = schedule.query_splits.value();
