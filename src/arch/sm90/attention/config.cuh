@@ -79,6 +79,11 @@ struct ForwardConfig : Kv, StoresByTma {
     return row < kRowGroups * ptx::kWgmmaRows ? row : row - kRowGroups * ptx::kWgmmaRows;
   }
 
+  // Of a page's map, for rows of this many columns.
+  static SOFTFUSE_DEVICE constexpr int box_columns(int columns) {
+    return Kv::kWidens ? fp8_panel_columns(columns) : KeyTile::kPanelColumns;
+  }
+
   // The key in a block's first column, whether or not the block is that long. It ends in the last
   // column or, if it is paged, with a whole span there.
   static SOFTFUSE_DEVICE int first_key_of(Range block) {

@@ -91,21 +91,26 @@ Scores choose_scores(const AttentionProblem& problem, const Variant& variant) {
   return variant.local_bytes.leanest_for(needed);
 }
 
+bool is_mla(const AttentionProblem& problem, const ForwardShape& shape, Scores scores) {
+  return shape.dim == mla::kDim && scores == Scores::kPlain && has_values_in_keys(problem);
+}
+
 KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape& shape,
                             Scores scores, int workers) {
   // A bias has one map, so all its tiles have one shape.
   const bool stages_bias = scores == Scores::kBiased;
   const int group = max(problem.group(), 1);
+  const int block_keys = is_mla(problem, shape, scores) ? mla::kBlockKeys : shape.block_keys;
   return {.workers = workers,
           .tile_rows = shape.rows(),
           .max_tile_heads = stages_bias ? min(group & -group, kWarpgroupRows) : kWarpgroupRows,
-          .block_keys = shape.block_keys,
+          .block_keys = block_keys,
           .partial_columns = shape.dim_v,
           .key_alignment = problem.pages ? kSpanKeys
                            : stages_bias ? kBiasAlignment
                                          : 1,
           .partial_parts = shape.value_parts,
-          .segment_blocks = cuda::kMaxSummedKeys / shape.block_keys,
+          .segment_blocks = cuda::kMaxSummedKeys / block_keys,
           .tiles_in_hand = kWorkStages,
           .block_parts = shape.block_parts(scores)};
 }
@@ -168,10 +173,7 @@ class FusedPlan : public cuda::ForwardPlan {
   }
 
   bool is_scaled() const { return source_of(problem_) == Source::kScaledPages; }
-  bool is_mla() const {
-    return variant_.shape.dim == mla::kDim && scores_ == Scores::kPlain &&
-           has_values_in_keys(problem_);
-  }
+  bool is_mla() const { return sm90::is_mla(problem_, variant_.shape, scores_); }
 
   bool pages_take_boxes() const {
     return problem_.pages.page_size.value() % kSpanKeys == 0 && problem_.pages.page_count > 0 &&
@@ -189,7 +191,7 @@ class FusedPlan : public cuda::ForwardPlan {
     const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {
       return cuda::make_page_map(
           cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, kSpanKeys,
-          fp8_panel_columns(tile_columns));
+          is_mla() ? mla::kGroupColumns : fp8_panel_columns(tile_columns));
     };
     params.keys = page_map(problem_.k, problem_.dim, variant_.shape.dim);
     params.values = page_map(problem_.v, problem_.dim_v, variant_.shape.dim_v);

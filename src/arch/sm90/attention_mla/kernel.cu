@@ -1,17 +1,19 @@
 // MLA on Hopper: a persistent kernel, one CTA on each SM. See docs/design/forward.md.
 //
 //   config.cuh         the budgets of registers and shared memory
+//   key_ring.cuh       the pipeline of keys
 //   sources.cuh        warps 0 to 2 of the producer warpgroup. Warp 3 is the scheduler.
-//   scaled_pages.cuh   those for DeepSeek's FP8 cache
+//   loader.cuh         how they load keys
 //   scores.cuh         the second warpgroup
 //   values.cuh         the other two
+//   widener.cuh        how they widen FP8 keys
 //
 // The build compiles this file once for each kernel in variants.h.
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention/fetch.cuh"
 #include "arch/sm90/attention/sources/warm_up.cuh"
-#include "arch/sm90/attention_mla/scaled_pages.cuh"
 #include "arch/sm90/attention_mla/scores.cuh"
+#include "arch/sm90/attention_mla/sources.cuh"
 #include "arch/sm90/attention_mla/values.cuh"
 
 namespace softfuse::sm90::mla {
@@ -30,7 +32,7 @@ __global__ __launch_bounds__(Config::kThreads,
     ptx::setmaxnreg_inc<Config::kValueRegisters>();
     ValueConsumer<Config>(params, shared, warp - 2 * ptx::kWarpgroupWarps).run();
   } else if (warp >= ptx::kWarpgroupWarps) {
-    ptx::setmaxnreg_dec<Config::kScoreRegisters>();
+    ptx::setmaxnreg_inc<Config::kScoreRegisters>();
     prefetch_pages<Config>(params);
     ScoreConsumer<Config>(params, shared, warp - ptx::kWarpgroupWarps).run();
   } else {

@@ -1,7 +1,7 @@
 // The score warpgroup: Q K^T and the softmax, for all 64 rows of a tile.
 //
-// It hands a block's P on only as the next block's Q K^T ends. P V then has the tensor cores during
-// that block's softmax, and does not compete with its Q K^T.
+// It hands a block's P on only during the next block's Q K^T. The end of P V then has the tensor
+// cores during that block's softmax.
 #pragma once
 
 #include "arch/cuda/attention/rows.cuh"
@@ -39,27 +39,28 @@ class ScoreConsumer {
   using Element = typename Config::Element;
   using BlockScores = tile::Accumulator<Config::kBlockKeys>;
   using Rows = cuda::WarpRows<Config>;
-  // P is handed on when this much of Q K^T is left, which covers its way to the value warps.
-  static constexpr int kLastColumns = 128;
 
-  SOFTFUSE_DEVICE int thread() const { return warp_ * ptx::kWarpThreads + ptx::lane(); }
-  SOFTFUSE_DEVICE int quad() const { return thread() / 4; }
+  SOFTFUSE_DEVICE int quad() const { return ptx::opaque(threadIdx.x) % ptx::kWarpgroupThreads / 4; }
   SOFTFUSE_DEVICE Rows rows_of(const WorkTile& work) const {
     return {params_, work, ptx::opaque(warp_) * kWarpRows};
   }
 
   SOFTFUSE_DEVICE void open_tile(const WorkTile& work) {
-    auto& queries = shared_.queries[0][0];
+    auto& queries = shared_.queries;
+    shared_.query_pipeline.wait(queries_);
+    held_queries_.load(queries, warp_ * kWarpRows);
+    ptx::fence_proxy_async();
+    shared_.query_pipeline.release_and_advance(queries_);
+    shared_.query_pipeline.wait(queries_);
     float units[tile::kThreadRows] = {1, 1};
-    shared_.query_pipelines[0].wait(queries_);
     if constexpr (Config::kWidens) {
       // The softmax takes only the size of the keys' scale, so its sign goes into the queries.
       tile::RowNormaliser<typename Config::Input> normaliser(work.scales.key < 0, units);
       normaliser.measure(queries, warp_ * kWarpRows);
+      normaliser.convert(held_queries_);
       normaliser.convert(queries, warp_ * kWarpRows);
       ptx::bar_sync<ptx::kWarpgroupThreads>(1);
     }
-    held_queries_.load(queries, warp_ * kWarpRows);
     const Rows rows = rows_of(work);
     const auto factors = rows.load_factors(units);
     softmax_.reset({rows.softmax_scale(factors, 0), rows.softmax_scale(factors, 1)});
@@ -67,21 +68,28 @@ class ScoreConsumer {
 
   SOFTFUSE_DEVICE void take_block(const WorkTile& work, KeyBlocks::Iterator block,
                                   bool owes_probs) {
-    // While it waits for memory, the value warps can free a stage.
-    if (owes_probs && !__all_sync(ptx::kAllLanes, shared_.key_pipeline.is_full(keys_))) {
-      hand_on();
-      owes_probs = false;
-    }
-    shared_.key_pipeline.wait(keys_);
+    // While it waits for memory, the value warps can free their stages.
+    bool is_full[kSlices];
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice)
+      is_full[slice] = shared_.key_pipeline.is_full(keys_[slice]);
     BlockScores scores;
-    tile::prepare(scores);
-    start_scores(scores, 0, kDim - kLastColumns);
-    start_scores(scores, kDim - kLastColumns, kDim);
-    keys_.advance();
-    ptx::wgmma_wait<1>();
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      if (!__all_sync(ptx::kAllLanes, is_full[slice]) &&
+          !__all_sync(ptx::kAllLanes, shared_.key_pipeline.is_full(keys_[slice]))) {
+        if (owes_probs) hand_on();
+        owes_probs = false;
+        shared_.key_pipeline.wait(keys_[slice]);
+      }
+      slice == 0 ? tile::prepare(scores) : ptx::wgmma_fence();
+#pragma unroll
+      for (int group = 0; group < groups_of(slice); ++group) start_scores(scores, slice, group);
+    }
+    ptx::wgmma_commit();
     if (owes_probs) hand_on();
     tile::finish<0>(scores);
-    if (block.index == 0) shared_.query_pipelines[0].release_and_advance(queries_);
+    if (block.index == 0) shared_.query_pipeline.release_and_advance(queries_);
 
     if (block.is_partial<false>()) scores.keep(rows_of(work).mask(block.index), -kInfinity);
     tile::Operand<Element, Config::kBlockKeys> probs;
@@ -90,41 +98,47 @@ class ScoreConsumer {
       factors = {own[0], own[1]};
     });
 
-    shared_.probs_pipeline.acquire(probs_);
-    const auto* const pairs = probs.pairs;
-    shared_.probs.fragments[0][thread()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-    shared_.probs.fragments[1][thread()] = {pairs[4], pairs[5], pairs[6], pairs[7]};
-    shared_.probs.factors[quad()] = factors;
+    // Every warp's Q K^T has read all the rows that P replaces.
+    ptx::bar_sync<ptx::kWarpgroupThreads>(1);
+    probs_stage_ = keys_.rotary().index;
+    shared_.keys.rotary[probs_stage_].store(probs.pairs, ptx::opaque(warp_) * kWarpRows);
+    shared_.factors[probs_stage_][quad()] = factors;
+    keys_.advance();
   }
 
-  SOFTFUSE_DEVICE void start_scores(BlockScores& scores, int begin, int end) const {
-    using Mma = ptx::Wgmma<Element, Config::kBlockKeys, false>;
-    const auto queries = shared_.queries[0][0].operand();
-    const auto keys = shared_.keys[keys_.index].operand();
+  SOFTFUSE_DEVICE void start_scores(BlockScores& scores, int slice, int group) const {
+    using Mma = ptx::Wgmma<Element, kBlockKeys, false>;
+    const auto queries = shared_.queries.operand();
+    using Group = typename KeyStages<Element>::Group;
+    const typename Group::Described keys{
+        {shared_.keys.address(keys_, slice, group), Group::kPanelBytes}};
 #pragma unroll
-    for (int k = begin; k < end; k += ptx::kMmaDepth) {
-      if (k < Config::kHeldColumns) {
-        Mma::issue(scores.values, held_queries_.columns_from(k), keys.columns_from(k), k > 0);
+    for (int k = 0; k < columns_of(slice, group).size(); k += ptx::kMmaDepth) {
+      const int column = columns_of(slice, group).begin + k;
+      if (column < kHeldColumns) {
+        Mma::issue(scores.values, held_queries_.columns_from(column), keys.columns_from(k),
+                   column > 0);
       } else {
-        Mma::issue(scores.values, queries.columns_from(k), keys.columns_from(k), true);
+        Mma::issue(scores.values, queries.columns_from(column - kHeldColumns), keys.columns_from(k),
+                   true);
       }
     }
-    ptx::wgmma_commit();
   }
 
   SOFTFUSE_DEVICE void hand_on() {
-    shared_.probs_pipeline.commit(probs_);
-    probs_.advance();
+    __syncwarp();
+    if (ptx::elect_one()) shared_.has_probs[probs_stage_].arrive();
+    __syncwarp();
   }
 
   const ForwardParams& params_;
   SharedStorage<Config>& shared_;
   int warp_;
   tile::PipelineState<1> queries_;
-  tile::PipelineState<Config::kRow.key_stages> keys_;
-  tile::PipelineState<1> probs_;
+  KeyRing keys_;
+  int probs_stage_;  // Of the last block
   tile::OnlineSoftmax<Element> softmax_;
-  tile::Operand<Element, Config::kHeldColumns> held_queries_;
+  tile::Operand<Element, kHeldColumns> held_queries_;
 };
 
 }  // namespace softfuse::sm90::mla

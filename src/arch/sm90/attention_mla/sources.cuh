@@ -1,108 +1,87 @@
-// How the producer's warps bring the keys, which are the values too.
+// How the producer's warps bring the queries and the keys, which are the values too.
 #pragma once
 
-#include "arch/sm90/attention/sources/fp8_pages.cuh"
-#include "arch/sm90/attention_mla/config.cuh"
+#include "arch/sm90/attention/producer.cuh"
+#include "arch/sm90/attention_mla/loader.cuh"
 
 namespace softfuse::sm90::mla {
 
-// Calls `load(work, how many of its blocks came before, the block's stage)`.
-template <bool kTakesTurns, class Config>
-SOFTFUSE_DEVICE void for_each_block(SharedStorage<Config>& shared, int warp, auto load) {
-  uint32_t done = 0;
-  shared.scheduler.for_each_work([&](const WorkTile& work) {
-    const int blocks = ptx::uniform(work.blocks.count);
+// First the columns that go on to registers, and then those that stay.
+template <class Config>
+SOFTFUSE_DEVICE void load_queries(Producer<Config>& producer, const WorkTile& work) {
+  auto& [params, shared, states] = producer;
+  constexpr int kPanelColumns = Config::QueryTile::kPanelColumns;
+  const tile::RowRun run = work.query_run(params.problem.batch, ptx::kWgmmaRows);
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block, ++done) {
-      if (kTakesTurns && done % 2 != warp) continue;
-      if (block == max(blocks - Config::blocks_ahead(work), 0)) shared.scheduler.request_by_warp();
-      load(work, block, tile::PipelineState<Config::kRow.key_stages>::after(done));
+  for (int first = 0; first <= kHeldColumns; first += kHeldColumns, states.queries.advance()) {
+    ptx::Mbarrier& full_barrier = shared.query_pipeline.acquire(states.queries);
+    if (ptx::elect_one()) {
+      const int panels = (first == 0 ? kHeldColumns : kDim - kHeldColumns) / kPanelColumns;
+      full_barrier.arrive_expect_tx(panels * Config::QueryTile::kPanelBytes);
+      for (int panel = 0; panel < panels; ++panel) {
+        ptx::tma_load(work.query_map(params), run.origin(first + panel * kPanelColumns),
+                      shared.queries.panel_address(panel, 0), full_barrier,
+                      ptx::cache_policy(ptx::Reuse::kOnce));
+      }
     }
-  });
+    __syncwarp();
+  }
 }
 
-// Warp 2 loads the queries. One warp keeps up with TMA, but gathered blocks take two, in turns.
-struct Pages : PageSource {
+// Warp 2 loads the queries, and warps 0 and 1 each half of the keys.
+struct Pages : KvSource, PagedKv {
+  using Unit = uint16_t;
+  static constexpr bool kIsNarrow = false;
+  static constexpr bool kHasTokenScales = false;
+
+  static SOFTFUSE_DEVICE void produce(auto producer) {
+    producer.for_each_tile([&](const WorkTile& work) { load_queries(producer, work); });
+  }
+
   template <class Config>
   static SOFTFUSE_DEVICE void supply(const ForwardParams& params, SharedStorage<Config>& shared,
                                      int warp) {
-    if (params.pages_take_offsets) return load<true>(params, shared, warp);
-    if (warp == 0) return load<false>(params, shared, warp);
-    shared.scheduler.for_each_work([](const WorkTile&) {});
-  }
-
-  template <bool kListsRows, class Config>
-  static SOFTFUSE_DEVICE void load(const ForwardParams& params, SharedStorage<Config>& shared,
-                                   int warp) {
-    if (params.pages_take_boxes) ptx::prefetch_tensormap(params.keys);
-    PageWalk<Config, typename Config::KeyTile> walk(params, shared.kv.places[warp],
-                                                    /*for_keys=*/true);
-    for_each_block<kListsRows>(shared, warp, [&](const WorkTile& work, int block, auto state) {
-      if constexpr (kListsRows) {
-        walk.start_listed_copy(work, block, shared.keys[state.index], shared.key_pipeline, state);
-      } else {
-        walk.start_copy(work, block, shared.keys[state.index], shared.key_pipeline, state);
-      }
+    Loader<Config> loader(params, shared, warp);
+    shared.scheduler.for_each_work([&](const WorkTile& work) {
+#pragma unroll 1
+      for (int block = ptx::uniform(work.blocks.count) - 1; block >= 0; --block)
+        loader.load(work, block);
     });
     ptx::cp_async_wait_all();
   }
 };
 
-// Warp 2 loads the queries and the FP8 rows. Warps 0 and 1 each widen half of a block's.
-struct Fp8Pages : Fp8PageSource {
+struct NarrowPages : Pages {
+  using Unit = uint8_t;
+  static constexpr bool kIsNarrow = true;
+
   template <class Config>
   struct Storage {
-    SOFTFUSE_DEVICE void init_barriers() { pipeline.init(2); }
+    SOFTFUSE_DEVICE void init_barriers() {
+      for (ptx::Mbarrier& barrier : landed) barrier.init(kHalves);
+    }
 
-    tile::Fp8Tile<Config::kBlockKeys, kDim> keys[Config::kRow.fp8_stages];
-    tile::Pipeline<Config::kRow.fp8_stages> pipeline;
-    Places places[2];
+    ptx::Mbarrier landed[kLatentStages + kRotaryStages];
   };
+};
 
-  static SOFTFUSE_DEVICE void produce(auto producer) {
-    producer.params.pages_take_offsets ? load<true>(producer) : load<false>(producer);
-  }
+// As in the fused kernel, both the rows and the queries become float16.
+struct Fp8Pages : NarrowPages {
+  template <class Input>
+  using Operand = Float16;
+  static constexpr bool kWidens = true;
+  static constexpr bool kHasScales = true;
+};
 
-  template <bool kListsRows, class Config>
-  static SOFTFUSE_DEVICE void load(Producer<Config>& producer) {
-    auto& fp8 = producer.shared.kv;
-    PageProducer keys(producer.params, producer.shared, /*for_keys=*/true, fp8.keys, fp8.pipeline);
-    tile::PipelineState<Config::kRow.fp8_stages> state;
-    producer.for_each_tile([&](const WorkTile& work) {
-#pragma unroll 1
-      for (int block = 0, end = keys.count_chunks(work); block < end; ++block, state.advance()) {
-        keys.template load_chunk<kListsRows>(work, block, end, state);
-        if (block == min(Config::kRow.fp8_stages, end) - 1) producer.load_queries(work);
-      }
-    });
-    ptx::cp_async_wait_all();
-  }
+// DeepSeek's cache: FP8 latents with a scale for each group, and 16-bit rotary columns. Its rows
+// reach the GEMMs in the queries' type.
+struct ScaledPages : NarrowPages {
+  static constexpr bool kHasTokenScales = true;
 
   template <class Config>
-  static SOFTFUSE_DEVICE void supply(const ForwardParams& params, SharedStorage<Config>& shared,
-                                     int warp) {
-    constexpr int kOwnRows = Config::kBlockKeys / 2;
-    constexpr int kColumns = fp8_panel_columns(kDim);
-    using OwnPanel = tile::Fp8Tile<kOwnRows, kColumns>;
-    convert_blocks(shared, shared.key_pipeline, [&](auto state, uint32_t done) {
-      const auto fp8_state = tile::PipelineState<Config::kRow.fp8_stages>::after(done);
-      const auto* const narrow =
-          reinterpret_cast<const OwnPanel*>(&shared.kv.keys[fp8_state.index]) + warp;
-      auto* const wide = reinterpret_cast<tile::SharedTile<Float16, Config::kBlockKeys, kColumns>*>(
-          &shared.keys[state.index]);
-      shared.key_pipeline.acquire(state);
-      shared.kv.pipeline.wait(fp8_state);
-#pragma unroll 1
-      for (int panel = 0; panel < kDim / kColumns; ++panel) {
-        params.problem.k.dtype == DType::kFloat8E4M3
-            ? narrow[2 * panel].template widen<Float8E4M3>(wide[panel], warp * kOwnRows)
-            : narrow[2 * panel].template widen<Float8E5M2>(wide[panel], warp * kOwnRows);
-      }
-      __syncwarp();
-      shared.kv.pipeline.release(fp8_state);
-      __syncwarp();
-    });
-  }
+  struct Storage : NarrowPages::Storage<Config> {
+    float scales[kLatentStages][kValueParts][kBlockKeys];
+  };
 };
 
 }  // namespace softfuse::sm90::mla

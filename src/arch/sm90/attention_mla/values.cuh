@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/cuda/attention/epilogue.cuh"
-#include "arch/sm90/attention_mla/config.cuh"
+#include "arch/sm90/attention_mla/widener.cuh"
 #include "arch/sm90/tile/gemm.cuh"
 
 namespace softfuse::sm90::mla {
@@ -17,9 +17,10 @@ class ValueConsumer {
 
   SOFTFUSE_DEVICE void run() {
     shared_.scheduler.for_each_work([&](const WorkTile& work) {
+      widen_block();
       Accum accum{};
 #pragma unroll 1
-      for (int left = ptx::uniform(work.blocks.count); left > 0; --left) add_block(accum);
+      for (int left = ptx::uniform(work.blocks.count); left > 0; --left) add_block(accum, left > 1);
       const cuda::WarpRows<Config> rows(params_, work,
                                         ptx::opaque(warp_) % ptx::kWarpgroupWarps * kWarpRows);
       typename Config::Staging staging;
@@ -30,43 +31,50 @@ class ValueConsumer {
 
  private:
   using Accum = tile::Accumulator<Config::kOwnColumns>;
-  // ptxas wants one instruction's registers to fit a thread's share at the launch, which is 128.
-  static constexpr int kGemmColumns = Config::kOwnColumns / 2;
 
   SOFTFUSE_DEVICE int part() const { return warp_ / ptx::kWarpgroupWarps; }
   SOFTFUSE_DEVICE int thread() const { return ptx::opaque(threadIdx.x) % ptx::kWarpgroupThreads; }
 
-  SOFTFUSE_DEVICE void add_block(Accum& accum) {
-    shared_.key_pipeline.wait(keys_);
-    shared_.probs_pipeline.wait(probs_);
-    const int own = thread();
-    const uint4 first = shared_.probs.fragments[0][own];
-    const uint4 second = shared_.probs.fragments[1][own];
-    const float2 factors = shared_.probs.factors[own / 4];
-    const tile::Operand<typename Config::Element, Config::kBlockKeys> probs{
-        {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w}};
+  SOFTFUSE_DEVICE void widen_block() const {
+    if constexpr (Config::kIsNarrow) Widener<Config>(params_, shared_, keys_, warp_).run();
+  }
+
+  SOFTFUSE_DEVICE void add_block(Accum& accum, bool has_next) {
+    const auto probs = keys_.rotary();
+    const KeyPipeline::State stages[] = {keys_[0], keys_[1], keys_[kRotary]};
+    keys_.advance();
+    // Not during P V, which leaves shared memory no bandwidth for it.
+    if (has_next) widen_block();
+
+    // The score warps have seen the keys arrive.
+    shared_.has_probs[probs.index].wait(probs.phase);
+    const float2 factors = shared_.factors[probs.index][thread() / 4];
     if (__any_sync(ptx::kAllLanes, (factors.x != 1) | (factors.y != 1)))
       accum.update(
           [&](float sum, int row, int) { return sum * (row == 0 ? factors.x : factors.y); });
 
+    // For the score warps, who would wait long for their writes to land.
+    ptx::fence_proxy_async();
     tile::prepare(accum);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      tile::start_gemm(reinterpret_cast<tile::Accumulator<kGemmColumns>*>(&accum)[half], probs,
-                       shared_.keys[keys_.index].template part<kGemmColumns>(2 * part() + half),
-                       true);
+    for (int slice = 0; slice < kRotary; ++slice) {
+      tile::start_gemm(reinterpret_cast<tile::Accumulator<kGroupColumns>*>(&accum)[slice],
+                       shared_.keys.rotary[probs.index],
+                       shared_.keys.latents[stages[slice].index][part()], true);
     }
-    // Only now, or this could overtake the loads.
-    shared_.probs_pipeline.release_and_advance(probs_);
+    ptx::wgmma_wait<1>();
+    shared_.key_pipeline.release(stages[0]);
+    __syncwarp();
     tile::finish<0>(accum);
-    shared_.key_pipeline.release_and_advance(keys_);
+    shared_.key_pipeline.release(stages[1]);
+    shared_.key_pipeline.release(stages[2]);
+    __syncwarp();
   }
 
   const ForwardParams& params_;
   SharedStorage<Config>& shared_;
   int warp_;
-  tile::PipelineState<Config::kRow.key_stages> keys_;
-  tile::PipelineState<1> probs_;
+  KeyRing keys_;
 };
 
 }  // namespace softfuse::sm90::mla

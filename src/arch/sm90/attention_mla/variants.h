@@ -7,24 +7,24 @@ namespace softfuse::sm90::mla {
 
 struct Variant {
   Source source;
-  int key_stages;
-  int fp8_stages;
   cuda::LocalBytes local_bytes;
 };
 
 inline constexpr std::array kVariants = {
-    Variant{Source::kPages, 4, 0, {0, kNone, kNone, kNone, kNone, kNone}},
-    Variant{Source::kFp8Pages, 3, 2, {0, kNone, kNone, kNone, kNone, kNone}},
-    Variant{Source::kScaledPages, 4, 0, {0, kNone, kNone, kNone, kNone, kNone}},
+    Variant{Source::kPages, {32, kNone, kNone, kNone, kNone, kNone}},
+    Variant{Source::kFp8Pages, {48, kNone, kNone, kNone, kNone, kNone}},
+    Variant{Source::kScaledPages, {32, kNone, kNone, kNone, kNone, kNone}},
 };
 
 inline constexpr int kDim = 576;
-// Of a cache with scales for each token.
-inline constexpr int kLatents = 512;
+inline constexpr int kLatents = 512;  // The rotary columns follow them.
+// The latents are loaded in groups of this many columns, and may have a scale for each.
 inline constexpr int kGroupColumns = 128;
+// A wgmma of fewer columns takes as long.
+inline constexpr int kBlockKeys = 64;
 
-// The fused kernel's row, whose plan and parameters this one takes. Scaled pages reach the GEMMs in
-// the queries' type.
+// The fused kernel's row, whose tiles and parameters this one takes. Scaled pages reach the GEMMs
+// in the queries' type.
 constexpr int fused_variant_for(Source source) {
   if (source == Source::kScaledPages) source = Source::kPages;
   int index = 0;

@@ -43,9 +43,7 @@ SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
       const Divisor& page_size = problem.pages.page_size;
       const int page = peek_index(problem.pages.ids, sequence, page_size.quotient(key));
       const auto prefetch = [&](const CUtensorMap& map, int columns) {
-        const int step =
-            Config::kWidens ? fp8_panel_columns(columns) : Config::KeyTile::kPanelColumns;
-        for (int column = 0; column < columns; column += step) {
+        for (int column = 0; column < columns; column += Config::box_columns(columns)) {
           ptx::tma_prefetch(
               map, {{column, page_size.remainder(key), sample % problem.kv_heads, page, 0}});
         }
