@@ -46,6 +46,9 @@ class Consumer {
       kOverlapsModifiers && !Config::kIsTf32 && !Config::kWidens;
   // Widening leaves a decode little time, so its warps compute no P for the rows that they lack.
   static constexpr bool kSkipsMissingRows = Config::kWidens;
+  // The test for those rows would cost a whole tile 5%. With options, a second loop would spill.
+  static constexpr bool kSetsWholeTilesApart =
+      kSkipsMissingRows && Config::kScores == Scores::kPlain;
 
   SOFTFUSE_DEVICE void run_stream() {
     await_queries();
@@ -60,11 +63,11 @@ class Consumer {
     while (true) {
       open_tile();
       take_softmax</*kIsFirst=*/true>();
-      for (has_values = false; block_.index > 0; has_values = true) {
-        --block_.index;
-        start_gemms<kOverlapsModifiers>(has_values);
-        take_softmax</*kIsFirst=*/false>();
+      has_values = false;
+      if constexpr (kSetsWholeTilesApart) {
+        if (lacks_rows()) take_other_blocks</*kSkips=*/true>(has_values);
       }
+      take_other_blocks</*kSkips=*/kSkipsMissingRows && !kSetsWholeTilesApart>(has_values);
 
       closing = states_.work;
       states_.work.advance();
@@ -83,6 +86,19 @@ class Consumer {
     if (Config::kStagesInQueryTile && next_tile().blocks.count > 0)
       shared_.query_pipelines[row_group()].wait(states_.queries);
     close_tile(closing);
+  }
+
+  SOFTFUSE_DEVICE bool lacks_rows() const {
+    return ptx::uniform(shared_.scheduler[states_.work].missing_rows) > 0;
+  }
+
+  template <bool kSkips>
+  SOFTFUSE_DEVICE void take_other_blocks(bool& has_values) {
+    for (; block_.index > 0; has_values = true) {
+      --block_.index;
+      start_gemms<kOverlapsModifiers>(has_values);
+      take_softmax</*kIsFirst=*/false, kSkips>();
+    }
   }
 
   SOFTFUSE_DEVICE void sit_out() {
@@ -235,7 +251,7 @@ class Consumer {
     if constexpr (!kScoresFirst) finish_values<1>();
   }
 
-  template <bool kIsFirst>
+  template <bool kIsFirst, bool kSkips = false>
   SOFTFUSE_DEVICE void take_softmax() {
     constexpr bool kValuesRun = kOverlapsModifiers && !kIsFirst;
     const auto keys_in_use = states_.keys;
@@ -275,8 +291,7 @@ class Consumer {
     if constexpr (cuda::kHasDropout<Config>) {
       if (has_dropout) return softmax_.absorb(scores_, probs_, rescale, empty, 0, survivors);
     }
-    softmax_.absorb(scores_, probs_, rescale, empty,
-                    kSkipsMissingRows && !kIsFirst ? missing_thread_rows_ : 0);
+    softmax_.absorb(scores_, probs_, rescale, empty, kSkips ? missing_thread_rows_ : 0);
   }
 
   // Does what it can while Q K^T runs, and returns the rest.
