@@ -159,9 +159,11 @@ class FusedBackEnd : public GpuBackEnd {
     const Mask& mask = problem_.mask;
     const bool is_local = mask.needs_lists() &&
                           (mask.table_count == 0 || mask.tables[0].states.dtype != DType::kBool);
+    // Such a tile visits only some of its blocks.
+    const int64_t steps = mask.needs_lists() ? count_steps() * 3 / 4 : count_steps();
     const auto serves = [&](int splits) {
       return group % splits == 0 && tiles * splits >= min_tiles &&
-             (is_local || count_steps() * (group / splits) <= kMaxSteps);
+             (is_local || steps * (group / splits) <= kMaxSteps);
     };
     // Each split has float32 sums for every key. They may take about as much room as dQ's.
     constexpr int64_t kSpareRows = 1 << 18;

@@ -107,6 +107,10 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   work_limit = static_cast<int>(most_entries * prefill.head_groups.value());
   entry_limit = static_cast<int>(most_entries);
   workers = std::min(work_limit, kernel_shape.workers);
+  // Spans may put long tiles anywhere, and only a wider section keeps them from the finish. A table
+  // may scatter a tile's keys, and wants the cache for fewer heads.
+  const bool has_only_spans = problem.mask.needs_lists() && problem.mask.table_count == 0;
+  ordering_workers = has_only_spans ? 4 * workers : workers;
   split_row_limit = static_cast<int>(room.rows);
   const bool packs_more_heads = batch.queries.tokens <= decode.shape.tokens &&
                                 decode.head_groups.value() < prefill.head_groups.value();

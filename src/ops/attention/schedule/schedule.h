@@ -124,7 +124,7 @@ struct Schedule {
       const int head_groups =
           tiling.head_groups.value() * (is_planned() ? 1 : problem.batch.size());
       tile = TileOrder(entry.sequence, ordering_band, tiling.tiles_along(entry.sequence),
-                       head_groups, workers)[tile.head_group];
+                       head_groups, ordering_workers)[tile.head_group];
       if (!is_planned()) {
         entry.sequence.index = tiling.head_groups.quotient(tile.head_group);
         tile.head_group = tiling.head_groups.remainder(tile.head_group);
@@ -160,7 +160,8 @@ struct Schedule {
   Tiling tilings[kQueues];
   Divisor block_keys;
   int key_alignment = 1;
-  Band ordering_band;  // Tiles are ordered as if this were the mask.
+  Band ordering_band;        // Tiles are ordered as if this were the mask.
+  int ordering_workers = 0;  // And as if there were this many workers
   int workers = 0;
   int work_limit = 0;  // Exact without plan entries
   Planning planning = Planning::kNone;
