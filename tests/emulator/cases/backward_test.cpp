@@ -21,7 +21,7 @@ struct BackwardKernels {
     if (is_fused) return {GradientSet::kBoth};
     return {GradientSet::kQueries, GradientSet::kKeys};
   }
-  const Shape& shape(GradientSet set) const { return backward::sm80::shape_of(row, set); }
+  Shape shape(GradientSet set) const { return backward::sm80::shape_of(row, set, scores); }
   int head_dim() const { return shape(GradientSet::kKeys).row_bytes / 2; }
 
   // The general kernels get rows that they must pad.
@@ -43,13 +43,19 @@ struct BackwardKernels {
     }
   }
 
-  // On the others, the plan falls back to a later row.
+  bool fits(const Hardware& gpu) const {
+    return std::ranges::all_of(gradient_sets(), [&](GradientSet set) {
+      return shape(set).footprint(set).least_bytes() <= gpu.shared.cta_bytes;
+    });
+  }
+
+  // On the others, the plan takes another row.
   std::vector<Hardware> gpus_that_fit() const {
     std::vector<Hardware> gpus = kEveryGpu;
-    for (const GradientSet set : gradient_sets()) {
-      const int bytes = shape(set).footprint(set).least_bytes();
-      std::erase_if(gpus, [&](const Hardware& gpu) { return gpu.shared.cta_bytes < bytes; });
-    }
+    const BackwardKernels earlier{max(row - 1, 0), arithmetic, scores, is_fused};
+    const bool has_rival = row > 0 && earlier.head_dim() == head_dim();
+    std::erase_if(
+        gpus, [&](const Hardware& gpu) { return !fits(gpu) || (has_rival && earlier.fits(gpu)); });
     return gpus;
   }
 

@@ -98,6 +98,13 @@ SOFTFUSE_DEVICE void add_to_global(float2* address, float2 pair) {
 #endif
 }
 
+// From compute capability 9.0 on.
+SOFTFUSE_DEVICE void add_to_global(float4* address, float4 quad) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(quad.x),
+               "f"(quad.y), "f"(quad.z), "f"(quad.w)
+               : "memory");
+}
+
 SOFTFUSE_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -57,7 +57,7 @@ class ForwardPlan : public cuda::ForwardPlan {
               Scores scores, mma::Occupancy occupancy)
       : cuda::ForwardPlan(
             problem, hardware.device,
-            kernel_shape_of(problem, variant->shape,
+            kernel_shape_of(problem, variant->shape.for_scores(scores),
                             problem.count_workers(hardware.sm_count * occupancy.ctas)),
             cuda::RowReader::kThreads),
         variant_(variant),

@@ -20,6 +20,7 @@ struct ForwardShape {
     ForwardShape shape = *this;
     if (scores != Scores::kGeneral) return shape;
     shape.max_ctas = min(max_ctas, mma::kMaxGeneralWarps / warps);
+    shape.block_keys = min(block_keys, 96);  // More would spill.
     shape.holds_queries = false;
     return shape;
   }

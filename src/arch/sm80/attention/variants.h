@@ -10,7 +10,7 @@ namespace softfuse::sm80 {
 inline constexpr std::array kVariants = {
     //                                  key  value      M     block  CTAs
     //                                 bytes bytes    tiles   keys  per SM
-    Variant{Use::kTensor,             { 128,  128,      2,     96,    2}, {16, 96, kNone, kNone, kNone, 192}},
+    Variant{Use::kTensor,             { 128,  128,      2,    128,    2}, {16, 96, kNone, kNone, kNone, 192}},
     Variant{Use::kTensor,             { 256,  256,      2,     64,    2}, {32, 128, kNone, kNone, kNone, 256}},
     Variant{Use::kTensor,             { 384,  256,      2,     64,    2}, {32, kNone, kNone, kNone, kNone, 288}},
     Variant{Use::kTensor,             { 512,  512,      1,     64,    2}, {16, kNone, kNone, kNone, kNone, 128}},

@@ -29,7 +29,7 @@ class Sm80BackEnd : public GpuBackEnd {
     plan_order(launches_.back().lists, launches_.back().schedule, memory);
     int64_t max_terms = 0;
     for (Launch& launch : launches_) {
-      const Shape& shape = shape_of(launch.shape, launch.gradient_set);
+      const Shape shape = shape_of(launch.shape, launch.gradient_set);
       const Side side = launch.schedule.side;
       plan_lists(launch.lists, launch.schedule, shape.block_rows, launch.workers, 1, memory);
       max_terms =
@@ -45,7 +45,7 @@ class Sm80BackEnd : public GpuBackEnd {
   int splits_to_add() const override { return launches_.back().schedule.splits; }
 
   Explanation explain() const override {
-    const Shape& keys = shape_of(key_shape_, launches_.back().gradient_set);
+    const Shape keys = shape_of(key_shape_, launches_.back().gradient_set);
     return {
         .kernel = text("attention_backward_", mma::kBackend, '_', name(arithmetic_), '_',
                        keys.is_wide() ? "wide" : text('d', keys.row_bytes / 2),
@@ -94,10 +94,14 @@ class Sm80BackEnd : public GpuBackEnd {
         dtype_ == DType::kFloat32 ? cuda::Scores::kGeneral : cuda::scores_of(problem_));
   }
 
+  Shape shape_of(int index, GradientSet gradient_set) const {
+    return sm80::shape_of(index, gradient_set, scores_for(index));
+  }
+
   int summed_columns() const { return shape_of(key_shape_, GradientSet::kBoth).row_bytes / 2; }
 
   bool fits(int index, GradientSet gradient_set) const {
-    const Shape& shape = shape_of(index, gradient_set);
+    const Shape shape = shape_of(index, gradient_set);
     return dtype_ != DType::kFloat32 && row_bytes_ <= shape.row_bytes &&
            shape.footprint(gradient_set).least_bytes() <= hardware_.shared.cta_bytes;
   }
@@ -109,7 +113,7 @@ class Sm80BackEnd : public GpuBackEnd {
   }
 
   void add_launch(const CommonParams& params, int index, GradientSet gradient_set) {
-    const Shape& shape = shape_of(index, gradient_set);
+    const Shape shape = shape_of(index, gradient_set);
     const mma::Occupancy occupancy = mma::fit(shape.footprint(gradient_set), hardware_.shared);
     const int workers = problem_.count_workers(hardware_.sm_count * occupancy.ctas);
     const Schedule schedule =

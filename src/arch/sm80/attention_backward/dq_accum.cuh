@@ -2,6 +2,7 @@
 // through shared memory, since every warp needs it for all the keys.
 #pragma once
 
+#include "arch/sm80/attention_backward/dq_tile.cuh"
 #include "arch/sm80/attention_backward/walk.cuh"
 
 namespace softfuse::backward::sm80 {
@@ -25,6 +26,7 @@ class DqAccum {
   // By the whole CTA, once all rows are put. The next step's barrier keeps them until it is done.
   SOFTFUSE_DEVICE void add_to(float* query_block) const {
     __syncthreads();
+    if (kDown * kAcross < Config::kShape.warps && ptx::warp() >= kDown * kAcross) return;
     const int first_m_tile = ptx::warp() / kAcross * kMTiles;
     const int across = ptx::warp() % kAcross;
     tile::Accumulator<kDqTileColumns> sums[kMTiles] = {};
@@ -33,20 +35,28 @@ class DqAccum {
         mma::ColumnsOf<Config::kRows>{keys_, 2 * across * kDqTileColumns});
 
     float* const own =
-        query_block + (first_m_tile * kAcross + across) * kDqTileFloats + ptx::lane();
+        query_block + (first_m_tile * kAcross + across) * kDqTileFloats + dq_offset(ptx::lane(), 0);
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
 #pragma unroll
-      for (int i = 0; i < sums[0].kCount; ++i) {
-        ptx::add_to_global(own + m_tile * kAcross * kDqTileFloats + i * ptx::kWarpThreads,
-                           sums[m_tile].values[i]);
+      for (int i = 0; i < sums[0].kCount; i += kAtomicFloats) {
+        float* const address = own + m_tile * kAcross * kDqTileFloats + dq_offset(0, i);
+        const auto* const values = sums[m_tile].values + i;
+        if constexpr (kAtomicFloats == 1) {
+          ptx::add_to_global(address, values[0]);
+        } else {
+          ptx::add_to_global(reinterpret_cast<float4*>(address),
+                             float4{values[0], values[1], values[2], values[3]});
+        }
       }
     }
   }
 
  private:
+  // The warps that have a share, across the block's columns and down its rows.
   static constexpr int kAcross = Config::kShape.row_bytes / 2 / kDqTileColumns;
-  static constexpr int kMTiles = Config::kBlockRows / kWarpRows * kAcross / Config::kShape.warps;
+  static constexpr int kDown = Config::kShape.warps / kAcross;
+  static constexpr int kMTiles = Config::kBlockRows / kWarpRows / kDown;
 
   mma::Tile<Config::kRows> keys_;
   mma::Tile<Config::kRows> ds_;

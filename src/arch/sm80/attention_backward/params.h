@@ -8,16 +8,14 @@ namespace softfuse::backward::sm80 {
 
 inline constexpr int kWideVariant = kVariants.size() - 1;
 
-constexpr const Shape& shape_of(int variant, GradientSet gradient_set) {
-  return kVariants[variant].shapes[static_cast<size_t>(gradient_set)];
+constexpr Shape shape_of(int variant, GradientSet gradient_set, cuda::Scores scores) {
+  return kVariants[variant].shapes[static_cast<size_t>(gradient_set)].for_scores(scores);
 }
 
 // Whether its tiles of keys can sum dQ too.
-constexpr bool is_fused(int variant) { return shape_of(variant, GradientSet::kBoth).warps > 0; }
-
-// The dQ accumulator lies in tiles of 16 rows, as [value][lane] of a warp's accumulator.
-inline constexpr int kDqTileColumns = 32;
-inline constexpr int kDqTileFloats = kWarpRows * kDqTileColumns;
+constexpr bool is_fused(int variant) {
+  return shape_of(variant, GradientSet::kBoth, cuda::Scores::kPlain).warps > 0;
+}
 
 // What a thread keeps of its accumulators when it flushes them, at most.
 inline constexpr int kFlushFloats = 128;

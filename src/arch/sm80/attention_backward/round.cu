@@ -1,5 +1,6 @@
 // Rounds the float32 dQ accumulator into dQ.
 #include "arch/cuda/team.cuh"
+#include "arch/sm80/attention_backward/dq_tile.cuh"
 #include "arch/sm80/attention_backward/params.h"
 #include "ops/attention/backward/query_block.h"
 
@@ -12,18 +13,23 @@ struct RoundQueries : CommonParams {
   static constexpr int kDqTileItems = kDqTileFloats / kVecWidth;
 
   SOFTFUSE_INLINE void run(int64_t item) const {
-    const int vec = item % kRowItems;
-    const int row = item / kRowItems % kWarpRows;
+    // Unsigned, so that the compiler can join the loads.
+    const int vec = static_cast<unsigned>(item) % kRowItems;
+    const int row = static_cast<unsigned>(item) / kRowItems % kWarpRows;
     const int64_t dq_tile = item / kDqTileItems;
-    const float* const first = sums + dq_tile * kDqTileFloats + (4 * vec + row / 8 * 2) * 32;
-    const float4 even = reinterpret_cast<const float4*>(first)[row % 8];
-    const float4 odd = reinterpret_cast<const float4*>(first + 32)[row % 8];
+    const auto* const first = static_cast<const float*>(__builtin_assume_aligned(sums, 16)) +
+                              dq_tile * kDqTileFloats +
+                              dq_offset(row % 8 * 4, 4 * vec + row / 8 * 2);
+    Vec8 values;
+#pragma unroll
+    for (int column = 0; column < kVecWidth; ++column)
+      values.values[column] = first[dq_offset(column / 2, column % 2)];
 
     const int block_dq_tiles = query_block_rows() / kWarpRows * across;
     const auto place = static_cast<int>(dq_tile % block_dq_tiles);
     QueryBlock(*this, static_cast<int>(dq_tile / block_dq_tiles))
         .store(place / across * kWarpRows + row, place % across * kDqTileColumns + vec * kVecWidth,
-               {even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w});
+               values);
   }
 
   const float* sums;

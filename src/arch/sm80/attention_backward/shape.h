@@ -22,8 +22,21 @@ struct Shape {
   // columns. So it serves any head dim, and float32.
   constexpr bool is_wide() const { return row_bytes == 0; }
   constexpr int rows() const { return warps / (has_pairs ? 2 : 1) * m_tiles * kWarpRows; }
-  // For a block's P and the softcap's derivative, in 16 bits.
-  constexpr int handover_bytes() const { return has_pairs ? 4 * rows() * block_rows : 0; }
+  // For a block's P, and its derivatives, in 16 bits.
+  constexpr int handover_bytes() const {
+    return has_pairs ? (has_derivatives ? 4 : 2) * rows() * block_rows : 0;
+  }
+
+  // A modifier's derivatives leave a pair no registers for a second M tile.
+  constexpr Shape for_scores(cuda::Scores scores) const {
+    Shape shape = *this;
+    shape.has_derivatives = has_modifier(scores);
+    if (shape.has_derivatives && has_pairs && m_tiles > 1) {
+      shape.m_tiles /= 2;
+      shape.has_pairs = false;
+    }
+    return shape;
+  }
 
   // A stage of queries ends with their lse and delta. A whole step is long enough to cover a copy.
   constexpr mma::Footprint footprint(GradientSet gradient_set) const {
@@ -44,6 +57,7 @@ struct Shape {
   int max_ctas;    // As many as an SM's registers hold
   // Two warps share their keys and sum one gradient each, so each has room for twice the rows.
   bool has_pairs = false;
+  bool has_derivatives = false;
 };
 
 struct Variant {

@@ -17,7 +17,7 @@ struct Config {
   static constexpr bool kLists = has_lists(kScores_);
   static constexpr Side kSide = side_of(kGradientSet);
   static constexpr bool kIsOfKeys = kSide == Side::kKeys;
-  static constexpr Shape kShape = shape_of(kVariant, kGradientSet);
+  static constexpr Shape kShape = shape_of(kVariant, kGradientSet, kScores_);
   static constexpr int kThreads = kShape.warps * ptx::kWarpThreads;
   static constexpr int kRows = kShape.rows();
   static constexpr int kMTiles = kShape.m_tiles;
