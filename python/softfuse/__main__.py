@@ -2,6 +2,8 @@
 
 import argparse
 
+import torch
+
 from softfuse._check import check
 
 
@@ -13,6 +15,8 @@ def main() -> int:
     command.add_argument(
         "--device", help="such as cuda:1 or cpu; by default the GPU, if there is one"
     )
+    # The calls are tiny, and on a busy machine many threads would mostly wait for each other.
+    torch.set_num_threads(min(2, torch.get_num_threads()))
     return 0 if check(parser.parse_args().device) else 1
 
 
