@@ -80,14 +80,14 @@ def _fake(call: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
 
 
 @attention_backward.register_fake
-def _fake_backward(call: Any) -> tuple[Tensor, ...]:
+def _fake_backward(call: Any) -> tuple[Tensor | None, ...]:
     operands = dict(zip(_OPERANDS, _results.operands(call.q, call.k, call.v), strict=True))
 
     def gradient(name: str) -> Any:
         if name in operands:
             return _results.empty_like(operands[name], operands[name].shape[-1], call.heads_first)
         like = getattr(call, name)
-        return like.new_empty(like.shape) if getattr(call, f"wants_{name}") else call.q.new_empty(0)
+        return like.new_empty(like.shape) if getattr(call, f"wants_{name}") else None
 
     return tuple(map(gradient, _DIFFERENTIABLE))
 

@@ -32,12 +32,8 @@ def _as_one_batch(operator: Operator, size: int, dims: Dims, arguments: Sequence
 
     stacks = [*map(stacked, arguments, dims)]
     results = operator.dispatch([s.flatten(0, 1) if isinstance(s, Tensor) else s for s in stacks])
-    # A result that is not wanted is None, or has one empty axis.
-    axes = tuple(None if result is None or result.dim() == 1 else 0 for result in results)
-    pairs = zip(results, axes, strict=True)
-    return tuple(
-        r if axis is None else r.unflatten(0, stacks[0].shape[:2]) for r, axis in pairs
-    ), axes
+    joined = [None if r is None else r.unflatten(0, stacks[0].shape[:2]) for r in results]
+    return tuple(joined), tuple(None if result is None else 0 for result in results)
 
 
 def _rule(operator: Operator, others: Sequence[int], info: Any, dims: Dims, *arguments: Any) -> Any:

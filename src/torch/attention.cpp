@@ -121,13 +121,11 @@ struct Backward : AttentionBackwardInputs {
   }
 };
 
-// An unwanted gradient is empty. Those of stacked operands come apart.
+// An unwanted gradient is None. Those of stacked operands come apart.
 void run_backward(Call& call, const Backward& inputs) {
   const AttentionInputs& forward = inputs.forward;
   const auto add_if = [&](bool is_wanted, const std::optional<Tensor>& input) {
-    if (is_wanted && input) return std::optional(add_like(call, *input));
-    call.add_result({0}, forward.q.dtype, forward.q.device);
-    return std::optional<Tensor>();
+    return is_wanted && input ? add_like(call, *input) : call.add_none();
   };
   const auto add = [&](const Tensor& input) {
     return call.add_result_like(input, input.shape[-1], inputs.axes);

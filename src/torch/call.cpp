@@ -139,6 +139,10 @@ Tensor Call::add_result_like(const Tensor& like, int64_t head_dim, Axes axes) {
 
 std::optional<Tensor> Call::add_optional_lse(bool is_wanted, const Tensor& q) {
   if (is_wanted) return add_result(lse_shape(q), DType::kFloat32, q.device);
+  return add_none();
+}
+
+std::optional<Tensor> Call::add_none() {
   pending_results_.emplace_back();
   return std::nullopt;
 }

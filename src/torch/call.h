@@ -44,6 +44,7 @@ class Call {
   Tensor add_result_like(const Tensor& like, int64_t head_dim, Axes axes = Axes::kTokensFirst);
 
   // For one that is not wanted Python sees None, as it does from PyTorch's own operators.
+  std::optional<Tensor> add_none();
   std::optional<Tensor> add_optional_lse(bool is_wanted, const Tensor& q);
 
   // With scratch, and with PyTorch's current stream or its threads.
