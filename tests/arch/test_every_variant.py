@@ -93,7 +93,7 @@ def backward_cases():
         for dims in [WIDE] if arithmetic in HALVES else [WIDE, (64, 64)]:
             yield case("sm90", dims, arithmetic, False)
     # On sm80, deterministic gradients have kernels of their own. The wide ones always are.
-    row_bytes = sorted({shapes[0][0] for shapes, _ in variants.rows("sm80", "attention_backward")})
+    row_bytes = sorted({shapes[1][0] for shapes, _ in variants.rows("sm80", "attention_backward")})
     for size, half, deterministic in product(filter(None, row_bytes), HALVES, (False, True)):
         yield case("sm80", (size // 2, size // 2), half, deterministic)
     for arithmetic in ARITHMETICS:

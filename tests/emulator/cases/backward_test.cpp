@@ -19,6 +19,8 @@ using cuda::Scores;
 struct BackwardKernels {
   std::vector<GradientSet> gradient_sets() const {
     if (is_fused) return {GradientSet::kBoth};
+    // Another row may have the kernel for dQ.
+    if (!has_kernel(row, GradientSet::kQueries)) return {GradientSet::kKeys};
     return {GradientSet::kQueries, GradientSet::kKeys};
   }
   Shape shape(GradientSet set) const { return backward::sm80::shape_of(row, set, scores); }
@@ -74,7 +76,7 @@ std::vector<BackwardKernels> every_kernel() {
         if (kVariants[row].local_bytes.leanest_for(scores) != scores) continue;
         if (arithmetic > kFloat16 && (row != kWideVariant || scores != Scores::kGeneral)) continue;
         kernels.push_back({row, arithmetic, scores, /*is_fused=*/false});
-        if (backward::sm80::is_fused(row))
+        if (has_kernel(row, GradientSet::kBoth))
           kernels.push_back({row, arithmetic, scores, /*is_fused=*/true});
       }
     }
@@ -107,7 +109,9 @@ Explanation run_both_passes(Tensors& tensors, const AttentionInputs& forward,
 }
 
 std::string name_of(const testing::TestParamInfo<BackwardKernels>& test) {
-  return test.param.name() + (test.param.is_fused ? "_fused" : "_dq_then_dkv");
+  const BackwardKernels& kernels = test.param;
+  return text("row", kernels.row, '_', kernels.name(),
+              kernels.is_fused ? "_fused" : "_dq_then_dkv");
 }
 
 class Backward : public testing::TestWithParam<BackwardKernels> {};

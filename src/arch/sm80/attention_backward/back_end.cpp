@@ -17,7 +17,7 @@ class Sm80BackEnd : public GpuBackEnd {
   int block_rows() const override { return shape_of(key_shape_, GradientSet::kKeys).block_rows; }
 
   void plan(const CommonParams& params, Memory& memory) override {
-    if (!params.is_deterministic && is_fused(key_shape_) && fits(key_shape_, GradientSet::kBoth)) {
+    if (!params.is_deterministic && fits(key_shape_, GradientSet::kBoth)) {
       add_launch(params, key_shape_, GradientSet::kBoth);
       const size_t rows = size_t{1} * problem_.heads * params.query_block_count * block_rows();
       memory.reserve(dq_accum_, rows * summed_columns());
@@ -102,7 +102,8 @@ class Sm80BackEnd : public GpuBackEnd {
 
   bool fits(int index, GradientSet gradient_set) const {
     const Shape shape = shape_of(index, gradient_set);
-    return dtype_ != DType::kFloat32 && row_bytes_ <= shape.row_bytes &&
+    return has_kernel(index, gradient_set) && dtype_ != DType::kFloat32 &&
+           row_bytes_ <= shape.row_bytes &&
            shape.footprint(gradient_set).least_bytes() <= hardware_.shared.cta_bytes;
   }
 

@@ -41,13 +41,9 @@ class DqAccum {
 #pragma unroll
       for (int i = 0; i < sums[0].kCount; i += kAtomicFloats) {
         float* const address = own + m_tile * kAcross * kDqTileFloats + dq_offset(0, i);
-        const auto* const values = sums[m_tile].values + i;
-        if constexpr (kAtomicFloats == 1) {
-          ptx::add_to_global(address, values[0]);
-        } else {
-          ptx::add_to_global(reinterpret_cast<float4*>(address),
-                             float4{values[0], values[1], values[2], values[3]});
-        }
+        DqAtomic values;
+        memcpy(&values, sums[m_tile].values + i, sizeof(values));
+        ptx::add_to_global(reinterpret_cast<DqAtomic*>(address), values);
       }
     }
   }

@@ -12,10 +12,11 @@ inline constexpr int kDqTileFloats = kWarpRows * kDqTileColumns;
 
 // What a lane adds in one instruction.
 #if __CUDA_ARCH__ >= 900
-inline constexpr int kAtomicFloats = 4;
+using DqAtomic = float4;
 #else
-inline constexpr int kAtomicFloats = 1;
+using DqAtomic = float;
 #endif
+inline constexpr int kAtomicFloats = sizeof(DqAtomic) / 4;
 
 // Of a lane's value, within a tile.
 SOFTFUSE_INLINE constexpr unsigned dq_offset(unsigned lane, unsigned value) {

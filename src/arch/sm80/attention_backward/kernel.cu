@@ -48,9 +48,10 @@ void launch_tiles(const Params& params, int workers, void* stream) {
     if constexpr (arithmetic() <= Arithmetic::kFloat16 ||
                   (kVariant == kWideVariant && kScores == cuda::Scores::kGeneral)) {
       using enum GradientSet;
-      launch_if_asked<Config<arithmetic(), kVariant, kQueries, kScores>>(params, workers, stream);
+      if constexpr (has_kernel(kVariant, kQueries))
+        launch_if_asked<Config<arithmetic(), kVariant, kQueries, kScores>>(params, workers, stream);
       launch_if_asked<Config<arithmetic(), kVariant, kKeys, kScores>>(params, workers, stream);
-      if constexpr (is_fused(kVariant))
+      if constexpr (has_kernel(kVariant, kBoth))
         launch_if_asked<Config<arithmetic(), kVariant, kBoth, kScores>>(params, workers, stream);
     }
   });

@@ -12,9 +12,8 @@ constexpr Shape shape_of(int variant, GradientSet gradient_set, cuda::Scores sco
   return kVariants[variant].shapes[static_cast<size_t>(gradient_set)].for_scores(scores);
 }
 
-// Whether its tiles of keys can sum dQ too.
-constexpr bool is_fused(int variant) {
-  return shape_of(variant, GradientSet::kBoth, cuda::Scores::kPlain).warps > 0;
+constexpr bool has_kernel(int variant, GradientSet gradient_set) {
+  return shape_of(variant, gradient_set, cuda::Scores::kPlain).warps > 0;
 }
 
 // What a thread keeps of its accumulators when it flushes them, at most.
