@@ -104,7 +104,8 @@ def test_options_reach_the_operators(tmp_path, name):
 
 
 def test_the_models_own_loss_still_works(tmp_path):
-    trainer, ids = make_trainer("SFT", tmp_path), tokens()
+    trainer = make_trainer("SFT", tmp_path)
+    ids = tokens().to(trainer.model.device)
     expected = trainer.model(ids, labels=ids).loss
     transformers.patch(patch(trainer).model)
     assert relative_error(trainer.model(ids, labels=ids).loss, expected) < 1e-5
