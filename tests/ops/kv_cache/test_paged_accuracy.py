@@ -38,11 +38,20 @@ def test_every_kernel(device, dtype, dims, cache_dtype, scores):
 
 
 @each_cache
-@pytest.mark.parametrize("page", [1, 5, 16, 32, 48, 64, 256, 1072])
+@pytest.mark.parametrize("page", [1, 5, 8, 16, 24, 32, 48, 64, 256, 1072])
 def test_page_sizes(device, page, cache_dtype):
     check_paged(
         *paged([*MIXED, (2, 2200)], page=page, padding=3, heads=(4, 1), cache_dtype=cache_dtype)
     )
+
+
+@pytest.mark.parametrize("dim", [64, 80, 128, 256])
+@pytest.mark.parametrize("page", [1, 8, 40])
+def test_small_pages_under_a_window_with_any_table(device, page, dim):
+    *tensors, table, offsets, lengths = paged([(150, 1300), (1, 77)], page=page, dims=(dim, dim))
+    tables = table.int(), table.long(), torch.stack([table, table], -1).int()[..., 0]
+    for own in tables:
+        check_paged(*tensors, own, offsets, lengths, window=(1000, 0))
 
 
 @pytest.mark.parametrize("group", [*range(1, 18), 48, 71])

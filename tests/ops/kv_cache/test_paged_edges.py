@@ -289,7 +289,7 @@ def test_bad_metadata_gives_nan_in_one_sequence_only(gpu, queries, which, where,
 
 @pytest.mark.tiny
 @each_cache
-@pytest.mark.parametrize("page", [16, 5])
+@pytest.mark.parametrize("page", [16, 8, 5])
 @pytest.mark.parametrize("num_splits", [1, 3])
 def test_every_query_that_sees_a_bad_page_gets_nan(
     gpu, cache_dtype, backend_name, page, num_splits
@@ -297,9 +297,9 @@ def test_every_query_that_sees_a_bad_page_gets_nan(
     tensors = paged([(500, 900)], page=page, heads=(4, 2), cache_dtype=cache_dtype)
     options = {"num_splits": num_splits, "backend": backend_name, "return_lse": True}
     out, lse = softfuse.paged_attention(*tensors, **options)
-    tensors[3][0, 720 // page] = -1
+    tensors[3][0, 730 // page] = -1
     results = softfuse.paged_attention(*tensors, **options)
-    is_spoiled = results[1].isnan() | (torch.arange(400, 900) >= 720)
+    is_spoiled = results[1].isnan() | (torch.arange(400, 900) >= 730 // page * page)
     out[is_spoiled.T] = lse[is_spoiled] = torch.nan
     assert_same_bits(results, (out, lse))
 

@@ -1,5 +1,6 @@
 // The host's side of Hopper's fused forward kernel.
 #include <algorithm>
+#include <numeric>
 
 #include "arch/cuda/attention/forward.h"
 #include "arch/cuda/tile/fragment_map.h"
@@ -137,7 +138,7 @@ class FusedPlan : public cuda::ForwardPlan {
                               describe(gathers && !is_vectorized_), bias_.describe());
     if (gathers && is_vectorized_) {
       reason += text(" Pages are gathered row by row, which is slower than TMA: that needs a page ",
-                     "size that is a multiple of ", kSpanKeys, '.');
+                     "size that is a multiple of ", least_box_keys(), '.');
     }
     static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_",
                                                    "paged_scaled_"};
@@ -175,9 +176,14 @@ class FusedPlan : public cuda::ForwardPlan {
   bool is_scaled() const { return source_of(problem_) == Source::kScaledPages; }
   bool is_mla() const { return sm90::is_mla(problem_, variant_.shape, scores_); }
 
+  int least_box_keys() const {
+    return source_of(problem_) == Source::kPages && !is_mla() ? kSmallBoxKeys : kSpanKeys;
+  }
+
   bool pages_take_boxes() const {
-    return problem_.pages.page_size.value() % kSpanKeys == 0 && problem_.pages.page_count > 0 &&
-           cuda::tma_can_address(problem_.k) && cuda::tma_can_address(problem_.v);
+    return problem_.pages.page_size.value() % least_box_keys() == 0 &&
+           problem_.pages.page_count > 0 && cuda::tma_can_address(problem_.k) &&
+           cuda::tma_can_address(problem_.v);
   }
 
   void map_pages(ForwardParams& params) const {
@@ -188,9 +194,10 @@ class FusedPlan : public cuda::ForwardPlan {
                                 takes_offsets(problem_.k, pages) &&
                                 takes_offsets(problem_.v, pages);
     if (!params.pages_take_boxes) return;
+    const int box_keys = std::gcd(pages.page_size.value(), kSpanKeys);
     const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {
       return cuda::make_page_map(
-          cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, kSpanKeys,
+          cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, box_keys,
           is_mla() ? mla::kGroupColumns : fp8_panel_columns(tile_columns));
     };
     params.keys = page_map(problem_.k, problem_.dim, variant_.shape.dim);

@@ -81,6 +81,8 @@ inline constexpr std::array kVariants = {
 
 // Pages whose size is a multiple of this are read by TMA, this many keys at a time.
 inline constexpr int kSpanKeys = 16;
+// For other multiples of this, the fused kernel reads 16-bit pages a swizzle atom at a time.
+inline constexpr int kSmallBoxKeys = 8;
 
 // A tile's work is read until its rows are stored, by when the next two may have been broadcast.
 inline constexpr int kWorkStages = 4;

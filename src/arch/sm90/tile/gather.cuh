@@ -8,11 +8,13 @@
 namespace softfuse::tile {
 
 // How the lanes share a tile's rows: `kRowLanes` neighbours take a row, a vector each, in as many
-// laps as it needs. The warp takes `kStepRows` rows in a step.
-template <class Unit_, int kColumns, int kRowLanes>
+// laps as it needs. The warp takes `kStepRows` rows in a step. Few lanes mean few rows, and so few
+// addresses, for each.
+template <class Unit_, int kColumns>
 class Lanes {
  public:
   using Unit = Unit_;
+  static constexpr int kRowLanes = 4;
   static constexpr int kStepRows = ptx::kWarpThreads / kRowLanes;
   static constexpr int kLapBytes = kRowLanes * ptx::kCopyBytes;
   static constexpr int kLaps = kColumns * sizeof(Unit) / kLapBytes;
@@ -32,23 +34,22 @@ template <class Tile>
 struct LanesOf;
 
 template <class Element, int kRows, int kColumns>
-struct LanesOf<SharedTile<Element, kRows, kColumns>>
-    : Lanes<uint16_t, kColumns, kPanelRowBytes / ptx::kCopyBytes> {
+struct LanesOf<SharedTile<Element, kRows, kColumns>> : Lanes<uint16_t, kColumns> {
   using Tile = SharedTile<Element, kRows, kColumns>;
 
   SOFTFUSE_DEVICE auto vecs(Tile& tile, int first_row) const {
     const uint32_t even =
         tile.panel_address(0, first_row) + swizzled_offset(kRows, this->row(0), this->byte(0));
-    // Every other step is half an atom further on, where the swizzle swaps the halves of a row.
-    const uint32_t odd = (even ^ kPanelRowBytes / 2) + kSwizzleAtomBytes / 2;
+    // A step is a swizzle atom, and a lap is half of a panel's row.
+    const uint32_t odd = even ^ kPanelRowBytes / 2;
     return [=](int step, int lap) {
-      return (step % 2 == 0 ? even : odd) + step / 2 * kSwizzleAtomBytes + lap * Tile::kPanelBytes;
+      return (lap % 2 == 0 ? even : odd) + step * kSwizzleAtomBytes + lap / 2 * Tile::kPanelBytes;
     };
   }
 };
 
 template <int kRows, int kColumns>
-struct LanesOf<Fp8Tile<kRows, kColumns>> : Lanes<uint8_t, kColumns, 4> {
+struct LanesOf<Fp8Tile<kRows, kColumns>> : Lanes<uint8_t, kColumns> {
   using Tile = Fp8Tile<kRows, kColumns>;
 
   SOFTFUSE_DEVICE auto vecs(Tile& tile, int first_row) const {

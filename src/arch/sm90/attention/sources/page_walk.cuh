@@ -1,9 +1,9 @@
 // A warp's walk through the pages under each tile, which it copies to shared memory chunk by chunk.
 //
 // Blocks are laid out so that each span, a run of 16 rows, holds keys from a multiple of 16. Where
-// the page size is a multiple too, a span is one TMA box. A span with both live and dead rows
-// cannot be, so the lanes gather the run of 32 rows around it, with zeros for the dead ones. With
-// other page sizes they gather every row.
+// the page size is a multiple too, a span is one TMA box, and where it is a multiple of 8, two. A
+// span with both live and dead rows cannot be, so the lanes gather the run of 32 rows around it,
+// with zeros for the dead ones. With other page sizes they gather every row.
 #pragma once
 
 #include "arch/sm90/attention/shared_storage.cuh"
@@ -13,7 +13,7 @@ namespace softfuse::sm90 {
 
 // What a page producer has looked up. Its registers are too few to hold them.
 union Places {
-  KeyPlace spans[ptx::kWarpThreads];
+  KeyPlace boxes[kSpanKeys / kSmallBoxKeys][ptx::kWarpThreads];  // By their place in a span
   tile::RowList rows;
 };
 
@@ -71,6 +71,12 @@ class PageWalk {
 
   SOFTFUSE_DEVICE const PageTable& pages() const { return params_.problem.pages; }
 
+  SOFTFUSE_DEVICE int span_boxes() const {
+    return Config::kWidens || pages().page_size.value() % kSpanKeys == 0
+               ? 1
+               : kSpanKeys / kSmallBoxKeys;
+  }
+
   // A row's key, and the keys of its block that may be read. A short block lies at the end of its
   // rows, but for the rest of its last span.
   struct Row {
@@ -111,7 +117,11 @@ class PageWalk {
   SOFTFUSE_DEVICE void take_spans(int first_chunk) {
     if (kKeepsWork) take_work();
     const Row span = own_span(first_chunk);
-    places_.spans[ptx::opaque(ptx::lane())] = look_up(span, ptx::kWarpThreads * kSpanKeys);
+#pragma unroll 1
+    for (int box = 0; box < span_boxes(); ++box) {
+      places_.boxes[box][ptx::opaque(ptx::lane())] =
+          look_up({span.key + box * kSmallBoxKeys, span.live}, ptx::kWarpThreads * kSpanKeys);
+    }
 
     const int live_rows =
         min(span.key + (kSpanKeys - 1), span.live.end - 1) - max(span.key, span.live.begin) + 1;
@@ -123,13 +133,21 @@ class PageWalk {
   SOFTFUSE_DEVICE void start_boxes(Chunk& chunk, ptx::Mbarrier& full_barrier, int first_lane,
                                    uint32_t spans) {
     if (!kKeepsWork) take_work();
+#pragma unroll 1
+    for (int box = 0; box < span_boxes(); ++box)
+      start_box_of_each_span<kTakesAll>(chunk, full_barrier, first_lane, spans, box);
+  }
+
+  template <bool kTakesAll>
+  SOFTFUSE_DEVICE void start_box_of_each_span(Chunk& chunk, ptx::Mbarrier& full_barrier,
+                                              int first_lane, uint32_t spans, int box) const {
     constexpr int kAtOnce = min(kSpans, 4);
 #pragma unroll
     for (int first = 0; first < kSpans; first += kAtOnce) {
       // Apart from the copies, so that their latencies overlap.
       KeyPlace places[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) places[i] = places_.spans[first_lane + first + i];
+      for (int i = 0; i < kAtOnce; ++i) places[i] = places_.boxes[box][first_lane + first + i];
       if (ptx::elect_one()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
@@ -139,7 +157,8 @@ class PageWalk {
             ptx::tma_load(
                 for_keys_ ? params_.keys : params_.values,
                 {{panel * Chunk::kPanelColumns, places[i].slot, kv_head_, places[i].page, 0}},
-                chunk.panel_address(panel, (first + i) * kSpanKeys), full_barrier, policy_);
+                chunk.panel_address(panel, (first + i) * kSpanKeys + box * kSmallBoxKeys),
+                full_barrier, policy_);
           }
         }
       }
@@ -154,16 +173,27 @@ class PageWalk {
     return for_keys_ ? params_.problem.dim : params_.problem.dim_v;
   }
 
-  // Without a branch, so that a lane's loads from the table wait together.
   SOFTFUSE_DEVICE bool take_rows(int index) {
     const tile::ChunkWalk<Chunk> walk;
     const Row first = row_of(index, walk.listed_row());
-    const int sequence = work_->sequence.index;
     if (first.live.begin >= first.live.end) {
       return walk.list(places_.rows,
                        {tile::kDeadRow, tile::kDeadRow, tile::kDeadRow, tile::kDeadRow});
     }
-    ptx::prefetch(pages().entry_of(sequence, max(first.key - Config::kBlockKeys, 0)));
+    PageTable table = pages();
+    if (table.ids.dtype != DType::kInt32 || table.ids.stride_bytes[1] != sizeof(int32_t))
+      return list_rows(table, first);
+    // As constants, these two halve the instructions of a lookup.
+    table.ids.dtype = DType::kInt32;
+    table.ids.stride_bytes[1] = sizeof(int32_t);
+    return list_rows(table, first);
+  }
+
+  // Without a branch, so that a lane's loads from the table wait together.
+  SOFTFUSE_DEVICE bool list_rows(const PageTable& table, Row first) {
+    const tile::ChunkWalk<Chunk> walk;
+    const int sequence = work_->sequence.index;
+    ptx::prefetch(table.entry_of(sequence, max(first.key - Config::kBlockKeys, 0)));
     const auto page_vecs = static_cast<uint32_t>(cache().stride_bytes[0] / ptx::kCopyBytes);
     const auto slot_vecs = static_cast<uint32_t>(cache().stride_bytes[1] / ptx::kCopyBytes);
     tile::RowQuad offsets;
@@ -172,7 +202,7 @@ class PageWalk {
     for (int i = 0; i < tile::kQuadRows; ++i) {
       const int key = first.key + i * walk.kStepRows;
       const int nearest = clamp(key, first.live.begin, first.live.end - 1);
-      const KeyPlace place = pages().find(sequence, nearest);
+      const KeyPlace place = table.find(sequence, nearest);
       has_bad_page |= place.page == kNoPage;
       offsets.values[i] = (nearest == key) & (place.page != kNoPage)
                               ? place.page * page_vecs + place.slot * slot_vecs
