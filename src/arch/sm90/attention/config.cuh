@@ -26,6 +26,7 @@ struct ForwardConfig : Kv, StoresByTma {
   static constexpr Scores kScores = kScores_;
   static constexpr bool kLists = has_lists(kScores);
   static constexpr bool kStagesBias = kScores == Scores::kBiased;
+  static constexpr bool kLoadsValues = true;  // Otherwise the keys that it has loaded hold them.
 
   // With larger head dims, the GEMMs hide the softmax anyway.
   static constexpr bool kSkipsEmptyColumns = kShape.dim <= 192;

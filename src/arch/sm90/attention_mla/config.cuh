@@ -17,6 +17,7 @@ struct Config
   static constexpr int kScoreRegisters = 136;
   static constexpr int kValueRegisters = 160;
   static constexpr bool kSchedulesInLane = false;
+  static constexpr bool kLoadsValues = false;
 
   // The stages leave no room to stage the results.
   using Staging = DirectStores<Config::kOwnColumns>;

@@ -11,16 +11,17 @@ namespace softfuse::sm90::mla {
 // Each has half of the columns of the output.
 inline constexpr int kValueParts = 2;
 
-// A block's first two slices have one group of latents for each value warpgroup. The last has the
-// rotary columns, and once Q K^T is done with them, the block's P.
+// A block's first two slices have the latents of one value warpgroup each. The last has the rotary
+// columns, and once Q K^T is done with them, the block's P.
 inline constexpr int kSlices = 3;
 inline constexpr int kRotary = kSlices - 1;
+inline constexpr int kSliceGroups = kLatents / kValueParts / kGroupColumns;
 inline constexpr int kLatentStages = 5;
 inline constexpr int kRotaryStages = 2;
 
-constexpr int groups_of(int slice) { return slice == kRotary ? 1 : kValueParts; }
+constexpr int groups_of(int slice) { return slice == kRotary ? 1 : kSliceGroups; }
 constexpr Range columns_of(int slice, int group) {
-  const int first = group * (kLatents / kValueParts) + slice * kGroupColumns;
+  const int first = (slice * kSliceGroups + group) * kGroupColumns;
   return slice == kRotary ? Range{kLatents, kDim} : Range{first, first + kGroupColumns};
 }
 
@@ -31,6 +32,10 @@ class KeyRing {
  public:
   SOFTFUSE_DEVICE KeyPipeline::State operator[](int slice) const {
     if (slice == kRotary) return {kLatentStages + rotary().index, rotary().phase};
+    return latents(slice);
+  }
+
+  SOFTFUSE_DEVICE KeyPipeline::State latents(int slice) const {
     const auto state = tile::PipelineState<kLatentStages>::after(blocks_ * kRotary + slice);
     return {state.index, state.phase};
   }
@@ -63,7 +68,7 @@ struct KeyStages {
     return address(ring, slice, group) + (slice == kRotary ? 0 : kPanelBytes);
   }
 
-  Group latents[kLatentStages][kValueParts];
+  Group latents[kLatentStages][kSliceGroups];
   tile::SharedTile<Element, kBlockKeys, kDim - kLatents> rotary[kRotaryStages];
 };
 

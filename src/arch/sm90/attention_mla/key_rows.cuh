@@ -32,21 +32,35 @@ struct StageVecs {
   uint32_t flip;  // In every other step, the swizzle swaps the halves of a row.
 };
 
+// What a lookup needs of a work tile. Each load of that from shared memory would wait long.
+struct TileKeys {
+  SOFTFUSE_DEVICE explicit TileKeys(const WorkTile& work)
+      : blocks(work.blocks),
+        live{work.first_live_key, work.sequence.keys.end},
+        sequence(work.sequence.index),
+        kv_head(work.kv_head) {}
+
+  KeyBlocks blocks;
+  Range live;
+  int sequence;
+  int kv_head;
+};
+
 // All calls are made by the whole warp.
 class KeyRows {
  public:
   template <class Config>
-  static SOFTFUSE_DEVICE KeyRows find(const PageTable& pages, const WorkTile& work, int block,
-                                      int first_row) {
-    const Range keys = work.blocks.keys_of<false>(block, kBlockKeys);
+  static SOFTFUSE_DEVICE KeyRows find(const PageTable& pages, const TileKeys& tile, int block,
+                                      int first_row, bool& has_bad_page) {
+    const Range keys = tile.blocks.keys_of<false>(block, kBlockKeys);
     const int key = Config::first_key_of(keys) + first_row + ptx::lane();
     KeyRows rows;
-    rows.kv_head_ = work.kv_head;
-    if (key >= max(keys.begin, work.first_live_key) && key < work.sequence.keys.end) {
+    rows.kv_head_ = tile.kv_head;
+    if (key >= max(keys.begin, tile.live.begin) && key < tile.live.end) {
       // The walk goes backwards.
-      ptx::prefetch(pages.entry_of(work.sequence.index, max(key - kBlockKeys, 0)));
-      rows.place_ = pages.find(work.sequence.index, key);
-      if (rows.place_.page == kNoPage) work.has_bad_page = true;
+      ptx::prefetch(pages.entry_of(tile.sequence, max(key - kBlockKeys, 0)));
+      rows.place_ = pages.find(tile.sequence, key);
+      if (rows.place_.page == kNoPage) has_bad_page = true;
     }
     rows.live_ = __ballot_sync(ptx::kAllLanes, rows.is_live());
     return rows;
@@ -57,6 +71,8 @@ class KeyRows {
   SOFTFUSE_DEVICE KeyPlace place() const { return place_; }
 
   SOFTFUSE_DEVICE int kv_head() const { return kv_head_; }
+
+  SOFTFUSE_DEVICE bool are_all_live() const { return live_ == ptx::kAllLanes; }
 
   // Whether each span is all live or all dead.
   SOFTFUSE_DEVICE bool has_whole_spans() const {
@@ -85,9 +101,11 @@ class KeyRows {
   }
 
   // 128 bytes of each row. Dead rows, and what lies past `row_bytes`, become zeros.
+  template <bool kAreAllLive>
   SOFTFUSE_DEVICE void gather(StageVecs vecs, const Sources& sources, int byte,
                               int row_bytes) const {
-    const uint32_t live = byte + own_byte() < row_bytes ? live_ >> row_in_step() : 0;
+    const uint32_t live_rows = kAreAllLive ? ptx::kAllLanes : live_ >> row_in_step();
+    const uint32_t live = byte + own_byte() < row_bytes ? live_rows : 0;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
       ptx::cp_async(vecs[step], sources[step] + byte, (live & 1U << step * kStepRows) != 0);

@@ -15,16 +15,20 @@ class Loader {
   }
 
   // A tile's blocks come last first.
-  SOFTFUSE_DEVICE void load(const WorkTile& work, int block) {
-    if (first_row_ == 0 && block == min(Config::blocks_ahead(work), work.blocks.count) - 1)
-      shared_.scheduler.request_by_warp();
-    const auto rows = KeyRows::find<Config>(params_.problem.pages, work, block, first_row_);
-    if (!kIsScaled && params_.pages_take_boxes && rows.has_whole_spans()) {
-      load_boxes(rows, work.key_reuse);
-    } else {
-      kIsScaled || params_.pages_are_vectorized ? gather(rows) : gather_elements(rows);
+  SOFTFUSE_DEVICE void load(const WorkTile& work) {
+    const TileKeys tile(work);
+    // One load serves as both key and value.
+    const ptx::Reuse reuse =
+        work.key_reuse == ptx::Reuse::kUsual ? ptx::Reuse::kOnce : work.key_reuse;
+    const int blocks = ptx::uniform(work.blocks.count);
+    const int requesting_block = first_row_ == 0 ? min(Config::blocks_ahead(work), blocks) - 1 : -1;
+#pragma unroll 1
+    for (int block = blocks - 1; block >= 0; --block, ring_.advance()) {
+      if (block == requesting_block) shared_.scheduler.request_by_warp();
+      load_block(
+          KeyRows::find<Config>(params_.problem.pages, tile, block, first_row_, work.has_bad_page),
+          reuse);
     }
-    ring_.advance();
   }
 
  private:
@@ -33,6 +37,14 @@ class Loader {
   static constexpr bool kIsScaled = Config::kHasTokenScales;
   static constexpr int kPanelColumns = kPanelRowBytes / sizeof(Unit);
   static constexpr int kSpans = kOwnKeys / kSpanKeys;
+
+  SOFTFUSE_DEVICE void load_block(const KeyRows& rows, ptx::Reuse reuse) const {
+    if (!kIsScaled && params_.pages_take_boxes && rows.has_whole_spans())
+      return load_boxes(rows, reuse);
+    if (!kIsScaled && !params_.pages_are_vectorized) return gather_elements(rows);
+    // Without a test for each copy, the warp keeps up with the GEMMs.
+    rows.are_all_live() && params_.problem.dim == kDim ? gather<true>(rows) : gather<false>(rows);
+  }
 
   // Calls `use(a panel's address, its first column)`.
   SOFTFUSE_DEVICE void for_each_panel(int slice, auto use) const {
@@ -92,9 +104,10 @@ class Loader {
     }
   }
 
+  template <bool kIsWhole>
   SOFTFUSE_DEVICE void gather(const KeyRows& rows) const {
     const AttentionProblem& problem = params_.problem;
-    const int row_bytes = (kIsScaled ? kDim : problem.dim) * sizeof(Unit);
+    const int row_bytes = (kIsWhole || kIsScaled ? kDim : problem.dim) * sizeof(Unit);
     KeyRows::Sources sources = rows.sources_in(problem.k);
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
@@ -103,8 +116,8 @@ class Loader {
       if (is_apart) sources = rows.sources_in(problem.scaled_keys.rope);
       ptx::Mbarrier& barrier = acquire(slice);
       for_each_panel(slice, [&](uint32_t panel, int column) {
-        rows.gather(vecs_of(panel, kIsNarrow && !is_apart), sources,
-                    is_apart ? 0 : column * sizeof(Unit), row_bytes);
+        rows.gather<kIsWhole>(vecs_of(panel, kIsNarrow && !is_apart), sources,
+                              is_apart ? 0 : column * sizeof(Unit), row_bytes);
       });
       if constexpr (kIsScaled) {
         if (!is_apart) gather_scales(rows, slice);

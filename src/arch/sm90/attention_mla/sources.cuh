@@ -42,11 +42,7 @@ struct Pages : KvSource, PagedKv {
   static SOFTFUSE_DEVICE void supply(const ForwardParams& params, SharedStorage<Config>& shared,
                                      int warp) {
     Loader<Config> loader(params, shared, warp);
-    shared.scheduler.for_each_work([&](const WorkTile& work) {
-#pragma unroll 1
-      for (int block = ptx::uniform(work.blocks.count) - 1; block >= 0; --block)
-        loader.load(work, block);
-    });
+    shared.scheduler.for_each_work([&](const WorkTile& work) { loader.load(work); });
     ptx::cp_async_wait_all();
   }
 };
@@ -80,7 +76,7 @@ struct ScaledPages : NarrowPages {
 
   template <class Config>
   struct Storage : NarrowPages::Storage<Config> {
-    float scales[kLatentStages][kValueParts][kBlockKeys];
+    float scales[kLatentStages][kSliceGroups][kBlockKeys];
   };
 };
 

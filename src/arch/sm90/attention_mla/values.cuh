@@ -39,15 +39,22 @@ class ValueConsumer {
     if constexpr (Config::kIsNarrow) Widener<Config>(params_, shared_, keys_, warp_).run();
   }
 
+  // The first part's GEMMs go first, so that its stage is free sooner.
+  static SOFTFUSE_DEVICE void meet_other_part() {
+    ptx::bar_sync<kValueWarps * ptx::kWarpThreads>(2);
+  }
+
   SOFTFUSE_DEVICE void add_block(Accum& accum, bool has_next) {
-    const auto probs = keys_.rotary();
-    const KeyPipeline::State stages[] = {keys_[0], keys_[1], keys_[kRotary]};
+    const KeyRing ring = keys_;
+    const auto probs = ring.rotary();
     keys_.advance();
     // Not during P V, which leaves shared memory no bandwidth for it.
     if (has_next) widen_block();
 
     // The score warps have seen the keys arrive.
     shared_.has_probs[probs.index].wait(probs.phase);
+    shared_.key_pipeline.release(ring.latents(kValueParts - 1 - part()));
+    __syncwarp();
     const float2 factors = shared_.factors[probs.index][thread() / 4];
     if (__any_sync(ptx::kAllLanes, (factors.x != 1) | (factors.y != 1)))
       accum.update(
@@ -55,19 +62,18 @@ class ValueConsumer {
 
     // For the score warps, who would wait long for their writes to land.
     ptx::fence_proxy_async();
+    if (part() == 1) meet_other_part();
     tile::prepare(accum);
 #pragma unroll
-    for (int slice = 0; slice < kRotary; ++slice) {
-      tile::start_gemm(reinterpret_cast<tile::Accumulator<kGroupColumns>*>(&accum)[slice],
+    for (int group = 0; group < kSliceGroups; ++group) {
+      tile::start_gemm(reinterpret_cast<tile::Accumulator<kGroupColumns>*>(&accum)[group],
                        shared_.keys.rotary[probs.index],
-                       shared_.keys.latents[stages[slice].index][part()], true);
+                       shared_.keys.latents[ring.latents(part()).index][group], true);
     }
-    ptx::wgmma_wait<1>();
-    shared_.key_pipeline.release(stages[0]);
-    __syncwarp();
+    if (part() == 0) meet_other_part();
     tile::finish<0>(accum);
-    shared_.key_pipeline.release(stages[1]);
-    shared_.key_pipeline.release(stages[2]);
+    shared_.key_pipeline.release(ring.latents(part()));
+    shared_.key_pipeline.release(ring[kRotary]);
     __syncwarp();
   }
 

@@ -44,8 +44,8 @@ class Widener {
     const int lane = ptx::opaque(ptx::lane());
     const int row = first_row_ + lane / kRowLanes;
     const int byte = lane % kRowLanes * ptx::kCopyBytes;
-    uint4 words[kValueParts][kOwnSteps];
-    float scales[kValueParts][kOwnSteps] = {};
+    uint4 words[kSliceGroups][kOwnSteps];
+    float scales[kSliceGroups][kOwnSteps] = {};
 #pragma unroll
     for (int group = 0; group < groups_of(slice); ++group) {
       const auto narrow =

@@ -19,7 +19,8 @@ template <class Config>
 SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
   constexpr ForwardShape kShape = Config::kShape;
   constexpr int kBlockBytes = 64 << 10;
-  constexpr int kSpanBytes = kSpanKeys * (kShape.dim + kShape.dim_v) * (Config::kWidens ? 1 : 2);
+  constexpr int kColumns = kShape.dim + (Config::kLoadsValues ? kShape.dim_v : 0);
+  constexpr int kSpanBytes = kSpanKeys * kColumns * (Config::kWidens ? 1 : 2);
   constexpr int kBlockSpans = kBlockBytes / kSpanBytes;
   const AttentionProblem& problem = params.problem;
   const Batch& batch = problem.batch;
@@ -49,7 +50,7 @@ SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
         }
       };
       prefetch(params.keys, kShape.dim);
-      prefetch(params.values, kShape.dim_v);
+      if (Config::kLoadsValues) prefetch(params.values, kShape.dim_v);
     }
   }
   __syncwarp();
