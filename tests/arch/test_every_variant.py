@@ -81,7 +81,7 @@ def paged_cases(scores):
                     yield case("sm90", (dim, dim_v), half, is_fp8, is_decode, scores, kernel)
         for use, dims, name, budgets in sm80_forward_rows("kPages", "kPagesForFewQueries"):
             for is_fp8 in (False, True):
-                kind = "general" if is_fp8 else suffix(scores, budgets)
+                kind = suffix("modified" if is_fp8 and scores == "plain" else scores, budgets)
                 kernel = f"paged_sm80_{half}_{name}_{kind}"
                 yield case("sm80", dims, half, is_fp8, use != "kPages", scores, kernel)
 
@@ -221,7 +221,7 @@ def test_more_tiles_than_ctas(backend_name, dim):
 
 
 @pytest.mark.parametrize("cache_dtype", [None, FP8[0]], ids=str)
-@pytest.mark.parametrize("page", [5, 16])
+@pytest.mark.parametrize("page", [5, 8, 16])
 def test_more_paged_tiles_than_ctas(backend_name, cache_dtype, page):
     tensors = paged([(2, 20)] * 300 + [(9, 700)], page=page, cache_dtype=cache_dtype)
     assert_like_on_the_cpu(

@@ -48,7 +48,8 @@ std::vector<ForwardKernel> every_kernel(bool is_paged, bool is_scaled = false) {
     if ((use != Use::kTensor) != is_paged || (use == Use::kScaledPages) != is_scaled) continue;
     for (const Arithmetic arithmetic : {kBFloat16, kFloat16, kTf32, kFp32}) {
       if (arithmetic > kFloat16 && (is_paged || !shape.is_wide())) continue;
-      for (const Scores scores : {Scores::kPlain, Scores::kMasked, Scores::kGeneral}) {
+      for (const Scores scores :
+           {Scores::kPlain, Scores::kMasked, Scores::kModified, Scores::kGeneral}) {
         if (local_bytes.leanest_for(scores) == scores) kernels.push_back({row, arithmetic, scores});
       }
     }
@@ -153,9 +154,9 @@ TEST_P(Paged, CacheOfTheQueriesType) {
   expect_same_as_cpu(GetParam().arithmetic, [](Tensors& tensors) {
     PagedAttentionInputs inputs = inputs_for(tensors, dtype_of(GetParam().arithmetic));
     inputs.num_splits = 1;
+    if (has_modifier(GetParam().scores)) inputs.softcap = 4;
     if (GetParam().scores == Scores::kGeneral) {
       inputs.key_spans = key_spans_for(tensors, inputs.q);
-      inputs.softcap = 4;
       inputs.sinks = tensors.normal(DType::kFloat32, {kHeads});
       inputs.qq_bias = tensors.normal(DType::kFloat32, {70, 70});
     }
@@ -165,8 +166,7 @@ TEST_P(Paged, CacheOfTheQueriesType) {
 
 std::vector<ForwardKernel> every_fp8_kernel() {
   std::vector<ForwardKernel> kernels = every_kernel(true);
-  std::erase_if(kernels,
-                [](const ForwardKernel& kernel) { return kernel.scores != Scores::kGeneral; });
+  std::erase_if(kernels, [](const ForwardKernel& kernel) { return !has_modifier(kernel.scores); });
   return kernels;
 }
 
@@ -178,6 +178,8 @@ class PagedFp8 : public Paged {
       inputs.k_scale = -0.75;
       inputs.v_scale = 1.5;
       inputs.num_splits = kv_splits;
+      if (GetParam().scores == Scores::kGeneral)
+        inputs.key_spans = key_spans_for(tensors, inputs.q);
       run(tensors, inputs);
     });
   }

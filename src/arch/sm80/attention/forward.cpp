@@ -98,11 +98,17 @@ class ForwardPlan : public cuda::ForwardPlan {
   bool is_vectorized_;
 };
 
+// Only the kernels with modifiers read FP8 pages.
+Scores needed_scores(const AttentionProblem& problem) {
+  const Scores scores = cuda::scores_of(problem);
+  if (!is_float8(problem.k.dtype) || has_modifier(scores)) return scores;
+  return scores == Scores::kPlain ? Scores::kModified : Scores::kGeneral;
+}
+
 std::unique_ptr<AttentionPlan> make_plan(const AttentionProblem& problem, const Hardware& hardware,
                                          const Context& /*context*/) {
   const Variant* variant = find_variant(problem);
-  const Scores scores = variant->local_bytes.leanest_for(
-      is_float8(problem.k.dtype) ? Scores::kGeneral : cuda::scores_of(problem));
+  const Scores scores = variant->local_bytes.leanest_for(needed_scores(problem));
   return std::make_unique<ForwardPlan>(
       problem, hardware, variant, scores,
       mma::fit(variant->shape.for_scores(scores).footprint(), hardware.shared));

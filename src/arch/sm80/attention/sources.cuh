@@ -56,7 +56,7 @@ SOFTFUSE_DEVICE KeyPlace find_own_row(const BlockRows& rows) {
   return place;
 }
 
-// FP8 differs only here and in a scale, so the general kernel takes either kind.
+// FP8 differs only here and in a scale, so the kernels with modifiers take either kind.
 template <bool kMayBeFp8>
 struct PageSource : PagedKv {
   static constexpr bool kHasScales = kMayBeFp8;
@@ -108,6 +108,6 @@ struct ScaledPageSource : PagedKv {
 template <int kVariant, Scores kScores, Use kUse = kVariants[kVariant].use>
 using SourceOf = std::conditional_t<kUse == Use::kTensor, TensorSource,
                                     std::conditional_t<kUse == Use::kScaledPages, ScaledPageSource,
-                                                       PageSource<kScores == Scores::kGeneral>>>;
+                                                       PageSource<has_modifier(kScores)>>>;
 
 }  // namespace softfuse::sm80
