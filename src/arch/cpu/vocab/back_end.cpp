@@ -11,6 +11,15 @@ namespace {
 // Split-K is planned for this many threads, so the real number changes no bit of a result.
 constexpr int kPlannedWorkers = 8;
 
+// Tiles that lie side by side share their pages of memory, and threads that touch a new page
+// together each take its fault. So a task is up to a row of such tiles.
+int task_tiles(const GemmShape& shape, const GemmTiling& tiling, int workers) {
+  constexpr int kLeastTasksPerWorker = 8;
+  if (tiling.count() < 2 || tiling[0].row != tiling[1].row) return 1;
+  return std::clamp(tiling.count() / (kLeastTasksPerWorker * workers), 1,
+                    ceil_div(shape.columns, kPanelColumns));
+}
+
 class CpuBackEnd : public BackEnd {
  public:
   CpuBackEnd(const Problem& /*problem*/, const Hardware& hardware, const Context& context)
@@ -44,11 +53,16 @@ class CpuBackEnd : public BackEnd {
     const GemmTiling tiling(shape, kPanelColumns);
     const double operations = 1.0 * shape.rows.value() * shape.columns * shape.depth.value();
     const int workers = std::min(cpu::count_workers(context_, operations), tiling.count());
-    cpu::run_tasks(context_, workers, tiling.count(), [&](int /*worker*/, int64_t index) {
-      const GemmTile tile = tiling[static_cast<int>(index)];
-      if (!tiling.is_wanted(tile)) return;
-      cpu::with_isa(isa_, [&](auto isa) { multiply_tile<isa()>(gemm, tiling, tile); });
-    });
+    const int run = task_tiles(shape, tiling, workers);
+    cpu::run_tasks(
+        context_, workers, ceil_div(tiling.count(), run), [&](int /*worker*/, int64_t task) {
+          const int first = static_cast<int>(task) * run;
+          for (int index = first; index < first + std::min(run, tiling.count() - first); ++index) {
+            const GemmTile tile = tiling[index];
+            if (!tiling.is_wanted(tile)) continue;
+            cpu::with_isa(isa_, [&](auto isa) { multiply_tile<isa()>(gemm, tiling, tile); });
+          }
+        });
   }
 
   void sort(const Sorting& sorting) const override {
