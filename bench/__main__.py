@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from bench import compat, random_sweep, sweep
-from bench.arch import busy, cpu
+from bench.arch import busy, cpu, second_stream
 from bench.harness import report
 from bench.harness.timing import added_microseconds, host_microseconds
 from bench.integrations import batching, model
@@ -59,6 +59,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "loss-sizes": (loss.Case, loss.table),
     "post": (post.Case, loss.table),
     "busy": (busy.Case, busy.table),
+    "second-stream": (second_stream.Case, second_stream.table),
     "model": (model.Case, model.table),
     "generate": (batching.Case, batching.table),
     "cpu": (cpu.Case, cpu.table),

@@ -1,5 +1,6 @@
-"""Holds one SM from another stream, as a collective does. Importing it needs Triton."""
+"""Holds SMs from another stream, as a collective does. Importing it needs Triton."""
 
+import time
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,10 @@ from triton.language.extra.cuda import globaltimer
 WARPS = 32
 # It gives up after this long, so that a kernel that waits for it does not hang.
 DEADLINE_NS = 1_000_000_000
+CTAS_PER_SM = 2
+FILL_NS = 1_000_000
+# Long enough for a call to have started.
+HEAD_START_S = 0.001
 
 
 @triton.jit
@@ -46,3 +51,17 @@ class Holder:
         self.is_released.fill_(1)
         torch.cuda.synchronize()
         return result if was_held else None
+
+    def microseconds_to_fill(self, sms: int, call: Callable[[], object]) -> float:
+        """The time of a kernel that fills `sms` SMs for FILL_NS, and is launched during `call`."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.is_released.fill_(0)
+        torch.cuda.synchronize()
+        call()
+        time.sleep(HEAD_START_S)
+        with torch.cuda.stream(self.stream):
+            start.record()
+            _hold[(CTAS_PER_SM * sms,)](self.is_released, FILL_NS, num_warps=WARPS)
+            end.record()
+        torch.cuda.synchronize()
+        return 1e3 * float(start.elapsed_time(end))
