@@ -35,11 +35,14 @@ def resolve(source, name):
     return None
 
 
+def included_names(text):
+    return re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', text, re.MULTILINE)
+
+
 def forbidden_includes(source, text):
     layer = re.match(r"src/arch/\w+/|\w+/\w+/", source)[0]
     others = MAY_INCLUDE.get(layer, GENERATION) if "/arch/" in layer else MAY_INCLUDE[layer]
-    names = re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', text, re.MULTILINE)
-    paths = {name: resolve(source, name) for name in names}
+    paths = {name: resolve(source, name) for name in included_names(text)}
     return [name for name, path in paths.items() if path and not path.startswith((layer, *others))]
 
 
@@ -75,3 +78,16 @@ def test_includes_point_one_way():
 )
 def test_an_include_the_wrong_way_is_found(source, name):
     assert forbidden_includes(source, f'#include <array>\n#include "{name}"\n') == [name]
+
+
+def test_kernels_that_are_compiled_many_times_include_no_large_standard_header():
+    """Each of those objects would parse it three times."""
+    large = {"algorithm", "functional", "memory", "sstream", "string", "variant", "vector"}
+    pending = [os.path.relpath(path, ROOT) for path in ROOT.glob("src/arch/*/*/kernel.cu")]
+    names_in = {}
+    while pending:
+        if (source := pending.pop()) and source not in names_in:
+            names_in[source] = included_names((ROOT / source).read_text())
+            pending += [resolve(source, name) for name in names_in[source]]
+    assert "src/ops/attention/problem.h" in names_in
+    assert [source for source, names in names_in.items() if large.intersection(names)] == []

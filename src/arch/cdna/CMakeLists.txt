@@ -5,7 +5,7 @@ set(kernel_language CXX)
 list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER ${kernel_launcher})
 
 find_sources(sources . ../cuda ../sm80)
-list(FILTER sources EXCLUDE REGEX "/cuda/(device\\.cpp|vocab/sort\\.cu)$")
+list(FILTER sources EXCLUDE REGEX "/cuda/((device|status)\\.cpp|vocab/sort\\.cu)$")
 add_part(cdna SOURCES ${sources} LOCAL_BYTES 192)
 foreach(family attention attention_backward)
   add_variants(cdna ${family} KERNEL ../sm80/${family}/kernel.cu

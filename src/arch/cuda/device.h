@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "arch/cuda/current_context.h"
 #include "ops/architecture.h"
 
 namespace softfuse::cuda {
@@ -12,9 +13,6 @@ namespace softfuse::cuda {
 // For tests, SOFTFUSE_CAPABILITY in the environment makes a device pass for an older one, such as
 // "8.6". It then has that one's shared memory too.
 Hardware hardware_of(int device);
-
-// Whether a kernel on the current device can use programmatic dependent launch.
-bool supports_pdl();
 
 // Makes a context of the device current, unless the caller's is one, such as a green context.
 class DeviceGuard {
@@ -28,9 +26,6 @@ class DeviceGuard {
   uintptr_t previous_ = 0;  // A context of CUDA, or a device of HIP
   bool has_switched_ = false;
 };
-
-// No other context of this process ever has the same.
-uint64_t current_context_id();
 
 void run_rows(RowWork work, Device device, const Context& context);
 

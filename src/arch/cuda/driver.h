@@ -5,6 +5,7 @@
 #include <cudaTypedefs.h>
 
 #include "arch/cuda/status.h"
+#include "base/errors.h"
 
 namespace softfuse::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "arch/cuda/device.h"
+#include "arch/cuda/current_context.h"
 #include "arch/cuda/grid.cuh"
 #include "arch/cuda/status.h"
 

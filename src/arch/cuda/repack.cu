@@ -2,6 +2,7 @@
 
 #include "arch/cuda/repack.h"
 #include "arch/cuda/team.cuh"
+#include "base/workspace.h"
 
 namespace softfuse::cuda {
 namespace {

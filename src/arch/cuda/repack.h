@@ -2,7 +2,10 @@
 #pragma once
 
 #include "base/view.h"
-#include "base/workspace.h"
+
+namespace softfuse {
+class Workspace;
+}
 
 namespace softfuse::cuda {
 

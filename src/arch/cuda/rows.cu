@@ -1,4 +1,5 @@
 // The operators that make one pass over rows, on any NVIDIA GPU.
+#include "arch/cuda/device.h"
 #include "arch/cuda/team.cuh"
 #include "ops/attention/dequantise.h"
 #include "ops/attention/mask/packing.h"

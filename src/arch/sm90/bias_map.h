@@ -1,25 +1,13 @@
 // A float bias as TMA reads it, in either pass.
 #pragma once
 
-#include <algorithm>
 #include <cstdlib>
 
 #include "arch/cuda/attention/variants.h"
+#include "arch/sm90/bias_box.h"
 #include "arch/sm90/tensor_map.h"
 
 namespace softfuse::sm90 {
-
-// An axis along which the bias is broadcast has one row in a box.
-struct BiasBox {
-  SOFTFUSE_INLINE BiasBox(const View<4>& bias, int tile_heads, int tile_queries)
-      : heads(bias.stride_bytes[1] == 0 ? 1 : tile_heads),
-        queries(bias.stride_bytes[2] == 0 ? 1 : tile_queries) {}
-
-  SOFTFUSE_INLINE int rows() const { return heads * queries; }
-
-  int heads;
-  int queries;
-};
 
 class BiasMap {
  public:
@@ -30,7 +18,7 @@ class BiasMap {
     if (!bias || !modifier.is_plain_but_for_bias() || size_of(bias.dtype) > widest_bytes ||
         bias.stride_bytes[3] == 0)
       return false;
-    if (cuda::tma_can_address(bias) && lead_of(problem, aligns_end) == 0) return true;
+    if (cuda::tma_can_address(bias) && bias_lead(problem, aligns_end) == 0) return true;
     // A view whose elements overlap, such as that of a Toeplitz matrix, is not blown up to a copy.
     const int sizes[] = {problem.batch.size(), problem.heads, problem.batch.queries.tokens,
                          problem.batch.keys.tokens};
@@ -43,17 +31,11 @@ class BiasMap {
     return copied <= spanned;
   }
 
-  // With `aligns_end`, the last key ends a vector of 16 bytes, and `lead` columns precede the
-  // first.
   void plan(const AttentionProblem& problem, bool aligns_end, Workspace& workspace) {
     View<4> rows = problem.modifier.bias;
     std::swap(rows.stride_bytes[1], rows.stride_bytes[2]);
     copy_.plan(rows, problem.query_shape(problem.batch.keys.tokens), workspace,
-               cuda::RowReader::kTma, lead_of(problem, aligns_end));
-  }
-
-  SOFTFUSE_INLINE static int lead_of(const AttentionProblem& problem, bool aligns_end) {
-    return aligns_end ? -problem.batch.keys.tokens & 7 : 0;
+               cuda::RowReader::kTma, bias_lead(problem, aligns_end));
   }
 
   void copy(void* stream) const { copy_.run(stream); }

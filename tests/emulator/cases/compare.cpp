@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <span>
 
+#include "arch/sm80/tile/occupancy.h"
 #include "base/errors.h"
 #include "machine/cta.h"
 

@@ -4,6 +4,7 @@
 #include "arch/cuda/attention/forward.h"
 #include "arch/sm80/architecture.h"
 #include "arch/sm80/attention/params.h"
+#include "arch/sm80/tile/occupancy.h"
 #include "base/rows.h"
 
 namespace softfuse::sm80 {

@@ -5,6 +5,7 @@
 
 #include "arch/sm80/architecture.h"
 #include "arch/sm80/attention_backward/params.h"
+#include "arch/sm80/tile/occupancy.h"
 #include "ops/attention/backward/query_splits.h"
 
 namespace softfuse::backward::sm80 {

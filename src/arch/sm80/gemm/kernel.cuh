@@ -6,6 +6,7 @@
 #include "arch/cuda/ptx/barrier.cuh"
 #include "arch/cuda/tile/store.cuh"
 #include "arch/sm80/tile/gemm.cuh"
+#include "arch/sm80/tile/occupancy.h"
 #include "arch/sm80/tile/pipeline.cuh"
 #include "base/matrix.h"
 

@@ -1,9 +1,8 @@
-// How many stages a pipeline of copies gets, from the shared memory that a device really has.
+// The shared memory that a pipeline of copies takes.
 #pragma once
 
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm80/target.h"
-#include "base/errors.h"
 #include "base/hardware.h"
 
 namespace softfuse::mma {
@@ -28,21 +27,5 @@ struct Footprint {
   int min_stages = kMinStages;
   int max_stages = kMaxStages;
 };
-
-struct Occupancy {
-  int ctas;  // On each SM
-  int stages;
-};
-
-// Another CTA hides more than another stage does.
-inline Occupancy fit(const Footprint& footprint, SharedMemory shared) {
-  for (int ctas = footprint.max_ctas; ctas > 0; --ctas) {
-    const int room = min(shared.cta_bytes, shared.sm_bytes / ctas - kReservedSharedBytes);
-    const int stages = (room - footprint.fixed_bytes) / footprint.stage_bytes;
-    if (stages >= footprint.min_stages) return {ctas, min(stages, footprint.max_stages)};
-  }
-  fail("this GPU gives a CTA ", shared.cta_bytes, " bytes of shared memory; this kernel needs ",
-       footprint.least_bytes());
-}
 
 }  // namespace softfuse::mma

@@ -3,7 +3,7 @@
 
 #include "arch/cuda/tile/fragment.cuh"
 #include "arch/sm90/attention_backward/shared_storage.cuh"
-#include "arch/sm90/bias_map.h"
+#include "arch/sm90/bias_box.h"
 
 namespace softfuse::backward::fused {
 

@@ -3,7 +3,7 @@
 
 #include "arch/sm90/attention_backward/row_runs.cuh"
 #include "arch/sm90/attention_backward/shared_storage.cuh"
-#include "arch/sm90/bias_map.h"
+#include "arch/sm90/bias_box.h"
 
 namespace softfuse::backward::fused {
 
@@ -86,7 +86,7 @@ class Producer {
   SOFTFUSE_DEVICE void load_bias(const Work& work, Step step) {
     const sm90::BiasBox box(params_.problem.modifier.bias, 1, Config::kQueries);
     const tile::RowRun run = other_run<true>(work, step.block, step.head, Config::kQueries);
-    const int first_key = work.rows.end - kTileKeys + sm90::BiasMap::lead_of(params_.problem, true);
+    const int first_key = work.rows.end - kTileKeys + sm90::bias_lead(params_.problem, true);
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       ptx::Mbarrier& full_barrier = shared_.bias_pipelines[consumer].acquire(bias_);

@@ -1,5 +1,6 @@
 #include <map>
 
+#include "arch/cuda/device.h"
 #include "arch/cuda/launch.cuh"
 #include "arch/sm90/attention_wide/cluster_shape.h"
 

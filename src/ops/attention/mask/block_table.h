@@ -4,14 +4,14 @@
 
 #include "base/divisor.h"
 #include "ops/attention/mask/band.h"
-#include "softfuse/mask.h"
 
 namespace softfuse {
 
 struct BlockTable {
-  static constexpr int kSide = BlockMask::kSide;
+  static constexpr int kSide = 64;
+  static constexpr int kWords = 68;
   // After a block's rows come the unions of each this many.
-  static constexpr int kUnitedRows = kSide / (BlockMask::kWords - kSide);
+  static constexpr int kUnitedRows = kSide / (kWords - kSide);
   enum State : uint32_t { kEmpty, kFull, kFirstPartial };
 
   // One row of the grid.
@@ -28,7 +28,7 @@ struct BlockTable {
   }
 
   SOFTFUSE_INLINE uint64_t word(uint32_t partial_state, int index) const {
-    return bits[int64_t{partial_state - kFirstPartial} * BlockMask::kWords + index];
+    return bits[int64_t{partial_state - kFirstPartial} * kWords + index];
   }
 
   SOFTFUSE_INLINE Range keys_of(int column) const {

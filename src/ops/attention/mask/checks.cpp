@@ -5,6 +5,8 @@
 namespace softfuse {
 namespace {
 
+static_assert(BlockTable::kSide == BlockMask::kSide && BlockTable::kWords == BlockMask::kWords);
+
 int add_table(const BlockTable& table, Mask& mask) {
   int index = mask.table_count++;
   mask.varies_with_head |= table.states.stride_bytes[1] != 0;

@@ -4,6 +4,7 @@
 #include "base/argument.h"
 #include "ops/attention/mask/packing.h"
 #include "ops/attention/problem.h"
+#include "softfuse/mask.h"
 
 namespace softfuse {
 

@@ -19,7 +19,7 @@ struct MaskPacking {
     const int block_row = block / blocks(3);
     const int matrix = block_row / blocks(2);
     const int first_query = block_row % blocks(2) * kSide;
-    uint64_t* const words = bits + item * BlockMask::kWords;
+    uint64_t* const words = bits + item * BlockTable::kWords;
     uint64_t any = 0;
     uint64_t all = ~uint64_t{0};
     uint64_t word = 0;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "arch/sm90/attention/sources/tensor.cuh"
-#include "arch/sm90/bias_map.h"
+#include "arch/sm90/bias_box.h"
 
 namespace softfuse::sm90 {
 

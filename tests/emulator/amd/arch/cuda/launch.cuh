@@ -1,7 +1,6 @@
 // Emulates the header of this name under src/arch/cdna/replacements/.
 #pragma once
 
-#include "arch/cuda/device.h"
 #include "arch/cuda/grid.cuh"
 #include "machine/gpu.h"
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arch/cdna/launch.h"
-#include "arch/cuda/device.h"
 #include "arch/cuda/grid.cuh"
 
 namespace softfuse::cuda {
