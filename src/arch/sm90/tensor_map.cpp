@@ -18,7 +18,8 @@ CUtensorMapDataType stored_type(DType dtype) {
   return is_float8(dtype) ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
 }
 
-CUtensorMap encode_map(std::byte* data, CUtensorMapDataType type, const std::array<Axis, 5>& axes) {
+CUtensorMap encode_map(std::byte* data, CUtensorMapDataType type, const std::array<Axis, 5>& axes,
+                       bool is_swizzled = true) {
   static const auto encode =
       find_in_driver<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   cuuint64_t sizes[5];
@@ -30,12 +31,11 @@ CUtensorMap encode_map(std::byte* data, CUtensorMapDataType type, const std::arr
     box_sizes[i] = axes[i].box_size;
   }
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const bool is_fp8 = type == CU_TENSOR_MAP_DATA_TYPE_UINT8;
 
   CUtensorMap map;
   const CUresult status = encode(
       &map, type, 5, data, sizes, strides + 1, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      is_fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+      is_swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(status, "encode a tensor map");
   return map;
@@ -55,18 +55,16 @@ CUtensorMap make_row_map(const View<4>& view, const std::array<int, 4>& shape, c
                       {sequences, strides[0], 1}}});
 }
 
-CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape, int slots,
-                          int fp8_columns) {
+CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape, PageBox box) {
   const auto [pages, page_size, heads, columns] = shape;
   const auto& strides = cache.stride_bytes;
-  const int box_columns =
-      is_float8(cache.dtype) ? fp8_columns : kPanelRowBytes / size_of(cache.dtype);
   return encode_map(cache.data, stored_type(cache.dtype),
-                    {{{columns, 0, box_columns},
-                      {page_size, strides[1], slots},
+                    {{{columns, 0, box.columns},
+                      {page_size, strides[1], box.slots},
                       {heads, strides[2], 1},
                       {pages, strides[0], 1},
-                      {1, 0, 1}}});
+                      {1, 0, 1}}},
+                    box.is_swizzled);
 }
 
 MatrixMap make_matrix_map(const Matrix& matrix, int box_rows) {

@@ -21,11 +21,15 @@ struct RowBox {
 // run of tokens and no others, and dead rows never reach shared memory: see `tile::load_rows`.
 CUtensorMap make_row_map(const View<4>& view, const std::array<int, 4>& shape, const RowBox& box);
 
+struct PageBox {
+  int slots;
+  int columns;
+  bool is_swizzled;
+};
+
 // For a cache of `shape` = [pages, slots, heads, columns]. The axes of the map are column, slot,
-// head and page. A box is `slots` rows of a swizzled panel or, for FP8, of `fp8_columns` plain
-// bytes.
-CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape, int slots,
-                          int fp8_columns);
+// head and page.
+CUtensorMap make_page_map(const View<4>& cache, const std::array<int, 4>& shape, PageBox box);
 
 // The axes of the map are column, row, panel and plane. A matrix uses its first or its third.
 struct MatrixMap {

@@ -1,25 +1,15 @@
 // The host's side of Hopper's fused forward kernel.
 #include <algorithm>
-#include <numeric>
 
 #include "arch/cuda/attention/forward.h"
 #include "arch/cuda/tile/fragment_map.h"
 #include "arch/sm90/architecture.h"
+#include "arch/sm90/attention/page_maps.h"
 #include "arch/sm90/attention_mla/variants.h"
 #include "arch/sm90/bias_map.h"
 
 namespace softfuse::sm90 {
 namespace {
-
-template <int kRank>
-bool is_same_view(const View<kRank>& a, const View<kRank>& b) {
-  return a.data == b.data && a.dtype == b.dtype &&
-         std::ranges::equal(a.stride_bytes, b.stride_bytes);
-}
-
-bool has_values_in_keys(const AttentionProblem& problem) {
-  return is_same_view(problem.k, problem.v) && problem.dim_v <= problem.dim;
-}
 
 bool is_deepseeks_cache(const AttentionProblem& problem) {
   const ScaledRows& keys = problem.scaled_keys;
@@ -79,12 +69,6 @@ const char* find_drawback(const AttentionProblem& problem) {
   return is_short ? "several small CTAs start a short decode sooner" : nullptr;
 }
 
-bool takes_offsets(const View<4>& cache, const PageTable& pages) {
-  const int64_t last_row = cache.offset(pages.page_count - 1, pages.last_slot());
-  return cache.stride_bytes[0] >= 0 && cache.stride_bytes[1] >= 0 &&
-         last_row / cuda::kTmaAlignmentBytes < UINT32_MAX;
-}
-
 Scores choose_scores(const AttentionProblem& problem, const Variant& variant) {
   Scores needed = cuda::scores_of(problem);
   if (problem.pages && needed == Scores::kMasked) needed = Scores::kMaskedModified;
@@ -126,20 +110,18 @@ class FusedPlan : public cuda::ForwardPlan {
                     cuda::RowReader::kTma),
         variant_(variant),
         scores_(scores),
-        is_vectorized_(pages_are_vectorized(cuda::kTmaAlignmentBytes)) {
+        pages_(problem,
+               source_of(problem) == Source::kPages && !is_mla() ? kSmallBoxKeys : kSpanKeys,
+               pages_are_vectorized(cuda::kTmaAlignmentBytes)) {
     if (scores == Scores::kBiased) bias_.plan(problem, /*aligns_end=*/false, workspace);
   }
 
   Explanation explain() const override {
     const ForwardShape& shape = variant_.shape;
-    const bool gathers = problem_.pages && !is_scaled() && !pages_take_boxes();
     std::string reason = text("A Hopper GPU and ", shape.is_tf32() ? "TF32" : "16-bit",
                               " head dims of at most ", shape.dim, '/', shape.dim_v, ". ",
-                              describe(gathers && !is_vectorized_), bias_.describe());
-    if (gathers && is_vectorized_) {
-      reason += text(" Pages are gathered row by row, which is slower than TMA: that needs a page ",
-                     "size that is a multiple of ", least_box_keys(), '.');
-    }
+                              describe(!is_scaled() && pages_.reads_elements()), bias_.describe());
+    if (!is_scaled()) reason += pages_.describe();
     static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_",
                                                    "paged_scaled_"};
     if (is_mla())
@@ -176,37 +158,19 @@ class FusedPlan : public cuda::ForwardPlan {
   bool is_scaled() const { return source_of(problem_) == Source::kScaledPages; }
   bool is_mla() const { return sm90::is_mla(problem_, variant_.shape, scores_); }
 
-  int least_box_keys() const {
-    return source_of(problem_) == Source::kPages && !is_mla() ? kSmallBoxKeys : kSpanKeys;
-  }
-
-  bool pages_take_boxes() const {
-    return problem_.pages.page_size.value() % least_box_keys() == 0 &&
-           problem_.pages.page_count > 0 && cuda::tma_can_address(problem_.k) &&
-           cuda::tma_can_address(problem_.v);
-  }
-
   void map_pages(ForwardParams& params) const {
-    const PageTable& pages = problem_.pages;
-    params.pages_are_vectorized = is_vectorized_;
-    params.pages_take_boxes = pages_take_boxes();
-    params.pages_take_offsets = !params.pages_take_boxes && is_vectorized_ &&
-                                takes_offsets(problem_.k, pages) &&
-                                takes_offsets(problem_.v, pages);
-    if (!params.pages_take_boxes) return;
-    const int box_keys = std::gcd(pages.page_size.value(), kSpanKeys);
-    const auto page_map = [&](const View<4>& cache, int columns, int tile_columns) {
-      return cuda::make_page_map(
-          cache, {pages.page_count, pages.page_size.value(), problem_.kv_heads, columns}, box_keys,
-          is_mla() ? mla::kGroupColumns : fp8_panel_columns(tile_columns));
+    const bool is_fp8 = is_float8(problem_.k.dtype);
+    const auto box_columns = [&](int tile_columns) {
+      return is_fp8 && !is_mla() ? fp8_panel_columns(tile_columns)
+                                 : kPanelRowBytes / size_of(problem_.k.dtype);
     };
-    params.keys = page_map(problem_.k, problem_.dim, variant_.shape.dim);
-    params.values = page_map(problem_.v, problem_.dim_v, variant_.shape.dim_v);
+    pages_.add_to(params, box_columns(variant_.shape.dim), box_columns(variant_.shape.dim_v),
+                  /*is_swizzled=*/!is_fp8);
   }
 
   const Variant& variant_;
   Scores scores_;
-  bool is_vectorized_;
+  PageMaps pages_;
   BiasMap bias_;
 };
 

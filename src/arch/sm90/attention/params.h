@@ -18,8 +18,9 @@ struct ForwardParams : cuda::CommonParams {
   bool out_takes_tma = false;
   bool pages_take_boxes = false;
   bool pages_are_vectorized = false;
-  bool pages_take_offsets =
-      false;  // They take no boxes, and 32 bits count the vectors of either cache.
+  // They take no boxes, and 32 bits count the vectors of either cache.
+  bool pages_take_offsets = false;
+  bool spans_take_small_boxes = false;
 };
 
 // TMA takes a bias from a multiple of this many keys.

@@ -14,7 +14,8 @@ struct KvSource {
   using Operand = Input;
   // Whether the keys are widened to that. Their scale then applies, and the queries are converted.
   static constexpr bool kWidens = false;
-  static constexpr int kWarps = 3;  // Those that have a role
+  static constexpr int kKvBytes = 2;  // Of an element in a cache
+  static constexpr int kWarps = 3;    // Those that have a role
   static constexpr int kValueFillers = 1;
   static constexpr int kExtraRegisters = 0;  // That each consumer thread leaves to it
 

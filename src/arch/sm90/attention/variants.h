@@ -71,7 +71,7 @@ inline constexpr std::array kVariants = {
     Variant{Source::kPages,    {192,  128,   2,  128,  2, 2, 1,    64,  false},  {0, kNone, 0, 128, kNone, 288}},
     Variant{Source::kPages,    {256,  256,   2,   64,  2, 2, 1,   128,  false},  {0, kNone, 0, 160, kNone, 192}},
     Variant{Source::kPages,    {576,  512,   2,   32,  2, 2, 1,    64,  false,  0,  0, 2}, {0, kNone, 0, 128, kNone, 128}},
-    Variant{Source::kFp8Pages, { 64,   64,   3,  128,  3, 3, 2,    64,  false,  4, 64}, {0, kNone, 0, 224, kNone, 480}},
+    Variant{Source::kFp8Pages, { 64,   64,   3,  128,  3, 3, 2,    64,  false,  4, 64}, {8, kNone, 8, 224, kNone, 480}},
     Variant{Source::kFp8Pages, {128,  128,   2,  128,  2, 2, 1,    64,  true,   4, 64}, {0, kNone, 0, 224, kNone, 480}},
     Variant{Source::kFp8Pages, {192,  128,   2,   64,  2, 2, 1,   128,  false,  4, 32}, {0, kNone, 0, 192, kNone, 192}},
     Variant{Source::kFp8Pages, {256,  256,   2,   64,  2, 1, 1,    64,  false,  3, 32}, {0, kNone, 0, 224, kNone, 256}},

@@ -66,6 +66,7 @@ struct Fp8Pages : NarrowPages {
   template <class Input>
   using Operand = Float16;
   static constexpr bool kWidens = true;
+  static constexpr int kKvBytes = 1;
   static constexpr bool kHasScales = true;
 };
 

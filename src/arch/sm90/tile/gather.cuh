@@ -34,7 +34,8 @@ template <class Tile>
 struct LanesOf;
 
 template <class Element, int kRows, int kColumns>
-struct LanesOf<SharedTile<Element, kRows, kColumns>> : Lanes<uint16_t, kColumns> {
+struct LanesOf<SharedTile<Element, kRows, kColumns>>
+    : Lanes<std::conditional_t<sizeof(Element) == 1, uint8_t, uint16_t>, kColumns> {
   using Tile = SharedTile<Element, kRows, kColumns>;
 
   SOFTFUSE_DEVICE auto vecs(Tile& tile, int first_row) const {

@@ -38,6 +38,34 @@ struct PipelineState {
   uint32_t phase = 0;
 };
 
+// For producers that run the same instructions on pipelines of different depths.
+class ProducerPlace {
+ public:
+  SOFTFUSE_DEVICE ProducerPlace(ptx::Mbarrier* barriers, int stages, int index, uint32_t phase)
+      : barriers_(barriers), stages_(stages), index_(index), phase_(phase) {}
+
+  SOFTFUSE_DEVICE int index() const { return index_; }
+
+  // As `Pipeline::acquire`.
+  SOFTFUSE_DEVICE ptx::Mbarrier& acquire() const {
+    barriers_[stages_ + index_].wait_or_trap(phase_ ^ 1);
+    return barriers_[index_];
+  }
+
+  SOFTFUSE_DEVICE void advance() {
+    if (++index_ == stages_) {
+      index_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+ private:
+  ptx::Mbarrier* barriers_;
+  int stages_;
+  int index_;
+  uint32_t phase_;
+};
+
 // Only the mbarriers: tiles lie apart from them, since they need a far coarser alignment.
 template <int kStages>
 class Pipeline {
@@ -46,29 +74,37 @@ class Pipeline {
 
   SOFTFUSE_DEVICE void init(int consumer_warps, int producers = 1) {
     for (int index = 0; index < kStages; ++index) {
-      full_[index].init(producers);
-      empty_[index].init(consumer_warps);
+      barriers_[index].init(producers);
+      barriers_[kStages + index].init(consumer_warps);
     }
   }
 
   // The producer waits for the stage, and gets the mbarrier on which to signal its contents. Stuck
   // consumers leave it waiting too, so its time limit serves for theirs.
   SOFTFUSE_DEVICE ptx::Mbarrier& acquire(State state) {
-    empty_[state.index].wait_or_trap(state.phase ^ 1);
+    barriers_[kStages + state.index].wait_or_trap(state.phase ^ 1);
     return full_barrier(state);
   }
 
-  SOFTFUSE_DEVICE ptx::Mbarrier& full_barrier(State state) { return full_[state.index]; }
-  SOFTFUSE_DEVICE ptx::Mbarrier& empty_barrier(State state) { return empty_[state.index]; }
+  SOFTFUSE_DEVICE ptx::Mbarrier& full_barrier(State state) { return barriers_[state.index]; }
+  SOFTFUSE_DEVICE ptx::Mbarrier& empty_barrier(State state) {
+    return barriers_[kStages + state.index];
+  }
 
-  SOFTFUSE_DEVICE void wait(State state) { full_[state.index].wait(state.phase); }
+  SOFTFUSE_DEVICE ProducerPlace place(State state = {}) {
+    return {barriers_, kStages, state.index, state.phase};
+  }
+
+  SOFTFUSE_DEVICE void wait(State state) { barriers_[state.index].wait(state.phase); }
 
   // True serves as a wait.
-  SOFTFUSE_DEVICE bool is_full(State state) { return full_[state.index].test_wait(state.phase); }
+  SOFTFUSE_DEVICE bool is_full(State state) {
+    return barriers_[state.index].test_wait(state.phase);
+  }
 
   // By a whole warp, once all its lanes are done with the stage.
   SOFTFUSE_DEVICE void release(State state) {
-    if (ptx::elect_one()) empty_[state.index].arrive();
+    if (ptx::elect_one()) barriers_[kStages + state.index].arrive();
   }
 
   SOFTFUSE_DEVICE void release_and_advance(State& state) {
@@ -91,8 +127,7 @@ class Pipeline {
   }
 
  private:
-  ptx::Mbarrier full_[kStages];
-  ptx::Mbarrier empty_[kStages];
+  ptx::Mbarrier barriers_[2 * kStages];  // Full, and then empty
 };
 
 // Ping-pong lets warpgroups use the tensor cores in turn. Left alone they would fall into step,

@@ -11,6 +11,7 @@ struct Fp8PageSource : KvSource, PagedKv {
   template <class Input>
   using Operand = Float16;
   static constexpr bool kWidens = true;
+  static constexpr int kKvBytes = 1;
   static constexpr bool kHasScales = true;
 
   template <class Config>
@@ -35,15 +36,15 @@ struct Fp8PageSource : KvSource, PagedKv {
   template <bool kListsRows, class Config>
   static SOFTFUSE_DEVICE void load(Producer<Config>& producer) {
     auto& fp8 = producer.shared.kv;
-    PageProducer keys(producer.params, producer.shared, true, fp8.keys, fp8.pipelines[true]);
-    PageProducer values(producer.params, producer.shared, false, fp8.values, fp8.pipelines[false]);
+    PageProducer keys(producer.params, producer.shared, true, fp8.keys);
+    PageProducer values(producer.params, producer.shared, false, fp8.values);
     tile::PipelineState<Config::kShape.fp8_stages> state;
     producer.for_each_tile([&](const WorkTile& work) {
 #pragma unroll 1
       for (int chunk = 0, end = keys.count_chunks(work); chunk < end; ++chunk, state.advance()) {
-        keys.template load_chunk<kListsRows>(work, chunk, end, state);
+        keys.template load_chunk<kListsRows>(work, chunk, end, fp8.pipelines[true].place(state));
         if (chunk == 0) producer.load_queries(work);
-        values.template load_chunk<kListsRows>(work, chunk, end, state);
+        values.template load_chunk<kListsRows>(work, chunk, end, fp8.pipelines[false].place(state));
       }
     });
     ptx::cp_async_wait_all();

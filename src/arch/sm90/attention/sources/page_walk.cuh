@@ -28,30 +28,27 @@ class PageWalk {
 
   // A tile's chunks count from 0, and come in that order: last block first. The usual lookups come
   // before the wait for the chunk's pipeline stage. The first way needs `pages_take_offsets`.
-  template <int kStages>
   SOFTFUSE_DEVICE void start_listed_copy(const WorkTile& work, unsigned index, Chunk& chunk,
-                                         tile::Pipeline<kStages>& pipeline,
-                                         tile::PipelineState<kStages> state) {
+                                         const tile::ProducerPlace& stage) {
     work_ = &work;
     const bool are_all_live = take_rows(index);
-    gather_chunk(chunk, pipeline.acquire(state), are_all_live);
+    gather_chunk(chunk, stage.acquire(), are_all_live);
   }
 
-  template <int kStages>
   SOFTFUSE_DEVICE void start_copy(const WorkTile& work, unsigned index, Chunk& chunk,
-                                  tile::Pipeline<kStages>& pipeline,
-                                  tile::PipelineState<kStages> state) {
+                                  const tile::ProducerPlace& stage) {
     work_ = &work;
     const int first_lane = index % kWarpChunks * kSpans;
     if (first_lane == 0 && params_.pages_take_boxes) take_spans(index);
 
-    ptx::Mbarrier& full_barrier = pipeline.acquire(state);
+    ptx::Mbarrier& full_barrier = stage.acquire();
     const uint32_t cut = cut_spans_ >> first_lane;
     const uint32_t gathered = ((cut | cut >> 1) & 0x55) * 3 & kAllSpans;
     if (gathered == 0) {
-      start_boxes<true>(chunk, full_barrier, first_lane, kAllSpans);
+      start_boxes(chunk, full_barrier, first_lane);
     } else {
-      if (gathered != kAllSpans) start_boxes<false>(chunk, full_barrier, first_lane, ~gathered);
+      if (gathered != kAllSpans)
+        start_some_boxes(chunk, full_barrier, first_lane, kAllSpans & ~gathered);
       gather_runs(index, chunk, full_barrier, gathered);
     }
     if (ptx::elect_one()) {
@@ -67,14 +64,12 @@ class PageWalk {
   static constexpr int kWarpChunks = ptx::kWarpThreads / kSpans;
   // This warp's time for each chunk bounds FP8 decodes, so it keeps what it needs of the work at
   // hand. With two walks, 32 registers are too few for that.
-  static constexpr bool kKeepsWork = !Config::kWidens || Config::kProducerRegisters > 32;
+  static constexpr bool kKeepsWork = Config::kKvBytes > 1 || Config::kProducerRegisters > 32;
 
   SOFTFUSE_DEVICE const PageTable& pages() const { return params_.problem.pages; }
 
   SOFTFUSE_DEVICE int span_boxes() const {
-    return Config::kWidens || pages().page_size.value() % kSpanKeys == 0
-               ? 1
-               : kSpanKeys / kSmallBoxKeys;
+    return Config::kKvBytes > 1 && params_.spans_take_small_boxes ? kSpanKeys / kSmallBoxKeys : 1;
   }
 
   // A row's key, and the keys of its block that may be read. A short block lies at the end of its
@@ -129,39 +124,48 @@ class PageWalk {
     cut_spans_ = __ballot_sync(ptx::kAllLanes, 0 < live_rows && live_rows < kSpanKeys);
   }
 
-  template <bool kTakesAll>
-  SOFTFUSE_DEVICE void start_boxes(Chunk& chunk, ptx::Mbarrier& full_barrier, int first_lane,
-                                   uint32_t spans) {
-    if (!kKeepsWork) take_work();
-#pragma unroll 1
-    for (int box = 0; box < span_boxes(); ++box)
-      start_box_of_each_span<kTakesAll>(chunk, full_barrier, first_lane, spans, box);
+  // By one lane.
+  SOFTFUSE_DEVICE void start_box(Chunk& chunk, ptx::Mbarrier& full_barrier, KeyPlace place,
+                                 int span, int box) const {
+#pragma unroll
+    for (int panel = 0; panel < Chunk::kPanels; ++panel) {
+      ptx::tma_load(for_keys_ ? params_.keys : params_.values,
+                    {{panel * Chunk::kPanelColumns, place.slot, kv_head_, place.page, 0}},
+                    chunk.panel_address(panel, span * kSpanKeys + box * kSmallBoxKeys),
+                    full_barrier, policy_);
+    }
   }
 
-  template <bool kTakesAll>
-  SOFTFUSE_DEVICE void start_box_of_each_span(Chunk& chunk, ptx::Mbarrier& full_barrier,
-                                              int first_lane, uint32_t spans, int box) const {
+  // These loops stay rolled, since a short tile waits for each instruction that the cache lacks.
+  SOFTFUSE_DEVICE void start_boxes(Chunk& chunk, ptx::Mbarrier& full_barrier, int first_lane) {
     constexpr int kAtOnce = min(kSpans, 4);
-#pragma unroll
-    for (int first = 0; first < kSpans; first += kAtOnce) {
+    if (!kKeepsWork) take_work();
+#pragma unroll 1
+    for (int step = 0; step < kSpans * span_boxes(); step += kAtOnce) {
+      const int box = step / unsigned{kSpans};
+      const int first = step % unsigned{kSpans};
       // Apart from the copies, so that their latencies overlap.
       KeyPlace places[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) places[i] = places_.boxes[box][first_lane + first + i];
       if (ptx::elect_one()) {
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          if (!kTakesAll && (spans >> (first + i) & 1) == 0) continue;
-#pragma unroll
-          for (int panel = 0; panel < Chunk::kPanels; ++panel) {
-            ptx::tma_load(
-                for_keys_ ? params_.keys : params_.values,
-                {{panel * Chunk::kPanelColumns, places[i].slot, kv_head_, places[i].page, 0}},
-                chunk.panel_address(panel, (first + i) * kSpanKeys + box * kSmallBoxKeys),
-                full_barrier, policy_);
-          }
-        }
+        for (int i = 0; i < kAtOnce; ++i) start_box(chunk, full_barrier, places[i], first + i, box);
       }
+      __syncwarp();
+    }
+  }
+
+  SOFTFUSE_DEVICE void start_some_boxes(Chunk& chunk, ptx::Mbarrier& full_barrier, int first_lane,
+                                        uint32_t spans) {
+    if (!kKeepsWork) take_work();
+#pragma unroll 1
+    for (int step = 0; step < kSpans * span_boxes(); ++step) {
+      const int box = step / unsigned{kSpans};
+      const int span = step % unsigned{kSpans};
+      const KeyPlace place = places_.boxes[box][first_lane + span];
+      if ((spans >> span & 1) != 0 && ptx::elect_one())
+        start_box(chunk, full_barrier, place, span, box);
       __syncwarp();
     }
   }

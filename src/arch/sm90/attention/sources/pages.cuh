@@ -8,27 +8,24 @@ namespace softfuse::sm90 {
 
 // Keeps one pipeline full. All calls are made by a whole warp. Listed rows have a loop of their
 // own, which keeps their instructions out of the usual one.
-template <class Config, class Chunk, int kStages>
+template <class Config, template <class> class Shared, class Chunk>
 class PageProducer {
  public:
-  SOFTFUSE_DEVICE PageProducer(const ForwardParams& params, SharedStorage<Config>& shared,
-                               bool for_keys, Chunk (&chunks)[kStages],
-                               tile::Pipeline<kStages>& pipeline)
+  SOFTFUSE_DEVICE PageProducer(const ForwardParams& params, Shared<Config>& shared, bool for_keys,
+                               Chunk* chunks)
       : shared_(shared),
         for_keys_(for_keys),
         chunks_(chunks),
-        pipeline_(pipeline),
         walk_(params, shared.kv.places[for_keys], for_keys) {
     if (params.pages_take_boxes) ptx::prefetch_tensormap(for_keys ? params.keys : params.values);
   }
 
   // For a warp that does nothing else.
   template <bool kListsRows>
-  SOFTFUSE_DEVICE void run() {
-    tile::PipelineState<kStages> state;
+  SOFTFUSE_DEVICE void run(tile::ProducerPlace stage) {
     shared_.scheduler.for_each_work([&](const WorkTile& work) {
-      for (int chunk = 0, end = count_chunks(work); chunk < end; ++chunk, state.advance())
-        load_chunk<kListsRows>(work, chunk, end, state);
+      for (int chunk = 0, end = count_chunks(work); chunk < end; ++chunk, stage.advance())
+        load_chunk<kListsRows>(work, chunk, end, stage);
     });
     ptx::cp_async_wait_all();
   }
@@ -40,24 +37,23 @@ class PageProducer {
   // Chunks count from 0, and take the last block first.
   template <bool kListsRows>
   SOFTFUSE_DEVICE void load_chunk(const WorkTile& work, int chunk, int chunks,
-                                  tile::PipelineState<kStages> state) {
+                                  const tile::ProducerPlace& stage) {
     const int chunks_ahead = Config::blocks_ahead(work) * Walk::kBlockChunks;
     if (for_keys_ && chunk == max(chunks - chunks_ahead, 0) && ptx::elect_one())
       shared_.scheduler.request();
     if constexpr (kListsRows) {
-      walk_.start_listed_copy(work, chunk, chunks_[state.index], pipeline_, state);
+      walk_.start_listed_copy(work, chunk, chunks_[stage.index()], stage);
     } else {
-      walk_.start_copy(work, chunk, chunks_[state.index], pipeline_, state);
+      walk_.start_copy(work, chunk, chunks_[stage.index()], stage);
     }
   }
 
  private:
   using Walk = PageWalk<Config, Chunk>;
 
-  SharedStorage<Config>& shared_;
+  Shared<Config>& shared_;
   bool for_keys_;
   Chunk* chunks_;
-  tile::Pipeline<kStages>& pipeline_;
   Walk walk_;
 };
 
@@ -74,19 +70,20 @@ struct PageSource : KvSource, PagedKv {
   }
 
   // Where keys and values are alike, their two warps run the same instructions. Short tiles gain
-  // 7% from that, since the roles' loops together outgrow the instruction cache.
+  // much from that, since the roles' loops together outgrow the instruction cache.
   static SOFTFUSE_DEVICE void supply(const ForwardParams& params, auto& shared, int warp) {
     const bool for_keys = warp == 0;
-    const auto run = [&](bool is_keys, auto& chunks, auto& pipeline) {
-      PageProducer producer(params, shared, is_keys, chunks, pipeline);
-      params.pages_take_offsets ? producer.template run<true>() : producer.template run<false>();
+    const auto run = [&](bool is_keys, auto* chunks, tile::ProducerPlace stage) {
+      PageProducer producer(params, shared, is_keys, chunks);
+      params.pages_take_offsets ? producer.template run<true>(stage)
+                                : producer.template run<false>(stage);
     };
-    if constexpr (std::is_same_v<decltype(shared.keys), decltype(shared.values)>) {
-      run(for_keys, for_keys ? shared.keys : shared.values,
-          for_keys ? shared.key_pipeline : shared.value_pipeline);
+    const tile::ProducerPlace keys = shared.key_pipeline.place();
+    const tile::ProducerPlace values = shared.value_pipeline.place();
+    if constexpr (std::is_same_v<decltype(shared.keys[0]), decltype(shared.values[0])>) {
+      run(for_keys, for_keys ? &shared.keys[0] : &shared.values[0], for_keys ? keys : values);
     } else {
-      for_keys ? run(true, shared.keys, shared.key_pipeline)
-               : run(false, shared.values, shared.value_pipeline);
+      for_keys ? run(true, shared.keys, keys) : run(false, shared.values, values);
     }
   }
 };

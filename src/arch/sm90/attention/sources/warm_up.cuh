@@ -17,10 +17,10 @@ SOFTFUSE_DEVICE int peek_index(const View<kRank>& indices, Index... index) {
 
 template <class Config>
 SOFTFUSE_DEVICE void prefetch_pages(const ForwardParams& params) {
-  constexpr ForwardShape kShape = Config::kShape;
+  constexpr auto kShape = Config::kShape;
   constexpr int kBlockBytes = 64 << 10;
   constexpr int kColumns = kShape.dim + (Config::kLoadsValues ? kShape.dim_v : 0);
-  constexpr int kSpanBytes = kSpanKeys * kColumns * (Config::kWidens ? 1 : 2);
+  constexpr int kSpanBytes = kSpanKeys * kColumns * Config::kKvBytes;
   constexpr int kBlockSpans = kBlockBytes / kSpanBytes;
   const AttentionProblem& problem = params.problem;
   const Batch& batch = problem.batch;
