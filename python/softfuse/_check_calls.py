@@ -66,6 +66,19 @@ def _eight_bits() -> Iterator[Call]:
         tensors = {name: _normal(dtype, 1, 150, 1, width) for name, width in widths.items()}
         for scores in _score_kinds("bias", torch.empty(0), 1, 150)[:3]:
             yield Call("attention", tensors | scores | {"precision": "fp8"}, "fp8")
+    for dim, dim_v in (*DENSE_DIMS[:-1], (512, 512)):
+        keys = _normal(FP8, 10, 16, 1, dim)
+        paged = {
+            "q": _normal(FP8, 71, 2, dim),
+            "k_cache": keys,
+            "v_cache": keys if dim == dim_v else _normal(FP8, 10, 16, 1, dim_v),
+            "block_table": torch.stack([torch.randperm(10), torch.randperm(10)]),
+            "cu_seqlens_q": torch.tensor([0, 1, 71]),
+            "seqlens_k": torch.tensor([150, 130]),
+            "precision": "fp8",
+        }
+        yield Call("paged_attention", paged, "fp8")
+        yield Call("paged_attention", paged | {"softcap": 3.0}, "fp8")
 
 
 def _paged() -> Iterator[Call]:

@@ -14,13 +14,11 @@ def _to_fp8(values: Tensor) -> Tensor:
     return values.float().to(torch.float8_e4m3fn).to(values.dtype)
 
 
-def _block_maxima(values: Tensor, filler: float) -> Tensor:
+def _block_maxima(values: Tensor, filler: float, keys: int = BLOCK_KEYS) -> Tensor:
     """For each place along the last axis, the largest value of its block."""
     count = values.shape[-1]
-    blocks: Tensor = pad(values, (0, -count % BLOCK_KEYS), value=filler).unflatten(
-        -1, (-1, BLOCK_KEYS)
-    )
-    return blocks.amax(-1).repeat_interleave(BLOCK_KEYS, -1)[..., :count]
+    blocks: Tensor = pad(values, (0, -count % keys), value=filler).unflatten(-1, (-1, keys))
+    return blocks.amax(-1).repeat_interleave(keys, -1)[..., :count]
 
 
 def _block_scales(rows: Tensor, largest: int) -> Tensor:
@@ -59,7 +57,8 @@ def fp8_values(v: Tensor) -> Tensor:
     return _to_fp8(v / scales) * scales
 
 
-def fp8_probs(probs: Tensor) -> Tensor:
-    """The largest of a row's block becomes 256."""
-    units = _block_maxima(probs, -math.inf).clamp(min=2**-1000) / 256
+def fp8_probs(probs: Tensor, head_dim: int) -> Tensor:
+    """The largest of a row's block becomes 256. MLA's blocks are half as long."""
+    keys = BLOCK_KEYS if head_dim <= 256 else BLOCK_KEYS // 2
+    units = _block_maxima(probs, -math.inf, keys).clamp(min=2**-1000) / 256
     return _to_fp8(probs / units) * units

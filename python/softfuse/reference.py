@@ -103,12 +103,12 @@ class _Formula:
         scores = torch.where(is_empty, 0, scores)
         probs = torch.where(is_empty, 0, scores.softmax(dim=-1))[..., :-1]
         lse = torch.where(is_empty[..., 0], -math.inf, scores.logsumexp(dim=-1))
+        if self.rounds_probs and keys > 0:
+            probs = fp8_probs(probs, dim)
         if self.dropout_p:
             shape = heads, queries, keys
             factors = dropout_factors(self.dropout_p, self.seed, sequences, shape, q.device)
             probs = probs * factors.to(self.dtype)
-        if self.rounds_probs and keys > 0:
-            probs = fp8_probs(probs)
         return (probs @ v).transpose(1, 2), lse
 
     def _band(self, behind: Tensor) -> Tensor:
@@ -278,9 +278,11 @@ def paged_attention(
     out: Tensor | None = None,
     backend: str | None = None,
     compute_dtype: torch.dtype = torch.float64,
+    rounds_to_8_bits: bool = False,
 ) -> Any:
     """See `softfuse.paged_attention`."""
-    formula = _Formula(causal, scale, window, softcap, alibi_slopes, sinks, compute_dtype)
+    options = causal, scale, window, softcap, alibi_slopes, sinks
+    formula = _Formula(*options, compute_dtype, rounds_probs=rounds_to_8_bits)
     q = _dequantised(q, q_scale)
     pages, page_size = k_cache.shape[:2]
     parts = []

@@ -51,6 +51,10 @@ def suffix(scores, budgets):
     return "general" if budgets[SCORES.index(scores)] == "kNone" else scores
 
 
+def eight_bit_shapes(source):
+    return [shape for of, shape, _ in variants.rows("sm90", "attention_8bit") if of == source]
+
+
 def forward_cases(scores):
     for source, shape, budgets in variants.rows("sm90", "attention"):
         if source == "kTensor":
@@ -170,14 +174,14 @@ def test_attention(name, dims, arithmetic, scores, kernel):
 
 @each_half
 @pytest.mark.parametrize("is_fp8", [False, True])
-@pytest.mark.parametrize("scores", ["plain", "masked", "masked_modified"])
-@pytest.mark.parametrize(
-    "shape", [row[0] for row in variants.rows("sm90", "attention_8bit")], ids=str
-)
+@pytest.mark.parametrize("scores", ["plain", "masked", "general"])
+@pytest.mark.parametrize("shape", eight_bit_shapes("kTensor"), ids=str)
 def test_8_bit_attention(shape, scores, is_fp8, dtype):
     tensors, options = inputs.packed([70, 3], [150, 9], heads=(2, 1), dims=shape[:2], dtype=dtype)
     tensors = [tensor.to(FP8[0] if is_fp8 else dtype) for tensor in tensors]
-    options |= score_options(scores, "qq_bias", (1, 1), (73,)) | {"precision": "fp8"}
+    options |= score_options(
+        scores.replace("general", "masked_modified"), "qq_bias", (1, 1), (73,)
+    ) | {"precision": "fp8"}
     stored = str(tensors[0].dtype).removeprefix("torch.")
     kernel = f"attention_8bit_{stored}_d{shape[0]}v{shape[1]}_{scores}"
     assert_kernel(kernel, "sm90", softfuse.attention, tensors, options)
@@ -185,6 +189,27 @@ def test_8_bit_attention(shape, scores, is_fp8, dtype):
     placed = {name: moved(value, "cuda") for name, value in options.items()}
     softfuse.attention(*(tensor.cuda() for tensor in tensors), **placed, out=out, backend="sm90")
     assert relative_error(out.cpu(), softfuse.reference.attention(*tensors, **options)) < 0.06
+
+
+@each_half
+@pytest.mark.parametrize("scores", ["plain", "general"])
+@pytest.mark.parametrize("shape", eight_bit_shapes("kFp8Pages"), ids=str)
+def test_paged_8_bit_attention(shape, scores, dtype):
+    q, k, v, *rest = paged(PREFILL, heads=(2, 1), dims=shape[:2], cache_dtype=FP8[0])
+    options = score_options(scores, "qq_bias", (5, 5), (len(q),)) | {"precision": "fp8"}
+
+    def on(device):
+        keys = k.to(device)
+        values = keys[..., : shape[1]] if shape[0] > 256 else v.to(device)
+        return [q.to(device, FP8[0]), keys, values, *(tensor.to(device) for tensor in rest)]
+
+    out = torch.empty(len(q), 2, shape[1], dtype=dtype, device="cuda")
+    placed = {name: moved(value, "cuda") for name, value in options.items()} | {"backend": "sm90"}
+    kernel = softfuse.explain(softfuse.paged_attention, *on("cuda"), **placed).kernel
+    assert kernel == f"paged_8bit_float8_e4m3fn_d{shape[0]}v{shape[1]}_{scores}"
+    softfuse.paged_attention(*on("cuda"), **placed, out=out)
+    exact = softfuse.reference.paged_attention(*on("cpu"), **options)
+    assert relative_error(out.cpu(), exact) < 0.03
 
 
 @pytest.mark.parametrize("scores", SCORES)

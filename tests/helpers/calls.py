@@ -1,7 +1,7 @@
 """Calls of every operator, drawn at random: shapes, types, options and layouts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -131,15 +131,15 @@ def fp8_attention(random, backend):
     return _fp8_call(random, softfuse.attention, tensors, options | backend)
 
 
-def _check_rounded(*tensors, **options):
+def _check_rounded(function, otherwise, *tensors, **options):
     """A kernel with 8-bit GEMMs may err as the model of its rounding does, and any other not."""
-    if "8bit" not in softfuse.explain(softfuse.attention, *tensors, **options).kernel:
-        check_attention(*tensors, **options)
+    if "8bit" not in softfuse.explain(function, *tensors, **options).kernel:
+        otherwise(*tensors, **options)
         return
-    reference = partial(softfuse.reference.attention, *tensors, **options)
+    reference = partial(getattr(softfuse.reference, function.__name__), *tensors, **options)
     exact = reference()
     allowed = 1.5 * (reference(rounds_to_8_bits=True) - exact).norm() + 2**-8 * exact.norm()
-    assert (softfuse.attention(*tensors, **options) - exact).norm() <= allowed
+    assert (function(*tensors, **options) - exact).norm() <= allowed
 
 
 def rounded_attention(random, backend):
@@ -149,7 +149,8 @@ def rounded_attention(random, backend):
     options |= {"precision": "fp8", "backend": best} | backend
     if options.get("max_sms") == 1:
         del options["max_sms"]  # Hopper's own clusters need two.
-    return Call(softfuse.attention, _check_rounded, tensors, options)
+    check = partial(_check_rounded, softfuse.attention, check_attention)
+    return Call(softfuse.attention, check, tensors, options)
 
 
 def gradients(random, backend):
@@ -199,6 +200,13 @@ def paged_attention(random, backend):
 def fp8_paged_attention(random, backend):
     tensors, options = _paged_inputs(random, _shape(random, [torch.bfloat16]))
     return _fp8_call(random, softfuse.paged_attention, tensors, options | backend)
+
+
+def rounded_paged_attention(random, backend):
+    tensors, options = _paged_inputs(random, _shape(random, [torch.bfloat16]))
+    options |= {"precision": "fp8"} | backend
+    call = _fp8_call(random, softfuse.paged_attention, tensors, options)
+    return replace(call, check=partial(_check_rounded, call.function, call.check))
 
 
 def _check_fp8_output(*tensors, out, out_scale, **options):
@@ -332,7 +340,7 @@ def divergence(random, backend):
 KINDS = [
     *[attention, gradients, paged_attention, loss] * 2,
     *[fp8_attention, fp8_paged_attention, latent_attention, write, merge, log_probs, divergence],
-    *[rounded_attention, paged_fp8_output],
+    *[rounded_attention, rounded_paged_attention, paged_fp8_output],
 ]
 
 

@@ -12,7 +12,9 @@ from tests.helpers.checks import assert_same_bits, capture, poisoned_allocations
 from tests.helpers.losses import relative_error
 
 FP8 = torch.float8_e4m3fn
-DIMS = [tuple(shape[:2]) for shape, _ in variants.rows("sm90", "attention_8bit")]
+DIMS = [
+    tuple(shape[:2]) for of, shape, _ in variants.rows("sm90", "attention_8bit") if of == "kTensor"
+]
 HEADS = (4, 2)
 attend = partial(softfuse.attention, precision="fp8", backend="sm90")
 modelled = partial(reference.attention, rounds_to_8_bits=True)
@@ -106,6 +108,20 @@ def test_score_options_see_the_keys_mean(stored, dims, name):
     q, k, v = inputs.dense(200, 450, heads=HEADS, dims=dims)
     features = inputs.features(4)
     check(*stored([q, k + 0.5, v]), **(features if name == "all" else {name: features[name]}))
+
+
+@pytest.mark.parametrize("dims", DIMS, ids=str)
+@pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_float_bias(stored, dims, bias_dtype):
+    bias = 2 * torch.randn(4, 200, 450).to(bias_dtype)
+    bias[:, 7], bias[1, :, 100:300] = -torch.inf, -torch.inf
+    check(*stored(inputs.dense(200, 450, heads=HEADS, dims=dims)), bias=bias)
+
+
+@pytest.mark.parametrize("dims", DIMS, ids=str)
+def test_dropout(stored, dims):
+    tensors = stored(inputs.dense(200, 450, batch=2, heads=HEADS, dims=dims))
+    check(*tensors, causal=True, dropout_p=0.3, dropout_seed=5)
 
 
 def test_scales_of_either_sign_and_a_float16_result(hopper):
@@ -212,7 +228,6 @@ def test_a_graph_follows_its_inputs(hopper):
     ("keys", "options", "words"),
     [
         (4096, {}, "rounded to INT8"),
-        (4096, {"dropout_p": 0.1, "dropout_seed": 1}, "no dropout"),
         (4096, {"max_sms": 10}, "takes every SM"),
         (20, {}, "memory of 128 keys"),
     ],

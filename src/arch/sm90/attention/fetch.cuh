@@ -147,8 +147,9 @@ class Fetcher {
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     const bool has_keys_to_itself = work.queries.size() == work.sequence.queries.size() &&
                                     params_.schedule.tilings[kDecodes].group == work.heads;
-    // A cache that holds values within its keys is read twice.
-    const bool is_read_twice = params_.problem.k.data == params_.problem.v.data;
+    // A cache that holds values within its keys is read twice, unless one load serves as both.
+    const bool is_read_twice =
+        Config::kLoadsValues && params_.problem.k.data == params_.problem.v.data;
     work.key_reuse = !has_keys_to_itself ? ptx::Reuse::kOften
                      : is_read_twice     ? ptx::Reuse::kUsual
                                          : ptx::Reuse::kOnce;

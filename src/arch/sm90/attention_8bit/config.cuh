@@ -2,26 +2,29 @@
 #pragma once
 
 #include "arch/sm90/attention/work_tile.cuh"
+#include "arch/sm90/attention_8bit/exchange.cuh"
 #include "arch/sm90/attention_8bit/params.h"
+#include "arch/sm90/attention_8bit/turns.cuh"
 #include "arch/sm90/tile/scheduler.cuh"
 #include "arch/sm90/tile/store.cuh"
 
 namespace softfuse::sm90::eight_bit {
 
-// `Input` is the result's type, and `Stored` that of q.
-template <class Input_, class Stored_, int kVariant, Scores kScores_>
-struct Config : TensorKv, StoresByTma {
+// `Kv` is the source in copy.cuh or in pages.cuh. `Input` is the result's type, and `Stored` q's.
+template <class Kv, class Input_, class Stored_, int kVariant, Scores kScores_>
+struct Config : Kv, StoresByTma {
   using Input = Input_;
   using Stored = Stored_;
   static constexpr bool kIsInt8 = sizeof(Stored) == 2;  // Of Q K^T
   static constexpr Shape kShape = kVariants[kVariant].shape;
   static constexpr Scores kScores = kScores_;
   static constexpr bool kLists = has_lists(kScores);
+  static constexpr bool kLoadsValues = !kShape.is_mla();
 
   static constexpr int kConsumers = kShape.consumers;
-  static constexpr int kRowGroups = kConsumers;
-  static constexpr int kOwnColumns = kShape.dim_v;
-  static constexpr int kBlockKeys = eight_bit::kBlockKeys;
+  static constexpr int kRowGroups = kShape.row_groups();
+  static constexpr int kOwnColumns = kShape.dim_v / kShape.value_parts();
+  static constexpr int kBlockKeys = kShape.block_keys();
   static constexpr int kBlockParts = 1;
   static constexpr int kWorkStages = sm90::kWorkStages;
   static constexpr bool kSkipsEmptyColumns = false;
@@ -31,6 +34,11 @@ struct Config : TensorKv, StoresByTma {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 
   using Staging = tile::TmaStaging<Input, kShape.staged_columns>;
+
+  // The next tile is fetched when this many blocks are left to load.
+  static SOFTFUSE_DEVICE int blocks_ahead(const Work& work) {
+    return work.blocks.is_listed<kLists>() ? 4 : 2;
+  }
 
   static SOFTFUSE_DEVICE int first_key_of(Range block) { return block.begin & -kBlockKeys; }
 };
@@ -42,42 +50,56 @@ struct alignas(kSwizzleAtomBytes) ByteTile {
     return operand_offset(kRows, kWidth, row, byte);
   }
 
-  SOFTFUSE_DEVICE ptx::MatrixDescriptor operand() const {
-    const uint32_t address = ptx::shared_address(bytes);
-    return is_swizzled(kWidth) ? ptx::MatrixDescriptor(address, kRows * kPanelRowBytes)
-                               : ptx::MatrixDescriptor::of_plain(address, offset(8, 0));
+  SOFTFUSE_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
+
+  struct Described {
+    SOFTFUSE_DEVICE Described from(int row, int byte) const { return {origin + offset(row, byte)}; }
+    SOFTFUSE_DEVICE ptx::MatrixDescriptor columns_from(int byte) const {
+      return from(0, byte).origin;
+    }
+
+    ptx::MatrixDescriptor origin;
+  };
+
+  SOFTFUSE_DEVICE Described operand() const {
+    return {is_swizzled(kWidth) ? ptx::MatrixDescriptor(address(), kRows * kPanelRowBytes)
+                                : ptx::MatrixDescriptor::of_plain(address(), offset(8, 0))};
   }
 
   std::byte bytes[kRows * kWidth];
 };
 
-template <int kRows, int kWidth>
-struct ScaledTile : ByteTile<kRows, kWidth> {
-  static constexpr int kLoadedBytes = block_bytes(kRows * kWidth / kBlockKeys);
-
-  float scale;
-};
-
-// The producer fills the pipelines of keys and values, and each consumer its own queries.
+// The source fills the pipelines of keys and values, and the consumers write their own queries.
 template <class Config>
 struct SharedStorage {
   static constexpr Shape kShape = Config::kShape;
   static constexpr int kConsumerWarps = Config::kConsumers * ptx::kWarpgroupWarps;
+  using Kv = typename Config::template Storage<Config>;
 
   SOFTFUSE_DEVICE void init_barriers() {
-    scheduler.init(1, kConsumerWarps + 1);
-    key_pipeline.init(kConsumerWarps);
-    value_pipeline.init(kConsumerWarps);
+    scheduler.init(1, kConsumerWarps + Config::kWarps);
+    key_pipeline.init(kConsumerWarps / kShape.value_parts() + Kv::kKeyReaders);
+    value_pipeline.init(kConsumerWarps, Config::kValueFillers);
+    kv.init_barriers();
+    if constexpr (kShape.is_mla()) {
+      exchange[0].init();
+    } else {
+      turns.init();
+    }
     ptx::fence_mbarrier_init();
   }
 
-  typename Config::Staging staging[kConsumerWarps];
-  ByteTile<ptx::kWgmmaRows, kShape.dim> queries[Config::kConsumers];
-  ScaledTile<kBlockKeys, kShape.dim> keys[kShape.key_stages];
-  ScaledTile<kShape.dim_v, kBlockKeys> values[kShape.value_stages];
+  ByteTile<ptx::kWgmmaRows, kShape.dim> queries[Config::kRowGroups];
+  typename Kv::KeyTile keys[kShape.key_stages];
+  typename Kv::ValueTile values[kShape.value_stages];  // V^T
+  // MLA has no room for these, and its results leave through the queries' tile.
+  std::array<typename Config::Staging, kShape.is_mla() ? 0 : kConsumerWarps> staging;
+  Kv kv;
   tile::Scheduler<WorkTile, kWorkStages, /*kSpansCluster=*/false> scheduler;
   tile::Pipeline<kShape.key_stages> key_pipeline;
   tile::Pipeline<kShape.value_stages> value_pipeline;
+  Turns<kConsumerWarps> turns;
+  std::array<Exchange<Config::kBlockKeys>, kShape.is_mla() ? 1 : 0> exchange;
 };
 
 }  // namespace softfuse::sm90::eight_bit

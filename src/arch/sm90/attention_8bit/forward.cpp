@@ -3,6 +3,7 @@
 
 #include "arch/cuda/attention/forward.h"
 #include "arch/sm90/architecture.h"
+#include "arch/sm90/attention/page_maps.h"
 #include "arch/sm90/attention_8bit/params.h"
 
 namespace softfuse::sm90 {
@@ -11,7 +12,8 @@ namespace {
 
 const Variant* find_variant(const AttentionProblem& problem) {
   return std::ranges::find_if(kVariants, [&](const Variant& row) {
-    return problem.dim <= row.shape.dim && problem.dim_v <= row.shape.dim_v;
+    return row.source == source_of(problem) && problem.dim <= row.shape.dim &&
+           problem.dim_v <= row.shape.dim_v && (!row.shape.is_mla() || has_values_in_keys(problem));
   });
 }
 
@@ -21,11 +23,12 @@ int64_t usual_length(const Batch& batch, const Offsets& side) {
 
 std::string refuse(const AttentionProblem& problem) {
   const Batch& batch = problem.batch;
-  if (problem.pages) return "it reads no pages";
-  if (problem.modifier.bias || problem.dropout) return "it takes no float bias and no dropout";
-  if (problem.limits_sms()) return "its quantising takes every SM";
+  if (problem.pages && !is_float8(problem.q.dtype)) return "it reads pages only under an FP8 q";
+  if (source_of(problem) == Source::kScaledPages) return "it takes no scales for each token";
   if (find_variant(problem) == kVariants.end())
-    return text("its head dims are at most ", kVariants.back().shape.dim);
+    return text("its head dims are at most ", kWidestTensor, ", but for MLA's pages");
+  if (problem.pages) return {};
+  if (problem.limits_sms()) return "its quantising takes every SM";
   if (batch.size() == 0 || usual_length(batch, batch.keys) < kBlockKeys / 2)
     return text("each sequence would take the memory of ", kBlockKeys, " keys");
   return {};
@@ -33,6 +36,7 @@ std::string refuse(const AttentionProblem& problem) {
 
 const char* find_drawback(const AttentionProblem& problem) {
   constexpr int kLeastLength = 8192;
+  if (problem.pages) return nullptr;
   if (find_variant(problem) == kVariants.begin())
     return "its longer softmax bounds small head dims";
   // FP8 inputs need a pass either way.
@@ -44,14 +48,16 @@ const char* find_drawback(const AttentionProblem& problem) {
   return min(keys, rows) < kLeastLength ? "quantising would cost more than it saves" : nullptr;
 }
 
-KernelShape kernel_shape_of(const Shape& shape, const Hardware& hardware) {
-  return {.workers = hardware.sm_count,
-          .tile_rows = shape.consumers * kWarpgroupRows,
+KernelShape kernel_shape_of(const AttentionProblem& problem, const Hardware& hardware) {
+  const Shape& shape = find_variant(problem)->shape;
+  return {.workers = problem.count_workers(hardware.sm_count),
+          .tile_rows = shape.row_groups() * kWarpgroupRows,
           .max_tile_heads = kWarpgroupRows,
-          .block_keys = kBlockKeys,
+          .block_keys = shape.block_keys(),
           .partial_columns = shape.dim_v,
-          .key_alignment = kBlockKeys,
-          .segment_blocks = cuda::kMaxSummedKeys / kBlockKeys,
+          .key_alignment = shape.block_keys(),
+          .partial_parts = shape.value_parts(),
+          .segment_blocks = cuda::kMaxSummedKeys / shape.block_keys(),
           .tiles_in_hand = kWorkStages};
 }
 
@@ -59,10 +65,33 @@ class EightBitPlan : public cuda::ForwardPlan {
  public:
   EightBitPlan(const AttentionProblem& problem, const Hardware& hardware,
                const Context& /*context*/)
-      : ForwardPlan(problem, hardware.device,
-                    kernel_shape_of(find_variant(problem)->shape, hardware),
+      : ForwardPlan(problem, hardware.device, kernel_shape_of(problem, hardware),
                     cuda::RowReader::kThreads),
-        variant_(*find_variant(problem)) {
+        variant_(*find_variant(problem)),
+        pages_(problem, kSpanKeys, pages_are_vectorized(cuda::kTmaAlignmentBytes)) {
+    if (!problem.pages) reserve_copy(problem);
+  }
+
+  Explanation explain() const override {
+    const Shape& shape = variant_.shape;
+    const char* const rounding = problem_.pages ? "P is rounded to FP8. "
+                                 : quantises() ? "q and k are rounded to INT8, and v and P to FP8. "
+                                               : "k and v are copied, and P is rounded to FP8. ";
+    return {.kernel = text(problem_.pages ? "paged" : "attention", "_8bit_", problem_.q.dtype, "_d",
+                           shape.dim, 'v', shape.dim_v, cuda::suffix(scores())),
+            .reason = text("A Hopper GPU and precision fp8. ", rounding,
+                           describe(pages_.reads_elements()), pages_.describe())};
+  }
+
+ private:
+  bool quantises() const { return !is_float8(problem_.q.dtype); }
+
+  Scores scores() const {
+    return variant_.local_bytes.leanest_for(problem_.dropout ? Scores::kGeneral
+                                                             : cuda::scores_of(problem_));
+  }
+
+  void reserve_copy(const AttentionProblem& problem) {
     const Batch& batch = problem.batch;
     const int64_t slots =
         1 + (batch.is_packed() ? int64_t{batch.keys.tokens / kBlockKeys} + batch.size()
@@ -85,39 +114,24 @@ class EightBitPlan : public cuda::ForwardPlan {
       workspace.reserve(own_.channels, size_t{1} * batch.size() * problem.kv_heads * blocks.dim);
   }
 
-  Explanation explain() const override {
-    const Shape& shape = variant_.shape;
-    return {.kernel = text("attention_8bit_", problem_.q.dtype, "_d", shape.dim, 'v', shape.dim_v,
-                           cuda::suffix(scores())),
-            .reason = text("A Hopper GPU and precision fp8. ",
-                           quantises() ? "q and k are rounded to INT8, and v and P to FP8. "
-                                       : "k and v are copied, and P is rounded to FP8. ",
-                           describe(false))};
-  }
-
- private:
-  bool quantises() const { return !is_float8(problem_.q.dtype); }
-
-  Scores scores() const {
-    return problem_.modifier.is_plain() ? cuda::scores_of(problem_) : Scores::kMaskedModified;
-  }
-
   void launch_tiles(const cuda::CommonParams& common, void* stream) const override {
-    const QuantiseParams before{common, own_};
-    launch_find_live_keys(before, stream);
-    if (quantises()) launch_measure_channels(before, stream);
-    launch_quantise(before, stream);
-
     Params params{{common}, own_};
+    if (problem_.pages) {
+      pages_.add_to(params, kPanelRowBytes, kPanelRowBytes, /*is_swizzled=*/true);
+    } else {
+      const QuantiseParams before{common, own_};
+      launch_find_live_keys(before, stream);
+      if (quantises()) launch_measure_channels(before, stream);
+      launch_quantise(before, stream);
+    }
     map_out(params);
-    cuda::with_variant<kVariants>(&variant_ - kVariants.data(), scores(),
-                                  [&]<int kVariant, Scores kScores> {
-                                    if constexpr (kScores != Scores::kGeneral)
-                                      launch_forward<kVariant, kScores>(params, stream);
-                                  });
+    cuda::with_variant<kVariants>(
+        &variant_ - kVariants.data(), scores(),
+        [&]<int kVariant, Scores kScores> { launch_forward<kVariant, kScores>(params, stream); });
   }
 
   const Variant& variant_;
+  PageMaps pages_;
   Quantisation own_{};
 };
 

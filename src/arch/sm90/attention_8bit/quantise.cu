@@ -9,7 +9,7 @@ namespace softfuse::sm90::eight_bit {
 namespace {
 
 constexpr int kThreadValues = 64;
-constexpr int kMostThreads = kBlockKeys * kVariants.back().shape.dim / kThreadValues;
+constexpr int kMostThreads = kBlockKeys * kWidestTensor / kThreadValues;
 
 template <class Stored>
 class BlockWriter {

@@ -7,6 +7,24 @@
 
 namespace softfuse::sm90::eight_bit {
 
+// By a warp of the producer. The consumers load them themselves.
+SOFTFUSE_DEVICE void prefetch_queries(const AttentionProblem& problem, const WorkTile& work) {
+  constexpr int kLineBytes = 128;
+#pragma unroll 1
+  for (int row = ptx::lane(); row < work.queries.size() << work.shape.heads_log2;
+       row += ptx::kWarpThreads) {
+    const int token =
+        work.sequence.queries.begin + work.queries.begin + (row >> work.shape.heads_log2);
+    const int head = work.first_head + min(row & (work.shape.heads() - 1), work.heads - 1);
+    const std::byte* const first =
+        problem.q.at(problem.batch.outer_index(work.sequence), token, head);
+#pragma unroll 1
+    for (int byte = 0; byte < problem.dim * problem.q.stride_bytes[3]; byte += kLineBytes)
+      ptx::prefetch(first + byte);
+  }
+  __syncwarp();
+}
+
 // A dot product is the stored one * `unit` * the block's scale + `offset`.
 struct QueryUnits {
   float unit[tile::kThreadRows];
@@ -19,22 +37,30 @@ class QueryWriter : cuda::WarpRows<Config> {
  public:
   SOFTFUSE_DEVICE explicit QueryWriter(const cuda::WarpRows<Config>& rows) : Rows(rows) {}
 
-  SOFTFUSE_DEVICE QueryUnits write(const Quantisation& quantisation, auto& tile,
-                                   int first_row) const {
+  // Warpgroups that share their rows each write a part of the columns.
+  SOFTFUSE_DEVICE QueryUnits write(const Quantisation& quantisation, auto& tile, int first_row,
+                                   int part) const {
     const AttentionProblem& problem = params_.problem;
+    constexpr int kParts = Config::kShape.value_parts();
+    const auto is_own = [&](int vec) { return kParts == 1 || vec % kParts == part; };
     Run<typename Config::Stored, 16> runs[tile::kThreadRows][kVecs];
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const std::byte* const source =
           problem.q.at(problem.batch.outer_index(work_.sequence), token(own(row)), head(own(row)));
 #pragma unroll
-      for (int vec = 0; vec < kVecs; ++vec) runs[row][vec].load(source, column(vec), problem.dim);
+      for (int vec = 0; vec < kVecs; ++vec)
+        runs[row][vec].load(source, column(vec), is_own(vec) ? problem.dim : 0);
     }
+
+    // Or the second row is loaded only once the first has come.
+    __syncwarp();
 
     QueryUnits units{};
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const auto store = [&](int vec, uint4 bytes) {
+        if (!is_own(vec)) return;
         *reinterpret_cast<uint4*>(tile.bytes + tile.offset(first_row + own(row), column(vec))) =
             bytes;
       };
@@ -44,7 +70,8 @@ class QueryWriter : cuda::WarpRows<Config> {
         quantise(runs[row], channels, units.unit[row], units.offset[row], store);
       } else {
         // The softmax takes only the size of a scale.
-        const float scale = problem.query_scale.of(head(own(row)));
+        const float scale = problem.query_scale.of(head(own(row))) *
+                            (Config::kIsPaged ? problem.key_scale.of(work_.kv_head) : 1);
         units.unit[row] = fabsf(scale);
         for (int vec = 0; vec < kVecs; ++vec) store(vec, runs[row][vec].bytes(scale < 0));
       }

@@ -17,9 +17,7 @@ class Loader {
   // A tile's blocks come last first.
   SOFTFUSE_DEVICE void load(const WorkTile& work) {
     const TileKeys tile(work);
-    // One load serves as both key and value.
-    const ptx::Reuse reuse =
-        work.key_reuse == ptx::Reuse::kUsual ? ptx::Reuse::kOnce : work.key_reuse;
+    const ptx::Reuse reuse = work.key_reuse;
     const int blocks = ptx::uniform(work.blocks.count);
     const int requesting_block = first_row_ == 0 ? min(Config::blocks_ahead(work), blocks) - 1 : -1;
 #pragma unroll 1

@@ -11,6 +11,7 @@ namespace softfuse::sm90::wide {
 template <Arithmetic kArithmetic, Scores kScores_>
 struct Config : StageConfig<kArithmetic, columns_for(kArithmetic)>, StoresByTma, TensorKv {
   static constexpr bool kSkipsEmptyColumns = false;
+  static constexpr bool kLoadsValues = true;
   static constexpr bool kPrefetchesQueries = false;
   static constexpr Scores kScores = kScores_;
   static constexpr int kBlockKeys = wide::kBlockKeys;

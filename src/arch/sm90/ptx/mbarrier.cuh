@@ -19,6 +19,15 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // Without a branch.
+  SOFTFUSE_DEVICE void arrive_if(bool condition) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+            address()),
+        "r"(uint32_t{condition})
+        : "memory");
+  }
+
   SOFTFUSE_DEVICE void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
