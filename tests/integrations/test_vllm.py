@@ -19,6 +19,8 @@ import softfuse
 import softfuse_vllm
 from softfuse.integrations.vllm import Backend
 from tests.helpers.checks import assert_accurate, assert_same_bits
+from tests.helpers.losses import relative_error
+from tests.helpers.paging import FP8
 from tests.helpers.serving import PAGE, PAGES, Requests, engine_config
 
 HEADS, KV_HEADS, DIM = 4, 2, 64
@@ -132,6 +134,34 @@ def test_an_fp8_cache(config, name, dtype, per_head):
     for parts, scale in zip(tensors[1:], scales.view(2, -1, 1), strict=True):
         parts[:] = [((part / scale).to(dtype).float() * scale).bfloat16() for part in parts]
     check(outs, tensors, causal=True)
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+def test_queries_are_rounded_to_fp8_if_that_is_asked_for(config, per_head):
+    config.additional_config = {"softfuse_precision": "fp8"}
+    assert not Engine(config).layer.impl.supports_quant_query_input
+    engine, tensors = Engine(config, cache_dtype="fp8"), requests()
+    scale = torch.tensor([0.5, 2] if per_head else [0.25], dtype=torch.float32)
+
+    def rounded(q):
+        return (q.unflatten(1, (len(scale), -1)) / scale[:, None]).flatten(1).to(FP8[0])
+
+    # vLLM's own is a CUDA kernel.
+    del engine.layer.query_quant
+    engine.layer.query_quant, engine.layer._q_scale = lambda q, _: (rounded(q), None), scale
+    for out, q, k, v in zip(serve(engine, tensors), *tensors, strict=True):
+        exact = softfuse.reference.attention(
+            *(t.to(FP8[0])[None] for t in (rounded(q.flatten(1)).view_as(q), k, v)),
+            q_scale=scale.repeat_interleave(HEADS // len(scale)), scale=0.2, causal=True,
+        )  # fmt: skip
+        # Hopper rounds P too.
+        assert relative_error(out, exact[0]) <= (0.03 if out.is_cuda else 0.004)
+
+
+def test_an_unknown_precision_raises(config):
+    config.additional_config = {"softfuse_precision": "int4"}
+    with pytest.raises(ValueError, match="softfuse_precision is 'int4'"):
+        Engine(config)
 
 
 @pytest.mark.parametrize("head_major", [False, True])

@@ -38,6 +38,7 @@ DEEPSEEK = {
     "first_k_dense_replace": 2,
     "q_lora_rank": 256,
 }
+FP8_QUERIES = {"kv_cache_dtype": "fp8", "additional_config": {"softfuse_precision": "fp8"}}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
@@ -82,8 +83,10 @@ def log_probs_of(model, prompts, answers):
         pytest.param(LLAMA, {}, 2, id="llama"),
         pytest.param(LLAMA, {"speculative_config": DRAFTS}, 2, id="drafts"),
         pytest.param(LLAMA, {"kv_cache_dtype": "fp8"}, 16, id="fp8-cache"),
+        pytest.param(LLAMA, FP8_QUERIES, 16, id="fp8-queries"),
         pytest.param(GEMMA, {}, 2, id="window-and-softcap"),
         pytest.param(DEEPSEEK, {}, 2, id="mla"),
+        pytest.param(DEEPSEEK, FP8_QUERIES, 16, id="mla-fp8-queries"),
     ],
 )
 def test_chunked_prompts_with_shared_prefixes_get_the_models_log_probs(

@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from softfuse._attention import attention
 from softfuse._paged import paged_attention, write_kv_cache
 from softfuse.integrations.vllm._metadata import Metadata
-from softfuse.integrations.vllm._support import method
+from softfuse.integrations.vllm._support import method, query_arguments, wants_fp8_queries
 
 # vLLM stores an FP8 cache as bytes. None stands for the model's own type.
 CACHE_TYPES = {
@@ -75,6 +75,9 @@ class Attention(AttentionImpl[Metadata]):
             0 if self._has_cache and self._reach >= 0 else self._reach,
         )
         self._method = method()
+        self.supports_quant_query_input = (
+            wants_fp8_queries(kv_cache_dtype) and self._has_cache and self.dcp_world_size == 1
+        )
         if self.dcp_world_size > 1 and self._has_cache:
             for what, is_asked in {
                 "ALiBi": alibi_slopes is not None,
@@ -125,6 +128,7 @@ class Attention(AttentionImpl[Metadata]):
         )
         if self._has_cache:
             options |= step.sequences(bool(self._method) and options["causal"])
+            options |= query_arguments(layer, query)
             attend = paged_attention if step.shard is None else step.shard.attend
             attend(query[:tokens], **self._caches(layer, kv_cache), **options, **self._method)
         else:

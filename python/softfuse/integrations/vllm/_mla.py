@@ -19,7 +19,12 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from softfuse._paged import paged_attention
 from softfuse.compat._mla import DEEPSEEK_ROW_BYTES, latent_cache
 from softfuse.integrations.vllm._layer import CACHE_TYPES
-from softfuse.integrations.vllm._support import PagedBackend, method
+from softfuse.integrations.vllm._support import (
+    PagedBackend,
+    method,
+    query_arguments,
+    wants_fp8_queries,
+)
 
 Queries = Tensor | tuple[Tensor, Tensor]
 DEEPSEEK_FP8 = "fp8_ds_mla"
@@ -31,6 +36,7 @@ def attend_to_latents(impl: Any, layer: Any, q: Queries, kv_cache: Tensor, **arg
     if kv_cache.itemsize == 1 and "k_scale" not in caches:
         caches["k_scale"] = caches["v_scale"] = layer._k_scale.view(-1)
     q = q if isinstance(q, Tensor) else torch.cat(q, dim=-1)
+    arguments |= query_arguments(layer, q)
     return paged_attention(q, **caches, scale=impl.scale, **arguments, **method())
 
 
@@ -40,7 +46,7 @@ class LatentAttention(MLACommonImpl[Any]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.supports_quant_query_input = False
+        self.supports_quant_query_input = wants_fp8_queries(self.kv_cache_dtype)
 
     def forward_mqa(
         self, q: Queries, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from softfuse._explain import explain
@@ -18,6 +19,25 @@ def yes(*_: Any) -> bool:
 def method() -> dict[str, Any]:
     """KV splits would need a workspace for each token of a prompt."""
     return {"batch_invariant": True, "num_splits": 1} if envs.VLLM_BATCH_INVARIANT else {}
+
+
+def wants_fp8_queries(cache_type: str) -> bool:
+    """vLLM then rounds them. Only the user can ask for that, in `additional_config`."""
+    options = get_current_vllm_config().additional_config
+    precision = options.get("softfuse_precision") if isinstance(options, dict) else None
+    if precision not in (None, "fp8"):
+        raise ValueError(f'softfuse: softfuse_precision is {precision!r}; it can only be "fp8"')
+    return precision == "fp8" and cache_type in ("fp8", "fp8_e4m3")
+
+
+def query_arguments(layer: Any, q: Tensor) -> dict[str, Any]:
+    """vLLM has a scale for all of an FP8 q, or for each KV head's part of it."""
+    if q.itemsize > 1:
+        return {}
+    scale = layer._q_scale.view(-1)
+    if len(scale) > 1:
+        scale = scale[:, None].expand(-1, q.shape[1] // len(scale)).flatten()
+    return {"q_scale": scale, "precision": "fp8"}
 
 
 class PagedBackend(AttentionBackend):
