@@ -36,6 +36,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "padding-backward": (partial(options.build, is_backward=True), report.table),
     "fp8": (eight_bit.build, report.table),
     "fp8-others": (eight_bit.build, report.table),
+    "fp8-paged": (paged.build, report.table),
     "paged": (paged.build, report.table),
     "wide": (wide.build, report.table),
     "wide-others": (wide.build, report.table),

@@ -48,7 +48,8 @@ class Case:
     peak_flop_per_us: float = PEAK_FLOP_PER_US
     is_eager: bool = False
     largest_error: float = LARGEST_ERROR
-    # These are checked in the place of the contenders, whose results are random.
+    largest_error_of_peers: float | None = None  # If it is another
+    # These are checked in the place of the contenders, whose results are random or scaled.
     checked: dict[str, Cycle] | None = None
 
     def measure(self, rounds: int) -> Result:
@@ -75,10 +76,10 @@ class Case:
         return Result(self.shape["name"], times, errors, refusals, *figures)
 
     def _check(self, name: str, out: Tensor) -> float:
-        exact, largest = self.exact_for_peers, self.largest_error
+        exact, largest = self.exact_for_peers, self.largest_error_of_peers or self.largest_error
         if name.startswith(OURS):
             exact = self.exact
-            largest = LARGEST_ERROR_AT.get(self.shape.get("precision", ""), largest)
+            largest = LARGEST_ERROR_AT.get(self.shape.get("precision", ""), self.largest_error)
         error = float((self.sample(out) - exact).norm() / exact.norm())
         if not error <= largest:
             raise RuntimeError(f"wrong result on {self.shape['name']}: relative error {error:.3g}")

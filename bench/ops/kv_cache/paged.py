@@ -1,5 +1,6 @@
 """Paged attention, planning included, beside FlashAttention-3, FlashInfer and FlashMLA."""
 
+from copy import copy
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 import softfuse
-from bench.harness.case import OURS, Case, Cycle
+from bench.harness.case import LARGEST_ERROR, OURS, Case, Cycle
 from bench.harness.timing import Call
 from softfuse.compat._mla import latent_cache
 
@@ -18,6 +19,7 @@ from softfuse.compat._mla import latent_cache
 CYCLE_BYTES = 400e6
 MOST_CACHES = 24
 SAMPLED_QUERIES = 64
+FP8_ERROR = 0.04  # Rounding P to FP8 leaves about 0.025.
 
 
 class Batch:
@@ -39,6 +41,8 @@ class Batch:
         normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
         self.q = normal(sum(self.queries), shape["heads"], shape["dim"])
         dtype = torch.float8_e4m3fn if shape.get("fp8") else torch.bfloat16
+        if shape.get("precision") == "fp8":
+            self.q = self.q.to(dtype)
         self.window = shape.get("window", max(self.keys))
         live_keys = sum(
             min(k, self.window + q - 1) for q, k in zip(self.queries, self.keys, strict=True)
@@ -76,6 +80,7 @@ class Batch:
         indices = self.table, self.offsets, self.lengths
         call = partial(softfuse.paged_attention, **self.options, backend=self.shape.get("backend"))
         call = partial(call, key_indices=self.key_indices, **options)
+        call = partial(call, precision=self.shape.get("precision"))
         return [
             partial(call, self.q, k, v, *indices, **scales)
             for k, v, scales in map(self.as_stored, self.caches)
@@ -113,6 +118,7 @@ class Batch:
             num_heads_kv=self.shape["kv_heads"],
             headdim=dim,
             page_size=self.shape["page"],
+            qkv_dtype=self.q.dtype,
             **shared,
         )
         call = partial(
@@ -169,10 +175,36 @@ class Batch:
 
         return [partial(attend, self.rows_of(*caches)) for caches in self.caches]
 
+    def flash_mla_fp8(self, flash: Any) -> Cycle:
+        """Only vLLM's build of FlashMLA takes FP8 queries."""
+        q, one = self.q.unflatten(0, (len(self.keys), -1)), self.lengths.new_ones(1).float()
+        plan = flash.get_mla_metadata_dense_fp8(self.lengths, q.shape[1] * q.shape[2], 1)
+
+        def attend(cache: Tensor) -> Any:
+            out, _ = flash.flash_mla_with_kvcache_fp8(
+                q, cache, self.table, self.lengths, self.dim_v, *plan, descale_q=one, descale_k=one
+            )
+            return out.flatten(0, 1)
+
+        return [partial(attend, keys) for keys, _ in self.caches]
+
+    def fp8_peers(self) -> dict[str, Cycle]:
+        """For FP8 queries. The first is our default kernel, under the same queries in 16 bits."""
+        wide = copy(self)
+        wide.q, wide.shape = self.q.bfloat16(), self.shape | {"precision": None, "backend": None}
+        found = {f"{OURS}, 16 bits": wide.ours()}
+        if self.shape["dim"] <= 256 and find_spec("flash_attn_interface"):
+            found["FA3"] = self.flash_attention_3(0)
+        if self.shape["dim"] == 576 and find_spec("vllm"):
+            found["FlashMLA"] = self.flash_mla_fp8(import_module("vllm.v1.attention.ops.flashmla"))
+        return found
+
     def peers(self) -> dict[str, Cycle]:
         """Their plans are made ahead and not timed. Neither is given sinks."""
         shape = self.shape
         found: dict[str, Cycle] = {}
+        if "precision" in shape:
+            return self.fp8_peers()
         is_mla = (shape["dim"], self.dim_v, shape["page"]) == (576, 512, 64)
         if is_mla and find_spec("flash_mla") and (shape.get("deepseek") or not shape.get("fp8")):
             return {"FlashMLA": self.flash_mla(import_module("flash_mla"))}
@@ -223,6 +255,7 @@ def build(shape: dict[str, Any]) -> Case:
         *(shape, flop, batch.live_bytes + 2 * batch.q.nbytes, contenders, sample),
         exact=exact(**batch.options),
         exact_for_peers=exact(window=batch.options["window"]),
+        largest_error=FP8_ERROR if "precision" in shape else LARGEST_ERROR,
     )
 
 
