@@ -74,37 +74,33 @@ class Pipeline {
 
   SOFTFUSE_DEVICE void init(int consumer_warps, int producers = 1) {
     for (int index = 0; index < kStages; ++index) {
-      barriers_[index].init(producers);
-      barriers_[kStages + index].init(consumer_warps);
+      full_[index].init(producers);
+      empty_[index].init(consumer_warps);
     }
   }
 
   // The producer waits for the stage, and gets the mbarrier on which to signal its contents. Stuck
   // consumers leave it waiting too, so its time limit serves for theirs.
   SOFTFUSE_DEVICE ptx::Mbarrier& acquire(State state) {
-    barriers_[kStages + state.index].wait_or_trap(state.phase ^ 1);
+    empty_[state.index].wait_or_trap(state.phase ^ 1);
     return full_barrier(state);
   }
 
-  SOFTFUSE_DEVICE ptx::Mbarrier& full_barrier(State state) { return barriers_[state.index]; }
-  SOFTFUSE_DEVICE ptx::Mbarrier& empty_barrier(State state) {
-    return barriers_[kStages + state.index];
-  }
+  SOFTFUSE_DEVICE ptx::Mbarrier& full_barrier(State state) { return full_[state.index]; }
+  SOFTFUSE_DEVICE ptx::Mbarrier& empty_barrier(State state) { return empty_[state.index]; }
 
   SOFTFUSE_DEVICE ProducerPlace place(State state = {}) {
-    return {barriers_, kStages, state.index, state.phase};
+    return {reinterpret_cast<ptx::Mbarrier*>(this), kStages, state.index, state.phase};
   }
 
-  SOFTFUSE_DEVICE void wait(State state) { barriers_[state.index].wait(state.phase); }
+  SOFTFUSE_DEVICE void wait(State state) { full_[state.index].wait(state.phase); }
 
   // True serves as a wait.
-  SOFTFUSE_DEVICE bool is_full(State state) {
-    return barriers_[state.index].test_wait(state.phase);
-  }
+  SOFTFUSE_DEVICE bool is_full(State state) { return full_[state.index].test_wait(state.phase); }
 
   // By a whole warp, once all its lanes are done with the stage.
   SOFTFUSE_DEVICE void release(State state) {
-    if (ptx::elect_one()) barriers_[kStages + state.index].arrive();
+    if (ptx::elect_one()) empty_[state.index].arrive();
   }
 
   SOFTFUSE_DEVICE void release_and_advance(State& state) {
@@ -127,7 +123,9 @@ class Pipeline {
   }
 
  private:
-  ptx::Mbarrier barriers_[2 * kStages];  // Full, and then empty
+  // `ProducerPlace` finds the second right after the first.
+  ptx::Mbarrier full_[kStages];
+  ptx::Mbarrier empty_[kStages];
 };
 
 // Ping-pong lets warpgroups use the tensor cores in turn. Left alone they would fall into step,
