@@ -131,6 +131,18 @@ def test_a_bad_page_spoils_only_its_sequence(hopper, dims):
     assert_same_bits(attend(*tensors), expected)
 
 
+@each_dims
+@pytest.mark.parametrize("how", ["window", "spans"])
+def test_dead_keys_may_hold_anything(hopper, dims, how):
+    tensors = narrow([(3, 700)], dims)
+    spans = torch.tensor([397, 700]).expand(3, 1, 2)
+    options = {"window": (300, 0)} if how == "window" else {"key_spans": spans}
+    expected, dead = attend(*tensors, **options), torch.arange(397)
+    for cache in tensors[1:3]:
+        cache.view(torch.uint8)[tensors[3][0, dead // 16], dead % 16] = 0x7F
+    assert_same_bits(attend(*tensors, **options), expected)
+
+
 @pytest.mark.parametrize("layout", inputs.LAYOUTS)
 def test_any_layout_gives_the_same_bits(hopper, layout):
     tensors = narrow(MIXED, (80, 80))
