@@ -16,7 +16,8 @@ file(GLOB machine CONFIGURE_DEPENDS machine/*.cpp)
 file(GLOB cases CONFIGURE_DEPENDS cases/*.cpp)
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS
      sources/*.cu ${src}/arch/cuda/*.cu ${src}/arch/cuda/*.cpp)
-list(REMOVE_ITEM kernels ${src}/arch/cuda/device.cpp ${src}/arch/cuda/vocab/sort.cu)
+list(REMOVE_ITEM kernels ${src}/arch/cuda/device.cpp ${src}/arch/cuda/status.cpp
+     ${src}/arch/cuda/vocab/sort.cu)
 # The library's objects serve as they are, but for the two that ask whether it has CUDA.
 list(APPEND kernels ${src}/arch/sm80/attention_backward/round.cu ${src}/api/registry.cpp
      ${src}/api/index_checks.cpp)
@@ -60,7 +61,7 @@ function(add_emulator vendor)
 endfunction()
 
 add_emulator(nvidia TEST_PREFIX Emulator.sm80. INSTRUCTIONS nvidia/warp.cpp
-             KERNELS nvidia/machine_test.cu ${src}/arch/cuda/vocab/sort.cu)
+             KERNELS nvidia/machine_test.cu ${src}/arch/cuda/status.cpp ${src}/arch/cuda/vocab/sort.cu)
 add_emulator(amd TEST_PREFIX Emulator.cdna. INSTRUCTIONS amd/wave.cpp
              KERNELS amd/wave_test.cu ${src}/arch/cdna/sort.cu
              INCLUDE ${src}/arch/cdna/replacements DEFINE SOFTFUSE_WITH_HIP)

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "arch/sm80/attention_backward/params.h"
+#include "base/errors.h"
 #include "cases/attention_inputs.h"
 
 namespace softfuse::emulator {

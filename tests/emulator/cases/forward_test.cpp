@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "arch/sm80/attention/variants.h"
+#include "base/errors.h"
 #include "cases/attention_inputs.h"
 #include "softfuse/paged.h"
 

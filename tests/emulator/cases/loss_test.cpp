@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "base/errors.h"
 #include "cases/compare.h"
 
 namespace softfuse::emulator {

@@ -2,6 +2,7 @@
 // split among several workers.
 #pragma once
 
+#include "base/errors.h"
 #include "ops/attention/backward/work.h"
 
 namespace softfuse::backward {
