@@ -23,11 +23,11 @@ int64_t usual_length(const Batch& batch, const Offsets& side) {
 
 std::string refuse(const AttentionProblem& problem) {
   const Batch& batch = problem.batch;
-  if (problem.pages && !is_float8(problem.q.dtype)) return "it reads pages only under an FP8 q";
   if (source_of(problem) == Source::kScaledPages) return "it takes no scales for each token";
-  if (find_variant(problem) == kVariants.end())
+  if (source_of(problem) != Source::kPages && find_variant(problem) == kVariants.end())
     return text("its head dims are at most ", kWidestTensor, ", but for MLA's pages");
-  if (problem.pages) return {};
+  // Last, since an FP8 q that the kernel cannot serve has been widened by now.
+  if (problem.pages) return is_float8(problem.q.dtype) ? "" : "it reads pages only under an FP8 q";
   if (problem.limits_sms()) return "its quantising takes every SM";
   if (batch.size() == 0 || usual_length(batch, batch.keys) < kBlockKeys / 2)
     return text("each sequence would take the memory of ", kBlockKeys, " keys");
