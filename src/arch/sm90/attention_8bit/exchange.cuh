@@ -28,12 +28,12 @@ class Exchange {
     if (warp < ptx::kWarpgroupWarps) {
       own.is_free.wait(phase ^ 1);
       write(probs);
-      arrive(own.has_first);
+      own.has_first.arrive_by_warp();
     } else {
       own.has_first.wait(phase);
       const Probs<kKeys> first = read();
       write(probs);
-      arrive(own.has_second);
+      own.has_second.arrive_by_warp();
       probs = first;
     }
   }
@@ -43,7 +43,7 @@ class Exchange {
     Barriers& own = barriers_[warp % ptx::kWarpgroupWarps];
     own.has_second.wait(phase);
     const Probs<kKeys> second = read();
-    if (warp >= ptx::kWarpgroupWarps) arrive(own.is_free);
+    if (warp >= ptx::kWarpgroupWarps) own.is_free.arrive_by_warp();
     return second;
   }
 
@@ -59,12 +59,6 @@ class Exchange {
 
   static SOFTFUSE_DEVICE int thread() {
     return static_cast<unsigned>(ptx::opaque(threadIdx.x)) % ptx::kWarpgroupThreads;
-  }
-
-  static SOFTFUSE_DEVICE void arrive(ptx::Mbarrier& barrier) {
-    __syncwarp();
-    if (ptx::elect_one()) barrier.arrive();
-    __syncwarp();
   }
 
   // It rounds the totals, so that both consumers have the same.

@@ -70,12 +70,6 @@ class Loader {
     return full_barrier;
   }
 
-  static SOFTFUSE_DEVICE void arrive(ptx::Mbarrier& barrier) {
-    __syncwarp();
-    if (ptx::elect_one()) barrier.arrive();
-    __syncwarp();
-  }
-
   SOFTFUSE_DEVICE void load_boxes(const KeyRows& rows, ptx::Reuse reuse) const {
     KeyPlace spans[kSpans];
 #pragma unroll
@@ -121,7 +115,7 @@ class Loader {
         if (!is_apart) gather_scales(rows, slice);
       }
       barrier.cp_async_arrive();
-      arrive(barrier);
+      barrier.arrive_by_warp();
     }
   }
 
@@ -145,7 +139,7 @@ class Loader {
         rows.gather_elements<Unit>(vecs_of(panel), params_.problem.k, column, params_.problem.dim);
       });
       ptx::fence_proxy_async();
-      arrive(barrier);
+      barrier.arrive_by_warp();
     }
   }
 

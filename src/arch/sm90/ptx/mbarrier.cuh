@@ -19,6 +19,13 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // One arrival for a whole warp, after what all its lanes have done.
+  SOFTFUSE_DEVICE void arrive_by_warp() {
+    __syncwarp();
+    if (elect_one()) arrive();
+    __syncwarp();
+  }
+
   // Without a branch.
   SOFTFUSE_DEVICE void arrive_if(bool condition) {
     asm volatile(

@@ -116,11 +116,7 @@ class Pipeline {
   }
 
   // For a warp that fills its part of the stage with ordinary stores, once all its lanes have.
-  SOFTFUSE_DEVICE void commit(State state) {
-    __syncwarp();
-    if (ptx::elect_one()) full_barrier(state).arrive();
-    __syncwarp();
-  }
+  SOFTFUSE_DEVICE void commit(State state) { full_barrier(state).arrive_by_warp(); }
 
  private:
   // `ProducerPlace` finds the second right after the first.
