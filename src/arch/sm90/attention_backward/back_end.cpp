@@ -6,6 +6,7 @@
 #include "arch/sm90/architecture.h"
 #include "arch/sm90/attention_backward/params.h"
 #include "arch/sm90/bias_map.h"
+#include "arch/sm90/serves.h"
 #include "ops/attention/backward/query_splits.h"
 
 namespace softfuse::backward::fused {
@@ -15,7 +16,8 @@ using cuda::Scores;
 
 const Variant* find_variant(const AttentionProblem& problem) {
   return std::ranges::find_if(kVariants, [&](const Variant& row) {
-    return problem.dim <= row.shape.dim && problem.dim_v <= row.shape.dim_v;
+    return problem.dim <= row.shape.dim && problem.dim_v <= row.shape.dim_v &&
+           sm90::serves(row, cuda::scores_of(problem));
   });
 }
 
@@ -59,10 +61,11 @@ class FusedBackEnd : public GpuBackEnd {
   }
 
   Explanation explain() const override {
-    return {.kernel = text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
+    const Shape& limits = variant_->shape;
+    return {.kernel = text("attention_backward_", dtype_, "_d", limits.dim, 'v', limits.dim_v,
                            cuda::suffix(scores_)),
-            .reason = text("A Hopper GPU and 16-bit head dims of at most ", shape().dim, '/',
-                           shape().dim_v, ". A tile is ", kTileKeys, " keys by ", block_rows(),
+            .reason = text("A Hopper GPU and 16-bit head dims of at most ", limits.dim, '/',
+                           limits.dim_v, ". A tile is ", kTileKeys, " keys by ", block_rows(),
                            " queries, and each group of heads is summed in ",
                            schedule_.splits / schedule_.query_splits.value(), " parts.",
                            describe_query_splits(schedule_), bias_.describe())};
@@ -86,13 +89,14 @@ class FusedBackEnd : public GpuBackEnd {
       kernel_params.bias = bias_.map({problem_.modifier.bias, 1, block_rows()});
     cuda::with_variant<kVariants>(
         variant_ - kVariants.data(), scores_, [&]<int kVariant, Scores kScores> {
-          launch_tiles<kVariant, kScores>(kernel_params, workers(), context_.stream);
+          if constexpr (sm90::serves(kVariants[kVariant], kScores))
+            launch_tiles<kVariant, kScores>(kernel_params, workers(), context_.stream);
         });
     launch_rounding(kernel_params, context_.stream);
   }
 
  private:
-  const Shape& shape() const { return variant_->shape; }
+  Shape shape() const { return variant_->shape.padded(); }
 
   int workers() const { return std::min(schedule_.work_count, workers_); }
 

@@ -176,7 +176,7 @@ class Consumer {
     new_ds_.advance();
     if (step > 0) {
       old_ds_.advance();
-      send(dq_tile);
+      send(dq_tile, Config::last_dq_tile(warpgroup(), step - 1));
     }
     tile::finish<0>(dk_);
     if constexpr (kRole == Role::kBoth) ptx::fence_operand(dv_.values);
@@ -211,11 +211,14 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  SOFTFUSE_DEVICE void send(const DqTile& dq_tile) {
+  SOFTFUSE_DEVICE void send(const DqTile& dq_tile, int index) {
     auto& pipeline = shared_.dq_pipelines[warpgroup()];
     pipeline.acquire(dq_tiles_);
 #pragma unroll
     for (int i = 0; i < dq_tile.kCount / 4; ++i) {
+      if constexpr (Config::kHasHalfPanel) {
+        if (i == dq_tile.kCount / 8 && Config::is_half_used(index)) break;
+      }
       const float4 quad{dq_tile.values[4 * i], dq_tile.values[4 * i + 1], dq_tile.values[4 * i + 2],
                         dq_tile.values[4 * i + 3]};
       ptx::store_shared(
@@ -233,7 +236,7 @@ class Consumer {
       DqTile dq_tile;
       start_dq_tile(dq_tile, index);
       tile::finish<0>(dq_tile);
-      send(dq_tile);
+      send(dq_tile, index);
     }
   }
 

@@ -19,15 +19,15 @@ SOFTFUSE_DEVICE bool is_last_part(const Params& params, const Work& work, int ar
 template <class Config, bool kIsDv>
 struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShape.dim> {
   static constexpr Shape kShape = Config::kShape;
-  static constexpr int kFirstColumn = kIsDv ? kShape.dim : 0;
+  static constexpr int kColumns = kShape.padded().key_columns();
+  static constexpr int kFirstColumn = kIsDv ? kShape.padded().dim : 0;
 
   static SOFTFUSE_DEVICE FlushBuffer flush_buffer(const Params& params, int warp) {
-    return {params.sums.flushed, (blockIdx.x * (kShape.dim + kShape.dim_v) + kFirstColumn) / 2,
-            warp};
+    return {params.sums.flushed, (blockIdx.x * kColumns + kFirstColumn) / 2, warp};
   }
 
   static SOFTFUSE_DEVICE FlushBuffer part_buffer(const Params& params, int buffer, int warp) {
-    return {params.sums.of_parts, (buffer * (kShape.dim + kShape.dim_v) + kFirstColumn) / 2, warp};
+    return {params.sums.of_parts, (buffer * kColumns + kFirstColumn) / 2, warp};
   }
 
   SOFTFUSE_DEVICE void store(const Params& params, const Work& work, int first_row,

@@ -40,7 +40,8 @@ class DqWriter {
             const int64_t index = params_.sums.dq_tile_index(params_, step.head, query_block, 0);
 #pragma unroll 1
             for (int dq_tile = first; dq_tile < Config::kDqTiles; dq_tile += kConsumers) {
-              send(params_.sums.dq_accum + (index + dq_tile) * kDqTileFloats, adds);
+              send(params_.sums.dq_accum + (index + dq_tile) * kDqTileFloats, adds,
+                   Config::is_half_used(dq_tile));
             }
             if ((params_.is_deterministic || !adds) && ptx::elect_one()) {
               ptx::bulk_wait();
@@ -70,8 +71,8 @@ class DqWriter {
     return __clz(__brev(__ballot_sync(ptx::kAllLanes, must_wait)));
   }
 
-  SOFTFUSE_DEVICE void send(float* sums, bool adds) {
-    constexpr int kBytes = kDqTileFloats * sizeof(float);
+  SOFTFUSE_DEVICE void send(float* sums, bool adds, bool is_half_used) {
+    constexpr int kWarpFloats = kDqTileFloats / ptx::kWarpgroupWarps;
     auto& pipeline = shared_.dq_pipelines[consumer_];
     const uint32_t source =
         ptx::shared_address(shared_.dq_tiles[state_.index][consumer_ * ptx::kWarpgroupWarps]);
@@ -79,7 +80,18 @@ class DqWriter {
     // For the consumers too, who would wait long for their writes to land.
     ptx::fence_proxy_async();
     if (ptx::elect_one()) {
-      adds ? ptx::bulk_reduce_add(sums, source, kBytes) : ptx::bulk_store(sums, source, kBytes);
+      const auto copy = [&](int first, int count) {
+        const uint32_t from = source + first * sizeof(float);
+        const int bytes = count * sizeof(float);
+        adds ? ptx::bulk_reduce_add(sums + first, from, bytes)
+             : ptx::bulk_store(sums + first, from, bytes);
+      };
+      if (is_half_used) {
+        for (int first = 0; first < kDqTileFloats; first += kWarpFloats)
+          copy(first, kWarpFloats / 2);
+      } else {
+        copy(0, kDqTileFloats);
+      }
       ptx::bulk_commit();
       ptx::bulk_wait_read();
       pipeline.empty_barrier(state_).arrive();

@@ -30,7 +30,7 @@ SOFTFUSE_DEVICE void await_head_groups(const Summing& params, const Rounding& ro
 }
 
 // A warp reads what a warp of the fused kernel held of a dQ tile.
-template <class Input>
+template <class Input, bool kHasHalfPanel>
 SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& rounding,
                                    int query_block) {
   __shared__ tile::TmaStaging<Input, kDqTileSide> stagings[kWarps];
@@ -49,9 +49,12 @@ SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& roundi
         reinterpret_cast<const float4*>(sums.dq_accum + first_dq_tile * kDqTileFloats +
                                         part * kWarpRows * kDqTileSide) +
         ptx::lane();
-    std::array<float4, kDqTileSide / 8> quads;
+    const bool is_half_used = kHasHalfPanel && (dq_tile + 1) % sums.shape.panels() == 0;
+    std::array<float4, kDqTileSide / 8> quads{};
 #pragma unroll
-    for (int i = 0; i < kDqTileSide / 8; ++i) quads[i] = __ldcs(first + i * ptx::kWarpThreads);
+    for (int i = 0; i < kDqTileSide / 8; ++i) {
+      if (i < kDqTileSide / 16 || !is_half_used) quads[i] = __ldcs(first + i * ptx::kWarpThreads);
+    }
     if (!sums.is_cleared && __ldcg(&sums.tiles_added[first_dq_tile + dq_tile % 2]) == 0) quads = {};
     store_rows(bits_as<tile::Accumulator<kDqTileSide>>(quads), factor, params.gradients.q,
                problem.dim,
@@ -93,7 +96,7 @@ struct RoundingParams : Summing {
 };
 
 // Each rounding has a CTA of its own, unless `max_sms` leaves fewer.
-template <class Input, bool kLoops>
+template <class Input, bool kLoops, bool kHasHalfPanel>
 __global__ __launch_bounds__(kThreads, kLoops ? 1 : 4) void round_sums(
     const __grid_constant__ RoundingParams params) {
   // Later kernels wait for this one alone, so one CTA must outlast the tiles. The others may read
@@ -106,8 +109,8 @@ __global__ __launch_bounds__(kThreads, kLoops ? 1 : 4) void round_sums(
     if (Rounding rounding; order.find(index, rounding)) {
       await_head_groups(params, rounding);
       if (rounding.side == Side::kQueries) {
-        round_queries<Input>(params, rounding,
-                             order.first_query_block_of(rounding.sequence) + rounding.run);
+        round_queries<Input, kHasHalfPanel>(
+            params, rounding, order.first_query_block_of(rounding.sequence) + rounding.run);
       } else {
         round_keys(params, rounding);
       }
@@ -120,9 +123,14 @@ __global__ __launch_bounds__(kThreads, kLoops ? 1 : 4) void round_sums(
 void launch_rounding(const Summing& params, void* stream) {
   const RoundingParams own{params, static_cast<int>(RoundingOrder(params, params.schedule).size())};
   const cuda::Launch shape{cuda::SmLimit::ctas(own.roundings), kThreads, stream};
+  const bool has_half_panel = params.problem.dim <= params.sums.shape.dim - kDqTileSide / 2;
   with_half_type(params.problem.q.dtype, [&](auto type) {
-    shape.ctas < own.roundings ? cuda::launch<round_sums<decltype(type), true>>(shape, own)
-                               : cuda::launch<round_sums<decltype(type), false>>(shape, own);
+    const auto launch = [&]<bool kLoops> {
+      has_half_panel ? cuda::launch<round_sums<decltype(type), kLoops, true>>(shape, own)
+                     : cuda::launch<round_sums<decltype(type), kLoops, false>>(shape, own);
+    };
+    shape.ctas < own.roundings ? launch.template operator()<true>()
+                               : launch.template operator()<false>();
   });
 }
 

@@ -14,6 +14,12 @@ inline constexpr int kDqTileSide = 64;
 inline constexpr int kDqTileFloats = kDqTileSide * kDqTileSide;
 
 struct Shape {
+  // The accumulators in the workspace are laid out for whole panels. The next two need that too.
+  constexpr Shape padded() const {
+    Shape shape = *this;
+    shape.dim = round_up(dim, kDqTileSide);
+    return shape;
+  }
   SOFTFUSE_INLINE constexpr int panels() const { return dim / kDqTileSide; }
   SOFTFUSE_INLINE constexpr int dq_tiles() const { return block_queries / kDqTileSide * panels(); }
   SOFTFUSE_INLINE constexpr int key_columns() const { return dim + dim_v; }
@@ -42,14 +48,16 @@ struct Variant {
   cuda::LocalBytes local_bytes;
 };
 
-// The first that fits is the fastest.
+// The first that fits, and `serves` the scores, is the fastest.
 // clang-format off
 inline constexpr std::array kVariants = {
     //                   block    stages     cluster
     //       dim  dim_v  queries  Q  K  dQ   size
     Variant{{ 64,   64,   128,    2, 2,  1},     {0, 160, 160, 224, 160, 256}},
+    Variant{{ 96,   96,    64,    2, 1,  2},     {0, kNone, kNone, kNone, kNone, kNone}},
     Variant{{128,  128,    64,    2, 1,  2},     {0, 160, 80, 224, 160, 192}},
     Variant{{192,  128,    64,    2, 1,  1},     {64, 288, 112, 256, kNone, 256}},
+    Variant{{160,  160,    64,    2, 1,  2,  2}, {0, kNone, kNone, kNone, kNone, kNone}},
     Variant{{256,  256,    64,    2, 1,  1,  2}, {0, 160, 80, 192, kNone, 160}},
 };
 // clang-format on

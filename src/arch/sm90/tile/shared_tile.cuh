@@ -10,9 +10,10 @@ template <class Element, int kRows, int kColumns>
 struct alignas(kSwizzleAtomBytes) SharedTile {
   static constexpr int kRowCount = kRows;
   static constexpr int kPanelColumns = kPanelRowBytes / sizeof(Element);
-  static constexpr int kPanels = kColumns / kPanelColumns;
+  // The last may be half used. TMA fills it whole, and the GEMMs leave the rest out.
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
-  static_assert(kColumns % kPanelColumns == 0 && kPanelBytes % kSwizzleAtomBytes == 0);
+  static_assert(2 * kColumns % kPanelColumns == 0 && kPanelBytes % kSwizzleAtomBytes == 0);
 
   SOFTFUSE_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
   // `row` is a multiple of 8.
