@@ -37,6 +37,7 @@ SUITES: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
     "fp8": (eight_bit.build, report.table),
     "fp8-others": (eight_bit.build, report.table),
     "fp8-paged": (paged.build, report.table),
+    "token-scales": (paged.build, report.table),
     "paged": (paged.build, report.table),
     "wide": (wide.build, report.table),
     "wide-others": (wide.build, report.table),

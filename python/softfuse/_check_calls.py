@@ -12,8 +12,9 @@ from softfuse._arguments import HALF_TYPES
 
 FP8 = torch.float8_e4m3fn
 # The largest that each tuned kernel takes, and some past them all.
-DENSE_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256), (264, 72))
-PAGED_DIMS = (*DENSE_DIMS[:-1], (576, 512), (584, 72))
+USUAL_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
+DENSE_DIMS = (*USUAL_DIMS, (96, 96), (160, 160), (264, 72))
+PAGED_DIMS = (*USUAL_DIMS, (96, 96), (576, 512), (584, 72))
 ARITHMETICS = (
     *((half, None) for half in HALF_TYPES),
     (torch.float32, "tf32"),
@@ -61,12 +62,12 @@ def _dense() -> Iterator[Call]:
 
 
 def _eight_bits() -> Iterator[Call]:
-    for (dim, dim_v), dtype in product(DENSE_DIMS[:-1], (*HALF_TYPES, FP8)):
+    for (dim, dim_v), dtype in product(USUAL_DIMS, (*HALF_TYPES, FP8)):
         widths = {"q": dim, "k": dim, "v": dim_v}
         tensors = {name: _normal(dtype, 1, 150, 1, width) for name, width in widths.items()}
         for scores in _score_kinds("bias", torch.empty(0), 1, 150)[:3]:
             yield Call("attention", tensors | scores | {"precision": "fp8"}, "fp8")
-    for dim, dim_v in (*DENSE_DIMS[:-1], (512, 512)):
+    for dim, dim_v in (*USUAL_DIMS, (512, 512)):
         keys = _normal(FP8, 10, 16, 1, dim)
         paged = {
             "q": _normal(FP8, 71, 2, dim),
@@ -102,7 +103,8 @@ def _paged() -> Iterator[Call]:
             shared = {"q": caches["q"][..., :dim_v], "k_cache": latents, "v_cache": latents}
             yield Call("paged_attention", caches | shared, half)
         scales = {name: torch.rand(pages, 16, 1) + 0.5 for name in ("k_scale", "v_scale")}
-        yield Call("paged_attention", narrow | scales, half)
+        for scores in kinds[0], kinds[-1]:
+            yield Call("paged_attention", narrow | scales | scores, half)
         if dim_v == 512:
             latents = narrow["v_cache"]
             deepseek = {

@@ -18,10 +18,10 @@ from tests.helpers import inputs, post_training, variants
 from tests.helpers.checks import require_backend
 from tests.helpers.losses import differentiate, explain_loss, loss_inputs, relative_error
 from tests.helpers.paging import FP8, deepseek_cache, paged, random_indices, with_token_scales
+from tests.helpers.variants import SCORES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiny]
 each_half = pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
-SCORES = ("plain", "masked", "modified", "masked_modified", "biased", "general")
 HALVES = ("bfloat16", "float16")
 ARITHMETICS = (*HALVES, "tf32", "fp32")
 PREFILL, DECODE = [(1, 150), (140, 140)], [(1, 1100)]
@@ -57,7 +57,7 @@ def eight_bit_shapes(source):
 
 def forward_cases(scores):
     for source, shape, budgets in variants.rows("sm90", "attention"):
-        if source == "kTensor":
+        if source == "kTensor" and variants.serves(budgets, scores):
             for arithmetic in ["tf32"] if variants.is_tf32(shape) else HALVES:
                 dtype = arithmetic.replace("tf32", "float32")
                 kernel = (
@@ -76,8 +76,8 @@ def forward_cases(scores):
 
 def paged_cases(scores):
     for half in HALVES:
-        for source, (dim, dim_v, *_), _ in variants.rows("sm90", "attention"):
-            if source != "kTensor":
+        for source, (dim, dim_v, *_), budgets in variants.rows("sm90", "attention"):
+            if source in ("kPages", "kFp8Pages") and variants.serves(budgets, scores):
                 is_fp8 = source == "kFp8Pages"
                 kind = "masked_modified" if scores == "masked" else scores
                 kernel = f"{'paged_fp8' if is_fp8 else 'paged'}_{half}_d{dim}v{dim_v}_{kind}"
@@ -263,7 +263,18 @@ def test_pages_with_scales_for_each_token(dims, name, half):
     options["return_lse"] = True
     kernel = f"paged_scaled_sm80_{half}_{name}_general"
     assert_kernel(kernel, "sm80", softfuse.paged_attention, tensors, options)
-    assert_like_on_the_cpu(softfuse.paged_attention, *tensors, **options)
+    assert_like_on_the_cpu(softfuse.paged_attention, *tensors, **options, backend="sm80")
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("scores", ["plain", "general"])
+@pytest.mark.parametrize("dims", variants.fused_head_dims("kScaledPages"), ids=str)
+def test_scales_for_each_token_on_hopper(dims, scores, half):
+    tensors, options = with_token_scales(paged(PREFILL, dims=dims, dtype=getattr(torch, half)))
+    options |= score_options(scores, "qq_bias", (5, 5), tensors[0].shape[:1]) | {"return_lse": True}
+    kernel = f"paged_scaled_{half}_d{dims[0]}v{dims[1]}_{scores}"
+    assert_kernel(kernel, "sm90", softfuse.paged_attention, tensors, options)
+    assert_like_on_the_cpu(softfuse.paged_attention, *tensors, **options, backend="sm90")
 
 
 def test_key_indices(backend_name):

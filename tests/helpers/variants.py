@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 ARCHITECTURES = Path(__file__).parents[2] / "src/arch"
+SCORES = ("plain", "masked", "modified", "masked_modified", "biased", "general")
 
 
 def rows(architecture, family):
@@ -21,7 +22,15 @@ def is_tf32(shape):
     return shape[7] == 0
 
 
-def fused_head_dims(source):
+def serves(budgets, scores):
+    """A row without a general kernel leaves the kinds of scores that it lacks to a later row."""
+    return budgets[SCORES.index(scores)] != "kNone" or budgets[-1] != "kNone"
+
+
+def fused_head_dims(source, scores="plain"):
     """Of the fused sm90 forward kernels for 16-bit queries."""
-    table = rows("sm90", "attention")
-    return tuple(tuple(shape[:2]) for of, shape, _ in table if of == source and not is_tf32(shape))
+    return tuple(
+        tuple(shape[:2])
+        for of, shape, budgets in rows("sm90", "attention")
+        if of == source and not is_tf32(shape) and serves(budgets, scores)
+    )

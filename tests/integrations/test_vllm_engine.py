@@ -83,6 +83,7 @@ def log_probs_of(model, prompts, answers):
         pytest.param(LLAMA, {}, 2, id="llama"),
         pytest.param(LLAMA, {"speculative_config": DRAFTS}, 2, id="drafts"),
         pytest.param(LLAMA, {"kv_cache_dtype": "fp8"}, 16, id="fp8-cache"),
+        pytest.param(LLAMA, {"kv_cache_dtype": "fp8_per_token_head"}, 16, id="token-scales"),
         pytest.param(LLAMA, FP8_QUERIES, 16, id="fp8-queries"),
         pytest.param(GEMMA, {}, 2, id="window-and-softcap"),
         pytest.param(DEEPSEEK, {}, 2, id="mla"),

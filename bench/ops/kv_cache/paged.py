@@ -21,6 +21,20 @@ MOST_CACHES = 24
 SAMPLED_QUERIES = 64
 FP8_ERROR = 0.04  # Rounding P to FP8 leaves about 0.025.
 
+# The caches of a call, and the arguments that go with them.
+Stored = tuple[Tensor, Tensor, dict[str, Any]]
+
+
+def with_token_scales(caches: tuple[Tensor, Tensor], layout: str) -> Stored:
+    """The scales are 1. If `layout` is "inline", each follows its row, as in vLLM."""
+    ones = caches[0].new_ones(*caches[0].shape[:3], 1, dtype=torch.float32)
+    if layout != "inline":
+        return *caches, {"k_scale": ones, "v_scale": ones.clone()}
+    parts = [part.view(torch.uint8) for part in (caches[0], ones, caches[1], ones)]
+    k, k_scale, v, v_scale = torch.cat(parts, -1).split([part.shape[-1] for part in parts], -1)
+    scales = {"k_scale": k_scale.view(ones.dtype), "v_scale": v_scale.view(ones.dtype)}
+    return k.view(caches[0].dtype), v.view(caches[1].dtype), scales
+
 
 class Batch:
     def __init__(self, shape: dict[str, Any]) -> None:
@@ -94,7 +108,9 @@ class Batch:
         parts = latents, scales, keys[..., self.dim_v :].bfloat16()
         return torch.cat([part.view(torch.uint8) for part in parts], -1)
 
-    def as_stored(self, caches: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    def as_stored(self, caches: tuple[Tensor, Tensor]) -> Stored:
+        if layout := self.shape.get("token_scales"):
+            return with_token_scales(caches, layout)
         if not self.shape.get("deepseek"):
             return *caches, {}
         views: dict[str, Any] = latent_cache(self.rows_of(*caches), self.dim_v)
@@ -205,6 +221,10 @@ class Batch:
         found: dict[str, Cycle] = {}
         if "precision" in shape:
             return self.fp8_peers()
+        if "token_scales" in shape:
+            plain = copy(self)
+            plain.shape = shape | {"token_scales": None}
+            return {f"{OURS}, one scale": plain.ours()}
         is_mla = (shape["dim"], self.dim_v, shape["page"]) == (576, 512, 64)
         if is_mla and find_spec("flash_mla") and (shape.get("deepseek") or not shape.get("fp8")):
             return {"FlashMLA": self.flash_mla(import_module("flash_mla"))}

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import softfuse
-from tests.helpers import inputs
+from tests.helpers import inputs, variants
 from tests.helpers.checks import assert_same_bits, automatic_backend, check_attention, judge
 
 each_kernel_shape = pytest.mark.parametrize("dims", inputs.TUNED_HEADS, ids=str)
@@ -30,7 +30,9 @@ def test_every_kernel(device, dtype, dims, scores):
     out, _ = check_attention(*tensors, **options)
     if automatic_backend(device) == "sm90":
         kernel = softfuse.explain(softfuse.attention, *tensors, **options).kernel
-        assert kernel == f"attention_forward_{str(dtype)[6:]}_d{dims[0]}v{dims[1]}_{scores}"
+        built = variants.fused_head_dims("kTensor", scores)
+        dim, dim_v = next(row for row in built if row[0] >= dims[0] and row[1] >= dims[1])
+        assert kernel == f"attention_forward_{str(dtype)[6:]}_d{dim}v{dim_v}_{scores}"
     assert_same_bits(softfuse.attention(*tensors, **options), out)
 
 

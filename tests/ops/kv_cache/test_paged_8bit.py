@@ -179,6 +179,5 @@ def test_explain_says_why_nothing_is_rounded():
     assert "only under an FP8 q" in reason(paged(MIXED))
     # The move to the meta device parts the values from the keys.
     assert "but for MLA's pages" in reason(narrow(MIXED, (512, 256)))
-    with pytest.raises(ValueError, match="no scales for each token"):
-        reason([q.to(FP8[0]), *rest], **scales)
+    assert "no scales for each token" in reason([q.to(FP8[0]), *rest], **scales)
     assert "P is rounded to FP8" in reason(narrow(MIXED))

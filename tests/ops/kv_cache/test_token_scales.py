@@ -8,7 +8,7 @@ import torch
 import softfuse
 from softfuse.compat._mla import latent_cache
 from tests.helpers import inputs
-from tests.helpers.checks import assert_same_bits
+from tests.helpers.checks import assert_same_bits, require_backend
 from tests.helpers.paging import (
     FP8,
     FP8_CACHES,
@@ -65,17 +65,65 @@ def inline(buffer):
     return caches, {"k_scale": k_scale, "v_scale": v_scale}
 
 
-def test_scales_may_lie_between_the_rows(device):
-    (q, *caches, table, offsets, lengths), scales = with_token_scales(paged(MIXED, heads=(4, 2)))
-    views, scale_views = inline(torch.zeros(*caches[0].shape[:3], 2 * 68, dtype=torch.uint8))
+# With one KV head, or with heads first, the slots are not a multiple of 16 bytes apart.
+@pytest.mark.parametrize(
+    ("kv_heads", "heads_first"), [(1, False), (2, False), (6, False), (2, True)]
+)
+@pytest.mark.parametrize("dim", [36, 64, 96, 128, 256])
+def test_scales_may_lie_between_the_rows(backend, kv_heads, heads_first, dim):
+    tensors, scales = with_token_scales(paged(MIXED, heads=(6, kv_heads), dims=(dim, dim)))
+    q, *caches, table, offsets, lengths = tensors
+    buffer = torch.empty(*caches[0].shape[:3], 2 * (dim + 4), dtype=torch.uint8)
+    if heads_first:
+        buffer = buffer.transpose(1, 2).contiguous().transpose(1, 2)
+    views, scale_views = inline(buffer)
     for view, tensor in zip(
         (*views, *scale_views.values()), (*caches, *scales.values()), strict=True
     ):
         view.copy_(tensor)
     assert_same_bits(
-        attend(q, *views, table, offsets, lengths, **scale_views),
-        attend(q, *caches, table, offsets, lengths, **scales),
+        attend(q, *views, table, offsets, lengths, **scale_views, **backend),
+        check_paged(*tensors, **scales, **backend),
     )
+
+
+@pytest.mark.parametrize("page", [1, 8, 48])
+@pytest.mark.parametrize("window", [None, (70, 0)])
+@pytest.mark.parametrize("dims", [(64, 64), (128, 64), (256, 256)], ids=str)
+def test_any_page_size(backend, page, window, dims):
+    tensors, scales = with_token_scales(paged(MIXED, page=page, heads=(4, 2), dims=dims))
+    check_paged(*tensors, **scales, **backend, window=window)
+
+
+def test_scales_far_outside_float16s_range(backend):
+    (q, *rest), scales = with_token_scales(paged(MIXED, heads=(4, 2)))
+    out, lse = attend(q, *rest, **scales, **backend)
+    far = {"k_scale": scales["k_scale"] * -(2.0**-40), "v_scale": scales["v_scale"] * 2.0**40}
+    assert_same_bits(attend(q * -(2.0**40), *rest, **far, **backend), (out * 2.0**40, lse))
+
+
+def test_a_bad_page_spoils_only_its_sequence(gpu, backend_name):
+    tensors, scales = with_token_scales(paged([(1, 700), (3, 300)], heads=(4, 2)))
+    out, _ = attend(*tensors, **scales, backend=backend_name)
+    tensors[3][0, 20] = 1 << 30
+    out[0] = torch.nan
+    assert_same_bits(attend(*tensors, **scales, backend=backend_name)[0], out)
+
+
+@pytest.mark.parametrize(
+    ("dims", "groups", "cause"),
+    [
+        ((64, 64), 2, "one scale for a whole row"),
+        ((64, 62), None, "aligned words of 4 bytes"),
+        ((264, 64), None, "limits are 256 and 256"),
+    ],
+)
+def test_what_hopper_leaves_to_sm80(gpu, dims, groups, cause):
+    require_backend("sm90")
+    tensors, scales = with_token_scales(paged(MIXED, dims=dims), groups=groups)
+    choice = softfuse.explain(softfuse.paged_attention, *tensors, **scales)
+    assert choice.backend == "sm80"
+    assert cause in choice.reason
 
 
 def new_tokens(dims=(64, 64)):

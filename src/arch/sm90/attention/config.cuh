@@ -33,24 +33,26 @@ struct ForwardConfig : Kv, StoresByTma {
 
   // Once the queries are in registers, results can leave through their stage. That makes room for
   // more FP8 rows on their way.
-  static constexpr bool kStagesInQueryTile = Kv::kWidens && kShape.queries_in_registers;
+  static constexpr bool kStagesInQueryTile = Kv::kKvBytes == 1 && kShape.queries_in_registers;
 
   static constexpr int kConsumers = kShape.consumers;
   static constexpr int kRowGroups = kShape.row_groups();
   static constexpr int kOwnColumns = kShape.dim_v / kShape.value_parts;
   static constexpr int kBlockKeys = kShape.block_keys;
   static constexpr int kBlockParts = kShape.block_parts(kScores);
-  static constexpr int kThreads = (1 + kConsumers) * ptx::kWarpgroupThreads;
+  static constexpr int kWarpgroups = Kv::kProducerWarpgroups + kConsumers;
+  static constexpr int kThreads = kWarpgroups * ptx::kWarpgroupThreads;
+  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   // Gathering wide rows takes most.
   static constexpr int kSpareRegisters = kShape.value_parts > 1 ? 16 : Kv::kExtraRegisters;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 + 2 * kSpareRegisters : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 - kSpareRegisters : 160;
-  static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <=
-                    65536 / kThreads / 8 * 8 * (1 + kConsumers),
-                "asking for more registers than the CTA was given deadlocks");
+  // They share the rest: asking for more than the CTA was given deadlocks.
+  static constexpr int kConsumerRegisters =
+      (kLaunchRegisters * kWarpgroups - Kv::kProducerWarpgroups * kProducerRegisters) / kConsumers /
+      8 * 8;
 
   // An elected lane computes in uniform registers. Ordinary ones are quicker, if there are enough.
-  static constexpr bool kSchedulesInLane = Kv::kIsPaged && !Kv::kWidens && kConsumers == 2;
+  static constexpr bool kSchedulesInLane = Kv::kIsPaged && Kv::kKvBytes > 1 && kConsumers == 2;
 
   using QueryTile = tile::SharedTile<Element, ptx::kWgmmaRows, kShape.dim>;
   using KeyTile = tile::SharedTile<Element, kBlockKeys, kShape.dim>;

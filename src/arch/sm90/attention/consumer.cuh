@@ -45,7 +45,7 @@ class Consumer {
   static constexpr bool kFindsDistancesEarly =
       kOverlapsModifiers && !Config::kIsTf32 && !Config::kWidens;
   // Widening leaves a decode little time, so its warps compute no P for the rows that they lack.
-  static constexpr bool kSkipsMissingRows = Config::kWidens;
+  static constexpr bool kSkipsMissingRows = Config::kKvBytes == 1;
   // The test for those rows would cost a whole tile 5%. With options, a second loop would spill.
   static constexpr bool kSetsWholeTilesApart =
       kSkipsMissingRows && Config::kScores == Scores::kPlain;
@@ -221,6 +221,12 @@ class Consumer {
     const auto& values = shared_.values[states_.values.index];
     if constexpr (Config::kIsTf32) {
       tile::start_gemm_transposed(accum_, probs_, values.tile, add);
+    } else if constexpr (Config::kOwnColumns / 2 >= Config::kLaunchRegisters) {
+      // ptxas takes no wgmma with more operands than a thread has registers at the launch.
+      constexpr int kHalf = Config::kOwnColumns / 2;
+      auto* halves = reinterpret_cast<tile::Accumulator<kHalf>*>(&accum_);
+      tile::start_gemm(halves[0], probs_, values.template part<kHalf>(0), add);
+      tile::start_gemm(halves[1], probs_, values.template part<kHalf>(1), add);
     } else {
       tile::start_gemm(accum_, probs_, values.template part<Config::kOwnColumns>(value_part()),
                        add);

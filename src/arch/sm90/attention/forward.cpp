@@ -7,6 +7,7 @@
 #include "arch/sm90/attention/page_maps.h"
 #include "arch/sm90/attention_mla/variants.h"
 #include "arch/sm90/bias_map.h"
+#include "arch/sm90/serves.h"
 
 namespace softfuse::sm90 {
 namespace {
@@ -15,7 +16,7 @@ bool is_deepseeks_cache(const AttentionProblem& problem) {
   const ScaledRows& keys = problem.scaled_keys;
   const TokenScales& of_values = problem.scaled_values.scales;
   const int group = keys.scales.group_columns.value();
-  return problem.k.dtype == DType::kFloat8E4M3 && problem.dim == mla::kDim &&
+  return keys.scales && problem.k.dtype == DType::kFloat8E4M3 && problem.dim == mla::kDim &&
          keys.fp8_columns == mla::kLatents && problem.dim_v <= mla::kLatents &&
          has_values_in_keys(problem) && is_same_view(keys.scales.values, of_values.values) &&
          group == of_values.group_columns.value() && group % mla::kGroupColumns == 0 &&
@@ -23,22 +24,36 @@ bool is_deepseeks_cache(const AttentionProblem& problem) {
          keys.rope.rows_aligned_to(cuda::kTmaAlignmentBytes);
 }
 
+std::string refuse_scales(const AttentionProblem& problem) {
+  if (is_deepseeks_cache(problem)) {
+    return cuda::scores_of(problem) == Scores::kPlain
+               ? ""
+               : "it reads DeepSeek's cache only with plain scores";
+  }
+  if (problem.scaled_keys.scales.group_columns.value() < problem.dim ||
+      problem.scaled_values.scales.group_columns.value() < problem.dim_v)
+    return "it takes one scale for a whole row, unless the cache is DeepSeek's";
+  const bool has_words = problem.k.rows_aligned_to(kWordBytes) && problem.dim % kWordBytes == 0 &&
+                         problem.v.rows_aligned_to(kWordBytes) && problem.dim_v % kWordBytes == 0;
+  return has_words ? "" : "it reads rows that have scales in aligned words of 4 bytes";
+}
+
 // Null if none fits.
 const Variant* find_variant(const AttentionProblem& problem) {
-  if (source_of(problem) == Source::kScaledPages)
-    return &kVariants[mla::fused_variant_for(Source::kScaledPages)];
+  if (is_deepseeks_cache(problem)) return &kVariants[mla::fused_variant_for(Source::kScaledPages)];
   const auto* variant = std::ranges::find_if(kVariants, [&](const Variant& row) {
     return row.source == source_of(problem) && problem.dim <= row.shape.dim &&
-           problem.dim_v <= row.shape.dim_v && row.shape.is_tf32() == problem.allows_tf32;
+           problem.dim_v <= row.shape.dim_v && row.shape.is_tf32() == problem.allows_tf32 &&
+           serves(row, cuda::scores_of(problem));
   });
   return variant == kVariants.end() ? nullptr : variant;
 }
 
 std::string refuse(const AttentionProblem& problem) {
   if (cuda::arithmetic_of(problem) == Arithmetic::kFp32) return "it has no full float32";
-  if (source_of(problem) == Source::kScaledPages &&
-      !(is_deepseeks_cache(problem) && cuda::scores_of(problem) == Scores::kPlain))
-    return "it takes scales for each token only with DeepSeek's cache and plain scores";
+  if (source_of(problem) == Source::kScaledPages) {
+    if (std::string cause = refuse_scales(problem); !cause.empty()) return cause;
+  }
   if (problem.k.dtype == DType::kFloat8E4M3Fnuz) return "it reads no float8_e4m3fnuz";
   if (find_variant(problem) != nullptr) return {};
   ForwardShape widest{};
@@ -112,7 +127,7 @@ class FusedPlan : public cuda::ForwardPlan {
         scores_(scores),
         pages_(problem,
                source_of(problem) == Source::kPages && !is_mla() ? kSmallBoxKeys : kSpanKeys,
-               pages_are_vectorized(cuda::kTmaAlignmentBytes)) {
+               is_scaled() || pages_are_vectorized(cuda::kTmaAlignmentBytes)) {
     if (scores == Scores::kBiased) bias_.plan(problem, /*aligns_end=*/false, workspace);
   }
 
@@ -120,8 +135,8 @@ class FusedPlan : public cuda::ForwardPlan {
     const ForwardShape& shape = variant_.shape;
     std::string reason = text("A Hopper GPU and ", shape.is_tf32() ? "TF32" : "16-bit",
                               " head dims of at most ", shape.dim, '/', shape.dim_v, ". ",
-                              describe(!is_scaled() && pages_.reads_elements()), bias_.describe());
-    if (!is_scaled()) reason += pages_.describe();
+                              describe(pages_.reads_elements()), bias_.describe());
+    if (!is_deepseeks()) reason += pages_.describe();
     static constexpr const char* kSourceNames[] = {"attention_forward_", "paged_", "paged_fp8_",
                                                    "paged_scaled_"};
     if (is_mla())
@@ -137,7 +152,7 @@ class FusedPlan : public cuda::ForwardPlan {
     const int keys = shape_.block_keys / shape_.block_parts;
     ForwardParams params = make_params(
         common, keys, problem_.allows_tf32 ? kPanelRowBytes / int{sizeof(float)} : keys);
-    if (problem_.pages && !is_scaled()) map_pages(params);
+    if (problem_.pages && !is_deepseeks()) map_pages(params);
     if (is_mla()) {
       const auto* row =
           std::ranges::find(mla::kVariants, source_of(problem_), &mla::Variant::source);
@@ -150,15 +165,19 @@ class FusedPlan : public cuda::ForwardPlan {
       bias_.copy(stream);
       params.bias = bias_.map({problem_.modifier.bias, heads, kWarpgroupRows / heads});
     }
-    cuda::with_variant<kVariants>(
-        &variant_ - kVariants.data(), scores_,
-        [&]<int kVariant, Scores kScores> { launch_forward<kVariant, kScores>(params, stream); });
+    cuda::with_variant<kVariants>(&variant_ - kVariants.data(), scores_,
+                                  [&]<int kVariant, Scores kScores> {
+                                    if constexpr (serves(kVariants[kVariant], kScores))
+                                      launch_forward<kVariant, kScores>(params, stream);
+                                  });
   }
 
   bool is_scaled() const { return source_of(problem_) == Source::kScaledPages; }
+  bool is_deepseeks() const { return is_scaled() && is_mla(); }
   bool is_mla() const { return sm90::is_mla(problem_, variant_.shape, scores_); }
 
   void map_pages(ForwardParams& params) const {
+    if (is_scaled()) return pages_.map_words(params, variant_.shape.dim);
     const bool is_fp8 = is_float8(problem_.k.dtype);
     const auto box_columns = [&](int tile_columns) {
       return is_fp8 && !is_mla() ? fp8_panel_columns(tile_columns)

@@ -3,7 +3,7 @@
 //   variants.h           tile shapes and stage counts
 //   shared_storage.cuh   the memory budget, and who fills and releases each pipeline
 //   producer.cuh         warps 0 to 2 of the producer warpgroup
-//   sources/             how they load the keys and values
+//   sources/             how they load the keys and values, and what a second such warpgroup does
 //   fetch.cuh            its warp 3, the tile scheduler
 //   consumer.cuh         the other two or three warpgroups
 //
@@ -15,13 +15,14 @@
 #include "arch/sm90/attention/fetch.cuh"
 #include "arch/sm90/attention/sources/biased.cuh"
 #include "arch/sm90/attention/sources/fp8_pages.cuh"
+#include "arch/sm90/attention/sources/scaled_pages.cuh"
 #include "arch/sm90/attention/sources/warm_up.cuh"
 
 namespace softfuse::sm90 {
 namespace {
 
 // In the order of `Source`.
-using Sources = std::tuple<TensorSource, PageSource, Fp8PageSource>;
+using Sources = std::tuple<TensorSource, PageSource, Fp8PageSource, ScaledPageSource>;
 
 template <class Config>
 __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
@@ -32,13 +33,16 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
   __syncthreads();
 
   const int warp = ptx::warp();
-  if (warp < ptx::kWarpgroupWarps) {
+  constexpr int kProducerWarps = Config::kProducerWarpgroups * ptx::kWarpgroupWarps;
+  if (warp < kProducerWarps) {
     ptx::setmaxnreg_dec<Config::kProducerRegisters>();
     if (warp < 2) {
       Config::supply(params, shared, warp);
     } else if (warp == 2) {
       ptx::prefetch_tensormap(params.prefill_queries);
       Config::produce(Producer<Config>{params, shared});
+    } else if (Config::kProducerWarpgroups > 1 && warp >= ptx::kWarpgroupWarps) {
+      Config::convert(params, shared, warp - ptx::kWarpgroupWarps);
     } else if (Config::kLists || (Config::kSchedulesInLane ? ptx::lane() == 0 : ptx::elect_one())) {
       const Worker worker{static_cast<int>(blockIdx.x), Config::kRowGroups * ptx::kWgmmaRows,
                           cuda::kMaxSummedKeys / Config::kBlockKeys};
@@ -46,10 +50,11 @@ __global__ __launch_bounds__(Config::kThreads, 1) void attention_forward(
     }
   } else {
     ptx::setmaxnreg_inc<Config::kConsumerRegisters>();
-    if constexpr (Config::kIsPaged) prefetch_pages<Config>(params);
+    // The maps of scaled pages count in other units.
+    if constexpr (Config::kIsPaged && !std::is_base_of_v<ScaledPageSource, Config>)
+      prefetch_pages<Config>(params);
     // Asked for again, or it would be spilled.
-    const int own =
-        ptx::uniform(ptx::opaque(threadIdx.x) / ptx::kWarpThreads) - ptx::kWarpgroupWarps;
+    const int own = ptx::uniform(ptx::opaque(threadIdx.x) / ptx::kWarpThreads) - kProducerWarps;
     Consumer<Config>(params, shared, own).run();
   }
 }

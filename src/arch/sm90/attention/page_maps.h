@@ -28,9 +28,12 @@ class PageMaps {
 
   // With the columns of a box of keys, and of one of values.
   void add_to(ForwardParams& params, int key_columns, int value_columns, bool is_swizzled) const;
+  // For rows with scales, which land in a `tile::ScaledTile` of this many columns.
+  void map_words(ForwardParams& params, int columns) const;
 
  private:
   bool take_boxes() const;
+  bool is_addressable(const View<4>& cache, int columns) const;
 
   const AttentionProblem& problem_;
   int least_box_keys_;

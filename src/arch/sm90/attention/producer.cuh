@@ -12,11 +12,15 @@ struct KvSource {
   // What the GEMMs multiply.
   template <class Input>
   using Operand = Input;
-  // Whether the keys are widened to that. Their scale then applies, and the queries are converted.
+  // Whether FP8 keys are only widened to that. The consumers then apply their scale, and convert
+  // the queries.
   static constexpr bool kWidens = false;
   static constexpr int kKvBytes = 2;  // Of an element in a cache
   static constexpr int kWarps = 3;    // Those that have a role
+  // The warps that fill a stage of keys, and one of values.
+  static constexpr int kKeyFillers = 1;
   static constexpr int kValueFillers = 1;
+  static constexpr int kProducerWarpgroups = 1;
   static constexpr int kExtraRegisters = 0;  // That each consumer thread leaves to it
 
   // Its own part of shared memory.
@@ -28,6 +32,9 @@ struct KvSource {
   // The role of warps 0 and 1.
   static SOFTFUSE_DEVICE void supply(const ForwardParams& /*params*/, auto& /*shared*/,
                                      int /*warp*/) {}
+  // That of a second warpgroup.
+  static SOFTFUSE_DEVICE void convert(const ForwardParams& /*params*/, auto& /*shared*/,
+                                      int /*warp*/) {}
 };
 
 template <class Config>

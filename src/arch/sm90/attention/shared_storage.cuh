@@ -18,7 +18,7 @@ struct SharedStorage {
   SOFTFUSE_DEVICE void init_barriers() {
     scheduler.init(1, kConsumerWarps + Config::kWarps);
 
-    key_pipeline.init(kConsumerWarps);
+    key_pipeline.init(kConsumerWarps, Config::kKeyFillers);
     value_pipeline.init(kConsumerWarps, Config::kValueFillers);
     for (auto& pipeline : query_pipelines) pipeline.init(kShape.value_parts * ptx::kWarpgroupWarps);
     kv.init_barriers();

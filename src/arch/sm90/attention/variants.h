@@ -54,19 +54,23 @@ struct Variant {
   cuda::LocalBytes local_bytes;
 };
 
-// The first that fits is the fastest. MLA's 576 / 512 is for pages only, since the wide kernel is
-// faster for tensors. FP8 pages give up stages to make room for their queue.
+// The first that fits, and `serves` the scores, is the fastest. MLA's 576 / 512 is for pages only,
+// since the wide kernel is faster for tensors. FP8 pages give up stages to make room for their
+// queue.
 // clang-format off
 inline constexpr std::array kVariants = {
     //                                           block stages   staged  Q in    FP8 queue  value
     //                           dim dim_v  WGs  keys  K  V  Q  columns regs    stages keys parts
     Variant{Source::kTensor,   { 64,   64,   3,  128,  4, 4, 2,    64,  false},  {0, 224, 0, 256, 224, 448}},
+    Variant{Source::kTensor,   { 96,   96,   2,  128,  3, 2, 1,   128,  true},   {0, kNone, kNone, kNone, kNone, kNone}},
     Variant{Source::kTensor,   {128,  128,   2,  128,  3, 2, 1,   128,  true},   {0, 192, 0, 224, 192, 416}},
     Variant{Source::kTensor,   {192,  128,   2,  128,  2, 2, 1,    64,  false},  {0, 192, 0, 224, kNone, 224}},
+    Variant{Source::kTensor,   {160,  160,   2,   64,  3, 3, 1,    64,  true},   {0, kNone, kNone, kNone, kNone, kNone}},
     Variant{Source::kTensor,   {256,  256,   2,   64,  2, 2, 1,   128,  false},  {0, 224, 0, 224, kNone, 256}},
     Variant{Source::kTensor,   { 64,   64,   2,  128,  2, 3, 2,     0,  true},   {0, kNone, 32, 192, kNone, 192}},
     Variant{Source::kTensor,   {128,  128,   2,   64,  2, 3, 1,     0,  true},   {0, kNone, 8, 192, kNone, 288}},
     Variant{Source::kPages,    { 64,   64,   3,  128,  4, 4, 2,    64,  false},  {48, kNone, 48, 224, kNone, 448}},
+    Variant{Source::kPages,    { 96,   96,   2,  128,  3, 2, 1,   128,  true},   {0, kNone, kNone, kNone, kNone, kNone}},
     Variant{Source::kPages,    {128,  128,   2,  128,  3, 2, 1,   128,  true},   {0, kNone, 0, 192, kNone, 480}},
     Variant{Source::kPages,    {192,  128,   2,  128,  2, 2, 1,    64,  false},  {0, kNone, 0, 128, kNone, 288}},
     Variant{Source::kPages,    {256,  256,   2,   64,  2, 2, 1,   128,  false},  {0, kNone, 0, 160, kNone, 192}},
@@ -76,6 +80,9 @@ inline constexpr std::array kVariants = {
     Variant{Source::kFp8Pages, {192,  128,   2,   64,  2, 2, 1,   128,  false,  4, 32}, {0, kNone, 0, 192, kNone, 192}},
     Variant{Source::kFp8Pages, {256,  256,   2,   64,  2, 1, 1,    64,  false,  3, 32}, {0, kNone, 0, 224, kNone, 256}},
     Variant{Source::kFp8Pages, {576,  512,   2,   32,  1, 1, 1,    64,  false,  2, 32, 2}, {0, kNone, 0, 128, kNone, 128}},
+    Variant{Source::kScaledPages, { 64,  64, 2,  128,  3, 3, 2,    64,  false,  6, 64}, {0, kNone, kNone, kNone, kNone, 256}},
+    Variant{Source::kScaledPages, {128, 128, 2,   64,  3, 3, 1,    64,  true,   5, 64}, {0, kNone, kNone, kNone, kNone, 192}},
+    Variant{Source::kScaledPages, {256, 256, 2,   32,  2, 2, 1,    64,  false,  4, 32}, {0, kNone, kNone, kNone, kNone, 224}},
 };
 // clang-format on
 
@@ -83,6 +90,9 @@ inline constexpr std::array kVariants = {
 inline constexpr int kSpanKeys = 16;
 // For other multiples of this, the fused kernel reads 16-bit pages a swizzle atom at a time.
 inline constexpr int kSmallBoxKeys = 8;
+
+// Rows with scales of their own are read in words, to which vLLM's layout aligns them.
+inline constexpr int kWordBytes = 4;
 
 // A tile's work is read until its rows are stored, by when the next two may have been broadcast.
 inline constexpr int kWorkStages = 4;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "arch/sm90/attention/shared_storage.cuh"
+#include "arch/sm90/attention/sources/page_rows.cuh"
 #include "arch/sm90/tile/gather.cuh"
 
 namespace softfuse::sm90 {
@@ -17,17 +18,14 @@ union Places {
   tile::RowList rows;
 };
 
-// `Chunk` is the type of the shared tile that is filled at a time: a block, or a part of one.
 template <class Config, class Chunk>
-class PageWalk {
+class PageWalk : public PageRows<Config, Chunk::kRowCount> {
  public:
-  static constexpr int kBlockChunks = Config::kBlockKeys / Chunk::kRowCount;
-
   SOFTFUSE_DEVICE PageWalk(const ForwardParams& params, Places& places, bool for_keys)
-      : params_(params), places_(places), for_keys_(for_keys) {}
+      : Base(params, for_keys), places_(places) {}
 
-  // A tile's chunks count from 0, and come in that order: last block first. The usual lookups come
-  // before the wait for the chunk's pipeline stage. The first way needs `pages_take_offsets`.
+  // Chunks come in order. The usual lookups come before the wait for the chunk's pipeline stage.
+  // The first way needs `pages_take_offsets`.
   SOFTFUSE_DEVICE void start_listed_copy(const WorkTile& work, unsigned index, Chunk& chunk,
                                          const tile::ProducerPlace& stage) {
     work_ = &work;
@@ -58,49 +56,18 @@ class PageWalk {
   }
 
  private:
-  static constexpr int kSpans = Chunk::kRowCount / kSpanKeys;
+  using Base = PageRows<Config, Chunk::kRowCount>;
+  using Base::cache, Base::columns, Base::look_up, Base::pages, Base::row_of;
+  using Base::find_cut_spans, Base::kSpans, Base::kWarpChunks, Base::own_span;
+  using Base::for_keys_, Base::params_, Base::work_;
+  using typename Base::Row;
   static constexpr uint32_t kAllSpans = (1U << kSpans) - 1;
-  // Each lane looks up one span, so one load from the table serves this many chunks.
-  static constexpr int kWarpChunks = ptx::kWarpThreads / kSpans;
   // This warp's time for each chunk bounds FP8 decodes, so it keeps what it needs of the work at
   // hand. With two walks, 32 registers are too few for that.
   static constexpr bool kKeepsWork = Config::kKvBytes > 1 || Config::kProducerRegisters > 32;
 
-  SOFTFUSE_DEVICE const PageTable& pages() const { return params_.problem.pages; }
-
   SOFTFUSE_DEVICE int span_boxes() const {
     return Config::kKvBytes > 1 && params_.spans_take_small_boxes ? kSpanKeys / kSmallBoxKeys : 1;
-  }
-
-  // A row's key, and the keys of its block that may be read. A short block lies at the end of its
-  // rows, but for the rest of its last span.
-  struct Row {
-    SOFTFUSE_DEVICE bool is_live() const { return key >= live.begin && key < live.end; }
-
-    int key;
-    Range live;
-  };
-  SOFTFUSE_DEVICE Row row_of(unsigned chunk, int row) const {
-    const int block = work_->blocks.count - 1 - chunk / kBlockChunks;
-    const Range keys = work_->blocks.keys_of<Config::kLists>(max(block, 0), Config::kBlockKeys);
-    const int end = work_->blocks.is_listed<Config::kLists>() ? keys.end : work_->sequence.keys.end;
-    return {Config::first_key_of(keys) + static_cast<int>(chunk % kBlockChunks) * Chunk::kRowCount +
-                row,
-            {max(keys.begin, work_->first_live_key), block < 0 ? 0 : end}};
-  }
-
-  SOFTFUSE_DEVICE Row own_span(int first_chunk) const {
-    const unsigned lane = ptx::opaque(ptx::lane());
-    return row_of(first_chunk + lane / kSpans, lane % kSpans * kSpanKeys);
-  }
-
-  // The walk goes backwards, so this also asks for the entry of the key `stride` before.
-  SOFTFUSE_DEVICE KeyPlace look_up(Row row, int stride) const {
-    if (!row.is_live()) return {kNoPage, 0};
-    ptx::prefetch(pages().entry_of(work_->sequence.index, max(row.key - stride, 0)));
-    const KeyPlace place = Config::find(params_.problem, work_->sequence, row.key);
-    if (for_keys_ && place.page == kNoPage) work_->has_bad_page = true;
-    return place;
   }
 
   SOFTFUSE_DEVICE void take_work() {
@@ -117,11 +84,7 @@ class PageWalk {
       places_.boxes[box][ptx::opaque(ptx::lane())] =
           look_up({span.key + box * kSmallBoxKeys, span.live}, ptx::kWarpThreads * kSpanKeys);
     }
-
-    const int live_rows =
-        min(span.key + (kSpanKeys - 1), span.live.end - 1) - max(span.key, span.live.begin) + 1;
-    __syncwarp();
-    cut_spans_ = __ballot_sync(ptx::kAllLanes, 0 < live_rows && live_rows < kSpanKeys);
+    cut_spans_ = find_cut_spans(span);
   }
 
   // By one lane.
@@ -170,13 +133,6 @@ class PageWalk {
     }
   }
 
-  SOFTFUSE_DEVICE const View<4>& cache() const {
-    return for_keys_ ? params_.problem.k : params_.problem.v;
-  }
-  SOFTFUSE_DEVICE int columns() const {
-    return for_keys_ ? params_.problem.dim : params_.problem.dim_v;
-  }
-
   SOFTFUSE_DEVICE bool take_rows(int index) {
     const tile::ChunkWalk<Chunk> walk;
     const Row first = row_of(index, walk.listed_row());
@@ -221,9 +177,7 @@ class PageWalk {
     tile::ChunkWalk<Chunk>().start_copies(chunk, cache().at(0, 0, work_->kv_head), places_.rows,
                                           columns(), are_all_live);
     full_barrier.cp_async_arrive();
-    __syncwarp();
-    if (ptx::elect_one()) full_barrier.arrive();
-    __syncwarp();
+    full_barrier.arrive_by_warp();
   }
 
   SOFTFUSE_DEVICE void gather_runs(int index, Chunk& chunk, ptx::Mbarrier& full_barrier,
@@ -244,10 +198,7 @@ class PageWalk {
     __syncwarp();
   }
 
-  const ForwardParams& params_;
-  const WorkTile* work_ = nullptr;
   Places& places_;
-  bool for_keys_;
   uint32_t cut_spans_ = ~0U;
   uint64_t policy_ = 0;
   int kv_head_ = 0;
