@@ -62,3 +62,13 @@ def fp8_probs(probs: Tensor, head_dim: int) -> Tensor:
     keys = BLOCK_KEYS if head_dim <= 256 else BLOCK_KEYS // 2
     units = _block_maxima(probs, -math.inf, keys).clamp(min=2**-1000) / 256
     return _to_fp8(probs / units) * units
+
+
+def fp8_listed_probs(probs: Tensor, named: Tensor, counts: Tensor, head_dim: int) -> Tensor:
+    """With `key_indices`, a row's blocks are runs of its list, which holds only kept keys."""
+    named = pad(named, (0, 1), value=probs.shape[-1]).expand(*probs.shape[:-1], -1)
+    of_each_entry = pad(probs / counts.clamp(min=1), (0, 1))
+    kept_first = (of_each_entry.gather(-1, named) == 0).argsort(stable=True)
+    listed = named.gather(-1, kept_first)
+    rounded = fp8_probs(of_each_entry.gather(-1, listed), head_dim)
+    return torch.zeros_like(of_each_entry).scatter_add(-1, listed, rounded)[..., :-1]

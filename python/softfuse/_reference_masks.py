@@ -12,11 +12,15 @@ def kept_by_spans(spans: Tensor, keys: int) -> Tensor:
     return ((spans[..., :1] <= key) & (key < spans[..., 1:])).any(dim=-2)[:, None]
 
 
-def times_named(indices: Tensor, keys: int) -> Tensor:
+def named_keys(indices: Tensor, keys: int) -> Tensor:
+    """An unused entry names one key past the last."""
+    return indices.long().where((indices >= 0) & (indices < keys), keys)
+
+
+def times_named(named: Tensor, keys: int) -> Tensor:
     """From `[Lq, K]` to `[Lq, Lk]`."""
-    is_used = (indices >= 0) & (indices < keys)
-    counts = torch.zeros(len(indices), keys + 1, dtype=torch.int64, device=indices.device)
-    return counts.scatter_add(1, indices.long().where(is_used, keys), is_used.long())[:, :keys]
+    counts = named.new_zeros(len(named), keys + 1)
+    return counts.scatter_add(1, named, torch.ones_like(named))[:, :keys]
 
 
 def _split_mix(state: int) -> int:

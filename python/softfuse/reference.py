@@ -16,8 +16,8 @@ from torch import Tensor
 from softfuse._arguments import Scale
 from softfuse._attention import draw_seed
 from softfuse._mask import Mask
-from softfuse._reference_8bit import fp8_probs, fp8_values, int8_dots
-from softfuse._reference_masks import dropout_factors, kept_by_spans, times_named
+from softfuse._reference_8bit import fp8_listed_probs, fp8_probs, fp8_values, int8_dots
+from softfuse._reference_masks import dropout_factors, kept_by_spans, named_keys, times_named
 from softfuse._reference_vocab import linear_cross_entropy, linear_kl_divergence, linear_log_probs
 
 __all__ = [
@@ -56,7 +56,7 @@ class _Formula:
         bias: Tensor | None,
         spans: Tensor | None,
         mask: Mask | None = None,
-        counts: Tensor | None = None,
+        named: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         (_, queries, heads, dim), keys = q.shape, k.shape[1]
         positions = torch.arange(queries, device=q.device) + keys - queries
@@ -66,7 +66,8 @@ class _Formula:
             kept = kept & kept_by_spans(spans, keys)
         if mask is not None:
             kept = kept & mask.to_tensor()
-        if counts is not None:
+        if named is not None:
+            counts = times_named(named, keys)
             kept = kept & (counts > 0)
         if bias is not None and bias.dtype == torch.bool:
             kept, bias = kept & bias, None
@@ -93,7 +94,7 @@ class _Formula:
             scores = scores - (slopes.double()[..., None, None] * behind.abs()).to(self.dtype)
         if bias is not None:
             scores = scores + bias.to(self.dtype)
-        if counts is not None:
+        if named is not None:
             scores = scores + counts.double().log().to(self.dtype)
 
         sinks = q.new_full((heads,), -math.inf) if self.sinks is None else self.sinks
@@ -104,7 +105,11 @@ class _Formula:
         probs = torch.where(is_empty, 0, scores.softmax(dim=-1))[..., :-1]
         lse = torch.where(is_empty[..., 0], -math.inf, scores.logsumexp(dim=-1))
         if self.rounds_probs and keys > 0:
-            probs = fp8_probs(probs, dim)
+            probs = (
+                fp8_probs(probs, dim)
+                if named is None
+                else fp8_listed_probs(probs, named, counts, dim)
+            )
         if self.dropout_p:
             shape = heads, queries, keys
             factors = dropout_factors(self.dropout_p, self.seed, sequences, shape, q.device)
@@ -308,7 +313,7 @@ def paged_attention(
                 range(i, i + 1),
                 bias,
                 _rows(key_spans, begin, end),
-                counts=None if key_indices is None else times_named(key_indices[begin:end], length),
+                named=None if key_indices is None else named_keys(key_indices[begin:end], length),
             )
         )
 

@@ -57,6 +57,9 @@ def results_of(call, tensors, options):
 def test_malformed(device, random):
     """A call raises, or each of its numbers is NaN or is what the sound call gives."""
     call = calls.draw(random, device)
+    # An invalid sequence changes the others' KV splits, and so could tip an FP8 result a step.
+    if "out_scale" in call.options and "num_splits" not in call.options:
+        call.options["batch_invariant"] = True
     expected = results_of(call, call.tensors, call.options)
     given = dict(enumerate(call.tensors)) | call.options
     tensors = {key: t for key, t in given.items() if isinstance(t, torch.Tensor)}

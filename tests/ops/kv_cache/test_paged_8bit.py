@@ -48,6 +48,16 @@ def check(*tensors, **options):
     torch.testing.assert_close(lse.double(), expected_lse, rtol=0.01, atol=0.01)
 
 
+def test_the_model_rounds_listed_keys_wherever_they_lie():
+    """Three keys that are far apart share a block, as they would if they were neighbours."""
+    q, k, v, table, offsets, lengths = narrow([(1, 700)], page=1)
+    named = torch.tensor([[650, 3, 300]])
+    modelled = partial(reference.paged_attention, q, k, v, rounds_to_8_bits=True)
+    together = modelled(table[:, named[0]], offsets, torch.tensor([3]))
+    apart = modelled(table, offsets, lengths, key_indices=torch.tensor([[650, -1, 3, 999, 300]]))
+    torch.testing.assert_close(apart, together)
+
+
 @each_dims
 @pytest.mark.parametrize("page", [1, 16, 24, 256])
 def test_page_sizes(hopper, dims, page):
