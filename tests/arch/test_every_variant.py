@@ -152,11 +152,11 @@ def assert_kernel(kernel, backend, function, tensors, options):
     assert (choice.backend, choice.kernel) == (backend, kernel)
 
 
-def dense_call(dims, arithmetic, scores):
+def dense_call(dims, arithmetic, scores, keys=150):
     dtype = getattr(torch, arithmetic, torch.float32)
     options = {"causal": True, "precision": None if arithmetic in HALVES else arithmetic}
-    tensors = inputs.dense(70, 150, heads=(2, 1), dims=dims, dtype=dtype)
-    return tensors, options | score_options(scores, "bias", (70, 150), (1, 70))
+    tensors = inputs.dense(70, keys, heads=(2, 1), dims=dims, dtype=dtype)
+    return tensors, options | score_options(scores, "bias", (70, keys), (1, 70))
 
 
 @pytest.mark.parametrize(
@@ -212,11 +212,11 @@ def test_paged_8_bit_attention(shape, scores, dtype):
     assert relative_error(out.cpu(), exact) < 0.03
 
 
-@pytest.mark.parametrize("scores", SCORES)
+@pytest.mark.parametrize(("scores", "keys"), [*product(SCORES, [150]), ("plain", 90)])
 @pytest.mark.parametrize(("name", "dims", "arithmetic", "deterministic"), [*backward_cases()])
-def test_gradients(name, dims, arithmetic, deterministic, scores):
+def test_gradients(name, dims, arithmetic, deterministic, scores, keys):
     require_backend(name)
-    tensors, options = dense_call(dims, arithmetic, scores)
+    tensors, options = dense_call(dims, arithmetic, scores, keys)
     options |= {"deterministic": deterministic, "backend": name}
     d_out = torch.randn(1, 70, 2, dims[1]).to(tensors[0].dtype)
     assert_like_on_the_cpu(attend_and_differentiate, *tensors, d_out, **options)

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "arch/sm90/attention_backward/rounding_order.h"
+#include "arch/sm90/attention_backward/tile_estimate.h"
 #include "helpers/random.h"
 #include "ops/attention/backward/aux_kernels/sequences.h"
-#include "ops/attention/backward/query_splits.h"
 
 namespace softfuse::backward {
 namespace {
@@ -31,7 +31,7 @@ class Case {
     problem.batch = {make_side(queries_), make_side(keys_), {}};
     problem.mask.band = {reach(), reach()};
     problem.kv_heads = random.between(1, 2);
-    problem.heads = 2 * problem.kv_heads;
+    problem.heads = random.between(1, 5) * problem.kv_heads;
     params.query_blocks = {Divisor(random.among({64, 128}))};
 
     magnitudes_.resize(size_t{1} * sequences * problem.kv_heads);
@@ -103,7 +103,10 @@ void expect_cover(const Case& tested, const Schedule& schedule) {
   EXPECT_EQ(scores, tested.count_scores());
 }
 
-Splits draw_splits(Random& random) { return {random.between(1, 2), random.among({1, 1, 2, 3, 7})}; }
+Splits draw_splits(Random& random, const Case& tested) {
+  const int group = tested.params.problem.group();
+  return {ceil_div(group, random.between(1, group)), random.among({1, 1, 2, 3, 7})};
+}
 
 TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
   for (int seed = 0; seed < 1000; ++seed) {
@@ -113,7 +116,7 @@ TEST(BackwardSchedule, CoversEveryScoreOnceAndInOrder) {
     const Side side = random.among({Side::kQueries, Side::kKeys});
     Schedule schedule =
         make_schedule(tested.params, side, random.among({64, 128, 256}), random.between(1, 9),
-                      side == Side::kKeys ? draw_splits(random) : Splits{});
+                      side == Side::kKeys ? draw_splits(random, tested) : Splits{});
     schedule.section = random.between(1, 5);
     schedule.tiles_per_turn = random.between(1, 4);
     expect_cover(tested, schedule);
@@ -140,11 +143,11 @@ std::map<Head, std::map<int, int>> count_tiles(const CommonParams& params,
   return tiles;
 }
 
-void expect_rounding(const CommonParams& params, const Schedule& schedule) {
+void expect_rounding(const CommonParams& params, const Schedule& schedule, bool has_dq) {
   auto tiles = count_tiles(params, schedule);
   std::map<Head, int> rows_done;
   int64_t rows = 0;
-  const RoundingOrder order(params, schedule);
+  const RoundingOrder order(params, schedule, has_dq);
   for (int index = 0; index < order.size(); ++index) {
     Rounding rounding{};
     if (!order.find(index, rounding)) continue;
@@ -162,7 +165,7 @@ void expect_rounding(const CommonParams& params, const Schedule& schedule) {
     rows += rounding.rows.end - std::max(rounding.rows.begin, 0);
   }
   for (int index = 0; index < params.chunk.size(); ++index) {
-    rows -= int64_t{params.sequence(index).queries.size()} * params.problem.heads;
+    if (has_dq) rows -= int64_t{params.sequence(index).queries.size()} * params.problem.heads;
     if (schedule.splits > 1)
       rows -= int64_t{params.sequence(index).keys.size()} * params.problem.kv_heads;
   }
@@ -174,8 +177,10 @@ TEST(BackwardSchedule, RoundsEveryRowOnceAndAfterItsTiles) {
     SCOPED_TRACE(seed);
     Random random(seed);
     const Case tested(random);
-    expect_rounding(tested.params, make_schedule(tested.params, Side::kKeys, 128,
-                                                 random.between(1, 9), draw_splits(random)));
+    expect_rounding(tested.params,
+                    make_schedule(tested.params, Side::kKeys, 128, random.between(1, 9),
+                                  draw_splits(random, tested)),
+                    seed % 4 > 0);
   }
 }
 
@@ -185,6 +190,31 @@ AttentionProblem dense_problem(int sequences, int queries, int keys, int heads, 
   problem.heads = problem.kv_heads = heads;
   problem.dim = problem.dim_v = dim;
   return problem;
+}
+
+int count_head_splits(int sequences, int tokens, int kv_heads, int group) {
+  AttentionProblem problem = dense_problem(sequences, tokens, tokens, kv_heads, 128);
+  problem.heads *= group;
+  problem.q.dtype = DType::kBFloat16;
+  problem.mask.band.right = 0;
+  const int64_t tiles = int64_t{sequences} * kv_heads * ceil_div(tokens, fused::kTileKeys);
+  return fused::TileEstimate(problem, {128, 128, 64, 2, 1, 2}).count_head_splits(tiles, 132);
+}
+
+TEST(HeadSplits, AreMadeOnlyWhereTheyPayForTheirSums) {
+  EXPECT_EQ(count_head_splits(8, 239, 10, 4), 1);
+  EXPECT_EQ(count_head_splits(1, 202, 2, 16), 16);
+  EXPECT_EQ(count_head_splits(1, 15000, 8, 4), 1);
+  // Its tiles would outlast L2.
+  EXPECT_EQ(count_head_splits(1, 20000, 8, 4), 2);
+}
+
+TEST(HeadSplits, NeedNotDivideTheGroupButLeaveNoneEmpty) {
+  EXPECT_EQ(count_head_splits(1, 2199, 4, 7), 4);
+  for (int group = 1; group < 80; ++group) {
+    const int splits = count_head_splits(2, 500, 1, group);
+    EXPECT_LT((splits - 1) * ceil_div(group, splits), group);
+  }
 }
 
 TEST(QuerySplits, FillTheWorkersThatFewKeysLeaveIdle) {

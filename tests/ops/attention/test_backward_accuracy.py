@@ -52,6 +52,29 @@ def test_head_dims(device, dims, dtype):
     )
 
 
+@pytest.mark.parametrize("dims", [*inputs.TUNED_HEADS, (21, 40), (150, 150)], ids=str)
+@pytest.mark.parametrize("dtype", inputs.HALVES, ids=str)
+def test_keys_that_fit_one_tile(device, dims, dtype):
+    """Hopper's tile then stores dQ itself, unless some query has no key."""
+    for queries, keys, heads, options in [
+        (70, 128, (6, 2), {"window": (9, 0), "softcap": 3.0}),
+        (1500, 77, (1, 1), {}),
+        (200, 100, (2, 2), {"window": (-1, 100)}),
+        (200, 100, (2, 2), {"window": (-1, 99)}),
+        (300, 100, (2, 2), {"causal": True}),
+    ]:
+        tensors = inputs.dense(queries, keys, batch=2, heads=heads, dims=dims, dtype=dtype)
+        check_gradients(*tensors, **options, of_lse=True)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_group_of_heads_that_splits_unevenly(gpu, is_masked, deterministic):
+    tensors = inputs.dense(300, 300, batch=6, heads=(71, 1))
+    bias = torch.rand(71, 300, 300) < 0.8 if is_masked else None
+    check_gradients(*tensors, causal=True, bias=bias, deterministic=deterministic)
+
+
 @pytest.mark.parametrize("group", [3, 4, 17, 48])
 def test_query_heads_per_kv_head(device, family_shape, group):
     for queries in (1, 70):

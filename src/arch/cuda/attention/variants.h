@@ -56,6 +56,10 @@ struct LocalBytes {
   constexpr Scores leanest_for(Scores needed) const {
     return of[static_cast<int>(needed)] == kNone ? Scores::kGeneral : needed;
   }
+  // A row that has no general kernel leaves the kinds that it lacks to a later row.
+  constexpr bool serves(Scores needed) const {
+    return of[static_cast<int>(leanest_for(needed))] != kNone;
+  }
 
   int of[6];
 };
@@ -65,12 +69,14 @@ template <const auto& kVariants, size_t kIndex = 0, class Launcher>
 void with_variant(size_t index, Scores needed, Launcher launch) {
   if constexpr (kIndex < kVariants.size()) {
     if (index != kIndex) return with_variant<kVariants, kIndex + 1>(index, needed, launch);
-    constexpr LocalBytes kBuilt = kVariants[kIndex].local_bytes;
+    static constexpr LocalBytes kBuilt = kVariants[kIndex].local_bytes;
+    const auto launch_if_needed = [&]<Scores kScores> {
+      if constexpr (kBuilt.serves(kScores)) {
+        if (needed == kScores) launch.template operator()<kIndex, kBuilt.leanest_for(kScores)>();
+      }
+    };
     [&]<int... kKinds>(std::integer_sequence<int, kKinds...>) {
-      ((needed == Scores{kKinds}
-            ? launch.template operator()<kIndex, kBuilt.leanest_for(Scores{kKinds})>()
-            : void()),
-       ...);
+      (launch_if_needed.template operator()<Scores{kKinds}>(), ...);
     }
     (std::make_integer_sequence<int, std::size(kBuilt.of)>());
   }

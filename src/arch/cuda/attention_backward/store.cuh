@@ -71,9 +71,14 @@ SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float f
   for (int first = 0; first < kColumns; first += kStaged) {
     const int column = first_column + first;
     staging.fill(sums, first, {factor, factor}, ptx::pack<Input>);
-    staging.copy(max(-first_row, 0), min(width - column, kColumns - first), false,
-                 is_vectorized(gradient, width), gradient.stride_bytes[3],
-                 [&](int row) { return start + gradient.offset(0, row, 0, column); });
+    const int columns = min(width - column, kColumns - first);
+    if (is_vectorized(gradient, width)) [[likely]] {
+      staging.copy_vectors(-first_row, columns, start + column * sizeof(Input),
+                           gradient.stride_bytes[1]);
+    } else {
+      staging.copy(max(-first_row, 0), columns, false, false, gradient.stride_bytes[3],
+                   [&](int row) { return start + gradient.offset(0, row, 0, column); });
+    }
   }
 }
 

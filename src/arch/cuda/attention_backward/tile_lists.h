@@ -85,7 +85,7 @@ struct TileLists {
       }
       if (index < 0 || !schedule.find_work(params, index, block_rows, work)) continue;
       if (params.problem.dropout) work.dropout = params.problem.dropout.hashes_of(work.view.index);
-      return;
+      return schedule.take_magnitudes(params, work);
     }
     work.heads = 0;
   }

@@ -84,6 +84,30 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
     }
   }
 
+  // The same for aligned vectors, in rows that are `pitch` bytes apart from `first` on. Its loads
+  // wait together, which makes it several times as fast.
+  SOFTFUSE_DEVICE void copy_vectors(int first_row, int columns, std::byte* first,
+                                    int64_t pitch) const {
+    constexpr int kRowVecs = kColumns * sizeof(Element) / sizeof(uint4);
+    constexpr int kStepRows = ptx::kWarpThreads / kRowVecs;
+    const int row = ptx::lane() / kRowVecs;
+    const int byte = ptx::lane() % kRowVecs * sizeof(uint4);
+    const int least_row = byte < columns * int{sizeof(Element)} ? first_row : kWarpRows;
+    __syncwarp();
+    uint4 vecs[kWarpRows / kStepRows];
+#pragma unroll
+    for (int step = 0; step < kWarpRows; step += kStepRows) {
+      vecs[step / kStepRows] =
+          *reinterpret_cast<const uint4*>(bytes_ + swizzled_offset(kWarpRows, row + step, byte));
+    }
+    std::byte* address = first + row * pitch + byte;
+#pragma unroll
+    for (int step = 0; step < kWarpRows; step += kStepRows, address += kStepRows * pitch) {
+      if (row + step >= least_row)
+        __stcs(reinterpret_cast<uint4*>(address), vecs[step / kStepRows]);
+    }
+  }
+
  protected:
   std::byte bytes_[kWarpRows * kColumns * sizeof(Element)];
 };

@@ -24,7 +24,7 @@ __global__ __launch_bounds__(Config::kThreads, Config::kShape.max_ctas) void att
         params.lists.fetch<Config::kSide>(cuda::Warp{}, params, params.schedule, Config::kBlockRows,
                                           blockIdx.x, work);
     } else if (threadIdx.x == 0) {
-      params.schedule.fetch(params, Config::kBlockRows, work);
+      params.schedule.fetch(params, Config::kBlockRows, work, [] {});
     }
     if (threadIdx.x == 0) work.complete(params);
     __syncthreads();

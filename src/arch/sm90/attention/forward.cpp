@@ -7,7 +7,6 @@
 #include "arch/sm90/attention/page_maps.h"
 #include "arch/sm90/attention_mla/variants.h"
 #include "arch/sm90/bias_map.h"
-#include "arch/sm90/serves.h"
 
 namespace softfuse::sm90 {
 namespace {
@@ -44,7 +43,7 @@ const Variant* find_variant(const AttentionProblem& problem) {
   const auto* variant = std::ranges::find_if(kVariants, [&](const Variant& row) {
     return row.source == source_of(problem) && problem.dim <= row.shape.dim &&
            problem.dim_v <= row.shape.dim_v && row.shape.is_tf32() == problem.allows_tf32 &&
-           serves(row, cuda::scores_of(problem));
+           row.local_bytes.serves(cuda::scores_of(problem));
   });
   return variant == kVariants.end() ? nullptr : variant;
 }
@@ -165,11 +164,9 @@ class FusedPlan : public cuda::ForwardPlan {
       bias_.copy(stream);
       params.bias = bias_.map({problem_.modifier.bias, heads, kWarpgroupRows / heads});
     }
-    cuda::with_variant<kVariants>(&variant_ - kVariants.data(), scores_,
-                                  [&]<int kVariant, Scores kScores> {
-                                    if constexpr (serves(kVariants[kVariant], kScores))
-                                      launch_forward<kVariant, kScores>(params, stream);
-                                  });
+    cuda::with_variant<kVariants>(
+        &variant_ - kVariants.data(), scores_,
+        [&]<int kVariant, Scores kScores> { launch_forward<kVariant, kScores>(params, stream); });
   }
 
   bool is_scaled() const { return source_of(problem_) == Source::kScaledPages; }

@@ -52,7 +52,7 @@ class Consumer {
             });
             if constexpr (kRole != Role::kValues) {
               shared_.ds_pipeline.wait(old_ds_);
-              send_dq_tiles(steps - 1, Config::kDqTiles);
+              send_dq_tiles(work, steps - 1, Config::kDqTiles);
               old_ds_.advance();
             }
             shared_.key_pipeline.release_and_advance(keys_);
@@ -60,9 +60,8 @@ class Consumer {
           }
           if (Config::kLists && work.parts > 1 && !join_parts(work)) return;
           // A warp's own rows of that stage, since others may already be writing the next tile's.
-          static_assert(sizeof(tile::TmaStaging<Input, kDqTileSide>) == kWarpRows * kPanelRowBytes);
-          auto* const stagings =
-              reinterpret_cast<tile::TmaStaging<Input, kDqTileSide>*>(&shared_.ds[new_ds_.index]);
+          static_assert(sizeof(Staging) == kWarpRows * kPanelRowBytes);
+          auto* const stagings = reinterpret_cast<Staging*>(&shared_.ds[new_ds_.index]);
           for_each_sum(
               [&](auto& sums) { sums.store(params_, work, first_row(work), stagings[warp_]); });
           __syncwarp();
@@ -75,6 +74,7 @@ class Consumer {
   using BlockProbs = Probs<Input, Config::kQueries, Side::kKeys, Config::kScores>;
   using WarpTile = typename BlockProbs::WarpTile;
   using DqTile = tile::Accumulator<kDqTileSide>;
+  using Staging = tile::TmaStaging<Input, kDqTileSide>;
   static constexpr Shape kShape = Config::kShape;
   static constexpr bool kIsFloat16 = std::is_same_v<Input, Float16>;
   // In pairs. At head dims 192 / 128, or beside a softcap's derivatives, the registers hold fewer.
@@ -145,7 +145,7 @@ class Consumer {
     // dQ tiles go at different times, so that each has left before the next is made.
     if (!Config::kHoldsTwoResults && step > 0) {
       shared_.ds_pipeline.wait(old_ds_);
-      send_dq_tiles(step - 1, Config::kDqTiles - kConsumers);
+      send_dq_tiles(warp_tile.work, step - 1, Config::kDqTiles - kConsumers);
     }
 
     const auto delta = load_stat(1);
@@ -176,7 +176,7 @@ class Consumer {
     new_ds_.advance();
     if (step > 0) {
       old_ds_.advance();
-      send(dq_tile, Config::last_dq_tile(warpgroup(), step - 1));
+      send(dq_tile, warp_tile.work, step - 1, Config::last_dq_tile(warpgroup(), step - 1));
     }
     tile::finish<0>(dk_);
     if constexpr (kRole == Role::kBoth) ptx::fence_operand(dv_.values);
@@ -211,7 +211,22 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  SOFTFUSE_DEVICE void send(const DqTile& dq_tile, int index) {
+  // Through the warp's own part of the idle pipeline.
+  SOFTFUSE_DEVICE void store(const DqTile& dq_tile, const Work& work, int step, int index) const {
+    const int first_row = work.others<false>(work.block_of(step), Config::kQueries).begin +
+                          index / Config::kPanels * kDqTileSide +
+                          ptx::opaque(warp_) % ptx::kWarpgroupWarps * kWarpRows;
+    store_rows(dq_tile, gradient_factor<Input>(params_, work, /*is_dv=*/false), params_.gradients.q,
+               params_.problem.dim,
+               {work.outer, work.view.keys.begin, work.other_head_of<false>(step)}, first_row,
+               index % Config::kPanels * kDqTileSide,
+               reinterpret_cast<Staging&>(shared_.dq_tiles[0][warp_]));
+    __syncwarp();
+  }
+
+  SOFTFUSE_DEVICE void send(const DqTile& dq_tile, const Work& work, int step, int index) {
+    if (Config::tiles_store_dq(params_)) [[unlikely]]
+      return store(dq_tile, work, step, index);
     auto& pipeline = shared_.dq_pipelines[warpgroup()];
     pipeline.acquire(dq_tiles_);
 #pragma unroll
@@ -230,13 +245,13 @@ class Consumer {
   }
 
   // This warpgroup's, of those before `end`.
-  SOFTFUSE_DEVICE void send_dq_tiles(int step, int end) {
+  SOFTFUSE_DEVICE void send_dq_tiles(const Work& work, int step, int end) {
 #pragma unroll 1
     for (int index = Config::first_dq_tile(warpgroup(), step); index < end; index += kConsumers) {
       DqTile dq_tile;
       start_dq_tile(dq_tile, index);
       tile::finish<0>(dq_tile);
-      send(dq_tile, index);
+      send(dq_tile, work, step, index);
     }
   }
 

@@ -19,8 +19,8 @@ SOFTFUSE_DEVICE bool is_last_part(const Params& params, const Work& work, int ar
 template <class Config, bool kIsDv>
 struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShape.dim> {
   static constexpr Shape kShape = Config::kShape;
-  static constexpr int kColumns = kShape.padded().key_columns();
-  static constexpr int kFirstColumn = kIsDv ? kShape.padded().dim : 0;
+  static constexpr int kColumns = kShape.key_columns();
+  static constexpr int kFirstColumn = kIsDv ? kShape.summed_columns() : 0;
 
   static SOFTFUSE_DEVICE FlushBuffer flush_buffer(const Params& params, int warp) {
     return {params.sums.flushed, (blockIdx.x * kColumns + kFirstColumn) / 2, warp};

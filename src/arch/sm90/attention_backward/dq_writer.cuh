@@ -24,6 +24,7 @@ class DqWriter {
     shared_.scheduler.template for_each_work<Config::kLists && Config::kIsPair>(
         [&](const Work& work) {
           if (Config::kIsPair && ptx::rank_in_pair() == 1) return;
+          if (Config::tiles_store_dq(params_)) return;
           const int first_query_block = ptx::uniform(work.first_query_block);
           const Range already_stored = uniform(work.blocks.visited_before);
           const bool is_listed = work.blocks.is_listed<Config::kLists>();

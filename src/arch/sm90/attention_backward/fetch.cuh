@@ -15,11 +15,14 @@ template <bool kLists, Side kSide, int kStages>
 SOFTFUSE_DEVICE void fetch_tiles(const CommonParams& params, const Schedule& schedule,
                                  const TileLists& lists, int worker,
                                  tile::Scheduler<Work, kStages>& scheduler, auto report) {
-  ptx::prefetch_parameters(params);
-  ptx::prefetch_parameters(schedule);
   // No other warp touches global memory before it has work.
-  ptx::griddepcontrol_wait();
-  ptx::launch_dependents();
+  const auto await_earlier_kernels = [] {
+    ptx::griddepcontrol_wait();
+    ptx::launch_dependents();
+  };
+  // Without lists, the first tile is found while the kernel before still runs. That one let this
+  // one start only once the counter was cleared and the sequences were listed.
+  if constexpr (kLists) await_earlier_kernels();
 
   uint32_t done = 0;
   const auto fetch = [&](Work& work) {
@@ -28,11 +31,12 @@ SOFTFUSE_DEVICE void fetch_tiles(const CommonParams& params, const Schedule& sch
                          worker * kStages + scheduler.stage_of(work), work);
       scheduler.publish_list();
     } else {
-      schedule.fetch(params, params.query_block_rows(), work);
+      schedule.fetch(params, params.query_block_rows(), work, await_earlier_kernels);
     }
     return !work.is_end();
   };
   scheduler.template run<kLists>(fetch, [&](const Work& work, uint32_t count, bool is_found) {
+    if (count == 0 && !is_found) await_earlier_kernels();
     // Wait for the earlier tiles. Behind a brief tile that would delay the next, so only the stage
     // that the next one needs is waited for. At the end, the time limit covers the last rows.
     constexpr int kBriefSteps = 4;

@@ -48,6 +48,7 @@ __global__ __launch_bounds__(kThreads,
     }
     // The rounding starts once every CTA has allowed it.
     if (warp == 1 && !is_first) ptx::launch_dependents();
+    if (warp == 2) ptx::prefetch_parameters<Summing>(params);
     if (warp >= 2) DqWriter<Config>(params, shared, warp - 2).run();
   } else {
     ptx::setmaxnreg_inc<Config::kConsumerRegisters>();

@@ -25,13 +25,14 @@ struct Sums {
 
   Shape shape;
   int splits;
-  float* dq_accum = nullptr;   // A dQ tile is [warp][8 columns][lane][4], as in registers.
-  int* tiles_added = nullptr;  // For a query block's first two dQ tiles: 1 + a tile in them, or 0
-  int* tiles_done = nullptr;   // For each head group of each sequence
-  float* dkv_accum = nullptr;  // If there are splits
-  float* flushed = nullptr;    // A tile for each CTA, if any is long enough
-  bool is_cleared = false;     // The dQ accumulator starts as zeros, and all tiles add to it.
-  float* of_parts = nullptr;   // A tile for each `TilePart`
+  float* dq_accum = nullptr;    // A dQ tile is [warp][8 columns][lane][4], as in registers.
+  int* tiles_added = nullptr;   // For a query block's first two dQ tiles: 1 + a tile in them, or 0
+  int* tiles_done = nullptr;    // For each head group of each sequence
+  float* dkv_accum = nullptr;   // If there are splits
+  float* flushed = nullptr;     // A tile for each CTA, if any is long enough
+  bool is_cleared = false;      // The dQ accumulator starts as zeros, and all tiles add to it.
+  bool tiles_store_dq = false;  // Each query meets just one tile, so dQ has no accumulator.
+  float* of_parts = nullptr;    // A tile for each `TilePart`
 };
 
 struct Summing : CommonParams {

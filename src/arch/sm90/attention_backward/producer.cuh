@@ -24,20 +24,21 @@ class Producer {
           if (steps == 0) shared_.scheduler.request_by_warp();
           const int notice_steps = kNoticeSteps + (Config::kLists ? params_.listing_steps : 0);
           for_each_step<Config>(work, [&](Step step) {
-            if (step.index == max(steps - notice_steps, 0)) shared_.scheduler.request_by_warp();
             // The last tile's keys are in use until its end.
             constexpr bool kKeysWait = Config::kShape.key_stages == 1;
             if (step.index == 0) kKeysWait ? prefetch_keys(work) : load_keys(work);
             load_queries(work, step.block, step.head);
             if constexpr (Config::kStagesBias) load_bias(work, step);
             if (step.index == 0 && kKeysWait) load_keys(work);
+            if (step.index == max(steps - notice_steps, 0)) shared_.scheduler.request_by_warp();
           });
         });
   }
 
  private:
-  // The next tile is fetched when this many steps are left to load.
-  static constexpr int kNoticeSteps = 2;
+  // The next tile is fetched once the step that is this far from the end is on its way. No sooner,
+  // or a CTA with short tiles would take several at once.
+  static constexpr int kNoticeSteps = 3;
 
   // Calls `use(tile, map)` for this CTA's operands of one side.
   static SOFTFUSE_DEVICE void for_each_operand(auto& tiles, const SideMaps& maps, auto use) {

@@ -80,15 +80,19 @@ SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding)
     for (int split = 0; split < sums.splits; ++split) {
       sum.add(splits.load_whole<float>(split * sums.shape.key_columns() + column));
     }
-    if (column < sums.shape.dim) {
+    if (column < sums.shape.summed_columns()) {
       sum.scale(params.dq_and_dk_factor(sequence.index, rounding.head));
       row_of(params.gradients.k, problem.dim, outer, token, rounding.head).store(column, sum);
     } else {
       sum.scale(params.dv_factor());
       row_of(params.gradients.v, problem.dim_v, outer, token, rounding.head)
-          .store(column - sums.shape.dim, sum);
+          .store(column - sums.shape.summed_columns(), sum);
     }
   }
+}
+
+SOFTFUSE_INLINE RoundingOrder order_of(const Summing& params) {
+  return {params, params.schedule, !params.sums.tiles_store_dq};
 }
 
 struct RoundingParams : Summing {
@@ -99,11 +103,9 @@ struct RoundingParams : Summing {
 template <class Input, bool kLoops, bool kHasHalfPanel>
 __global__ __launch_bounds__(kThreads, kLoops ? 1 : 4) void round_sums(
     const __grid_constant__ RoundingParams params) {
-  // Later kernels wait for this one alone, so one CTA must outlast the tiles. The others may read
-  // what earlier kernels wrote, since the tiles let this one start only once those had ended.
-  if (blockIdx.x + 1 == gridDim.x) ptx::griddepcontrol_wait();
+  // It may read what earlier kernels wrote, since the tiles let it start only once those had ended.
   ptx::launch_dependents();
-  const RoundingOrder order(params, params.schedule);
+  const RoundingOrder order = order_of(params);
   unsigned index = blockIdx.x;
   do {
     if (Rounding rounding; order.find(index, rounding)) {
@@ -116,14 +118,18 @@ __global__ __launch_bounds__(kThreads, kLoops ? 1 : 4) void round_sums(
       }
     }
   } while (kLoops && (index += gridDim.x) < params.roundings);
+  // Later kernels wait for this one alone, so one CTA must outlast the tiles.
+  if (blockIdx.x + 1 == gridDim.x) ptx::griddepcontrol_wait();
 }
 
 }  // namespace
 
 void launch_rounding(const Summing& params, void* stream) {
-  const RoundingParams own{params, static_cast<int>(RoundingOrder(params, params.schedule).size())};
+  const RoundingParams own{params, static_cast<int>(order_of(params).size())};
+  if (own.roundings == 0) return;
   const cuda::Launch shape{cuda::SmLimit::ctas(own.roundings), kThreads, stream};
-  const bool has_half_panel = params.problem.dim <= params.sums.shape.dim - kDqTileSide / 2;
+  const bool has_half_panel =
+      params.problem.dim <= params.sums.shape.summed_columns() - kDqTileSide / 2;
   with_half_type(params.problem.q.dtype, [&](auto type) {
     const auto launch = [&]<bool kLoops> {
       has_half_panel ? cuda::launch<round_sums<decltype(type), kLoops, true>>(shape, own)

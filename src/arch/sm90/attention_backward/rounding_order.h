@@ -21,14 +21,13 @@ class RoundingOrder {
  public:
   static constexpr int kKeys = 16;
 
-  SOFTFUSE_INLINE RoundingOrder(const CommonParams& params, const Schedule& schedule)
-      : params_(params), schedule_(schedule) {}
+  SOFTFUSE_INLINE RoundingOrder(const CommonParams& params, const Schedule& schedule, bool has_dq)
+      : params_(params), schedule_(schedule), query_heads_(has_dq ? params.problem.group() : 0) {}
 
   int64_t size() const {
     const Chunk& chunk = params_.chunk;
-    return params_.problem.kv_heads *
-           (params_.problem.group() * params_.query_blocks.count(chunk.queries) +
-            runs_per_tile() * schedule_.tiles.count(chunk.keys));
+    return params_.problem.kv_heads * (query_heads_ * params_.query_blocks.count(chunk.queries) +
+                                       runs_per_tile() * schedule_.tiles.count(chunk.keys));
   }
 
   // Returns false for an index that stands for nothing.
@@ -46,18 +45,19 @@ class RoundingOrder {
     const int query_blocks =
         first_query_block_of(found.sequence + 1) - first_query_block_of(found.sequence);
     found.head_group_tiles = schedule_.tiles.rows.quotient_up(sequence.keys.size());
-    if (own < problem.group() * query_blocks) {
+    if (own < query_heads_ * query_blocks) {
       found.side = Side::kQueries;
       found.head = kv_head * problem.group() + own / query_blocks;
       found.run = own % query_blocks;
       found.rows = from_end(sequence.queries, found.run, params_.query_block_rows());
       const int query_splits = schedule_.query_splits.value();
-      const int head_group = found.head / schedule_.other_heads * query_splits;
+      const int head_group =
+          kv_head * schedule_.splits + own / query_blocks / schedule_.other_heads * query_splits;
       found.head_groups = {head_group, head_group + query_splits};
     } else {
       found.side = Side::kKeys;
       found.head = kv_head;
-      found.run = own - problem.group() * query_blocks;
+      found.run = own - query_heads_ * query_blocks;
       found.rows = from_end(sequence.keys, found.run, kKeys);
       found.head_groups = {kv_head * schedule_.splits, (kv_head + 1) * schedule_.splits};
     }
@@ -75,7 +75,7 @@ class RoundingOrder {
 
   // How many the sequences before it have, for one KV head.
   SOFTFUSE_INLINE int first_of(int sequence) const {
-    return params_.problem.group() * first_query_block_of(sequence) +
+    return query_heads_ * first_query_block_of(sequence) +
            runs_per_tile() * schedule_.tiles.first_of(params_.chunk.keys, sequence);
   }
 
@@ -86,6 +86,7 @@ class RoundingOrder {
 
   const CommonParams& params_;
   const Schedule& schedule_;
+  int query_heads_;  // Those of a KV head whose dQ has sums
 };
 
 }  // namespace softfuse::backward

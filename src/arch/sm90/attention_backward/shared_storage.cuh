@@ -28,14 +28,18 @@ struct Config {
   static constexpr bool kLists = has_lists(kScores);
   static constexpr bool kStagesBias = kShape.bias_stages > 0;
   static constexpr int kQueries = kShape.block_queries;
-  static constexpr int kDqTiles = kShape.padded().dq_tiles();
-  static constexpr int kPanels = kShape.padded().panels();
+  static constexpr int kDqTiles = kShape.dq_tiles();
+  static constexpr int kPanels = kShape.panels();
   static constexpr bool kHasHalfPanel = kShape.dim % kDqTileSide != 0;
   static constexpr bool kIsPair = kShape.cluster_size == 2;
   // Whether the registers hold two results at once, beside dK and dV.
   static constexpr bool kHoldsTwoResults = kDqTiles == kConsumers;
   static constexpr int kConsumerRegisters = kHoldsTwoResults || kIsPair ? 232 : 240;
   static constexpr int kProducerRegisters = 504 - kConsumers * kConsumerRegisters;
+
+  static SOFTFUSE_DEVICE bool tiles_store_dq(const Params& params) {
+    return !kLists && params.sums.tiles_store_dq;
+  }
 
   // Of such a tile, only the first half of each warp's part is sent.
   static SOFTFUSE_DEVICE bool is_half_used(int dq_tile) {

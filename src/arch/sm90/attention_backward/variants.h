@@ -14,15 +14,11 @@ inline constexpr int kDqTileSide = 64;
 inline constexpr int kDqTileFloats = kDqTileSide * kDqTileSide;
 
 struct Shape {
-  // The accumulators in the workspace are laid out for whole panels. The next two need that too.
-  constexpr Shape padded() const {
-    Shape shape = *this;
-    shape.dim = round_up(dim, kDqTileSide);
-    return shape;
-  }
-  SOFTFUSE_INLINE constexpr int panels() const { return dim / kDqTileSide; }
+  SOFTFUSE_INLINE constexpr int panels() const { return ceil_div(dim, kDqTileSide); }
+  // The accumulators in the workspace are laid out for whole panels.
+  SOFTFUSE_INLINE constexpr int summed_columns() const { return panels() * kDqTileSide; }
   SOFTFUSE_INLINE constexpr int dq_tiles() const { return block_queries / kDqTileSide * panels(); }
-  SOFTFUSE_INLINE constexpr int key_columns() const { return dim + dim_v; }
+  SOFTFUSE_INLINE constexpr int key_columns() const { return summed_columns() + dim_v; }
 
   // A bias takes the room of the second stage of keys, or of dQ.
   constexpr Shape for_scores(cuda::Scores scores) const {

@@ -13,9 +13,10 @@
 namespace softfuse::backward {
 
 // The auxiliary kernels before and after the tiles, written once for every device (base/team.h).
-using AuxKernel = std::variant<ClearRegions, CheckOffsets, ListSequences, MeasureValues,
-                               SummarizeSpans, PrepareRows<false>, PrepareRows<true>, AddRowsToBias,
-                               RoundBias, SumSinkQueryBlocks, RoundSinks, SumSplits, ClearTokens>;
+using AuxKernel =
+    std::variant<ClearRegions, CheckOffsets, ListSequences, MeasureValues, SummarizeSpans,
+                 PrepareRows<>, PrepareRows<BFloat16>, PrepareRows<Float16>, PrepareRows<float>,
+                 AddRowsToBias, RoundBias, SumSinkQueryBlocks, RoundSinks, SumSplits, ClearTokens>;
 
 struct Memory : Workspace {
   size_t cleared_bytes = 0;  // Its first bytes start as zeros.

@@ -131,14 +131,22 @@ class Pass {
   }
   void clear_chunk() const { clear(params.work_counters, memory.cleared_bytes - batch_bytes_); }
 
+  static AuxKernel preparation_of(const CommonParams& own) {
+    if (own.problem.dim_v % kVecWidth != 0 || !own.results.out.rows_aligned_to(16) ||
+        !own.upstream.out.rows_aligned_to(16))
+      return PrepareRows<>{own};
+    return with_operand_type(own.results.out.dtype, [&](auto type) {
+      return AuxKernel(PrepareRows<decltype(type)>{own});
+    });
+  }
+
   void run_chunk(const CommonParams& own) const {
     const int heads = own.problem.heads;
     const int64_t query_blocks = int64_t{own.query_block_count} * heads;
     if (own.span_summaries != nullptr && has_tiles())
       back_end_.run(SummarizeSpans{own}, own.query_block_count);
-    back_end_.run(own.scaling.is_for_float16 ? AuxKernel(PrepareRows<true>{own})
-                                             : AuxKernel(PrepareRows<false>{own}),
-                  query_blocks * own.query_block_rows() / PrepareRows<false>::kRows);
+    back_end_.run(preparation_of(own),
+                  query_blocks * own.query_block_rows() / PrepareRows<>::kRows);
     if (has_tiles() && own.wants_bias && !own.tiles_add_to_bias()) {
       back_end_.run(AddRowsToBias{own},
                     int64_t{own.chunk.size()} * own.chunk.queries.tokens * heads);

@@ -24,7 +24,8 @@ inline int count_query_splits(const AttentionProblem& problem, int tile_keys, in
   const int64_t queries = batch.query_count() / max(batch.size(), 1);
   const int64_t met = int64_t{min(band.left, batch.keys.tokens)} + band.right + tile_keys;
   const auto cost = [&](int64_t splits) {
-    const int64_t longest = min(ceil_div(queries, splits), met) * (problem.group() / head_splits);
+    const int64_t longest =
+        min(ceil_div(queries, splits), met) * ceil_div(problem.group(), head_splits);
     return ceil_div<int64_t>(tiles * splits, workers) *
            (longest + (splits > 1 ? kSplitCost : kTileCost));
   };

@@ -25,7 +25,7 @@ Schedule make_schedule(const CommonParams& params, Side side, int tile_rows, int
           .tiles = tiles,
           .splits = split_count,
           .query_splits = Divisor(splits.of_queries),
-          .other_heads = side == Side::kKeys ? problem.group() / splits.of_heads : 1,
+          .other_heads = side == Side::kKeys ? ceil_div(problem.group(), splits.of_heads) : 1,
           .head_groups = head_groups,
           .last_section = last_section,
           .work_count = static_cast<int>(tiles.count(own) * head_groups)};

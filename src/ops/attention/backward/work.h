@@ -80,7 +80,7 @@ struct alignas(16) Work {
 
 // How the work of a tile of keys is divided among several tiles, whose dK and dV are then added up.
 struct Splits {
-  int of_heads = 1;    // It divides the group.
+  int of_heads = 1;    // The last may have fewer heads than the others, but none is empty.
   int of_queries = 1;  // Each is a run of a sequence's query blocks.
 };
 
@@ -123,11 +123,15 @@ struct Schedule {
     }
     take_sequence(params, index, work);
     take_heads(params.problem.group(), head_group, work);
+    return take_rows(block_rows, work);
+  }
+
+  // All that a tile needs of the kernel that prepares the rows, before it loads them.
+  SOFTFUSE_INLINE void take_magnitudes(const CommonParams& params, Work& work) const {
     const Magnitudes largest = params.magnitudes_of(
         work.view.index, side == Side::kKeys ? work.head : work.first_other_head);
     work.has_references = largest.reference != 0;
     work.ds_scale = params.scaling.is_for_float16 ? largest.ds_scale() : 1;
-    return take_rows(block_rows, work);
   }
 
   // The next number from the counter.
@@ -135,12 +139,16 @@ struct Schedule {
     return add_atomically(params.work_counters[static_cast<int>(side)], 1);
   }
 
-  // Hands a worker its next tile. After the last, the work `is_end`.
-  SOFTFUSE_INLINE void fetch(const CommonParams& params, int block_rows, Work& work) const {
+  // Hands a worker its next tile. After the last, the work `is_end`. It calls `await_rows()`
+  // before it reads anything of the prepared rows.
+  SOFTFUSE_INLINE void fetch(const CommonParams& params, int block_rows, Work& work,
+                             auto await_rows) const {
     while (true) {
       const int work_index = count_up(params);
       if (work_index >= count_work(params)) break;
-      if (find_work(params, work_index, block_rows, work)) return;
+      if (!find_work(params, work_index, block_rows, work)) continue;
+      await_rows();
+      return take_magnitudes(params, work);
     }
     work.heads = 0;
   }
@@ -154,7 +162,7 @@ struct Schedule {
   BlockLayout tiles;
   int splits = 1;  // Of both kinds. Those of the queries vary fastest.
   Divisor query_splits;
-  int other_heads = 1;  // That a tile meets
+  int other_heads = 1;  // That a tile meets, at most
   int head_groups = 0;  // In each sequence
   int section = 1;
   int last_section = 0;
@@ -191,9 +199,10 @@ struct Schedule {
   SOFTFUSE_INLINE void take_heads(int group, int head_group, Work& work) const {
     work.head = head_group / splits;
     work.split = head_group - work.head * splits;
-    work.heads = other_heads;
+    const int earlier_heads = query_splits.quotient(work.split) * other_heads;
+    work.heads = min(other_heads, group - earlier_heads);
     work.first_other_head =
-        side == Side::kKeys ? query_splits.quotient(head_group) * other_heads : work.head / group;
+        side == Side::kKeys ? work.head * group + earlier_heads : work.head / group;
   }
 
   SOFTFUSE_INLINE bool take_rows(int block_rows, Work& work) const {

@@ -39,7 +39,10 @@ struct SummarizeSpans : CommonParams {
 
 // For each few rows of each query block of each head, since finding them costs more than reading
 // one. A row without a query or without keys gets probabilities of 0.
-template <bool kIsForFloat16>
+//
+// With an `Element`, the rows of out and dO are whole, aligned vectors of it. Their loads then wait
+// together, and the kernel is a fifth as long.
+template <class Element = void>
 struct PrepareRows : CommonParams {
   static constexpr int kRows = 4;
 
@@ -71,7 +74,7 @@ struct PrepareRows : CommonParams {
       query_block_stats[query_block_rows() + row] = delta;
       if (split.reference != 0)
         raise_magnitude(query_block.magnitudes().reference, split.reference);
-      if (kIsForFloat16 && has_keys) raise_magnitude(query_block.magnitudes().delta, delta);
+      if (is_for_float16() && has_keys) raise_magnitude(query_block.magnitudes().delta, delta);
     });
   }
 
@@ -84,9 +87,16 @@ struct PrepareRows : CommonParams {
     return chosen;
   }
 
-  SOFTFUSE_INLINE static void add_squares(const Vec8& d_out, float& sum) {
-    if constexpr (kIsForFloat16) {
-      for (const float value : d_out.values) sum = fmaf(value, value, sum);
+  SOFTFUSE_INLINE bool is_for_float16() const {
+    constexpr bool kMayBe = std::is_void_v<Element> || std::is_same_v<Element, Float16>;
+    return kMayBe && scaling.is_for_float16;
+  }
+
+  SOFTFUSE_INLINE static auto load(const Row& row, int column) {
+    if constexpr (std::is_void_v<Element>) {
+      return row.load(column);
+    } else {
+      return row.View::load<StoredVec8<Element>>(column);
     }
   }
 
@@ -94,32 +104,29 @@ struct PrepareRows : CommonParams {
   SOFTFUSE_INLINE void multiply(auto team, const QueryBlock& query_block, int first_row,
                                 float (&dots)[kRows]) const {
     float squares[kRows] = {};
-    const auto add_products = [&](auto load) {
-      for_each_in<kVecWidth>(team, {0, problem.dim_v}, [&](int column) {
-        SOFTFUSE_UNROLL
+    for_each_in<kVecWidth>(team, {0, problem.dim_v}, [&](int column) {
+      decltype(load({}, 0)) outs[kRows];
+      decltype(load({}, 0)) d_outs[kRows];
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const int row = first_row + (query_block.has(first_row + i) ? i : kRows - 1);
+        outs[i] = load(query_block.row(results.out, row, problem.dim_v), column);
+        d_outs[i] = load(query_block.row(upstream.out, row, problem.dim_v), column);
+      }
+      // Across the rows, or the compiler would put off each one's loads until its turn.
+      float sums[kRows] = {};
+      SOFTFUSE_UNROLL
+      for (int j = 0; j < kVecWidth; ++j) {
         for (int i = 0; i < kRows; ++i) {
-          const int row = first_row + (query_block.has(first_row + i) ? i : kRows - 1);
-          const Vec8 out = load(query_block.row(results.out, row, problem.dim_v), column);
-          const Vec8 d_out = load(query_block.row(upstream.out, row, problem.dim_v), column);
-          float sum = 0;
-          for (int j = 0; j < kVecWidth; ++j) sum = fmaf(out.values[j], d_out.values[j], sum);
-          dots[i] += sum;
-          add_squares(d_out, squares[i]);
+          const auto d_out = static_cast<float>(d_outs[i].values[j]);
+          sums[i] = fmaf(static_cast<float>(outs[i].values[j]), d_out, sums[i]);
+          squares[i] = fmaf(d_out, d_out, squares[i]);
         }
-      });
-    };
-    // Without branches between them, the rows' loads all wait together.
-    if (problem.dim_v % kVecWidth == 0 && results.out.rows_aligned_to(16) &&
-        upstream.out.rows_aligned_to(16)) {
-      with_operand_type(results.out.dtype, [&](auto type) {
-        add_products(
-            [](const Row& row, int column) { return row.load_whole<decltype(type)>(column); });
-      });
-    } else {
-      add_products([](const Row& row, int column) { return row.load(column); });
-    }
+      }
+      for (int i = 0; i < kRows; ++i) dots[i] += sums[i];
+    });
     for (float& dot : dots) dot = sum_over(team, dot);
-    if constexpr (kIsForFloat16) {
+    if (is_for_float16()) {
       float largest = 0;
       for (const float square : squares) largest = fmaxf(largest, sum_over(team, square));
       if (team.lane() == 0) raise_magnitude(query_block.magnitudes().do_squared, largest);
