@@ -52,7 +52,7 @@ def case_of(
     flop *= 2 + q.shape[-1] / (q.shape[-1] + v.shape[-1])
     timed = shape | {"target_us": shape.get("backward_target_us")}
     # The targets are for eager calls. Other shapes may be so short that those would time the host.
-    eager = timed["target_us"] is not None or "FlexAttention" in forwards
+    eager = timed["target_us"] is not None
     return Case(timed, flop, 2 * bytes_moved, contenders, _in_a_row, exact, exact, is_eager=eager)
 
 

@@ -92,8 +92,17 @@ def small_calls() -> dict[str, Call]:
     """Calls whose cost is all on the host."""
     q, k, v = torch.randn(3, 1, 128, 8, 128, dtype=torch.bfloat16, device="cuda")
     offsets = torch.tensor([0, 128], device="cuda")
+    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+
+    def of_pytorch(*tensors: Tensor) -> Call:
+        q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
+        return partial(scaled_dot_product_attention, q, k, v, is_causal=True)
+
     return {
         "attention": partial(softfuse.attention, q, k, v, causal=True),
+        "attention, SDPA": of_pytorch(q, k, v),
+        "attention for gradients": partial(softfuse.attention, *leaves, causal=True),
+        "attention for gradients, SDPA": of_pytorch(*leaves),
         "attention, packed": partial(
             softfuse.attention, q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets
         ),
