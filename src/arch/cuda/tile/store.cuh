@@ -85,7 +85,7 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
   }
 
   // The same for aligned vectors, in rows that are `pitch` bytes apart from `first` on. Its loads
-  // wait together, which makes it several times as fast.
+  // wait together, which nearly halves the time of a store.
   SOFTFUSE_DEVICE void copy_vectors(int first_row, int columns, std::byte* first,
                                     int64_t pitch) const {
     constexpr int kRowVecs = kColumns * sizeof(Element) / sizeof(uint4);
