@@ -54,6 +54,18 @@ SOFTFUSE_INLINE Floats exp(Floats x) {
   return x < -87.0F ? Floats{} : series * power;
 }
 
+// For normal x > 0, by the series of 2 atanh((m - 1) / (m + 1)) for a mantissa m near 1. 0 gives a
+// finite number, and NaN stays NaN.
+SOFTFUSE_INLINE Floats log(Floats x) {
+  const Ints twos = (bits_as<Ints>(x) - bits_as<int32_t>(0.70710678F)) >> 23;
+  const auto mantissa = bits_as<Floats>(bits_as<Ints>(x) - twos * (1 << 23));
+  const Floats ratio = (mantissa - 1) / (mantissa + 1);
+  Floats series = splat(2.0F / 9);
+  for (const float term : {2.0F / 7, 2.0F / 5, 2.0F / 3, 2.0F})
+    series = series * ratio * ratio + term;
+  return __builtin_convertvector(twos, Floats) * (1 / kLog2E) + series * ratio + 0 * x;
+}
+
 SOFTFUSE_INLINE Floats tanh(Floats x) { return tanh_from_decay(x, exp(-2.0F * abs(x))); }
 
 }  // namespace SOFTFUSE_ISA

@@ -37,7 +37,7 @@ struct TokenExtras {
 struct alignas(8) Comparison {
   // Apart, so that large logits lose no digit.
   struct Lse {
-    SOFTFUSE_INLINE float log_softmax(float logit) const { return (logit - top) - log_sum; }
+    SOFTFUSE_INLINE auto log_softmax(auto logit) const { return (logit - top) - log_sum; }
 
     float top;
     float log_sum;

@@ -36,15 +36,6 @@ Place next_after(Place place, const MergeProblem& problem) {
   return {place.sequence + 1, 0, 0, place.dim};
 }
 
-// For x in [1, 2], by the series of 2 atanh((x - 1) / (x + 1)).
-Floats log_to_two(Floats x) {
-  const Floats z = (x - 1) / (x + 1);
-  Floats series{};
-  for (int power = 15; power > 0; power -= 2)
-    series = series * z * z + 2.0F / static_cast<float>(power);
-  return series * z;
-}
-
 // Calls `visit(row, place)` in the order in which an lse lies in memory: a head at a time.
 void for_each_by_head(const MergeProblem& problem, Place first, int rows, auto visit) {
   for (int lead = 0; lead < min(rows, problem.heads); ++lead, first = next_after(first, problem)) {
@@ -80,7 +71,7 @@ struct Factors {
     const Floats inverse = sum == 0 ? Floats{} : 1 / sum;
     store(of_a, term_a * inverse);
     store(of_b, term_b * inverse);
-    return top + log_to_two(sum);
+    return top + log(sum);
   }
 
   float a[kMergeRows]{};

@@ -42,9 +42,7 @@ class CpuBackEnd : public BackEnd {
   }
 
   void run(const AuxKernel& kernel, int64_t items, int item_values) const override {
-    std::visit(
-        [&](const auto& chosen) { cpu::run_aux_kernel(context_, chosen, items, 4 * item_values); },
-        kernel);
+    std::visit([&](const auto& chosen) { run_items(chosen, items, 4 * item_values); }, kernel);
   }
 
   void multiply(const Gemm& gemm, Control* /*control*/,
@@ -73,6 +71,16 @@ class CpuBackEnd : public BackEnd {
   }
 
  private:
+  void run_items(const auto& kernel, int64_t items, int item_operations) const {
+    cpu::run_aux_kernel(context_, kernel, items, item_operations);
+  }
+
+  void run_items(const CompareLogits& kernel, int64_t items, int item_operations) const {
+    cpu::for_each_row(context_, items, item_operations, [&](int64_t item) {
+      cpu::with_isa(isa_, [&](auto isa) { compare_logits<isa()>(kernel, static_cast<int>(item)); });
+    });
+  }
+
   cpu::Isa isa_;
   const Context& context_;
 };

@@ -3,6 +3,7 @@
 
 #include "arch/cpu/gemm.h"
 #include "arch/cpu/prefetch.h"
+#include "arch/cpu/vocab/divergence.h"
 #include "arch/cpu/widen.h"
 #include "base/divisor.h"
 #include "ops/vocab/row_reducer.h"
@@ -277,6 +278,13 @@ template <>
 void multiply_tile<cpu::Isa::SOFTFUSE_ISA>(const Gemm& gemm, const GemmTiling& tiling,
                                            GemmTile tile) {
   std::visit([&](const auto& chosen) { multiply(chosen, tiling, tile); }, gemm);
+}
+
+template <>
+void compare_logits<cpu::Isa::SOFTFUSE_ISA>(const CompareLogits& kernel, int item) {
+  kernel.run(Solo{}, item, [&](auto kind, int row, Range columns) {
+    return cpu::compare<kind()>(kernel, row, columns);
+  });
 }
 
 }  // namespace softfuse::vocab

@@ -47,27 +47,36 @@ struct CompareLogits {
   SOFTFUSE_INLINE int segments() const { return ceil_div(student.columns, kSegmentColumns); }
 
   SOFTFUSE_INLINE void run(auto team, int item) const {
+    run(team, item,
+        [&](auto kind, int row, Range columns) { return compare<kind()>(team, row, columns); });
+  }
+
+  // `compare_segment(kind, row, columns)` returns this lane's sums.
+  SOFTFUSE_INLINE void run(auto team, int item, auto compare_segment) const {
     const int row = item / segments();
     const int segment = item % segments();
     const Range columns =
         block_of({0, round_up(student.columns, kPanelColumns)}, segment, kSegmentColumns);
     const int count = tokens.value();
     if (row < count) {
-      return divergence.with_kind([&](auto kind) { compare<kind()>(team, row, segment, columns); });
+      return divergence.with_kind([&](auto kind) {
+        const DivergenceSums<double> total = compare_segment(kind, row, columns);
+        if (sums) store_sums(team, row, segment, total);
+      });
     }
     if (!out || row >= round_up(count, kGemmTileSize)) return;
     for_each_in<kVecWidth>(team, columns, [&](int column) { out.store(row, column, {}); });
   }
 
   template <DivergenceRule::Kind kKind>
-  SOFTFUSE_INLINE void compare(auto team, int row, int segment, Range columns) const {
+  SOFTFUSE_INLINE DivergenceSums<double> compare(auto team, int row, Range columns) const {
     const Comparison token = comparisons[tokens.first + row];
-    const RowGradient own = row_gradients ? row_gradients[row] : RowGradient{0, 0, 0, 0, 0, 1};
+    const RowGradient own = gradient_of(row);
     DivergenceSums<double> total;
     for_each_pair(team, row, columns, [&](int column, const Pair& logits) {
       const auto id = [&](int i) {
-        return Probabilities(token.student.log_softmax(logits.student.values[i]),
-                             token.teacher.log_softmax(logits.teacher.values[i]));
+        return Probabilities<ScalarMath>(token.student.log_softmax(logits.student.values[i]),
+                                         token.teacher.log_softmax(logits.teacher.values[i]));
       };
       if (sums) {
         DivergenceSums<float> sum;
@@ -85,7 +94,15 @@ struct CompareLogits {
       finish_gradients(own, logits.student, gradients);
       out.store(row, column, gradients);
     });
-    if (!sums) return;
+    return total;
+  }
+
+  SOFTFUSE_INLINE RowGradient gradient_of(int row) const {
+    return row_gradients ? row_gradients[row] : RowGradient{0, 0, 0, 0, 0, 1};
+  }
+
+  SOFTFUSE_INLINE void store_sums(auto team, int row, int segment,
+                                  DivergenceSums<double> total) const {
     total = total.over(team);
     if (team.lane() != 0) return;
     auto& sum = sums[int64_t{row} * sum_pitch + segment];
@@ -118,14 +135,18 @@ struct CompareLogits {
     }
   }
 
+  template <class Math, class Number>
+  SOFTFUSE_INLINE static Number entropy_gradient(const RowGradient& own, Number logit) {
+    const Number gap = logit - own.reference;
+    return (own.factor + own.gap_factor * Math::at_least(gap, kMinExponent)) * Math::exp(gap);
+  }
+
   // Adds the entropy's, and goes back through the softcap.
   SOFTFUSE_INLINE void finish_gradients(const RowGradient& own, const StoredVec8<float>& logits,
                                         Vec8& gradients) const {
     if (own.gap_factor != 0) {
-      for (int i = 0; i < kVecWidth; ++i) {
-        const float gap = logits.values[i] - own.reference;
-        gradients.values[i] += (own.factor + own.gap_factor * fmaxf(gap, kMinExponent)) * expf(gap);
-      }
+      for (int i = 0; i < kVecWidth; ++i)
+        gradients.values[i] += entropy_gradient<ScalarMath>(own, logits.values[i]);
     }
     if (rule.softcap == 0) return;
     for (int i = 0; i < kVecWidth; ++i) gradients.values[i] *= rule.slope(logits.values[i]);
