@@ -176,7 +176,7 @@ class Epilogue : WarpRows<Config> {
       }
       staging.copy(max(missing_rows(), 0), params_.problem.dim_v - column, is_fp8,
                    params_.out_is_vectorized, out.stride_bytes[3],
-                   [&](int row) { return out_address(row, column); });
+                   out_address(tile::lane_row(), column));
     }
   }
 

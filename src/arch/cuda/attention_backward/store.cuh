@@ -77,7 +77,7 @@ SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float f
                            gradient.stride_bytes[1]);
     } else {
       staging.copy(max(-first_row, 0), columns, false, false, gradient.stride_bytes[3],
-                   [&](int row) { return start + gradient.offset(0, row, 0, column); });
+                   start + gradient.offset(0, tile::lane_row(), 0, column));
     }
   }
 }

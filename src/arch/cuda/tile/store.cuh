@@ -20,6 +20,9 @@ struct ThreadStores {
   }
 };
 
+// The row whose address this lane works out for `Staging::copy`.
+SOFTFUSE_DEVICE int lane_row() { return ptx::opaque(ptx::lane()) % kWarpRows; }
+
 // All calls are made by the whole warp.
 template <class Element, int kColumns, class Stores = ThreadStores>
 class alignas(kSwizzleAtomBytes) Staging : public Stores {
@@ -46,46 +49,61 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
     }
   }
 
-  // Writes the rows from `first_row`, to any strides. `row_address(row)` is
-  // where the row's first staged column belongs, or null to skip it. With `is_fp8`, only the low
-  // byte of each half is written.
+  // Writes the rows from `first_row`, to any strides. `own_row` is where the first staged column of
+  // `lane_row()` belongs, or null to skip it. With `is_fp8`, only the low byte of each half is
+  // written.
   SOFTFUSE_DEVICE void copy(int first_row, int columns, bool is_fp8, bool is_vectorized,
-                            int64_t stride_bytes, auto row_address) const {
+                            int64_t stride_bytes, std::byte* own_row) const {
     constexpr int kVecColumns = sizeof(uint4) / sizeof(Element);
     constexpr int kRowVecs = kColumns / kVecColumns;
+    constexpr int kStepRows = ptx::kWarpThreads / kRowVecs;
     const int column = ptx::lane() % kRowVecs * kVecColumns;
+    // `use(vector, where it belongs, how many columns there are from it on)`
+    const auto take = [&](int first, auto use) {
+      const int row = first + ptx::lane() / kRowVecs;
+      auto* const start = reinterpret_cast<std::byte*>(
+          __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(own_row), row));
+      use(bytes_ + swizzled_offset(kWarpRows, row, column * sizeof(Element)),
+          start + column * stride_bytes,
+          row >= first_row && start != nullptr ? columns - column : 0);
+    };
     __syncwarp();
     // All lanes take every step: after a divergent loop, the compiler would no longer trust the
     // main loop's values to be uniform.
+    if (is_vectorized) {
+      constexpr int kRowsAtOnce = max(4, kStepRows);
 #pragma unroll 1
-    for (int step = first_row; step < kWarpRows; step += ptx::kWarpThreads / kRowVecs) {
-      const int row = step + ptx::lane() / kRowVecs;
-      std::byte* const first = row_address(row);
-      const int count = row < kWarpRows && first != nullptr ? columns - column : 0;
-      const std::byte* vec =
-          bytes_ + swizzled_offset(kWarpRows, row % kWarpRows, column * sizeof(Element));
-      std::byte* address = first + column * stride_bytes;
-      if (is_vectorized) {
-        const uint4 values = *reinterpret_cast<const uint4*>(vec);
-        const uint2 bytes{__byte_perm(values.x, values.y, 0x6420),
-                          __byte_perm(values.z, values.w, 0x6420)};
-        if (count > 0 && !is_fp8) __stcs(reinterpret_cast<uint4*>(address), values);
-        if (count > 0 && is_fp8) __stcs(reinterpret_cast<uint2*>(address), bytes);
-        continue;
+      for (int first = first_row & -kRowsAtOnce; first < kWarpRows; first += kRowsAtOnce) {
+#pragma unroll
+        for (int step = 0; step < kRowsAtOnce; step += kStepRows) {
+          take(first + step, [&](const std::byte* vec, std::byte* address, int count) {
+            const uint4 values = *reinterpret_cast<const uint4*>(vec);
+            const uint2 bytes{__byte_perm(values.x, values.y, 0x6420),
+                              __byte_perm(values.z, values.w, 0x6420)};
+            if (count > 0 && !is_fp8) __stcs(reinterpret_cast<uint4*>(address), values);
+            if (count > 0 && is_fp8) __stcs(reinterpret_cast<uint2*>(address), bytes);
+          });
+        }
       }
+      return;
+    }
 #pragma unroll 1
-      for (int i = 0; i < kVecColumns; ++i) {
-        const uint16_t value = reinterpret_cast<const uint16_t*>(vec)[i];
-        std::byte* const place = address + i * stride_bytes;
-        if (i < count && !is_fp8) __stcs(reinterpret_cast<uint16_t*>(place), value);
-        if (i < count && is_fp8)
-          __stcs(reinterpret_cast<uint8_t*>(place), static_cast<uint8_t>(value));
-      }
+    for (int first = first_row & -kStepRows; first < kWarpRows; first += kStepRows) {
+      take(first, [&](const std::byte* vec, std::byte* address, int count) {
+#pragma unroll 1
+        for (int i = 0; i < kVecColumns; ++i) {
+          const uint16_t value = reinterpret_cast<const uint16_t*>(vec)[i];
+          std::byte* const place = address + i * stride_bytes;
+          if (i < count && !is_fp8) __stcs(reinterpret_cast<uint16_t*>(place), value);
+          if (i < count && is_fp8)
+            __stcs(reinterpret_cast<uint8_t*>(place), static_cast<uint8_t>(value));
+        }
+      });
     }
   }
 
-  // The same for aligned vectors, in rows that are `pitch` bytes apart from `first` on. Its loads
-  // wait together, which nearly halves the time of a store.
+  // The same for aligned vectors, in rows that are `pitch` bytes apart from `first` on. All its
+  // loads wait together.
   SOFTFUSE_DEVICE void copy_vectors(int first_row, int columns, std::byte* first,
                                     int64_t pitch) const {
     constexpr int kRowVecs = kColumns * sizeof(Element) / sizeof(uint4);
@@ -112,7 +130,8 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
   std::byte bytes_[kWarpRows * kColumns * sizeof(Element)];
 };
 
-// Floats need no staging, since a quad's pairs fill a sector. The arguments are as for `copy`.
+// Floats need no staging, since a quad's pairs fill a sector. `row_address(row)` is where a row
+// belongs, or null to skip it.
 template <int kColumns>
 SOFTFUSE_DEVICE void store_floats(const Accumulator<kColumns>& source,
                                   const float (&factors)[kThreadRows], int columns,

@@ -57,20 +57,16 @@ struct GradientEpilogue : GradientGemm {
   template <class Element, int kColumns>
   SOFTFUSE_DEVICE void round(const tile::Accumulator<kColumns>& result, GemmTile place,
                              auto& staging) const {
-    const int own_row = place.row + ptx::opaque(ptx::lane()) % kWarpRows;
-    const auto own_address =
-        reinterpret_cast<uintptr_t>(own_row < shape.rows.limit ? out[own_row].data : nullptr);
+    const int row = place.row + tile::lane_row();
+    std::byte* const start = row < shape.rows.limit ? out[row].data : nullptr;
     const int64_t stride_bytes = out.rows.first.stride_bytes[0];
 #pragma unroll
     for (int first = 0; first < kColumns; first += kPanelColumns) {
       const int column = place.column + first;
       staging.fill(result, first, {1, 1}, ptx::pack<Element>);
       const int count = min(shape.columns - column, kColumns - first);
-      staging.copy(0, count, false, is_vectorized, stride_bytes, [&](int row) {
-        auto* const address =
-            reinterpret_cast<std::byte*>(__shfl_sync(ptx::kAllLanes, own_address, row));
-        return address ? address + column * stride_bytes : nullptr;
-      });
+      staging.copy(0, count, false, is_vectorized, stride_bytes,
+                   start ? start + column * stride_bytes : nullptr);
     }
   }
 

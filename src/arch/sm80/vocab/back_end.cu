@@ -12,8 +12,7 @@ struct PanelOut : Matrix {
   SOFTFUSE_DEVICE void send(auto& staging, int row, int column, int plane) const {
     if (column >= columns) return;
     std::byte* const first = at(row, column, plane);
-    staging.copy(0, kPanelColumns, false, true, 2,
-                 [&](int own) { return first + own * kPanelRowBytes; });
+    staging.copy(0, kPanelColumns, false, true, 2, first + tile::lane_row() * kPanelRowBytes);
   }
 };
 
