@@ -42,6 +42,8 @@ class WorkspaceLayout {
 
 // An auxiliary kernel, for each `kRegionAlignment` bytes of some regions.
 struct ClearRegions {
+  static constexpr bool kIsBrief = true;
+
   SOFTFUSE_INLINE void run(auto team, int64_t item) const {
     struct alignas(16) Zeros {
       uint64_t words[2];

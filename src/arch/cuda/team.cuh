@@ -59,9 +59,12 @@ struct Items {
 template <class Team, class AuxKernel>
 __global__ void aux_kernel(const __grid_constant__ Items<AuxKernel> items) {
 #ifdef SOFTFUSE_ON_GPU
+  // A brief one is over so soon that the next kernel should start before it does.
+  constexpr bool kIsBrief = requires { requires AuxKernel::kIsBrief; };
+  if (kIsBrief) ptx::launch_dependents();
   if (threadIdx.x == 0) ptx::prefetch_parameters(items);
   ptx::griddepcontrol_wait();
-  ptx::launch_dependents();
+  if (!kIsBrief) ptx::launch_dependents();
   for_each_item(items.count * Team::kLanes,
                 [&](int64_t thread) { run_item(items.kernel, Team{}, thread / Team::kLanes); });
 #endif
