@@ -239,9 +239,10 @@ def test_sorted_tiles_under_a_boolean_bias(backend_name, dim):
     )
 
 
-@pytest.mark.parametrize("dim", [64, 256, 264])
-def test_more_tiles_than_ctas(backend_name, dim):
-    q, k, v = inputs.dense(9, 9, batch=300, heads=(1, 1), dims=(dim, dim))
+# On Hopper, only the largest batch is enough for the fused kernel to use its counter.
+@pytest.mark.parametrize(("dim", "batch"), [(64, 300), (64, 1100), (256, 300), (264, 300)])
+def test_more_tiles_than_ctas(backend_name, dim, batch):
+    q, k, v = inputs.dense(9, 9, batch=batch, heads=(1, 1), dims=(dim, dim))
     assert_like_on_the_cpu(attend_and_differentiate, q, k, v, q.cos(), backend=backend_name)
 
 

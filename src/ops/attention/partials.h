@@ -9,6 +9,7 @@ namespace softfuse {
 // Everything stays float32. A reference and a sum are kept apart, since one lse loses huge scores.
 struct Partials {
   static constexpr int kQuadColumns = 4;
+  static constexpr int kSplitsAtOnce = 16;  // That the combine loads
   using Quad = Vec<float, kQuadColumns>;
 
   SOFTFUSE_INLINE float* accum_row(int row) const { return accum + int64_t{row} * columns; }
@@ -79,7 +80,7 @@ class SplitRow {
   using Quad = Partials::Quad;
   // The splits of a run are loaded at once.
   static constexpr int kShortRun = 4;
-  static constexpr int kLongRun = 16;
+  static constexpr int kLongRun = Partials::kSplitsAtOnce;
 
   SOFTFUSE_INLINE static float* place_in(const View<3>& values, SplitQuery query, int head) {
     return values ? &values.element<float>(query.sequence, head, query.token) : nullptr;

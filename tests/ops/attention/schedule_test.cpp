@@ -239,6 +239,41 @@ TEST(Schedule, HasACounterExactlyIfTheTilesFillMoreThanOneRound) {
   }
 }
 
+TEST(Schedule, ABriefDenseCallNeedsNoCounter) {
+  KernelShape kernel_shape = kHopper;
+  kernel_shape.may_schedule_statically = true;
+  // A tile of one block counts as two.
+  const int most_tiles = kHopper.workers * static_cast<int>(kBriefBlocks) / 2;
+  for (const auto& [tiles, blocks, has_counter] :
+       {std::tuple{most_tiles, 1, false}, {most_tiles + 1, 1, true}, {most_tiles, 2, true}}) {
+    Case tested(1, 1, {});
+    tested.make_dense(tiles, {kHopper.tile_rows, blocks * kHopper.block_keys});
+    EXPECT_EQ(std::ssize(tested.list_work(kernel_shape)), tiles);
+    EXPECT_EQ(tested.schedule.plan != nullptr, has_counter) << tiles << " x " << blocks;
+  }
+}
+
+TEST(Schedule, DealsEachWorkIndexOnceWithoutACounter) {
+  constexpr int kRounds = 6;
+  for (const int workers : {1, 2, 7, kHopper.workers}) {
+    std::vector<int> dealt;
+    std::set<int> totals;
+    for (int worker = 0; worker < workers; ++worker) {
+      StaticWorkIndices indices;
+      int work_index = worker;
+      for (int round = 0; round < kRounds; ++round) {
+        // So a worker may stop at its first index that is past the last.
+        ASSERT_EQ(work_index / workers, round);
+        dealt.push_back(work_index);
+        work_index = indices.after(work_index, workers);
+      }
+      totals.insert(std::accumulate(dealt.end() - kRounds, dealt.end(), 0));
+    }
+    EXPECT_EQ(std::set(dealt.begin(), dealt.end()).size(), dealt.size());
+    EXPECT_EQ(totals.size(), 1U) << "Each worker has as many early indices as late ones";
+  }
+}
+
 TEST(Schedule, InterleavesEachQueueInOrder) {
   for (int prefills = 0; prefills < 40; ++prefills) {
     for (int decodes = 0; decodes < 40; ++decodes) {
@@ -274,6 +309,24 @@ TEST(Schedule, KeepsEveryCtaBusy) {
   EXPECT_LT(imbalance(mixed), 1.15);
   EXPECT_LT(imbalance({{8192, 8192}}), 1.05);
   EXPECT_LT(imbalance({{64, 100000}}), 1.1);
+}
+
+// Of one sequence with one KV head.
+int count_splits_of(int group, Lengths lengths) {
+  Case tested(1, group, {});
+  tested.make_paged({lengths}, 0);
+  tested.list_work(kHopper);
+  return tested.list_split_queries().at(0).splits;
+}
+
+TEST(Schedule, SplitsNoFurtherThanThePartialRowsAreWorth) {
+  constexpr int kKeys = kHopper.block_keys;
+  EXPECT_EQ(count_splits_of(8, {1, 40 * kKeys}), 40);
+  EXPECT_EQ(count_splits_of(64, {1, 40 * kKeys}), 20);
+  EXPECT_EQ(count_splits_of(64, {1, 12 * kKeys}), 12);
+  // Four tiles leave room for 33 splits each.
+  EXPECT_EQ(count_splits_of(1, {4 * kHopper.tile_rows, 100 * kKeys}), 25);
+  EXPECT_EQ(count_splits_of(1, {4 * kHopper.tile_rows, 130 * kKeys}), 30);
 }
 
 TEST(Schedule, OnlyOneRoundOrABriefCallOwnsItsFirstTiles) {

@@ -76,6 +76,31 @@ def test_streams_with_a_delayed_producer(gpu, family_shape):
     assert_same_bits(results, expected)
 
 
+@pytest.mark.parametrize("batch", [70, 250, 1100])
+def test_a_result_does_not_depend_on_how_tiles_are_dealt(gpu, shape, batch):
+    """On Hopper, the smaller batches take several rounds without a counter."""
+    tensors = inputs.dense(100, 100, batch=batch, heads=(2, 2), **shape)
+    parts = zip(*(tensor.split(10) for tensor in tensors), strict=True)
+    expected = torch.cat([softfuse.attention(*part, causal=True) for part in parts])
+    assert_same_bits(softfuse.attention(*tensors, causal=True), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 100])
+def test_a_brief_call_waits_for_the_one_before(gpu, batch):
+    first, _, _ = inputs.dense(100, 100, batch=batch, heads=(4, 4))
+
+    def chain(between=lambda: None):
+        out = first
+        for _ in range(8):
+            out = softfuse.attention(out, first, out, causal=True)
+            between()
+        return out
+
+    graph, out = capture(chain)
+    graph.replay()
+    assert_same_bits(out, chain(torch.cuda.synchronize))
+
+
 def test_threads(device):
     cases = [inputs.dense(length, length, heads=(4, 4)) for length in (1, 60, 130, 300)] * 4
     with ThreadPoolExecutor(4) as pool:

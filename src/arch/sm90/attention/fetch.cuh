@@ -20,9 +20,7 @@ class Fetcher {
   SOFTFUSE_DEVICE void run(int delay_ns = 0) {
     const Schedule& schedule = params_.schedule;
     cuda::prefetch_parameters<Config>(params_);
-    // No other warp touches global memory before it has work, but for warm_up.cuh.
-    ptx::griddepcontrol_wait();
-    ptx::launch_dependents();
+    if (!is_static()) await_earlier_kernels();
     if (delay_ns > 0) __nanosleep(delay_ns);
 
     if constexpr (Config::kLists) {
@@ -35,6 +33,17 @@ class Fetcher {
   }
 
  private:
+  // No other warp touches global memory before it has work, but for warm_up.cuh.
+  static SOFTFUSE_DEVICE void await_earlier_kernels() {
+    ptx::griddepcontrol_wait();
+    ptx::launch_dependents();
+  }
+
+  // Its tiles follow from the parameters alone, so the first is found while the kernel before runs.
+  SOFTFUSE_DEVICE bool is_static() const {
+    return !Config::kIsPaged && !Config::kLists && params_.schedule.plan == nullptr;
+  }
+
   template <Planning kPlanning>
   SOFTFUSE_DEVICE void fetch_tiles() {
     const Schedule& schedule = params_.schedule;
@@ -44,6 +53,7 @@ class Fetcher {
     }
     const auto fetch_index = [&] {
       __builtin_assume(schedule.planning == kPlanning);
+      if (kPlanning == Planning::kNone && is_static()) return advance_statically();
       advance();
     };
     const auto fetch = [&](WorkTile& work) {
@@ -55,6 +65,7 @@ class Fetcher {
       }
       count_empty_columns(work, work.blocks.keys_of<false, Config::kBlockParts>(
                                     work.blocks.count - 1, Config::kBlockKeys));
+      if (kPlanning == Planning::kNone && is_static()) await_earlier_kernels();
       return true;
     };
     shared_.scheduler.run(
@@ -97,6 +108,12 @@ class Fetcher {
     if (segment_ == 0)
       work_index_ =
           cuda::fetch_work_index(params_.schedule, work_index_ + params_.schedule.workers);
+  }
+
+  SOFTFUSE_DEVICE void advance_statically() {
+    if (segment_ > 0) return;
+    work_index_ = work_index_ < 0 ? worker_.index
+                                  : static_indices_.after(work_index_, params_.schedule.workers);
   }
 
   template <bool kIsListed>
@@ -168,6 +185,7 @@ class Fetcher {
   Shared& shared_;
   Worker worker_;
   int work_index_ = worker_.index - params_.schedule.workers;
+  StaticWorkIndices static_indices_;
   int segment_ = 0;
   int rotation_ = 0;
 };

@@ -111,7 +111,8 @@ KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape&
           .partial_parts = shape.value_parts,
           .segment_blocks = cuda::kMaxSummedKeys / block_keys,
           .tiles_in_hand = kWorkStages,
-          .block_parts = shape.block_parts(scores)};
+          .block_parts = shape.block_parts(scores),
+          .may_schedule_statically = !cuda::has_lists(scores)};
 }
 
 class FusedPlan : public cuda::ForwardPlan {

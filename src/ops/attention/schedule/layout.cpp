@@ -74,6 +74,15 @@ SplitRoom split_room(const AttentionProblem& problem, const KernelShape& kernel_
   return {splits * (is_forced ? entries : queries), splits * queries * problem.heads};
 }
 
+// Clearing the counter and the first atomic would take a tenth of a brief call, or more.
+bool is_static(const AttentionProblem& problem, const KernelShape& kernel_shape,
+               const Schedule& schedule) {
+  // Opening and storing a tile takes about as long as a block.
+  const int64_t tile_blocks = int64_t{kernel_shape.most_blocks(problem)} + 1;
+  return kernel_shape.may_schedule_statically &&
+         schedule.work_limit * tile_blocks <= kBriefBlocks * schedule.workers;
+}
+
 }  // namespace
 
 ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShape& kernel_shape,
@@ -125,7 +134,8 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
     workspace.reserve(split_queries, room.rows / (2 * int64_t{std::max(problem.heads, 1)}));
   }
   const bool is_dynamic = is_planned() ? planning == Planning::kPlanner
-                                       : kernel_shape.needs_counter && work_limit > workers;
+                                       : kernel_shape.needs_counter && work_limit > workers &&
+                                             !is_static(problem, kernel_shape, *this);
   workspace.reserve(plan, is_dynamic ? 1 : 0);
 
   const size_t partial_rows = room.rows + extra_partial_rows;

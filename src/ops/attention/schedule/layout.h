@@ -30,6 +30,7 @@ struct KernelShape {
   // For lists in the workspace. The CPU keeps its own, and holds 0.
   int tiles_in_hand = 0;
   int block_parts = 1;
+  bool may_schedule_statically = false;  // A brief dense call, with no counter
 };
 
 class ScheduleLayout : public Schedule {

@@ -20,9 +20,6 @@ struct PlannerState {
   int queue_entries[kQueues];
 };
 
-// A brief call has at most this many blocks of keys for each worker.
-inline constexpr int64_t kBriefBlocks = 16;
-
 // `Threads` stands for one thread or many, each with a planner of its own. It provides:
 //   size()
 //   for_each(count, body)        body(index) for each index, then a barrier

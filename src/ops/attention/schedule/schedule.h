@@ -27,6 +27,9 @@ struct alignas(16) PlanEntry {
   int padding[2] = {};  // Or nvcc would copy the rest a byte at a time
 };
 
+// A brief call has at most this many blocks of keys for each worker.
+inline constexpr int64_t kBriefBlocks = 16;
+
 struct alignas(16) Plan {
   SOFTFUSE_INLINE int total_work() const { return work_count[kPrefills] + work_count[kDecodes]; }
 
@@ -54,6 +57,19 @@ SOFTFUSE_INLINE QueuePlace interleave(int work_index, int prefills, int decodes)
     return {kPrefills, prefills_before};
   return {kDecodes, work_index - prefills_before};
 }
+
+// A worker's work indices where there is no counter. Every other round is dealt backwards, which
+// evens out tiles that get ever shorter.
+class StaticWorkIndices {
+ public:
+  SOFTFUSE_INLINE int after(int work_index, int workers) {
+    sum_of_two_ += 2 * workers;
+    return sum_of_two_ - work_index;
+  }
+
+ private:
+  int sum_of_two_ = -1;
+};
 
 // What a work index stands for.
 struct WorkRef {

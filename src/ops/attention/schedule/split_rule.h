@@ -58,6 +58,24 @@ inline constexpr int kMinPrefillBlocks = 4;
 // Nor is combining worthwhile if no tile can have this many, or half as many for a few decodes.
 inline constexpr int kMinSplitBlocks = 8;
 
+// `tiles` are those that are split alike.
+SOFTFUSE_INLINE int most_useful_splits(const Demand& demand, int tiles, const Schedule& schedule) {
+  if (demand.queue == kPrefills) {
+    // A split's keys take longer as there are fewer splits, and all tiles' partial rows as there
+    // are more. The sum is least where the two are equal.
+    constexpr float kKeysPerPartialTile = 4.5F;
+    const float keys =
+        static_cast<float>(demand.blocks) * static_cast<float>(schedule.block_keys.value());
+    const float best = sqrtf(keys / (kKeysPerPartialTile * static_cast<float>(tiles)));
+    return min(demand.blocks / kMinPrefillBlocks, static_cast<int>(best + 0.5F));
+  }
+  // A block is worth a split of its own while the partial rows are far smaller, or while the
+  // combine loads all splits at once.
+  constexpr int kFewRows = 16;
+  if (demand.tile_rows <= kFewRows) return demand.blocks;
+  return max(demand.blocks / 2, min(demand.blocks, Partials::kSplitsAtOnce));
+}
+
 SOFTFUSE_INLINE int count_splits(const Demand& demand, const Load& load, const Schedule& schedule,
                                  Splitting splitting) {
   if (schedule.split_row_limit == 0 || demand.queries == 0) return 1;
@@ -91,11 +109,8 @@ SOFTFUSE_INLINE int count_splits(const Demand& demand, const Load& load, const S
   const float room = static_cast<float>(schedule.split_row_limit) /
                      (workers * static_cast<float>(queues * demand.tile_rows));
   const auto splits = static_cast<int>(shares * min(splits_per_share, room));
-  // A block is worth a split of its own only while the partial rows are far smaller.
-  constexpr int kFewRows = 16;
-  const int min_decode_blocks = demand.tile_rows > kFewRows ? 2 : 1;
-  const int most = demand.blocks / (is_decode ? min_decode_blocks : kMinPrefillBlocks);
-  return max(min(splits, most), 1);
+  const int alike = tiles > schedule.workers / 2 ? 1 : tiles;
+  return max(min(splits, most_useful_splits(demand, alike, schedule)), 1);
 }
 
 }  // namespace softfuse
