@@ -6,7 +6,7 @@ FetchContent_Declare(GTest SYSTEM
 FetchContent_MakeAvailable(GTest)
 
 add_executable(softfuse_tests
-  base/element_test.cpp base/overlap_test.cpp base/range_test.cpp
+  base/element_test.cpp base/gemm_shape_test.cpp base/overlap_test.cpp base/range_test.cpp
   ops/attention/backward_test.cpp ops/attention/offsets_test.cpp ops/attention/schedule_test.cpp
   ops/vocab/loss_plan_test.cpp ops/vocab/loss_test.cpp
   arch/built_gpus_test.cpp arch/threads_test.cpp api/interface_test.cpp)

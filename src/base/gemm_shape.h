@@ -5,7 +5,7 @@
 
 namespace softfuse {
 
-// A tile has this many rows, and sparsity comes in square tiles of this side.
+// A tile has up to this many rows, and sparsity comes in square tiles of this side.
 inline constexpr int kGemmTileSize = 256;
 
 // Which axis of a GEMM an operand's rows run along. The depth is its K axis.
@@ -58,8 +58,9 @@ struct GemmTile {
 class GemmTiling {
  public:
   // Reads the extents.
-  SOFTFUSE_INLINE GemmTiling(const GemmShape& shape, int tile_columns)
-      : shape_(shape), tile_columns_(tile_columns) {}
+  SOFTFUSE_INLINE GemmTiling(const GemmShape& shape, int tile_columns,
+                             int tile_rows = kGemmTileSize)
+      : shape_(shape), tile_columns_(tile_columns), tile_rows_(tile_rows) {}
 
   SOFTFUSE_INLINE int count() const { return down_ * across_ * shape_.splits; }
 
@@ -69,7 +70,7 @@ class GemmTiling {
     const int band_start = index / (band_ * across_) * band_;
     const int height = min(band_, down_ - band_start);
     index -= band_start * across_;
-    return {(band_start + index % height) * kGemmTileSize, index / height * tile_columns_, split};
+    return {(band_start + index % height) * tile_rows_, index / height * tile_columns_, split};
   }
 
   SOFTFUSE_INLINE bool is_wanted(GemmTile tile) const {
@@ -91,13 +92,15 @@ class GemmTiling {
 
   const GemmShape& shape_;
   int tile_columns_;
+  int tile_rows_;
   int depth_ = shape_.depth.value();
-  int down_ = ceil_div(shape_.rows.value(), kGemmTileSize);
+  int down_ = ceil_div(shape_.rows.value(), tile_rows_);
   int across_ = ceil_div(shape_.columns, tile_columns_);
   // Where it holds the whole right operand, whole rows of the result are written together.
   int band_ = int64_t{depth_} * shape_.columns <= kCachedElements
                   ? 1
-                  : max(kMinBand, kCachedElements / kGemmTileSize / max(depth_, kGemmTileSize));
+                  : max(kMinBand * kGemmTileSize, kCachedElements / max(depth_, kGemmTileSize)) /
+                        tile_rows_;
 };
 
 }  // namespace softfuse

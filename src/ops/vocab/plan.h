@@ -97,7 +97,11 @@ class Plan {
   int most_hidden_splits() const {
     const int tiles =
         chunking_.chunk_tokens / kGemmTileSize * ceil_div(problem_->hidden_size, kGemmTileSize);
-    return max(2 * abilities_.workers / max(tiles, 1), 1);
+    const int needed = max(2 * abilities_.workers / max(tiles, 1), 1);
+    if (token_blocks() > 1) return needed;
+    // Twice as many end more evenly, and are taken where their sums are small beside the logits.
+    const int cheap = problem_->vocab_size / 6 / max(problem_->hidden_size, 1);
+    return max(needed, min(4 * abilities_.workers / max(tiles, 1), cheap));
   }
   int hidden_splits() const {
     constexpr int kMinDepth = 8 * kGemmTileSize;

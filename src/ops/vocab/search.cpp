@@ -64,14 +64,14 @@ class Search {
   }
 
   // A call takes little more than its logits, and so no more than it would without this library.
-  // Under the floor, it would be all launches.
+  // The rest holds rows that pad few tokens to a tile, and the splits of their gradient.
   size_t max_useful_bytes() const {
-    constexpr size_t kFloorBytes = size_t{32} << 20;
+    constexpr size_t kSpareBytes = size_t{48} << 20;
     const size_t logits = size_t{1} * problem_.positions * problem_.vocab_size;
     // With a teacher, there would be two sets of them and of their log-softmaxes.
     const NumberFormat& format = abilities_.head.format;
     const int more = problem_.has_teacher() ? 14 : 2 * format.planes;
-    return std::max(logits * (format.bytes() + more), kFloorBytes);
+    return logits * (format.bytes() + more) + kSpareBytes;
   }
 
   bool has_logits() const { return has_logits_; }

@@ -6,7 +6,7 @@
 
 namespace softfuse::gemm {
 
-// A pair of CTAs has a tile of 256 rows. Each CTA takes half of the rows, 64 of depth at a step.
+// Each CTA of a pair takes this many rows, 64 of depth at a step.
 inline constexpr int kCtaRows = kGemmTileSize / 2;
 inline constexpr int kMTileRows = 64;  // What a warpgroup multiplies at a time
 inline constexpr int kStepDepth = kPanelColumns;
@@ -41,7 +41,7 @@ struct Config {
   static constexpr int kLoadedColumns = round_up(kColumns, kPanelColumns);
   static constexpr int kMTiles = kIsPingPong ? 2 : 1;  // For each warpgroup
   static constexpr int kStages = 200 * 1024 / ((kCtaRows + kLoadedColumns) * kStepDepth * 2);
-  // Each CTA of a pair loads half of the right operand's rows for both.
+  // A box is half of the right operand's rows, so that each CTA can load one for both.
   static constexpr int kRightBoxRows = (kTransposesRight ? kStepDepth : kColumns) / 2;
 };
 
@@ -55,11 +55,47 @@ struct Queue {
   bool is_beside_previous = false;
 };
 
+// The CTAs of a pair stand above each other and share the right operand, which moves the fewest
+// bytes. Side by side they share the left one, and an odd number of CTAs' rows wastes none.
+struct PairShape {
+  SOFTFUSE_INLINE int rows() const { return is_side_by_side ? kCtaRows : 2 * kCtaRows; }
+  SOFTFUSE_INLINE int columns(int of_cta) const { return is_side_by_side ? 2 * of_cta : of_cta; }
+
+  SOFTFUSE_INLINE GemmTile part_of(GemmTile tile, int rank, int cta_columns) const {
+    return {tile.row + (is_side_by_side ? 0 : rank * kCtaRows),
+            tile.column + (is_side_by_side ? rank * cta_columns : 0), tile.split};
+  }
+
+  bool is_side_by_side;
+};
+
+// What a GEMM's tiles cost, in units that serve only to compare their shapes.
+inline double cost_of(const GemmShape& shape, PairShape pair, int cta_columns) {
+  constexpr int kFixedColumns = 32;  // What a tile costs whatever its width
+  // Side by side, each CTA loads whole panels of the right operand for itself.
+  const double tile = pair.is_side_by_side
+                          ? 1.08 * (round_up(cta_columns, kPanelColumns) + kFixedColumns)
+                          : cta_columns + kFixedColumns;
+  return tile * ceil_div(shape.rows.limit, pair.rows()) *
+         ceil_div(shape.columns, pair.columns(cta_columns));
+}
+
+inline PairShape best_pair(const GemmShape& shape, int cta_columns) {
+  // The filter's tiles are those of CTAs above each other.
+  const bool is_sparse = shape.of_left.flags != nullptr || shape.of_result.flags != nullptr;
+  return {!is_sparse && cost_of(shape, {true}, cta_columns) < cost_of(shape, {false}, cta_columns)};
+}
+
 template <class Epilogue>
 struct Params {
+  SOFTFUSE_INLINE GemmTiling tiling(int cta_columns) const {
+    return {shape, pair.columns(cta_columns), pair.rows()};
+  }
+
   cuda::MatrixMap left;
   cuda::MatrixMap right;
   GemmShape shape;
+  PairShape pair;
   Queue queue;
   Epilogue epilogue;
 };

@@ -46,11 +46,13 @@ class Consumer {
     } else {
       multiply(m_tiles, work.steps);
     }
+    const GemmTile own = params_.pair.part_of(work.tile, ptx::rank_in_pair(), Config::kColumns);
+    if (own.column >= params_.shape.columns) return;
 #pragma unroll
     for (int m_tile = 0; m_tile < Config::kMTiles; ++m_tile) {
-      GemmTile place = work.tile;
-      place.row += ptx::rank_in_pair() * kCtaRows + (first_m_tile() + m_tile) * kMTileRows +
-                   warp_ % ptx::kWarpgroupWarps * kWarpRows;
+      GemmTile place = own;
+      place.row +=
+          (first_m_tile() + m_tile) * kMTileRows + warp_ % ptx::kWarpgroupWarps * kWarpRows;
       params_.epilogue.template finish<Config>(m_tiles[m_tile], place, shared_.staging[warp_]);
       __syncwarp();
     }

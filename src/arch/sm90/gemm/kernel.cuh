@@ -40,7 +40,7 @@ __global__ __cluster_dims__(ptx::kPairCtas)
   if (warp < ptx::kWarpgroupWarps) {
     ptx::setmaxnreg_dec<40>();
     if (warp == 0) Producer<Config, Epilogue>(params, shared).run();
-    if (warp == 1 && ptx::rank_in_pair() == 0) schedule(params.shape, params.queue, shared);
+    if (warp == 1 && ptx::rank_in_pair() == 0) schedule(params, shared);
   } else {
     ptx::setmaxnreg_inc<232>();
     Consumer<Config, Epilogue>(params, shared, warp - ptx::kWarpgroupWarps).run();
@@ -53,10 +53,14 @@ __global__ __cluster_dims__(ptx::kPairCtas)
 template <class Config, class Epilogue>
 void launch_config(const GemmShape& shape, const Matrix& left, const Matrix& right,
                    const Epilogue& epilogue, Queue queue) {
-  queue.pairs = min(queue.pairs, ceil_div(shape.rows.limit, kGemmTileSize) * shape.splits *
-                                     ceil_div(shape.columns, Config::kColumns));
+  const PairShape pair = best_pair(shape, Config::kColumns);
+  queue.pairs = min(queue.pairs, ceil_div(shape.rows.limit, pair.rows()) * shape.splits *
+                                     ceil_div(shape.columns, pair.columns(Config::kColumns)));
   const Params<Epilogue> params{cuda::make_matrix_map(left, kMTileRows),
-                                cuda::make_matrix_map(right, Config::kRightBoxRows), shape, queue,
+                                cuda::make_matrix_map(right, Config::kRightBoxRows),
+                                shape,
+                                pair,
+                                queue,
                                 epilogue};
   constexpr int kSharedBytes = tile::shared_bytes_of<SharedStorage<Config>>();
   cuda::launch<gemm_kernel<Config, Epilogue>>(
@@ -68,10 +72,7 @@ void launch_config(const GemmShape& shape, const Matrix& left, const Matrix& rig
 template <class Element, KernelSchedule kSchedule, Along kLeft, Along kRight, class... Rest>
 void launch_fitting(const GemmShape& shape, const Rest&... rest) {
   if constexpr (kSchedule == KernelSchedule::kCooperative) {
-    constexpr int kFixedColumns = 32;  // What a tile costs whatever its width
-    const auto cost = [&](int width) {
-      return ceil_div(shape.columns, width) * (width + kFixedColumns);
-    };
+    const auto cost = [&](int width) { return cost_of(shape, best_pair(shape, width), width); };
     if (cost(192) < min(cost(224), cost(256))) {
       return launch_config<Config<Element, kSchedule, kLeft, kRight, 192>>(shape, rest...);
     }

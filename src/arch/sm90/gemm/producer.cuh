@@ -30,9 +30,10 @@ SOFTFUSE_DEVICE void for_each_k_tile(const NeededTiles& needed, int row, Range d
 
 // By a whole warp, whose lanes look at the tiles of the depth together.
 template <class Config>
-SOFTFUSE_DEVICE void schedule(const GemmShape& shape, const Queue& queue,
-                              SharedStorage<Config>& shared) {
-  const GemmTiling tiling(shape, Config::kColumns);
+SOFTFUSE_DEVICE void schedule(const auto& params, SharedStorage<Config>& shared) {
+  const GemmShape& shape = params.shape;
+  const Queue& queue = params.queue;
+  const GemmTiling tiling = params.tiling(Config::kColumns);
   const int tiles = tiling.count();
   const auto find = [&]() -> Work {
     while (true) {
@@ -62,17 +63,18 @@ class Producer {
       : params_(params), shared_(shared) {}
 
   SOFTFUSE_DEVICE void run() {
-    const GemmTiling tiling(params_.shape, Config::kColumns);
+    const GemmTiling tiling = params_.tiling(Config::kColumns);
     Scheduler::State state;
     for (Work work = take_work(shared_.scheduler, state); !work.is_end();
          work = take_work(shared_.scheduler, state)) {
+      const GemmTile own = params_.pair.part_of(work.tile, ptx::rank_in_pair(), Config::kColumns);
       int steps_left = work.steps;
       if (steps_left <= kNoticeSteps) ask_for_work();
       for_each_k_tile(params_.shape.of_left, work.tile.row, tiling.depth_of(work.tile),
                       [&](Range k_tile) {
 #pragma unroll 1
                         for (int depth = k_tile.begin; depth < k_tile.end; depth += kStepDepth) {
-                          load_step(work.tile, depth);
+                          load_step(own, depth);
                           if (--steps_left == kNoticeSteps) ask_for_work();
                         }
                       });
@@ -100,33 +102,50 @@ class Producer {
     }
   }
 
+  static SOFTFUSE_DEVICE ptx::BoxOrigin origin(const cuda::MatrixMap& of, bool is_transposed,
+                                               int outer, int inner, int plane) {
+    return MatrixBox{of.is_paneled, is_transposed ? inner : outer, plane}.origin(
+        is_transposed ? outer : inner);
+  }
+
   SOFTFUSE_DEVICE void load_stage(GemmTile tile, int depth, int left_plane, int right_plane) {
     auto& stage = shared_.stages[state_.index];
     ptx::Mbarrier& full_barrier = shared_.pipeline.acquire(state_);
     if (ptx::elect_one()) {
+      const auto load_left = [&](int m_tile, auto copy) {
+        copy(params_.left.map,
+             origin(params_.left, Config::kTransposesLeft, tile.row + m_tile * kMTileRows, depth,
+                    left_plane),
+             stage.left[m_tile].address());
+      };
+      const auto load_right = [&](int half, auto copy) {
+        const int first = half * Config::kRightBoxRows;
+#pragma unroll
+        for (int panel = 0; panel < stage.right.kPanels; ++panel) {
+          const int column =
+              tile.column + (Config::kTransposesRight ? panel * kPanelColumns : first);
+          copy(params_.right.map,
+               origin(params_.right, Config::kTransposesRight, column,
+                      depth + (Config::kTransposesRight ? first : 0), right_plane),
+               stage.right.panel_address(panel, first));
+        }
+      };
       const uint64_t policy = ptx::cache_policy(ptx::Reuse::kUsual);
-      const auto box = [](const cuda::MatrixMap& of, bool is_transposed, int outer, int inner,
-                          int plane) {
-        return MatrixBox{of.is_paneled, is_transposed ? inner : outer, plane}.origin(
-            is_transposed ? outer : inner);
+      const auto for_itself = [&](const CUtensorMap& map, ptx::BoxOrigin from, uint32_t to) {
+        ptx::tma_load(map, from, to, full_barrier, policy);
+      };
+      const auto for_both = [&](const CUtensorMap& map, ptx::BoxOrigin from, uint32_t to) {
+        ptx::tma_load_multicast(ptx::kBothCtas, map, from, to, full_barrier, policy);
       };
       full_barrier.arrive_expect_tx(sizeof(stage));
-#pragma unroll
-      for (int m_tile = 0; m_tile < kCtaRows / kMTileRows; ++m_tile) {
-        const int row = tile.row + ptx::rank_in_pair() * kCtaRows + m_tile * kMTileRows;
-        ptx::tma_load(params_.left.map,
-                      box(params_.left, Config::kTransposesLeft, row, depth, left_plane),
-                      stage.left[m_tile].address(), full_barrier, policy);
-      }
-      const int own_row = ptx::rank_in_pair() * Config::kRightBoxRows;
-#pragma unroll
-      for (int panel = 0; panel < stage.right.kPanels; ++panel) {
-        const int column =
-            tile.column + (Config::kTransposesRight ? panel * kPanelColumns : own_row);
-        ptx::tma_load_multicast(ptx::kBothCtas, params_.right.map,
-                                box(params_.right, Config::kTransposesRight, column,
-                                    depth + (Config::kTransposesRight ? own_row : 0), right_plane),
-                                stage.right.panel_address(panel, own_row), full_barrier, policy);
+      if (params_.pair.is_side_by_side) {
+        load_left(ptx::rank_in_pair(), for_both);
+        load_right(0, for_itself);
+        load_right(1, for_itself);
+      } else {
+        load_left(0, for_itself);
+        load_left(1, for_itself);
+        load_right(ptx::rank_in_pair(), for_both);
       }
     }
     __syncwarp();

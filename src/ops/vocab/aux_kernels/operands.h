@@ -69,7 +69,7 @@ struct SumColumns {
 
 // For each segment of each row: adds its splits, and rounds once.
 struct RoundSums {
-  static constexpr int kSegmentColumns = 512;
+  static constexpr int kSegmentColumns = 256;
 
   SOFTFUSE_INLINE int segments() const { return ceil_div(sums.pitch, kSegmentColumns); }
 
