@@ -30,6 +30,8 @@ class Producer {
   }
 
   static SOFTFUSE_DEVICE void fetch(const Params& params, SharedStorage<Config>& shared) {
+    ptx::prefetch_parameters<CommonParams>(params);
+    ptx::prefetch_parameters(params.schedule);
     fetch_tiles<Config::kLists, Config::kSide>(params, params.schedule, params.lists,
                                                blockIdx.x / params.cluster.size(), shared.scheduler,
                                                [](const Work& /*done*/) {});

@@ -21,14 +21,14 @@ constexpr int columns_for(Arithmetic arithmetic) {
 // Those above each other have the same columns, and share their keys and values.
 struct ClusterShape {
   // Two side by side halve the queries and P that L2 must keep. A cluster of four leaves some SMs
-  // unused, so it pays only where there are many tiles and memory is what is short.
+  // unused, so it pays only for many tiles, and only where values leave columns of the CTAs empty.
   static ClusterShape choose(const AttentionProblem& problem) {
     constexpr int64_t kManyRows = 1 << 15;
     const Arithmetic arithmetic = cuda::arithmetic_of(problem);
     const int columns = columns_for(arithmetic);
     const int across = problem.dim_v > columns ? 2 : 1;
     const bool fills_two = int64_t{problem.batch.queries.tokens} * problem.group() > kBlockRows;
-    const bool needs_four = arithmetic != Arithmetic::kFp32 &&
+    const bool needs_four = arithmetic != Arithmetic::kFp32 && problem.dim_v % (2 * columns) != 0 &&
                             int64_t{problem.batch.query_count()} * problem.heads >= kManyRows;
     return {fills_two && (across == 1 || needs_four) ? 2 : 1, across, columns,
             round_up(ceil_div(problem.dim_v, columns), across),
