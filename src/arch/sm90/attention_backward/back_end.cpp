@@ -63,12 +63,11 @@ class FusedBackEnd : public GpuBackEnd {
   }
 
   Explanation explain() const override {
-    const Shape& limits = variant_->shape;
-    return {.kernel = text("attention_backward_", dtype_, "_d", limits.dim, 'v', limits.dim_v,
+    return {.kernel = text("attention_backward_", dtype_, "_d", shape().dim, 'v', shape().dim_v,
                            cuda::suffix(scores_)),
             .reason =
-                text("A Hopper GPU and 16-bit head dims of at most ", limits.dim, '/', limits.dim_v,
-                     ". A tile is ", kTileKeys, " keys by ", block_rows(),
+                text("A Hopper GPU and 16-bit head dims of at most ", shape().dim, '/',
+                     shape().dim_v, ". A tile is ", kTileKeys, " keys by ", block_rows(),
                      " queries, and each group of heads is summed in ",
                      schedule_.splits / schedule_.query_splits.value(), " parts.",
                      describe_query_splits(schedule_),

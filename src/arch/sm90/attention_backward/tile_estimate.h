@@ -35,12 +35,15 @@ class TileEstimate {
     const bool knows_lengths = !has_several_lengths() && !problem_.mask.needs_lists();
     const int least_tiles = knows_lengths ? 0 : is_small_triangle() ? workers * 9 / 5 : workers * 3;
     // Taken longest first, this many come out more evenly than `duration` expects.
-    const int plenty = workers * 4;
+    const bool is_estimated = knows_lengths && tiles < workers * 4 && has_room_for(next_after(1));
     int best = 1;
+    double least_duration = is_estimated ? duration(tiles, 1, workers) : 0;
     for (int splits = next_after(1); has_room_for(splits); splits = next_after(splits)) {
-      const bool is_faster = knows_lengths && tiles * best < plenty &&
-                             duration(tiles, splits, workers) < duration(tiles, best, workers);
-      if (is_faster || tiles * best < least_tiles || outlasts_l2(best)) best = splits;
+      const double own = is_estimated ? duration(tiles, splits, workers) : 0;
+      if (own < least_duration || tiles * best < least_tiles || outlasts_l2(best)) {
+        best = splits;
+        least_duration = own;
+      }
     }
     return best;
   }
