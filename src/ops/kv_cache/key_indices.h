@@ -170,6 +170,9 @@ struct ResolveKeyIndices {
       slopes[int64_t{token} * problem.heads + head] =
           problem.modifier.slopes.load_float(sequence.index, head);
     });
+    // A kernel reads the terms of a whole block, and masks those past the end afterwards.
+    for_each_in(team, {kept, needs_terms() ? entries : kept},
+                [&](int entry) { terms[int64_t{token} * entries + entry] = {}; });
     if (team.lane() != 0) return;
     query_offsets[token + 1] =
         sequence.kind == Sequence::Kind::kPadding ? sequence.queries.begin : token + 1;

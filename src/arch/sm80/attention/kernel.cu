@@ -52,7 +52,10 @@ template <class Config>
 SOFTFUSE_DEVICE void list_blocks(const ForwardParams& params, Header& header, WorkTile& work) {
   if (!Config::kLists || !params.schedule.lists || ptx::warp() != 0) return;
   __syncwarp();
-  if (work.is_end()) return;
+  const bool is_end = work.is_end();
+  // The list replaces the count that this has read.
+  __syncwarp();
+  if (is_end) return;
   const int next =
       work.list_segment<Config>(params, this_worker<Config>(), blockIdx.x, header.segment).rest;
   __syncwarp();
