@@ -22,7 +22,7 @@ struct GradientEpilogue : GradientGemm {
         return;
       }
     }
-    adds ? sum<true>(result, place) : sum<false>(result, place);
+    sum(result, place);
   }
 
   // Scales the result and adds the running sums. False if it has gone back to them.
@@ -36,7 +36,7 @@ struct GradientEpilogue : GradientGemm {
   }
 
   // A launch adds to each sum once, so the order of the additions is that of the launches.
-  template <bool kAdds, int kColumns>
+  template <int kColumns>
   SOFTFUSE_DEVICE void sum(const tile::Accumulator<kColumns>& result, GemmTile place) const {
     const int lane = ptx::opaque(ptx::lane());
     const int first = place.column + fragment_first_column(lane);
@@ -49,7 +49,7 @@ struct GradientEpilogue : GradientGemm {
         if (element_column(i) >= sums.pitch - place.column) continue;
         const float2 pair{result.values[i] * factor, result.values[i + 1] * factor};
         auto* const address = reinterpret_cast<float2*>(values + element_column(i));
-        kAdds ? ptx::add_to_global(address, pair) : __stcg(address, pair);
+        adds ? ptx::add_to_global(address, pair) : __stcg(address, pair);
       }
     }
   }
