@@ -23,6 +23,12 @@ struct ThreadStores {
 // The row whose address this lane works out for `Staging::copy`.
 SOFTFUSE_DEVICE int lane_row() { return ptx::opaque(ptx::lane()) % kWarpRows; }
 
+// Any row's address, from each lane's for its `lane_row()`.
+SOFTFUSE_DEVICE std::byte* address_of_row(std::byte* own_row, int row) {
+  return reinterpret_cast<std::byte*>(
+      __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(own_row), row));
+}
+
 // All calls are made by the whole warp.
 template <class Element, int kColumns, class Stores = ThreadStores>
 class alignas(kSwizzleAtomBytes) Staging : public Stores {
@@ -57,12 +63,12 @@ class alignas(kSwizzleAtomBytes) Staging : public Stores {
     constexpr int kVecColumns = sizeof(uint4) / sizeof(Element);
     constexpr int kRowVecs = kColumns / kVecColumns;
     constexpr int kStepRows = ptx::kWarpThreads / kRowVecs;
-    const int column = ptx::lane() % kRowVecs * kVecColumns;
+    const int lane = ptx::opaque(ptx::lane());
+    const int column = lane % kRowVecs * kVecColumns;
     // `use(vector, where it belongs, how many columns there are from it on)`
     const auto take = [&](int first, auto use) {
-      const int row = first + ptx::lane() / kRowVecs;
-      auto* const start = reinterpret_cast<std::byte*>(
-          __shfl_sync(ptx::kAllLanes, reinterpret_cast<uintptr_t>(own_row), row));
+      const int row = first + lane / kRowVecs;
+      std::byte* const start = address_of_row(own_row, row);
       use(bytes_ + swizzled_offset(kWarpRows, row, column * sizeof(Element)),
           start + column * stride_bytes,
           row >= first_row && start != nullptr ? columns - column : 0);

@@ -1,7 +1,7 @@
 // Stands in for `tile::Staging` where shared memory is full: each thread writes its own values.
 #pragma once
 
-#include "arch/cuda/tile/fragment.cuh"
+#include "arch/cuda/tile/store.cuh"
 
 namespace softfuse::sm90::mla {
 
@@ -20,11 +20,11 @@ class DirectStores {
   }
 
   SOFTFUSE_DEVICE void copy(int /*first_row*/, int columns, bool is_fp8, bool is_vectorized,
-                            int64_t stride_bytes, auto row_address) const {
+                            int64_t stride_bytes, std::byte* own_row) const {
     const int first = fragment_first_column(ptx::lane());
 #pragma unroll
     for (int own = 0; own < tile::kThreadRows; ++own) {
-      std::byte* address = row_address(fragment_row(ptx::lane(), own));
+      std::byte* address = tile::address_of_row(own_row, fragment_row(ptx::lane(), own));
       const int count = address == nullptr ? 0 : columns - first;
       address += first * stride_bytes;
       if (is_vectorized && !is_fp8) {
