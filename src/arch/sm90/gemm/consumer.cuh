@@ -51,8 +51,8 @@ class Consumer {
 #pragma unroll
     for (int m_tile = 0; m_tile < Config::kMTiles; ++m_tile) {
       GemmTile place = own;
-      place.row +=
-          (first_m_tile() + m_tile) * kMTileRows + warp_ % ptx::kWarpgroupWarps * kWarpRows;
+      place.row += (first_m_tile() + m_tile) * kMTileRows +
+                   ptx::opaque(warp_) % ptx::kWarpgroupWarps * kWarpRows;
       params_.epilogue.template finish<Config>(m_tiles[m_tile], place, shared_.staging[warp_]);
       __syncwarp();
     }
