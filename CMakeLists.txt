@@ -12,6 +12,7 @@ option(SOFTFUSE_HIP "Build the GPU kernels for AMD Instinct, in place of those f
 set(SOFTFUSE_GPUS native CACHE STRING "The cards: native, all, or a list such as 80,90a or gfx942")
 option(SOFTFUSE_TORCH "Build the PyTorch binding, against the torch of Python_EXECUTABLE" OFF)
 option(SOFTFUSE_TESTS "Build the C++ tests" OFF)
+option(SOFTFUSE_FOR_RACECHECK "Build Hopper's barriers so that racecheck can follow them" OFF)
 option(SOFTFUSE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -4,8 +4,8 @@ BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test build lint bench charts gpu-test differential soak sanitize sanitize-cpu arm \
-  vllm-test packaging wheel cuda12 hip clean
+.PHONY: demo test build racecheck-build lint bench charts gpu-test differential soak sanitize \
+  sanitize-cpu arm vllm-test packaging wheel cuda12 hip clean
 
 # Without a GPU there is no reason to wait for nvcc.
 demo: export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -24,6 +24,13 @@ test: build
 build: build/dev/build.ninja
 	cmake --build build/dev --parallel $(JOBS)
 	cmake --install build/dev --component python --prefix python
+
+# Leaves its libraries there too, until the next `make build`.
+racecheck-build: $(VENV)/ready
+	cmake -S . -B build/racecheck -G Ninja -DSOFTFUSE_TORCH=ON -DSOFTFUSE_FOR_RACECHECK=ON \
+	  -DSOFTFUSE_GPUS=90a -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	cmake --build build/racecheck --parallel $(JOBS)
+	cmake --install build/racecheck --component python --prefix python
 
 SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
@@ -56,7 +63,7 @@ soak:
 # initcheck does not see TMA's stores, so it must pass over those that read them.
 TOOL ?= memcheck
 initcheck_options := --check-api-memory-access no \
-  $(addprefix --kernel-name-exclude kns=,PrepareRows round_sums RoundSums SumColumns)
+  $(addprefix --kernel-name-exclude kns=,PrepareRows round_sums RoundSums SumColumns ConvertKept)
 sanitize:
 	seq $(JOBS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -I SHARD \
 	  compute-sanitizer --tool $(TOOL) --error-exitcode 1 --kernel-name kns=softfuse $($(TOOL)_options) \

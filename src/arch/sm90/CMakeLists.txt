@@ -1,4 +1,7 @@
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+if(SOFTFUSE_FOR_RACECHECK)
+  add_compile_definitions(SOFTFUSE_FOR_RACECHECK)
+endif()
 find_sources(sources .)
 # Listing a tile's blocks keeps a summary of its spans in an array.
 list(FILTER sources EXCLUDE REGEX live_keys)

@@ -125,11 +125,7 @@ class ScoreConsumer {
     }
   }
 
-  SOFTFUSE_DEVICE void hand_on() {
-    __syncwarp();
-    if (ptx::elect_one()) shared_.has_probs[probs_stage_].arrive();
-    __syncwarp();
-  }
+  SOFTFUSE_DEVICE void hand_on() { shared_.has_probs[probs_stage_].arrive_by_warp(); }
 
   const ForwardParams& params_;
   SharedStorage<Config>& shared_;

@@ -28,14 +28,24 @@ SOFTFUSE_DEVICE uint32_t address_in_cta(uint32_t address, int rank) {
   return address;
 }
 
-// Arrives at that CTA's copy of the mbarrier.
+// Makes that many of the `kArrivalParts` at that CTA's copy of the mbarrier.
+template <int kParts = kArrivalParts>
 SOFTFUSE_DEVICE void arrive_in_cta(Mbarrier& barrier, int rank) {
-  asm volatile(
-      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(barrier.address(), rank))
-      : "memory");
+  if constexpr (kParts > 0) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                     address_in_cta(barrier.address(), rank)),
+                 "n"(kParts)
+                 : "memory");
+  }
+}
+
+// One arrival for a whole warp, whose lanes have met.
+SOFTFUSE_DEVICE void arrive_in_cta_for_warp(Mbarrier& barrier, int rank) {
+  if (arrives_for_warp()) arrive_in_cta<1>(barrier, rank);
 }
 
 SOFTFUSE_DEVICE void expect_in_cta(Mbarrier& full_barrier, int bytes, int rank) {
+  arrive_in_cta<kArrivalParts - 1>(full_barrier, rank);
   asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
                    address_in_cta(full_barrier.address(), rank)),
                "r"(bytes)

@@ -8,26 +8,45 @@
 
 namespace softfuse::ptx {
 
+// compute-sanitizer's racecheck does not see that one lane arrives for its whole warp. In a build
+// for that tool an arrival has a part for each lane, and each makes its own part of the warp's.
+#ifdef SOFTFUSE_FOR_RACECHECK
+inline constexpr int kArrivalParts = kWarpThreads;
+#else
+inline constexpr int kArrivalParts = 1;
+#endif
+
+// Whether this lane has a part in its warp's arrival.
+SOFTFUSE_DEVICE bool arrives_for_warp() { return kArrivalParts > 1 || elect_one(); }
+
 // Lives in shared memory. A phase ends when it has had its arrivals and its expected bytes.
 class Mbarrier {
  public:
   SOFTFUSE_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()),
+                 "r"(arrivals * kArrivalParts));
   }
 
   SOFTFUSE_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+    arrive_with_other_parts();
+    arrive_with_own_part();
   }
 
-  // One arrival for a whole warp, after what all its lanes have done.
+  // One arrival for a whole warp, whose lanes have met.
+  SOFTFUSE_DEVICE void arrive_for_warp() {
+    if (arrives_for_warp()) arrive_with_own_part();
+  }
+
+  // The same after what all its lanes have done.
   SOFTFUSE_DEVICE void arrive_by_warp() {
     __syncwarp();
-    if (elect_one()) arrive();
+    arrive_for_warp();
     __syncwarp();
   }
 
   // Without a branch.
   SOFTFUSE_DEVICE void arrive_if(bool condition) {
+    if (condition) arrive_with_other_parts();
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
             address()),
@@ -36,6 +55,7 @@ class Mbarrier {
   }
 
   SOFTFUSE_DEVICE void arrive_expect_tx(int bytes) {
+    arrive_with_other_parts();
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
@@ -89,6 +109,18 @@ class Mbarrier {
   SOFTFUSE_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
+  SOFTFUSE_DEVICE void arrive_with_own_part() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  SOFTFUSE_DEVICE void arrive_with_other_parts() {
+    if constexpr (kArrivalParts > 1) {
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address()),
+                   "n"(kArrivalParts - 1)
+                   : "memory");
+    }
+  }
+
   uint64_t state_;
 };
 

@@ -41,7 +41,7 @@ class Channel {
 
   // Only once the message has been used, or this could overtake its loads.
   SOFTFUSE_DEVICE void release(State& state) {
-    if (ptx::elect_one()) ptx::arrive_in_cta(pipeline_.empty_barrier(state), other());
+    ptx::arrive_in_cta_for_warp(pipeline_.empty_barrier(state), other());
     __syncwarp();
     state.advance();
   }

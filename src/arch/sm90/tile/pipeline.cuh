@@ -99,9 +99,7 @@ class Pipeline {
   SOFTFUSE_DEVICE bool is_full(State state) { return full_[state.index].test_wait(state.phase); }
 
   // By a whole warp, once all its lanes are done with the stage.
-  SOFTFUSE_DEVICE void release(State state) {
-    if (ptx::elect_one()) empty_[state.index].arrive();
-  }
+  SOFTFUSE_DEVICE void release(State state) { empty_[state.index].arrive_for_warp(); }
 
   SOFTFUSE_DEVICE void release_and_advance(State& state) {
     release(state);

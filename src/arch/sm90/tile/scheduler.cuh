@@ -80,7 +80,7 @@ class Scheduler {
   SOFTFUSE_DEVICE void release(State state) {
     __syncwarp();
     if constexpr (kSpansCluster) {
-      if (ptx::elect_one()) ptx::arrive_in_cta(pipeline_.empty_barrier(state), 0);
+      ptx::arrive_in_cta_for_warp(pipeline_.empty_barrier(state), 0);
     } else {
       pipeline_.release(state);
     }
