@@ -35,7 +35,8 @@ class TileEstimate {
     const bool knows_lengths = !has_several_lengths() && !problem_.mask.needs_lists();
     const int least_tiles = knows_lengths ? 0 : is_small_triangle() ? workers * 9 / 5 : workers * 3;
     // Taken longest first, this many come out more evenly than `duration` expects.
-    const bool is_estimated = knows_lengths && tiles < workers * 4 && has_room_for(next_after(1));
+    const int many_tiles = workers * 4;
+    const bool is_estimated = knows_lengths && tiles < many_tiles && has_room_for(next_after(1));
     int best = 1;
     double least_duration = is_estimated ? duration(tiles, 1, workers) : 0;
     for (int splits = next_after(1); has_room_for(splits); splits = next_after(splits)) {

@@ -67,6 +67,7 @@ SOFTFUSE_INLINE int most_useful_splits(const Demand& demand, int tiles, const Sc
     const float keys =
         static_cast<float>(demand.blocks) * static_cast<float>(schedule.block_keys.value());
     const float best = sqrtf(keys / (kKeysPerPartialTile * static_cast<float>(tiles)));
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): a root is never negative.
     return min(demand.blocks / kMinPrefillBlocks, static_cast<int>(best + 0.5F));
   }
   // A block is worth a split of its own while the partial rows are far smaller, or while the

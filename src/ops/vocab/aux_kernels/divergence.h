@@ -53,6 +53,7 @@ struct CompareLogits {
 
   // `compare_segment(kind, row, columns)` returns this lane's sums.
   SOFTFUSE_INLINE void run(auto team, int item, auto compare_segment) const {
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): without columns there are no items.
     const int row = item / segments();
     const int segment = item % segments();
     const Range columns =
