@@ -1,6 +1,7 @@
 // The build compiles this file once for each instruction set, as SOFTFUSE_ISA.
 #include "arch/cpu/merge/kernel.h"
 
+#include "arch/cpu/halves.h"
 #include "arch/cpu/simd.h"
 
 namespace softfuse::cpu {
@@ -13,18 +14,32 @@ void merge_row(const MergeProblem& problem, Place place, float factor_a, float f
   const Row a = place.out(problem.a);
   const Row b = place.out(problem.b);
   const Row out = place.out(problem.combined);
-  const auto merge = [=](int64_t step_a, int64_t step_b, int64_t step) {
-    for (int i = 0; i < place.dim; ++i) {
-      // A side whose factor is 0 may hold anything.
-      const float of_a = factor_a * load_as_float<Element>(a.data + i * step_a);
-      const float of_b = factor_b * load_as_float<Element>(b.data + i * step_b);
-      *reinterpret_cast<Element*>(out.data + i * step) =
-          Element((factor_a == 0 ? 0 : of_a) + (factor_b == 0 ? 0 : of_b));
-    }
+  // A side whose factor is 0 may hold anything.
+  const auto sum = [=]<class Values>(Values values_a, Values values_b) {
+    const Values of_a = factor_a * values_a;
+    const Values of_b = factor_b * values_b;
+    return (factor_a == 0 ? Values{} : of_a) + (factor_b == 0 ? Values{} : of_b);
   };
   constexpr int64_t kStep = sizeof(Element);
   const bool are_contiguous =
       a.stride_bytes[0] == kStep && b.stride_bytes[0] == kStep && out.stride_bytes[0] == kStep;
+  int first = 0;
+#ifdef __F16C__
+  if (std::is_same_v<Element, Float16> && are_contiguous) {
+    for (; first + kHalfLanes <= place.dim; first += kHalfLanes) {
+      const int64_t offset = first * kStep;
+      store_halves(out.data + offset,
+                   sum(load_halves(a.data + offset), load_halves(b.data + offset)));
+    }
+  }
+#endif
+  const auto merge = [=](int64_t step_a, int64_t step_b, int64_t step) {
+    for (int i = first; i < place.dim; ++i) {
+      *reinterpret_cast<Element*>(out.data + i * step) =
+          Element(sum(load_as_float<Element>(a.data + i * step_a),
+                      load_as_float<Element>(b.data + i * step_b)));
+    }
+  };
   are_contiguous ? merge(kStep, kStep, kStep)
                  : merge(a.stride_bytes[0], b.stride_bytes[0], out.stride_bytes[0]);
 }
