@@ -7,7 +7,7 @@ wheel=${1:+$(realpath "$1")}
 repository=$(git rev-parse --show-toplevel)
 cuda=SOFTFUSE_CUDA=${SOFTFUSE_CUDA:-OFF}
 scratch=$(realpath "$(mktemp -d)")
-trap 'rm -rf "$scratch"' EXIT
+trap 'wait; rm -rf "$scratch"' EXIT
 cd "$scratch"
 git clone --quiet "$repository" source
 
@@ -31,7 +31,8 @@ assert softfuse.__version__ == m.version("softfuse")'
 
 for environment in oldest newest; do python3 -m venv $environment; done
 oldest_torch=$(sed -n 's/^dependencies = \["torch>=\(.*\)"\]/\1/p' source/pyproject.toml)
-oldest/bin/pip install --quiet --no-compile "torch==$oldest_torch.0" numpy scikit-build-core ninja
+oldest/bin/pip install --quiet --no-compile "torch==$oldest_torch.0" numpy scikit-build-core ninja &
+oldest_install=$!
 newest/bin/pip install --quiet --no-compile torch numpy
 
 # One wheel must serve every version, whichever it was built against.
@@ -39,6 +40,7 @@ if [ -z "$wheel" ]; then
   newest/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./source "${settings[@]}"
   wheel=$(realpath wheels/*.whl)
 fi
+wait $oldest_install
 test "$(stat --format %s "$wheel")" -lt 60000000
 for environment in oldest newest; do
   $environment/bin/pip install --quiet "$wheel"
