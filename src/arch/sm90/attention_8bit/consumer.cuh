@@ -165,6 +165,7 @@ class Consumer {
     shared_.key_pipeline.wait(state_.keys);
     const float key_scale = Config::scale_of(shared_.keys[state_.keys.index]);
     start_scores();
+    Config::fence_scale();
 
     if (Config::kLists && (kShape.is_mla() || block_.index % 32 == 31))
       block_.partial_bits = work_.blocks.find_partial_bits<1>(cuda::Warp{}, block_.index);
@@ -232,6 +233,7 @@ class Consumer {
       const bool is_last = part + 1 == kParts;
       if (!is_last) start_values(products[1 - part % 2], probs, part + 1);
       if (part == 0) {
+        Config::fence_scale();
         if (kShape.is_mla() && __any_sync(ptx::kAllLanes, softmax_.lags(probs))) [[unlikely]]
           softmax_.follow(probs, sums_);
         for (int row = 0; row < tile::kThreadRows; ++row)

@@ -26,6 +26,8 @@ struct CopySource : TensorKv {
   };
 
   static SOFTFUSE_DEVICE float scale_of(const auto& block) { return block.scale; }
+  // Between that read and the release of its stage, which a bulk copy then refills.
+  static SOFTFUSE_DEVICE void fence_scale() { ptx::fence_proxy_async(); }
 
   template <class Config>
   static SOFTFUSE_DEVICE void supply(const Params& params, SharedStorage<Config>& shared,

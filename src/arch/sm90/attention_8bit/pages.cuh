@@ -35,6 +35,7 @@ struct CacheSource : PagedKv {
 
   // The keys' scale goes into the queries, and the values' into the epilogue.
   static SOFTFUSE_DEVICE constexpr float scale_of(const auto& /*block*/) { return 1; }
+  static SOFTFUSE_DEVICE void fence_scale() {}
 
   template <class Config>
   static SOFTFUSE_DEVICE void supply(const Params& params, SharedStorage<Config>& shared,
