@@ -157,6 +157,33 @@ TEST_P(BackwardSplits, ManyQueriesOverFewKeys) {
   expect_same_as_cpu(kernels.arithmetic, call, kernels.gpus_that_fit());
 }
 
+std::vector<BackwardKernels> kernels_for_tables() {
+  std::vector<BackwardKernels> kernels = kernels_to_split();
+  std::erase_if(kernels, [](const auto& own) { return own.scores == Scores::kPlain; });
+  return kernels;
+}
+
+class BackwardTables : public Backward {};
+INSTANTIATE_TEST_SUITE_P(, BackwardTables, testing::ValuesIn(kernels_for_tables()), name_of);
+
+TEST_P(BackwardTables, AShortLastBlockOnEitherSide) {
+  const BackwardKernels& kernels = GetParam();
+  const auto call = [&](Tensors& tensors) {
+    AttentionInputs inputs =
+        dense_inputs(tensors, kernels.arithmetic, kernels.head_dims(), 70, 140);
+    const Tensor states = tensors.indices({1, 0, 1, 0, 1, 1});
+    inputs.mask = {Tensor::contiguous(states.data, states.dtype, {1, 1, 2, 3}, states.device)};
+    if (kernels.scores == Scores::kGeneral) {
+      inputs.softcap = 4;
+      inputs.dropout_p = 0.1;
+      inputs.dropout_seed = 5;
+    }
+    const Explanation explanation = run_both_passes(tensors, inputs, !kernels.is_fused);
+    if (tensors.are_on_gpu()) kernels.expect_they_ran(explanation);
+  };
+  expect_same_as_cpu(kernels.arithmetic, call, {kernels.gpus_that_fit().front()});
+}
+
 TEST(BackwardEdges, Packed) {
   for (const bool is_deterministic : {false, true}) {
     expect_same_as_cpu(Arithmetic::kFloat16, [&](Tensors& tensors) {

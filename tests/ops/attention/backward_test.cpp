@@ -9,6 +9,7 @@
 #include "arch/sm90/attention_backward/tile_estimate.h"
 #include "helpers/random.h"
 #include "ops/attention/backward/aux_kernels/sequences.h"
+#include "ops/attention/backward/block_list.h"
 
 namespace softfuse::backward {
 namespace {
@@ -162,7 +163,7 @@ void expect_rounding(const CommonParams& params, const Schedule& schedule, bool 
     const Range tokens = rounding.side == Side::kKeys ? sequence.keys : sequence.queries;
     ASSERT_EQ(rounding.rows.end, tokens.size() - rows_done[head]);
     rows_done[head] += rounding.rows.size();
-    rows += rounding.rows.end - std::max(rounding.rows.begin, 0);
+    rows += rounding.rows.size();
   }
   for (int index = 0; index < params.chunk.size(); ++index) {
     if (has_dq) rows -= int64_t{params.sequence(index).queries.size()} * params.problem.heads;
@@ -190,6 +191,39 @@ AttentionProblem dense_problem(int sequences, int queries, int keys, int heads, 
   problem.heads = problem.kv_heads = heads;
   problem.dim = problem.dim_v = dim;
   return problem;
+}
+
+// In the order of the tiles of keys, for one head.
+std::vector<int> count_listed_blocks(const AttentionProblem& problem, int block_rows) {
+  CommonParams params;
+  params.problem = problem;
+  params.chunk = Chunk(problem.batch, nullptr, {0, 1});
+  params.query_blocks = cut_into_blocks(problem, problem.batch.queries, block_rows);
+  const Schedule schedule = make_schedule(params, Side::kKeys, fused::kTileKeys, 1);
+  std::vector<int> counts;
+  for (int index = 0; index < schedule.count_work(params); ++index) {
+    Work work;
+    EXPECT_TRUE(schedule.find_work(params, index, work));
+    counts.push_back(QueryLister<Solo>(params, work, fused::kTileKeys).list(nullptr));
+  }
+  return counts;
+}
+
+TEST(BackwardSchedule, VisitsOnlyWhatATableKeepsAtAnyLength) {
+  constexpr int kSide = 128;
+  bool keeps[3][3] = {{true, false, false}, {false, true, false}, {false, true, true}};
+  for (int length = 2 * kSide + 1; length <= 3 * kSide; ++length) {
+    SCOPED_TRACE(length);
+    AttentionProblem problem = dense_problem(1, length, length, 1);
+    problem.mask.table_count = 1;
+    problem.mask.tables[0] = {
+        .states = {reinterpret_cast<std::byte*>(keeps), {0, 0, sizeof(keeps[0]), 1}, DType::kBool},
+        .block_queries = Divisor(kSide),
+        .block_keys = Divisor(kSide)};
+    const int last = ceil_div(length - 2 * kSide, 64);
+    EXPECT_EQ(count_listed_blocks(problem, 128), (std::vector{1, 2, 1}));
+    EXPECT_EQ(count_listed_blocks(problem, 64), (std::vector{2, 2 + last, last}));
+  }
 }
 
 int count_head_splits(int sequences, int tokens, int kv_heads, int group) {

@@ -28,6 +28,24 @@ def test_any_block_size(backend, block_size, deterministic):
     check_both_passes(*tensors, mask=mask, deterministic=deterministic, **backend)
 
 
+@pytest.mark.parametrize("lengths", [(257, 383), (383, 257)], ids=str)
+@pytest.mark.parametrize("option", ["none", "scores", "causal"])
+def test_a_short_last_block_beside_a_kept_one(backend, family_shape, lengths, option):
+    """Its tile's other places lie over the block before, whose rows must not count twice."""
+    options = {
+        "none": {},
+        "scores": {"alibi_slopes": torch.full((4,), 0.01), "sinks": torch.ones(4)},
+        "causal": {"causal": True, "deterministic": True},
+    }[option]
+    keep = torch.tensor([[1, 0, 1], [0, 1, 1], [1, 1, 1]]).bool()
+    # Very negative scores overflow P there. Float32 is judged more finely than they allow.
+    kind = "normal" if family_shape["dtype"] == torch.float32 else "shifted"
+    tensors = inputs.harden(kind, *inputs.dense(*lengths, heads=(4, 1), **family_shape))
+    check_both_passes(
+        *tensors, mask=Mask.from_blocks(keep, (128, 128), *lengths), **options, **backend
+    )
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_each_head_has_its_own(backend, family_shape, deterministic):
     tensors = inputs.dense(260, 400, batch=2, heads=(6, 2), **family_shape)

@@ -50,7 +50,7 @@ SOFTFUSE_DEVICE float gradient_factor(const CommonParams& params, const Work& wo
   return (is_dv ? of_dv : scale / work.ds_scale) / kFloat16PScale;
 }
 
-// Where the rows of one sequence and head lie in a gradient.
+// Where a run of rows of one sequence and head starts in a gradient.
 struct RowOrigin {
   int outer;
   int token;
@@ -58,10 +58,10 @@ struct RowOrigin {
 };
 
 SOFTFUSE_DEVICE RowOrigin origin_of(const Work& work, int head) {
-  return {work.outer, work.view.queries.begin, head};
+  return {work.outer, work.view.queries.begin + work.rows.begin, head};
 }
 
-// `first_row` counts within the sequence, and may be negative.
+// `first_row` counts from the origin, and may be negative. Rows before the origin are left out.
 template <class Input, int kColumns, int kStaged, class Stores>
 SOFTFUSE_DEVICE void store_rows(const tile::Accumulator<kColumns>& sums, float factor,
                                 const View<4>& gradient, int width, RowOrigin origin, int first_row,

@@ -43,7 +43,7 @@ struct WarpTile {
 
   const CommonParams& params;
   const Work& work;
-  int first_row;  // Within the sequence. It is negative where a tile is short.
+  int first_row;  // Within the sequence. It lies before the rows of a short tile.
   int block;
   int head;  // Of the queries
   bool is_partial = work.blocks.visit<kLists>(block).is_partial;
@@ -54,7 +54,7 @@ struct WarpTile {
   DropoutHashes dropout = work.dropout;
 
  private:
-  // The mask gives bits along the keys. Queries before the first have P = 0 whatever it says.
+  // The mask gives bits along the keys. Queries that a block lacks have P = 0 whatever it says.
   SOFTFUSE_DEVICE tile::ColumnMask listed_mask() const {
     const Mask& mask = params.problem.mask;
     const int first = block_start();
@@ -63,6 +63,7 @@ struct WarpTile {
       uint32_t words[kColumns / 32];
       for (int i = 0; i < kColumns / 32; ++i) queries[i] = max(first + 32 * i + ptx::lane(), 0);
       mask.find_kept(work.sequence(kSide), head, queries, first_row, words);
+      for (uint32_t& word : words) word &= work.rows.bits_from(first_row);
       return tile::ColumnMask::of_column_words(words);
     } else {
       const int first_key = first + min(ptx::lane() % 4 * 32, kColumns - 32);

@@ -88,7 +88,8 @@ class Walk {
     const int first = work_.rows.end - Config::kRows;
     Copier::template start<Config::kRows, kPanels>(
         tile, tensor.at(work_.outer, work_.view.queries.begin + first, work_.head) + first_byte,
-        tensor.stride_bytes[1], {work_.first_live_row - first, Config::kRows},
+        tensor.stride_bytes[1],
+        {max(work_.rows.begin, work_.first_live_row) - first, Config::kRows},
         row_bytes(operand) - first_byte);
   }
 
@@ -181,11 +182,11 @@ class Walk {
         origin_of(work_, Config::kIsOfKeys ? schedule.head_group_of(work_) : work_.head);
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      const int row = first_row(m_tile) - work_.rows.begin;
       if (Config::kIsOfKeys && schedule.splits > 1) {
-        store_split_rows(sums[m_tile], factor, gradient, width, origin, first_row(m_tile),
-                         first_column);
+        store_split_rows(sums[m_tile], factor, gradient, width, origin, row, first_column);
       } else {
-        store_rows(sums[m_tile], factor, gradient, width, origin, first_row(m_tile), first_column,
+        store_rows(sums[m_tile], factor, gradient, width, origin, row, first_column,
                    reinterpret_cast<typename Config::Staging*>(tiles_)[ptx::warp()]);
       }
     }
@@ -197,7 +198,7 @@ class Walk {
   int warp_row_ = ptx::warp() * kMTiles * kWarpRows % Config::kRows;  // Its first, in the tile
 
  private:
-  // Within the sequence. It is negative where the tile is short.
+  // Within the sequence. It lies before the rows of a short tile.
   SOFTFUSE_DEVICE int first_row(int m_tile) const {
     return work_.rows.end - Config::kRows + warp_row_ + m_tile * kWarpRows;
   }

@@ -36,19 +36,20 @@ struct DkvAccum : tile::Accumulator<kIsDv ? Config::kShape.dim_v : Config::kShap
     if (params.sums.splits > 1) return store_split(params, work, first_row);
     store_rows(*this, gradient_factor<typename Config::Input>(params, work, kIsDv),
                kIsDv ? params.gradients.v : params.gradients.k, kIsDv ? problem.dim_v : problem.dim,
-               origin_of(work, work.head), first_row, 0, staging);
+               origin_of(work, work.head), first_row - work.rows.begin, 0, staging);
   }
 
   SOFTFUSE_DEVICE void store_split(const Params& params, const Work& work, int first_row) const {
     for (int own = 0; own < tile::kThreadRows; ++own) {
       const int key = first_row + fragment_row(ptx::lane(), own);
+      const bool is_own = key >= work.rows.begin;
       float* const first = params.sums.key_row(params, work.outer, work.view.queries.begin + key,
                                                work.head, work.split) +
                            kFirstColumn + fragment_first_column(ptx::lane());
 #pragma unroll
       for (int i = 2 * own; i < this->kCount; i += 4) {
         const float2 pair{this->values[i], this->values[i + 1]};
-        if (key >= 0) __stcg(reinterpret_cast<float2*>(first + element_column(i)), pair);
+        if (is_own) __stcg(reinterpret_cast<float2*>(first + element_column(i)), pair);
       }
     }
     // The scheduler's own fence, as it counts the tile, covers only its CTA.

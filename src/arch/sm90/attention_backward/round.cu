@@ -42,7 +42,8 @@ SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& roundi
   for (int part = ptx::warp(); part < sums.shape.dq_tiles() * ptx::kWarpgroupWarps;
        part += kWarps) {
     const int dq_tile = part / ptx::kWarpgroupWarps;
-    const int first_row = rounding.rows.begin + dq_tile / sums.shape.panels() * kDqTileSide +
+    const int first_row = rounding.rows.size() - params.query_block_rows() +
+                          dq_tile / sums.shape.panels() * kDqTileSide +
                           part % ptx::kWarpgroupWarps * kWarpRows;
     if (first_row + kWarpRows <= 0) continue;
     const auto* const first =
@@ -58,7 +59,8 @@ SOFTFUSE_DEVICE void round_queries(const Summing& params, const Rounding& roundi
     if (!sums.is_cleared && __ldcg(&sums.tiles_added[first_dq_tile + dq_tile % 2]) == 0) quads = {};
     store_rows(bits_as<tile::Accumulator<kDqTileSide>>(quads), factor, params.gradients.q,
                problem.dim,
-               {problem.batch.outer_index(sequence), sequence.queries.begin, rounding.head},
+               {problem.batch.outer_index(sequence), sequence.queries.begin + rounding.rows.begin,
+                rounding.head},
                first_row, dq_tile % sums.shape.panels() * kDqTileSide, stagings[ptx::warp()]);
   }
 }
@@ -70,7 +72,7 @@ SOFTFUSE_DEVICE void round_keys(const Summing& params, const Rounding& rounding)
   const Sequence sequence = params.sequence(rounding.sequence);
   const int outer = problem.batch.outer_index(sequence);
   const int vecs = sums.shape.key_columns() / kVecWidth;
-  const Range keys{max(rounding.rows.begin, 0), rounding.rows.end};
+  const Range keys = rounding.rows;
   for (int item = threadIdx.x; item < keys.size() * vecs; item += kThreads) {
     const int token = sequence.keys.begin + keys.begin + item / vecs;
     const int column = item % vecs * kVecWidth;

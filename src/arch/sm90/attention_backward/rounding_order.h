@@ -11,7 +11,7 @@ struct Rounding {
   int sequence;  // Within the chunk
   int head;
   int run;     // Of such rows, counted back from the sequence's end
-  Range rows;  // Within the sequence. They start before 0 if they are short.
+  Range rows;  // Within the sequence
   // Which of the sequence's head groups add to them, and how many tiles each has.
   Range head_groups;
   int head_group_tiles;
@@ -49,7 +49,7 @@ class RoundingOrder {
       found.side = Side::kQueries;
       found.head = kv_head * problem.group() + own / query_blocks;
       found.run = own % query_blocks;
-      found.rows = from_end(sequence.queries, found.run, params_.query_block_rows());
+      found.rows = params_.query_blocks.rows_of(sequence.queries.size(), found.run);
       const int query_splits = schedule_.query_splits.value();
       const int head_group =
           kv_head * schedule_.splits + own / query_blocks / schedule_.other_heads * query_splits;
@@ -58,10 +58,11 @@ class RoundingOrder {
       found.side = Side::kKeys;
       found.head = kv_head;
       found.run = own - query_heads_ * query_blocks;
-      found.rows = from_end(sequence.keys, found.run, kKeys);
+      const int end = sequence.keys.size() - found.run * kKeys;
+      found.rows = {max(end - kKeys, 0), end};
       found.head_groups = {kv_head * schedule_.splits, (kv_head + 1) * schedule_.splits};
     }
-    return found.rows.end > 0;
+    return !found.rows.is_empty();
   }
 
   SOFTFUSE_INLINE int first_query_block_of(int sequence) const {
@@ -77,11 +78,6 @@ class RoundingOrder {
   SOFTFUSE_INLINE int first_of(int sequence) const {
     return query_heads_ * first_query_block_of(sequence) +
            runs_per_tile() * schedule_.tiles.first_of(params_.chunk.keys, sequence);
-  }
-
-  SOFTFUSE_INLINE static Range from_end(Range tokens, int run, int size) {
-    const int end = tokens.size() - run * size;
-    return {end - size, end};
   }
 
   const CommonParams& params_;

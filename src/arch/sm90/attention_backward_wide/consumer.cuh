@@ -167,17 +167,18 @@ class Consumer {
       });
       sums.store(column, width - column, is_vectorized(gradient, width), gradient.stride_bytes[3],
                  [&](int row) {
-                   return first_row + row < 0
+                   return first_row + row < work.rows.begin
                               ? nullptr
                               : gradient.at(work.outer, work.view.queries.begin + first_row + row,
                                             head);
                  });
     } else if (kIsOfKeys && params_.schedule.splits > 1) {
       store_split_rows(sums, factor, gradient, width, origin_of(work, head),
-                       first_row_of_block(work) + warp_ * kWarpRows, first_column);
+                       first_row_of_block(work) - work.rows.begin + warp_ * kWarpRows,
+                       first_column);
     } else {
       store_rows(sums, factor, gradient, width, origin_of(work, head),
-                 first_row_of_block(work) + warp_ * kWarpRows, first_column,
+                 first_row_of_block(work) - work.rows.begin + warp_ * kWarpRows, first_column,
                  shared_.staging[warp_]);
     }
   }

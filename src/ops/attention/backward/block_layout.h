@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/divisor.h"
-#include "ops/attention/sequence.h"
+#include "ops/attention/problem.h"
 
 namespace softfuse::backward {
 
@@ -37,8 +37,29 @@ struct BlockLayout {
     return int64_t{rows.quotient(offsets.tokens)} + offsets.sequences;
   }
 
+  // A sequence's blocks count back from its end. Past its first, the result is empty.
+  SOFTFUSE_INLINE Range rows_of(int length, int block) const {
+    const int end = length - block * rows.value();
+    return {max(end - rows.value() + overhang, 0), block == 0 ? length : end + overhang};
+  }
+
+  // Where a row lies among the blocks' places, both counted back from the end. A short block's rows
+  // take its last places.
+  SOFTFUSE_INLINE int place_of(int from_end) const {
+    return from_end < rows.value() - overhang ? from_end : from_end + overhang;
+  }
+
   Divisor rows;
+  int overhang = 0;  // The rows that a dense sequence's last block lacks, if its first is whole
 };
+
+// A sequence is cut from its end, where the two sides of a band meet. But a table's blocks start at
+// the first token, and one that straddled two blocks on either side would cost four.
+inline BlockLayout cut_into_blocks(const AttentionProblem& problem, const Offsets& side, int rows) {
+  // TMA takes a bias only from keys that are aligned with the last.
+  const bool follows_table = problem.mask.table_count > 0 && !problem.modifier.bias;
+  return {Divisor(rows), follows_table ? (rows - side.tokens % rows) % rows : 0};
+}
 
 // A chunk is the sequences that the tiles take at once. Each fills whole query blocks of the
 // workspace, so a batch of many short ones comes in several chunks.

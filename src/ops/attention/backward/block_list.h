@@ -50,8 +50,8 @@ class QueryLister {
     const Range before{max(work_.rows.begin - tile_keys_, 0), work_.rows.begin};
     uint32_t is_shared = 0;
     for_each_in(Team{}, {0, 2}, [&](int which) {
-      const int block = params_.query_blocks.rows.quotient(work_.view.keys.size() -
-                                                           list[int64_t{which} * shift].rows.end);
+      const int block = params_.query_blocks.rows.quotient_up(
+          work_.view.keys.size() - list[int64_t{which} * shift].rows.end);
       is_shared |= cover_of(block, 0, before).keys.is_empty() ? 0 : 1 << which;
     });
     if (sum_over(Team{}, is_shared) != 0b10) return 0;
@@ -85,8 +85,7 @@ class QueryLister {
   }
 
   SOFTFUSE_INLINE Range queries_of(int block) const {
-    const Range rows = work_.others<false>(block, params_.query_block_rows());
-    return {max(rows.begin, 0), rows.end};
+    return params_.query_blocks.rows_of(work_.view.keys.size(), block);
   }
 
   SOFTFUSE_INLINE Cover under_ranges(int block, Range keys) const {

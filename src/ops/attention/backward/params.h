@@ -85,16 +85,18 @@ struct CommonParams {
 
   // For these two, `from_end` is 0 for a sequence's last query.
   SOFTFUSE_INLINE RowStats row_stats(int head, int first_query_block, int from_end) const {
-    const float* lse = stats_of(head, first_query_block + query_blocks.rows.quotient(from_end)) +
-                       row_in_query_block(from_end);
+    const int place = query_blocks.place_of(from_end);
+    const float* lse = stats_of(head, first_query_block + query_blocks.rows.quotient(place)) +
+                       row_in_query_block(place);
     return {lse[0], lse[query_block_rows()]};
   }
   SOFTFUSE_INLINE float reference(int head, int first_query_block, int from_end) const {
-    return references_of(head, first_query_block + query_blocks.rows.quotient(
-                                                       from_end))[row_in_query_block(from_end)];
+    const int place = query_blocks.place_of(from_end);
+    const int query_block = first_query_block + query_blocks.rows.quotient(place);
+    return references_of(head, query_block)[row_in_query_block(place)];
   }
-  SOFTFUSE_INLINE int row_in_query_block(int from_end) const {
-    return query_block_rows() - 1 - query_blocks.rows.remainder(from_end);
+  SOFTFUSE_INLINE int row_in_query_block(int place) const {
+    return query_block_rows() - 1 - query_blocks.rows.remainder(place);
   }
 
   // From here on, a sequence counts within the batch.

@@ -31,7 +31,7 @@ class Pass {
   Pass(const CommonParams& checked, const AttentionProblem& problem, BackEnd& back_end)
       : params(checked), back_end_(back_end) {
     params.problem = problem;
-    params.query_blocks = {Divisor(back_end.block_rows())};
+    params.query_blocks = cut_into_blocks(problem, batch().queries, back_end.block_rows());
     params.scaling = back_end.scaling();
     chunk_sequences_ = count_chunk_sequences(params);
     params.chunk = Chunk(batch(), nullptr, {0, chunk_sequences_});

@@ -18,8 +18,8 @@ class QueryBlock {
     const int later_query_blocks = query_block - params.query_blocks.first_of(queries, index);
     sequence_ = owner.index;
     outer_ = params.problem.batch.outer_index(owner);
-    tokens_ = {owner.queries.begin,
-               owner.queries.end - later_query_blocks * params.query_block_rows()};
+    const Range rows = params.query_blocks.rows_of(owner.queries.size(), later_query_blocks);
+    tokens_ = {owner.queries.begin + rows.begin, owner.queries.begin + rows.end};
   }
 
   SOFTFUSE_INLINE bool has(int row) const { return token(row) >= tokens_.begin; }
@@ -34,7 +34,8 @@ class QueryBlock {
     return params_.sequence(sequence_ - params_.chunk.first);
   }
   SOFTFUSE_INLINE Range queries() const {
-    return {max(token(0) - tokens_.begin, 0), tokens_.size()};
+    const int first = sequence().queries.begin;
+    return {tokens_.begin - first, tokens_.end - first};
   }
 
   SOFTFUSE_INLINE Magnitudes& magnitudes() const {
@@ -58,7 +59,7 @@ class QueryBlock {
   int head_;
   int sequence_ = 0;
   int outer_ = 0;
-  Range tokens_;  // From the sequence's first to the query block's last
+  Range tokens_;
 };
 
 }  // namespace softfuse::backward

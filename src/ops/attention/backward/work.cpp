@@ -8,7 +8,7 @@ Schedule make_schedule(const CommonParams& params, Side side, int tile_rows, int
                        Splits splits) {
   const AttentionProblem& problem = params.problem;
   const Offsets& own = side == Side::kKeys ? params.chunk.keys : params.chunk.queries;
-  const BlockLayout tiles{Divisor(tile_rows)};
+  const BlockLayout tiles = cut_into_blocks(problem, own, tile_rows);
   const int split_count = splits.of_heads * splits.of_queries;
   const int head_groups = side == Side::kKeys ? problem.kv_heads * split_count : problem.heads;
   // Every worker fetches one work index past the last.

@@ -1,8 +1,9 @@
 // A tile of queries or of keys, and the blocks of the other side that it meets.
 //
 // The queries and the keys are the two sides. Both are cut from their ends, where they are aligned,
-// so it is the first tile or block of a sequence that is short. Seen from the keys, attention is
-// the same with the mask transposed.
+// so it is the first tile or block of a sequence that is short. Under a table it is the last.
+// Either way, its rows take its last places. Seen from the keys, attention is the same with the
+// mask transposed.
 #pragma once
 
 #include "ops/attention/backward/params.h"
@@ -44,7 +45,7 @@ struct alignas(16) Work {
   template <bool kLists>
   SOFTFUSE_INLINE int query_block(int block, int size) const {
     if (!blocks.is_listed<kLists>()) return first_query_block + block;
-    return first_query_block + (view.keys.size() - blocks.list[block].rows.end) / size;
+    return first_query_block + ceil_div(view.keys.size() - blocks.list[block].rows.end, size);
   }
 
   SOFTFUSE_INLINE Sequence sequence(Side side) const {
@@ -123,7 +124,7 @@ struct Schedule {
     }
     take_sequence(params, index, work);
     take_heads(params.problem.group(), head_group, work);
-    return take_rows(block_rows, work);
+    return take_rows(block_rows, side == Side::kKeys ? params.query_blocks.overhang : 0, work);
   }
 
   // All that a tile needs of the kernel that prepares the rows, before it loads them.
@@ -205,20 +206,18 @@ struct Schedule {
         side == Side::kKeys ? work.head * group + earlier_heads : work.head / group;
   }
 
-  SOFTFUSE_INLINE bool take_rows(int block_rows, Work& work) const {
+  SOFTFUSE_INLINE bool take_rows(int block_rows, int block_overhang, Work& work) const {
     const int length = work.view.queries.size();
     const int tile_rows = tiles.rows.value();
     const int count = tiles.rows.quotient_up(length);
     if (work.tile >= count) return false;
-    const auto blocks_of = [&](int end) {
-      return BlocksFromEnd::visited_by(work.band, work.view, {max(end - tile_rows, 0), end},
-                                       block_rows);
+    const auto blocks_of = [&](Range rows) {
+      return BlocksFromEnd::visited_by(work.band, work.view, rows, block_rows, block_overhang);
     };
-    const int end = length - (side == Side::kKeys ? count - 1 - work.tile : work.tile) * tile_rows;
-    work.rows = {max(end - tile_rows, 0), end};
-    work.blocks.visited = blocks_of(end);
-    work.blocks.visited_before =
-        side == Side::kKeys && work.tile > 0 ? blocks_of(end - tile_rows) : Range{};
+    work.rows = tiles.rows_of(length, side == Side::kKeys ? count - 1 - work.tile : work.tile);
+    work.blocks.visited = blocks_of(work.rows);
+    const Range before{max(work.rows.begin - tile_rows, 0), work.rows.begin};
+    work.blocks.visited_before = side == Side::kKeys && work.tile > 0 ? blocks_of(before) : Range{};
     if (query_splits.value() > 1) [[unlikely]] {
       const Range own =
           intersect(work.blocks.visited,
@@ -229,7 +228,7 @@ struct Schedule {
 
     // Missing queries have P = 0 anyway, but missing keys need the mask.
     work.blocks.full = BlocksFromEnd::full_for(work.band, work.view, work.rows, block_rows);
-    if (side == Side::kKeys && end < tile_rows) work.blocks.full = {};
+    if (side == Side::kKeys && work.rows.size() < tile_rows) work.blocks.full = {};
     return true;
   }
 };

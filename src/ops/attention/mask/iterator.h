@@ -101,13 +101,16 @@ struct KeyBlocks {
 // Under a band a block's number counts back from the end of its sequence, whichever tile visits it.
 // Otherwise it is its place in the list.
 struct BlocksFromEnd {
-  // In `view` and `band`, the tile's own side stands as the queries.
+  // In `view` and `band`, the tile's own side stands as the queries. Block 0 lacks `overhang` rows.
   SOFTFUSE_INLINE static Range visited_by(Band band, const Sequence& view, Range rows,
-                                          int block_rows) {
+                                          int block_rows, int overhang) {
     const Range kept = band.kept_by_any(view, rows);
-    const int others = view.keys.size();
     if (kept.size() <= 0) return {};
-    return {(others - kept.end) / block_rows, ceil_div(others - kept.begin, block_rows)};
+    const auto block_with = [&](int other) {
+      const int from_end = view.keys.size() - 1 - other;
+      return static_cast<int>((static_cast<unsigned>(from_end) + overhang) / block_rows);
+    };
+    return {block_with(kept.end - 1), block_with(kept.begin) + 1};
   }
 
   SOFTFUSE_INLINE static Range full_for(Band band, const Sequence& view, Range rows,
