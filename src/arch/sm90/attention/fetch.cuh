@@ -156,11 +156,14 @@ class Fetcher {
     // Lone tiles need one warpgroup. They rotate, so that one's epilogue does not delay the next.
     const bool is_lone =
         Config::kRowGroups > 1 && work.missing_rows >= (Config::kRowGroups - 1) * ptx::kWgmmaRows;
-    work.rotation = is_lone ? rotation_ : 0;
     // In short sequences every other tile may be lone, and ping-pong would make all wait for it.
     const bool is_brief =
         work.blocks.count <= 2 && work.sequence.queries.size() < 2 * work.shape.tokens;
     work.ping_pongs = !is_lone && !is_brief;
+    // Out of the ping-pong, a third warpgroup that has no rows here can start on the next tile too.
+    const bool spares_one =
+        Config::kRowGroups > 2 && is_brief && work.missing_rows >= ptx::kWgmmaRows;
+    work.rotation = is_lone || spares_one ? rotation_ : 0;
     work.has_prefill_shape = work.shape.tokens == params_.schedule.tilings[kPrefills].shape.tokens;
     const bool has_keys_to_itself = work.queries.size() == work.sequence.queries.size() &&
                                     params_.schedule.tilings[kDecodes].group == work.heads;
