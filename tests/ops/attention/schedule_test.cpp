@@ -230,6 +230,29 @@ TEST(Schedule, GivesASoleSequenceWhatThePlannerWould) {
   }
 }
 
+int64_t count_tiles(Case& tested) {
+  tested.problem.splitting.forced = tested.problem.pages ? 1 : 0;
+  return std::ssize(tested.list_work(kHopper));
+}
+
+TEST(Schedule, PacksAFewQueriesOfAnOddGroupTogether) {
+  for (const auto& [group, queries, tiles] :
+       {std::tuple{71, 2, 2}, {71, 8, 8}, {71, 128, 71}, {7, 20, 2}, {7, 128, 7}, {8, 20, 2}}) {
+    Case tested(1, group, {});
+    tested.make_paged({{queries, 500}, {queries, 900}}, 0);
+    EXPECT_EQ(count_tiles(tested), 2 * tiles) << queries << " x " << group;
+  }
+}
+
+TEST(Schedule, LetsADenseTileOverhangItsGroupOnlyForFarFewerTiles) {
+  for (const auto& [group, queries, tiles] :
+       {std::tuple{71, 64, 36}, {71, 128, 71}, {7, 144, 9}, {7, 4000, 224}, {1, 70, 1}}) {
+    Case tested(1, group, {});
+    tested.make_dense(1, {queries, queries});
+    EXPECT_EQ(count_tiles(tested), tiles) << queries << " x " << group;
+  }
+}
+
 TEST(Schedule, HasACounterExactlyIfTheTilesFillMoreThanOneRound) {
   for (const int heads : {kHopper.workers, kHopper.workers + 1}) {
     Case tested(heads, 1, {});

@@ -62,6 +62,12 @@ def test_query_heads_per_kv_head(device, group):
         check_attention(*tensors, **inputs.features(2 * group))
 
 
+@pytest.mark.parametrize("heads", [(7, 1), (14, 2), (71, 1)], ids=str)
+def test_short_sequences_whose_tiles_overhang_the_group(backend, shape, heads):
+    tensors = inputs.dense(70, 70, batch=2, heads=heads, **shape)
+    check_attention(*tensors, causal=True, **backend)
+
+
 @pytest.mark.parametrize(
     "length", [1, 17, 63, 64, 65, 95, 96, 97, 127, 128, 129, 191, 192, 193, 257]
 )

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import softfuse
-from tests.helpers import inputs
+from tests.helpers import inputs, masks
 from tests.helpers.checks import assert_same_bits, automatic_backend
 from tests.helpers.paging import FP8, FP8_CACHES, MIXED, attend, check_paged, paged, tree_mask
 
@@ -58,6 +58,15 @@ def test_small_pages_under_a_window_with_any_table(device, page, dim):
 def test_query_heads_per_kv_head(device, group):
     tensors = paged([(1, 17), (1, 600), (3, 140), (9, 9), (40, 50)], heads=(2 * group, 2))
     check_paged(*tensors, **inputs.features(2 * group) | {"window": None})
+
+
+@pytest.mark.parametrize("heads", [(14, 2), (71, 1)], ids=str)
+@pytest.mark.parametrize("sequences", [[(20, 2000)], [(8, 700), (33, 40), (1, 9), (50, 1500)]])
+@pytest.mark.parametrize("option", ["none", "splits", "spans"])
+def test_drafts_that_take_several_tiles_of_their_whole_group(backend, heads, sequences, option):
+    spans = masks.packed_spans("first_tokens", *zip(*sequences, strict=True), padding=19)
+    options = {"none": {}, "splits": {"num_splits": 3}, "spans": {"key_spans": spans}}[option]
+    check_paged(*paged(sequences, padding=19, heads=heads), **options, **backend)
 
 
 @each_cache

@@ -203,11 +203,13 @@ const AttentionKernel kAttention{"fused sm90 kernel", make_plan, refuse, find_dr
 
 void map_out(ForwardParams& params) {
   const View<4>& out = params.results.out;
-  params.out_takes_tma =
-      params.out_is_vectorized && size_of(out.dtype) == 2 && cuda::tma_can_address(out);
+  const int heads = params.schedule.tilings[kPrefills].shape.heads();
+  // TMA drops the heads past the tensor's last, but not those of the next group.
+  const bool keeps_to_group = params.problem.group() % heads == 0 || params.problem.kv_heads == 1;
+  params.out_takes_tma = keeps_to_group && params.out_is_vectorized && size_of(out.dtype) == 2 &&
+                         cuda::tma_can_address(out);
   if (!params.out_takes_tma) return;
   // Each warp stores its own rows.
-  const int heads = params.schedule.tilings[kPrefills].shape.heads();
   const TileShape box = TileShape::packing(kWarpRows, heads, kWarpRows);
   params.out = cuda::make_row_map(out, params.problem.query_shape(params.problem.dim_v),
                                   {box.heads(), box.tokens, box.tokens});

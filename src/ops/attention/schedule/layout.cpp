@@ -83,6 +83,28 @@ bool is_static(const AttentionProblem& problem, const KernelShape& kernel_shape,
          schedule.work_limit * tile_blocks <= kBriefBlocks * schedule.workers;
 }
 
+// A tile whose heads overhang their group has rows to no purpose, and may not be stored by TMA. So
+// it is worthwhile only where it leaves at most this many tiles in the place of others.
+int64_t worthwhile_tiles(int64_t others) { return others * 3 / 4; }
+
+// As many heads as divide the group, unless more leave a short dense sequence far fewer tiles.
+Tiling tile_prefills(const AttentionProblem& problem, int rows, int group, int max_heads) {
+  const auto count_tiles = [&](const Tiling& tiling) {
+    return int64_t{tiling.tokens.quotient_up(problem.batch.queries.tokens)} *
+           tiling.head_groups.value();
+  };
+  Tiling best(TileShape::packing(rows, group, max_heads), problem.kv_heads, group);
+  if (problem.batch.is_packed()) return best;
+  int64_t most_tiles = worthwhile_tiles(count_tiles(best));
+  for (int heads = 2 * best.shape.heads(); heads <= max_heads && heads < 2 * group; heads *= 2) {
+    const Tiling wider(TileShape::covering(rows, heads, heads), problem.kv_heads, group);
+    if (count_tiles(wider) > most_tiles) continue;
+    best = wider;
+    most_tiles = count_tiles(wider) - 1;
+  }
+  return best;
+}
+
 }  // namespace
 
 ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShape& kernel_shape,
@@ -92,10 +114,16 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   const int rows = kernel_shape.tile_rows;
   // The heads of a tile share their mask.
   const int max_heads = problem.mask.varies_with_head ? 1 : kernel_shape.max_tile_heads;
-  const Tiling prefill(TileShape::packing(rows, group, max_heads), problem.kv_heads, group);
+  const Tiling prefill = tile_prefills(problem, rows, group, max_heads);
   const Tiling decode(TileShape::covering(rows, group, max_heads), problem.kv_heads, group);
   tilings[kPrefills] = prefill;
   tilings[kDecodes] = decode;
+  // Where few heads divide the group, several of a decode's tiles are fewer than a prefill's one.
+  const int64_t decode_tiles =
+      batch.is_packed()
+          ? worthwhile_tiles(prefill.groups_per_kv_head.value()) / decode.groups_per_kv_head.value()
+          : 1;
+  most_decode_queries = decode.shape.tokens * static_cast<int>(std::max<int64_t>(decode_tiles, 1));
   key_alignment = kernel_shape.key_alignment;
   block_keys = Divisor(kernel_shape.block_keys);
   // The host cannot see a mask. Most keep more keys for later queries, as the causal one does.
@@ -104,7 +132,11 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
 
   // Each packed sequence, and the padding after the last, may end in a short tile.
   const int64_t tiles = ceil_div(batch.queries.tokens, prefill.shape.tokens);
-  const int64_t whole_entries = batch.is_packed() ? tiles + batch.size() : tiles * batch.size();
+  const int64_t more_decode_tiles =
+      std::min<int64_t>((batch.size() + int64_t{1}) * std::max<int64_t>(decode_tiles - 1, 0),
+                        batch.queries.tokens / decode.shape.tokens);
+  const int64_t whole_entries =
+      batch.is_packed() ? tiles + batch.size() + more_decode_tiles : tiles * batch.size();
   const SplitRoom room = split_room(problem, kernel_shape, *this, whole_entries);
   const int64_t most_entries = whole_entries + room.entries;
   // Every worker fetches one work index past the last.
@@ -162,7 +194,7 @@ std::string ScheduleLayout::describe(const AttentionProblem& problem) const {
   std::string description = text("A tile is ", prefill.tokens, " queries of ", prefill.heads(),
                                  " heads by ", block_keys.value(), " keys, taken longest first.");
   if (is_planned()) {
-    description += text(" Sequences of up to ", tilings[kDecodes].shape.tokens,
+    description += text(" Sequences of up to ", most_decode_queries,
                         " queries take their whole group of heads at once.");
   }
   if (problem.mask.needs_lists()) description += " Each tile lists the blocks that its mask keeps.";

@@ -13,7 +13,7 @@
 
 namespace softfuse {
 
-// A decode is a sequence whose queries fit one tile together with their whole GQA group.
+// A decode is a sequence with so few queries that its tiles take their whole GQA group.
 enum Queue : uint8_t { kPrefills, kDecodes, kQueues };
 
 // One tile along a sequence, for one KV split. An entry stands for a work index in each head group,
@@ -135,7 +135,7 @@ struct Schedule {
     const Tiling& tiling = tilings[place.queue];
     const Band band = problem.mask.band;
     TilePlace tile{place.work_index - entry.first_entry * tiling.head_groups.value(), 0};
-    if (place.queue == kPrefills) {
+    if (place.queue == kPrefills || entry.tiles > 1) {
       // Dense sequences are all alike, so their head groups are ordered together.
       const int head_groups =
           tiling.head_groups.value() * (is_planned() ? 1 : problem.batch.size());
@@ -152,7 +152,8 @@ struct Schedule {
       const int first = is_planned() ? entry.first_entry
                                      : entry.sequence.index * tiling.tiles_along(entry.sequence);
       // The queues fill the lists from opposite ends.
-      const int index = place.queue == kPrefills ? first + tile.tile : entry_limit - 1 - first;
+      const int index =
+          place.queue == kPrefills ? first + tile.tile : entry_limit - 1 - first - tile.tile;
       work.list_index =
           problem.mask.varies_with_head ? index * problem.heads + work.first_head : index;
     }
@@ -174,6 +175,7 @@ struct Schedule {
   }
 
   Tiling tilings[kQueues];
+  int most_decode_queries = 0;
   Divisor block_keys;
   int key_alignment = 1;
   Band ordering_band;        // Tiles are ordered as if this were the mask.

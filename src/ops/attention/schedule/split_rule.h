@@ -10,10 +10,10 @@ struct Demand {
   Demand() = default;
   SOFTFUSE_INLINE Demand(const Sequence& sequence, const Schedule& schedule, Band band)
       : queries(sequence.queries.size()),
-        queue(queries <= schedule.tilings[kDecodes].shape.tokens ? kDecodes : kPrefills) {
+        queue(queries <= schedule.most_decode_queries ? kDecodes : kPrefills) {
     const Tiling& tiling = schedule.tilings[queue];
     const int tokens = min(queries, tiling.shape.tokens);
-    tiles = queue == kDecodes ? min(queries, 1) : tiling.tiles_along(sequence);
+    tiles = tiling.tiles_along(sequence);
     head_groups = tiling.head_groups.value();
     tile_rows = tokens << tiling.shape.heads_log2;
     const int64_t widest = int64_t{band.left} + band.right + tokens;
