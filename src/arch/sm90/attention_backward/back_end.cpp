@@ -47,7 +47,7 @@ class FusedBackEnd : public GpuBackEnd {
     memory.reserve(sums_.tiles_done, size_t{1} * params.chunk.size() * schedule_.head_groups);
     memory.cleared_bytes = memory.used();
     memory.reserve(sums_.dq_accum, dq_tiles * kDqTileFloats);
-    plan_tile_order(params, memory);
+    plan_tile_order(params, dq_tiles, memory);
     plan_lists(lists_, schedule_, block_rows(), workers(), kWorkStages, memory);
 
     const size_t columns = shape().key_columns();
@@ -122,11 +122,16 @@ class FusedBackEnd : public GpuBackEnd {
     return 4 + (problem_.mask.table_count > 0 ? 4 + problem_.batch.queries.longest() / 4096 : 0);
   }
 
-  void plan_tile_order(const CommonParams& params, Memory& memory) {
-    // Sorting extends the cleared bytes over the dQ accumulator.
-    sums_.is_cleared = !params.is_deterministic && plan_order(lists_, schedule_, memory);
+  void plan_tile_order(const CommonParams& params, size_t dq_tiles, Memory& memory) {
+    // Clearing up to 2 MiB takes less time than waiting for the first tile's share.
+    constexpr size_t kFewDqTiles = 128;
+    const bool is_small = dq_tiles <= kFewDqTiles && !problem_.mask.needs_lists();
+    const bool is_sorted = !params.is_deterministic && plan_order(lists_, schedule_, memory);
+    // Sorting has extended the cleared bytes over the dQ accumulator.
+    sums_.is_cleared = is_sorted || (is_small && !params.is_deterministic);
     lists_.finds_earlier_tiles = !sums_.is_cleared;
-    if (!sums_.is_cleared) return order_tiles(params);
+    if (sums_.is_cleared && !is_sorted) memory.cleared_bytes = memory.used();
+    if (!is_sorted) return order_tiles(params);
     schedule_.last_section = 0;
     const size_t parts = size_t{TileLists::kMaxPartsPerWorker} * workers();
     memory.reserve(lists_.parts, parts);
@@ -143,7 +148,7 @@ class FusedBackEnd : public GpuBackEnd {
       space_tiles(2, steps);
       // Every later tile may have to wait for a long one, so all head groups start theirs at once.
       if (problem_.mask.needs_lists()) schedule_.last_section = head_groups;
-    } else if (estimate_.is_small_triangle()) {
+    } else if (estimate_.is_small_triangle() && (steps > kShortSteps || estimate_.fits_l2())) {
       schedule_.last_section = head_groups;
     } else if (steps <= kShortSteps) {
       // Only a head group's first tile is waited for. Large head dims leave a lag less room in L2.

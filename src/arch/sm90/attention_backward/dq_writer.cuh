@@ -5,7 +5,7 @@
 // block's even dQ tiles go together, and so do its odd ones.
 //
 // Under a mask, a tile's list names the last tile before it at each block. But sorted tiles come in
-// an order that the lists do not know, so for them the accumulator is cleared.
+// an order that the lists do not know, so for them the accumulator is cleared. So is a small one.
 //
 // It has one step's time for all its waits, each of which takes hundreds of clocks.
 #pragma once
@@ -28,11 +28,11 @@ class DqWriter {
           const int first_query_block = ptx::uniform(work.first_query_block);
           const Range already_stored = uniform(work.blocks.visited_before);
           const bool is_listed = work.blocks.is_listed<Config::kLists>();
-          int ready_steps = Config::kLists && params_.sums.is_cleared ? INT32_MAX : 0;
+          int ready_steps = params_.sums.is_cleared ? INT32_MAX : 0;
           for_each_step<Config>(work, [&](Step step) {
-            const bool adds =
-                is_listed ? params_.sums.is_cleared || work.blocks.list[step.block].earlier_tile > 0
-                          : already_stored.contains(step.block);
+            const bool adds = params_.sums.is_cleared ||
+                              (is_listed ? work.blocks.list[step.block].earlier_tile > 0
+                                         : already_stored.contains(step.block));
             while (adds && step.index >= ready_steps)
               ready_steps = step.index + count_ready(work, step.index);
             const int first = Config::first_dq_tile(consumer_, step.index);

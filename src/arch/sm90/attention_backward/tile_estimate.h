@@ -21,11 +21,11 @@ class TileEstimate {
     constexpr int64_t kMaxBytes = int64_t{96} << 20;
     // A section does not reach across packed sequences.
     if (has_several_lengths()) return false;
-    const int64_t row_bytes = shape_.summed_columns() * size_of(DType::kFloat32) +
-                              shape_.key_columns() * size_of(problem_.q.dtype);
-    return (band_.left >= queries_) != (band_.right >= queries_) &&
-           int64_t{problem_.batch.query_count()} * problem_.heads <= kMaxBytes / row_bytes;
+    return (band_.left >= queries_) != (band_.right >= queries_) && blocks_fit(kMaxBytes);
   }
+
+  // Whether it keeps all of them, even as the keys of short tiles stream through it.
+  bool fits_l2() const { return blocks_fit(int64_t{32} << 20); }
 
   // A tile sums its whole group on chip, unless that leaves the workers too few tiles, or such long
   // ones that L2 loses a block between one tile's visit and the next's. `tiles` are those of the
@@ -50,6 +50,13 @@ class TileEstimate {
   }
 
  private:
+  // Of q, dO and dQ's sums.
+  bool blocks_fit(int64_t bytes) const {
+    const int64_t row_bytes = shape_.summed_columns() * size_of(DType::kFloat32) +
+                              shape_.key_columns() * size_of(problem_.q.dtype);
+    return int64_t{problem_.batch.query_count()} * problem_.heads <= bytes / row_bytes;
+  }
+
   bool has_several_lengths() const {
     return problem_.batch.is_packed() && problem_.batch.size() > 1;
   }
