@@ -60,14 +60,24 @@ def test_the_fused_kernel_names_its_limits(hopper):
     ("shape", "drawback"),
     [
         ({}, "several small CTAs start a short decode sooner"),
-        ({"page": 5}, "several small CTAs gather a decode's short pages better"),
+        ({"page": 5}, "several small CTAs gather a decode's short or odd pages better"),
+        ({"page": 37}, "several small CTAs gather a decode's short or odd pages better"),
         ({"dims": (256, 256)}, "several small CTAs keep more of a decode's wide rows in flight"),
     ],
-    ids=["short", "short_pages", "wide_rows"],
+    ids=["short", "short_pages", "odd_pages", "wide_rows"],
 )
 def test_a_small_decode_goes_to_sm80_unless_sm90_is_forced(hopper, shape, drawback):
     assert decode_choice(**shape) == ("sm80", {FUSED: drawback, WIDE: NO_PAGES})
     assert decode_choice("sm90", **shape) == ("sm90", {WIDE: NO_PAGES, SM80: "backend is sm90"})
+
+
+@pytest.mark.parametrize(
+    ("queries", "group", "keys", "expected"),
+    [(8, 4, 500, "sm80"), (9, 1, 500, "sm90"), (5, 8, 500, "sm90"), (4, 4, 40_000, "sm90")],
+)
+def test_only_short_drafts_of_few_rows_go_to_sm80(hopper, queries, group, keys, expected):
+    tensors = paged([(queries, keys)], heads=(group, 1))
+    assert softfuse.explain(softfuse.paged_attention, *tensors).backend == expected
 
 
 @pytest.mark.parametrize(

@@ -253,6 +253,20 @@ TEST(Schedule, LetsADenseTileOverhangItsGroupOnlyForFarFewerTiles) {
   }
 }
 
+TEST(Schedule, TakesUnevenTilesLongestFirstUnlessHeadsAreKeptTogether) {
+  const auto list_ends = [](bool keeps_heads_together) {
+    KernelShape kernel_shape = kHopper;
+    kernel_shape.keeps_heads_together = keeps_heads_together;
+    Case tested(2, 1, {Band::kUnbounded, 0});
+    tested.make_dense(1, {200, 200});
+    std::vector<int> ends;
+    for (const Work& work : tested.list_work(kernel_shape)) ends.push_back(work.queries.end);
+    return ends;
+  };
+  EXPECT_EQ(list_ends(false), (std::vector{200, 200, 128, 128}));
+  EXPECT_EQ(list_ends(true), (std::vector{200, 128, 200, 128}));
+}
+
 TEST(Schedule, HasACounterExactlyIfTheTilesFillMoreThanOneRound) {
   for (const int heads : {kHopper.workers, kHopper.workers + 1}) {
     Case tested(heads, 1, {});

@@ -64,23 +64,33 @@ std::string refuse(const AttentionProblem& problem) {
               ", and the fused kernel's limits are ", widest.dim, " and ", widest.dim_v);
 }
 
+// Whether the sequences, on average, have so few queries and heads in a group.
+bool has_small_tiles(const AttentionProblem& problem, int most_queries, int most_rows) {
+  const int64_t sequences = problem.batch.size();
+  const int64_t queries = problem.batch.queries.tokens;
+  return queries <= most_queries * sequences && queries * problem.group() <= most_rows * sequences;
+}
+
 const char* find_drawback(const AttentionProblem& problem) {
   constexpr int kFewKeys = 1024;
   constexpr int kFewRows = 1 << 15;
-  constexpr int kFewHeads = 16;
   const int width = max(problem.dim, problem.dim_v);
-  const bool is_small_decode =
-      problem.pages && problem.batch.queries.tokens <= problem.batch.size() &&
-      problem.heads <= int64_t{kFewHeads} * problem.kv_heads && width <= 256 &&
-      !is_float8(problem.k.dtype) && !problem.splitting.is_batch_invariant;
-  if (!is_small_decode || problem.limits_sms()) return nullptr;
-  if (problem.pages.page_size.value() < kSpanKeys)
-    return "several small CTAs gather a decode's short pages better";
-  if (width > 192) return "several small CTAs keep more of a decode's wide rows in flight";
+  if (!problem.pages || width > 256 || is_float8(problem.k.dtype) ||
+      problem.splitting.is_batch_invariant || problem.limits_sms())
+    return nullptr;
+  const bool is_decode = has_small_tiles(problem, /*most_queries=*/1, /*most_rows=*/16);
+  const bool is_draft = has_small_tiles(problem, /*most_queries=*/8, /*most_rows=*/32) &&
+                        cuda::scores_of(problem) == Scores::kPlain;
+  const int page_size = problem.pages.page_size.value();
+  if (is_decode && (page_size < kSpanKeys || page_size % kSmallBoxKeys != 0))
+    return "several small CTAs gather a decode's short or odd pages better";
+  if (is_decode && width > 192)
+    return "several small CTAs keep more of a decode's wide rows in flight";
   const int keys = min(problem.batch.keys.longest(), problem.mask.band.left);
   const bool is_short =
       keys <= kFewKeys || int64_t{keys} * problem.batch.size() <= kFewRows / problem.kv_heads;
-  return is_short ? "several small CTAs start a short decode sooner" : nullptr;
+  return is_short && (is_decode || is_draft) ? "several small CTAs start a short decode sooner"
+                                             : nullptr;
 }
 
 Scores choose_scores(const AttentionProblem& problem, const Variant& variant) {
@@ -100,6 +110,11 @@ KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape&
   const bool stages_bias = scores == Scores::kBiased;
   const int group = max(problem.group(), 1);
   const int block_keys = is_mla(problem, shape, scores) ? mla::kBlockKeys : shape.block_keys;
+  // Memory bounds such tiles, so finding their keys in L2 counts for more than an even finish. But
+  // three consumers need their lone tiles in a row, to take several at once.
+  constexpr int kFewKeys = 256;
+  const bool has_short_tiles = !problem.batch.is_packed() && !problem.mask.needs_lists() &&
+                               problem.batch.keys.tokens <= kFewKeys && shape.consumers == 2;
   return {.workers = workers,
           .tile_rows = shape.rows(),
           .max_tile_heads = stages_bias ? min(group & -group, kWarpgroupRows) : kWarpgroupRows,
@@ -112,7 +127,8 @@ KernelShape kernel_shape_of(const AttentionProblem& problem, const ForwardShape&
           .segment_blocks = cuda::kMaxSummedKeys / block_keys,
           .tiles_in_hand = kWorkStages,
           .block_parts = shape.block_parts(scores),
-          .may_schedule_statically = !cuda::has_lists(scores)};
+          .may_schedule_statically = !cuda::has_lists(scores),
+          .keeps_heads_together = has_short_tiles};
 }
 
 class FusedPlan : public cuda::ForwardPlan {

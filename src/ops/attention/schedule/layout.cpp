@@ -152,6 +152,7 @@ ScheduleLayout::ScheduleLayout(const AttentionProblem& problem, const KernelShap
   // may scatter a tile's keys, and wants the cache for fewer heads.
   const bool has_only_spans = problem.mask.needs_lists() && problem.mask.table_count == 0;
   ordering_workers = has_only_spans ? 4 * workers : workers;
+  if (kernel_shape.keeps_heads_together) ordering_workers = 0;
   split_row_limit = static_cast<int>(room.rows);
   const bool packs_more_heads = batch.queries.tokens <= decode.shape.tokens &&
                                 decode.head_groups.value() < prefill.head_groups.value();

@@ -31,6 +31,7 @@ struct KernelShape {
   int tiles_in_hand = 0;
   int block_parts = 1;
   bool may_schedule_statically = false;  // A brief dense call, with no counter
+  bool keeps_heads_together = false;     // A head's tiles follow each other, however uneven.
 };
 
 class ScheduleLayout : public Schedule {
