@@ -19,6 +19,13 @@ TITLES = {
     "wide": "Wide heads and TF32",
     "loss": "Linear cross-entropy",
 }
+# These have too many shapes for charts of their own.
+RANDOM_TITLES = {
+    "random-dense": "Attention",
+    "random-backward": "Attention backward",
+    "random-paged": "Paged attention",
+    "random-loss": "Linear cross-entropy",
+}
 WIN, LOSS = "#2a7ab0", "#d1793a"
 # Text stays text, and the same results give the same file.
 STYLE: Any = {
@@ -49,19 +56,21 @@ def _bars(speeds: Speeds, title: str) -> Figure:
 
 
 def draw(record: dict[str, Any], folder: Path) -> None:
-    """One chart for each suite in TITLES that was run, and headline.svg with their means."""
+    """One chart for each suite in TITLES that was run, and headline.svg with all the means."""
     suites = {
         suite: {
             result["name"]: speed
             for result in record.get(suite, [])
             if (speed := speed_over_best_peer(result["microseconds"]))
         }
-        for suite in TITLES
+        for suite in TITLES | RANDOM_TITLES
     }
-    charts = {suite: (speeds, TITLES[suite]) for suite, speeds in suites.items() if speeds}
+    charts = {suite: (suites[suite], title) for suite, title in TITLES.items() if suites[suite]}
     means = {
-        f"{title}, {len(speeds)} shapes": geometric_mean(speeds.values())
-        for speeds, title in charts.values()
+        f"{title}, {len(speeds)} {kind} shapes": geometric_mean(speeds.values())
+        for kind, titles in (("random", RANDOM_TITLES), ("tuned", TITLES))
+        for suite, title in titles.items()
+        if (speeds := suites[suite])
     }
     charts["headline"] = means, "Geometric means"
     folder.mkdir(parents=True, exist_ok=True)

@@ -28,14 +28,15 @@ def test_charts_show_each_speed_and_their_mean(tmp_path):
         {"name": "lost", "microseconds": {"softfuse": 10, "FA3": 5}},
         {"name": "alone", "microseconds": {"softfuse": 10}},
     ]
-    chart.draw({"device": "GPU", "dense": results}, tmp_path)
+    chart.draw({"device": "GPU", "dense": results, "random-paged": results[1:]}, tmp_path)
     texts = {
         path.stem: {*ElementTree.parse(path).getroot().itertext()} for path in tmp_path.iterdir()
     }
     assert texts.keys() == {"dense", "headline"}
     assert {"<a> & $b$", "4.50x", "lost", "0.50x"} <= texts["dense"]
     assert "alone" not in texts["dense"]
-    assert {"Attention, 2 shapes", "1.50x"} <= texts["headline"]
+    assert {"Attention, 2 tuned shapes", "1.50x"} <= texts["headline"]
+    assert {"Paged attention, 1 random shapes", "0.50x"} <= texts["headline"]
 
 
 def test_each_swept_shape_has_its_own_name():
