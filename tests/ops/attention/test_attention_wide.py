@@ -125,6 +125,55 @@ def test_explain_reports_the_scratch(gpu, wide_shape):
     assert abs(scratch - softfuse.explain(softfuse.attention, *tensors).workspace_bytes) < 4 << 20
 
 
+@pytest.mark.skipif(not softfuse.built_with_cuda(), reason="needs the GPU kernels")
+@pytest.mark.parametrize(
+    ("length", "dim", "option", "ctas"),
+    [
+        (3000, 320, "none", 4),
+        (3000, 512, "none", 2),
+        (3000, 512, "causal", 4),
+        (3000, 1024, "causal", 4),
+        (300, 512, "causal", 2),
+        (30000, 512, "causal", 2),
+        (30000, 512, "window", 4),
+        (30000, 512, "packed", 4),
+        (3000, 512, "spans", 4),
+        (3000, 512, "table", 2),
+    ],
+)
+def test_which_calls_take_clusters_of_four(length, dim, option, ctas):
+    with torch.device("meta"):
+        q = torch.empty(1, length, 16, dim, dtype=torch.bfloat16)
+        offsets = torch.empty(9, dtype=torch.int32)
+        options = {
+            "none": {},
+            "causal": {"causal": True},
+            "window": {"window": (1000, 0)},
+            "packed": {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets},
+            "spans": {"key_spans": offsets.new_empty(1, length, 1, 2)},
+            "table": {"causal": True, "bias": torch.empty(length, length, dtype=torch.bool)},
+        }[option]
+    tensors = [q[0] if option == "packed" else q] * 3
+    found = softfuse.explain(softfuse.attention, *tensors, **options, backend="sm90")
+    assert f"clusters of {ctas} CTAs" in found.reason
+
+
+@pytest.mark.parametrize("dims", [(512, 512), (264, 1024)], ids=str)
+@pytest.mark.parametrize("mask", ["causal", "window", "spans", "packed"])
+def test_many_rows_in_uneven_tiles(gpu, dims, mask):
+    shape = {"heads": (24, 3), "dims": dims}
+    tensors, options = inputs.dense(700, 900, batch=2, **shape), {"causal": True}
+    if mask == "window":
+        options = {"window": (300, 20)}
+    elif mask == "spans":
+        ends = torch.arange(201, 901, dtype=torch.int32)
+        options = {"key_spans": torch.stack([ends // 3, ends], -1).view(1, -1, 1, 2)}
+    elif mask == "packed":
+        tensors, offsets = inputs.packed([900, 0, 1, 530], [900, 9, 600, 400], **shape)
+        options |= offsets
+    check_attention(*tensors, **options)
+
+
 @settings(max_examples=25)
 @given(data=st.data())
 def test_random_calls(device, data):

@@ -20,19 +20,33 @@ constexpr int columns_for(Arithmetic arithmetic) {
 // The CTAs stand in a grid. Those side by side have the same rows, and share their queries and P.
 // Those above each other have the same columns, and share their keys and values.
 struct ClusterShape {
-  // Two side by side halve the queries and P that L2 must keep. A cluster of four leaves some SMs
-  // unused, so it pays only for many tiles, and only where values leave columns of the CTAs empty.
+  // Two side by side halve the queries and P that L2 must keep.
   static ClusterShape choose(const AttentionProblem& problem) {
-    constexpr int64_t kManyRows = 1 << 15;
     const Arithmetic arithmetic = cuda::arithmetic_of(problem);
     const int columns = columns_for(arithmetic);
     const int across = problem.dim_v > columns ? 2 : 1;
     const bool fills_two = int64_t{problem.batch.queries.tokens} * problem.group() > kBlockRows;
-    const bool needs_four = arithmetic != Arithmetic::kFp32 && problem.dim_v % (2 * columns) != 0 &&
-                            int64_t{problem.batch.query_count()} * problem.heads >= kManyRows;
+    const bool needs_four = arithmetic != Arithmetic::kFp32 && gains_from_four(problem, columns);
     return {fills_two && (across == 1 || needs_four) ? 2 : 1, across, columns,
             round_up(ceil_div(problem.dim_v, columns), across),
             kMaxRounds * across * columns / kBlockKeys};
+  }
+
+  // A cluster of four leaves some SMs unused, so it needs many tiles. It then pays where values
+  // leave columns of the CTAs empty, and where tiles are uneven and none too long.
+  static bool gains_from_four(const AttentionProblem& problem, int columns) {
+    constexpr int64_t kManyRows = 1 << 15;
+    constexpr int64_t kManyKeys = 1 << 14;
+    const Batch& batch = problem.batch;
+    const Mask& mask = problem.mask;
+    if (int64_t{batch.query_count()} * problem.heads < kManyRows) return false;
+    if (problem.dim_v % (2 * columns) != 0) return true;
+    // A table's blocks lie anywhere, so a tile of twice the rows would visit more of them.
+    if (mask.table_count > 0) return false;
+    const int sequences = batch.is_packed() ? max(batch.size(), 1) : 1;
+    const bool is_uneven = mask.band.is_bounded() || mask.needs_lists() || sequences > 1;
+    const int64_t band_keys = int64_t{mask.band.left} + mask.band.right;
+    return is_uneven && (batch.keys.tokens / sequences <= kManyKeys || band_keys <= kManyKeys);
   }
 
   SOFTFUSE_INLINE int size() const { return down * across; }
